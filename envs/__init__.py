@@ -1,0 +1,1 @@
+"""The built-in environments. marl_llm finds them through entry points, like anyone else's."""

@@ -1,0 +1,1 @@
+"""Environments as rollouts see them. No torch."""

@@ -1,0 +1,134 @@
+"""PettingZoo's two interfaces and Gymnasium's, each as `reset` and `step` that give a `View`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+from pettingzoo import AECEnv, ParallelEnv
+
+from marl_llm.env.game import View, checked_prompt, checked_reward, numbers_in
+from marl_llm.errors import InputError
+from marl_llm.types import Reward, Split
+
+SOLE_AGENT = "agent"
+
+
+class Driver:
+    """Owns one mutable environment. Agents are named by `str` of their ids."""
+
+    def __init__(self, env: Any) -> None:
+        self.env = env
+        self._infos: dict[Any, Mapping[str, Any]] = {}  # each agent's latest, kept after it leaves
+        self._ids: dict[str, Any] = {}
+        self._truncated = False
+        self._turn = 0
+        self._asked: set[str] = set()
+
+    def agents(self) -> list[str]:
+        if not getattr(self.env, "possible_agents", None):
+            raise InputError(f"{type(self.env).__name__} must list its agents in 'possible_agents'.")
+        return [str(agent) for agent in self.env.possible_agents]
+
+    def reset(self, seed: int, split: Split) -> View:
+        raise NotImplementedError
+
+    def step(self, replies: Mapping[str, str]) -> View:
+        raise NotImplementedError
+
+    def _view(self, observations: Mapping[Any, Any], rewards: Mapping[Any, Any]) -> View:
+        self._ids = {str(agent): agent for agent in observations}
+        # A turn ends when an agent that has replied in it is due again.
+        if self._asked & set(self._ids):
+            self._turn, self._asked = self._turn + 1, set()
+        self._asked |= set(self._ids)
+        info: dict[str, list[float]] = {}
+        for agent_info in self._infos.values():
+            for key, value in numbers_in(agent_info).items():
+                info.setdefault(key, []).append(value)
+        return View(
+            prompts={name: checked_prompt(name, observations[agent]) for name, agent in self._ids.items()},
+            rewards={str(agent): Reward(checked_reward(agent, value)) for agent, value in rewards.items()},
+            turn=self._turn,
+            truncated=self._truncated and not observations,
+            success=any(agent_info.get("success") for agent_info in self._infos.values()),
+            info={key: sum(values) / len(values) for key, values in info.items()},
+        )
+
+    def _note(self, infos: Mapping[Any, Any] | None) -> None:
+        self._infos |= {
+            agent: dict(info) for agent, info in (infos or {}).items() if isinstance(info, Mapping)
+        }
+
+
+class AECDriver(Driver):
+    def reset(self, seed: int, split: Split) -> View:
+        self.env.reset(seed=seed, options={"split": split})
+        return self._next({})
+
+    def step(self, replies: Mapping[str, str]) -> View:
+        (reply,) = replies.values()
+        self.env.step(reply)
+        return self._next(dict(self.env.rewards))
+
+    def _next(self, rewards: Mapping[Any, Any]) -> View:
+        """Retires finished agents. Their closing steps need no reply and bring no new reward."""
+        env = self.env
+        self._note(env.infos)
+        for _ in range(len(env.agents) + 1):
+            if not env.agents:
+                return self._view({}, rewards)
+            agent = env.agent_selection
+            if not (env.terminations[agent] or env.truncations[agent]):
+                return self._view({agent: env.observe(agent)}, rewards)
+            self._truncated = not env.terminations[agent]
+            env.step(None)
+        raise InputError(
+            f"'{agent}' is finished, but step(None) does not remove it from the environment's agents. "
+            "Begin step() with PettingZoo's _was_dead_step."
+        )
+
+
+class ParallelDriver(Driver):
+    def reset(self, seed: int, split: Split) -> View:
+        observations, infos = self.env.reset(seed=seed, options={"split": split})
+        self._note(infos)
+        return self._view(
+            {agent: observations[agent] for agent in self.env.agents if agent in observations}, {}
+        )
+
+    def step(self, replies: Mapping[str, str]) -> View:
+        actions = {self._ids[name]: reply for name, reply in replies.items()}
+        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        self._note(infos)
+        self._truncated = any(cut and not terminations.get(agent) for agent, cut in truncations.items())
+        live = [agent for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))]
+        return self._view({agent: observations[agent] for agent in live if agent in observations}, rewards)
+
+
+class GymnasiumDriver(Driver):
+    def agents(self) -> list[str]:
+        return [SOLE_AGENT]
+
+    def reset(self, seed: int, split: Split) -> View:
+        observation, info = self.env.reset(seed=seed, options={"split": split})
+        self._note({SOLE_AGENT: info})
+        return self._view({SOLE_AGENT: observation}, {})
+
+    def step(self, replies: Mapping[str, str]) -> View:
+        observation, reward, terminated, truncated, info = self.env.step(replies[SOLE_AGENT])
+        self._note({SOLE_AGENT: info})
+        self._truncated = bool(truncated and not terminated)
+        return self._view({} if terminated or truncated else {SOLE_AGENT: observation}, {SOLE_AGENT: reward})
+
+
+def driver_for(env: Any) -> Driver:
+    if isinstance(env, AECEnv):
+        return AECDriver(env)
+    if isinstance(env, ParallelEnv):
+        return ParallelDriver(env)
+    if isinstance(env, gymnasium.Env):
+        return GymnasiumDriver(env)
+    raise InputError(
+        f"The environment is a {type(env).__name__}. It must be a PettingZoo AECEnv or ParallelEnv, "
+        "or a Gymnasium Env."
+    )

@@ -1,0 +1,67 @@
+"""Finds an environment by its registered name, `module:callable` or `path/to/file.py:callable`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+from marl_llm.env.game import Environment
+from marl_llm.env.replay import ReplayEnvironment
+from marl_llm.env.text_env import TextEnv, TextEnvironment
+from marl_llm.errors import InputError, suggest
+from marl_llm.importing import import_callable
+
+ENTRY_POINT_GROUP = "marl_llm.envs"
+
+
+def env_names() -> list[str]:
+    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+
+
+def make_env(id: str, /, **args: Any) -> Any:
+    """The environment as its author wrote it, built with `args`."""
+    return _factory(id, args)()
+
+
+def open_environment(id: str, args: Mapping[str, Any]) -> Environment:
+    """The environment as rollouts use it."""
+    create = _factory(id, args)
+    env = create()
+    if not isinstance(env, TextEnv):
+        return ReplayEnvironment(create, env)
+    if not getattr(env, "possible_agents", None):
+        raise InputError(f"Environment '{id}' must list its agents in 'possible_agents'.")
+    return TextEnvironment(env)
+
+
+def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
+    if ":" in id:
+        factory = import_callable(id, "env.id")
+    elif id in env_names():
+        factory = entry_points(group=ENTRY_POINT_GROUP)[id].load()
+    else:
+        raise InputError(
+            f"env.id: unknown environment '{id}'. {suggest(id, env_names())} "
+            "Name your own as path/to/file.py:callable or module:callable."
+        )
+    parameters = inspect.signature(factory).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for name in sorted(args.keys() - parameters.keys()):
+            raise InputError(f"env.args.{name}: '{id}' has no such argument. {suggest(name, parameters)}")
+
+    def create() -> Any:
+        try:
+            return factory(**args)
+        except InputError:
+            raise
+        except (TypeError, ValueError, OSError) as error:
+            raise InputError(f"env.args: cannot build '{id}' from {dict(args)}: {_reason(error)}") from error
+
+    return create
+
+
+def _reason(error: Exception) -> str:
+    if not hasattr(error, "errors"):
+        return str(error)
+    # From an environment that checks its arguments with pydantic.
+    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())

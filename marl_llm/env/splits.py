@@ -1,0 +1,50 @@
+"""Keeps training, validation and test problems apart, by seed and by content."""
+
+import random
+from collections.abc import Callable
+from typing import TypeVar, get_args
+
+from marl_llm.errors import InputError, suggest
+from marl_llm.seeding import derive_seed
+from marl_llm.types import Split
+
+T = TypeVar("T")
+SPLITS: tuple[Split, ...] = get_args(Split)
+_SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
+
+
+def problem_seed(split: Split, stream: int, index: int) -> int:
+    """The seed of a stream's `index`-th problem. Seeds are consecutive, so `seed % n` walks n problems."""
+    first = derive_seed("problems", split, stream) % (_SEEDS_PER_SPLIT // 2)
+    return SPLITS.index(split) * _SEEDS_PER_SPLIT + (first + index) % _SEEDS_PER_SPLIT
+
+
+def check_split(split: object) -> Split:
+    for known in SPLITS:
+        if split == known:
+            return known
+    raise InputError(f"Unknown split '{split}'. {suggest(split, SPLITS)}")
+
+
+def split_of(content: str) -> Split:
+    """The one split that may hold this problem: a tenth each for validation and test."""
+    bucket = derive_seed("split", content) % 10
+    return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+def generate_problem(
+    draw: Callable[[random.Random], T | None],
+    seed: int,
+    split: Split,
+    *,
+    advice: str,
+    content: Callable[[T], str] = repr,
+    attempts: int = 5_000,
+) -> T:
+    """Draws until a problem belongs to `split`. `draw` gives None for a failed attempt."""
+    rng = random.Random(derive_seed("generate", split, seed))
+    for _ in range(attempts):
+        problem = draw(rng)
+        if problem is not None and split_of(content(problem)) == split:
+            return problem
+    raise InputError(f"Found no {split} problem in {attempts} attempts. {advice}")

@@ -1,0 +1,24 @@
+"""The errors that the command line reports as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Something that the user supplied is wrong. The message names it and the fix."""
+
+
+class TrainingError(RuntimeError):
+    """A run cannot go on, though its input was valid."""
+
+
+class ScoringError(RuntimeError):
+    """A grader broke, so a reply has no reward. Raised by an environment, it leaves that reply untrained."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that points from an unknown name to the known ones."""
+    names = sorted(known)
+    if close := get_close_matches(str(word).lower(), names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."

@@ -1,0 +1,143 @@
+"""The values that cross seams. Everything imports this module, and it imports nothing of ours."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+Split = Literal["train", "validation", "test"]
+Message = Mapping[str, Any]  # role and content; the content is text or a list of parts
+Prompt = str | list[Message]
+StopReason = Literal["eos", "stop", "length"]
+Ending = Literal["terminated", "truncated", "context", "turn_limit", "unscored"]
+
+
+class Reward(NamedTuple):
+    team: float = 0.0
+    local: float = 0.0
+
+    def plus(self, other: "Reward") -> "Reward":
+        return Reward(self.team + other.team, self.local + other.local)
+
+    def total(self, team_weight: float = 1.0) -> float:
+        return team_weight * self.team + self.local
+
+
+class Span(NamedTuple):
+    """A run of a completion's tokens, by who wrote them."""
+
+    source: Literal["sampled", "tool", "hint"]
+    length: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    token_ids: tuple[int, ...]  # as sampled, with the stop token; never re-encoded from the text
+    logprobs: tuple[float, ...]  # at the sampling temperature
+    text: str
+    stop_reason: StopReason
+    version: int  # of the policy that wrote it
+    spans: tuple[Span, ...] = ()  # empty: every token was sampled
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        spans = self.spans or (Span("sampled", len(self.token_ids)),)
+        return [span.source == "sampled" for span in spans for _ in range(span.length)]
+
+
+@dataclass(eq=False)
+class Candidate:
+    completion: Completion
+    rewards: Mapping[str, Reward]  # what each agent received at once for this reply
+    reward: Reward | None  # what the reply is credited with; None if scoring failed
+    advantage: float | list[float] | None = None  # per reply or per token; None is not trained
+    weight: float = 1.0  # its share of a loss that averages over replies
+
+
+@dataclass(eq=False)
+class Decision:
+    """One prompt and the replies sampled from it."""
+
+    agent: str
+    role: str
+    policy: str
+    turn: int
+    prompt: str  # as the chat template rendered it
+    prompt_ids: tuple[int, ...]
+    temperature: float
+    parent: Candidate | None  # the reply that led here
+    candidates: list[Candidate] = field(default_factory=list)
+
+
+class Move(NamedTuple):
+    decision: Decision
+    candidate: Candidate
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """A path that was played from the start of an episode to an end."""
+
+    moves: list[Move]
+    ending: Ending
+    success: bool
+    info: Mapping[str, float]
+
+    @property
+    def turns(self) -> int:
+        return self.moves[-1].decision.turn + 1 if self.moves else 0
+
+    def reward(self, agent: str) -> Reward:
+        """All that `agent` received along the path."""
+        total = Reward()
+        for move in self.moves:
+            total = total.plus(move.candidate.rewards.get(agent, Reward()))
+        return total
+
+
+@dataclass(eq=False)
+class Episode:
+    """One problem's tree of decisions, parents first. Decisions on no trajectory are lookahead."""
+
+    seed: int
+    split: Split
+    decisions: list[Decision]
+    trajectories: list[Trajectory]
+    sampled_tokens: int = 0
+    rewards_each_reply: bool = False  # the environment's metadata of that name
+
+    def played(self) -> list[Decision]:
+        """The decisions that lie on a trajectory."""
+        on_path = {move.decision for trajectory in self.trajectories for move in trajectory.moves}
+        return [decision for decision in self.decisions if decision in on_path]
+
+    def moves(self) -> Iterator[Move]:
+        """Every candidate of the played decisions, the losers too."""
+        return (Move(decision, candidate) for decision in self.played() for candidate in decision.candidates)
+
+
+@dataclass(frozen=True)
+class Request:
+    policy: str
+    prompt_ids: tuple[int, ...]
+    seeds: tuple[int, ...]  # one reply is sampled for each
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 takes the likeliest token
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+
+@dataclass
+class TokenCount:
+    computed: int = 0  # went through the model
+    represented: int = 0  # would have, with every sequence on its own
+
+
+class Sampler(Protocol):
+    async def sample(self, request: Request) -> list[Completion]:
+        """One completion for each of the request's seeds, from the policy's newest version."""
+
+    def publish(self, policy: str, weights: Mapping[str, Any], version: int) -> None:
+        """Use these adapter weights for later requests. Running ones finish on their own version."""
+
+    def release(self) -> dict[str, TokenCount]:
+        """Drop caches and unfinished work, and give the tokens per policy since the last call."""
