@@ -72,7 +72,7 @@ class ReplayGame:
             if (view.prompts, view.rewards) != (expected.prompts, expected.rewards):
                 what = "prompts" if view.prompts != expected.prompts else "rewards"
                 raise InputError(
-                    f"The environment cannot be forked: with seed {self.seed} and the same {count} replies it "
+                    f"The environment cannot be forked: seed {self.seed} and the same {count} replies "
                     f"gave other {what}. Draw all randomness from a generator that reset(seed) creates, and "
                     "share no state between instances."
                 )

@@ -1,0 +1,81 @@
+"""Plan-Path's board: walls, a position and a goal."""
+
+import random
+from collections import deque
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from marl_llm.env.splits import generate_problem
+from marl_llm.types import Split
+
+Cell = tuple[int, int]  # row, column
+MOVES: dict[str, Cell] = {"U": (-1, 0), "D": (1, 0), "L": (0, -1), "R": (0, 1)}
+
+
+@dataclass(frozen=True)
+class Maze:
+    rows: tuple[str, ...]  # '.' is free, '#' a wall
+    position: Cell
+    goal: Cell
+
+    def moved(self, move: str) -> "Maze | None":
+        """None if a wall or the edge blocks the move."""
+        cell = _neighbour(self.rows, self.position, move)
+        return None if cell is None else replace(self, position=cell)
+
+    @property
+    def solved(self) -> bool:
+        return self.position == self.goal
+
+    @property
+    def distance(self) -> int:
+        """The length of the shortest path. It is ground truth: never put it in a prompt."""
+        return _distances(self.rows, self.goal)[self.position]
+
+    def shortest_path(self) -> str:
+        path, maze = "", self
+        while not maze.solved:
+            options = [(moved.distance, move, moved) for move in MOVES if (moved := maze.moved(move))]
+            _, move, maze = min(options)
+            path += move
+        return path
+
+    def __str__(self) -> str:
+        marks = {self.goal: "G", self.position: "@"}
+        return "\n".join(
+            "".join(marks.get((r, c), cell) for c, cell in enumerate(row)) for r, row in enumerate(self.rows)
+        )
+
+
+def generate_maze(seed: int, split: Split, size: int, wall_density: float, distance: tuple[int, int]) -> Maze:
+    """A maze whose shortest path has between `distance[0]` and `distance[1]` moves."""
+
+    def draw(rng: random.Random) -> Maze | None:
+        rows = tuple(
+            "".join("#" if rng.random() < wall_density else "." for _ in range(size)) for _ in range(size)
+        )
+        goal = rng.randrange(size), rng.randrange(size)
+        if rows[goal[0]][goal[1]] == "#":
+            return None
+        starts = [cell for cell, far in _distances(rows, goal).items() if distance[0] <= far <= distance[1]]
+        return Maze(rows, rng.choice(starts), goal) if starts else None
+
+    return generate_problem(draw, seed, split, advice="Lower distance or wall_density, or raise size.")
+
+
+def _neighbour(rows: tuple[str, ...], cell: Cell, move: str) -> Cell | None:
+    row, column = cell[0] + MOVES[move][0], cell[1] + MOVES[move][1]
+    free = 0 <= row < len(rows) and 0 <= column < len(rows[row]) and rows[row][column] == "."
+    return (row, column) if free else None
+
+
+@lru_cache(maxsize=64)
+def _distances(rows: tuple[str, ...], goal: Cell) -> dict[Cell, int]:
+    found, frontier = {goal: 0}, deque([goal])
+    while frontier:
+        cell = frontier.popleft()
+        for move in MOVES:
+            if (neighbour := _neighbour(rows, cell, move)) and neighbour not in found:
+                found[neighbour] = found[cell] + 1
+                frontier.append(neighbour)
+    return found

@@ -1,0 +1,70 @@
+"""Plan-Path one move at a time: a navigator who sees, and a driver who moves."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from marl_llm import TextEnv, Transition
+from marl_llm.types import Split
+from marl_llm_envs.maze import Maze
+
+WORDS = {"up": "U", "down": "D", "left": "L", "right": "R"}
+_DIRECTION = re.compile(rf"\b({'|'.join(WORDS)})\b", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True)
+class Drive:
+    maze: Maze
+    message: str = ""
+
+
+class Navigation(TextEnv[Drive]):
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "plan_path_v0", "rewards_each_reply": True}  # noqa: RUF012
+
+    def __init__(
+        self, pick: Callable[[int, Split], Maze], max_turns: int, solo: str | None, outcome_only: bool
+    ) -> None:
+        self.possible_agents = [solo] if solo else ["navigator", "driver"]
+        self.pick = pick
+        self.max_turns = max_turns
+        self.outcome_only = outcome_only
+
+    def start(self, seed: int, split: Split) -> Drive:
+        return Drive(self.pick(seed, split))
+
+    def prompt(self, state: Drive, agent: str) -> str:
+        if agent != self.possible_agents[0]:
+            return f"Which way does the navigator say? One word.\nNavigator: {state.message}"
+        maze = state.maze
+        open_sides = [word for word, move in WORDS.items() if maze.moved(move)]
+        return (
+            f"Pick an open way to the goal. One word.\nGoal: {_bearing(maze)}\nOpen: {' '.join(open_sides)}"
+        )
+
+    def advance(self, state: Drive, agent: str, reply: str) -> Transition[Drive]:
+        """Both roles are scored on the move that they name; only the last role's move is made."""
+        named = {word.lower() for word in _DIRECTION.findall(reply)}
+        move = WORDS[named.pop()] if len(named) == 1 else None  # listing several ways names none
+        moved = state.maze.moved(move) if move else None
+        closer = moved is not None and moved.distance < state.maze.distance
+        solved = moved is not None and moved.solved
+        local = 0.0 if self.outcome_only else 0.1 * bool(move) + 0.1 * bool(moved) + 0.8 * closer
+        if agent != self.possible_agents[-1]:
+            return Transition(Drive(state.maze, reply.strip()), team=float(solved), local=local)
+        maze = moved or state.maze
+        return Transition(Drive(maze), float(solved), local, solved, solved, info={"distance": maze.distance})
+
+    def draw(self, state: Drive) -> str:
+        return str(state.maze)
+
+    def scripted_reply(self, state: Drive, agent: str) -> str:
+        move = state.maze.shortest_path()[0]
+        return next(word for word in WORDS if WORDS[word] == move)
+
+
+def _bearing(maze: Maze) -> str:
+    """Where the goal lies as the crow flies, the longer leg first."""
+    rows, columns = maze.goal[0] - maze.position[0], maze.goal[1] - maze.position[1]
+    legs = [(abs(rows), "down" if rows > 0 else "up"), (abs(columns), "right" if columns > 0 else "left")]
+    return " ".join(word for length, word in sorted(legs, key=lambda leg: -leg[0]) if length)
