@@ -1,0 +1,108 @@
+"""The rows of a JSON Lines, JSON, CSV or Parquet file, each with its place in the file."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from marl_llm.errors import InputError
+from marl_llm.problems.tables import table_rows
+from marl_llm.problems.text import LineError, decode, read_bytes, too_large
+
+Placed = tuple[str, Any]  # such as "line 3", and what stands there
+_WRAPPERS = ("data", "problems", "rows", "examples", "items", "questions")
+_SPACE = re.compile(r"\s*")
+_DECODER = json.JSONDecoder()
+
+
+class Row(dict[str, Any]):
+    """A dict with lower-case keys, which also answers to a key in any other case."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Row":
+        folded = cls({_fold(key): value for key, value in values.items()})
+        return folded if len(folded) == len(values) else cls(values)  # 'a' and 'A' are two fields
+
+    def __missing__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return self[_fold(key)]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or super().__contains__(_fold(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _fold(key: object) -> str:
+    return str(key).strip().lower()
+
+
+def file_rows(path: Path, max_bytes: int) -> Iterator[Placed]:
+    data = read_bytes(path, max_bytes)
+    if data.startswith(b"PAR1"):
+        return _parquet_rows(data, path, max_bytes)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix == ".parquet":
+        raise InputError(f"{path} is not a Parquet file. If it is a Git LFS pointer, run 'git lfs pull'.")
+    text = decode(data, path)
+    opens_as_json = text.lstrip()[:1] in ("{", "[")
+    if suffix in (".json", ".jsonl", ".ndjson") or (opens_as_json and suffix not in (".csv", ".tsv")):
+        return _json_rows(text)
+    if suffix in (".csv", ".tsv", ".tab", ".txt"):
+        return table_rows(text, path)
+    raise InputError(f"Cannot tell the format of {path}. Name it .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def _json_rows(text: str) -> Iterator[Placed]:
+    values = list(_json_values(text))
+    if len(values) == 1 and isinstance(only := values[0][1], dict):
+        for key, rows in only.items():
+            if _fold(key) in _WRAPPERS and isinstance(rows, list) and rows and isinstance(rows[0], dict):
+                return ((f"item {number} of '{key}'", row) for number, row in enumerate(rows, 1))
+    return iter(values)
+
+
+def _json_values(text: str) -> Iterator[Placed]:
+    """Walks values that follow each other, or the items of an array, so that each has a line."""
+    at = _skip_space(text, 0)
+    in_array = text.startswith("[", at)
+    at = _skip_space(text, at + in_array)
+    line, counted, number = 1, 0, 0
+    while at < len(text) and not (in_array and text[at] == "]"):
+        line, counted, number = line + text.count("\n", counted, at), at, number + 1
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            reason = f"{error.msg}: line {error.lineno}, column {error.colno}"
+            raise LineError(line, f"not valid JSON ({reason}).") from error
+        except (RecursionError, ValueError) as error:
+            raise LineError(line, "this JSON is nested too deeply or holds too long a number.") from error
+        yield f"line {line}, item {number}" if in_array else f"line {line}", value
+        at = _skip_space(text, at)
+        at = _skip_space(text, at + text.startswith(",", at))
+    if in_array and text[at:].strip() != "]":
+        raise LineError(text.count("\n", 0, at) + 1, "the JSON array must end with ']', and end the file.")
+
+
+def _skip_space(text: str, at: int) -> int:
+    match = _SPACE.match(text, at)
+    return match.end() if match else at
+
+
+def _parquet_rows(data: bytes, path: Path, max_bytes: int) -> Iterator[Placed]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number, size = 0, 0
+    try:
+        for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(batch_size=64):
+            if (size := size + batch.nbytes) > max_bytes:
+                raise too_large(path, max_bytes)
+            for row in batch.to_pylist():
+                number += 1
+                yield f"row {number}", row
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {error}") from error

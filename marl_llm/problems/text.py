@@ -1,0 +1,77 @@
+"""A file's text, however it was compressed, encoded or line-ended."""
+
+import codecs
+import gzip
+import logging
+import re
+import zlib
+from pathlib import Path
+
+from marl_llm.errors import InputError
+
+MAX_BYTES = 256 * 2**20
+log = logging.getLogger("marl_llm")
+
+_MARKS = (  # UTF-32 first: its little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class LineError(ValueError):
+    """A reader's complaint about one line. The loader adds the file's name."""
+
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(f"line {line}: {message}")
+
+
+def too_large(source: object, max_bytes: int) -> InputError:
+    return InputError(f"{source} holds more than {max_bytes / 2**20:g} MiB, the limit. Use a part of it.")
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise too_large(path, max_bytes)
+        with path.open("rb") as file:
+            zipped = file.peek(2)[:2] == b"\x1f\x8b"
+            data = (gzip.GzipFile(fileobj=file) if zipped else file).read(max_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+    if len(data) > max_bytes:
+        raise too_large(path, max_bytes)
+    return data
+
+
+def decode(data: bytes, path: Path) -> str:
+    """Text whose lines all end in a line feed."""
+    if data.startswith(b"PK\x03\x04"):
+        raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
+    encoding = _encoding(data, path)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not valid {encoding}. Save the file as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{path} is not a text file: it holds NUL characters.")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Files that were joined keep their marks; DOS tools end a file with Ctrl-Z.
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+
+
+def _encoding(data: bytes, path: Path) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    head = data[:400]
+    for half, encoding in ((head[1::2], "utf-16-le"), (head[::2], "utf-16-be")):
+        if half.count(0) > len(half) / 2:
+            return encoding
+    # Without one well-formed multi-byte character it is no damaged UTF-8, but Windows' default.
+    if not data.isascii() and not re.search(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}|\0", data):
+        log.warning("%s is not UTF-8; reading it as Windows-1252.", path)
+        return "cp1252"
+    return "utf-8"
