@@ -1,0 +1,1 @@
+"""Math and code graders."""
