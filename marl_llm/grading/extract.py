@@ -16,7 +16,7 @@ warnings.filterwarnings("ignore", module=UNTRUSTED)
 
 
 def python_block(reply: str) -> str | None:
-    """The last Python block, else the first unlabelled one, else the reply if it is code itself.
+    """The last Python block, else the first unlabelled one, else the reply or its first line, if code.
 
     Unlabelled blocks after the first tend to show output. A block that the length limit cut off counts
     only when there is no finished one.
@@ -26,9 +26,9 @@ def python_block(reply: str) -> str | None:
     unlabelled = [block for block in blocks if not block["language"]]
     if found := labelled or unlabelled:
         return _tidy(next((block for block in found if block["end"]), found[0])["code"].rstrip("`"))
-    code = _tidy(reply.rstrip().rstrip("`"))
+    whole = _tidy(reply.rstrip().rstrip("`"))
     # A lone word or number compiles too, but no program does anything without a call or a definition.
-    return code if "(" in code and compiles(code) else None
+    return next((code for code in (whole, whole.partition("\n")[0]) if "(" in code and compiles(code)), None)
 
 
 def compiles(source: str) -> bool:

@@ -1,0 +1,92 @@
+"""Checks a test, and works out what it needs from the candidate."""
+
+import ast
+import builtins
+import functools
+import symtable
+import sys
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from marl_llm.errors import InputError
+from marl_llm.grading.extract import UNTRUSTED
+
+Test = str | Mapping[str, str]
+
+
+class Exchange(NamedTuple):
+    """What a program reads, and what it must print."""
+
+    input: str
+    output: str
+
+
+class Script(NamedTuple):
+    """Python text that must run to its end."""
+
+    text: str
+    wanted: tuple[str, ...]  # the only names that the candidate gets to define
+    modules: tuple[str, ...]  # of the standard library, used without an import
+
+
+def read_test(test: object) -> Exchange | Script:
+    if isinstance(test, Exchange | Script):
+        return test
+    if isinstance(test, str):
+        return _script(test)
+    if isinstance(test, Mapping) and {"input", "output"} <= test.keys():
+        return Exchange(_text(test["input"]), _text(test["output"]))
+    raise InputError(f"A test is Python text or has the keys 'input' and 'output', not {test!r:.80}.")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return "\n".join(map(_text, value))
+    if not isinstance(value, str | int | float):
+        raise InputError(f"A test's input and output are text or lists of lines, not {value!r:.80}.")
+    return str(value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _script(text: str) -> Script:
+    try:
+        tree, table = ast.parse(text, UNTRUSTED), symtable.symtable(text, UNTRUSTED, "exec")
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"The test {text!r:.80} is not valid Python: {error}.") from error
+    run = [node for top in tree.body if not _is_inert(top) for node in ast.walk(top)]
+    if not any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in run):
+        raise InputError(
+            f"The test {text!r:.80} checks nothing. Use `assert`, and call any function that it defines."
+        )
+
+    own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
+    free = set(_globals_read(table)) - own
+    dotted = {_name(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    modules = free & dotted & sys.stdlib_module_names
+    # A candidate must not redefine the `sorted` or `abs` of a test. Only where the test names nothing
+    # else is the function under test itself called like a built-in.
+    wanted = free - modules - vars(builtins).keys() or (free - modules) & _innermost_calls(tree)
+    return Script(text, tuple(sorted(wanted)), tuple(sorted(modules)))
+
+
+def _is_inert(statement: ast.stmt) -> bool:
+    """A definition, or a comparison whose result is thrown away."""
+    unused = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare)
+    return unused or isinstance(statement, ast.FunctionDef | ast.ClassDef)
+
+
+def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
+    yield from (one.get_name() for one in table.get_symbols() if one.is_global() and one.is_referenced())
+    for child in table.get_children():
+        yield from _globals_read(child)
+
+
+def _innermost_calls(tree: ast.AST) -> set[str]:
+    """The names that are passed to a function, or called with no further call in their arguments."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    inner = [call for call in calls if sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1]
+    return {_name(node) for call in inner for node in (call.func, *call.args)}
+
+
+def _name(node: ast.AST) -> str:
+    return node.id if isinstance(node, ast.Name) else ""
