@@ -44,7 +44,7 @@ def final_answer(reply: str) -> str | None:
         return content
     text = re.sub(r"(?<![\d)])\*\*|\*\*(?![\d(-])", "", reply[-_TAIL:]).replace("\u2212", "-").strip()
     for marker in reversed(list(_MARKER.finditer(text))[-3:]):
-        clause = _CLAUSE_END.split(text[marker.end() :], 1)[0].strip()
+        clause = _CLAUSE_END.split(text[marker.end() :], 1)[0].strip(" ,")
         if _is_formula(clause):
             return _bare(clause)
         if _VALUE.match(clause):

@@ -50,6 +50,7 @@ def _text(value: object) -> str:
 @functools.lru_cache(maxsize=1024)
 def _script(text: str) -> Script:
     try:
+        compile(text, UNTRUSTED, "exec", dont_inherit=True)
         tree, table = ast.parse(text, UNTRUSTED), symtable.symtable(text, UNTRUSTED, "exec")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"The test {text!r:.80} is not valid Python: {error}.") from error

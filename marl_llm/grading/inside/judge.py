@@ -101,7 +101,7 @@ def _verdict(candidate: Candidate, text: str, wanted: list[str], modules: list[s
     except Exception as error:
         if error is not candidate.raised and isinstance(error, AssertionError):
             return "wrong", str(error)
-        if error is not candidate.raised and isinstance(error, ModuleNotFoundError | SyntaxError):
+        if error is not candidate.raised and isinstance(error, ModuleNotFoundError):
             return "broken", _describe(error)
         return "crashed", _describe(error)
     return "passed", ""

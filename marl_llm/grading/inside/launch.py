@@ -30,6 +30,7 @@ def main(entry: str, control: int, protected: bool) -> None:
         if supervisor := os.fork():
             os.waitpid(supervisor, 0)
             os._exit(0)
+        job["processes"] += 2 if job["user"] == os.getuid() else 1  # this process and the launcher count too
         jail.enter(job["visible"], job["disk_bytes"], job["user"], job["group"])
     os.write(control, b"started\n")
 
@@ -58,7 +59,7 @@ def _limit(job: dict, protected: bool) -> None:
     if sys.platform == "linux":
         limits[resource.RLIMIT_AS] = job["memory_bytes"]
     if protected:  # elsewhere it would count all the user's processes
-        limits[resource.RLIMIT_NPROC] = job["processes"] + 2  # with the launcher and the supervisor
+        limits[resource.RLIMIT_NPROC] = job["processes"]
     for kind, wanted in limits.items():
         hard = resource.getrlimit(kind)[1]
         value = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)

@@ -1,0 +1,171 @@
+"""Code: a coder and a tester work apart, until the program passes the tester's tests."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, validate_call
+
+from marl_llm import TextEnv, Transition
+from marl_llm.grading import Grade, Limits, grade_code, require_sandbox
+from marl_llm.grading.cases import Exchange, Script
+from marl_llm.grading.extract import UNTRUSTED, compiles, python_block
+from marl_llm.grading.programs import Outcome
+from marl_llm.problems import Problems, Source, load_problems
+from marl_llm.types import Split
+from marl_llm_envs.code_rows import Task, parse_task, parse_task_with_reference, task_statement
+from marl_llm_envs.code_tasks import generate_task
+from marl_llm_envs.code_tester import Claim, read_claims
+from marl_llm_envs.replies import after_echo, once, shortened
+
+INSTRUCTIONS = {  # for a function, and for a program that reads standard input
+    "coder": ("Write this Python function. Code only.", "Write this Python program. Code only."),
+    "tester": (
+        "Write Python tests of this function, one a line: assert call == result",
+        "Write tests of this program, each as a line 'Input:', the input, a line 'Output:', the output.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    task: Task
+    history: tuple[str, ...] = ()  # each earlier program with its mismatches
+    program: str = ""  # of this turn, so in no prompt yet
+    share: float = 0.0  # of the hidden tests that it passes
+
+
+class Code(TextEnv[Draft]):
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "code_v0", "rewards_each_reply": True}  # noqa: RUF012
+    simultaneous = True
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        level: Annotated[int, Field(ge=1, le=3)] = 1,
+        style: Literal["function", "stdin"] = "function",
+        problems: Source | None = None,
+        fields: dict[str, str] | None = None,
+        max_turns: PositiveInt = 4,
+        solo: Literal["coder", "tester"] | None = None,
+        outcome_only: bool = False,
+        time_limit: Annotated[float, Field(gt=0, le=3600)] | None = None,
+        shown_characters: PositiveInt = 2000,
+    ) -> None:
+        if fields and problems is None:
+            raise ValueError("'fields' renames the fields of a file, so it needs 'problems'")
+        self.possible_agents = [solo] if solo else ["coder", "tester"]
+        self.difficulty = (level, style)
+        self.max_turns = max_turns
+        self.outcome_only = outcome_only
+        self.problems = None if problems is None else self._load(problems, fields)
+        self.limits = Limits(seconds=time_limit or (30 if self.problems else 2))
+        self.shown_characters = shown_characters
+        require_sandbox()
+
+    def start(self, seed: int, split: Split) -> Draft:
+        if self.problems:
+            return Draft(self.problems.pick(seed, split))
+        return Draft(generate_task(seed, split, *self.difficulty))
+
+    def problem_count(self, split: Split) -> int | None:
+        return self.problems.count(split) if self.problems else None
+
+    def prompt(self, state: Draft, agent: str) -> str:
+        instruction = INSTRUCTIONS[agent][state.task.function is None]
+        if agent == "tester" and state.task.function and not self.problems:
+            argument = "[0]" if "xs" in state.task.statement else "0"
+            instruction = f"Write one Python assert for f, like assert f({argument}) == 1"
+        return "\n".join([instruction, *state.history, state.task.statement])
+
+    def advance(self, state: Draft, agent: str, reply: str) -> Transition[Draft]:
+        if agent == "coder":
+            return self._code(state, python_block(reply) or "")
+        return self._test(state, read_claims(after_echo(reply, state.task.statement), state.task.function))
+
+    def draw(self, state: Draft) -> str:
+        return "\n".join([state.task.statement, *state.history, state.program]).strip()
+
+    def scripted_reply(self, state: Draft, agent: str) -> str:
+        task = state.task
+        if agent == "coder":
+            return f"```python\n{task.reference or ''}\n```"
+        if not task.function:
+            pairs = [test for test in task.tests if isinstance(test, Exchange)]
+            return "\n".join(f"Input:\n{pair.input.strip()}\nOutput:\n{pair.output}" for pair in pairs[:2])
+        trees = [ast.parse(test.text, UNTRUSTED) for test in task.tests if isinstance(test, Script)]
+        lines = [
+            ast.unparse(node) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Assert)
+        ]
+        return re.sub(r"\bcandidate\(", f"{task.function}(", "\n".join(lines))
+
+    def _code(self, state: Draft, program: str) -> Transition[Draft]:
+        hidden = self._grade(state.task, program, state.task.tests)
+        share = hidden.passed / hidden.total
+        builds = bool(program) and compiles(_whole(state.task, program))
+        runs = all(outcome.verdict != "crashed" for outcome in hidden.outcomes[:3])
+        local = 0.0 if self.outcome_only else 0.1 * builds + 0.1 * runs + 0.8 * share
+        info = {"hidden_passed": share}
+        if "tester" in self.possible_agents:
+            return Transition(replace(state, program=program, share=share), share, local, info=info)
+        state = self._remember(state, program, ["It does not compile."] * (not builds))
+        return Transition(state, share, local, builds, share == 1, info=info)
+
+    def _test(self, state: Draft, claims: tuple[Claim, ...]) -> Transition[Draft]:
+        task, tests = state.task, tuple(claim.test for claim in claims)
+        right = self._grade(task, task.reference or "", tests).passed / max(1, len(tests))
+        local = 0.0 if self.outcome_only else 0.2 * bool(tests) + 0.8 * right
+        info = {"tests_right": right} if task.reference else {}
+        if "coder" not in self.possible_agents:
+            state = replace(state, history=(*state.history, *["No test was found."] * (not tests)))
+            return Transition(state, right, local, bool(tests), right == 1, info=info)
+        grade = self._grade(task, state.program, tests)
+        agreed = bool(tests) and grade.passed == grade.total
+        notes = [
+            f"For {shortened(claim.given, 200)} the tester expects {shortened(claim.expected, 200)}, "
+            f"got {outcome.detail or 'nothing'}"
+            for claim, outcome in zip(claims, grade.outcomes, strict=True)
+            if outcome.verdict != "passed"
+        ]
+        after = self._remember(state, state.program, notes if tests else ["No test was found."])
+        info["agreed"] = float(agreed)
+        return Transition(after, state.share, local, agreed, state.share == 1, info=info)
+
+    def _grade(self, task: Task, program: str, tests: tuple[Exchange | Script, ...]) -> Grade:
+        source = _whole(task, program)
+        if not (tests and program and compiles(source)):
+            return Grade((Outcome("crashed", "no valid program"),) * len(tests))
+        return _graded(source, tests, self.limits)
+
+    def _remember(self, state: Draft, program: str, notes: list[str]) -> Draft:
+        shown = f"Earlier program:\n{shortened(program, self.shown_characters) or 'none'}"
+        return Draft(state.task, (*state.history, "\n".join([shown, *notes])))
+
+    def _load(self, source: Source, fields: dict[str, str] | None) -> Problems[Task]:
+        def load(part: Source, with_reference: bool) -> Problems[Task]:
+            parse = parse_task_with_reference if with_reference else parse_task
+            return load_problems(part, fields=fields, parse=parse, content=task_statement)
+
+        alone = self.possible_agents == ["tester"]  # then the reference also decides success
+        trains_tester = "tester" in self.possible_agents and not self.outcome_only
+        if alone or not isinstance(source, Mapping):
+            return load(source, alone or trains_tester)
+        if trains_tester and "train" in source:
+            load({"train": source["train"]}, True)
+        return load(source, False)
+
+
+def _whole(task: Task, program: str) -> str:
+    """The program after the code that the task shows. Without a `def`, it is the body of that function."""
+    if f"def {task.function}(" in task.preamble and f"def {task.function}(" not in program:
+        program = textwrap.indent(program, "    ")
+    return f"{task.preamble}\n{program}".lstrip("\n")
+
+
+@once
+def _graded(source: str, tests: tuple[Exchange | Script, ...], limits: Limits) -> Grade:
+    return grade_code(source, tests, limits=limits)

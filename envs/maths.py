@@ -1,0 +1,144 @@
+"""Math: a reasoner and a tool user answer apart, until they agree."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PositiveInt, validate_call
+
+from marl_llm import TextEnv, Transition
+from marl_llm.grading import Limits, require_sandbox, run_python
+from marl_llm.grading.answers import boxed, final_answer, number
+from marl_llm.grading.extract import compiles, python_block
+from marl_llm.grading.maths import same_answer
+from marl_llm.problems import Source, load_problems
+from marl_llm.types import Prompt, Split
+from marl_llm_envs.question_rows import Question, parse_question, question_text
+from marl_llm_envs.replies import after_echo, once, shortened
+from marl_llm_envs.word_problems import generate_question
+
+INSTRUCTIONS = {
+    "reasoner": "Solve briefly. Put the result in \\boxed{}.",
+    "tool_user": "Write Python that prints the result.",
+}
+# Asked in words, a very small model answers in prose. It does follow an example.
+_EXAMPLE = [
+    {"role": "user", "content": "In Python: Al has 6 figs. He eats 1. How many now?"},
+    {"role": "assistant", "content": "print(6 - 1)"},
+]
+_LABELS = {"reasoner": "Reasoner", "tool_user": "Program"}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    agent: str
+    work: str
+    answer: str | None
+    form: float  # the part of the local reward that needs no gold answer
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class Working:
+    question: Question
+    earlier: tuple[Attempt, ...] = ()
+    current: tuple[Attempt, ...] = ()  # of this turn, so in no prompt yet
+
+
+class Math(TextEnv[Working]):
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "math_v0", "rewards_each_reply": True}  # noqa: RUF012
+    simultaneous = True
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        steps: Annotated[int, Field(ge=1, le=8)] = 1,
+        largest: Annotated[int, Field(ge=9)] = 20,
+        operations: Annotated[str, Field(pattern=r"^[-+*/]+$")] = "+-",
+        problems: Source | None = None,
+        fields: dict[str, str] | None = None,
+        max_turns: PositiveInt = 4,
+        solo: Literal["reasoner", "tool_user"] | None = None,
+        outcome_only: bool = False,
+        time_limit: Annotated[float, Field(gt=0, le=3600)] | None = None,
+        shown_characters: PositiveInt = 600,
+    ) -> None:
+        if fields and problems is None:
+            raise ValueError("'fields' renames the fields of a file, so it needs 'problems'")
+        self.possible_agents = [solo] if solo else ["reasoner", "tool_user"]
+        self.difficulty = (steps, largest, operations)
+        self.problems = None
+        if problems is not None:
+            self.problems = load_problems(
+                problems, fields=fields, parse=parse_question, content=question_text
+            )
+        self.max_turns = max_turns
+        self.outcome_only = outcome_only
+        self.limits = Limits(seconds=time_limit or (20 if self.problems else 2))
+        self.shown_characters = shown_characters
+        if "tool_user" in self.possible_agents:
+            require_sandbox()
+
+    def start(self, seed: int, split: Split) -> Working:
+        if self.problems:
+            return Working(self.problems.pick(seed, split))
+        return Working(generate_question(seed, split, *self.difficulty))
+
+    def problem_count(self, split: Split) -> int | None:
+        return self.problems.count(split) if self.problems else None
+
+    def prompt(self, state: Working, agent: str) -> Prompt:
+        history = ["Earlier tries:", *map(self._shown, state.earlier)] if state.earlier else []
+        if agent == "tool_user" and not self.problems:
+            request = "\n".join([*history, f"In Python: {state.question.text}"])
+            return [*map(dict, _EXAMPLE), {"role": "user", "content": request}]
+        return "\n".join([INSTRUCTIONS[agent], *history, state.question.text])
+
+    def advance(self, state: Working, agent: str, reply: str) -> Transition[Working]:
+        reply, gold = after_echo(reply, state.question.text), state.question.answer
+        attempt = _reasoning(reply) if agent == "reasoner" else _program(reply, self.limits)
+        if attempt.answer and not self.problems and number(attempt.answer) is None:
+            attempt = replace(attempt, answer=None)  # "3 + 4" equals 7, but leaves the work undone
+        attempts = (*state.current, attempt)
+        correct, solved = _agree(attempt.answer, gold), _agree(attempts[0].answer, gold)
+        local = 0.0 if self.outcome_only else attempt.form + 0.8 * correct
+        info = {f"{agent}_correct": float(correct)}
+        if agent != self.possible_agents[-1]:
+            return Transition(replace(state, current=attempts), float(solved), local, info=info)
+        agreed = _agree(attempt.answer, attempts[0].answer)  # alone, any answer ends the episode
+        state = Working(state.question, state.earlier + attempts)
+        return Transition(state, float(solved), local, agreed, solved, info={**info, "agreed": float(agreed)})
+
+    def draw(self, state: Working) -> str:
+        return "\n".join([state.question.text, *map(self._shown, state.earlier + state.current)])
+
+    def scripted_reply(self, state: Working, agent: str) -> str:
+        box = f"\\boxed{{{state.question.answer}}}"
+        return box if agent == "reasoner" else f"```python\nprint({box!r})\n```"
+
+    def _shown(self, attempt: Attempt) -> str:
+        result = shortened(attempt.answer or attempt.failure or "none", 200)
+        return f"{_LABELS[attempt.agent]}: {shortened(attempt.work, self.shown_characters)}\nResult: {result}"
+
+
+def _agree(given: str | None, other: str | None) -> bool:
+    return given is not None and other is not None and same_answer(given, other)
+
+
+def _reasoning(reply: str) -> Attempt:
+    return Attempt("reasoner", reply, final_answer(reply), 0.2 * (boxed(reply) is not None))
+
+
+def _program(reply: str, limits: Limits) -> Attempt:
+    source = python_block(reply)
+    if not source or not compiles(source):
+        return Attempt("tool_user", source or "none", None, 0.0, "does not compile" if source else "")
+    return _executed(source, limits)
+
+
+@once
+def _executed(source: str, limits: Limits) -> Attempt:
+    run = run_python(source, limits=limits)
+    if not run.ok:
+        return Attempt("tool_user", source, None, 0.1, run.failure)
+    return Attempt("tool_user", source, final_answer(run.stdout), 0.2)

@@ -1,0 +1,49 @@
+"""Reads a question and its answer from a row: GSM8K, MATH, AIME and the like."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from marl_llm.grading.answers import boxed
+from marl_llm.grading.maths import gold_answer
+
+_QUESTION = ("question", "problem", "prompt")
+_ANSWER = ("answer", "final_answer", "target", "ground_truth", "solution")
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answer: str
+
+
+def parse_question(row: Mapping[str, Any]) -> Question:
+    """For `load_problems(parse=...)`. Of a worked solution only the final answer is kept."""
+    name = field_name(row, _ANSWER)
+    answer = row[name]
+    if isinstance(answer, list) and answer:  # the parts of one answer
+        answer = ", ".join(map(gold_answer, answer))
+    worked = str(answer)
+    if name == "solution" and len(worked.split()) > 8 and "####" not in worked and not boxed(worked):
+        raise ValueError("the solution has no \\boxed{} or #### answer. Add a field 'answer'.")
+    return Question(text_field(row, _QUESTION), gold_answer(answer))
+
+
+def question_text(question: Question) -> str:
+    """For `load_problems(content=...)`: the same question is the same problem, whatever its answer."""
+    return question.text
+
+
+def field_name(row: Mapping[str, Any], names: Sequence[str]) -> str:
+    """The first of `names` that the row has. The loader explains a KeyError."""
+    for name in names:
+        if name in row:
+            return name
+    raise KeyError(names[0])
+
+
+def text_field(row: Mapping[str, Any], names: Sequence[str]) -> str:
+    name = field_name(row, names)
+    if not isinstance(row[name], str) or not row[name].strip():
+        raise ValueError(f"'{name}' must be text that is not empty, not {row[name]!r:.60}.")
+    return row[name].strip()
