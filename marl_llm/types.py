@@ -15,9 +15,6 @@ class Reward(NamedTuple):
     team: float = 0.0
     local: float = 0.0
 
-    def plus(self, other: "Reward") -> "Reward":
-        return Reward(self.team + other.team, self.local + other.local)
-
     def total(self, team_weight: float = 1.0) -> float:
         return team_weight * self.team + self.local
 
@@ -51,6 +48,7 @@ class Candidate:
     reward: Reward | None  # what the reply is credited with; None if scoring failed
     advantage: float | list[float] | None = None  # per reply or per token; None is not trained
     weight: float = 1.0  # its share of a loss that averages over replies
+    values: list[float] = field(default_factory=list)  # a critic's, before the reply or each sampled token
 
 
 @dataclass(eq=False)
@@ -81,17 +79,11 @@ class Trajectory:
     ending: Ending
     success: bool
     info: Mapping[str, float]
+    rewards: Mapping[str, Reward]  # each agent's, for the whole path
 
     @property
     def turns(self) -> int:
         return self.moves[-1].decision.turn + 1 if self.moves else 0
-
-    def reward(self, agent: str) -> Reward:
-        """All that `agent` received along the path."""
-        total = Reward()
-        for move in self.moves:
-            total = total.plus(move.candidate.rewards.get(agent, Reward()))
-        return total
 
 
 @dataclass(eq=False)

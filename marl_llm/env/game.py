@@ -23,6 +23,7 @@ class View:
     truncated: bool = False
     success: bool = False
     info: Mapping[str, float] = field(default_factory=dict)
+    pending: bool = False  # part of a joint action is in, and its rewards come with the rest
 
 
 class Game(Protocol):

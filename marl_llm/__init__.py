@@ -1,0 +1,50 @@
+"""Reinforcement learning for teams of language-model agents."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from marl_llm.config import load_config
+from marl_llm.env.registry import make_env
+from marl_llm.env.text_env import TextEnv, Transition
+from marl_llm.errors import InputError, ScoringError, TrainingError
+from marl_llm.settings import Config
+from marl_llm.types import Episode
+
+if TYPE_CHECKING:
+    from marl_llm.evaluation import evaluate
+    from marl_llm.problems import load_problems
+    from marl_llm.runs.reading import load_run
+    from marl_llm.team import load_team
+    from marl_llm.training import train
+
+__all__ = [
+    "Config",
+    "Episode",
+    "InputError",
+    "ScoringError",
+    "TextEnv",
+    "TrainingError",
+    "Transition",
+    "evaluate",
+    "load_config",
+    "load_problems",
+    "load_run",
+    "load_team",
+    "make_env",
+    "train",
+]
+
+# Imported on first use, so that an environment needs neither torch nor pandas.
+_LATE = {
+    "evaluate": "evaluation",
+    "load_problems": "problems",
+    "load_run": "runs.reading",
+    "load_team": "team",
+    "train": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module 'marl_llm' has no attribute '{name}'")
+    return getattr(import_module(f"marl_llm.{_LATE[name]}"), name)

@@ -1,0 +1,3 @@
+from marl_llm.cli import main
+
+main()

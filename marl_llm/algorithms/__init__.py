@@ -1,0 +1,77 @@
+"""An algorithm is a rollout shape, an advantage function and settings of the loss. No torch."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from marl_llm.algorithms import gae, groups
+from marl_llm.algorithms.groups import Advantages
+from marl_llm.errors import InputError, TrainingError, suggest
+from marl_llm.importing import import_callable
+from marl_llm.rollout import shapes
+from marl_llm.settings import AlgorithmSettings
+from marl_llm.types import Episode
+
+_DEFAULTS = {"divide_by_std": True, "loss_normalization": "token", "ratio": "per_token"}
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    shape: shapes.Shape
+    estimator: Callable[[Episode, AlgorithmSettings], Mapping[Any, Any]]
+    defaults: Mapping[str, Any]
+    critic: Literal["reply", "token"] | None = None
+    settings: AlgorithmSettings = AlgorithmSettings()  # noqa: RUF009
+
+    def advantages(self, episodes: Sequence[Episode]) -> Advantages:
+        """Checks what the estimator gives, since it may be a user's."""
+        advantages: Advantages = {}
+        for episode in episodes:
+            estimated = self.estimator(episode, self.settings)
+            replies = {candidate for _, candidate in episode.moves()}
+            if not isinstance(estimated, Mapping) or not replies >= estimated.keys():
+                raise InputError("algorithm.advantage must return a dict keyed by the episode's candidates.")
+            for reply, advantage in estimated.items():
+                values, tokens = np.asarray(advantage, dtype=float), sum(reply.completion.loss_mask)
+                if values.shape not in ((), (tokens,)):
+                    raise InputError(
+                        f"algorithm.advantage gave {values.size} values for a reply of {tokens} sampled tokens. "
+                        "Give one number, or one for each token."
+                    )
+                if not math.isfinite(values.sum()):
+                    raise TrainingError(
+                        f"An advantage is not finite on the problem with seed {episode.seed}."
+                    )
+                advantages[reply] = values.tolist()
+        return advantages
+
+
+ALGORITHMS = {
+    "at_grpo": Algorithm(shapes.branching, groups.at_grpo, {}),
+    "grpo": Algorithm(shapes.independent, groups.grpo, {}),
+    "flow_grpo": Algorithm(shapes.independent, groups.flow_grpo, {"loss_normalization": "sequence"}),
+    "magrpo": Algorithm(
+        shapes.joint, groups.magrpo, {"divide_by_std": False, "loss_normalization": "sequence_sum"}
+    ),
+    "marft": Algorithm(
+        shapes.independent, gae.marft, {"loss_normalization": "sequence", "ratio": "sum"}, "reply"
+    ),
+    "marft_token": Algorithm(shapes.independent, gae.marft, {}, "token"),
+}
+
+
+def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
+    """The named algorithm, with its defaults in place of the settings left open."""
+    if settings.name not in ALGORITHMS:
+        raise InputError(
+            f"algorithm.name: unknown algorithm '{settings.name}'. {suggest(settings.name, ALGORITHMS)}"
+        )
+    algorithm = ALGORITHMS[settings.name]
+    defaults = {**_DEFAULTS, **algorithm.defaults}
+    filled = settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
+    if settings.advantage:
+        algorithm = replace(algorithm, estimator=import_callable(settings.advantage, "algorithm.advantage"))
+    return replace(algorithm, settings=filled)

@@ -1,0 +1,70 @@
+"""MARFT: a team's replies as one chain of actions, with advantages from a central critic's values."""
+
+from collections.abc import Sequence
+from statistics import fmean, pstdev
+
+from marl_llm.algorithms.groups import Advantages
+from marl_llm.settings import AlgorithmSettings
+from marl_llm.types import Episode, Reward, Trajectory
+
+
+def gae(
+    rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float, next_value: float = 0.0
+) -> list[float]:
+    advantages, advantage = [], 0.0
+    for reward, value in zip(reversed(rewards), reversed(values), strict=True):
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
+        advantages.append(advantage)
+        next_value = value
+    return advantages[::-1]
+
+
+def marft(episode: Episode, settings: AlgorithmSettings) -> Advantages:
+    """Runs over whatever positions the critic valued: one per reply, or one per sampled token."""
+    advantages: Advantages = {}
+    for trajectory in episode.trajectories:
+        if trajectory.ending == "unscored" or not trajectory.moves:
+            continue
+        replies = [move.candidate for move in trajectory.moves]
+        rewards: list[float] = []
+        for reply, reward in zip(replies, reply_rewards(episode, trajectory, settings), strict=True):
+            rewards += [0.0] * (len(reply.values) - 1) + [reward]
+        values = [value for reply in replies for value in reply.values]
+        chain = iter(gae(rewards, values, settings.gamma, settings.gae_lambda))
+        for reply in replies:
+            own = [next(chain) for _ in reply.values]
+            advantages[reply] = own if len(own) > 1 else own[0]
+    return advantages
+
+
+def reply_rewards(episode: Episode, trajectory: Trajectory, settings: AlgorithmSettings) -> list[float]:
+    """The critic is central, so the team's reward is the mean of its agents'."""
+    count, weight = len(trajectory.moves), settings.team_weight
+    outcome = weight * fmean(reward.team for reward in trajectory.rewards.values())
+    if settings.credit == "step_discount":
+        return [outcome * settings.credit_discount ** (count - 1 - index) for index in range(count)]
+    at_the_end = [0.0] * (count - 1) + [outcome]
+    if settings.credit == "equal":
+        return at_the_end
+    rewards = []
+    for (_, reply), final in zip(trajectory.moves, at_the_end, strict=True):
+        received = [reply.rewards.get(agent, Reward()) for agent in trajectory.rewards]
+        team = final if episode.rewards_each_reply else weight * fmean(reward.team for reward in received)
+        rewards.append(team + sum(reward.local for reward in received))
+    return rewards
+
+
+def as_list(advantage: float | list[float]) -> list[float]:
+    return advantage if isinstance(advantage, list) else [advantage]
+
+
+def standardize(advantages: Advantages, divide_by_std: bool | None) -> Advantages:
+    """Over a step's positions, all agents together."""
+    flat = [value for advantage in advantages.values() for value in as_list(advantage)]
+    if not flat:
+        return {}
+    mean, scale = fmean(flat), pstdev(flat) + 1e-8 if divide_by_std else 1.0
+    return {
+        reply: [(value - mean) / scale for value in own] if isinstance(own, list) else (own - mean) / scale
+        for reply, own in advantages.items()
+    }

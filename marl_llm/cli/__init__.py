@@ -1,0 +1,36 @@
+"""The `marl-llm` command."""
+
+import logging
+import sys
+
+import typer
+
+from marl_llm.cli import commands
+from marl_llm.cli.terminal import LogHandler, err, printable
+from marl_llm.errors import InputError, TrainingError
+
+app = typer.Typer(
+    help="Train teams of language-model agents with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("train")(commands.train)
+app.command("eval")(commands.evaluate)
+app.command("list")(commands.list_names)
+
+
+def main(args: list[str] | None = None) -> None:
+    log, handler = logging.getLogger("marl_llm"), LogHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        app(args, prog_name="marl-llm")
+    except (InputError, TrainingError) as error:
+        err.print(f"Error: {printable(str(error))}", style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True

@@ -1,0 +1,109 @@
+"""`train`, `eval` and `list`. Each imports what it needs late, so that help and errors come at once."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from marl_llm.cli.progress import TrainingProgress, progress_bar
+from marl_llm.cli.terminal import err, out, printable
+from marl_llm.config import load_config, preset_names
+
+Pairs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[KEY=VALUE]...", help="Overrides with dotted keys and YAML values: train.steps=10"
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def train(
+    config: Annotated[
+        str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as quickstart.")
+    ],
+    overrides: Pairs = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="The run folder; by default a new one in runs/."),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the last checkpoint in --out.")
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print settings, first prompts, placement and memory, then stop."),
+    ] = False,
+) -> None:
+    """Train a team, and print the run folder. It never overwrites a run."""
+    from marl_llm import training
+    from marl_llm.plan import Plan
+
+    settings = load_config(config, overrides or ())
+    if dry_run:
+        plan = Plan.check(settings)
+        from marl_llm.dry_run import describe
+
+        out.print(printable(describe(plan)))
+        return
+    try:
+        with progress_bar() as bar:
+            on_step = TrainingProgress(bar, settings.train.steps)
+            run = training.train(settings, out=folder, resume=resume, on_step=on_step)
+    except KeyboardInterrupt as interrupt:
+        err.print(printable(str(interrupt) or "Stopped."))
+        raise typer.Exit(130) from None
+    err.print(printable(f"Done. Score it on unseen problems with: marl-llm eval {run.path}"))
+    out.print(printable(str(run.path)))
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    overrides: Pairs = None,
+    base: Annotated[bool, typer.Option("--base", help="Score the untrained model.")] = False,
+    swap_roles: Annotated[
+        bool, typer.Option("--swap-roles", help="Rotate the adapters by one role.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Score a run on test problems, with one reply per decision."""
+    from marl_llm import evaluation
+
+    with progress_bar() as bar:
+        task = bar.add_task("evaluating", total=None)
+        result = evaluation.evaluate(
+            run,
+            overrides or (),
+            base=base,
+            swap_roles=swap_roles,
+            on_episode=lambda total: bar.update(task, total=total, advance=1),
+        )
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, own in result.get("problems", {}).items():
+        out.print(printable(f"{name}: {_score(own)}"))
+    out.print(_score(result), style="bold")
+
+
+def list_names(as_json: AsJson = False) -> None:
+    """List the environments, algorithms and presets."""
+    from marl_llm.algorithms import ALGORITHMS
+    from marl_llm.env.registry import env_names
+
+    names = {"envs": env_names(), "algorithms": list(ALGORITHMS), "presets": preset_names()}
+    if as_json:
+        print(json.dumps(names))
+        return
+    for kind, own in names.items():
+        out.print(kind, style="bold")
+        out.print("".join(f"  {printable(name)}\n" for name in own), end="")
+
+
+def _score(result: dict[str, Any]) -> str:
+    low, high = result["ci95"]
+    return (
+        f"success {result['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}) "
+        f"on {result['episodes']} episodes, {result['mean_turns']:.2f} turns on average"
+    )

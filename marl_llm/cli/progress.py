@@ -1,0 +1,51 @@
+"""A progress bar with the time left; where there is no terminal, a line per step."""
+
+from datetime import timedelta
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from marl_llm.cli.terminal import err, printable
+
+
+def progress_bar() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=err,
+        disable=not err.is_terminal,
+        transient=True,
+        speed_estimate_period=600,
+        refresh_per_second=2,
+    )
+
+
+class TrainingProgress:
+    def __init__(self, bar: Progress, steps: int) -> None:
+        self._bar, self._steps = bar, steps
+        self._task = bar.add_task("starting", total=steps)
+        self._seconds: list[float] = []
+
+    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        if not self._seconds:
+            self._bar.reset(self._task, completed=step - 1)  # a resumed run has a head start
+        self._seconds = [*self._seconds[-19:], metrics["time/step"]]
+        self._bar.update(self._task, completed=step, description="training")
+        rewards = [
+            f"{tag.split('/')[1]} {value + metrics[tag.removesuffix('team_reward') + 'local_reward']:.2f}"
+            for tag, value in metrics.items()
+            if tag.startswith("role/") and tag.endswith("/team_reward")
+        ]
+        line = f"step {step}/{self._steps}  reward: {', '.join(rewards)}"
+        if "train/success_rate" in metrics:
+            line += f"  success {metrics['train/success_rate']:.0%}"
+        if self._bar.disable:
+            left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
+            line += f"  {timedelta(seconds=round(left))} left"
+        err.print(printable(line))
+        if "eval/success_rate" in metrics:
+            err.print(
+                f"step {step}: validation success {metrics['eval/success_rate']:.1%}", style="bold green"
+            )

@@ -1,0 +1,27 @@
+"""The terminal: results on standard output, all else on standard error, and text always as text."""
+
+import logging
+import unicodedata
+
+from rich.console import Console
+
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which could otherwise move the cursor or recolour the screen."""
+    return "".join(
+        ascii(char)[1:-1]
+        if char in _BIDI_CONTROLS or (unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t")
+        else char
+        for char in text
+    )
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        message = printable(record.getMessage())
+        err.print(f"Warning: {message}" if warning else message, style="yellow" if warning else None)

@@ -1,0 +1,47 @@
+"""What a run would do, without loading weights or writing anything."""
+
+from marl_llm.config import dump_config
+from marl_llm.model import hardware
+from marl_llm.plan import Plan
+from marl_llm.policies import distinct
+from marl_llm.waiting import run_sync
+
+_TURNS_TO_SEARCH = 10
+_LIBRARIES = 0.6e9  # the process with torch and Transformers imported
+
+
+def describe(plan: Plan) -> str:
+    config, cast = plan.config, plan.cast
+    lines = ["# Settings", dump_config(config), "# Method", plan.summary(), ""]
+    prompts = run_sync(cast.first_prompts(plan.environment, "train", _TURNS_TO_SEARCH))
+    for role in cast.policies:
+        if role in prompts:
+            lines += [f"# First prompt of {role} ({len(prompts[role].ids)} tokens)", prompts[role].text, ""]
+        else:
+            lines += [f"# {role} was not asked while the others gave stand-in replies", ""]
+
+    device = hardware.choose_device(config.model.device)
+    dtype = hardware.choose_dtype(config.model.dtype, device)
+    footprints = {name: hardware.Footprint.of(info.config, dtype) for name, info in cast.models.items()}
+    weights = sum(footprint.weights for footprint in footprints.values())
+    free = max(0, hardware.gpu_memory(device) - weights)
+    adapters = cache = activations = 0
+    lines.append("# Placement")
+    for name, footprint in footprints.items():
+        budget = hardware.Budget.plan(config, footprint, device, free, len(footprints))
+        policies = [policy for policy in distinct(cast.policies) if policy.model == name]
+        packed = config.model.packed and not cast.models[name].why_not_packed
+        lines.append(
+            f"{name} on {device} in {str(dtype).removeprefix('torch.')}, {'packed' if packed else 'plain'} path, "
+            f"token budget {budget.train_tokens}: {', '.join(policy.name for policy in policies)}"
+        )
+        # Weights, gradient, two moments and the sampler's copy, in float32.
+        adapters += (
+            20 * config.lora.rank * footprint.adapter_per_rank * sum(policy.trained for policy in policies)
+        )
+        cache += budget.cache_tokens * footprint.cache_per_token
+        activations = max(activations, budget.train_tokens * footprint.activations_per_token)
+    peak = _LIBRARIES + weights + adapters + max(cache, activations)
+    parts = {"weights": weights, "adapters": adapters, "sampler cache": cache, "activations": activations}
+    listed = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
+    return "\n".join([*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"])

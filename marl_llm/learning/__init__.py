@@ -1,0 +1,1 @@
+"""Losses and adapter updates."""

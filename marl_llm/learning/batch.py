@@ -1,0 +1,84 @@
+"""From episodes to the rows that a policy trains on."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from marl_llm.learning.losses import Tokens
+from marl_llm.model.trie import Scored
+from marl_llm.settings import Normalization
+from marl_llm.types import Candidate, Decision, Episode
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    decision: Decision
+    sequence: Scored
+    old_logprobs: list[float]
+    advantages: list[float]
+    weight: float
+    words: int
+
+    @classmethod
+    def of(cls, decision: Decision, candidate: Candidate) -> "Row":
+        completion, advantage = candidate.completion, candidate.advantage or 0.0
+        sequence = scored(decision, candidate)
+        return cls(
+            decision,
+            sequence,
+            [completion.logprobs[place - len(decision.prompt_ids)] for place in sequence.places],
+            advantage if isinstance(advantage, list) else [advantage] * len(sequence.places),
+            candidate.weight,
+            max(1, len(completion.text.split())),
+        )
+
+    def __len__(self) -> int:
+        return len(self.advantages)
+
+
+def scored(decision: Decision, candidate: Candidate) -> Scored:
+    """Exactly the ids that the sampler read and wrote."""
+    mask = enumerate(candidate.completion.loss_mask, start=len(decision.prompt_ids))
+    places = tuple(place for place, sampled in mask if sampled)
+    return Scored(decision.prompt_ids + candidate.completion.token_ids, places, decision.temperature)
+
+
+def rows_by_policy(episodes: Iterable[Episode]) -> dict[str, list[Row]]:
+    rows = defaultdict(list)
+    for episode in episodes:
+        for decision, candidate in episode.moves():
+            if candidate.advantage is not None:
+                rows[decision.policy].append(Row.of(decision, candidate))
+    return rows
+
+
+def minibatches(rows: Sequence[Row], count: int, seed: int) -> list[list[Row]]:
+    """Deals out whole decisions, so that a prompt is still computed once. Some may be left empty."""
+    decisions = list(dict.fromkeys(row.decision for row in rows))
+    random.Random(seed).shuffle(decisions)
+    dealt = {decision: index % count for index, decision in enumerate(decisions)}
+    return [[row for row in rows if dealt[row.decision] == index] for index in range(count)]
+
+
+def token_weights(rows: Sequence[Row], normalization: Normalization | None) -> dict[Row, float]:
+    """The factor on each token's loss. It is fixed for the whole mini-batch, before that is cut up."""
+    if normalization == "token":
+        return dict.fromkeys(rows, 1 / sum(map(len, rows)))
+    total = sum(row.weight for row in rows)
+    return {row: row.weight / total / (len(row) if normalization == "sequence" else 1) for row in rows}
+
+
+def tokens_of(rows: Sequence[Row], logprobs: Tensor) -> Tokens:
+    return Tokens(
+        logprobs,
+        logprobs.new_tensor([value for row in rows for value in row.old_logprobs]),
+        logprobs.new_tensor([value for row in rows for value in row.advantages]),
+        torch.tensor(
+            [number for number, row in enumerate(rows) for _ in row.advantages], device=logprobs.device
+        ),
+        logprobs.new_tensor([row.words for row in rows]),
+    )

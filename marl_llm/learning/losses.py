@@ -1,0 +1,61 @@
+"""Losses as plain functions. They see sampled tokens only: prompts, padding and tool output never get here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from marl_llm.settings import AlgorithmSettings
+
+_MAX_LOG_RATIO = 20.0  # exp overflows before a clip could tame it
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The sampled tokens of some whole replies, end to end."""
+
+    logprobs: Tensor  # [tokens] under the policy being trained; carries the gradient
+    old_logprobs: Tensor  # [tokens] from the sampler
+    advantages: Tensor  # [tokens]
+    reply: Tensor  # [tokens] the number of each token's reply, from 0
+    words: Tensor  # [replies] whitespace-separated, at least 1
+
+    def sum_by_reply(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self.words)).index_add(0, self.reply, values)
+
+
+Loss = Callable[[Tokens, AlgorithmSettings], Tensor]  # one value per token; the learner averages them
+
+
+def log_ratio(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
+    """Each token's own, or its reply's: summed, or divided by the number of tokens or words."""
+    change = tokens.logprobs - tokens.old_logprobs
+    if settings.ratio in ("sum", "token", "word"):
+        divisors = {"sum": 1, "token": tokens.sum_by_reply(torch.ones_like(change)), "word": tokens.words}
+        change = (tokens.sum_by_reply(change) / divisors[settings.ratio]).index_select(0, tokens.reply)
+    return change.clamp(max=_MAX_LOG_RATIO)
+
+
+def clipped_loss(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
+    ratio = log_ratio(tokens, settings).exp()
+    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    return -torch.minimum(ratio * tokens.advantages, clipped * tokens.advantages)
+
+
+def is_clipped(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
+    ratio, sign = log_ratio(tokens, settings).exp(), tokens.advantages
+    return ((ratio > 1 + settings.clip_high) & (sign > 0)) | ((ratio < 1 - settings.clip_low) & (sign < 0))
+
+
+def kl_estimate(log_ratio: Tensor) -> Tensor:
+    """KL(sampled || other) from `log other - log sampled`: unbiased and never negative."""
+    bounded = log_ratio.clamp(max=_MAX_LOG_RATIO)
+    return bounded.expm1() - bounded
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    def huber(predicted: Tensor) -> Tensor:
+        return torch.nn.functional.huber_loss(predicted, returns, reduction="none", delta=10.0)
+
+    return torch.maximum(huber(values), huber(old_values + (values - old_values).clamp(-clip, clip)))

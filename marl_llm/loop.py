@@ -1,0 +1,40 @@
+"""The training loop: environment -> prompt -> sampler -> decision -> advantages -> learner -> sampler."""
+
+from collections.abc import Callable
+from threading import Event
+
+from marl_llm.runs.writer import RunWriter
+from marl_llm.trainer import Trainer, timed
+
+OnStep = Callable[[int, dict[str, float]], object]
+
+
+def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_step: OnStep) -> int:
+    """Trains from step `done + 1` until the last step or `stop`, and gives the step it reached."""
+    config, step = trainer.config, done
+    while step < config.train.steps and not stop.is_set():
+        step += 1
+        last = step == config.train.steps
+        metrics: dict[str, float] = {}
+        with timed(metrics, "step"):
+            with timed(metrics, "rollout"):
+                episodes, token_counts = trainer.roll_out(step)
+                metrics |= token_counts
+            with timed(metrics, "advantages"):
+                metrics |= trainer.credit.assign(episodes)
+            with timed(metrics, "update"):
+                metrics |= trainer.learner.update(episodes, step)
+                trainer.runtime.publish(step)
+            with timed(metrics, "record"):
+                metrics |= trainer.record(writer, step, episodes)
+        if config.eval.every and (last or step % config.eval.every == 0):
+            with timed(metrics, "eval"):
+                metrics |= trainer.validate(writer, step)
+        writer.metrics(step, metrics)
+        every = config.train.checkpoint_every
+        if last or (every and step % every == 0):
+            trainer.save(step)
+        on_step(step, metrics)
+    if done < step < config.train.steps:
+        trainer.save(step)
+    return step

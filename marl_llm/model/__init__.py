@@ -1,0 +1,1 @@
+"""One base model, its adapters, and prefix-tree packing."""

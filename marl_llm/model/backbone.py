@@ -1,0 +1,187 @@
+"""One copy of a base model, and the PEFT LoRA adapters on it."""
+
+import contextlib
+import copy
+import json
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from marl_llm.errors import InputError
+from marl_llm.model.info import ModelInfo, cannot_load
+from marl_llm.settings import LoraSettings
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+class LowRank(NamedTuple):
+    """Adds `scale * x @ down.T @ up.T` to a layer's output."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+
+
+Adapter = dict[str, LowRank]  # by layer name; empty for the base model
+
+
+class Backbone:
+    def __init__(self, info: ModelInfo, device: torch.device, dtype: torch.dtype) -> None:
+        self.info, self.device, self.dtype = info, device, dtype
+        try:
+            self.model = AutoModelForCausalLM.from_pretrained(info.name, dtype=dtype, device_map=device)
+        except (OSError, ValueError, SafetensorError) as error:
+            raise cannot_load("model.name", info.name, error) from error
+        self.model.requires_grad_(False).eval()  # never in training mode: dropout would split the log-probs
+        declared = [self.model.generation_config.eos_token_id, info.tokenizer.eos_token_id]
+        self.eos_ids = frozenset(
+            token
+            for ids in declared
+            if ids is not None
+            for token in (ids if isinstance(ids, list) else [ids])
+        )
+        self.model.generation_config = GenerationConfig()  # its top_k and penalties are not ours
+        self._peft: Any = None
+        self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
+        self._adapters: dict[str, Adapter] = {}
+        self._trained: set[str] = set()
+        self._active: str | None = None
+
+    def add_adapter(self, name: str, lora: LoraSettings, seed: int) -> None:
+        """A new adapter to train. It changes nothing at first."""
+        config = LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
+        )
+        if isinstance(lora.targets, str) and lora.targets.isidentifier():
+            config.target_modules = {lora.targets}
+        try:
+            self._inject(name, config, seed, trained=True)
+        except ValueError as error:
+            linear = sorted({key.split(".")[-2] for key, p in self.model.named_parameters() if p.ndim == 2})
+            raise InputError(
+                f"lora.targets: {lora.targets!r} does not name linear layers of the decoder. "
+                f"Use 'all-linear', or a list from {linear}."
+            ) from error
+
+    def load_adapter(self, name: str, folder: Path, trained: bool) -> None:
+        try:
+            config = LoraConfig.from_pretrained(str(folder))
+            weights = load_file(folder / ADAPTER_WEIGHTS)
+            if (
+                config.peft_type != "LORA"
+                or config.use_dora
+                or config.modules_to_save
+                or config.bias != "none"
+            ):
+                raise ValueError("it is not plain LoRA")
+            config.init_lora_weights, config.base_model_name_or_path = True, None  # others rewrite the base
+            self._inject(name, config, 0, trained)
+            if weights.keys() != self._state(name).keys():
+                raise ValueError("its tensors are named for other layers")
+            set_peft_model_state_dict(self._peft, weights, adapter_name=self._slots[name])
+        except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
+            reason = str(error).splitlines()[0]
+            raise InputError(
+                f"The adapter in {folder} cannot be used with '{self.info.name}': {reason}"
+            ) from error
+
+    def adapter_files(self, name: str) -> dict[str, bytes]:
+        """The contents of a folder that `PeftModel.from_pretrained` loads."""
+        config = self._peft.peft_config[self._slots[name]].to_dict()
+        config |= {"base_model_name_or_path": self.info.name, "inference_mode": True}
+        return {
+            ADAPTER_CONFIG: json.dumps(config, indent=2, sort_keys=True, default=sorted).encode(),
+            ADAPTER_WEIGHTS: save({k: v.cpu() for k, v in self._state(name).items()}, {"format": "pt"}),
+        }
+
+    def adapter(self, name: str | None) -> Adapter:
+        """The live parameters. A name that has no adapter stands for the base model."""
+        return self._adapters.get(name, {}) if name else {}
+
+    def parameters(self, name: str) -> dict[str, Tensor]:
+        return {
+            f"{layer}.{side}": getattr(pair, side)
+            for layer, pair in self.adapter(name).items()
+            for side in ("down", "up")
+        }
+
+    def lora_layers(self) -> dict[str, Any]:
+        return {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
+
+    def activate(self, name: str | None) -> None:
+        """Chooses the adapter that PEFT's own layers apply."""
+        name = name if name in self._slots else None
+        if self._peft is None or name == self._active:
+            return
+        self._active = name
+        self._peft.base_model.set_adapter([self._slots[name]] if name else [])
+        self._mark_trainable()
+
+    @contextlib.contextmanager
+    def checkpointing(self, enabled: bool, restore: Callable[[], object]) -> Iterator[None]:
+        """Recomputes each decoder layer in the backward pass, after `restore` has put its adapter back.
+
+        Transformers' own switch needs training mode, which turns dropout on.
+        """
+
+        def recomputable(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            restore()
+            return forward(*args, **kwargs)
+
+        modules = self.model.modules() if enabled and torch.is_grad_enabled() else ()
+        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.forward = partial(checkpoint, recomputable, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
+        slot = self._slots[name] = f"adapter{len(self._slots)}"
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2
+            torch.default_generator.manual_seed(seed)
+            if self._peft is None:
+                self._peft = get_peft_model(self.model, copy.deepcopy(config), adapter_name=slot)
+                self._active = name
+            else:
+                self._peft.add_adapter(slot, copy.deepcopy(config))
+        self.model.eval()
+        head, adapter = self.model.get_output_embeddings(), {}
+        for layer_name, layer in self.lora_layers().items():
+            if slot in layer.scaling:
+                if layer is head or slot not in layer.lora_A:
+                    raise ValueError("it adapts the embeddings or the output head")
+                down, up = layer.lora_A[slot].float(), layer.lora_B[slot].float()
+                adapter[layer_name] = LowRank(down.weight, up.weight, layer.scaling[slot])
+        if not adapter:
+            raise ValueError("it adapts no layer of this model")
+        self._adapters[name] = adapter
+        if trained:
+            self._trained.add(name)
+        self._mark_trainable()
+
+    def _mark_trainable(self) -> None:
+        """PEFT ties `requires_grad` to the active adapter; ours depends on the policy alone."""
+        for name in self._adapters:
+            for parameter in self.parameters(name).values():
+                parameter.requires_grad_(name in self._trained)
+
+    def _state(self, name: str) -> dict[str, Tensor]:
+        return get_peft_model_state_dict(
+            self._peft, adapter_name=self._slots[name], save_embedding_layers=False
+        )

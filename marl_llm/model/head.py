@@ -1,0 +1,46 @@
+"""Log-probs from hidden states, without ever holding all the logits."""
+
+import torch
+from torch import Tensor
+
+from marl_llm.model.linear import project
+
+_CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**24, 2**27
+
+
+def token_logprobs(
+    hidden: Tensor, weight: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The log-prob of `targets[i]` under `hidden[rows[i]]`, and that distribution's entropy if asked.
+
+    The head is frozen, so a chunk's derivative by its hidden states is only one vector a token. It is worked
+    out while the chunk's logits exist, and the backward pass needs none of them.
+    """
+    with_grad = torch.is_grad_enabled() and hidden.requires_grad
+    states = hidden.detach()
+    logprobs = torch.empty(len(rows), device=hidden.device)
+    entropy = torch.zeros(len(hidden), device=hidden.device)
+    expected, entropy_slope = (torch.zeros_like(states, dtype=torch.float32) for _ in range(2))
+    size = max(1, (_CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS) // len(weight))
+    for start in range(0, len(hidden), size):
+        part = slice(start, start + size)
+        logits = project(states[part], weight).float().div_(temperatures[part, None]).log_softmax(-1)
+        here = (rows >= start) & (rows < start + size)
+        logprobs[here] = logits[rows[here] - start, targets[here]]
+        if with_entropy:
+            probs = logits.exp()
+            entropy[part] = -(probs * logits).sum(-1)
+            if with_grad:
+                entropy_slope[part] = -(
+                    logits.add_(entropy[part, None]).mul_(probs).to(weight.dtype) @ weight
+                )
+        if with_grad:
+            expected[part] = (probs if with_entropy else logits.exp_()).to(weight.dtype) @ weight
+    if with_grad:
+        change = (hidden - states).float() / temperatures[:, None]  # zero, with the right gradient
+        logprobs = logprobs + (change.index_select(0, rows) * (weight[targets].float() - expected[rows])).sum(
+            -1
+        )
+        if with_entropy:
+            entropy = entropy + (change * entropy_slope).sum(-1)
+    return logprobs, entropy.index_select(0, rows) if with_entropy else None

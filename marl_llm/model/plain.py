@@ -1,0 +1,65 @@
+"""The plain path: padded batches through unmodified Transformers and PEFT. It is the tuned path's oracle."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from marl_llm.model.backbone import Backbone
+from marl_llm.model.hardware import Budget
+from marl_llm.model.scorer import Scores
+from marl_llm.model.trie import Scored
+
+
+@dataclass
+class PlainModel:
+    backbone: Backbone
+    budget: Budget
+
+    def split(self, sequences: Sequence[Scored]) -> list[list[int]]:
+        lengths = [len(sequence.inputs) for sequence in sequences]
+        batches: list[list[int]] = []
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+            if not batches or (len(batches[-1]) + 1) * lengths[index] > self.budget.train_tokens:
+                batches.append([])
+            batches[-1].append(index)
+        return batches
+
+    def score(self, adapter: str | None, sequences: Sequence[Scored], with_entropy: bool = False) -> Scores:
+        model, tensor = self.backbone.model, partial(torch.tensor, device=self.backbone.device)
+        inputs, rows, columns = self._pad(sequences)
+        if "logits_to_keep" in inspect.signature(model.forward).parameters:
+            inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
+        size = inputs["input_ids"].numel()
+        activate = partial(self.backbone.activate, adapter)
+        activate()
+        with self.backbone.checkpointing(size > self.budget.train_tokens, activate):
+            logits = model(**inputs).logits[rows, columns].float()
+        temperatures = tensor([sequence.temperature for sequence in sequences])[rows, None]
+        logprobs = (logits / temperatures).log_softmax(-1)
+        targets = tensor([[sequence.ids[place]] for sequence in sequences for place in sequence.places])
+        entropy = -(logprobs.exp() * logprobs).sum(-1) if with_entropy else None
+        return Scores(logprobs.gather(1, targets)[:, 0], entropy, size)
+
+    def features(self, sequences: Sequence[Scored]) -> Tensor:
+        inputs, rows, columns = self._pad(sequences)
+        self.backbone.activate(None)
+        return self.backbone.model.base_model(**inputs).last_hidden_state[rows, columns]
+
+    def _pad(self, sequences: Sequence[Scored]) -> tuple[dict[str, Any], Tensor, Tensor]:
+        """The model's arguments, and the row and column that predict each scored token."""
+        ids, mask = padded([sequence.inputs for sequence in sequences], "right", self.backbone.device)
+        cells = [(row, place - 1) for row, sequence in enumerate(sequences) for place in sequence.places]
+        rows, columns = torch.tensor(cells, device=ids.device).T
+        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, rows, columns
+
+
+def padded(sequences: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Token ids and their attention mask."""
+    rows = [torch.tensor(ids, device=device) for ids in sequences]
+    pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True, padding_side=side)
+    return pad(rows), pad([torch.ones_like(row) for row in rows])

@@ -1,0 +1,100 @@
+"""Token sequences as a prefix tree, and how to cut one into packs. No torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A sequence, and the places of the tokens whose log-probs are wanted."""
+
+    ids: tuple[int, ...]
+    places: tuple[int, ...]  # ascending, each at least 1
+    temperature: float = 1.0
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The last scored token is predicted, never read."""
+        return self.ids[: self.places[-1]]
+
+
+class Trie:
+    """One node per distinct prefix, numbered as they are added: a parent comes before its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []  # negative at a root
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, ids: Sequence[int], root: int = -1) -> list[int]:
+        """The node of each token. Sequences under different negative `root`s share nothing."""
+        nodes, parent = [], root
+        for depth, token in enumerate(ids):
+            node = self._children.setdefault((parent, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.depths.append(depth)
+            nodes.append(node)
+            parent = node
+        return nodes
+
+    def visible(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+        """The nodes that any of `start:end` attends to, and a [end - start, nodes] mask of which does."""
+        paths = {parent: self._path(parent) for parent in set(self.parents[start:end]) if parent < start}
+        earlier = np.unique(np.concatenate(list(paths.values())))
+        mask = np.zeros((end - start, len(earlier) + end - start), dtype=bool)
+        for row, parent in enumerate(self.parents[start:end]):
+            if parent >= start:
+                mask[row] = mask[parent - start]
+            else:
+                mask[row, np.searchsorted(earlier, paths[parent])] = True
+            mask[row, len(earlier) + row] = True
+        return np.concatenate([earlier, np.arange(start, end)]), mask
+
+    def subtree_ends(self) -> list[int]:
+        """If sequences were added in sorted order, node n's subtree is `n:ends[n]`."""
+        ends = list(range(1, len(self) + 1))
+        for node in reversed(range(len(self))):
+            if (parent := self.parents[node]) >= 0:
+                ends[parent] = max(ends[parent], ends[node])
+        return ends
+
+    def _path(self, node: int) -> np.ndarray:
+        path = []
+        while node >= 0:
+            path.append(node)
+            node = self.parents[node]
+        return np.array(path, dtype=np.int64)
+
+
+def cut_into_packs(sequences: Sequence[Scored], budget: int) -> list[list[int]]:
+    """Groups the sequences' indices so that each group's trie has at most `budget` nodes.
+
+    A new pack computes its prefix again. So a pack may pass the budget up to twice the prefix that the next
+    one would repeat, which keeps the total cost linear when prompts are long.
+    """
+    inputs = [sequence.inputs for sequence in sequences]
+    packs: list[list[int]] = []
+    size = 0
+    for index in sorted(range(len(inputs)), key=inputs.__getitem__):
+        shared = _common_length(inputs[index], inputs[packs[-1][-1]]) if packs else 0
+        grown = size + len(inputs[index]) - shared
+        if packs and grown <= max(budget, 2 * shared):
+            packs[-1].append(index)
+            size = grown
+        else:
+            packs.append([index])
+            size = len(inputs[index])
+    return packs
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,122 @@
+"""Which policy plays which role."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from marl_llm.errors import InputError, suggest
+from marl_llm.runs.folder import RunFolder
+from marl_llm.settings import Config, RoleSettings
+
+FROZEN = "frozen"
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    model: str
+    trained: bool
+    start: Path | None = None  # a PEFT adapter to begin with
+
+    @property
+    def has_adapter(self) -> bool:
+        return self.trained or self.start is not None
+
+
+def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
+    """Each role's policy, checked against the environment's roles."""
+    _check_named_roles(config, roles)
+    assigned: dict[str, Policy] = {}
+    for role in roles:
+        policy = _policy(config, role)
+        for other_role, other in assigned.items():
+            if other.name.lower() == policy.name.lower() and other != policy:
+                raise InputError(
+                    f"policies: '{other_role}' and '{role}' share the policy '{policy.name}', so they need the "
+                    "same spelling of it, the same model and the same start_from."
+                )
+        assigned[role] = policy
+    return assigned
+
+
+def distinct(policies: Mapping[str, Policy]) -> list[Policy]:
+    return list(dict.fromkeys(policies.values()))
+
+
+def _policy(config: Config, role: str) -> Policy:
+    settings = config.roles.get(role, RoleSettings())
+    name = _policy_name(config, role)
+    model = settings.model or config.model.name
+    start = _starting_adapter(config, role, settings)
+    if name == FROZEN and isinstance(config.policies, dict):
+        is_base = start is None and model == config.model.name
+        return Policy(FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}", model, False, start)
+    if settings.temperature == 0:
+        raise InputError(f"roles.{role}.temperature: a trained role must explore. Set it above 0.")
+    return Policy(name, model, True, start)
+
+
+def _policy_name(config: Config, role: str) -> str:
+    if config.policies == "shared":
+        return "shared"
+    if config.policies == "per_role":
+        return _folder_name(role)
+    if role not in config.policies:
+        raise InputError(f"policies: the role '{role}' is missing. Give it a policy name, or '{FROZEN}'.")
+    name = config.policies[role]
+    if name != _folder_name(name):
+        raise InputError(f"policies.{role}: '{name}' cannot name a folder. Use letters, digits, '_' and '-'.")
+    return name
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w. -]|^[. ]|^$", "_", name)[:100]
+
+
+def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path | None:
+    source = settings.start_from or config.train.start_from
+    if source is None:
+        return None
+    key = f"roles.{role}.start_from" if settings.start_from else "train.start_from"
+    path = Path(source).expanduser()
+    if (path / "adapter_config.json").is_file():
+        return path
+    if not (path / "run.json").is_file():
+        raise InputError(f"{key}: {path} is neither a run folder nor a PEFT adapter folder.")
+    run = RunFolder.open(path)
+    theirs = run.policies()
+    if role not in theirs and not (settings.start_from and len(theirs) == 1):
+        raise InputError(f"{key}: the run {path} has no role '{role}'. {suggest(role, theirs)}")
+    return run.saved_adapter(theirs.get(role) or next(iter(theirs.values())))
+
+
+def saved_policies(folder: RunFolder, config: Config, base: bool = False) -> dict[str, Policy]:
+    """A finished or running run's policies by role, for use and not for training."""
+    names = folder.policies()
+    _check_named_roles(config, list(names))
+    if config.policies != folder.config().policies:
+        raise InputError("policies: a run's adapters are fixed to its roles. Leave this key out.")
+    return {
+        role: Policy(
+            name,
+            config.roles.get(role, RoleSettings()).model or config.model.name,
+            trained=False,
+            start=None if base else folder.saved_adapter(name),
+        )
+        for role, name in names.items()
+    }
+
+
+def check_roles(roles: list[str], policies: Mapping[str, Policy]) -> None:
+    for role in roles:
+        if role not in policies:
+            raise InputError(f"env: the team has no policy for the role '{role}'. {suggest(role, policies)}")
+
+
+def _check_named_roles(config: Config, roles: list[str]) -> None:
+    mapped = config.policies if isinstance(config.policies, dict) else {}
+    for key, named in (("roles", config.roles), ("policies", mapped)):
+        for role in named:
+            if role not in roles:
+                raise InputError(f"{key}.{role}: the environment has no such role. {suggest(role, roles)}")

@@ -1,0 +1,1 @@
+"""Asynchronous episodes and their branching. No torch."""

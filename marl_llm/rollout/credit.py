@@ -1,0 +1,23 @@
+"""What a reply, or a whole path, earned."""
+
+from collections.abc import Sequence
+
+from marl_llm.types import Move, Reward
+
+
+def reply_reward(moves: Sequence[Move], each_reply: bool) -> Reward:
+    """The first move's reward when play is followed through `moves`.
+
+    A local reward judges one reply, so it is counted only until the agent replies again. Otherwise a long
+    episode would outscore a short one.
+    """
+    agent = moves[0].decision.agent
+    again = next((i for i, move in enumerate(moves) if i and move.decision.agent == agent), len(moves))
+    return Reward(path_reward(moves, agent, each_reply).team, path_reward(moves[:again], agent, False).local)
+
+
+def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
+    """Where each reply is scored, a team reward says how the team stands, so only the last one counts."""
+    rewards = [move.candidate.rewards[agent] for move in moves if agent in move.candidate.rewards]
+    team = sum(reward.team for reward in (rewards[-1:] if each_reply else rewards))
+    return Reward(float(team), float(sum(reward.local for reward in rewards)))

@@ -1,0 +1,61 @@
+"""Plays many problems at once, each as a task."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from marl_llm.rollout.credit import path_reward
+from marl_llm.rollout.lockstep import Lockstep
+from marl_llm.rollout.shapes import Shape
+from marl_llm.rollout.tree import Node, Stage, Tree
+from marl_llm.settings import AlgorithmSettings
+from marl_llm.types import Episode, Split, Trajectory
+
+log = logging.getLogger("marl_llm")
+
+
+async def play_episodes(
+    stage: Stage,
+    shape: Shape,
+    settings: AlgorithmSettings,
+    seeds: Sequence[int],
+    split: Split,
+    key: tuple[object, ...],
+    on_episode: Callable[[], object] = lambda: None,
+) -> list[Episode]:
+    """One episode per seed, in the seeds' order. `key` names the random stream of the replies."""
+    gate = Lockstep(stage.lockstep)
+    unplayed = iter(enumerate(seeds))
+    episodes: dict[int, Episode] = {}
+    errors: list[str] = []
+
+    async def work() -> None:
+        for index, seed in unplayed:
+            tree = Tree(stage, gate, (*key, index), seed, split)
+            episodes[index] = _episode(tree, await shape(tree, settings))
+            errors.extend(tree.scoring_errors)
+            on_episode()
+
+    await gate.gather(work() for _ in range(min(stage.max_episodes, len(seeds))))
+    if errors:
+        log.warning("%d replies could not be scored and are left out. The first: %s", len(errors), errors[0])
+    return [episodes[index] for index in range(len(seeds))]
+
+
+def _episode(tree: Tree, ends: list[Node]) -> Episode:
+    each_reply = tree.stage.environment.rewards_each_reply
+    nodes = list(tree.roots)
+    for node in nodes:  # grows as it is read: breadth first
+        nodes += node.children.values()
+    decisions = [node.decision for node in nodes if node.decision]
+    trajectories = [_trajectory(end, each_reply) for end in ends]
+    return Episode(tree.seed, tree.split, decisions, trajectories, tree.sampled_tokens, each_reply)
+
+
+def _trajectory(end: Node, each_reply: bool) -> Trajectory:
+    assert end.ending is not None
+    agents = dict.fromkeys(
+        agent for decision, candidate in end.history for agent in (decision.agent, *candidate.rewards)
+    )
+    rewards = {agent: path_reward(end.history, agent, each_reply) for agent in agents}
+    success = end.view.success and end.ending != "unscored"
+    return Trajectory(list(end.history), end.ending, success, end.view.info, rewards)

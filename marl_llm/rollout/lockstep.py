@@ -1,0 +1,63 @@
+"""Decides when waiting episodes may go to the sampler, so that a seed always gives the same batches."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Lockstep:
+    """Holds requests until every task waits here, then lets them through sorted by key.
+
+    Batch shapes change rounding, so admitting requests as they come (`enabled=False`) is not repeatable.
+    Tasks must be started through `gather`, which keeps the count.
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._enabled = enabled
+        self._busy = 1  # the task that made it
+        self._waiting: list[tuple[Any, asyncio.Future[None]]] = []
+
+    async def wait(self, key: Any) -> None:
+        if self._enabled:
+            admitted = asyncio.get_running_loop().create_future()
+            self._waiting.append((key, admitted))
+            self._rest()
+            await admitted
+
+    async def gather(self, coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        """Runs them as tasks. The first failure cancels the others and is raised at once."""
+        work = list(coroutines)
+        if len(work) <= 1:
+            return [await coroutine for coroutine in work]
+        remaining = len(work)
+        self._busy += remaining - 1  # the caller lends its place, and the last task gives it back
+
+        async def counted(coroutine: Coroutine[Any, Any, T]) -> T:
+            nonlocal remaining
+            result = await coroutine
+            remaining -= 1
+            if remaining:
+                self._rest()
+            return result
+
+        tasks = [asyncio.create_task(counted(coroutine)) for coroutine in work]
+        try:
+            return await asyncio.gather(*tasks)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            for coroutine in work:
+                coroutine.close()  # some never started
+            raise
+
+    def _rest(self) -> None:
+        self._busy -= 1
+        if self._busy == 0:
+            batch, self._waiting = sorted(self._waiting, key=lambda entry: entry[0]), []
+            self._busy = len(batch)
+            for _, admitted in batch:
+                if not admitted.done():
+                    admitted.set_result(None)

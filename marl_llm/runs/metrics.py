@@ -1,0 +1,106 @@
+"""Numbers that describe a batch of episodes. `docs/metrics.md` explains them."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from marl_llm.algorithms.groups import all_equal
+from marl_llm.types import Candidate, Decision, Episode, TokenCount, Trajectory
+
+
+@dataclass
+class Group:
+    """The replies that one agent gave in one turn of one problem."""
+
+    candidates: list[Candidate]
+    trajectories: set[Trajectory]
+
+
+def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    played = [trajectory for episode in episodes for trajectory in episode.trajectories]
+    scored = [trajectory for trajectory in played if trajectory.ending != "unscored"]
+    metrics: dict[str, float] = {
+        "context_overflows": sum(trajectory.ending == "context" for trajectory in played),
+        "turn_limits": sum(trajectory.ending == "turn_limit" for trajectory in played),
+        "unscored": sum(candidate.reward is None for episode in episodes for _, candidate in episode.moves()),
+        "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
+    }
+    if scored:
+        metrics["success_rate"] = fmean(trajectory.success for trajectory in scored)
+        metrics["mean_turns"] = fmean(trajectory.turns for trajectory in scored)
+    for key in sorted({key for trajectory in scored for key in trajectory.info}):
+        metrics[f"info/{key}"] = fmean(
+            trajectory.info[key] for trajectory in scored if key in trajectory.info
+        )
+    return metrics
+
+
+def reply_metrics(episodes: Sequence[Episode], team_weight: float) -> dict[str, float]:
+    """The same measures for each role and for each policy."""
+    scopes: dict[str, list[Group]] = defaultdict(list)
+    for episode in episodes:
+        for decision, group in _groups(episode):
+            scopes[f"role/{decision.role}"].append(group)
+            scopes[f"policy/{decision.policy}"].append(group)
+    return {
+        f"{scope}/{name}": value
+        for scope, groups in scopes.items()
+        for name, value in _measure(groups, team_weight).items()
+    }
+
+
+def token_metrics(counts: Mapping[str, TokenCount]) -> dict[str, float]:
+    return {
+        f"policy/{policy}/sampler_tokens_{kind}": value
+        for policy, count in counts.items()
+        for kind, value in vars(count).items()
+    }
+
+
+def _groups(episode: Episode) -> Iterator[tuple[Decision, Group]]:
+    groups: dict[tuple[str, int], tuple[Decision, Group]] = {}
+    for decision, candidate in episode.moves():
+        groups.setdefault((decision.agent, decision.turn), (decision, Group([], set())))[1].candidates.append(
+            candidate
+        )
+    for trajectory in episode.trajectories:
+        for decision, _ in trajectory.moves:
+            groups[decision.agent, decision.turn][1].trajectories.add(trajectory)
+    return iter(groups.values())
+
+
+def _measure(groups: list[Group], team_weight: float) -> dict[str, float]:
+    candidates = [candidate for group in groups for candidate in group.candidates]
+    completions = [candidate.completion for candidate in candidates]
+    rewards = [candidate.reward for candidate in candidates if candidate.reward]
+    trajectories = {trajectory for group in groups for trajectory in group.trajectories}
+    ties = []  # for each tied group, whether its episode went on to succeed
+    for group in groups:
+        totals = [candidate.reward.total(team_weight) for candidate in group.candidates if candidate.reward]
+        if totals and all_equal(totals):
+            ties.append(all(trajectory.success for trajectory in group.trajectories))
+    logprobs = [
+        p for reply in completions for p, own in zip(reply.logprobs, reply.loss_mask, strict=True) if own
+    ]
+    metrics = {
+        "success_rate": fmean(trajectory.success for trajectory in trajectories),
+        "entropy": -fmean(logprobs),
+        "tied_groups": len(ties) / len(groups),
+        "tied_all_right": sum(ties) / len(groups),
+        "tied_all_wrong": (len(ties) - sum(ties)) / len(groups),
+        "distinct_replies": fmean(
+            len({reply.completion.text for reply in group.candidates}) for group in groups
+        ),
+        "reply_length": fmean(len(reply.token_ids) for reply in completions),
+        "cut_off": fmean(reply.stop_reason == "length" for reply in completions),
+        "with_signal": fmean(map(_has_signal, candidates)),
+    }
+    if rewards:
+        metrics["team_reward"] = fmean(reward.team for reward in rewards)
+        metrics["local_reward"] = fmean(reward.local for reward in rewards)
+    return metrics
+
+
+def _has_signal(candidate: Candidate) -> bool:
+    return any(candidate.advantage) if isinstance(candidate.advantage, list) else bool(candidate.advantage)

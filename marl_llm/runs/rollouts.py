@@ -1,0 +1,107 @@
+"""Episodes as a table, one row per candidate reply. `docs/runs.md` explains the columns."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from marl_llm.runs.files import write_atomically
+from marl_llm.types import Episode, Trajectory
+
+SCHEMA = pa.schema(
+    {
+        "step": pa.int32(),
+        "split": pa.string(),
+        "episode": pa.int32(),
+        "seed": pa.int64(),
+        "decision": pa.int32(),
+        "candidate": pa.int32(),
+        "parent_decision": pa.int32(),
+        "parent_candidate": pa.int32(),
+        "turn": pa.int32(),
+        "agent": pa.string(),
+        "role": pa.string(),
+        "policy": pa.string(),
+        "policy_version": pa.int32(),
+        "prompt": pa.string(),
+        "reply": pa.string(),
+        "stop_reason": pa.string(),
+        "team_reward": pa.float64(),
+        "local_reward": pa.float64(),
+        "advantage": pa.float64(),
+        "chosen": pa.bool_(),
+        "lookahead": pa.bool_(),
+        "success": pa.bool_(),
+        "ending": pa.string(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "reply_ids": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float32()),
+    }
+)
+
+
+def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
+    rows = [
+        {"step": step, "episode": number, **row}
+        for number, episode in enumerate(episodes)
+        for row in _rows(episode)
+    ]
+    buffer = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
+    write_atomically(path, buffer.getvalue().to_pybytes())
+
+
+def read_openings(paths: Iterable[Path]) -> Iterator[str]:
+    """The prompts that episodes began with."""
+    for path in paths:
+        table = pq.ParquetFile(path).read(["prompt", "decision"])
+        prompts, decisions = table["prompt"].to_pylist(), table["decision"].to_pylist()
+        yield from (prompt for prompt, decision in zip(prompts, decisions, strict=True) if decision == 0)
+
+
+def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
+    places = {
+        candidate: (number, index)
+        for number, decision in enumerate(episode.decisions)
+        for index, candidate in enumerate(decision.candidates)
+    }
+    through: dict[object, Trajectory] = {
+        part: trajectory
+        for trajectory in reversed(episode.trajectories)
+        for move in trajectory.moves
+        for part in move
+    }
+    for number, decision in enumerate(episode.decisions):
+        parent = places[decision.parent] if decision.parent else (None, None)
+        for index, candidate in enumerate(decision.candidates):
+            completion, reward, advantage = candidate.completion, candidate.reward, candidate.advantage
+            trajectory = through.get(candidate, episode.trajectories[0])
+            yield {
+                "split": episode.split,
+                "seed": episode.seed,
+                "decision": number,
+                "candidate": index,
+                "parent_decision": parent[0],
+                "parent_candidate": parent[1],
+                "turn": decision.turn,
+                "agent": decision.agent,
+                "role": decision.role,
+                "policy": decision.policy,
+                "policy_version": completion.version,
+                "prompt": decision.prompt,
+                "reply": completion.text,
+                "stop_reason": completion.stop_reason,
+                "team_reward": reward and reward.team,
+                "local_reward": reward and reward.local,
+                "advantage": fmean(advantage) if isinstance(advantage, list) else advantage,
+                "chosen": candidate in through,
+                "lookahead": decision not in through,
+                "success": trajectory.success,
+                "ending": trajectory.ending,
+                "prompt_ids": decision.prompt_ids,
+                "reply_ids": completion.token_ids,
+                "logprobs": completion.logprobs,
+            }

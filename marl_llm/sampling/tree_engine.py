@@ -1,0 +1,118 @@
+"""The tuned sampler's schedule: admit prompts into free lanes, decode all policies in one batch."""
+
+from collections import Counter
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from marl_llm.model.linear import project
+from marl_llm.model.packed import PackedModel
+from marl_llm.sampling.lanes import Lanes, Seat
+from marl_llm.sampling.prefix_cache import PrefixCache, Prompt
+from marl_llm.sampling.replies import Reply, draw_tokens
+
+_LANE_WIDTH = 8  # a reply's attention passes over its neighbours' tokens, so very wide lanes waste work
+
+
+class TreeEngine:
+    def __init__(self, model: PackedModel) -> None:
+        self.backbone, self.budget = model.backbone, model.budget
+        self.computed: Counter[str] = Counter()
+        self._model = model
+        self.clear()
+
+    def clear(self) -> None:
+        self._waiting: dict[Prompt, list[Reply]] = {}
+        self._running: dict[Reply, Seat] = {}
+        self._prefixes: PrefixCache | None = None
+        self._lanes: Lanes | None = None
+
+    def submit(self, reply: Reply) -> None:
+        self._waiting.setdefault((reply.version, reply.request.prompt_ids), []).append(reply)
+
+    @torch.inference_mode()
+    def step(self) -> list[Reply]:
+        """Adds a token to every running reply, and gives those that finished."""
+        replies = sorted(self._running, key=_adapter_order)
+        hidden = [self._decode(replies)] if replies else []
+        admitted = self._admit()
+        for group, last in zip(admitted.values(), self._prefill(admitted), strict=True):
+            replies += group
+            hidden.append(last.expand(len(group), -1))
+        if replies:
+            draw_tokens(project(torch.cat(hidden), self._model.head), replies)
+        self._running = {reply: seat for reply, seat in self._running.items() if not reply.stop_reason}
+        return [reply for reply in replies if reply.stop_reason]
+
+    def _decode(self, replies: list[Reply]) -> Tensor:
+        assert self._lanes is not None
+        routes, start = [], 0
+        for version, group in groupby(replies, key=lambda reply: reply.version):
+            count = len(list(group))
+            routes.append((version.adapter, slice(start, start + count)))
+            self.computed[version.policy] += count
+            start += count
+        return self._model.run(
+            [reply.token_ids[-1] for reply in replies],
+            [len(reply.request.prompt_ids) + len(reply.token_ids) - 1 for reply in replies],
+            self._lanes.advance([self._running[reply] for reply in replies]),
+            routes,
+        )
+
+    def _admit(self) -> dict[int, list[Reply]]:
+        """Seats waiting replies in order of arrival, and gives them by lane, each policy's together."""
+        if not self._waiting:
+            return {}
+        if not self._running:
+            self._shape_lanes()
+        assert self._lanes is not None
+        taken = {lane for lane, _ in self._running.values()}
+        free = [lane for lane in reversed(range(self._lanes.count)) if lane not in taken]
+        # A prefill reads all the weights, so wait until there is room for a batch worth that.
+        if 4 * len(free) < self._lanes.count or 4 * len(self._running) > 3 * self.budget.rows:
+            return {}
+        admitted = {}
+        while self._waiting and free:
+            prompt, queue = next(iter(self._waiting.items()))
+            group = queue[: self._width]
+            if _lane_length(group) > self._lanes.length or len(self._running) + len(group) > self.budget.rows:
+                break
+            lane = free.pop()
+            admitted[lane] = group
+            self._running |= {reply: (lane, number) for number, reply in enumerate(group)}
+            del queue[: len(group)]
+            if not queue:
+                del self._waiting[prompt]
+        return dict(sorted(admitted.items(), key=lambda item: _adapter_order(item[1][0])))
+
+    def _shape_lanes(self) -> None:
+        length = max(_lane_length(queue[: self._width]) for queue in self._waiting.values())
+        length += -length % 16  # aligned for GPU kernels
+        if self._lanes is None or self._lanes.length != length:
+            self._lanes = None  # frees the old ones first
+            count = min(self.budget.rows, 2 * self.budget.cache_tokens // (3 * length))
+            self._lanes = Lanes(self._model, max(count, 1), length)
+
+    def _prefill(self, admitted: dict[int, list[Reply]]) -> list[Tensor]:
+        if self._prefixes is None:
+            self._prefixes = PrefixCache(self._model, self.budget.cache_tokens // 3, self.computed)
+        prompts = [(group[0].version, group[0].request.prompt_ids) for group in admitted.values()]
+        hidden = []
+        for lane, (cache, last) in zip(admitted, self._prefixes.fill(prompts), strict=True):
+            assert self._lanes is not None
+            self._lanes.load(lane, cache)
+            hidden.append(last)
+        return hidden
+
+    @property
+    def _width(self) -> int:
+        return min(_LANE_WIDTH, self.budget.rows)
+
+
+def _adapter_order(reply: Reply) -> tuple[str, int]:
+    return reply.version.policy, reply.version.number
+
+
+def _lane_length(group: list[Reply]) -> int:
+    return len(group[0].request.prompt_ids) + sum(reply.request.max_new_tokens - 1 for reply in group)

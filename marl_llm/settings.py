@@ -1,0 +1,151 @@
+"""Every configuration key with its type, bounds and default. `docs/configuration.md` explains them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _not_a_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_a_boolean)
+Count = Annotated[int, Field(ge=1), _Number]
+Whole = Annotated[int, Field(ge=0), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+NonNegative = Annotated[float, Field(ge=0), _Number]
+Share = Annotated[float, Field(ge=0, le=1), _Number]
+Text = Annotated[str, Field(min_length=1)]
+Horizon = Literal["none", "round", "episode"]
+Normalization = Literal["token", "sequence", "sequence_sum"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    name: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    packed: bool = True
+    context: Count | None = None
+
+
+class LoraSettings(Section):
+    rank: Count = 8
+    alpha: Count = 16
+    targets: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
+
+
+class EnvSettings(Section):
+    id: Text = "plan_path"
+    args: dict[str, Any] = {}
+    max_turns: Count = 100
+    step_timeout: Positive = 600
+
+
+class CriticSettings(Section):
+    lr: Positive = 1e-3
+    epochs: Count = 8
+    clip: Positive = 0.2
+    warmup_steps: Whole = 0
+
+
+class AlgorithmSettings(Section):
+    """None stands for the algorithm's own default, so that changing `name` alone is enough."""
+
+    name: Text = "at_grpo"
+    group_size: Annotated[Count, Field(le=1024)] = 4
+    lookahead: Horizon | Literal["auto"] = "auto"
+    branch: Literal["best", "random"] = "best"
+    max_trajectories: Count = 16
+    team_weight: NonNegative = 1.0
+    divide_by_std: bool | None = None
+    loss_normalization: Normalization | None = None
+    ratio: Literal["per_token", "sum", "token", "word"] | None = None
+    clip_low: Share = 0.2
+    clip_high: NonNegative = 0.2
+    kl: NonNegative = 0.0
+    entropy_bonus: NonNegative = 0.0
+    epochs: Count = 1
+    minibatches: Count = 1
+    max_update_kl: Positive | None = None
+    update_interval: Whole = 0
+    gamma: Share = 0.99
+    gae_lambda: Share = 0.95
+    credit: Literal["equal", "step_discount", "per_step"] = "equal"
+    credit_discount: Share = 1.0
+    critic: CriticSettings = CriticSettings()
+    advantage: Text | None = None
+    loss: Text | None = None
+
+
+class SamplingSettings(Section):
+    backend: Literal["torch"] = "torch"
+    temperature: Positive = 1.0
+    max_new_tokens: Count = 16
+    ignore_eos: bool = False
+    lockstep: bool | None = None
+    max_episodes: Count = 256
+    max_rows: Count | None = None
+    cache_tokens: Count | None = None
+
+
+class TrainSettings(Section):
+    steps: Count = 100
+    episodes_per_step: Count = 8
+    lr: NonNegative = 5e-4
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.01
+    max_grad_norm: Positive = 1.0
+    token_budget: Count | None = None
+    checkpoint_every: Whole = 20
+    keep_checkpoints: Count = 2
+    max_staleness: Literal[0] = 0
+    start_from: Text | None = None
+
+
+class EvalSettings(Section):
+    every: Whole = 25
+    episodes: Count = 100
+    seed: Whole = 0
+    temperature: NonNegative = 0.0
+    problems: dict[str, Text] = {}
+
+
+class RoleSettings(Section):
+    system: str | None = None
+    chat_template_args: dict[str, Any] = {}
+    stop: list[Text] = []
+    temperature: NonNegative | None = None
+    max_new_tokens: Count | None = None
+    model: Text | None = None
+    start_from: Text | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class RaySettings(Section):
+    address: None = None
+    rollout_workers: Literal[0] = 0
+
+
+class Config(Section):
+    seed: Whole = 0
+    model: ModelSettings = ModelSettings()
+    lora: LoraSettings = LoraSettings()
+    env: EnvSettings = EnvSettings()
+    policies: Literal["shared", "per_role"] | dict[str, str] = "per_role"
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    train: TrainSettings = TrainSettings()
+    eval: EvalSettings = EvalSettings()
+    roles: dict[str, RoleSettings] = {}
+    ray: RaySettings = RaySettings()
