@@ -24,7 +24,7 @@ def own_splits(reference: str, stamp: object) -> dict[str, str]:
     tables = _tables(reference, stamp)
     if len(tables) == 1:
         return {}
-    found = {
+    found: dict[str, str] = {
         split: f"{PREFIX}{reference.removeprefix(PREFIX)}@{name}"
         for split in SPLITS
         for name in (*_OTHER_NAMES.get(split, ()), split)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,13 @@ def file_rows(path: Path, max_bytes: int) -> Iterator[Placed]:
 
 
 def _json_rows(text: str) -> Iterator[Placed]:
-    values = list(_json_values(text))
-    if len(values) == 1 and isinstance(only := values[0][1], dict):
+    values = _json_values(text)
+    first = list(islice(values, 2))
+    if len(first) == 1 and isinstance(only := first[0][1], dict):
         for key, rows in only.items():
             if _fold(key) in _WRAPPERS and isinstance(rows, list) and rows and isinstance(rows[0], dict):
                 return ((f"item {number} of '{key}'", row) for number, row in enumerate(rows, 1))
-    return iter(values)
+    return chain(first, values)
 
 
 def _json_values(text: str) -> Iterator[Placed]:

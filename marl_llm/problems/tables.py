@@ -40,7 +40,10 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         # A nameless first column is the index that pandas writes.
         if any(cell.strip() and not name for name, cell in zip(header[1:], cells[1:], strict=False)):
             raise LineError(line, "a value stands in a column that the header does not name.")
-        yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        if cells[0].strip().lower() in ("total", "grand total"):
+            log.warning("%s, line %d: looks like a row of totals, but is read as a problem.", path, line)
+        named = zip(header, cells, strict=False)
+        yield f"line {line}", {name: cell.rstrip(" ") for name, cell in named if name}
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
