@@ -1,5 +1,6 @@
 """Plan-Path's board: walls, a position and a goal."""
 
+import math
 import random
 from collections import deque
 from dataclasses import dataclass, replace
@@ -71,8 +72,13 @@ def _neighbour(rows: tuple[str, ...], cell: Cell, move: str) -> Cell | None:
 
 @lru_cache(maxsize=64)
 def _distances(rows: tuple[str, ...], goal: Cell) -> dict[Cell, int]:
-    found, frontier = {goal: 0}, deque([goal])
-    while frontier:
+    return cells_within(rows, goal, math.inf)
+
+
+def cells_within(rows: tuple[str, ...], origin: Cell, moves: float) -> dict[Cell, int]:
+    """The cells that at most `moves` moves reach, each with its distance."""
+    found, frontier = {origin: 0}, deque([origin])
+    while frontier and found[frontier[0]] < moves:
         cell = frontier.popleft()
         for move in MOVES:
             if (neighbour := _neighbour(rows, cell, move)) and neighbour not in found:
