@@ -90,19 +90,20 @@ class AECDriver(Driver):
 
 class ParallelDriver(Driver):
     def reset(self, seed: int, split: Split) -> View:
-        observations, infos = self.env.reset(seed=seed, options={"split": split})
+        result = self.env.reset(seed=seed, options={"split": split})
+        observations, infos = _returned(result, "reset", "observations, infos")
         self._note(infos)
-        return self._view(
-            {agent: observations[agent] for agent in self.env.agents if agent in observations}, {}
-        )
+        return self._view(_due(self.env.agents, observations), {})
 
     def step(self, replies: Mapping[str, str]) -> View:
         actions = {self._ids[name]: reply for name, reply in replies.items()}
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        observations, rewards, terminations, truncations, infos = _returned(
+            self.env.step(actions), "step", "observations, rewards, terminations, truncations, infos"
+        )
         self._note(infos)
         self._truncated = any(cut and not terminations.get(agent) for agent, cut in truncations.items())
         live = [agent for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))]
-        return self._view({agent: observations[agent] for agent in live if agent in observations}, rewards)
+        return self._view(_due(live, observations), rewards)
 
 
 class GymnasiumDriver(Driver):
@@ -110,15 +111,33 @@ class GymnasiumDriver(Driver):
         return [SOLE_AGENT]
 
     def reset(self, seed: int, split: Split) -> View:
-        observation, info = self.env.reset(seed=seed, options={"split": split})
+        result = self.env.reset(seed=seed, options={"split": split})
+        observation, info = _returned(result, "reset", "observation, info")
         self._note({SOLE_AGENT: info})
         return self._view({SOLE_AGENT: observation}, {})
 
     def step(self, replies: Mapping[str, str]) -> View:
-        observation, reward, terminated, truncated, info = self.env.step(replies[SOLE_AGENT])
+        observation, reward, terminated, truncated, info = _returned(
+            self.env.step(replies[SOLE_AGENT]), "step", "observation, reward, terminated, truncated, info"
+        )
         self._note({SOLE_AGENT: info})
         self._truncated = bool(truncated and not terminated)
         return self._view({} if terminated or truncated else {SOLE_AGENT: observation}, {SOLE_AGENT: reward})
+
+
+def _returned(result: Any, method: str, parts: str) -> Any:
+    """Older interfaces return fewer parts, and a dict of two observations would unpack as its keys."""
+    if not isinstance(result, tuple | list) or len(result) != len(parts.split()):
+        raise InputError(f"The environment's {method}() must return ({parts}), not {result!r:.80}.")
+    return result
+
+
+def _due(live: list[Any], observations: Mapping[Any, Any]) -> dict[Any, Any]:
+    """An agent that gets no observation skips the turn."""
+    due = {agent: observations[agent] for agent in live if agent in observations}
+    if live and not due:
+        raise InputError(f"The agents {list(live)} are not finished, but none of them has an observation.")
+    return due
 
 
 def driver_for(env: Any) -> Driver:
