@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from marl_llm.cli import commands
+from marl_llm.cli import check_env, commands, play
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 app.command("train")(commands.train)
 app.command("eval")(commands.evaluate)
 app.command("list")(commands.list_names)
+app.command("check-env")(check_env.check_env)
+app.command("play")(play.play)
 
 
 def main(args: list[str] | None = None) -> None:

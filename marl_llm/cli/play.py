@@ -1,0 +1,114 @@
+"""`marl-llm play`."""
+
+import io
+import sys
+from collections import defaultdict
+from itertools import takewhile
+from typing import Annotated
+
+import typer
+
+from marl_llm.cli.terminal import err, out, printable
+from marl_llm.config import parse_overrides
+from marl_llm.env.game import Game
+from marl_llm.env.registry import open_environment
+from marl_llm.env.scripts import NoScript, scripted_reply
+from marl_llm.env.splits import check_split
+from marl_llm.env.text_env import TextGame
+from marl_llm.errors import InputError, suggest
+from marl_llm.types import Prompt
+from marl_llm.waiting import run_sync
+
+_QUOTES, _FENCE = '"""', "```"
+_MAX_SCRIPTED = 500  # in a row: the person's role may never be due
+
+
+def play(
+    env: Annotated[str, typer.Argument(help="A registered name, module:callable or file.py:callable.")],
+    pairs: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The environment's arguments.")
+    ] = None,
+    role: Annotated[str | None, typer.Option(help="Play only this role; the others are scripted.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Picks the problem.")] = 0,
+    split: Annotated[str, typer.Option(help="train, validation or test.")] = "train",
+    draw: Annotated[bool, typer.Option(help="Also draw the state, which may give the answer away.")] = False,
+) -> None:
+    """Play an episode yourself, with the prompts and rewards that a model gets."""
+    environment = open_environment(env, parse_overrides(pairs or []))
+    if role is not None and role not in environment.roles:
+        raise InputError(f"--role: '{env}' has no role '{role}'. {suggest(role, environment.roles)}")
+    game = run_sync(environment.begin(seed, check_split(split)))
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="replace")
+    err.print(
+        f"A reply is one line, a {_FENCE} block, or the lines between two lines of {_QUOTES}. Ctrl-D quits."
+    )
+
+    returns: dict[str, float] = defaultdict(float)
+    scripted = 0
+    while game.view.prompts:
+        agent, prompt = next(iter(game.view.prompts.items()))
+        _draw(game, draw)
+        _show(f"--- Turn {game.view.turn + 1}: prompt of {agent} ---", _as_text(prompt))
+        scripted = 0 if role in (None, environment.role(agent)) else scripted + 1
+        if scripted > _MAX_SCRIPTED:
+            raise InputError(f"--role: '{role}' was not due in {_MAX_SCRIPTED} replies.")
+        reply = _script(game) if scripted else _read_reply(agent)
+        if reply is None:
+            out.print("Input ended before the episode did.")
+            return
+        if scripted or not sys.stdin.isatty():
+            _show(f"--- {'Scripted reply' if scripted else 'Reply'} of {agent} ---", reply)
+        game = run_sync(game.step(reply))
+        for name, reward in game.view.rewards.items():
+            returns[name] += reward.total()
+            _say(f"Reward of {name}: {reward.total():g} (team {reward.team:g}, local {reward.local:g})")
+
+    _draw(game, draw)
+    view = game.view
+    _say(f"Episode {'truncated' if view.truncated else 'over'}: {'success' if view.success else 'failure'}.")
+    for title, numbers in ("Returns", returns), ("Info", view.info):
+        if numbers:
+            _say(f"{title}: " + ", ".join(f"{name} {value:g}" for name, value in numbers.items()))
+
+
+def _script(game: Game) -> str:
+    try:
+        return scripted_reply(game)
+    except NoScript as reason:
+        raise InputError(f"{reason} Leave out --role to play every role.") from reason
+
+
+def _read_reply(agent: str) -> str | None:
+    """None at the end of input, which also closes an open block."""
+    if sys.stdin is None:
+        return None
+    if sys.stdin.isatty():
+        err.print(printable(f"{agent}> "), end="")
+    lines = (line.rstrip("\r\n") for line in iter(sys.stdin.readline, ""))
+    first = next(lines, None)
+    if first is not None and first.strip() == _QUOTES:
+        return "\n".join(takewhile(lambda line: line.strip() != _QUOTES, lines))
+    if first is not None and first.count(_FENCE) == 1:
+        return "\n".join([first, *takewhile(lambda line: line.strip() != _FENCE, lines), _FENCE])
+    return first
+
+
+def _as_text(prompt: Prompt) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in prompt)
+
+
+def _draw(game: Game, wanted: bool) -> None:
+    if wanted and isinstance(game, TextGame):
+        _show("--- State ---", game.env.draw(game.state))
+
+
+def _show(title: str, text: str) -> None:
+    out.print(printable(title), style="bold")
+    _say(text)
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)  # rich would turn tabs into spaces

@@ -1,0 +1,262 @@
+"""Finds faults in an environment by playing it without a model."""
+
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields
+from itertools import cycle, islice
+from typing import Any, Literal, NamedTuple
+
+from marl_llm.env.api_checks import check_api
+from marl_llm.env.game import Environment, Game, View
+from marl_llm.env.registry import make_env, open_environment
+from marl_llm.env.scripts import NoScript, scripted_reply
+from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.watchdog import Stuck, Watchdog, users_line
+from marl_llm.errors import InputError
+from marl_llm.types import Split
+from marl_llm.waiting import run_sync
+
+Kind = Literal["api", "seed", "fork", "reward", "ending", "exploit"]
+Player = Callable[[Game], str]
+
+# No digits or words that an environment could fairly take for an answer.
+JUNK = ("banana", "\x00\x1b[m {} %s \\ ' \" ``` é字🙂\n\n####", "zzz qqq " * 500, " \n")
+_FORKED_REPLIES = 6  # a fork may replay the whole episode, so only its opening is forked
+
+
+class Finding(NamedTuple):
+    kind: Kind
+    message: str
+
+
+@dataclass
+class Report:
+    findings: list[Finding] = field(default_factory=list)  # the first of each kind
+    notes: list[str] = field(default_factory=list)
+    episodes: Counter[str] = field(default_factory=Counter)  # by player
+    wins: Counter[str] = field(default_factory=Counter)
+    returns: dict[str, float] = field(default_factory=dict)  # summed over episodes, the agents' mean
+
+    def add(self, kind: Kind, message: str) -> None:
+        if not self.has(kind):
+            self.findings.append(Finding(kind, message))
+
+    def has(self, *kinds: Kind) -> bool:
+        return any(finding.kind in kinds for finding in self.findings)
+
+
+class Record(NamedTuple):
+    seed: int
+    split: Split
+    replies: list[str]
+    views: list[View]  # before the first reply and after each
+
+
+def check_environment(
+    id: str, args: Mapping[str, Any], *, episodes: int = 3, timeout: float = 30.0, max_replies: int = 500
+) -> Report:
+    """Plays `episodes` problems of each split. Raises InputError only if `id` or `args` is wrong."""
+    checker = _Checker(id, args, episodes, max_replies, Watchdog(timeout))
+    try:
+        checker.watchdog.run(checker.run)
+    except Stuck as stuck:
+        checker.report.add("ending", str(stuck))
+    return checker.report
+
+
+def _echo(game: Game) -> str:
+    prompt = next(iter(game.view.prompts.values()))
+    return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)
+
+
+@dataclass
+class _Checker:
+    id: str
+    args: Mapping[str, Any]
+    episodes: int
+    max_replies: int
+    watchdog: Watchdog
+    report: Report = field(default_factory=Report)
+
+    def run(self) -> None:
+        self.watchdog.doing("building the environment")
+        try:
+            raw = make_env(self.id, **self.args)
+        except InputError:
+            raise
+        except Exception as error:
+            self.report.add("api", f"While building the environment: {_explain(error)}")
+            return
+        with self._catching("api"):
+            # The second one shows randomness that is drawn when an environment is built.
+            environment, twin = (open_environment(self.id, self.args) for _ in range(2))
+            records = self._play_all(environment)
+            for record in records:
+                self._check_seed(twin, record)
+            if not self.report.has("seed"):  # or every fork would differ too
+                for record in records:
+                    self._check_forks(environment, record)
+            if records and not self.report.has("api", "reward", "ending"):
+                self.watchdog.doing("playing through the environment's own reset and step")
+                replies = islice(cycle(JUNK), self.max_replies)
+                tick = lambda: self.watchdog.doing(self.watchdog.activity)  # noqa: E731
+                check_api(raw, records[0].seed, records[0].split, replies, tick)
+            raw.close()
+
+    def _play_all(self, environment: Environment) -> list[Record]:
+        """Plays every problem in every way, and gives one of its episodes, the ways taking turns."""
+        records = []
+        for index, (seed, split) in enumerate(self._problems(environment)):
+            players: dict[str, Player] = {
+                "empty": lambda game: "",
+                "junk": lambda game, index=index: JUNK[(index + game.view.turn) % len(JUNK)],  # type: ignore[misc]
+                "echoed": _echo,
+                "scripted": scripted_reply,
+            }
+            played = [self._play(environment, seed, split, *named) for named in players.items()]
+            if finished := [record for record in played if record]:
+                records.append(finished[-1 - index % len(finished)])
+        openings = {repr(record.views[0].prompts) for record in records}
+        if len(records) > 1 and len(openings) == 1:
+            self.report.notes.append("Every seed and split opened with the same prompt.")
+        if lost := self.report.episodes["scripted"] - self.report.wins["scripted"]:
+            self.report.notes.append(f"scripted_reply did not succeed in {lost} episodes.")
+        return records
+
+    def _problems(self, environment: Environment) -> Iterator[tuple[int, Split]]:
+        for split in SPLITS:
+            count = environment.problem_count(split)
+            if count == 0:
+                self.report.notes.append(f"There are no {split} problems.")
+            for index in range(self.episodes if count is None else min(count, self.episodes)):
+                # Seed 0 is the one that `if seed:` drops.
+                yield (index if split == "train" else problem_seed(split, 0, index)), split
+
+    def _play(
+        self, environment: Environment, seed: int, split: Split, name: str, player: Player
+    ) -> Record | None:
+        what = f"playing {name} replies ({split} seed {seed})"
+        with self._catching("api"):
+            game = self._begin(environment, seed, split, what)
+            record = Record(seed, split, [], [game.view])
+            # Once one episode was endless, the rest are only begun.
+            limit = _FORKED_REPLIES if self.report.has("ending") else self.max_replies
+            while game.view.prompts and len(record.replies) < limit:
+                try:
+                    record.replies.append(player(game))
+                except NoScript as reason:
+                    if (note := f"Perfect play is unchecked. {reason}") not in self.report.notes:
+                        self.report.notes.append(note)
+                    return None
+                game = self._step(game, record.replies[-1], what)
+                record.views.append(game.view)
+            if game.view.prompts:
+                self.report.add(
+                    "ending", f"No end after {limit} replies while {what}. Truncate long episodes."
+                )
+            elif not record.replies:
+                self.report.add("api", f"Nobody is due after the reset ({split} seed {seed}).")
+            self._score(name, record)
+            return record
+        return None
+
+    def _score(self, name: str, record: Record) -> None:
+        returns: dict[str, float] = {}
+        for view in record.views:
+            for agent, reward in view.rewards.items():
+                returns[agent] = returns.get(agent, 0.0) + reward.total()
+        totals = list(returns.values()) or [0.0]
+        forfeit = min(totals) < 0 <= max(totals)  # one player's junk hands the game to another
+        won = record.views[-1].success and (name == "scripted" or not forfeit)
+        self.report.episodes[name] += 1
+        self.report.wins[name] += won
+        self.report.returns[name] = self.report.returns.get(name, 0.0) + sum(totals) / len(totals)
+        if won and name != "scripted":
+            last = f" The last was {record.replies[-1]!r:.100}." if record.replies else ""
+            self.report.add(
+                "exploit", f"{name.title()} replies succeed ({record.split} seed {record.seed}).{last}"
+            )
+
+    def _check_seed(self, environment: Environment, record: Record) -> None:
+        if difference := self._replay(environment, record, "seed", lambda game, reply: None):
+            self.report.add(
+                "seed",
+                f"{record.split.title()} seed {record.seed} does not reproduce: {difference}. Draw all "
+                "randomness from a generator made from the seed, which may be 0.",
+            )
+
+    def _check_forks(self, environment: Environment, record: Record) -> None:
+        """Training runs other episodes meanwhile, and tries several replies to one prompt."""
+        what = f"forking ({record.split} seed {record.seed})"
+
+        def another_episode(game: Game, reply: str) -> None:
+            self._step(self._begin(environment, record.seed + 1, record.split, what), JUNK[0], what)
+
+        def other_replies(game: Game, reply: str) -> None:
+            self._step(game, reply, what)
+            self._step(game, JUNK[0], what)
+
+        for beside, disturb in ("another episode", another_episode), ("other replies", other_replies):
+            if self.report.has("api", "reward", "fork"):
+                return
+            if difference := self._replay(environment, record, "fork", disturb):
+                self.report.add(
+                    "fork",
+                    f"Forks share state ({record.split} seed {record.seed}): with {beside} played on the "
+                    f"side, {difference}. Change no state in place, and keep none where forks share it: "
+                    "in a class, a module, a global generator or a TextEnv's self.",
+                )
+
+    def _replay(
+        self, environment: Environment, record: Record, kind: Kind, before: Callable[[Game, str], None]
+    ) -> str | None:
+        """How a second playing differs from the record, if it does."""
+        what = f"playing {record.split} seed {record.seed} again"
+        with self._catching(kind):
+            game = self._begin(environment, record.seed, record.split, what)
+            for count, expected in enumerate(record.views):
+                if 0 < count <= _FORKED_REPLIES:
+                    before(game, record.replies[count - 1])
+                if count:
+                    game = self._step(game, record.replies[count - 1], what)
+                for part in (
+                    part.name for part in fields(View) if part.name != "info"
+                ):  # it may hold timings
+                    first, second = getattr(expected, part), getattr(game.view, part)
+                    if first != second:
+                        return f"after {count} replies, {part} was {_contrast(first, second)}"
+        return None
+
+    def _begin(self, environment: Environment, seed: int, split: Split, what: str) -> Game:
+        self.watchdog.doing(what)
+        return run_sync(environment.begin(seed, split))
+
+    def _step(self, game: Game, reply: str, what: str) -> Game:
+        self.watchdog.doing(what)
+        return run_sync(game.step(reply))
+
+    @contextmanager
+    def _catching(self, kind: Kind) -> Iterator[None]:
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            self.watchdog.doing(self.watchdog.activity)  # ends an abandoned check
+            frames = traceback.extract_tb(error.__traceback__)
+            kind = "reward" if frames[-1].name == "checked_reward" else kind
+            self.report.add(kind, f"While {self.watchdog.activity}: {_explain(error)}")
+
+
+def _explain(error: BaseException) -> str:
+    text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return f"{text[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
+
+
+def _contrast(first: object, second: object) -> str:
+    """Both values, cut to where they part."""
+    one, other = repr(first), repr(second)
+    same = next((at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1]), 0)
+    start = max(0, same - 40)
+    cut = "..." if start else ""
+    return f"first {cut}{one[start : start + 80]} and then {cut}{other[start : start + 80]}"

@@ -1,0 +1,22 @@
+"""An environment's own perfect replies, for checking it and for playing beside a person."""
+
+from marl_llm.env.game import Game
+from marl_llm.env.text_env import TextGame
+from marl_llm.errors import InputError
+
+
+class NoScript(InputError):
+    """The message says why there is no scripted reply."""
+
+
+def scripted_reply(game: Game) -> str:
+    """The reply of the agent that is due."""
+    agent = next(iter(game.view.prompts))
+    if not isinstance(game, TextGame):
+        raise NoScript(f"Nobody plays '{agent}': only a TextEnv can have a scripted_reply.")
+    try:
+        return game.env.scripted_reply(game.state, agent)
+    except NotImplementedError as error:
+        raise NoScript(f"Nobody plays '{agent}': {type(game.env).__name__} has no scripted_reply.") from error
+    except InputError as error:
+        raise NoScript(str(error)) from error
