@@ -11,7 +11,7 @@ from marl_llm.env.splits import generate_problem
 from marl_llm.types import Split
 
 Cells = tuple[int, ...]  # row by row; 0 is empty
-SEARCH_BUDGET = 20_000  # guesses; the hardest published puzzles take a few thousand
+SEARCH_BUDGET = 20_000  # guesses
 
 
 class OverBudget(Exception):
