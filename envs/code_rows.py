@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +27,12 @@ class Task:
     reference: str | None
     function: str | None = None  # as a test calls it; None if the program reads standard input
     preamble: str = ""  # code that the statement shows, and that a reply need not repeat
+
+    def source(self, program: str) -> str:
+        """The program after the code that the task shows. Without a `def`, it is that function's body."""
+        if f"def {self.function}(" in self.preamble and f"def {self.function}(" not in program:
+            program = textwrap.indent(program, "    ")
+        return f"{self.preamble}\n{program}".lstrip("\n")
 
 
 def parse_task(row: Row) -> Task:

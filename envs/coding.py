@@ -2,7 +2,6 @@
 
 import ast
 import re
-import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -106,7 +105,7 @@ class Code(TextEnv[Draft]):
     def _code(self, state: Draft, program: str) -> Transition[Draft]:
         hidden = self._grade(state.task, program, state.task.tests)
         share = hidden.passed / hidden.total
-        builds = bool(program) and compiles(_whole(state.task, program))
+        builds = bool(program) and compiles(state.task.source(program))
         runs = all(outcome.verdict != "crashed" for outcome in hidden.outcomes[:3])
         local = 0.0 if self.outcome_only else 0.1 * builds + 0.1 * runs + 0.8 * share
         info = {"hidden_passed": share}
@@ -136,7 +135,7 @@ class Code(TextEnv[Draft]):
         return Transition(after, state.share, local, agreed, state.share == 1, info=info)
 
     def _grade(self, task: Task, program: str, tests: tuple[Exchange | Script, ...]) -> Grade:
-        source = _whole(task, program)
+        source = task.source(program)
         if not (tests and program and compiles(source)):
             return Grade((Outcome("crashed", "no valid program"),) * len(tests))
         return _graded(source, tests, self.limits)
@@ -157,13 +156,6 @@ class Code(TextEnv[Draft]):
         if trains_tester and "train" in source:
             load({"train": source["train"]}, True)
         return load(source, False)
-
-
-def _whole(task: Task, program: str) -> str:
-    """The program after the code that the task shows. Without a `def`, it is the body of that function."""
-    if f"def {task.function}(" in task.preamble and f"def {task.function}(" not in program:
-        program = textwrap.indent(program, "    ")
-    return f"{task.preamble}\n{program}".lstrip("\n")
 
 
 @once

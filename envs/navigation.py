@@ -49,7 +49,8 @@ class Navigation(TextEnv[Drive]):
         moved = state.maze.moved(move) if move else None
         closer = moved is not None and moved.distance < state.maze.distance
         solved = moved is not None and moved.solved
-        local = 0.0 if self.outcome_only else 0.1 * bool(move) + 0.1 * bool(moved) + 0.8 * closer
+        one_word = reply.strip().lower() in WORDS
+        local = 0.0 if self.outcome_only else 0.1 * one_word + 0.1 * bool(moved) + 0.8 * closer
         if agent != self.possible_agents[-1]:
             return Transition(Drive(state.maze, reply.strip()), team=float(solved), local=local)
         maze = moved or state.maze

@@ -7,8 +7,8 @@ from typing import Any
 from marl_llm.grading.answers import boxed
 from marl_llm.grading.maths import gold_answer
 
-_QUESTION = ("question", "problem", "prompt")
-_ANSWER = ("answer", "final_answer", "target", "ground_truth", "solution")
+QUESTION_FIELDS = ("question", "problem", "prompt")
+ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", "solution")
 
 
 @dataclass(frozen=True)
@@ -19,14 +19,14 @@ class Question:
 
 def parse_question(row: Mapping[str, Any]) -> Question:
     """For `load_problems(parse=...)`. Of a worked solution only the final answer is kept."""
-    name = field_name(row, _ANSWER)
+    name = field_name(row, ANSWER_FIELDS)
     answer = row[name]
     if isinstance(answer, list) and answer:  # the parts of one answer
         answer = ", ".join(map(gold_answer, answer))
     worked = str(answer)
     if name == "solution" and len(worked.split()) > 8 and "####" not in worked and not boxed(worked):
         raise ValueError("the solution has no \\boxed{} or #### answer. Add a field 'answer'.")
-    return Question(text_field(row, _QUESTION), gold_answer(answer))
+    return Question(text_field(row, QUESTION_FIELDS), gold_answer(answer))
 
 
 def question_text(question: Question) -> str:

@@ -31,8 +31,9 @@ def describe(plan: Plan) -> str:
         budget = hardware.Budget.plan(config, footprint, device, free, len(footprints))
         policies = [policy for policy in distinct(cast.policies) if policy.model == name]
         packed = config.model.packed and not cast.models[name].why_not_packed
+        path = "packed" if packed else "plain"
         lines.append(
-            f"{name} on {device} in {str(dtype).removeprefix('torch.')}, {'packed' if packed else 'plain'} path, "
+            f"{name} on {device} in {str(dtype).removeprefix('torch.')}, {path} path, "
             f"token budget {budget.train_tokens}: {', '.join(policy.name for policy in policies)}"
         )
         # Weights, gradient, two moments and the sampler's copy, in float32.

@@ -79,7 +79,11 @@ def evaluate(
 
 def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
     """No problem of a fixed list is played twice, which would make the interval look tighter than it is."""
-    count = min(settings.episodes, environment.problem_count(split) or settings.episodes)
+    available = environment.problem_count(split)
+    if available == 0:
+        advice = "Give more problems, or set eval.every=0." if split == "validation" else "Give some."
+        raise InputError(f"env.args: the environment has no {split} problems. {advice}")
+    count = min(settings.episodes, available or settings.episodes)
     return [problem_seed(split, settings.seed, index) for index in range(count)]
 
 

@@ -9,6 +9,7 @@ from marl_llm.config import flatten, load_config
 from marl_llm.env.game import Environment
 from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError
+from marl_llm.evaluation import evaluation_seeds
 from marl_llm.importing import anchored
 from marl_llm.policies import assign_policies
 from marl_llm.rollout import shapes
@@ -34,6 +35,8 @@ class Plan:
                 f"algorithm.group_size: {config.algorithm.name} compares replies, so give 2 or more."
             )
         environment = open_environment(config.env.id, config.env.args)
+        if config.eval.every:
+            evaluation_seeds(environment, config.eval, "validation")
         policies = assign_policies(config, environment.roles)
         if not any(policy.trained for policy in policies.values()):
             raise InputError("policies: every role is frozen. Give at least one a policy name.")

@@ -33,8 +33,8 @@ def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
         for other_role, other in assigned.items():
             if other.name.lower() == policy.name.lower() and other != policy:
                 raise InputError(
-                    f"policies: '{other_role}' and '{role}' share the policy '{policy.name}', so they need the "
-                    "same spelling of it, the same model and the same start_from."
+                    f"policies: '{other_role}' and '{role}' share the policy '{policy.name}', so they need "
+                    "the same spelling of it, the same model and the same start_from."
                 )
         assigned[role] = policy
     return assigned

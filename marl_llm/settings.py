@@ -48,7 +48,7 @@ class EnvSettings(Section):
 
 
 class CriticSettings(Section):
-    lr: Positive = 1e-3
+    lr: Positive = 1e-4
     epochs: Count = 8
     clip: Positive = 0.2
     warmup_steps: Whole = 0

@@ -38,7 +38,7 @@ class Algorithm:
                 values, tokens = np.asarray(advantage, dtype=float), sum(reply.completion.loss_mask)
                 if values.shape not in ((), (tokens,)):
                     raise InputError(
-                        f"algorithm.advantage gave {values.size} values for a reply of {tokens} sampled tokens. "
+                        f"algorithm.advantage gave {values.size} values for {tokens} sampled tokens. "
                         "Give one number, or one for each token."
                     )
                 if not math.isfinite(values.sum()):

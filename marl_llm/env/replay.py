@@ -56,7 +56,9 @@ class ReplayGame:
         held = {**self.held, agent: reply}
         if others:
             prompts = {other: self.view.prompts[other] for other in others}
-            return replace(self, held=held, view=replace(self.view, prompts=prompts, rewards={}, pending=True))
+            return replace(
+                self, held=held, view=replace(self.view, prompts=prompts, rewards={}, pending=True)
+            )
         driver = self.spare.pop() if self.spare else await in_thread(self._replay)
         view = await in_thread(driver.step, held)
         spare = [driver] if view.prompts else []

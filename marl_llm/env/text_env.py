@@ -44,7 +44,7 @@ class TextEnv(AECEnv, Generic[State]):
     metadata: dict[str, Any] = {"render_modes": ["ansi"]}  # noqa: RUF012
     render_mode = "ansi"
     max_turns: int | None = None  # episodes are truncated after this many turns
-    simultaneous: bool = False  # the agents of a turn are all prompted before any of them replies
+    simultaneous: bool = False  # the agents that are due are all prompted before any of them replies
 
     def start(self, seed: int, split: Split) -> State:
         """The first state of the problem that `seed` picks from `split`."""
@@ -60,7 +60,7 @@ class TextEnv(AECEnv, Generic[State]):
         raise NotImplementedError
 
     def due(self, state: State) -> Sequence[str]:
-        """The agents that reply in the turn that starts now, in order."""
+        """The agents that reply next, in order. It is asked again when all of them have."""
         return self.possible_agents
 
     def role(self, agent: str) -> str:
@@ -143,8 +143,9 @@ class TextGame:
 
     env: TextEnv[Any]
     state: Any
-    waiting: tuple[str, ...]  # yet to reply in this turn
+    waiting: tuple[str, ...]  # due, and yet to reply
     view: View
+    replied: frozenset[str] = frozenset()  # in this turn, which ends when one of them is due again
 
     @classmethod
     def begin(cls, env: TextEnv[Any], seed: int, split: Split) -> "TextGame":
@@ -160,20 +161,21 @@ class TextGame:
         if not isinstance(result, Transition):
             raise InputError(f"{type(env).__name__}.advance must return a Transition, not {result!r:.80}.")
 
-        out_of_turns = not waiting and env.max_turns is not None and turn + 1 >= env.max_turns
-        truncated = not result.done and bool(result.truncated or out_of_turns)
-        prompts: Mapping[str, Prompt]
+        replied, truncated = self.replied | {agent}, bool(result.truncated and not result.done)
+        prompts: Mapping[str, Prompt] = {}
         if result.done or truncated:
-            waiting, prompts = (), {}
+            waiting = ()
         elif waiting and env.simultaneous:
             prompts = {other: self.view.prompts[other] for other in waiting}
         else:
-            if not waiting:
-                waiting, turn = _due(env, result.state), turn + 1
-            prompts = _prompts(env, result.state, waiting)
+            waiting = waiting or _due(env, result.state)
+            if replied.intersection(waiting):
+                replied, turn = frozenset(), turn + 1
+            truncated = env.max_turns is not None and turn >= env.max_turns
+            prompts = {} if truncated else _prompts(env, result.state, waiting)
         info = {**self.view.info, **numbers_in(result.info)}
         view = View(prompts, _rewards(env, agent, result), turn, truncated, bool(result.success), info)
-        return TextGame(env, result.state, waiting, view)
+        return TextGame(env, result.state, waiting if prompts else (), view, replied)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Losses as plain functions. They see sampled tokens only: prompts, padding and tool output never get here."""
+"""Losses as plain functions. They see sampled tokens only, never prompts, padding or tool output."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

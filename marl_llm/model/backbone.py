@@ -1,9 +1,8 @@
 """One copy of a base model, and the PEFT LoRA adapters on it."""
 
 import contextlib
-import copy
 import json
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,11 +17,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from marl_llm.errors import InputError
 from marl_llm.model.info import ModelInfo, cannot_load
 from marl_llm.settings import LoraSettings
 
+log = logging.getLogger("marl_llm")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
@@ -86,6 +87,10 @@ class Backbone:
                 or config.bias != "none"
             ):
                 raise ValueError("it is not plain LoRA")
+            if (made_for := config.base_model_name_or_path) not in (None, self.info.name):
+                log.warning(
+                    "The adapter in %s was made for '%s', not '%s'.", folder, made_for, self.info.name
+                )
             config.init_lora_weights, config.base_model_name_or_path = True, None  # others rewrite the base
             self._inject(name, config, 0, trained)
             if weights.keys() != self._state(name).keys():
@@ -152,14 +157,14 @@ class Backbone:
 
     def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
         slot = self._slots[name] = f"adapter{len(self._slots)}"
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it for GPT-2
+        config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in self.model.modules())
+        with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             if self._peft is None:
-                self._peft = get_peft_model(self.model, copy.deepcopy(config), adapter_name=slot)
+                self._peft = get_peft_model(self.model, config, adapter_name=slot)
                 self._active = name
             else:
-                self._peft.add_adapter(slot, copy.deepcopy(config))
+                self._peft.add_adapter(slot, config)
         self.model.eval()
         head, adapter = self.model.get_output_embeddings(), {}
         for layer_name, layer in self.lora_layers().items():

@@ -10,9 +10,13 @@ from marl_llm.model.backbone import LowRank
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[rows, in] by [out, in]. For few rows, CPU libraries are faster with the weight on the left."""
-    if x.is_cpu and 8 < len(x) <= 256:
-        output = (weight @ x.T).T.contiguous()
+    """[rows, in] by [out, in]."""
+    threads = torch.get_num_threads()
+    if x.is_cpu and 1 < len(x) <= 128 and len(weight) % threads == 0 and weight.is_contiguous():
+        # BLAS spreads a thin product badly over its threads; a slice of the weight for each is faster.
+        slices = weight.unflatten(0, (threads, -1)).mT
+        parts = torch.bmm(x.expand(threads, -1, -1), slices).unbind()
+        output = torch.cat(parts, dim=1)
         return output if bias is None else output.add_(bias)
     return torch.nn.functional.linear(x, weight, bias)
 

@@ -48,8 +48,8 @@ class Speaker:
 
     def too_long(self, prompt: Encoded) -> InputError:
         return InputError(
-            f"The first prompt of '{self.role}' has {len(prompt.ids)} tokens, which leaves no room for a reply "
-            f"in a context of {self.context}. Shorten it, or use a model with a longer context."
+            f"The first prompt of '{self.role}' has {len(prompt.ids)} tokens, which leaves no room for a "
+            f"reply in a context of {self.context}. Shorten it, or use a model with a longer context."
         )
 
     def request(self, prompt: Encoded, seeds: tuple[int, ...]) -> Request:

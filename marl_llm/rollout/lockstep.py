@@ -56,8 +56,12 @@ class Lockstep:
     def _rest(self) -> None:
         self._busy -= 1
         if self._busy == 0:
-            batch, self._waiting = sorted(self._waiting, key=lambda entry: entry[0]), []
-            self._busy = len(batch)
-            for _, admitted in batch:
-                if not admitted.done():
-                    admitted.set_result(None)
+            # Later, so that the task that came last does not run on ahead of its place in the order.
+            asyncio.get_running_loop().call_soon(self._admit)
+
+    def _admit(self) -> None:
+        batch, self._waiting = sorted(self._waiting, key=lambda entry: entry[0]), []
+        self._busy = len(batch)
+        for _, admitted in batch:
+            if not admitted.done():
+                admitted.set_result(None)

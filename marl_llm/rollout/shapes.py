@@ -1,4 +1,4 @@
-"""The shapes in which a problem is played. Each grows the tree, credits replies and gives the ends it chose."""
+"""The shapes in which a problem is played. Each grows the tree, credits replies and gives its ends."""
 
 import random
 from collections.abc import Awaitable, Callable

@@ -158,8 +158,8 @@ async def in_time(work: Awaitable[Game], limits: EnvSettings, seed: int, split: 
     except Exception as error:
         if limit.expired():
             raise TrainingError(
-                f"The environment did not answer within {limits.step_timeout:g} s on the {split} problem with "
-                f"seed {seed}. If it needs longer, raise env.step_timeout."
+                f"The environment did not answer within {limits.step_timeout:g} s on the {split} problem "
+                f"with seed {seed}. If it needs longer, raise env.step_timeout."
             ) from None
         error.add_note(f"Raised by the environment on the {split} problem with seed {seed}.")
         raise

@@ -29,9 +29,9 @@ class Alerts:
             if self._silent[role] >= SILENT_STEPS:
                 self._once(
                     ("silent", role),
-                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies all earn the same. "
-                    "If its reward comes later, set algorithm.lookahead=episode; if the problems are always or "
-                    "never solved, change their difficulty.",
+                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies all earn the "
+                    "same. If its reward comes later, set algorithm.lookahead=episode; if the problems are "
+                    "always or never solved, change their difficulty.",
                 )
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> int:
@@ -54,8 +54,8 @@ class Alerts:
             if cut[role] > replies[role] / 2 and not self._fixed_length:
                 self._once(
                     ("cut", role),
-                    f"{cut[role] / replies[role]:.0%} of the replies of '{role}' were cut off at the length limit. "
-                    f"If they need more room, raise roles.{role}.max_new_tokens, or turn thinking off with "
+                    f"{cut[role] / replies[role]:.0%} of the replies of '{role}' were cut off at the length "
+                    f"limit. If that lasts, raise roles.{role}.max_new_tokens, or turn thinking off with "
                     f"roles.{role}.chat_template_args.enable_thinking=false.",
                 )
         endings = {trajectory.ending for episode in episodes for trajectory in episode.trajectories}

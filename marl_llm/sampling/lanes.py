@@ -1,7 +1,8 @@
 """The preallocated cache for decoding.
 
 A lane holds one prompt and then the tokens of all its replies, interleaved as they are written. A mask
-tells the replies apart, so one attention call reads the prompt once for all of them.
+tells the replies apart, so one attention call reads the prompt once for all of them. Replies that have been
+equal so far share their tokens.
 """
 
 from collections.abc import Sequence
@@ -15,8 +16,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from marl_llm.model.attention import Attend, additive
 from marl_llm.model.packed import PackedModel
 
-Seat = tuple[int, int]  # a lane, and a reply's number in it
-_PROMPT, _EMPTY = -1, -2
+WIDTH = 8  # replies in a lane; each one's attention passes over the others' tokens, so more would waste work
+Writer = tuple[int, list[int]]  # a lane, and the numbers of the replies in it that share the next token
 
 
 class Lanes:
@@ -24,7 +25,7 @@ class Lanes:
         self.count, self.length = count, length
         self._group = model.heads // model.key_heads
         self._cache = model.head.new_empty(model.layers, 2, count, model.key_heads, length, model.head_dim)
-        self._writers = np.full((count, length), _EMPTY, dtype=np.int16)
+        self._readers = np.zeros((count, length), dtype=np.uint8)  # a bit for each reply that sees the token
         self._used = [0] * count
 
     def load(self, lane: int, prompt: Tensor) -> None:
@@ -32,22 +33,22 @@ class Lanes:
         size = prompt.shape[3]
         self._cache[:, :, lane, :, :size] = prompt
         self._cache[:, :, lane, :, size:] = 0  # masked places are still multiplied, so they must be finite
-        self._writers[lane, :size], self._writers[lane, size:] = _PROMPT, _EMPTY
+        self._readers[lane, :size], self._readers[lane, size:] = 2**WIDTH - 1, 0
         self._used[lane] = size
 
-    def advance(self, seats: Sequence[Seat]) -> Attend:
-        """The attention of one decoding step, in which each seat writes one token."""
+    def advance(self, writers: Sequence[Writer]) -> Attend:
+        """The attention of one decoding step, in which each writer adds one token."""
         cells = []
-        for lane, number in seats:
-            cells.append((lane, number, self._used[lane]))
-            self._writers[lane, self._used[lane]] = number
+        for lane, sharing in writers:
+            cells.append((lane, sharing[0], self._used[lane]))
+            self._readers[lane, self._used[lane]] = sum(1 << number for number in sharing)
             self._used[lane] += 1
         count, width, length = (np.max(cells, axis=0) + 1).tolist()
         device = self._cache.device
         lanes, numbers, places = torch.tensor(cells, device=device).T
-        writers = torch.from_numpy(self._writers[:count, None, None, :length]).to(device)
-        readers = torch.arange(width, device=device).repeat_interleave(self._group)[:, None]
-        mask = additive((writers == _PROMPT) | (writers == readers), self._cache.dtype)
+        readers = torch.from_numpy(self._readers[:count, None, None, :length]).to(device)
+        bits = (1 << torch.arange(width, device=device)).repeat_interleave(self._group)[:, None]
+        mask = additive((readers & bits) != 0, self._cache.dtype)
         heads, dim = self._cache.shape[3], self._cache.shape[5]
         grid = self._cache.new_zeros(count, heads, width, self._group, dim)
 
@@ -58,7 +59,7 @@ class Lanes:
                 value[0].transpose(0, 1),
             )
             grid[lanes, :, numbers] = rearrange(
-                query, "1 (heads group) seats dim -> seats heads group dim", heads=heads
+                query, "1 (heads group) rows dim -> rows heads group dim", heads=heads
             )
             output = scaled_dot_product_attention(grid.flatten(2, 3), keys, values, mask, scale=scale)
             return output.unflatten(2, (width, -1))[lanes, :, numbers].flatten(1, 2)[None]

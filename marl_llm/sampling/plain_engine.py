@@ -35,7 +35,7 @@ class PlainEngine:
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             live = [row for row, reply in enumerate(batch) if not reply.stop_reason]
-            draw_tokens(logits[live], [batch[row] for row in live])
+            draw_tokens(logits[live], [[batch[row]] for row in live])
             forced = torch.full_like(logits, float("-inf"))
             forced[range(len(batch)), [reply.token_ids[-1] for reply in batch]] = 0
             return forced

@@ -71,22 +71,22 @@ class Reply:
         )
 
 
-def draw_tokens(logits: Tensor, replies: Sequence[Reply]) -> None:
-    """Appends a token to each reply from its row of `logits`, by inverting the cumulative distribution."""
-    temperatures = torch.tensor(
-        [[float(reply.request.temperature)] for reply in replies], device=logits.device
-    )
-    greedy = temperatures == 0
-    logprobs = (logits.float() / temperatures.masked_fill(greedy, 1.0)).log_softmax(-1)
+def draw_tokens(logits: Tensor, rows: Sequence[Sequence[Reply]]) -> None:
+    """Appends a token to each reply by inverting the cumulative distribution of its row of `logits`.
+
+    The replies of a row share its temperature, and each draws on its own.
+    """
+    temperatures = [row[0].request.temperature for row in rows]
+    divisors = torch.tensor([[temperature or 1.0] for temperature in temperatures], device=logits.device)
+    logprobs = (logits / divisors).log_softmax(-1)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     if not cumulative[:, -1].isfinite().all():
-        raise TrainingError(
-            "The model's logits are not finite. Lower train.lr, raise the temperature, or use model.dtype=float32."
-        )
-    uniform = cumulative.new_tensor([[reply.random.random()] for reply in replies])
-    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-    if any(reply.request.temperature == 0 for reply in replies):
-        tokens = torch.where(greedy, logprobs.argmax(-1, keepdim=True), tokens)
-    chosen = logprobs.gather(1, tokens)
-    for reply, token, logprob in zip(replies, tokens[:, 0].tolist(), chosen[:, 0].tolist(), strict=True):
-        reply.append(token, logprob)
+        raise TrainingError("The model's logits are not finite. Lower train.lr, or use model.dtype=float32.")
+    width = max(map(len, rows))
+    uniform = [[reply.random.random() for reply in row] + [0.0] * (width - len(row)) for row in rows]
+    tokens = torch.searchsorted(cumulative, cumulative.new_tensor(uniform) * cumulative[:, -1:], right=True)
+    if greedy := [number for number, temperature in enumerate(temperatures) if not temperature]:
+        tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+    for row, drawn, scores in zip(rows, tokens.tolist(), logprobs.gather(1, tokens).tolist(), strict=True):
+        for reply, token, logprob in zip(row, drawn, scores, strict=False):
+            reply.append(token, logprob)

@@ -8,11 +8,9 @@ from torch import Tensor
 
 from marl_llm.model.linear import project
 from marl_llm.model.packed import PackedModel
-from marl_llm.sampling.lanes import Lanes, Seat
+from marl_llm.sampling.lanes import WIDTH, Lanes
 from marl_llm.sampling.prefix_cache import PrefixCache, Prompt
 from marl_llm.sampling.replies import Reply, draw_tokens
-
-_LANE_WIDTH = 8  # a reply's attention passes over its neighbours' tokens, so very wide lanes waste work
 
 
 class TreeEngine:
@@ -23,40 +21,49 @@ class TreeEngine:
         self.clear()
 
     def clear(self) -> None:
-        self._waiting: dict[Prompt, list[Reply]] = {}
-        self._running: dict[Reply, Seat] = {}
+        self._waiting: dict[tuple[Prompt, float], list[Reply]] = {}
+        self._running: dict[Reply, tuple[int, int]] = {}  # its lane, and its number there
         self._prefixes: PrefixCache | None = None
         self._lanes: Lanes | None = None
 
     def submit(self, reply: Reply) -> None:
-        self._waiting.setdefault((reply.version, reply.request.prompt_ids), []).append(reply)
+        prompt = reply.version, reply.request.prompt_ids
+        self._waiting.setdefault((prompt, reply.request.temperature), []).append(reply)
 
     @torch.inference_mode()
     def step(self) -> list[Reply]:
         """Adds a token to every running reply, and gives those that finished."""
-        replies = sorted(self._running, key=_adapter_order)
-        hidden = [self._decode(replies)] if replies else []
+        rows = self._rows()
+        hidden = [self._decode(rows)] if rows else []
         admitted = self._admit()
-        for group, last in zip(admitted.values(), self._prefill(admitted), strict=True):
-            replies += group
-            hidden.append(last.expand(len(group), -1))
-        if replies:
-            draw_tokens(project(torch.cat(hidden), self._model.head), replies)
+        hidden += self._prefill(admitted)
+        rows += admitted.values()
+        replies = [reply for row in rows for reply in row]
+        if rows:
+            draw_tokens(project(torch.cat(hidden), self._model.head), rows)
         self._running = {reply: seat for reply, seat in self._running.items() if not reply.stop_reason}
         return [reply for reply in replies if reply.stop_reason]
 
-    def _decode(self, replies: list[Reply]) -> Tensor:
+    def _rows(self) -> list[list[Reply]]:
+        """Replies to one prompt that have been equal so far are decoded as one row."""
+        rows: dict[tuple[int, ...], list[Reply]] = {}
+        for reply in sorted(self._running, key=_adapter_order):
+            rows.setdefault((self._running[reply][0], *reply.token_ids), []).append(reply)
+        return list(rows.values())
+
+    def _decode(self, rows: list[list[Reply]]) -> Tensor:
         assert self._lanes is not None
-        routes, start = [], 0
+        replies, routes, start = [row[0] for row in rows], [], 0
         for version, group in groupby(replies, key=lambda reply: reply.version):
             count = len(list(group))
             routes.append((version.adapter, slice(start, start + count)))
             self.computed[version.policy] += count
             start += count
+        writers = [(self._running[row[0]][0], [self._running[reply][1] for reply in row]) for row in rows]
         return self._model.run(
             [reply.token_ids[-1] for reply in replies],
             [len(reply.request.prompt_ids) + len(reply.token_ids) - 1 for reply in replies],
-            self._lanes.advance([self._running[reply] for reply in replies]),
+            self._lanes.advance(writers),
             routes,
         )
 
@@ -102,12 +109,12 @@ class TreeEngine:
         for lane, (cache, last) in zip(admitted, self._prefixes.fill(prompts), strict=True):
             assert self._lanes is not None
             self._lanes.load(lane, cache)
-            hidden.append(last)
+            hidden.append(last[None])
         return hidden
 
     @property
     def _width(self) -> int:
-        return min(_LANE_WIDTH, self.budget.rows)
+        return min(WIDTH, self.budget.rows)
 
 
 def _adapter_order(reply: Reply) -> tuple[str, int]:

@@ -1,0 +1,100 @@
+"""What the step benchmark trains on: prompts of an exact shape, and a model that needs no download."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from marl_llm import TextEnv, Transition
+from marl_llm.types import Split
+
+
+@dataclass(frozen=True)
+class Shape:
+    prompt: int  # tokens, with the chat template
+    common: int  # of them, the same in all prompts
+    reply: int
+
+
+def reward(reply: str) -> float:
+    """Differs between replies, so that no group is tied and skipped."""
+    return zlib.crc32(reply.encode()) / 2**32
+
+
+def write_prompts(model: str, shape: Shape, count: int, path: Path) -> None:
+    """Chat prompts of random words that are one token each."""
+    from transformers import AutoTokenizer
+
+    tokenizer, rng = AutoTokenizer.from_pretrained(model), random.Random(0)
+    texts = (tokenizer.decode([token]).strip() for token in range(1000, 9000))
+    words = sorted({text for text in texts if text.isalnum() and len(tokenizer.tokenize(f" {text}")) == 1})
+
+    def chat(body: list[str]) -> list[dict[str, str]]:
+        return [
+            {"role": "system", "content": "Reply."},
+            {"role": "user", "content": " ".join(["Read", *body])},
+        ]
+
+    def ids(body: list[str]) -> list[int]:
+        return tokenizer.apply_chat_template(chat(body), add_generation_prompt=True, return_dict=False)
+
+    before = next(
+        place for place, (a, b) in enumerate(zip(ids(words[:1]), ids(words[1:2]), strict=True)) if a != b
+    )
+    common = rng.choices(words, k=shape.common - before)
+    own = shape.prompt - len(ids(common))
+    bodies = [[*common, first, *rng.choices(words, k=own - 1)] for first in rng.sample(words, count)]
+    if {len(ids(body)) for body in bodies} != {shape.prompt}:
+        raise SystemExit(f"Cannot build prompts of exactly {shape.prompt} tokens for {model}.")
+    path.write_text(json.dumps(list(map(chat, bodies))))
+
+
+class FixedPrompts(TextEnv[int]):
+    """Each role answers the same prompt once."""
+
+    metadata: ClassVar[dict[str, Any]] = {"rewards_each_reply": True}
+    max_turns, simultaneous = 1, True
+
+    def __init__(self, prompts: str, roles: int = 1) -> None:
+        self.prompts = json.loads(Path(prompts).read_text())
+        self.possible_agents = [f"role{number}" for number in range(roles)]
+
+    def start(self, seed: int, split: Split) -> int:
+        return seed % len(self.prompts)
+
+    def prompt(self, state: int, agent: str) -> Any:
+        return self.prompts[state]
+
+    def advance(self, state: int, agent: str, reply: str) -> Transition[int]:
+        return Transition(state, local=reward(reply))
+
+
+def write_random_qwen3(folder: Path, **changes: int) -> str:
+    """Random weights in the shape of Qwen3-1.7B, with a tokenizer of numbered words."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+    shape = {
+        "vocab_size": 151_936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 40_960,
+    } | changes
+    config = Qwen3Config(**shape, tie_word_embeddings=True, eos_token_id=1, pad_token_id=1)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    vocabulary = {"<unk>": 0, "<end>": 1} | {f"w{token}": token for token in range(2, shape["vocab_size"])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    template = "{% for m in messages %}w2 {{ m.content }} <end> {% endfor %}"
+    template += "{% if add_generation_prompt %}w3 {% endif %}"
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<end>", pad_token="<end>", chat_template=template
+    ).save_pretrained(folder)
+    return str(folder)

@@ -1,0 +1,44 @@
+import functools
+import os
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose from more
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Gives the folder of a small model with random weights: tiny("qwen3", vocab_size=500)."""
+    from tiny_models import save_tiny_model
+
+    @functools.cache
+    def folder(family="llama", **changes):
+        return save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+
+    return folder
+
+
+@pytest.fixture
+def quick(tiny):
+    """A configuration that trains in a moment."""
+    return {
+        "model": {"name": tiny(), "device": "cpu", "dtype": "float32"},
+        "env": {"id": "toy_envs:Relay"},
+        "sampling": {"max_new_tokens": 3},
+        "train": {"steps": 2, "episodes_per_step": 3, "lr": 0.01},
+        "eval": {"every": 0, "episodes": 6},
+    }
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process; gives the exit code, standard output and standard error."""
+    from marl_llm.cli import main
+
+    def run(*args):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main(list(map(str, args)))
+        return exit.value.code, *capsys.readouterr()
+
+    return run

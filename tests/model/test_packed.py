@@ -1,0 +1,156 @@
+"""The packed path against the plain one, and the plain one against Transformers alone."""
+
+import random
+
+import pytest
+import torch
+from tiny_models import FAMILIES, flat_gradient, load_runtime, random_tree
+from transformers import AutoModelForCausalLM
+
+from marl_llm.model import head
+from marl_llm.model.attention import BlockAttention, SparseAttention
+from marl_llm.model.linear import project
+from marl_llm.model.plain import PlainModel
+from marl_llm.model.trie import Scored, Trie, cut_into_packs
+
+
+def scores_and_gradient(runtime, policy, sequences):
+    scorer, results = runtime.scorers[policy], {}
+    for indices in scorer.split(sequences):
+        scores = scorer.score(policy, [sequences[index] for index in indices], with_entropy=True)
+        factors = [(index * 7 + place) % 5 - 2.0 for index in indices for place in sequences[index].places]
+        (scores.logprobs @ torch.tensor(factors) + 0.3 * scores.entropy.sum()).backward()
+        both = torch.stack([scores.logprobs, scores.entropy], dim=1).detach()
+        results |= dict(zip(indices, both.split([len(sequences[i].places) for i in indices]), strict=True))
+    return torch.cat([results[index] for index in range(len(sequences))]), flat_gradient(runtime, policy)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_packed_equals_plain_on_random_trees(tiny, family):
+    packed, plain = load_runtime(tiny(family)), load_runtime(tiny(family), packed=False)
+    assert not isinstance(packed.scorers["a"], PlainModel)
+    for seed, (policy, budget) in enumerate([("a", 4096), ("b", 4096), ("a", 90), ("b", 10)]):
+        sequences = random_tree(seed)
+        packed.scorers[policy].budget.train_tokens = budget  # 10 turns checkpointing on
+        scores, gradient = scores_and_gradient(packed, policy, sequences)
+        expected_scores, expected_gradient = scores_and_gradient(plain, policy, sequences)
+        torch.testing.assert_close(scores, expected_scores, atol=5e-5, rtol=0)
+        assert expected_gradient.norm() > 1
+        assert (gradient - expected_gradient).norm() < 2e-5 * expected_gradient.norm()
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_without_an_adapter_it_is_the_stock_model(tiny, packed):
+    scorer = load_runtime(tiny(), packed).scorers["a"]
+    sequence = Scored((5, 9, 200, 17, 4), (2, 4), temperature=0.5)
+    with torch.no_grad():
+        stock = AutoModelForCausalLM.from_pretrained(tiny())(
+            torch.tensor([sequence.ids]), output_hidden_states=True
+        )
+        expected = (stock.logits[0] / 0.5).log_softmax(-1)[[1, 3], [200, 4]]
+        first, second = (scorer.score(policy, [sequence]).logprobs for policy in "ab")
+        torch.testing.assert_close(scorer.score(None, [sequence]).logprobs, expected)
+        torch.testing.assert_close(scorer.features([sequence]), stock.hidden_states[-1][0, [1, 3]])
+    assert min((first - expected).norm(), (second - expected).norm(), (first - second).norm()) > 1e-2
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_checkpointing_recomputes_with_its_own_adapter(tiny, packed):
+    runtime, sequences = load_runtime(tiny(), packed), random_tree(0, count=3)
+    scorer, gradients = runtime.scorers["a"], []
+    for budget in (4096, 4):
+        scorer.budget.train_tokens = budget
+        total = scorer.score("a", sequences).logprobs.sum()
+        with torch.no_grad():
+            scorer.score("b", sequences)
+            scorer.score(None, sequences)
+        total.backward()
+        gradients.append(flat_gradient(runtime, "a"))
+    assert gradients[0].norm() > 1
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
+
+
+def saved_bytes(function):
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes) or t, lambda t: t):
+        function()
+    return sizes
+
+
+def test_a_path_past_the_budget_switches_checkpointing_on(tiny):
+    scorer, sequence = load_runtime(tiny()).scorers["a"], Scored(tuple(range(3, 203)), (199,))
+    kept = []
+    for budget in (199, 198):
+        scorer.budget.train_tokens = budget
+        kept.append(sum(saved_bytes(lambda: scorer.score("a", [sequence]))))
+    assert kept[1] < kept[0] / 4
+
+
+def test_shared_tokens_are_computed_once(tiny):
+    prompt = tuple(range(10, 60))
+    sequences = [Scored((*prompt, first, 7, 8), (50, 51, 52)) for first in (3, 4, 5, 5)]
+    assert load_runtime(tiny()).scorers["a"].score("a", sequences).computed == 50 + 3 * 2
+
+
+def test_temperature_shapes_the_logprob():
+    one = torch.tensor([0])
+    logprobs, _ = head.token_logprobs(
+        torch.tensor([[2.0, 1, 0]]), torch.eye(3), torch.tensor([0.5]), one, one, False
+    )
+    assert logprobs.item() == pytest.approx(-0.1429, abs=1e-4)
+
+
+def test_the_chunked_head_equals_autograd_and_keeps_no_logits(monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK_LOGITS", 3 * 500)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(500, 8)
+    arguments = weight, torch.rand(10) + 0.5, torch.randint(10, (25,)), torch.randint(500, (25,))
+    _, temperatures, rows, targets = arguments
+    full = (hidden @ weight.T / temperatures[:, None]).log_softmax(-1)[rows]
+    expected = full[range(25), targets], -(full.exp() * full).sum(-1)
+    for got, wanted in zip(head.token_logprobs(hidden, *arguments, True), expected, strict=True):
+        torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
+        gradients = [torch.autograd.grad(x.square().sum(), hidden, retain_graph=True) for x in (got, wanted)]
+        torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-4)
+    assert max(saved_bytes(lambda: head.token_logprobs(hidden, *arguments, True))) < 500 * 4
+
+
+@pytest.mark.parametrize("rows", [1, 5, 128, 129])
+def test_a_product_split_over_threads_is_the_product(rows, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    x, weight, bias = torch.randn(rows, 7), torch.randn(12, 7), torch.randn(12)
+    torch.testing.assert_close(project(x, weight, bias), x @ weight.T + bias)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_block_sparse_mask_is_the_tree():
+    trie = Trie()
+    for ids in sorted(sequence.ids for sequence in random_tree(1, count=20)):
+        trie.add(ids)
+    query, key, value = (torch.randn(1, heads, len(trie), 16) for heads in (4, 2, 2))
+    dense = BlockAttention(trie, 0, len(trie), query.device, query.dtype)(0, query, key, value, 0.2)
+    assert len(trie) > 256
+    torch.testing.assert_close(SparseAttention(trie, query.device)(0, query, key, value, 0.2), dense)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packs_hold_everything_once_at_a_linear_cost(seed):
+    sequences, budget = random_tree(seed, count=40), random.Random(seed).choice([20, 100, 400])
+
+    def nodes(indices):
+        return len({sequences[i].inputs[: n + 1] for i in indices for n in range(len(sequences[i].inputs))})
+
+    packs, longest = cut_into_packs(sequences, budget), max(len(sequence.inputs) for sequence in sequences)
+    assert sorted(index for pack in packs for index in pack) == list(range(len(sequences)))
+    assert all(nodes(pack) <= max(budget, 2 * longest) for pack in packs)
+    assert sum(map(nodes, packs)) <= 3 * nodes(range(len(sequences)))
+
+
+def test_a_long_prompt_is_not_repeated_for_each_reply():
+    sequences = [Scored((*range(1000), reply, 1, 2), (1000, 1002)) for reply in range(4)]
+    assert cut_into_packs(sequences, budget=100) == [[0, 1, 2, 3]]
+
+
+def test_a_sliding_window_takes_the_plain_path_with_a_notice(tiny, caplog):
+    assert isinstance(load_runtime(tiny("mistral", sliding_window=8)).scorers["a"], PlainModel)
+    assert "plain path: it has sliding-window attention" in caplog.text

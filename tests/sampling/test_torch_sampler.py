@@ -1,0 +1,197 @@
+import asyncio
+import json
+import random
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_models import FAMILIES, load_runtime, random_tree, sample_all, scramble
+
+from marl_llm.model.packed import PackedModel
+from marl_llm.model.trie import Scored
+from marl_llm.sampling.replies import Reply, Version
+from marl_llm.types import Request, TokenCount
+
+PROMPT = (1, 40, 41, 42)
+
+
+def mixed_requests(seed=0):
+    rng = random.Random(seed)
+    return [
+        Request(
+            rng.choice("ab"),
+            sequence.ids,
+            tuple(rng.getrandbits(60) for _ in range(rng.choice([1, 4, 11]))),
+            rng.choice([1, 4, 9]),
+            rng.choice([0, 0.2, 1.0, 1.6]),
+            stop=("a", "e", "1"),
+        )
+        for sequence in random_tree(seed, count=10)
+    ]
+
+
+def ids_of(results):
+    return [[completion.token_ids for completion in completions] for completions in results]
+
+
+def largest_gap(runtime, requests, results):
+    gaps = []
+    for request, completions in zip(requests, results, strict=True):
+        for completion in completions:
+            ids = request.prompt_ids + completion.token_ids
+            sequence = Scored(ids, tuple(range(len(request.prompt_ids), len(ids))), request.temperature or 1)
+            with torch.no_grad():
+                scored = runtime.scorers[request.policy].score(request.policy, [sequence]).logprobs
+            gaps.append((scored - torch.tensor(completion.logprobs)).abs().max())
+    return max(gaps)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_tuned_sampler_writes_what_the_plain_one_does(tiny, family):
+    requests, plain = mixed_requests(), load_runtime(tiny(family), packed=False)
+    expected, results = sample_all(plain, requests), sample_all(load_runtime(tiny(family)), requests)
+    assert ids_of(results) == ids_of(expected)
+    assert {c.stop_reason for completions in results for c in completions} >= {"stop", "length"}
+    assert largest_gap(plain, requests, results) < 1e-4
+    assert largest_gap(plain, requests[:4], expected[:4]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_rows": 3}, {"max_rows": 16}, {"cache_tokens": 1}, {"cache_tokens": 700}]
+)
+def test_tight_budgets_refill_lanes_and_change_no_reply(tiny, limits):
+    requests = mixed_requests(1)
+    tight = load_runtime(tiny(), sampling=limits, train__token_budget=32)
+    assert ids_of(sample_all(tight, requests)) == ids_of(sample_all(load_runtime(tiny()), requests))
+
+
+def test_requests_may_arrive_while_others_decode(tiny):
+    requests, runtime = mixed_requests(2), load_runtime(tiny())
+
+    async def late(number, request):
+        for _ in range(2 * number):
+            await asyncio.sleep(0)
+        return await runtime.sampler.sample(request)
+
+    async def staggered():
+        return await asyncio.gather(*(late(*each) for each in enumerate(requests)))
+
+    assert ids_of(asyncio.run(staggered())) == ids_of(sample_all(load_runtime(tiny()), requests))
+
+
+@pytest.mark.parametrize("temperature", [0.05, 0.7, 5.0])
+def test_the_learner_agrees_at_any_temperature(tiny, temperature):
+    runtime = load_runtime(tiny())
+    requests = [Request("a", tuple(range(3, 3 + size)), (1, 2, 3), 12, temperature) for size in (3, 20)]
+    assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 1e-3
+
+
+def test_tokens_follow_the_models_distribution(tiny):
+    draws, plain = 3000, load_runtime(tiny(), packed=False).scorers["a"]
+    (completions,) = sample_all(load_runtime(tiny()), [Request("a", PROMPT, tuple(range(draws)), 1, 0.5)])
+    counts = Counter(completion.token_ids[0] for completion in completions)
+    with torch.no_grad():
+        expected = (
+            draws * plain.score("a", [Scored((*PROMPT, t), (4,), 0.5) for t in range(260)]).logprobs.exp()
+        )
+    common = [token for token in range(260) if expected[token] > 5]
+    chi_square = sum((counts[token] - expected[token]) ** 2 / expected[token] for token in common)
+    assert len(common) > 20
+    assert chi_square < len(common) + 4 * (2 * len(common)) ** 0.5
+
+
+def test_seeds_decide_the_replies(tiny):
+    runtime, request = load_runtime(tiny()), Request("a", PROMPT, tuple(range(8)), 32, ignore_eos=True)
+    first, again, other = ids_of(sample_all(runtime, [request, request, replace(request, seeds=(8,))]))
+    assert len(set(first)) == 8
+    assert first == again
+    assert other[0] not in first
+
+
+def test_a_new_version_never_reads_the_old_ones_cache(tiny):
+    runtime, requests = load_runtime(tiny()), [Request("a", tuple(range(3, 80)), (1, 2), 4)]
+    before = sample_all(runtime, requests)
+    scramble(runtime, seed=1, version=7)
+    after = sample_all(runtime, requests)
+    assert (before[0][0].version, after[0][0].version) == (0, 7)
+    assert largest_gap(runtime, requests, after) < 1e-4 < largest_gap(runtime, requests, before)
+
+
+def test_prefixes_and_equal_replies_are_computed_once(tiny):
+    runtime, stem = load_runtime(tiny()), tuple(range(3, 53))
+    greedy = Request("a", (*stem, 60), (1, 2, 3, 4), 3, temperature=0, ignore_eos=True)
+    sample_all(runtime, [greedy, replace(greedy, prompt_ids=(*stem, 61)), replace(greedy, policy="b")])
+    sample_all(runtime, [replace(greedy, prompt_ids=(*stem, 60, 62))])  # a later turn
+    assert runtime.sampler.release() == {
+        "a": TokenCount(computed=50 + 3 + 3 * 2, represented=4 * (53 + 53 + 54)),
+        "b": TokenCount(computed=51 + 2, represented=4 * 53),
+    }
+
+
+def with_generation_config(model, folder, **settings):
+    shutil.copytree(model, folder)
+    Path(folder, "generation_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_checkpoints_sampling_defaults_do_not_leak_in(tiny, tmp_path, packed):
+    opinionated = with_generation_config(
+        tiny(), tmp_path / "m", do_sample=True, top_k=1, repetition_penalty=5.0
+    )
+    requests = [Request("a", tuple(range(3, 200)), (1, 2, 3), 10)]
+    results = [sample_all(load_runtime(model, packed), requests) for model in (tiny(), opinionated)]
+    assert ids_of(results[0]) == ids_of(results[1])
+
+
+def test_every_way_to_stop(tiny, tmp_path):
+    backbone = (
+        load_runtime(with_generation_config(tiny(), tmp_path / "m", eos_token_id=[2, 7]))
+        .scorers["a"]
+        .backbone
+    )
+
+    def write(tokens, **settings):
+        reply = Reply(Request("a", PROMPT, (0,), 4, **settings), Version("a", 0, {}), 0, backbone)
+        for token in tokens:
+            if not reply.stop_reason:
+                reply.append(token, -1.0)
+        done = reply.completion()
+        return list(done.token_ids), done.stop_reason, done.text
+
+    x, y, z = backbone.info.tokenizer.convert_tokens_to_ids(list("xyz"))
+    assert write([x, 7, 2, 2]) == ([x, 7], "eos", "x")
+    assert write([x, 2, 2, 2]) == ([x, 2], "eos", "x")
+    assert write([x, y, x, y, x]) == ([x, y, x, y], "length", "xyxy")
+    assert write([x, y, z, x], stop=("yz",)) == ([x, y, z], "stop", "x")
+    assert write([x, 2, y, z], ignore_eos=True) == ([x, 2, y, z], "length", "xyz")
+
+
+def test_out_of_memory_shrinks_the_batch_and_changes_no_reply(tiny, monkeypatch, caplog):
+    requests, run = mixed_requests(3), PackedModel.run
+    expected = sample_all(load_runtime(tiny()), requests)
+
+    def cramped(self, tokens, positions, attend, *rest):
+        if self.budget.rows > 32 and "Lanes" in attend.__qualname__:
+            raise torch.OutOfMemoryError
+        return run(self, tokens, positions, attend, *rest)
+
+    monkeypatch.setattr(PackedModel, "run", cramped)
+    assert ids_of(sample_all(load_runtime(tiny()), requests)) == ids_of(expected)
+    assert caplog.text.count("Out of memory") == 2
+
+
+def test_publishing_leaves_a_bfloat16_base_as_it_was(tiny):
+    runtime = load_runtime(tiny(), model__dtype="bfloat16")
+    model = runtime.scorers["a"].backbone.model
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    for version in range(100):
+        runtime.publish(version)
+    requests = [Request("a", PROMPT, (1, 2), 6)]
+    assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 0.1
+    for name, parameter in model.named_parameters():
+        assert parameter.dtype == (torch.float32 if "lora" in name else torch.bfloat16)
+        assert torch.equal(parameter, before[name])

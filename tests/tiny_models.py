@@ -1,0 +1,107 @@
+"""Real architectures with a few thousand random weights, and a byte tokenizer in which `ab` is one token."""
+
+import asyncio
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from marl_llm import load_config
+from marl_llm.cast import Cast
+from marl_llm.model.trie import Scored
+from marl_llm.policies import assign_policies
+from marl_llm.runtime import Runtime
+
+FAMILIES = ["llama", "qwen2", "qwen3", "gpt2", "mistral"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}a:{% if enable_thinking %}<think>{% endif %}{% endif %}"
+)
+BOS, EOS = 1, 2
+
+
+def tiny_tokenizer():
+    words = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, [("a", "b")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        chat_template=TEMPLATE,
+    )
+
+
+def save_tiny_model(folder, family, **changes):
+    settings = {
+        "vocab_size": 260,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 2048,
+        "initializer_range": 0.15,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+        "pad_token_id": EOS,
+    }
+    if family != "gpt2":  # which has dropout by default
+        settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "attention_dropout": 0.1}
+    settings |= {"qwen3": {"head_dim": 16}, "mistral": {"sliding_window": None}}.get(family, {})
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def load_runtime(model, packed=True, roles=("a", "b"), **overrides):
+    """One policy per role, with adapters that are not zero and are the same on every call."""
+    source = {"model": {"name": model, "packed": packed, "device": "cpu", "dtype": "float32"}}
+    config = load_config(source, {key.replace("__", "."): value for key, value in overrides.items()})
+    runtime = Runtime(Cast.load(config, assign_policies(config, list(roles))))
+    scramble(runtime)
+    return runtime
+
+
+def scramble(runtime, seed=0, version=0):
+    generator = torch.Generator().manual_seed(seed)
+    for policy, scorer in runtime.scorers.items():
+        for name, parameter in scorer.backbone.parameters(policy).items():
+            if name.endswith("up"):
+                parameter.data.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
+    runtime.publish(version)
+
+
+def random_tree(seed, count=12, longest_edge=40):
+    """Sequences that branch off each other at random places. Some repeat, some are prefixes of others."""
+    rng = random.Random(seed)
+    sequences = []
+    for _ in range(count):
+        stem = rng.choice(sequences).ids if sequences and rng.random() < 0.85 else (rng.randrange(3, 260),)
+        stem = stem[: rng.choice([len(stem), rng.randint(1, len(stem))])]
+        ids = stem + tuple(rng.randrange(3, 260) for _ in range(rng.randint(len(stem) < 2, longest_edge)))
+        places = sorted(rng.sample(range(1, len(ids)), rng.randint(1, min(6, len(ids) - 1))))
+        sequences.append(Scored(ids, tuple(places), rng.choice([0.5, 1.0, 1.7])))
+    return [*sequences, sequences[0]]
+
+
+def sample_all(runtime, requests):
+    async def gather():
+        return await asyncio.gather(*map(runtime.sampler.sample, requests))
+
+    return asyncio.run(gather())
+
+
+def flat_gradient(runtime, policy):
+    parameters = runtime.scorers[policy].backbone.parameters(policy).values()
+    gradient = torch.cat([parameter.grad.flatten() for parameter in parameters])
+    for parameter in parameters:
+        parameter.grad = None
+    return gradient

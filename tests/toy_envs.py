@@ -1,0 +1,125 @@
+"""Small environments whose rewards vary even under a random model."""
+
+from typing import ClassVar
+
+from pettingzoo import AECEnv, ParallelEnv
+
+from marl_llm import TextEnv, Transition
+
+
+def starts_low(reply):
+    return float(bool(reply) and ord(reply[0]) < 64)
+
+
+class Relay(TextEnv):
+    """Each role is paid for a reply that starts with a low character, and hears the previous one."""
+
+    metadata: ClassVar = {"rewards_each_reply": True}
+
+    def __init__(self, roles=("first", "second"), turns=2, padding=0, flat=False, scale=1.0):
+        self.possible_agents, self.max_turns = list(roles), turns
+        self.padding, self.flat, self.scale = padding, flat, scale
+
+    def start(self, seed, split):
+        return f"{split[:2]}{seed % 1000}"
+
+    def prompt(self, state, agent):
+        return f"{agent}{'.' * self.padding} hears {state}"
+
+    def advance(self, state, agent, reply):
+        good = 1.0 if self.flat else starts_low(reply)
+        local = self.scale * good + (0 if self.flat else 0.01 * len(reply.encode()))
+        return Transition(state + reply[:1], good, local, success=bool(good), info={"heard": len(state)})
+
+
+class LateReward(AECEnv):
+    """Plain PettingZoo: a speaker, then a listener, and only then a team reward."""
+
+    metadata: ClassVar = {}
+
+    def __init__(self):
+        self.possible_agents = ["speaker", "listener"]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.agent_selection, self.said, self.seed = (
+            list(self.possible_agents),
+            "speaker",
+            [],
+            seed,
+        )
+        self.rewards, self._cumulative_rewards = dict.fromkeys(self.agents, 0), dict.fromkeys(self.agents, 0)
+        self.terminations, self.truncations = (
+            dict.fromkeys(self.agents, False),
+            dict.fromkeys(self.agents, False),
+        )
+        self.infos = {agent: {} for agent in self.agents}
+
+    def observe(self, agent):
+        return f"{agent} {self.seed % 100} {self.said}"
+
+    def step(self, action):
+        if self.terminations[self.agent_selection]:
+            return self._was_dead_step(action)
+        self.said.append(action)
+        self.agent_selection = "listener"
+        if len(self.said) == 2:
+            reward = sum(map(starts_low, self.said))
+            self.rewards, self.terminations = (
+                dict.fromkeys(self.agents, reward),
+                dict.fromkeys(self.agents, True),
+            )
+            self.infos = {agent: {"success": reward == 2} for agent in self.agents}
+            self._accumulate_rewards()
+
+
+class AtOnce(ParallelEnv):
+    """Plain PettingZoo: two agents answer together, twice, and share the reward."""
+
+    metadata: ClassVar = {}
+
+    def __init__(self):
+        self.possible_agents = ["left", "right"]
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.turn = list(self.possible_agents), 0
+        return {agent: f"{agent} {seed % 100}" for agent in self.agents}, {}
+
+    def step(self, actions):
+        self.turn += 1
+        reward, over = sum(map(starts_low, actions.values())), self.turn == 2
+        each = [f"heard {sorted(actions.items())}", reward, over, False, {"success": reward == 2}]
+        self.agents = [] if over else self.agents
+        return tuple(dict.fromkeys(self.possible_agents, value) for value in each)
+
+
+class Foretold(TextEnv):
+    """The prompt decides the reward, whatever the reply."""
+
+    possible_agents: ClassVar = ["seer"]
+
+    def start(self, seed, split):
+        return seed % 2
+
+    def prompt(self, state, agent):
+        return "01"[state] * 20
+
+    def advance(self, state, agent, reply):
+        return Transition(state, team=state, done=True)
+
+
+class Opposites(TextEnv):
+    """One role must start with a low character and the other must not. Their prompts are alike."""
+
+    metadata: ClassVar = {"rewards_each_reply": True}
+    possible_agents: ClassVar = ["low", "high"]
+    max_turns = 1
+
+    def start(self, seed, split):
+        return seed, True
+
+    def prompt(self, state, agent):
+        return str(state[0])
+
+    def advance(self, state, agent, reply):
+        right = bool(starts_low(reply)) if agent == "low" else reply.isascii() and reply.isalpha()
+        return Transition((state[0], right), local=right, success=state[1] and right)
