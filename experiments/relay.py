@@ -1,8 +1,8 @@
 """A plain PettingZoo game with only a final team reward: `env.id=experiments/relay.py:Relay`.
 
-A speaker reads a sentence about someone's thing and its colour, and tells a listener, who sees nothing
-else. The team earns 1 if the listener's reply names that colour and no other. It imports nothing from
-marl_llm, and no role has a reward of its own.
+A speaker reads a name, a thing and a colour in some order, and passes a word to a listener, who sees
+nothing else. The team earns 1 if the listener's reply names that colour and no other. The speaker is not
+told which word matters, and no role has a reward of its own. It imports nothing from marl_llm.
 """
 
 import random
@@ -10,7 +10,6 @@ import re
 from itertools import product
 from typing import Any, ClassVar
 
-from gymnasium.spaces import Text
 from pettingzoo import AECEnv
 
 NAMES = ["Ann", "Ben", "Cleo", "Dan", "Eva", "Finn", "Gus", "Hana", "Ivan", "June", "Kai", "Lena"]
@@ -18,20 +17,19 @@ THINGS = ["hat", "car", "cup", "bike", "coat", "door", "kite", "boat", "lamp", "
 COLOURS = ["red", "blue", "green", "yellow", "black", "white", "pink", "brown"]
 _FACTS = random.Random(0).sample(list(product(NAMES, THINGS, COLOURS)), 12 * 12 * 8)
 FACTS = {"test": _FACTS[:200], "validation": _FACTS[200:300], "train": _FACTS[300:]}
+EXAMPLE = [{"role": "user", "content": "Pick one: soon seven over"}, {"role": "assistant", "content": "seven"}]
 
 
 class Relay(AECEnv):
     metadata: ClassVar[dict[str, Any]] = {"name": "relay_v0"}
-    space = Text(1000, min_length=0, charset="".join(map(chr, range(10, 127))))
 
     def __init__(self) -> None:
         self.possible_agents = ["speaker", "listener"]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         facts = FACTS[(options or {}).get("split", "train")]
-        self.name, self.thing, self.colour = (
-            random.choice(facts) if seed is None else facts[seed % len(facts)]
-        )
+        fact = random.choice(facts) if seed is None else facts[seed % len(facts)]
+        self.colour, self.words = fact[2], random.Random(str(fact)).sample(fact, 3)
         self.agents, self.agent_selection, self.message = list(self.possible_agents), "speaker", ""
         self.rewards = dict.fromkeys(self.agents, 0.0)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
@@ -39,10 +37,10 @@ class Relay(AECEnv):
         self.truncations = dict.fromkeys(self.agents, False)
         self.infos: dict[str, dict[str, bool]] = {agent: {} for agent in self.agents}
 
-    def observe(self, agent: str) -> str:
-        if agent == "speaker":
-            return f"Write a note for your partner.\n{self.name} has a {self.colour} {self.thing}."
-        return f"Name the colour in this note.\nNote: {self.message}"
+    def observe(self, agent: str) -> Any:
+        if agent == "listener":
+            return f"Name the colour in this message in one word.\nMessage: {self.message}"
+        return {"prompt": [*EXAMPLE, {"role": "user", "content": f"Pick one: {' '.join(self.words)}"}]}
 
     def step(self, action: str | None) -> None:
         if self.terminations[self.agent_selection]:
@@ -55,9 +53,3 @@ class Relay(AECEnv):
             self.terminations = dict.fromkeys(self.agents, True)
             self.infos = {agent: {"success": success} for agent in self.agents}
             self._accumulate_rewards()
-
-    def observation_space(self, agent: str) -> Text:
-        return self.space
-
-    def action_space(self, agent: str) -> Text:
-        return self.space

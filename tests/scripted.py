@@ -65,3 +65,9 @@ def in_order(*replies):
     """A script that hands out these replies one after the other."""
     remaining = iter(replies)
     return lambda prompt, place: next(remaining)
+
+
+def by_trajectory(episode):
+    return [move.candidate.advantage for trajectory in episode.trajectories for move in trajectory.moves]
+
+

@@ -123,3 +123,23 @@ class Opposites(TextEnv):
     def advance(self, state, agent, reply):
         right = bool(starts_low(reply)) if agent == "low" else reply.isascii() and reply.isalpha()
         return Transition((state[0], right), local=right, success=state[1] and right)
+
+
+class Told(TextEnv):
+    """A reply says what it earns: `team`, `team/local`, or `+` to go on without a reward."""
+
+    def __init__(self, each_reply=False, agents="a", turns=None):
+        self.possible_agents, self.max_turns = list(agents), turns
+        self.metadata = {"rewards_each_reply": each_reply}
+
+    def start(self, seed, split):
+        return ""
+
+    def prompt(self, state, agent):
+        return state
+
+    def advance(self, state, agent, reply):
+        team, _, local = reply.strip("+").partition("/")
+        return Transition(state + reply, float(team or 0), float(local or 0), done=not reply.startswith("+"))
+
+

@@ -4,10 +4,9 @@ from statistics import fmean, pstdev
 
 import numpy as np
 import pytest
-from scripted import ScriptedSampler, in_order, play
-from toy_envs import AtOnce, LateReward
+from scripted import ScriptedSampler, by_trajectory, in_order, play
+from toy_envs import AtOnce, LateReward, Told
 
-from marl_llm import TextEnv, Transition
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.gae import as_list, gae, reply_rewards, standardize
 from marl_llm.algorithms.groups import normalize
@@ -19,30 +18,8 @@ def close(*values):
     return pytest.approx(list(values), abs=1e-4)
 
 
-class Told(TextEnv):
-    """A reply says what it earns: `team`, `team/local`, or `+` to go on without a reward."""
-
-    def __init__(self, each_reply=False, agents="a", turns=None):
-        self.possible_agents, self.max_turns = list(agents), turns
-        self.metadata = {"rewards_each_reply": each_reply}
-
-    def start(self, seed, split):
-        return ""
-
-    def prompt(self, state, agent):
-        return state
-
-    def advance(self, state, agent, reply):
-        team, _, local = reply.strip("+").partition("/")
-        return Transition(state + reply, float(team or 0), float(local or 0), done=not reply.startswith("+"))
-
-
 def advantages(episodes):
     return [candidate.advantage for episode in episodes for _, candidate in episode.moves()]
-
-
-def by_trajectory(episode):
-    return [move.candidate.advantage for trajectory in episode.trajectories for move in trajectory.moves]
 
 
 def test_at_grpo_one_winner():
