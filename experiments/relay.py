@@ -17,7 +17,10 @@ THINGS = ["hat", "car", "cup", "bike", "coat", "door", "kite", "boat", "lamp", "
 COLOURS = ["red", "blue", "green", "yellow", "black", "white", "pink", "brown"]
 _FACTS = random.Random(0).sample(list(product(NAMES, THINGS, COLOURS)), 12 * 12 * 8)
 FACTS = {"test": _FACTS[:200], "validation": _FACTS[200:300], "train": _FACTS[300:]}
-EXAMPLE = [{"role": "user", "content": "Pick one: soon seven over"}, {"role": "assistant", "content": "seven"}]
+EXAMPLE = [
+    {"role": "user", "content": "Pick one: soon seven over"},
+    {"role": "assistant", "content": "seven"},
+]
 
 
 class Relay(AECEnv):

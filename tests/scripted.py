@@ -69,5 +69,3 @@ def in_order(*replies):
 
 def by_trajectory(episode):
     return [move.candidate.advantage for trajectory in episode.trajectories for move in trajectory.moves]
-
-

@@ -141,5 +141,3 @@ class Told(TextEnv):
     def advance(self, state, agent, reply):
         team, _, local = reply.strip("+").partition("/")
         return Transition(state + reply, float(team or 0), float(local or 0), done=not reply.startswith("+"))
-
-

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean, stdev
 
 from marl_llm.settings import AlgorithmSettings
-from marl_llm.types import Candidate, Episode, Reward, Trajectory
+from marl_llm.types import Candidate, Decision, Episode, Reward, Trajectory
 
 Advantages = dict[Candidate, float | list[float]]
 
@@ -45,7 +45,7 @@ def flow_grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
 
 def magrpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     """A group is an agent's part in the joint actions that start from one history."""
-    turn_start = {}
+    turn_start: dict[Decision, Decision] = {}
     for trajectory in episode.trajectories:
         first = {decision.turn: decision for decision, _ in reversed(trajectory.moves)}
         turn_start |= {decision: first[decision.turn] for decision, _ in trajectory.moves}

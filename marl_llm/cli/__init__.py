@@ -35,4 +35,5 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         log.removeHandler(handler)
+        log.setLevel(logging.NOTSET)
         log.propagate = True

@@ -83,7 +83,7 @@ class Critic(GroupCredit):
         sequences = [scored(*move) for move in moves]
         if self._positions == "reply":
             sequences = [replace(sequence, places=sequence.places[:1]) for sequence in sequences]
-        features = {}
+        features: dict[Candidate, Tensor] = {}
         for indices in scorer.split(sequences):
             hidden = scorer.features([sequences[index] for index in indices]).float()
             parts = hidden.split([len(sequences[index].places) for index in indices])

@@ -32,7 +32,8 @@ def log_ratio(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
     """Each token's own, or its reply's: summed, or divided by the number of tokens or words."""
     change = tokens.logprobs - tokens.old_logprobs
     if settings.ratio in ("sum", "token", "word"):
-        divisors = {"sum": 1, "token": tokens.sum_by_reply(torch.ones_like(change)), "word": tokens.words}
+        lengths = tokens.sum_by_reply(torch.ones_like(change))
+        divisors = {"sum": torch.ones_like(lengths), "token": lengths, "word": tokens.words}
         change = (tokens.sum_by_reply(change) / divisors[settings.ratio]).index_select(0, tokens.reply)
     return change.clamp(max=_MAX_LOG_RATIO)
 

@@ -1,0 +1,109 @@
+"""The oracle checks on a GPU. Each also runs on the CPU, so that the tests themselves are known to work."""
+
+import pytest
+import torch
+from tiny_models import flat_gradient, load_runtime, random_tree, sample_all
+
+from marl_llm import evaluate, load_config, train
+from marl_llm.model import hardware
+from marl_llm.model.attention import sparse_kernel_works
+from marl_llm.model.trie import Scored
+from marl_llm.types import Request
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.08)])
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_block_sparse_kernel_compiles_and_agrees(dtype):
+    assert sparse_kernel_works(torch.device("cuda"), dtype, 16, 8, 128)
+
+
+@on_each_device
+@in_each_format
+@pytest.mark.parametrize("budget", [4096, 50])
+def test_packed_equals_plain(tiny, device, dtype, tolerance, budget):
+    sequences, results = random_tree(1, count=20), []
+    for packed in (True, False):
+        runtime = load_runtime(
+            tiny("qwen3"), packed, model__device=device, model__dtype=dtype, train__token_budget=budget
+        )
+        logprobs = runtime.scorers["b"].score("b", sequences).logprobs
+        logprobs.sum().backward()
+        results.append((logprobs, flat_gradient(runtime, "b")))
+    for got, expected in zip(*results, strict=True):
+        assert got.dtype == torch.float32
+        assert (got - expected).norm() < tolerance * (expected - expected.mean()).norm()
+
+
+@on_each_device
+@in_each_format
+def test_the_sampler_agrees_with_the_learner(tiny, device, dtype, tolerance):
+    runtime = load_runtime(tiny("qwen3"), model__device=device, model__dtype=dtype)
+    requests = [Request(policy, tuple(range(3, size)), (1, 2, 3), 9) for policy in "ab" for size in (9, 200)]
+    for request, completions in zip(requests, sample_all(runtime, requests), strict=True):
+        for completion in completions:
+            ids = request.prompt_ids + completion.token_ids
+            sequence = Scored(ids, tuple(range(len(request.prompt_ids), len(ids))))
+            scored = runtime.scorers[request.policy].score(request.policy, [sequence]).logprobs
+            assert (scored.cpu() - torch.tensor(completion.logprobs)).abs().mean() < tolerance
+
+
+@on_each_device
+@pytest.mark.parametrize("name", ["at_grpo", "marft_token"])
+def test_a_bfloat16_run_trains_resumes_and_evaluates(quick, tmp_path, device, name):
+    overrides = {
+        "model.device": device,
+        "model.dtype": "bfloat16",
+        "algorithm.name": name,
+        "algorithm.kl": 0.1,
+    }
+    train(quick, overrides, out=tmp_path)
+    run = train(quick, overrides | {"train.steps": 3}, out=tmp_path, resume=True)
+    assert run.metrics["logprob_gap"].max() < 0.05
+    assert run.metrics["policy/first/kl"].iloc[-1] > 0
+    assert evaluate(run)["episodes"] == 6
+
+
+@needs_gpu
+def test_real_out_of_memory_is_survived(quick, tiny, tmp_path, caplog):
+    wide = tiny(hidden_size=256, intermediate_size=16_384, num_hidden_layers=4)
+    settings = {"model.name": wide, "model.device": "cuda", "train.token_budget": 65_536, "train.steps": 1}
+    work = {
+        "sampling": {"max_new_tokens": 64, "ignore_eos": True, "cache_tokens": 20_000},
+        "train.episodes_per_step": 16,
+    }
+    torch.cuda.set_per_process_memory_fraction(2e9 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        run = train(quick, settings | work, out=tmp_path)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "train.token_budget=" in caplog.text
+    assert run.metrics["policy/first/grad_norm"][0] > 0
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0) if native else (7, 5))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": native})
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: True)
+    assert [hardware.choose_dtype("auto", torch.device(name)) for name in ("cpu", "cuda")] == [expected] * 2
+
+
+def test_the_memory_estimate_counts_the_real_parameters(tiny):
+    backbone = load_runtime(tiny("qwen3"), roles="a").scorers["a"].backbone
+    footprint = hardware.Footprint.of(backbone.info.config, torch.float32)
+    adapter = sum(parameter.numel() for parameter in backbone.parameters("a").values())
+    assert 8 * footprint.adapter_per_rank == adapter
+    everything = sum(parameter.numel() for parameter in backbone.model.parameters())
+    assert footprint.weights == pytest.approx(4 * (everything - adapter), rel=0.01)
+
+
+def test_a_gpu_budget_fits_the_free_memory():
+    footprint = hardware.Footprint(
+        weights=0, cache_per_token=10**5, activations_per_token=10**6, adapter_per_rank=0
+    )
+    budget = hardware.Budget.plan(load_config({}), footprint, torch.device("cuda"), free=10**10, models=2)
+    assert (budget.train_tokens, budget.cache_tokens) == (6000, 30_000)

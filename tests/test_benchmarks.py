@@ -1,0 +1,36 @@
+"""The benchmark's parts, on a small model of the kind that it builds for a GPU. Nothing here is timed."""
+
+import json
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    from step import Bench
+    from workloads import write_random_qwen3
+
+    small = {"vocab_size": 9000, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    return Bench(write_random_qwen3(tmp_path / "model", **small, **heads), "cpu", "float32", 1, tmp_path)
+
+
+def test_prompts_have_the_stated_shape(bench):
+    chats = json.loads(Path(bench.prompts("short")).read_text())
+    ids = AutoTokenizer.from_pretrained(bench.model).apply_chat_template(
+        chats, add_generation_prompt=True, return_dict=False
+    )
+    first_difference = next(place for place, column in enumerate(zip(*ids, strict=True)) if len(set(column)) > 1)
+    assert (set(map(len, ids)), first_difference) == ({256}, 155)
+
+
+@pytest.mark.slow
+def test_every_contender_runs_with_no_download(bench):
+    pytest.importorskip("trl")
+    packed, plain = bench.ours("short"), bench.ours("short", "model.packed=false")
+    assert packed["tokens_represented"] == plain["tokens_computed"] == 2 * 32 * (256 + 15)
+    assert packed["tokens_computed"] == pytest.approx(2 * (155 + 8 * 101 + 32 * 15), abs=30)
+    assert bench.trl("short")["peak_gb"] > 0.1
