@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, get_args
 
 import yaml
@@ -45,7 +45,12 @@ def parse_overrides(pairs: Overrides) -> dict[str, Any]:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    try:
+        return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    except yaml.representer.RepresenterError as error:
+        raise InputError(
+            f"env.args and roles take only what YAML can store, not {error.args[-1]!r:.60}."
+        ) from None
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -72,6 +77,7 @@ class _Dumper(yaml.SafeDumper):
     pass
 
 
+_Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
 for _kind in (_Loader, _Dumper):  # YAML 1.1 takes 5e-4 for a string
     _kind.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")

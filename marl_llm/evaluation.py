@@ -1,6 +1,5 @@
 """Scores a run on its test problems."""
 
-import json
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -43,6 +42,8 @@ def evaluate(
     folder = RunFolder.open(run)
     config = folder.config(overrides)
     policies = saved_policies(folder, config, base)
+    if not base and not any(folder.path.glob("checkpoints/step-*")):
+        log.warning("%s has no checkpoint yet, so its adapters are as they were before training.", run)
     environments = _test_sets(config)
     for environment in environments.values():
         check_roles(environment.roles, policies)
@@ -112,7 +113,7 @@ def _test_sets(config: Config) -> dict[str, Environment]:
 
 def _file_name(folder: RunFolder, config: Config, variant: str, problems: str) -> str:
     """Evaluations with other settings do not overwrite each other."""
-    stored, used = flatten(folder.config().model_dump(mode="json")), flatten(config.model_dump(mode="json"))
+    stored, used = flatten(folder.config().model_dump()), flatten(config.model_dump())
     changed = {key: value for key, value in used.items() if stored.get(key) != value}
-    tag = f"{derive_seed(json.dumps(changed, sort_keys=True)):016x}"[-8:] if changed else ""
+    tag = f"{derive_seed(changed):016x}"[-8:] if changed else ""
     return "-".join(filter(None, ["test", variant, re.sub(r"\W", "_", problems), tag]))

@@ -17,7 +17,7 @@ def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_st
         last = step == config.train.steps
         metrics: dict[str, float] = {}
         with timed(metrics, "step"):
-            with timed(metrics, "rollout"):
+            with timed(metrics, "rollout"), trainer.saving_on_failure(step - 1):
                 episodes, token_counts = trainer.roll_out(step)
                 metrics |= token_counts
             with timed(metrics, "advantages"):
@@ -27,10 +27,12 @@ def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_st
                 trainer.runtime.publish(step)
             with timed(metrics, "record"):
                 metrics |= trainer.record(writer, step, episodes)
-        if config.eval.every and (last or step % config.eval.every == 0):
-            with timed(metrics, "eval"):
-                metrics |= trainer.validate(writer, step)
-        writer.metrics(step, metrics)
+        try:
+            if config.eval.every and (last or step % config.eval.every == 0):
+                with timed(metrics, "eval"), trainer.saving_on_failure(step):
+                    metrics |= trainer.validate(writer, step)
+        finally:
+            writer.metrics(step, metrics)
         every = config.train.checkpoint_every
         if last or (every and step % every == 0):
             trainer.save(step)

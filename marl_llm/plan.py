@@ -1,16 +1,16 @@
 """Everything about a run that can be settled, and refused, before weights are loaded."""
 
+import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from marl_llm.algorithms import Algorithm, choose_algorithm
-from marl_llm.config import flatten, load_config
+from marl_llm.config import dump_config, load_config
 from marl_llm.env.game import Environment
 from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError
 from marl_llm.evaluation import evaluation_seeds
-from marl_llm.importing import anchored
+from marl_llm.importing import anchored, import_callable
 from marl_llm.policies import assign_policies
 from marl_llm.rollout import shapes
 from marl_llm.settings import Config
@@ -29,6 +29,7 @@ class Plan:
 
     @classmethod
     def check(cls, config: Config) -> "Plan":
+        dump_config(config)  # refuses what a run could not store
         algorithm = choose_algorithm(config.algorithm)
         if config.algorithm.group_size == 1 and not algorithm.critic and not config.algorithm.advantage:
             raise InputError(
@@ -45,6 +46,10 @@ class Plan:
 
         cast = Cast.load(config, policies)
         run_sync(cast.first_prompts(environment, "train"))
+        if config.eval.every:
+            run_sync(cast.first_prompts(environment, "validation"))
+        if config.algorithm.loss:
+            import_callable(config.algorithm.loss, "algorithm.loss")
         return cls(config, environment, algorithm, cast)
 
     def summary(self) -> str:
@@ -60,21 +65,29 @@ def with_absolute_paths(config: Config) -> Config:
     """So that the stored configuration means the same from any working folder."""
 
     def absolute(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: absolute(item) for key, item in value.items()}
         if isinstance(value, list):
             return [absolute(item) for item in value]
-        path = Path(value).expanduser() if isinstance(value, str) and value else None
-        return str(path.resolve()) if path and path.exists() else value
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        is_path = isinstance(value, str) and os.path.exists(os.path.expanduser(value))
+        return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
-    changes = {}
-    for key, value in flatten(config.model_dump()).items():
-        if key in ("env.id", "algorithm.advantage", "algorithm.loss", "env.args.grader"):
-            changed = anchored(value) if isinstance(value, str) else value
-        elif key.startswith(("model.name", "env.args.problems", "eval.problems")) or (
-            key.startswith(("train.", "roles.")) and key.endswith((".start_from", ".model"))
-        ):
-            changed = absolute(value)
-        else:
-            continue
-        if changed != value:
-            changes[key] = changed
-    return load_config(config, changes)
+    values = config.model_dump()
+    for section, key in (
+        (values["env"], "id"),
+        (values["env"]["args"], "grader"),
+        *((values["algorithm"], key) for key in ("advantage", "loss")),
+    ):
+        if isinstance(section.get(key), str):
+            section[key] = anchored(section[key])
+    for section in (values["model"], values["train"], values["eval"], *values["roles"].values()):
+        section |= {
+            key: absolute(section[key])
+            for key in ("name", "model", "start_from", "problems")
+            if key in section
+        }
+    if "problems" in values["env"]["args"]:
+        values["env"]["args"]["problems"] = absolute(values["env"]["args"]["problems"])
+    return load_config(values)

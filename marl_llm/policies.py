@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from pathlib import Path
 
 from marl_llm.errors import InputError, suggest
@@ -27,17 +28,7 @@ class Policy:
 def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
     """Each role's policy, checked against the environment's roles."""
     _check_named_roles(config, roles)
-    assigned: dict[str, Policy] = {}
-    for role in roles:
-        policy = _policy(config, role)
-        for other_role, other in assigned.items():
-            if other.name.lower() == policy.name.lower() and other != policy:
-                raise InputError(
-                    f"policies: '{other_role}' and '{role}' share the policy '{policy.name}', so they need "
-                    "the same spelling of it, the same model and the same start_from."
-                )
-        assigned[role] = policy
-    return assigned
+    return _consistent({role: _policy(config, role) for role in roles})
 
 
 def distinct(policies: Mapping[str, Policy]) -> list[Policy]:
@@ -97,15 +88,17 @@ def saved_policies(folder: RunFolder, config: Config, base: bool = False) -> dic
     _check_named_roles(config, list(names))
     if config.policies != folder.config().policies:
         raise InputError("policies: a run's adapters are fixed to its roles. Leave this key out.")
-    return {
-        role: Policy(
-            name,
-            config.roles.get(role, RoleSettings()).model or config.model.name,
-            trained=False,
-            start=None if base else folder.saved_adapter(name),
-        )
-        for role, name in names.items()
-    }
+    return _consistent(
+        {
+            role: Policy(
+                name,
+                config.roles.get(role, RoleSettings()).model or config.model.name,
+                trained=False,
+                start=None if base else folder.saved_adapter(name),
+            )
+            for role, name in names.items()
+        }
+    )
 
 
 def check_roles(roles: list[str], policies: Mapping[str, Policy]) -> None:
@@ -120,3 +113,13 @@ def _check_named_roles(config: Config, roles: list[str]) -> None:
         for role in named:
             if role not in roles:
                 raise InputError(f"{key}.{role}: the environment has no such role. {suggest(role, roles)}")
+
+
+def _consistent(policies: dict[str, Policy]) -> dict[str, Policy]:
+    for (role, policy), (other_role, other) in combinations(policies.items(), 2):
+        if other.name.lower() == policy.name.lower() and other != policy:
+            raise InputError(
+                f"policies: '{role}' and '{other_role}' share the policy '{policy.name}', so they need "
+                "the same spelling of it, the same model and the same start_from."
+            )
+    return policies

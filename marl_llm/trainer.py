@@ -73,6 +73,16 @@ class Trainer:
         save_checkpoint(self.folder, step, state, self.config.train.keep_checkpoints)
         self.save_adapters()
 
+    @contextlib.contextmanager
+    def saving_on_failure(self, done: int) -> Iterator[None]:
+        """Around work that changes no weights, so that a failing environment costs no training."""
+        try:
+            yield
+        except Exception:
+            if done:
+                self.save(done)
+            raise
+
     def save_adapters(self) -> None:
         for policy in self.runtime.policies:
             if policy.has_adapter:

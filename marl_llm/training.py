@@ -11,7 +11,9 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from marl_llm.config import ConfigSource, Overrides, flatten, load_config
+import yaml
+
+from marl_llm.config import ConfigSource, Overrides, dump_config, flatten, load_config
 from marl_llm.errors import InputError
 from marl_llm.plan import Plan, with_absolute_paths
 from marl_llm.runs.folder import RunFolder
@@ -21,6 +23,16 @@ if TYPE_CHECKING:
     from marl_llm.runs.reading import Run
 
 log = logging.getLogger("marl_llm")
+_MAY_CHANGE = (
+    "train.steps",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.token_budget",
+    "sampling.cache_tokens",
+    "sampling.max_rows",
+    "env.step_timeout",
+    "eval.",
+)
 
 
 def train(
@@ -89,12 +101,14 @@ def _check_folder(folder: RunFolder, config: Config, resume: bool) -> None:
         return
     if not (RunFolder.open(folder.path).path / "config.yaml").exists():
         return  # it was killed while the folder was being set up
-    before, now = (flatten(each.model_dump(mode="json")) for each in (folder.config(), config))
-    changed = [key for key in before | now if key != "train.steps" and before.get(key) != now.get(key)]
+    before, now = (flatten(yaml.safe_load(dump_config(each))) for each in (folder.config(), config))
+    changed = [
+        key for key in before | now if not key.startswith(_MAY_CHANGE) and before.get(key) != now.get(key)
+    ]
     if changed:
         listed = "; ".join(f"{key} was {before.get(key)!r}, now {now.get(key)!r}" for key in changed)
         raise InputError(
-            f"--resume can change only train.steps, but {listed}. "
+            f"--resume cannot change how the run learns, but {listed}. "
             f"Resume with {folder.path / 'config.yaml'} as the configuration."
         )
 

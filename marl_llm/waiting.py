@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,18 +41,38 @@ def _run_beside(coroutine: Coroutine[Any, Any, T]) -> T:
             raise
 
 
+class Worker:
+    """One thread that runs calls in turn. Unlike an executor's, it does not hold up the exit if one hangs."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def call() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args))
+                except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever
+                    future.set_exception(RuntimeError(f"{function} raised {error!r}"))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._calls.put(call)
+        return future
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        return await asyncio.wrap_future(self.submit(function, *args))
+
+
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call
+
+
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Like `asyncio.to_thread`, but a call that never returns holds up neither a pool nor the exit."""
-    future: Future[T] = Future()
-
-    def work() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*args))
-            except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever
-                future.set_exception(RuntimeError(f"{function} raised {error!r}"))
-            except BaseException as error:
-                future.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return await Worker().run(function, *args)

@@ -23,7 +23,9 @@ def test_prompts_have_the_stated_shape(bench):
     ids = AutoTokenizer.from_pretrained(bench.model).apply_chat_template(
         chats, add_generation_prompt=True, return_dict=False
     )
-    first_difference = next(place for place, column in enumerate(zip(*ids, strict=True)) if len(set(column)) > 1)
+    first_difference = next(
+        place for place, column in enumerate(zip(*ids, strict=True)) if len(set(column)) > 1
+    )
     assert (set(map(len, ids)), first_difference) == ({256}, 155)
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from marl_llm import Config, InputError, load_config
 from marl_llm.config import dump_config, flatten, preset_names
+from marl_llm.plan import with_absolute_paths
 from marl_llm.settings import RoleSettings
 
 TEXT = "# é\n\ntrain:\n  lr: 1e-3\n\nroles:\n  driver: {stop: '1e5'}\neval:\n"
@@ -59,3 +60,13 @@ def test_every_key_is_documented():
     page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
     keys = [*flatten(Config().model_dump()), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
     assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+def test_arguments_are_stored_as_given_or_refused(tmp_path):
+    config = load_config(
+        {"env": {"args": {"weights": {1: 0.5}, "limit": float("inf"), "problems": ["q" * 300]}}}
+    )
+    (tmp_path / "stored.yaml").write_text(dump_config(with_absolute_paths(config)))
+    assert load_config(tmp_path / "stored.yaml") == config
+    with pytest.raises(InputError, match="only what YAML can store"):
+        dump_config(load_config(config, {"env.args.judge": object()}))

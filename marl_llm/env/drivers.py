@@ -68,7 +68,10 @@ class AECDriver(Driver):
     def step(self, replies: Mapping[str, str]) -> View:
         (reply,) = replies.values()
         self.env.step(reply)
-        return self._next(dict(self.env.rewards))
+        # A zero on another agent's move is no verdict, and must not replace an agent's last reward.
+        return self._next(
+            {agent: value for agent, value in self.env.rewards.items() if value != 0 or str(agent) in replies}
+        )
 
     def _next(self, rewards: Mapping[Any, Any]) -> View:
         """Retires finished agents. Their closing steps need no reply and bring no new reward."""

@@ -18,7 +18,8 @@ from marl_llm.types import Candidate, Decision, Episode
 class Row:
     decision: Decision
     sequence: Scored
-    old_logprobs: list[float]
+    sampled_logprobs: list[float]
+    old_logprobs: list[float] | None  # the ratio's denominator; None if the policy has not moved since
     advantages: list[float]
     weight: float
     words: int
@@ -27,10 +28,12 @@ class Row:
     def of(cls, decision: Decision, candidate: Candidate) -> "Row":
         completion, advantage = candidate.completion, candidate.advantage or 0.0
         sequence = scored(decision, candidate)
+        logprobs = [completion.logprobs[place - len(decision.prompt_ids)] for place in sequence.places]
         return cls(
             decision,
             sequence,
-            [completion.logprobs[place - len(decision.prompt_ids)] for place in sequence.places],
+            logprobs,
+            logprobs,
             advantage if isinstance(advantage, list) else [advantage] * len(sequence.places),
             candidate.weight,
             max(1, len(completion.text.split())),
@@ -73,9 +76,10 @@ def token_weights(rows: Sequence[Row], normalization: Normalization | None) -> d
 
 
 def tokens_of(rows: Sequence[Row], logprobs: Tensor) -> Tokens:
+    old = [value for row in rows for value in row.old_logprobs or ()]
     return Tokens(
         logprobs,
-        logprobs.new_tensor([value for row in rows for value in row.old_logprobs]),
+        logprobs.new_tensor(old) if old else logprobs.detach(),
         logprobs.new_tensor([value for row in rows for value in row.advantages]),
         torch.tensor(
             [number for number, row in enumerate(rows) for _ in row.advantages], device=logprobs.device

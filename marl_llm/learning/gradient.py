@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -36,6 +36,22 @@ class Objective:
     reference: str | None  # the adapter that the KL term holds the policy near; None is the base model
     settings: AlgorithmSettings
     loss: Loss = clipped_loss
+
+    def anchored(self, rows: list[Row]) -> list[Row]:
+        """Below float32 the sampler rounds differently, which a ratio would mistake for a changed policy."""
+        if self.scorer.backbone.dtype == torch.float32:
+            return rows
+        if self.settings.epochs == self.settings.minibatches == 1:
+            return [replace(row, old_logprobs=None) for row in rows]
+        anchored = list(rows)
+        for indices in self.scorer.split([row.sequence for row in rows]):
+            with torch.no_grad():
+                logprobs = self.scorer.score(
+                    self.policy, [rows[index].sequence for index in indices]
+                ).logprobs
+            for index, own in zip(indices, logprobs.split([len(rows[i]) for i in indices]), strict=True):
+                anchored[index] = replace(rows[index], old_logprobs=own.tolist())
+        return anchored
 
     def backward(self, rows: Sequence[Row], learn: bool = True) -> Report:
         """Leaves the gradient on the adapter. Out of memory halves the token budget and starts again."""
@@ -96,9 +112,10 @@ class Objective:
             losses.sum().backward()
             measured["loss"] = losses
         with torch.no_grad():
+            sampled = losses.new_tensor([value for row in rows for value in row.sampled_logprobs])
             measured |= {
                 "scored": torch.ones_like(losses),
-                "gap": (tokens.logprobs - tokens.old_logprobs).abs(),
+                "gap": (tokens.logprobs - sampled).abs(),
                 "clipped": is_clipped(tokens, settings).float(),
                 "moved": kl_estimate(log_ratio(tokens, settings)),
             }
@@ -111,5 +128,5 @@ class Objective:
 def not_finite(what: str, policy: str) -> TrainingError:
     return TrainingError(
         f"The {what} of policy '{policy}' is not finite, so the run stops and no adapter takes this update. "
-        "Check the size of the rewards, lower train.lr, or use model.dtype=float32."
+        "Check the size of the rewards, or start a new run with a lower train.lr or model.dtype=float32."
     )

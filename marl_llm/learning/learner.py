@@ -1,7 +1,7 @@
 """Updates every trained policy from a step's episodes."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -35,7 +35,12 @@ class Learner:
     def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
         """Trains on the candidates that have an advantage, and gives the metrics."""
         settings, lr = self._algorithm, self._train.lr * lr_factor(self._train, step)
-        rows = {policy: own for policy, own in rows_by_policy(episodes).items() if policy in self._objectives}
+        rows = {
+            policy: self._objectives[policy].anchored(own)
+            for policy, own in rows_by_policy(episodes).items()
+            if policy in self._objectives
+        }
+        updates: Counter[str] = Counter()
         reports: dict[str, list[Report]] = defaultdict(list)
         norms: dict[str, list[float]] = defaultdict(list)
         for epoch in range(settings.epochs):
@@ -57,11 +62,13 @@ class Learner:
                             ready.append(policy)
                 for policy, optimizer in self._optimizers.items():
                     optimizer.step(lr) if policy in ready else optimizer.discard()
+                updates.update(ready)
 
         metrics = {"train/lr": lr}
         for policy in rows:
             metrics |= self._metrics(policy, rows[policy], reports[policy])
             metrics[f"policy/{policy}/grad_norm"] = fmean(norms[policy])
+            metrics[f"policy/{policy}/updates"] = updates[policy]
         gaps = [metrics[f"policy/{policy}/logprob_gap"] for policy in rows]
         return metrics | ({"logprob_gap": max(gaps)} if gaps else {})
 

@@ -16,7 +16,7 @@ class Tokens:
     """The sampled tokens of some whole replies, end to end."""
 
     logprobs: Tensor  # [tokens] under the policy being trained; carries the gradient
-    old_logprobs: Tensor  # [tokens] from the sampler
+    old_logprobs: Tensor  # [tokens] under the policy that sampled them
     advantages: Tensor  # [tokens]
     reply: Tensor  # [tokens] the number of each token's reply, from 0
     words: Tensor  # [replies] whitespace-separated, at least 1

@@ -98,7 +98,7 @@ def sparse_kernel_works(
 
     @torch.enable_grad()
     def run(attend: Attend) -> list[Tensor]:
-        output = attend(0, inputs[0], inputs[1], inputs[2], None)
+        output = attend(0, inputs[0], inputs[1], inputs[2], dim**-0.5)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     try:

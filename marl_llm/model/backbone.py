@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -69,8 +70,18 @@ class Backbone:
             config.target_modules = {lora.targets}
         try:
             self._inject(name, config, seed, trained=True)
-        except ValueError as error:
-            linear = sorted({key.split(".")[-2] for key, p in self.model.named_parameters() if p.ndim == 2})
+            for target in lora.targets if isinstance(lora.targets, list) else ():
+                if not any(f".{layer}".endswith(f".{target}") for layer in self._adapters[name]):
+                    raise ValueError(f"no layer is named {target}")
+        except (ValueError, re.error) as error:
+            linear = sorted(
+                {
+                    key.split(".")[-2]
+                    for key, p in self.model.named_parameters()
+                    if p.ndim == 2 and "lora" not in key
+                }
+                - {"base_layer"}
+            )
             raise InputError(
                 f"lora.targets: {lora.targets!r} does not name linear layers of the decoder. "
                 f"Use 'all-linear', or a list from {linear}."
@@ -80,18 +91,12 @@ class Backbone:
         try:
             config = LoraConfig.from_pretrained(str(folder))
             weights = load_file(folder / ADAPTER_WEIGHTS)
-            if (
-                config.peft_type != "LORA"
-                or config.use_dora
-                or config.modules_to_save
-                or config.bias != "none"
-            ):
-                raise ValueError("it is not plain LoRA")
+            _require_plain_lora(config)
             if (made_for := config.base_model_name_or_path) not in (None, self.info.name):
                 log.warning(
                     "The adapter in %s was made for '%s', not '%s'.", folder, made_for, self.info.name
                 )
-            config.init_lora_weights, config.base_model_name_or_path = True, None  # others rewrite the base
+            config.init_lora_weights, config.base_model_name_or_path = True, None
             self._inject(name, config, 0, trained)
             if weights.keys() != self._state(name).keys():
                 raise ValueError("its tensors are named for other layers")
@@ -189,4 +194,26 @@ class Backbone:
     def _state(self, name: str) -> dict[str, Tensor]:
         return get_peft_model_state_dict(
             self._peft, adapter_name=self._slots[name], save_embedding_layers=False
+        )
+
+
+def _require_plain_lora(config: Any) -> None:
+    extras = (
+        "use_dora",
+        "lora_bias",
+        "modules_to_save",
+        "alora_invocation_tokens",
+        "trainable_token_indices",
+        "target_parameters",
+        "layer_replication",
+    )
+    if (
+        config.peft_type != "LORA"
+        or config.bias != "none"
+        or any(getattr(config, name, None) for name in extras)
+    ):
+        raise ValueError("it is not plain LoRA")
+    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise ValueError(
+            f"'{config.init_lora_weights}' changes the base weights; convert it to plain LoRA first"
         )

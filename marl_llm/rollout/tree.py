@@ -12,6 +12,8 @@ from marl_llm.seeding import derive_seed
 from marl_llm.settings import EnvSettings
 from marl_llm.types import Candidate, Completion, Decision, Ending, Move, Sampler, Split
 
+_SLICES = 20
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -151,15 +153,19 @@ class Tree:
 
 async def in_time(work: Awaitable[Game], limits: EnvSettings, seed: int, split: Split) -> Game:
     """Waits for the environment, and names the problem if it fails."""
-    limit = asyncio.timeout(limits.step_timeout)
+    task, problem = asyncio.ensure_future(work), f"the {split} problem with seed {seed}"
     try:
-        async with limit:
-            return await work
-    except Exception as error:
-        if limit.expired():
-            raise TrainingError(
-                f"The environment did not answer within {limits.step_timeout:g} s on the {split} problem "
-                f"with seed {seed}. If it needs longer, raise env.step_timeout."
-            ) from None
-        error.add_note(f"Raised by the environment on the {split} problem with seed {seed}.")
-        raise
+        # In slices, since the sampler holds up the event loop and that time is not the environment's.
+        for _ in range(_SLICES):
+            await asyncio.wait([task], timeout=limits.step_timeout / _SLICES)
+            if task.done():
+                if error := task.exception():
+                    error.add_note(f"Raised by the environment on {problem}.")
+                return task.result()
+    finally:
+        if task.cancel():
+            await asyncio.gather(task, return_exceptions=True)
+    raise TrainingError(
+        f"The environment did not answer within {limits.step_timeout:g} s on {problem}. "
+        "If it needs longer, raise env.step_timeout."
+    )

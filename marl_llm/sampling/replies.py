@@ -81,7 +81,9 @@ def draw_tokens(logits: Tensor, rows: Sequence[Sequence[Reply]]) -> None:
     logprobs = (logits / divisors).log_softmax(-1)
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     if not cumulative[:, -1].isfinite().all():
-        raise TrainingError("The model's logits are not finite. Lower train.lr, or use model.dtype=float32.")
+        raise TrainingError(
+            "The model's logits are not finite. Start a new run with a lower train.lr or model.dtype=float32."
+        )
     width = max(map(len, rows))
     uniform = [[reply.random.random() for reply in row] + [0.0] * (width - len(row)) for row in rows]
     tokens = torch.searchsorted(cumulative, cumulative.new_tensor(uniform) * cumulative[:, -1:], right=True)

@@ -5,12 +5,16 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from marl_llm.model.linear import project
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.lanes import WIDTH, Lanes
 from marl_llm.sampling.prefix_cache import PrefixCache, Prompt
 from marl_llm.sampling.replies import Reply, draw_tokens
+
+# Not cuDNN's, which plans anew for each shape, and the shape changes with every token.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class TreeEngine:
@@ -31,6 +35,7 @@ class TreeEngine:
         self._waiting.setdefault((prompt, reply.request.temperature), []).append(reply)
 
     @torch.inference_mode()
+    @sdpa_kernel(_KERNELS)
     def step(self) -> list[Reply]:
         """Adds a token to every running reply, and gives those that finished."""
         rows = self._rows()

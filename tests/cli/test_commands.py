@@ -94,6 +94,8 @@ def test_list(command):
         ("model.name=./no/such/model", "model.name: cannot load './no/such/model'"),
         ("model.device=cuda:99", "model.device"),
         ("lora.targets=[query]", "lora.targets"),
+        ("lora.targets=[q_proj,vproj]", "v_proj"),
+        ("lora.targets='*_proj'", "lora.targets"),
         ("lora.targets=[lm_head]", "lora.targets"),
     ],
     ids=lambda value: value[:30],

@@ -220,3 +220,20 @@ def test_the_critic_learns_what_a_prompt_foretells(quick, name):
     assert history[0]["critic/explained_variance"] == 0
     assert history[-1]["critic/explained_variance"] > 0.7
     assert history[-1]["critic/loss"] < history[0]["critic/loss"] / 3
+
+
+@pytest.mark.parametrize("minibatches", [1, 2])
+def test_bfloat16_rounding_is_not_mistaken_for_a_moved_policy(quick, minibatches):
+    settings = {"name": "marft", "max_update_kl": 1e-3, "minibatches": minibatches}
+    sampling = {"max_new_tokens": 100, "temperature": 0.5, "ignore_eos": True}
+    trainer = make_trainer(
+        quick,
+        algorithm=settings,
+        sampling=sampling,
+        model__dtype="bfloat16",
+        train__lr=0,
+        train__token_budget=1,
+    )
+    metrics = step(trainer)
+    assert metrics["logprob_gap"] > 1e-3
+    assert (metrics["policy/first/updates"], metrics["policy/first/clip_fraction"]) == (minibatches, 0)

@@ -1,11 +1,12 @@
 import asyncio
+import sqlite3
 import threading
 import time
 from dataclasses import dataclass
 from typing import ClassVar
 
 import pytest
-from scripted import TOKENIZER, ScriptedSampler, in_order, play, rollout
+from scripted import TOKENIZER, ScriptedSampler, by_trajectory, in_order, play, rollout
 from toy_envs import AtOnce, LateReward, Relay
 
 from marl_llm import InputError, ScoringError, TextEnv, TrainingError, Transition
@@ -271,3 +272,37 @@ def test_metrics_by_hand():
         "entropy": 1,
     }
     assert outcome_metrics(episodes)["info/size"] == 2.5
+
+
+def test_a_busy_sampler_does_not_use_up_the_environments_time():
+    def slow(prompt, place):
+        time.sleep(0.6 * ("[1:]" in prompt and place == 0))
+        return "0"
+
+    episodes = play(Slow(turns=1), slow, seeds=[0, 1], limits={"step_timeout": 0.5})
+    assert [episode.trajectories[0].ending for episode in episodes] == ["truncated"] * 2
+
+
+def test_an_instance_of_a_plain_environment_stays_on_one_thread():
+    class WithDatabase(LateReward):
+        def reset(self, seed=None, options=None):
+            self.database = sqlite3.connect(":memory:")
+            super().reset(seed, options)
+
+        def step(self, action):
+            super().step(action and self.database.execute("select ?", [action]).fetchone()[0])
+
+    assert play(WithDatabase, cycle("1a1a"))[0].trajectories[0].success
+
+
+def test_a_plain_environment_that_rewards_each_reply_credits_every_role():
+    class OwnMove(LateReward):
+        metadata: ClassVar = {"rewards_each_reply": True}
+
+        def step(self, action):
+            mover = self.agent_selection
+            super().step(action)
+            self.rewards = {agent: float(agent == mover and action == "1") for agent in self.agents}
+
+    (episode,) = play(OwnMove, in_order(*"1aa1"), name="flow_grpo", group_size=2, divide_by_std=False)
+    assert by_trajectory(episode) == [0.5, -0.5, -0.5, 0.5]

@@ -11,9 +11,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from peft import PeftModel
-from safetensors.torch import load_file
+from peft import LoraConfig, PeftModel
+from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from toy_envs import Relay
 from transformers import AutoModelForCausalLM
 
 import marl_llm
@@ -276,3 +277,30 @@ def test_a_failed_save_leaves_the_last_checkpoint(quick, tmp_path, monkeypatch):
     assert os.listdir(tmp_path / "checkpoints") == ["step-000001.safetensors"]
     train(quick, overrides, out=tmp_path, resume=True)
     assert os.listdir(tmp_path / "checkpoints") == ["step-000002.safetensors"]
+
+
+def test_an_environment_that_fails_costs_no_training(quick, tmp_path, monkeypatch):
+    whole, start = train(quick, out=tmp_path / "whole"), Relay.start
+
+    def no_more_validation(self, seed, split):
+        if split == "validation" and (tmp_path / "broken").exists():
+            raise KeyError(split)
+        return start(self, seed, split)
+
+    monkeypatch.setattr(Relay, "start", no_more_validation)
+    with pytest.raises(KeyError):
+        train(quick, ["eval.every=1"], out=tmp_path / "broken")
+    assert learned(tmp_path / "broken") == {"first", "second"}
+    resumed = train(quick, out=tmp_path / "broken", resume=True)
+    assert (adapters(resumed), list(resumed.metrics["step"])) == (adapters(whole), [1, 2])
+    with pytest.raises(KeyError):
+        train(quick, ["eval.every=1"], out=tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.parametrize("change", [{"lora_bias": True}, {"init_lora_weights": "pissa"}, {"use_dora": True}])
+def test_an_adapter_that_is_not_plain_lora_is_refused(quick, tiny, tmp_path, change):
+    LoraConfig(target_modules=["q_proj"], **change).save_pretrained(tmp_path / "odd")
+    save_file({}, tmp_path / "odd" / "adapter_model.safetensors")
+    with pytest.raises(InputError, match="plain LoRA"):
+        train(quick, {"train.start_from": str(tmp_path / "odd")}, out=tmp_path / "run")
