@@ -42,20 +42,20 @@ class Bench:
     model: str
     device: str
     dtype: str
-    steps: int
+    repeat: int
     scratch: Path
 
     def prompts(self, shape: str) -> str:
         path = self.scratch / f"{shape}.json"
         if not path.exists():
-            write_prompts(self.model, SHAPES[shape], 4 if shape == "8000" else 80 * (self.steps + 1), path)
+            write_prompts(self.model, SHAPES[shape], 4 if shape == "8000" else 80 * (self.repeat + 1), path)
         return str(path)
 
-    def ours(self, shape: str | None, *overrides: str, steps: int | None = None) -> Result:
-        """Without a shape it plays real mazes, all four turns of them."""
+    def ours(self, shape: str | None, *overrides: str, steps: int = 1) -> Result:
+        """Without a shape it plays real mazes, all four turns of them. 0 `steps` times the warm-up."""
         out = tempfile.mkdtemp(dir=self.scratch)
         settings = [f"model={json.dumps({'name': self.model, 'device': self.device, 'dtype': self.dtype})}"]
-        settings += [f"train.steps={1 + (steps or self.steps)}", "train.lr=5e-4", "eval.every=0"]
+        settings += [f"train.steps={1 + steps * self.repeat}", "train.lr=5e-4", "eval.every=0"]
         if shape:
             env = {"id": f"{HERE / 'workloads.py'}:FixedPrompts", "args": {"prompts": self.prompts(shape)}}
             sampling = {"max_new_tokens": SHAPES[shape].reply, "ignore_eos": True}
@@ -63,7 +63,8 @@ class Bench:
         else:
             settings += ["env.args.distance=[5, 6]"]
         result = measure(["train", "quickstart", *settings, *overrides, "--out", out], {})
-        metrics = load_run(out).metrics[1:].mean()
+        metrics = load_run(out).metrics[min(steps, 1) :].mean()
+        result.setdefault("step_s", metrics["time/step"])
 
         def total(name: str) -> float:
             return metrics.filter(regex=f"^policy/.*/{name}$").sum()
@@ -87,7 +88,7 @@ class Bench:
     def trl(self, shape: str) -> Result:
         job = {"model": self.model, "prompts": self.prompts(shape), "reply": SHAPES[shape].reply}
         job |= {
-            "steps": 1 + self.steps,
+            "steps": 1 + self.repeat,
             "device": self.device,
             "dtype": self.dtype,
             "out": str(self.scratch / "trl"),
@@ -109,12 +110,10 @@ def measure(arguments: list[str], environment: dict[str, str]) -> Result:
         raise SystemExit("".join(lines[-30:]))
     seconds = [end - start for start, end in pairwise(ends)]
     peak = next(int(line.split()[1]) for line in lines if line.startswith("peak "))
-    return {
-        "step_s": fmean(seconds),
-        "fastest_s": min(seconds),
-        "slowest_s": max(seconds),
-        "peak_gb": peak / 1e9,
-    }
+    timing = (
+        {"step_s": fmean(seconds), "fastest_s": min(seconds), "slowest_s": max(seconds)} if seconds else {}
+    )
+    return timing | {"peak_gb": peak / 1e9}
 
 
 def matrix_rate(device: str, dtype: str) -> float:
@@ -144,14 +143,14 @@ def run_cases(
         ratios[f"{name} / {other}"] = {"speed": 1 / time_ratio, "time": time_ratio, "memory": memory_ratio}
 
     if "short" in cases or {"episodes_x10", "roles_x8"} & set(cases):
-        record("short", bench.ours("short"))
+        record("short", bench.ours("short", steps=4))
     for case, override in (("episodes_x10", "train.episodes_per_step=80"), ("roles_x8", "env.args.roles=8")):
         if case in cases:
-            record(case, bench.ours("short", override, steps=1))
+            record(case, bench.ours("short", override))
             compare(case, "short")
     for shape in (shape for shape in ("short", "long") if shape in cases):
         if shape not in results:
-            record(shape, bench.ours(shape))
+            record(shape, bench.ours(shape, steps=2))
         for rival in rivals:
             record(
                 f"{shape}, {rival}",
@@ -159,11 +158,11 @@ def run_cases(
             )
             compare(shape, f"{shape}, {rival}")
     if "episode" in cases:
-        record("episode", bench.ours(None, steps=1))
-        record("episode, plain", bench.ours(None, "model.packed=false", steps=1))
+        record("episode", bench.ours(None))
+        record("episode, plain", bench.ours(None, "model.packed=false"))
         compare("episode", "episode, plain")
     if "prompt_8000" in cases:
-        record("prompt_8000", bench.ours("8000", "train.episodes_per_step=1", steps=1))
+        record("prompt_8000", bench.ours("8000", "train.episodes_per_step=1", steps=0))
     return results, ratios
 
 
@@ -188,7 +187,7 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cuda" if on_gpu else "cpu")
     parser.add_argument("--dtype", default="bfloat16" if on_gpu else "float32")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps of the short and long shapes")
+    parser.add_argument("--repeat", type=int, default=1, help="times this many more steps of each case")
     parser.add_argument("--json", type=Path, help="write all figures here too")
     args = parser.parse_args()
     has_trl = find_spec("trl") is not None
@@ -200,7 +199,7 @@ def main() -> None:
         model = write_random_qwen3(Path(scratch, "model")) if args.model == "random-qwen3" else args.model
         rate = matrix_rate(args.device, args.dtype)
         results, ratios = run_cases(
-            Bench(model, args.device, args.dtype, args.steps, Path(scratch)), args.cases, rivals
+            Bench(model, args.device, args.dtype, args.repeat, Path(scratch)), args.cases, rivals
         )
         rate = max(rate, matrix_rate(args.device, args.dtype))
     for result in results.values():

@@ -54,8 +54,8 @@ def save_tiny_model(folder, family, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            torch.nn.init.normal_(parameter, std=0.1)
+        if parameter.ndim == 1:  # biases and norms start as zeros and ones, which would hide faults
+            parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return str(folder)

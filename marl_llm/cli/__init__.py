@@ -1,6 +1,7 @@
 """The `marl-llm` command."""
 
 import logging
+import os
 import sys
 
 import typer
@@ -24,6 +25,8 @@ app.command("play")(play.play)
 
 
 def main(args: list[str] | None = None) -> None:
+    # By default torch's idle threads spin so long that a step takes many times longer beside other work.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     log, handler = logging.getLogger("marl_llm"), LogHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)

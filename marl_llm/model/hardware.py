@@ -69,7 +69,7 @@ class Footprint:
         return cls(
             weights=(layers * hidden * (2 * query + 2 * key + 3 * inner) + embeddings) * dtype.itemsize,
             cache_per_token=layers * 2 * key * dtype.itemsize,
-            activations_per_token=layers * (6 * hidden + 3 * query + 6 * key + 4 * inner) * dtype.itemsize,
+            activations_per_token=layers * (4 * hidden + 3 * query + 6 * key + 3 * inner) * dtype.itemsize,
             adapter_per_rank=layers * (7 * hidden + 2 * query + 2 * key + 3 * inner),
         )
 

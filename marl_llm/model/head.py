@@ -5,7 +5,7 @@ from torch import Tensor
 
 from marl_llm.model.linear import project
 
-_CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 2**24, 2**27
+_CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
 
 
 def token_logprobs(

@@ -1,5 +1,6 @@
 """A frozen linear layer with LoRA, where each run of rows may take another adapter."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,11 @@ from marl_llm.model.backbone import LowRank
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] by [out, in]."""
-    threads = torch.get_num_threads()
-    if x.is_cpu and 1 < len(x) <= 128 and len(weight) % threads == 0 and weight.is_contiguous():
-        # BLAS spreads a thin product badly over its threads; a slice of the weight for each is faster.
-        slices = weight.unflatten(0, (threads, -1)).mT
-        parts = torch.bmm(x.expand(threads, -1, -1), slices).unbind()
-        output = torch.cat(parts, dim=1)
+    if x.is_cpu and 1 < len(x) <= 128 and weight.is_contiguous():
+        # BLAS spreads a thin product badly over its threads; slices of the weight that fit a cache are faster.
+        count = math.gcd(len(weight), torch.get_num_threads() * (1 if len(weight) < 16_384 else 64))
+        parts = torch.bmm(x.expand(count, -1, -1), weight.unflatten(0, (count, -1)).mT)
+        output = torch.cat(parts.unbind(), dim=1)
         return output if bias is None else output.add_(bias)
     return torch.nn.functional.linear(x, weight, bias)
 

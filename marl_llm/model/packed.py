@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from marl_llm.model.activations import slim_down
 from marl_llm.model.attention import Attend, BlockAttention, SparseAttention, sparse_kernel_works
 from marl_llm.model.backbone import Adapter, Backbone
 from marl_llm.model.hardware import Budget
@@ -36,12 +37,12 @@ class PackedModel:
         self.backbone, self.budget = backbone, budget
         model, config = backbone.model, backbone.model.config
         self.head: Tensor = model.get_output_embeddings().weight
-        self.layers: int = config.num_hidden_layers
         self.heads: int = config.num_attention_heads
         self.key_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
         self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // self.heads
         self._routes: Routes = ()
         model.set_attn_implementation("marl_llm_tree")
+        slim_down(model)
         for name, layer in backbone.lora_layers().items():
             base = layer.get_base_layer()
             weight = base.weight.T if isinstance(base, Conv1D) else base.weight
@@ -64,6 +65,11 @@ class PackedModel:
                 ids, position_ids=position_ids, use_cache=False, attend=attend
             )
         return output.last_hidden_state[0]
+
+    def empty_cache(self, *shape: int) -> list[Tensor]:
+        """A tensor per layer: unlike one large one, they fit in the gaps that the learner's memory leaves."""
+        layers = self.backbone.model.config.num_hidden_layers
+        return [self.head.new_empty(*shape, self.head_dim) for _ in range(layers)]
 
     def split(self, sequences: Sequence[Scored]) -> list[list[int]]:
         return cut_into_packs(sequences, self.budget.train_tokens)

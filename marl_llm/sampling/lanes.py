@@ -24,15 +24,16 @@ class Lanes:
     def __init__(self, model: PackedModel, count: int, length: int) -> None:
         self.count, self.length = count, length
         self._group = model.heads // model.key_heads
-        self._cache = model.head.new_empty(model.layers, 2, count, model.key_heads, length, model.head_dim)
+        self._cache = model.empty_cache(2, count, model.key_heads, length)
         self._readers = np.zeros((count, length), dtype=np.uint8)  # a bit for each reply that sees the token
         self._used = [0] * count
 
-    def load(self, lane: int, prompt: Tensor) -> None:
+    def load(self, lane: int, prompt: list[Tensor]) -> None:
         """Take the lowest free lane: attention reads all lanes up to the highest one in use."""
-        size = prompt.shape[3]
-        self._cache[:, :, lane, :, :size] = prompt
-        self._cache[:, :, lane, :, size:] = 0  # masked places are still multiplied, so they must be finite
+        size = prompt[0].shape[2]
+        for cache, layer in zip(self._cache, prompt, strict=True):
+            cache[:, lane, :, :size] = layer
+            cache[:, lane, :, size:] = 0  # masked places are still multiplied, so they must be finite
         self._readers[lane, :size], self._readers[lane, size:] = 2**WIDTH - 1, 0
         self._used[lane] = size
 
@@ -44,16 +45,16 @@ class Lanes:
             self._readers[lane, self._used[lane]] = sum(1 << number for number in sharing)
             self._used[lane] += 1
         count, width, length = (np.max(cells, axis=0) + 1).tolist()
-        device = self._cache.device
+        device, dtype = self._cache[0].device, self._cache[0].dtype
         lanes, numbers, places = torch.tensor(cells, device=device).T
         readers = torch.from_numpy(self._readers[:count, None, None, :length]).to(device)
         bits = (1 << torch.arange(width, device=device)).repeat_interleave(self._group)[:, None]
-        mask = additive((readers & bits) != 0, self._cache.dtype)
-        heads, dim = self._cache.shape[3], self._cache.shape[5]
-        grid = self._cache.new_zeros(count, heads, width, self._group, dim)
+        mask = additive((readers & bits) != 0, dtype)
+        _, _, heads, _, dim = self._cache[0].shape
+        grid = self._cache[0].new_zeros(count, heads, width, self._group, dim)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = self._cache[layer, :, :count, :, :length]
+            keys, values = self._cache[layer][:, :count, :, :length]
             keys[lanes, :, places], values[lanes, :, places] = (
                 key[0].transpose(0, 1),
                 value[0].transpose(0, 1),

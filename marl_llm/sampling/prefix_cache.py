@@ -22,8 +22,8 @@ class PrefixCache:
         self._model, self._computed = model, computed
         self._allocate(capacity)
 
-    def fill(self, prompts: Sequence[Prompt]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Gives each prompt's [layers, 2, key heads, tokens, dim] cache and its last hidden state."""
+    def fill(self, prompts: Sequence[Prompt]) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Gives each prompt's [2, key heads, tokens, dim] cache for each layer, and its last hidden state."""
         for version, group in groupby(prompts, key=lambda prompt: prompt[0]):
             paths: list[list[int]] = []
             for _, ids in group:
@@ -36,28 +36,28 @@ class PrefixCache:
 
     def _allocate(self, capacity: int) -> None:
         model = self._model
-        self._cache = self._hidden = model.head.new_empty(0)  # frees the old ones first
-        self._cache = model.head.new_empty(model.layers, 2, model.key_heads, capacity, model.head_dim)
+        self._cache: list[Tensor] = []  # frees the old one first
+        self._cache = model.empty_cache(2, model.key_heads, capacity)
         self._hidden = model.head.new_empty(capacity, model.head.shape[1])
         self._trie = Trie()
         self._roots: dict[Version, int] = {}
         self._filled = 0
 
-    def _compute(self, version: Version, paths: list[list[int]]) -> Iterator[tuple[Tensor, Tensor]]:
+    def _compute(self, version: Version, paths: list[list[int]]) -> Iterator[tuple[list[Tensor], Tensor]]:
         self._computed[version.policy] += len(self._trie) - self._filled
         while self._filled < len(self._trie):
             end = min(len(self._trie), self._filled + self._model.budget.train_tokens)
             self._run(version, self._filled, end)
             self._filled = end
         for path in paths:
-            nodes = torch.tensor(path, device=self._cache.device)
-            yield self._cache.index_select(3, nodes), self._hidden[path[-1]].clone()
+            nodes = torch.tensor(path, device=self._hidden.device)
+            yield [layer.index_select(2, nodes) for layer in self._cache], self._hidden[path[-1]].clone()
 
     def _run(self, version: Version, start: int, end: int) -> None:
-        blocks = BlockAttention(self._trie, start, end, self._cache.device, self._cache.dtype)
+        blocks = BlockAttention(self._trie, start, end, self._hidden.device, self._hidden.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            keys, values = self._cache[layer, :, None]
+            keys, values = self._cache[layer][:, None]
             keys[:, :, start:end], values[:, :, start:end] = key, value
             return blocks(layer, query, keys, values, scale)
 
