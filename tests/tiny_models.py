@@ -53,7 +53,7 @@ def save_tiny_model(folder, family, **changes):
     settings |= {"qwen3": {"head_dim": 16}, "mistral": {"sliding_window": None}}.get(family, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
-    for name, parameter in model.named_parameters():
+    for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms start as zeros and ones, which would hide faults
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)

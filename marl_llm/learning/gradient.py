@@ -58,7 +58,8 @@ class Objective:
         budget = self.scorer.budget
         while True:
             for parameter in self.scorer.backbone.parameters(self.policy).values():
-                parameter.grad = None
+                if parameter.grad is not None:
+                    parameter.grad.zero_()
             try:
                 return self._accumulate(rows, learn)
             except torch.OutOfMemoryError:

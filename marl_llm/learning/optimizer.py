@@ -25,6 +25,9 @@ class Optimizer:
     def __init__(self, parameters: Mapping[str, Tensor], settings: TrainSettings) -> None:
         self._parameters, self._max_norm = parameters, settings.max_grad_norm
         self._adamw = torch.optim.AdamW(parameters.values(), weight_decay=settings.weight_decay, fused=True)
+        for parameter in parameters.values():
+            # Made in the middle of a backward pass, they would split the memory that activations reuse.
+            parameter.grad = torch.zeros_like(parameter)
 
     def clip(self) -> float:
         """Gives the gradient's norm before clipping."""
@@ -36,7 +39,7 @@ class Optimizer:
         self.discard()
 
     def discard(self) -> None:
-        self._adamw.zero_grad()
+        self._adamw.zero_grad(set_to_none=False)
 
     def state(self, prefix: str) -> dict[str, Tensor]:
         """The parameters and their moments, flat, as safetensors stores them."""

@@ -13,7 +13,7 @@ from marl_llm.model.backbone import LowRank
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] by [out, in]."""
     if x.is_cpu and 1 < len(x) <= 128 and weight.is_contiguous():
-        # BLAS spreads a thin product badly over its threads; slices of the weight that fit a cache are faster.
+        # BLAS spreads a thin product badly over its threads; cache-sized slices of the weight are faster.
         count = math.gcd(len(weight), torch.get_num_threads() * (1 if len(weight) < 16_384 else 64))
         parts = torch.bmm(x.expand(count, -1, -1), weight.unflatten(0, (count, -1)).mT)
         output = torch.cat(parts.unbind(), dim=1)

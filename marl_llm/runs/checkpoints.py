@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
-from marl_llm.runs.files import write_atomically
+from marl_llm.runs.files import replacing
 from marl_llm.runs.folder import RunFolder, numbered
 
 log = logging.getLogger("marl_llm")
@@ -21,7 +21,11 @@ def save_checkpoint(folder: RunFolder, step: int, state: Mapping[str, Tensor], k
     """Random streams, problems and schedules follow from the step, so tensors are all there is to save."""
     tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
     path = folder.path / "checkpoints" / f"step-{step:06d}{_SUFFIX}"
-    write_atomically(path, save(tensors, {"checksum": _checksum(tensors)}))
+    with replacing(path) as partial:
+        try:
+            save_file(tensors, partial, {"checksum": _checksum(tensors)})
+        except SafetensorError as error:  # how it reports a full disk
+            raise OSError(str(error)) from error
     earlier = [old for number, old in checkpoints(folder).items() if number <= step]
     for old in earlier[:-keep]:
         old.unlink()
