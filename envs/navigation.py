@@ -65,7 +65,11 @@ class Navigation(TextEnv[Drive]):
 
 
 def _bearing(maze: Maze) -> str:
-    """Where the goal lies as the crow flies, the longer leg first."""
+    """Where the goal lies as the crow flies.
+
+    Each axis keeps its place. If the likelier word always came first, a model would learn to copy it, stop
+    exploring, and never learn about walls.
+    """
     rows, columns = maze.goal[0] - maze.position[0], maze.goal[1] - maze.position[1]
-    legs = [(abs(rows), "down" if rows > 0 else "up"), (abs(columns), "right" if columns > 0 else "left")]
-    return " ".join(word for length, word in sorted(legs, key=lambda leg: -leg[0]) if length)
+    legs = (rows, "up", "down"), (columns, "left", "right")
+    return ", ".join("level" if not far else less if far < 0 else more for far, less, more in legs)

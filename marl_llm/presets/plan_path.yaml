@@ -5,6 +5,6 @@ env:
 roles:
   navigator: {system: You are the navigator.}
   driver: {system: You are the driver.}
-sampling: {max_new_tokens: 3}
-train: {steps: 100, episodes_per_step: 8, lr: 5.0e-4}
+sampling: {temperature: 1.2, max_new_tokens: 3}
+train: {steps: 100, episodes_per_step: 8, lr: 3.0e-4}
 eval: {every: 25, episodes: 100}

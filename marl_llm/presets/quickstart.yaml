@@ -5,7 +5,6 @@ env:
 roles:
   navigator: {system: You are the navigator.}
   driver: {system: You are the driver.}
-# At temperature 1 the team stops exploring once it heads for the goal, and never learns about walls.
-sampling: {temperature: 1.6, max_new_tokens: 3}
-train: {steps: 70, episodes_per_step: 8, lr: 5.0e-4}
-eval: {every: 10, episodes: 100}
+sampling: {temperature: 1.2, max_new_tokens: 3}
+train: {steps: 60, episodes_per_step: 8, lr: 3.0e-4}
+eval: {every: 20, episodes: 100}

@@ -55,5 +55,5 @@ def test_the_driver_sees_only_the_message():
 
 def test_the_navigator_sees_the_bearing_not_the_path():
     assert (
-        make_env("plan_path").prompt(Drive(BEND), "navigator").endswith("Goal: down left\nOpen: left right")
+        make_env("plan_path").prompt(Drive(BEND), "navigator").endswith("Goal: down, left\nOpen: left right")
     )
