@@ -176,4 +176,6 @@ def _locate(location: tuple[int | str, ...]) -> tuple[list[str], type[BaseModel]
 
 def _suggest_key(path: list[str], section: type[BaseModel]) -> str:
     elsewhere = [key for key in flatten(Config().model_dump()) if key.split(".")[-1] == path[-1]]
-    return f"Did you mean '{elsewhere[0]}'?" if elsewhere else suggest(path[-1], section.model_fields)
+    return (
+        f"Did you mean '{min(elsewhere, key=len)}'?" if elsewhere else suggest(path[-1], section.model_fields)
+    )

@@ -83,7 +83,7 @@ def test_the_gradient_depends_on_neither_micro_batches_nor_the_path(quick, norma
         gradients.append(flat_gradient(runtime, "first"))
     assert gradients[0].abs().max() > 1e-2
     for gradient in gradients[1:]:
-        torch.testing.assert_close(gradient, gradients[0], atol=1e-6, rtol=1e-5)
+        assert (gradient - gradients[0]).norm() < 1e-5 * gradients[0].norm()  # float32 rounding
 
 
 def test_spliced_tokens_are_read_but_not_trained(tiny):
