@@ -64,6 +64,7 @@ class Decision:
     temperature: float
     parent: Candidate | None  # the reply that led here
     candidates: list[Candidate] = field(default_factory=list)
+    board: str | None = None  # the state before it, drawn for a person; no model sees it
 
 
 class Move(NamedTuple):
@@ -80,6 +81,7 @@ class Trajectory:
     success: bool
     info: Mapping[str, float]
     rewards: Mapping[str, Reward]  # each agent's, for the whole path
+    board: str | None = None  # the last state
 
     @property
     def turns(self) -> int:
@@ -96,6 +98,7 @@ class Episode:
     trajectories: list[Trajectory]
     sampled_tokens: int = 0
     rewards_each_reply: bool = False  # the environment's metadata of that name
+    failure: str | None = None  # how the environment failed; then there are no decisions or trajectories
 
     def played(self) -> list[Decision]:
         """The decisions that lie on a trajectory."""
@@ -131,5 +134,11 @@ class Sampler(Protocol):
     def publish(self, policy: str, weights: Mapping[str, Any], version: int) -> None:
         """Use these adapter weights for later requests. Running ones finish on their own version."""
 
-    def release(self) -> dict[str, TokenCount]:
-        """Drop caches and unfinished work, and give the tokens per policy since the last call."""
+    def counts(self) -> dict[str, TokenCount]:
+        """The tokens per policy since the last call."""
+
+    def release(self) -> None:
+        """No rollout is going on: drop unfinished work, and give the memory of caches to the learner."""
+
+    def close(self) -> None:
+        """Ends whatever it started."""

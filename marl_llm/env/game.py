@@ -24,6 +24,7 @@ class View:
     success: bool = False
     info: Mapping[str, float] = field(default_factory=dict)
     pending: bool = False  # part of a joint action is in, and its rewards come with the rest
+    board: str | None = None  # the state, drawn for a person. It may show what no agent knows.
 
 
 class Game(Protocol):

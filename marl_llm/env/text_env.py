@@ -68,7 +68,7 @@ class TextEnv(AECEnv, Generic[State]):
         return agent
 
     def draw(self, state: State) -> str:
-        """The state as text for a person."""
+        """The state as text for a person. If overridden, it is stored with each decision."""
         return str(state)
 
     def scripted_reply(self, state: State, agent: str) -> str:
@@ -151,7 +151,7 @@ class TextGame:
     def begin(cls, env: TextEnv[Any], seed: int, split: Split) -> "TextGame":
         state = env.start(seed, split)
         waiting = _due(env, state)
-        return cls(env, state, waiting, View(_prompts(env, state, waiting)))
+        return cls(env, state, waiting, View(_prompts(env, state, waiting), board=_board(env, state)))
 
     async def step(self, reply: str) -> "TextGame":
         env, agent, waiting, turn = self.env, self.waiting[0], self.waiting[1:], self.view.turn
@@ -174,7 +174,8 @@ class TextGame:
             truncated = env.max_turns is not None and turn >= env.max_turns
             prompts = {} if truncated else _prompts(env, result.state, waiting)
         info = {**self.view.info, **numbers_in(result.info)}
-        view = View(prompts, _rewards(env, agent, result), turn, truncated, bool(result.success), info)
+        rewards, board = _rewards(env, agent, result), _board(env, result.state)
+        view = View(prompts, rewards, turn, truncated, bool(result.success), info, board=board)
         return TextGame(env, result.state, waiting if prompts else (), view, replied)
 
 
@@ -216,6 +217,10 @@ def _due(env: TextEnv[Any], state: Any) -> tuple[str, ...]:
 def _prompts(env: TextEnv[Any], state: Any, waiting: tuple[str, ...]) -> dict[str, Prompt]:
     agents = waiting if env.simultaneous else waiting[:1]
     return {agent: checked_prompt(agent, env.prompt(state, agent)) for agent in agents}
+
+
+def _board(env: TextEnv[Any], state: Any) -> str | None:
+    return None if type(env).draw is TextEnv.draw else str(env.draw(state))
 
 
 def _rewards(env: TextEnv[Any], actor: str, result: Transition[Any]) -> dict[str, Reward]:

@@ -58,4 +58,4 @@ def _trajectory(end: Node, each_reply: bool) -> Trajectory:
     )
     rewards = {agent: path_reward(end.history, agent, each_reply) for agent in agents}
     success = end.view.success and end.ending != "unscored"
-    return Trajectory(list(end.history), end.ending, success, end.view.info, rewards)
+    return Trajectory(list(end.history), end.ending, success, end.view.info, rewards, end.view.board)

@@ -121,6 +121,7 @@ class Tree:
             node.decision = Decision(
                 agent, speaker.role, speaker.policy, node.view.turn, *prompt, speaker.temperature, parent
             )
+            node.decision.board = node.view.board
         completions = [node.question.replies[agent, number] for number in numbers]
         replies = [without_thinking(prompt.text, completion.text) for completion in completions]
         distinct = list(dict.fromkeys(replies))

@@ -58,6 +58,21 @@ def test_the_best_branch_goes_on_and_the_losers_leave_no_trace():
     assert [d.parent for d in episode.decisions[1:]] == [d.candidates[2] for d in episode.decisions[:-1]]
 
 
+def test_boards_are_kept_where_an_environment_draws_them_and_reach_no_prompt():
+    class Drawn(Digits):
+        def draw(self, state):
+            return f"secret {state}"
+
+    (drawn,), (plain,) = (play(kind(turns=1), cycle("0123")) for kind in (Drawn, Digits))
+    assert [each.board for each in drawn.decisions + drawn.trajectories] == [
+        "secret 0:",
+        "secret 0:3",
+        "secret 0:33",
+    ]
+    assert {each.board for each in plain.decisions + plain.trajectories} == {None}
+    assert [d.prompt for d in drawn.decisions] == [d.prompt for d in plain.decisions]
+
+
 def test_a_random_branch_is_seeded_and_not_always_the_best():
     def path():
         (episode,) = play(Digits(turns=6), cycle("0123"), branch="random")
