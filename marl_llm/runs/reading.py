@@ -1,19 +1,24 @@
 """A run's records as pandas frames. It works while the run is still training."""
 
 import json
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-import pyarrow.dataset as ds
 
 from marl_llm.errors import InputError, suggest
-from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.rollouts import SCHEMA
+from marl_llm.runs.folder import RunFolder, numbered
+from marl_llm.runs.rollouts import read_rows
 from marl_llm.settings import Config
+
+if TYPE_CHECKING:
+    from marl_llm.viewer.page import Page
+
+Numbers = int | Iterable[int] | None
 
 
 @dataclass(frozen=True)
@@ -30,24 +35,81 @@ class Run:
         rows = read_metrics(RunFolder(self.path))
         return pd.DataFrame(rows) if rows else pd.DataFrame({"step": []})
 
-    def rollouts(
-        self, *, step: int | Iterable[int] | None = None, role: str | None = None, success: bool | None = None
-    ) -> pd.DataFrame:
-        """One row per candidate reply. Only the files of the steps asked for are read."""
+    @property
+    def sources(self) -> list[str]:
+        """Where episodes come from: `train`, `validation`, and each saved test, such as `test-base`."""
+        tests = sorted(path.stem for path in (self.path / "evals").glob("test-*.parquet"))
+        return ["train", "validation", *tests]
+
+    def files(self, source: str = "train", step: Numbers = None) -> dict[int, Path]:
+        """A source's Parquet files, by ascending step."""
         folder = RunFolder(self.path)
-        files = folder.rollouts()
-        if step is not None:
-            steps = set(step) if isinstance(step, Iterable) else {step}
-            files = {number: path for number, path in files.items() if number in steps}
-        if role is not None and role not in folder.policies():
-            raise InputError(f"The run has no role '{role}'. {suggest(role, folder.policies())}")
-        wanted = ds.scalar(True)
-        for column, value in (("role", role), ("success", success)):
-            if value is not None:
-                wanted &= ds.field(column) == value
-        return (
-            ds.dataset(list(map(str, files.values())), SCHEMA, "parquet").to_table(filter=wanted).to_pandas()
-        )
+        if source == "train":
+            files = folder.rollouts()
+        elif source == "validation":
+            files = numbered(self.path / "evals", "-validation.parquet")
+        elif source in self.sources:
+            files = {0: folder.evaluation(source)}
+        else:
+            raise InputError(f"The run has no source '{source}'. Choose from: {', '.join(self.sources)}.")
+        steps = _numbers("step", step)
+        return files if steps is None else {each: files[each] for each in sorted(files.keys() & set(steps))}
+
+    def rollouts(
+        self,
+        source: str = "train",
+        *,
+        step: Numbers = None,
+        episode: Numbers = None,
+        seed: Numbers = None,
+        role: str | None = None,
+        success: bool | None = None,
+        columns: Sequence[str] | None = None,
+    ) -> pd.DataFrame:
+        """One row per candidate reply. Only the steps and columns asked for are read."""
+        self.check_role(role)
+        wanted = _wanted(episode, seed, success) | {"role": None if role is None else [role]}
+        return read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
+
+    def outcomes(
+        self,
+        source: str = "train",
+        *,
+        step: Numbers = None,
+        episode: Numbers = None,
+        seed: Numbers = None,
+        success: bool | None = None,
+    ) -> pd.DataFrame:
+        """One row per trajectory. No text is read."""
+        columns = ["step", "episode", "seed", "success", "ending", "turn"]
+        wanted = _wanted(episode, seed, success) | {"last": [True]}
+        frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
+        return frame.assign(turns=frame.pop("turn") + 1)
+
+    def show(
+        self,
+        source: str | None = None,
+        *,
+        step: Numbers = None,
+        episode: Numbers = None,
+        seed: Numbers = None,
+        role: str | None = None,
+        success: bool | None = None,
+        limit: int = 300,
+        megabytes: float = 8,
+    ) -> "Page":
+        """The episode viewer, which a notebook displays and `save` writes. By default, of every source."""
+        from marl_llm.viewer.page import Page
+        from marl_llm.viewer.selection import select
+
+        self.check_role(role)
+        steps, episodes, seeds = _numbers("step", step), _numbers("episode", episode), _numbers("seed", seed)
+        selection = select(self, source, limit, step=steps, episode=episodes, seed=seeds, success=success)
+        return Page.of(self, selection, role, megabytes)
+
+    def check_role(self, role: str | None) -> None:
+        if role is not None and role not in (roles := RunFolder(self.path).policies()):
+            raise InputError(f"The run has no role '{role}'. {suggest(role, roles)}")
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -70,3 +132,25 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
                     f"{folder.metrics}, line {number}: not JSON. Mend or remove the line."
                 ) from None
     return rows
+
+
+def _wanted(episode: Numbers, seed: Numbers, success: bool | None) -> dict[str, list[Any] | None]:
+    if success not in (None, True, False):
+        raise InputError(f"success must be True, False or None, not {success!r}.")
+    return {
+        "episode": _numbers("episode", episode),
+        "seed": _numbers("seed", seed),
+        "success": None if success is None else [bool(success)],
+    }
+
+
+def _numbers(name: str, given: Numbers) -> list[int] | None:
+    if given is None:
+        return None
+    try:
+        numbers = [operator.index(each) for each in (given if isinstance(given, Iterable) else [given])]
+    except TypeError:
+        raise InputError(f"{name} must be a whole number or several, not {given!r}.") from None
+    if wrong := [number for number in numbers if not 0 <= number < 2**63]:
+        raise InputError(f"{name} must be from 0 to 2**63 - 1, not {wrong[0]}.")
+    return numbers

@@ -1,13 +1,15 @@
-"""Episodes as a table, one row per candidate reply. `docs/runs.md` explains the columns."""
+"""Episodes as a table, one row per candidate reply. `docs/rollouts.md` explains the columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from marl_llm.errors import InputError, suggest
 from marl_llm.runs.files import write_atomically
 from marl_llm.types import Episode, Trajectory
 
@@ -34,8 +36,11 @@ SCHEMA = pa.schema(
         "advantage": pa.float64(),
         "chosen": pa.bool_(),
         "lookahead": pa.bool_(),
+        "last": pa.bool_(),
         "success": pa.bool_(),
         "ending": pa.string(),
+        "board": pa.string(),
+        "final_board": pa.string(),
         "prompt_ids": pa.list_(pa.int32()),
         "reply_ids": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float32()),
@@ -52,6 +57,29 @@ def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
     buffer = pa.BufferOutputStream()
     pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
     write_atomically(path, buffer.getvalue().to_pybytes())
+
+
+def read_rows(
+    paths: Iterable[Path], columns: Sequence[str] | None, wanted: Mapping[str, list[Any] | None]
+) -> pa.Table:
+    """The rows whose value in each column of `wanted` is one of those listed; None admits any."""
+    names = SCHEMA.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    for name in names:
+        if name not in SCHEMA.names:
+            raise InputError(f"Rollouts have no column '{name}'. {suggest(name, SCHEMA.names)}")
+    matches = ds.scalar(True)
+    for column, values in wanted.items():
+        if values is not None:
+            matches &= ds.field(column).isin(values) if values else ds.scalar(False)
+    tables = [SCHEMA.empty_table().select(names)]
+    for path in paths:
+        try:
+            tables.append(ds.dataset(str(path), SCHEMA, "parquet").to_table(names, matches))
+        except FileNotFoundError:
+            pass  # a resume has just dropped this step
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"{path} is damaged or not ours: {error} Restore or remove it.") from None
+    return pa.concat_tables(tables)
 
 
 def read_openings(paths: Iterable[Path]) -> Iterator[str]:
@@ -79,6 +107,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         for index, candidate in enumerate(decision.candidates):
             completion, reward, advantage = candidate.completion, candidate.reward, candidate.advantage
             trajectory = through.get(candidate, episode.trajectories[0])
+            last = candidate in through and trajectory.moves[-1].candidate is candidate
             yield {
                 "split": episode.split,
                 "seed": episode.seed,
@@ -99,9 +128,17 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "advantage": fmean(advantage) if isinstance(advantage, list) else advantage,
                 "chosen": candidate in through,
                 "lookahead": decision not in through,
+                "last": last,
                 "success": trajectory.success,
                 "ending": trajectory.ending,
+                "board": _storable(decision.board),
+                "final_board": _storable(trajectory.board) if last else None,
                 "prompt_ids": decision.prompt_ids,
                 "reply_ids": completion.token_ids,
                 "logprobs": completion.logprobs,
             }
+
+
+def _storable(board: str | None) -> str | None:
+    """Unlike a prompt, a drawing has not been through a tokenizer, so it may hold lone surrogates."""
+    return board and board.encode(errors="backslashreplace").decode()

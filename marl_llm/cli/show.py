@@ -1,0 +1,67 @@
+"""`marl-llm show`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from marl_llm.cli.terminal import err, out, printable
+from marl_llm.errors import InputError
+
+_LIMIT = 3
+
+
+def show(
+    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    page: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write one page to open in a browser.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option(help="train, validation, or a saved test such as test-base.")
+    ] = None,
+    step: Annotated[list[int] | None, typer.Option(help="Only this step; may be repeated.")] = None,
+    episode: Annotated[list[int] | None, typer.Option(help="Only this number within a step.")] = None,
+    seed: Annotated[list[int] | None, typer.Option(help="Only this problem, at every step.")] = None,
+    success: Annotated[
+        bool | None, typer.Option("--succeeded/--failed", help="Only episodes with such a trajectory.")
+    ] = None,
+    role: Annotated[str | None, typer.Option(help="Hide what the other roles read and said.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="Episodes at most; by default 3, or 300 on a page.")
+    ] = None,
+    megabytes: Annotated[float, typer.Option(help="The most that a page's episodes may take.")] = 8,
+    prompts: Annotated[bool, typer.Option(help="Print the prompts.")] = True,
+) -> None:
+    """Read episodes with every branch, spread from the first step to the last."""
+    from marl_llm.runs.reading import load_run
+    from marl_llm.viewer.outline import outline
+    from marl_llm.viewer.selection import select
+    from marl_llm.viewer.trees import in_run_order, read_trees
+
+    run = load_run(folder)
+    run.check_role(role)
+    sources = run.sources if source is None else [source]
+    recorded = sorted({number for name in sources for number in run.files(name)})
+    if missing := set(step or ()) - set(recorded):
+        known = f"Choose from {recorded[0]} to {recorded[-1]}." if recorded else "It has none yet."
+        if 1 < len(recorded) <= recorded[-1] - recorded[0]:
+            known = f"The nearest is {min(recorded, key=lambda number: abs(number - min(missing)))}."
+        raise InputError(f"--step: the run has no such episodes at step {min(missing)}. {known}")
+    filters: dict[str, Any] = {"step": step, "episode": episode, "seed": seed, "success": success}
+    if page is not None:
+        if page.suffix.lower() not in (".html", ".htm") and page.is_file():
+            raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
+        viewer = run.show(
+            source, role=role, megabytes=megabytes, **filters | ({"limit": limit} if limit else {})
+        )
+        out.print(printable(str(viewer.save(page))))
+        err.print(viewer.summary)
+        return
+    selection = select(run, source, limit or _LIMIT, **filters)
+    trees = sorted(read_trees(run, selection.keys), key=in_run_order)
+    for tree in trees:
+        for text, style in outline(tree, role, prompts):
+            out.print(printable(text), style=style or None)
+        out.print()
+    more = " For more: --limit, --step, --failed, or --html FILE." if len(trees) < selection.matching else ""
+    err.print(f"{len(trees):,} of {selection.matching:,} matching episodes.{more}")

@@ -1,0 +1,1 @@
+"""Recorded episodes, shown in a terminal or as a page. No code of the run is imported."""
