@@ -29,10 +29,13 @@ def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_st
                 metrics |= trainer.record(writer, step, episodes)
         try:
             if config.eval.every and (last or step % config.eval.every == 0):
-                with timed(metrics, "eval"), trainer.saving_on_failure(step):
+                with timed(metrics, "eval"):
                     metrics |= trainer.validate(writer, step)
-        finally:
+        except Exception:  # a failing environment costs no training
             writer.metrics(step, metrics)
+            trainer.save(step)
+            raise
+        writer.metrics(step, metrics)
         every = config.train.checkpoint_every
         if last or (every and step % every == 0):
             trainer.save(step)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.team_folder import TeamFolder, open_saved
 from marl_llm.settings import Config, RoleSettings
 
 FROZEN = "frozen"
@@ -35,10 +36,14 @@ def distinct(policies: Mapping[str, Policy]) -> list[Policy]:
     return list(dict.fromkeys(policies.values()))
 
 
+def model_of(config: Config, role: str) -> str:
+    return config.roles.get(role, RoleSettings()).model or config.model.name
+
+
 def _policy(config: Config, role: str) -> Policy:
     settings = config.roles.get(role, RoleSettings())
     name = _policy_name(config, role)
-    model = settings.model or config.model.name
+    model = model_of(config, role)
     start = _starting_adapter(config, role, settings)
     if name == FROZEN and isinstance(config.policies, dict):
         is_base = start is None and model == config.model.name
@@ -73,9 +78,11 @@ def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path
     path = Path(source).expanduser()
     if (path / "adapter_config.json").is_file():
         return path
-    if not (path / "run.json").is_file():
-        raise InputError(f"{key}: {path} is neither a run folder nor a PEFT adapter folder.")
-    run = RunFolder.open(path)
+    if not (RunFolder(path).exists or TeamFolder(path).exists):
+        raise InputError(
+            f"{key}: {path} is neither a run folder nor a PEFT adapter folder, nor an exported team."
+        )
+    run = open_saved(path)
     theirs = run.policies()
     if role not in theirs and not (settings.start_from and len(theirs) == 1):
         raise InputError(f"{key}: the run {path} has no role '{role}'. {suggest(role, theirs)}")
@@ -92,7 +99,7 @@ def saved_policies(folder: RunFolder, config: Config, base: bool = False) -> dic
         {
             role: Policy(
                 name,
-                config.roles.get(role, RoleSettings()).model or config.model.name,
+                model_of(config, role),
                 trained=False,
                 start=None if base else folder.saved_adapter(name),
             )

@@ -4,16 +4,19 @@ from os import PathLike
 from typing import Any
 
 from marl_llm.cast import Cast
-from marl_llm.config import Overrides
+from marl_llm.config import Overrides, load_config
 from marl_llm.env.game import checked_prompt
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import check_split
-from marl_llm.errors import InputError, suggest
+from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.policies import check_roles, saved_policies
 from marl_llm.rollout.chat import without_thinking
-from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.placement import unplaced
+from marl_llm.runs.team_folder import find_team
+from marl_llm.runs.withholding import WITHHELD, withheld_keys
 from marl_llm.runtime import Runtime
 from marl_llm.seeding import derive_seed
+from marl_llm.settings import Config
 from marl_llm.types import Episode, Prompt
 from marl_llm.waiting import run_sync
 
@@ -47,16 +50,36 @@ class Team:
     def play(self, seed: int = 0, *, split: str = "test", temperature: float = 0.0) -> Episode:
         """One episode of the run's environment, with one reply per decision."""
         cast = self._runtime.cast
+        _check_supplied(cast.config, "env.")
         environment = open_environment(cast.config.env.id, cast.config.env.args)
         check_roles(environment.roles, cast.policies)
-        return self._runtime.play(environment, [seed], check_split(split), _checked(temperature))[0]
+        (episode,) = self._runtime.play(environment, [seed], check_split(split), _checked(temperature))
+        if episode.failure:
+            raise TrainingError(f"The environment failed on seed {seed}: {episode.failure}")
+        return episode
 
 
-def load_team(run: str | PathLike[str], overrides: Overrides = ()) -> Team:
-    """Loads the run's latest adapters. The environment's code is not needed until `play`."""
-    folder = RunFolder.open(run)
-    config = folder.config(overrides)
-    return Team(Runtime(Cast.load(config, saved_policies(folder, config))))
+def load_team(source: str | PathLike[str], overrides: Overrides = ()) -> Team:
+    """Loads a run's latest adapters, or an exported team from a folder or `owner/name[@revision]` on the Hub.
+
+    Nothing that the source names is imported here. `play` needs the environment's code; for an exported team
+    that is a registered environment, or one that `overrides` names.
+    """
+    folder = find_team(source)
+    stored = folder.config()
+    config = load_config(load_config(unplaced(stored), {"model.device": stored.model.device}), overrides)
+    policies = saved_policies(folder, config)
+    if any(policy.model == WITHHELD for policy in policies.values()):
+        _check_supplied(config, "model.", "roles.")
+    return Team(Runtime(Cast.load(config, policies)))
+
+
+def _check_supplied(config: Config, *sections: str) -> None:
+    if keys := [key for key in withheld_keys(config) if key.startswith(sections)]:
+        raise InputError(
+            f"{', '.join(keys)}: an exported team brings no local files, problems or code. "
+            f"Supply your own: load_team(team, {dict.fromkeys(keys, '...')})."
+        )
 
 
 def _checked(temperature: float) -> float:

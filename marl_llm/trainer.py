@@ -2,9 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Mapping, Sequence
-
-from torch import Tensor
+from collections.abc import Iterator, Sequence
 
 from marl_llm.env.splits import problem_seed
 from marl_llm.evaluation import evaluation_seeds
@@ -15,9 +13,8 @@ from marl_llm.learning.learner import Learner
 from marl_llm.learning.losses import clipped_loss
 from marl_llm.plan import Plan
 from marl_llm.runs.alerts import Alerts
-from marl_llm.runs.checkpoints import save_checkpoint
-from marl_llm.runs.files import write_atomically
-from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
+from marl_llm.runs.folder import Adapters, RunFolder
 from marl_llm.runs.metrics import outcome_metrics, reply_metrics, token_metrics
 from marl_llm.runs.writer import RunWriter
 from marl_llm.runtime import Runtime, reference_of
@@ -66,12 +63,13 @@ class Trainer:
         episodes = self.runtime.play(environment, seeds, "validation", settings.temperature)
         writer.validation(step, episodes)
         metrics = outcome_metrics(episodes) | {"seen_prompts": self.alerts.after_evaluation(episodes)}
-        return {f"eval/{name}": value for name, value in metrics.items()}
+        metrics = {f"eval/{name}": value for name, value in metrics.items()}
+        keep_if_best(self.folder, step, metrics, self.adapters)
+        return metrics
 
     def save(self, step: int) -> None:
-        state = self.learner.state() | self.credit.state()
-        save_checkpoint(self.folder, step, state, self.config.train.keep_checkpoints)
-        self.save_adapters()
+        checkpoint = Checkpoint(step, self.adapters(), self.learner.state() | self.credit.state())
+        save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
 
     @contextlib.contextmanager
     def saving_on_failure(self, done: int) -> Iterator[None]:
@@ -83,18 +81,14 @@ class Trainer:
                 self.save(done)
             raise
 
-    def save_adapters(self) -> None:
-        for policy in self.runtime.policies:
-            if policy.has_adapter:
-                for name, content in (
-                    self.runtime.scorers[policy.name].backbone.adapter_files(policy.name).items()
-                ):
-                    write_atomically(self.folder.adapter(policy.name) / name, content)
+    def adapters(self) -> Adapters:
+        names = [policy.name for policy in self.runtime.policies if policy.has_adapter]
+        return {name: self.runtime.scorers[name].backbone.adapter_files(name) for name in names}
 
-    def restore(self, step: int, state: Mapping[str, Tensor]) -> None:
-        self.learner.restore(state)
-        self.credit.restore(state)
-        self.runtime.publish(step)
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.learner.restore(checkpoint.state)
+        self.credit.restore(checkpoint.state)
+        self.runtime.publish(checkpoint.step)
 
 
 @contextlib.contextmanager

@@ -1,58 +1,123 @@
-"""A checkpoint is one safetensors file, so it is written atomically and opening it executes nothing."""
+"""Checkpoints, and the adapters that were best on validation.
 
+Each is one safetensors file, so it is written atomically and opening it executes nothing.
+"""
+
+import json
 import logging
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
-from marl_llm.runs.files import replacing
-from marl_llm.runs.folder import RunFolder, numbered
+from marl_llm.errors import InputError
+from marl_llm.runs.files import sync, write_atomically, writing
+from marl_llm.runs.folder import Adapters, RunFolder
 
 log = logging.getLogger("marl_llm")
-_SUFFIX = ".safetensors"
+SCORE = "eval/success_rate"
+_FILES = "files/"
 
 
-def save_checkpoint(folder: RunFolder, step: int, state: Mapping[str, Tensor], keep: int) -> None:
-    """Random streams, problems and schedules follow from the step, so tensors are all there is to save."""
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in state.items()}
-    path = folder.path / "checkpoints" / f"step-{step:06d}{_SUFFIX}"
-    with replacing(path) as partial:
+@dataclass(frozen=True)
+class Checkpoint:
+    """Random streams, problems and schedules follow from the step, so this is all there is to save."""
+
+    step: int
+    adapters: Adapters
+    state: Mapping[str, Tensor] = field(default_factory=dict)  # the learner's and the critic's
+    score: float | None = None  # of the best adapters, on validation
+
+
+def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
+    with writing(folder.metrics):
+        sync(folder.metrics)  # after a power cut, no checkpoint may be ahead of the metrics
+    _write(folder.checkpoint(checkpoint.step), checkpoint)
+    folder.write_adapters(checkpoint.adapters)
+    _prune(folder, keep)
+
+
+def keep_if_best(
+    folder: RunFolder, step: int, metrics: Mapping[str, float], adapters: Callable[[], Adapters]
+) -> None:
+    """Of equal scores the later wins, which suits an environment that never reports success."""
+    if SCORE not in metrics:
+        return
+    best = newest_sound(folder.best)
+    if best is None or best.score is None or metrics[SCORE] >= best.score:
+        _write(folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE]))
+        _prune_best(folder)
+
+
+def rewind(folder: RunFolder, done: int, keep: int) -> None:
+    """Leaves what a run that has just saved step `done` would have."""
+    for step, path in (*folder.best().items(), *folder.checkpoints().items()):
+        if step > done:
+            path.unlink()
+    _prune(folder, keep)
+
+
+def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None:
+    for step, path in reversed(list(listing().items())):
         try:
-            save_file(tensors, partial, {"checksum": _checksum(tensors)})
-        except SafetensorError as error:  # how it reports a full disk
-            raise OSError(str(error)) from error
-    earlier = [old for number, old in checkpoints(folder).items() if number <= step]
-    for old in earlier[:-keep]:
-        old.unlink()
-
-
-def load_checkpoint(folder: RunFolder) -> tuple[int, dict[str, Tensor]]:
-    """The newest sound checkpoint and its step; step 0 if there is none."""
-    for step, path in reversed(checkpoints(folder).items()):
-        try:
-            with safe_open(path, "pt") as file:
-                tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
-                if (file.metadata() or {}).get("checksum") != _checksum(tensors):
-                    raise ValueError("its checksum is wrong")
+            return _read(step, path)
         except (SafetensorError, ValueError) as error:
-            log.warning("The checkpoint %s is damaged (%s), so the run goes on from before it.", path, error)
-        else:
-            return step, tensors
-    return 0, {}
+            log.warning("%s is damaged (%s), and is passed over.", path, error)
+        except (OSError, RuntimeError) as error:
+            if step not in listing():  # pruned just now by the process that trains
+                return newest_sound(listing)
+            raise InputError(f"Cannot read {path}: {error}. Mend that, or remove the file.") from None
+    return None
 
 
-def checkpoints(folder: RunFolder) -> dict[int, Path]:
-    return numbered(folder.path / "checkpoints", _SUFFIX)
+def _prune(folder: RunFolder, keep: int) -> None:
+    for old in list(folder.checkpoints().values())[:-keep]:
+        old.unlink()
+    _prune_best(folder)
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    digest = blake2b(digest_size=16)
+def _prune_best(folder: RunFolder) -> None:
+    """A resume may go back to any kept checkpoint, and then needs what was best at that time."""
+    best = folder.best()
+    times = (*folder.checkpoints(), math.inf)
+    needed = {max((step for step in best if step <= time), default=None) for time in times}
+    for step in best.keys() - needed:
+        best[step].unlink()
+
+
+def _write(path: Path, checkpoint: Checkpoint) -> None:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in checkpoint.state.items()}
+    for policy, files in checkpoint.adapters.items():
+        for name, content in files.items():
+            tensors[f"{_FILES}{policy}/{name}"] = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+    # One entry, because safetensors writes several in any order, and equal runs should give equal files.
+    notes = {"score": checkpoint.score, "checksum": _checksum(tensors, checkpoint.score)}
+    write_atomically(path, save(tensors, {"marl_llm": json.dumps(notes)}))
+
+
+def _read(step: int, path: Path) -> Checkpoint:
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
+        notes = json.loads((file.metadata() or {}).get("marl_llm", "{}"))
+    if notes.get("checksum") != _checksum(tensors, notes.get("score")):
+        raise ValueError("its checksum is wrong")
+    adapters: dict[str, dict[str, bytes]] = {}
+    for key in [key for key in tensors if key.startswith(_FILES)]:
+        _, policy, name = key.split("/")
+        adapters.setdefault(policy, {})[name] = tensors.pop(key).numpy().tobytes()
+    return Checkpoint(step, adapters, tensors, notes.get("score"))
+
+
+def _checksum(tensors: Mapping[str, Tensor], score: float | None) -> str:
+    digest = blake2b(json.dumps(score).encode(), digest_size=16)
     for name in sorted(tensors):
-        digest.update(name.encode())
+        digest.update(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode())
         digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

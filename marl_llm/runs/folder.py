@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,23 +11,29 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from marl_llm.config import Overrides, dump_config, load_config
 from marl_llm.errors import InputError
-from marl_llm.runs.files import write_atomically
+from marl_llm.runs.files import PARTIAL, write_atomically
 from marl_llm.settings import Config
 
+Adapters = Mapping[str, Mapping[str, bytes]]  # by policy, the files of a PEFT folder by name
+Fingerprints = dict[str, dict[str, str]]  # by configuration key, a digest of each file that it names
+
 FORMAT_VERSION = 1
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _PACKAGES = ("marl-llm", "torch", "transformers", "peft", "pettingzoo", "gymnasium", "numpy")
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    DESCRIPTION: ClassVar[str] = "run.json"
+
     path: Path
 
     @classmethod
-    def open(cls, path: str | PathLike[str]) -> "RunFolder":
+    def open(cls, path: str | PathLike[str]) -> Self:
         folder = cls(Path(path).expanduser())
         if not folder.exists:
             raise InputError(
@@ -38,7 +45,12 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        return os.path.isfile(self.path / "run.json")
+        return os.path.isfile(self.path / self.DESCRIPTION)
+
+    @property
+    def is_set_up(self) -> bool:
+        """False for a run that was killed before `config.yaml`, the last file of its setting up."""
+        return self.exists and (self.path / "config.yaml").exists()
 
     @property
     def metrics(self) -> Path:
@@ -53,6 +65,16 @@ class RunFolder:
     def evaluation(self, name: str) -> Path:
         return self.path / "evals" / f"{name}.parquet"
 
+    def checkpoint(self, step: int, kind: str = "checkpoints") -> Path:
+        return self.path / kind / f"step-{step:06d}.safetensors"
+
+    def checkpoints(self) -> dict[int, Path]:
+        return numbered(self.path / "checkpoints", ".safetensors")
+
+    def best(self) -> dict[int, Path]:
+        """Steps that were the best on validation in their time. The last is the best now."""
+        return numbered(self.path / "best", ".safetensors")
+
     def adapter(self, policy: str) -> Path:
         return self.path / "adapters" / policy
 
@@ -60,11 +82,20 @@ class RunFolder:
         """None for a policy that is the bare base model."""
         if policy not in self.description()["adapters"]:
             return None
-        if not (self.adapter(policy) / "adapter_config.json").is_file():
+        if not all((self.adapter(policy) / name).is_file() for name in ADAPTER_FILES):
             raise InputError(
                 f"The adapter {self.adapter(policy)} is missing. `train --resume` writes it again."
             )
         return self.adapter(policy)
+
+    def read_adapters(self) -> Adapters:
+        folders = filter(None, map(self.saved_adapter, self.description()["adapters"]))
+        return {path.name: {name: (path / name).read_bytes() for name in ADAPTER_FILES} for path in folders}
+
+    def write_adapters(self, adapters: Adapters) -> None:
+        for policy, files in adapters.items():
+            for name, content in files.items():
+                write_atomically(self.adapter(policy) / name, content)
 
     def config(self, overrides: Overrides = ()) -> Config:
         return load_config(self.path / "config.yaml", overrides)
@@ -74,31 +105,34 @@ class RunFolder:
         return self.description()["policies"]
 
     def description(self) -> dict[str, Any]:
-        path = self.path / "run.json"
+        path = self.path / self.DESCRIPTION
         try:
             found = json.loads(path.read_bytes())
-            int(found["format_version"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            if found["format_version"] <= FORMAT_VERSION:
+                for name in (*found["policies"].values(), *found["adapters"]):
+                    if not re.fullmatch(r"[\w-][\w. -]*", name):
+                        raise ValueError(f"{name!r:.60} cannot name a policy")
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged or not ours: {error}") from None
         return found
 
-    def check_unused(self) -> None:
+    def inputs(self) -> Fingerprints:
+        path = self.path / "inputs.json"
         try:
-            if self.exists:
-                raise InputError(
-                    f"--out: {self.path} holds a run already. Choose another folder, or --resume it."
-                )
-            if self.path.is_dir() and any(entry.name != ".lock" for entry in self.path.iterdir()):
-                raise InputError(f"--out: {self.path} is not empty. Choose a new or empty folder.")
-            nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        except OSError as error:
-            raise InputError(
-                f"--out: cannot use {self.path}: {error.strerror}. Choose another folder."
-            ) from None
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"--out: {nearest} is not a folder that you can write to. Choose another.")
+            found = json.loads(path.read_bytes()) if path.exists() else {}
+            return {key: dict(files) for key, files in found.items()}
+        except (OSError, ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"{path} is damaged: {error}. Remove it to go on without its checks.") from None
 
-    def write_config(self, config: Config) -> None:
+    def check_unused(self) -> None:
+        if self.exists:
+            raise InputError(
+                f"--out: {self.path} holds a run already. Choose another folder, or --resume it."
+            )
+        check_new(self.path, ignoring=(".lock", f".run.json.*{PARTIAL}"))  # of a run killed as it began
+
+    def write_config(self, config: Config, inputs: Fingerprints) -> None:
+        write_atomically(self.path / "inputs.json", json.dumps(inputs, indent=2).encode())
         write_atomically(self.path / "config.yaml", dump_config(config).encode())
 
     def describe(self, policies: Mapping[str, str], adapters: list[str], hardware: Mapping[str, Any]) -> None:
@@ -112,6 +146,18 @@ class RunFolder:
             "adapters": adapters,
         }
         write_atomically(self.path / "run.json", json.dumps(description, indent=2).encode())
+
+
+def check_new(out: Path, ignoring: tuple[str, ...] = ()) -> None:
+    """`out` must be new or hold only names that match `ignoring`, and be in a place that can be written."""
+    try:
+        if out.is_dir() and any(not any(map(entry.match, ignoring)) for entry in out.iterdir()):
+            raise InputError(f"--out: {out} is not empty. Choose a new or empty folder.")
+        nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    except OSError as error:
+        raise InputError(f"--out: cannot use {out}: {error.strerror}. Choose another folder.") from None
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"--out: {nearest} is not a folder that you can write to. Choose another.")
 
 
 def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:

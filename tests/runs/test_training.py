@@ -79,7 +79,7 @@ def test_the_run_folder(quick, tmp_path):
     assert set(run.rollouts(success=True)["success"]) == {True}
     assert run.rollouts(step=9).empty
 
-    assert all(f"`{column}`" in (DOCS / "runs.md").read_text() for column in SCHEMA.names)
+    assert all(f"`{column}`" in (DOCS / "rollouts.md").read_text() for column in SCHEMA.names)
     names = {tag.split("/")[-1] for tag in run.metrics if "/info/" not in tag}
     assert {name for name in names if f"{name}`" not in (DOCS / "metrics.md").read_text()} == set()
 
@@ -289,7 +289,7 @@ def test_an_environment_that_fails_costs_no_training(quick, tmp_path, monkeypatc
 
     monkeypatch.setattr(Relay, "start", no_more_validation)
     with pytest.raises(KeyError):
-        train(quick, ["eval.every=1"], out=tmp_path / "broken")
+        train(quick, ["eval.every=1", "env.max_failures=0", "env.isolation=thread"], out=tmp_path / "broken")
     assert learned(tmp_path / "broken") == {"first", "second"}
     resumed = train(quick, out=tmp_path / "broken", resume=True)
     assert (adapters(resumed), list(resumed.metrics["step"])) == (adapters(whole), [1, 2])

@@ -1,0 +1,73 @@
+"""The README.md of an exported team."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from marl_llm.runs.withholding import WITHHELD, withheld_keys
+from marl_llm.settings import Config
+
+_CARD = """\
+---
+{header}---
+
+# A team of language-model agents
+
+LoRA adapters, trained together by marl-llm with {algorithm} on {environment}. {result}
+
+| role | base model | adapter |
+|---|---|---|
+{rows}
+
+## Use
+
+```python
+import marl_llm
+
+team = marl_llm.load_team("FOLDER_OR_HUB_NAME"{overrides})
+team.reply(team.roles[0], "Your prompt")
+```
+{withheld}
+Each adapter is plain LoRA, for `PeftModel.from_pretrained` or vLLM's `--lora-modules`. `team.json` maps roles
+to adapters. `config.yaml` holds the settings, with each role's system prompt and stop strings under `roles`.
+"""
+
+
+def model_card(config: Config, models: Mapping[str, str], description: Mapping[str, Any]) -> str:
+    """`config` is fit to publish, and `models` gives each role's base model."""
+    public = sorted(set(models.values()) - {WITHHELD})
+    header = {"library_name": "peft", "tags": ["lora", "marl-llm", "multi-agent", "reinforcement-learning"]}
+    rows = [
+        (role, models[role], f"adapters/{policy}" if policy in description["adapters"] else "none")
+        for role, policy in description["policies"].items()
+    ]
+    keys = withheld_keys(config)
+    to_load = {key: "MODEL_FOLDER" for key in keys if key.startswith(("model.", "roles."))}
+    to_play = ", ".join(_text(key) for key in keys if key.startswith("env."))
+    return _CARD.format(
+        header=yaml.safe_dump(header | ({"base_model": public} if public else {})),
+        algorithm=_text(config.algorithm.name),
+        environment="its author's own environment" if config.env.id == WITHHELD else _text(config.env.id),
+        result=_result(description["step"], description["validation_success_rate"]),
+        rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows),
+        overrides=f", {to_load!r}" if to_load else "",
+        withheld=f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n" if to_play else "",
+    )
+
+
+def _result(step: int | None, score: float | None) -> str:
+    if step is None:
+        return ""
+    if score is None:
+        return f"They are those of step {step}."
+    return (
+        f"They are those of step {step}, with {score:.1%} success on the run's validation problems. "
+        "That is no test result: a step may have been chosen by it."
+    )
+
+
+def _text(text: str) -> str:
+    """Character references keep a name from being read as Markdown or HTML."""
+    return re.sub(r"[^\w ./()-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

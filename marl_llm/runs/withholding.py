@@ -1,0 +1,58 @@
+"""What stays out of a published team: problems, local paths, and code to import.
+
+Export applies it to protect the author, and `load_team` again to protect the reader.
+"""
+
+import re
+from importlib.metadata import entry_points
+from typing import Any
+
+from marl_llm.config import flatten, load_config
+from marl_llm.env.registry import ENTRY_POINT_GROUP
+from marl_llm.runs.placement import unplaced
+from marl_llm.settings import Config
+
+WITHHELD = "(withheld)"
+_PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
+_CODE = re.compile(r".+:\w+", re.DOTALL)
+
+
+def publishable(config: Config) -> Config:
+    values = unplaced(config).model_dump()
+    values["eval"]["problems"] = {}
+    for section in (values["train"], *values["roles"].values()):
+        section["start_from"] = None  # it lives on in the adapters
+    for section, key in ((values["model"], "name"), *((role, "model") for role in values["roles"].values())):
+        if is_path(section[key]):
+            section[key] = WITHHELD
+    for key in ("advantage", "loss"):
+        if is_path(values["algorithm"][key]):
+            values["algorithm"][key] = WITHHELD
+    env = values["env"]
+    entries = entry_points(group=ENTRY_POINT_GROUP, name=env["id"])
+    built_in = any(entry.dist and entry.dist.name.replace("_", "-") == "marl-llm" for entry in entries)
+    env["args"] = {
+        name: value if _harmless(name, value, built_in) else WITHHELD for name, value in env["args"].items()
+    }
+    if ":" in env["id"]:
+        env["id"] = WITHHELD
+    return load_config(values)
+
+
+def withheld_keys(config: Config) -> list[str]:
+    return [key for key, value in flatten(config.model_dump()).items() if value == WITHHELD]
+
+
+def is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(_PATH.match(value))
+
+
+def _harmless(name: str, value: Any, built_in: bool) -> bool:
+    if value is None or isinstance(value, bool | int | float):
+        return True
+    if name == "problems":
+        return False
+    if built_in:
+        return not (isinstance(value, str) and (is_path(value) or _CODE.fullmatch(value)))
+    # Of another environment's arguments, any list or text might be its problems.
+    return isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value))
