@@ -1,0 +1,136 @@
+"""The program that holds a vLLM engine, and answers calls over the socket on its standard input.
+
+Apart from the trainer, the engine gets its own GPUs and environment, never imports a user's script again,
+outlives the Ctrl-C that asks for a checkpoint, and does not compete with the learner for the interpreter.
+"""
+
+import asyncio
+import itertools
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+def send(writer: asyncio.StreamWriter, *message: Any) -> None:
+    data = pickle.dumps(message)
+    writer.write(len(data).to_bytes(4, "big") + data)
+
+
+async def receive(reader: asyncio.StreamReader) -> Any:
+    """The next message, or None once the other side has gone."""
+    try:
+        return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4), "big")))
+    except (asyncio.IncompleteReadError, ConnectionError):
+        return None
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.llm: Any = None
+        self._adapters: dict[Path, Any] = {}
+        self._numbers = itertools.count(1)
+
+    async def start(self, arguments: dict[str, Any]) -> None:
+        from vllm import AsyncEngineArgs
+        from vllm.v1.engine.async_llm import AsyncLLM
+
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+
+    async def load(self, adapter: Path) -> None:
+        from vllm.lora.request import LoRARequest
+
+        request = LoRARequest(lora_name=adapter.name, lora_int_id=next(self._numbers), lora_path=str(adapter))
+        await self.llm.add_lora(request)
+        self._adapters[adapter] = request
+
+    async def unload(self, adapter: Path) -> None:
+        await self.llm.remove_lora(self._adapters.pop(adapter).lora_int_id)
+
+    async def list_loras(self) -> set[int]:
+        return await self.llm.list_loras()
+
+    async def generate(self, adapter: Path | None, prompt: list[int], options: dict[str, Any]) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        final = RequestOutputKind.FINAL_ONLY
+        outputs = self.llm.generate(
+            {"type": "token", "prompt_token_ids": prompt},
+            SamplingParams(**options, detokenize=bool(options.get("stop")), output_kind=final),
+            str(next(self._numbers)),
+            lora_request=self._adapters[adapter] if adapter else None,
+        )
+        result = [output async for output in outputs][-1]
+        (reply,) = result.outputs
+        if reply.finish_reason not in ("stop", "length"):
+            raise RuntimeError(f"a reply ended with '{reply.finish_reason}'")
+        ids = list(reply.token_ids)
+        logprobs = [reply.logprobs[place][token].logprob for place, token in enumerate(ids)]
+        return ids, logprobs, reply.finish_reason == "stop", result.num_cached_tokens or 0
+
+    async def sleep(self) -> None:
+        await self.llm.sleep(level=1)  # keeps the weights in main memory; level 2 would lose them
+
+    async def wake(self) -> None:
+        await self.llm.wake_up()
+
+
+async def serve(connection: socket.socket) -> None:
+    reader, writer = await asyncio.open_connection(sock=connection)
+    calls = Calls()
+    running: dict[int, asyncio.Task[None]] = {}
+
+    async def answer(number: int, method: str, arguments: tuple[Any, ...]) -> None:
+        try:
+            send(writer, number, await getattr(calls, method)(*arguments), None)
+        except Exception as error:
+            traceback.print_exc()
+            send(writer, number, None, f"{type(error).__name__}: {str(error) or error.__cause__}")
+        finally:
+            running.pop(number, None)
+
+    try:
+        while message := await receive(reader):
+            number, method, arguments = message
+            if method != "cancel":
+                running[number] = asyncio.create_task(answer(number, method, arguments))
+            elif task := running.pop(number, None):
+                task.cancel()
+                await asyncio.wait([task])  # so that the abort reaches the engine before an unload does
+    finally:
+        if calls.llm:
+            calls.llm.shutdown()
+
+
+def leave_nothing_behind(trainer: int, folders: list[str]) -> None:
+    """Forks a guard that ends this process group if the trainer or this process is killed."""
+    worker = psutil.Process()
+    if os.fork():
+        return
+    try:
+        os.close(0)
+        while os.getppid() == worker.pid and worker.ppid() == trainer:
+            time.sleep(0.5)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        os.killpg(0, signal.SIGTERM)  # vLLM's processes then free their shared memory
+        time.sleep(3)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    leave_nothing_behind(int(sys.argv[1]), sys.argv[2:])
+    to_trainer = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.register_at_fork(after_in_child=to_trainer.close)  # or the trainer would not see this process die
+    asyncio.run(serve(to_trainer))
