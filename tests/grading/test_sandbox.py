@@ -48,6 +48,7 @@ def test_ordinary_programs_work():
         "import multiprocessing, numpy, sys, tempfile\n"
         "open('note', 'w').write('x')\n"
         "tempfile.TemporaryFile().write(b'x')\n"
+        "open('/dev/null', 'w').write(open('/dev/stdin').read(1))\n"
         "with multiprocessing.Pool(2) as pool:\n"
         "    print(int(numpy.sum(pool.map(abs, [-1, -2]))), len(sys.stdin.read()))"
     )
@@ -145,7 +146,10 @@ def test_a_listener_on_loopback_is_out_of_reach():
 
 
 def test_a_program_cannot_stop_its_supervisor():
-    source = "import os, time\nfor number in (2, 9, 15, 19): os.kill(os.getppid(), number)\ntime.sleep(5)"
+    source = (
+        "import contextlib, os, time\nfor number in (2, 9, 15, 19):\n"
+        "    with contextlib.suppress(PermissionError): os.kill(os.getppid(), number)\ntime.sleep(5)"
+    )
     assert run_python(source, limits=SHORT).timed_out
 
 

@@ -1,4 +1,4 @@
-"""Linux namespaces, a private root folder and a system-call filter."""
+"""Linux namespaces, a private root folder, a system-call filter and Landlock."""
 
 import ctypes
 import os
@@ -7,11 +7,15 @@ import stat
 import struct
 import sys
 
+from . import landlock
+from .libc import call
+
 _NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000  # user, mount, pid, net, ipc
 _MS_NOSUID_NODEV, _MS_NOEXEC, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 8, 0x1000, 0x4000, 0x40000
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 4, 22, 38
 _SYS_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY_NOSUID = 442, -100, 0x8000, 3
 _DEVICES = ["/dev/null", "/dev/zero", "/dev/urandom"]
+_WRITABLE = ["/tmp", "/dev/shm", "/sandbox"]
 _STAGE = "/tmp"  # any existing folder: it is covered in the new mount namespace only
 
 _MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column below, and audit number
@@ -33,30 +37,28 @@ _REFUSED = {
     "msgget": (68, 186),
 }
 
-_libc = ctypes.CDLL(None, use_errno=True)
-
 
 def unshare() -> None:
     """The next child of this process is the first of a new process tree."""
     if sys.platform != "linux" or os.uname().machine not in _MACHINES:
         raise OSError(f"it needs Linux on {' or '.join(_MACHINES)}")
-    _call("unshare", _NAMESPACES)
+    call("unshare", _NAMESPACES)
 
 
 def enter(visible: list[str], disk_bytes: int, user: int, group: int) -> None:
     """Moves into a root folder that holds `visible` read-only, and gives up every privilege."""
-    _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     sources = {path: os.open(path, os.O_PATH) for path in visible + _DEVICES}
     options = f"size={disk_bytes},nr_inodes=1024,mode=755".encode()
-    _call("mount", b"tmpfs", _STAGE.encode(), b"tmpfs", _MS_NOSUID_NODEV, options)
+    call("mount", b"tmpfs", _STAGE.encode(), b"tmpfs", _MS_NOSUID_NODEV, options)
     os.umask(0)
-    for folder in ("/tmp", "/dev/shm", "/sandbox", "/proc"):
+    for folder in (*_WRITABLE, "/proc"):
         os.makedirs(_STAGE + folder)
     os.umask(0o022)
     for path, source in sources.items():
         _show(source, _STAGE + path)
     os.symlink("/proc/self/fd/0", _STAGE + "/dev/stdin")
-    _call("mount", b"proc", f"{_STAGE}/proc".encode(), b"proc", _MS_NOSUID_NODEV | _MS_NOEXEC, b"subset=pid")
+    call("mount", b"proc", f"{_STAGE}/proc".encode(), b"proc", _MS_NOSUID_NODEV | _MS_NOEXEC, b"subset=pid")
     os.chroot(_STAGE)  # the kernel also refuses new user namespaces from here on
     os.chdir("/sandbox")
 
@@ -64,11 +66,16 @@ def enter(visible: list[str], disk_bytes: int, user: int, group: int) -> None:
         os.setgroups([])
         os.setresgid(group, group, group)
         os.setresuid(user, user, user)
-    _call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
-    _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # or the program could trace its supervisor
+    call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
+    call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    call("prctl", _PR_SET_DUMPABLE, 0, 0, 0, 0)  # or the program could trace its supervisor
     _filter_system_calls()
     _check_process_limit()
+
+
+def confine(visible: list[str]) -> None:
+    """For the job alone: its supervisor then lies outside, where Landlock lets no signal reach."""
+    landlock.restrict([*visible, "/proc"], _WRITABLE + _DEVICES, landlock.version())
 
 
 def _show(source: int, target: str) -> None:
@@ -77,9 +84,9 @@ def _show(source: int, target: str) -> None:
     elif not os.path.exists(target):
         os.makedirs(os.path.dirname(target), exist_ok=True)
         os.close(os.open(target, os.O_CREAT))
-    _call("mount", f"/proc/self/fd/{source}".encode(), target.encode(), None, _MS_BIND | _MS_REC, None)
+    call("mount", f"/proc/self/fd/{source}".encode(), target.encode(), None, _MS_BIND | _MS_REC, None)
     change = struct.pack("4Q", _READ_ONLY_NOSUID, 0, 0, 0)
-    _call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, target.encode(), _AT_RECURSIVE, change, len(change))
+    call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, target.encode(), _AT_RECURSIVE, change, len(change))
     os.close(source)
 
 
@@ -94,7 +101,7 @@ def _filter_system_calls() -> None:
         rules += [(if_equal, 0, 1, numbers[column]), refuse]
     rules.append(allow)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    _call("prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(rules), ctypes.addressof(code)), 0, 0)
+    call("prctl", _PR_SET_SECCOMP, 2, struct.pack("HP", len(rules), ctypes.addressof(code)), 0, 0)
 
 
 def _check_process_limit() -> None:
@@ -108,8 +115,3 @@ def _check_process_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NPROC, before)
     else:
         raise OSError("the number of processes cannot be limited for this user")
-
-
-def _call(name: str, *arguments: int | bytes | None) -> None:
-    if getattr(_libc, name)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments)) < 0:
-        raise OSError(f"{name}: {os.strerror(ctypes.get_errno())}")

@@ -44,6 +44,8 @@ def main(entry: str, control: int, protected: bool) -> None:
             os._exit(0)
     os.close(control)
     os.setsid()
+    if protected:
+        jail.confine(job["visible"])
     _limit(job, protected)
     sys.path += job["packages"]
     module.main(*job["arguments"])
