@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, validate_call
+from pydantic import Field, PositiveInt
 
 from marl_llm import TextEnv, Transition
 from marl_llm.grading import Grade, Limits, grade_code, require_sandbox
@@ -18,6 +18,7 @@ from marl_llm.types import Split
 from marl_llm_envs.code_rows import Task, parse_task, parse_task_with_reference, task_statement
 from marl_llm_envs.code_tasks import generate_task
 from marl_llm_envs.code_tester import Claim, read_claims
+from marl_llm_envs.paired_team import PairedTeam, with_arguments
 from marl_llm_envs.replies import after_echo, once, shortened
 
 INSTRUCTIONS = {  # for a function, and for a program that reads standard input
@@ -37,46 +38,29 @@ class Draft:
     share: float = 0.0  # of the hidden tests that it passes
 
 
-class Code(TextEnv[Draft]):
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "code_v0", "rewards_each_reply": True}  # noqa: RUF012
-    simultaneous = True
+@with_arguments
+class Code(PairedTeam[Draft]):
+    metadata = {**TextEnv.metadata, "name": "code_v0", "rewards_each_reply": True}  # noqa: RUF012
+    roles = ("coder", "tester")
+    seconds_for_files = 30
 
-    @validate_call
-    def __init__(
-        self,
-        *,
-        level: Annotated[int, Field(ge=1, le=3)] = 1,
-        style: Literal["function", "stdin"] = "function",
-        problems: Source | None = None,
-        fields: dict[str, str] | None = None,
-        max_turns: PositiveInt = 4,
-        solo: Literal["coder", "tester"] | None = None,
-        outcome_only: bool = False,
-        time_limit: Annotated[float, Field(gt=0, le=3600)] | None = None,
-        shown_characters: PositiveInt = 2000,
-    ) -> None:
-        if fields and problems is None:
-            raise ValueError("'fields' renames the fields of a file, so it needs 'problems'")
-        self.possible_agents = [solo] if solo else ["coder", "tester"]
-        self.difficulty = (level, style)
-        self.max_turns = max_turns
-        self.outcome_only = outcome_only
-        self.problems = None if problems is None else self._load(problems, fields)
-        self.limits = Limits(seconds=time_limit or (30 if self.problems else 2))
-        self.shown_characters = shown_characters
+    level: Annotated[int, Field(ge=1, le=3)] = 1
+    style: Literal["function", "stdin"] = "function"
+    solo: Literal["coder", "tester"] | None = None
+    shown_characters: PositiveInt = 2000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         require_sandbox()
 
     def start(self, seed: int, split: Split) -> Draft:
-        if self.problems:
-            return Draft(self.problems.pick(seed, split))
-        return Draft(generate_task(seed, split, *self.difficulty))
-
-    def problem_count(self, split: Split) -> int | None:
-        return self.problems.count(split) if self.problems else None
+        if self.loaded:
+            return Draft(self.loaded.pick(seed, split))
+        return Draft(generate_task(seed, split, self.level, self.style))
 
     def prompt(self, state: Draft, agent: str) -> str:
         instruction = INSTRUCTIONS[agent][state.task.function is None]
-        if agent == "tester" and state.task.function and not self.problems:
+        if agent == "tester" and state.task.function and not self.loaded:
             argument = "[0]" if "xs" in state.task.statement else "0"
             instruction = f"Write one Python assert for f, like assert f({argument}) == 1"
         return "\n".join([instruction, *state.history, state.task.statement])
@@ -144,10 +128,10 @@ class Code(TextEnv[Draft]):
         shown = f"Earlier program:\n{shortened(program, self.shown_characters) or 'none'}"
         return Draft(state.task, (*state.history, "\n".join([shown, *notes])))
 
-    def _load(self, source: Source, fields: dict[str, str] | None) -> Problems[Task]:
+    def load(self, source: Source) -> Problems[Task]:
         def load(part: Source, with_reference: bool) -> Problems[Task]:
             parse = parse_task_with_reference if with_reference else parse_task
-            return load_problems(part, fields=fields, parse=parse, content=task_statement)
+            return load_problems(part, fields=self.fields, parse=parse, content=task_statement)
 
         alone = self.possible_agents == ["tester"]  # then the reference also decides success
         trains_tester = "tester" in self.possible_agents and not self.outcome_only

@@ -1,17 +1,18 @@
 """Math: a reasoner and a tool user answer apart, until they agree."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, validate_call
+from pydantic import Field, PositiveInt
 
 from marl_llm import TextEnv, Transition
 from marl_llm.grading import Limits, require_sandbox, run_python
 from marl_llm.grading.answers import boxed, final_answer, number
 from marl_llm.grading.extract import compiles, python_block
 from marl_llm.grading.maths import same_answer
-from marl_llm.problems import Source, load_problems
+from marl_llm.problems import Problems, Source, load_problems
 from marl_llm.types import Prompt, Split
+from marl_llm_envs.paired_team import PairedTeam, with_arguments
 from marl_llm_envs.question_rows import Question, parse_question, question_text
 from marl_llm_envs.replies import after_echo, once, shortened
 from marl_llm_envs.word_problems import generate_question
@@ -44,52 +45,34 @@ class Working:
     current: tuple[Attempt, ...] = ()  # of this turn, so in no prompt yet
 
 
-class Math(TextEnv[Working]):
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "math_v0", "rewards_each_reply": True}  # noqa: RUF012
-    simultaneous = True
+@with_arguments
+class Math(PairedTeam[Working]):
+    metadata = {**TextEnv.metadata, "name": "math_v0", "rewards_each_reply": True}  # noqa: RUF012
+    roles = ("reasoner", "tool_user")
+    seconds_for_files = 20
 
-    @validate_call
-    def __init__(
-        self,
-        *,
-        steps: Annotated[int, Field(ge=1, le=8)] = 1,
-        largest: Annotated[int, Field(ge=9)] = 20,
-        operations: Annotated[str, Field(pattern=r"^[-+*/]+$")] = "+-",
-        problems: Source | None = None,
-        fields: dict[str, str] | None = None,
-        max_turns: PositiveInt = 4,
-        solo: Literal["reasoner", "tool_user"] | None = None,
-        outcome_only: bool = False,
-        time_limit: Annotated[float, Field(gt=0, le=3600)] | None = None,
-        shown_characters: PositiveInt = 600,
-    ) -> None:
-        if fields and problems is None:
-            raise ValueError("'fields' renames the fields of a file, so it needs 'problems'")
-        self.possible_agents = [solo] if solo else ["reasoner", "tool_user"]
-        self.difficulty = (steps, largest, operations)
-        self.problems = None
-        if problems is not None:
-            self.problems = load_problems(
-                problems, fields=fields, parse=parse_question, content=question_text
-            )
-        self.max_turns = max_turns
-        self.outcome_only = outcome_only
-        self.limits = Limits(seconds=time_limit or (20 if self.problems else 2))
-        self.shown_characters = shown_characters
+    steps: Annotated[int, Field(ge=1, le=8)] = 1
+    largest: Annotated[int, Field(ge=9)] = 20
+    operations: Annotated[str, Field(pattern=r"^[-+*/]+$")] = "+-"
+    solo: Literal["reasoner", "tool_user"] | None = None
+    shown_characters: PositiveInt = 600
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if "tool_user" in self.possible_agents:
             require_sandbox()
 
-    def start(self, seed: int, split: Split) -> Working:
-        if self.problems:
-            return Working(self.problems.pick(seed, split))
-        return Working(generate_question(seed, split, *self.difficulty))
+    def load(self, source: Source) -> Problems[Question]:
+        return load_problems(source, fields=self.fields, parse=parse_question, content=question_text)
 
-    def problem_count(self, split: Split) -> int | None:
-        return self.problems.count(split) if self.problems else None
+    def start(self, seed: int, split: Split) -> Working:
+        if self.loaded:
+            return Working(self.loaded.pick(seed, split))
+        return Working(generate_question(seed, split, self.steps, self.largest, self.operations))
 
     def prompt(self, state: Working, agent: str) -> Prompt:
         history = ["Earlier tries:", *map(self._shown, state.earlier)] if state.earlier else []
-        if agent == "tool_user" and not self.problems:
+        if agent == "tool_user" and not self.loaded:
             request = "\n".join([*history, f"In Python: {state.question.text}"])
             return [*map(dict, _EXAMPLE), {"role": "user", "content": request}]
         return "\n".join([INSTRUCTIONS[agent], *history, state.question.text])
@@ -97,7 +80,7 @@ class Math(TextEnv[Working]):
     def advance(self, state: Working, agent: str, reply: str) -> Transition[Working]:
         reply, gold = after_echo(reply, state.question.text), state.question.answer
         attempt = _reasoning(reply) if agent == "reasoner" else _program(reply, self.limits)
-        if attempt.answer and not self.problems and number(attempt.answer) is None:
+        if attempt.answer and not self.loaded and number(attempt.answer) is None:
             attempt = replace(attempt, answer=None)  # "3 + 4" equals 7, but leaves the work undone
         attempts = (*state.current, attempt)
         correct, solved = _agree(attempt.answer, gold), _agree(attempts[0].answer, gold)

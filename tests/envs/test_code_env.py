@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from paired_play import on_row, over, reward, scripted
 from pettingzoo.test import api_test, seed_test
 
 from marl_llm import InputError, make_env
@@ -57,26 +58,8 @@ FORMATS = {
 }
 
 
-def from_row(tmp_path, row=ROW, split="test", **args):
-    path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
-    path.write_text(json.dumps(row))
-    env = make_env("code", problems={split: path}, **args)
-    env.reset(seed=0, options={"split": split})
-    return env
-
-
-def over(env):
-    return any(env.last()[2:4])
-
-
-def reward(env, reply):
-    agent = env.agent_selection
-    env.step(reply)
-    return pytest.approx(env.rewards[agent])
-
-
-def scripted(env):
-    return env.scripted_reply(env.game.state, env.agent_selection)
+def from_row(tmp_path, row=ROW, **args):
+    return on_row("code", tmp_path, row, **args)
 
 
 def test_worked_example(tmp_path):

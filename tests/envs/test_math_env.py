@@ -1,8 +1,8 @@
-import json
 import re
 from pathlib import Path
 
 import pytest
+from paired_play import on_row, over, reward, scripted
 from pettingzoo.test import api_test, seed_test
 
 from marl_llm import InputError, make_env
@@ -14,26 +14,12 @@ sandboxed = pytest.mark.skipif(bool(missing_sandbox()), reason=f"no sandbox: {mi
 
 
 def from_row(tmp_path, row=None, **args):
-    path = tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl"
-    path.write_text(json.dumps(row or {"question": QUESTION, "answer": 12}))
-    env = make_env("math", problems={"test": path}, **args)
-    env.reset(seed=0, options={"split": "test"})
-    return env
+    return on_row("math", tmp_path, row or {"question": QUESTION, "answer": 12}, **args)
 
 
 def seen(env):
     prompt = env.last()[0]["prompt"]
     return prompt if isinstance(prompt, str) else "\n".join(message["content"] for message in prompt)
-
-
-def over(env):
-    return any(env.last()[2:4])
-
-
-def reward(env, reply):
-    agent = env.agent_selection
-    env.step(reply)
-    return pytest.approx(env.rewards[agent])
 
 
 @sandboxed
@@ -84,7 +70,7 @@ def test_roles_see_earlier_turns_only_and_never_the_gold_answer(tmp_path):
 def test_a_perfect_team_wins_and_junk_does_not(args):
     env = make_env("math", max_turns=2, **args)
     teams = {
-        "perfect": lambda: env.scripted_reply(env.game.state, env.agent_selection),
+        "perfect": lambda: scripted(env),
         "empty": lambda: "",
         "junk": lambda: "banana \0 ```",
         "echo": lambda: seen(env),
@@ -139,6 +125,10 @@ def test_bad_input_is_named(tmp_path):
         from_row(tmp_path, {"question": "Q?", "answer": None})
     with pytest.raises(InputError, match="operations"):
         make_env("math", operations="^")
+    with pytest.raises(InputError, match="Did you mean 'max_turns'"):
+        make_env("math", max_turn=1)
+    with pytest.raises(InputError, match="}: 'fields' renames"):
+        make_env("math", fields={"question": "q"})
 
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs GSM8K and MATH-500")

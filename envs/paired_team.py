@@ -1,0 +1,53 @@
+"""What the code and math environments share: two roles that answer apart, and their arguments."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, TypeVar, dataclass_transform
+
+from pydantic import Field, PositiveInt, validate_call
+
+from marl_llm import TextEnv
+from marl_llm.grading import Limits
+from marl_llm.problems import Problems, Source
+from marl_llm.types import Split
+
+State = TypeVar("State")
+T = TypeVar("T")
+_SECONDS_IF_GENERATED = 2
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+def with_arguments(cls: type[T]) -> type[T]:
+    """Makes the fields checked arguments. Pydantic's own dataclass would reword the errors of loading."""
+    cls = dataclass(kw_only=True, eq=False)(cls)
+    cls.__init__ = validate_call(cls.__init__)  # type: ignore[method-assign]
+    return cls
+
+
+@with_arguments
+class PairedTeam(TextEnv[State]):
+    """A subclass adds arguments of its own, and narrows `solo`."""
+
+    roles: ClassVar[tuple[str, str]]
+    seconds_for_files: ClassVar[float]  # the default time limit with `problems`
+    simultaneous = True
+
+    problems: Source | None = None
+    fields: dict[str, str] | None = None
+    max_turns: PositiveInt = 4
+    solo: str | None = None
+    outcome_only: bool = False
+    time_limit: Annotated[float, Field(gt=0, le=3600)] | None = None
+
+    def __post_init__(self) -> None:
+        if self.fields and self.problems is None:
+            raise ValueError("'fields' renames the fields of a file, so it needs 'problems'")
+        self.possible_agents = [self.solo] if self.solo else list(self.roles)
+        self.loaded = None if self.problems is None else self.load(self.problems)
+        seconds = self.seconds_for_files if self.loaded else _SECONDS_IF_GENERATED
+        self.limits = Limits(seconds=self.time_limit or seconds)
+
+    def load(self, source: Source) -> Problems[Any]:
+        raise NotImplementedError
+
+    def problem_count(self, split: Split) -> int | None:
+        return self.loaded.count(split) if self.loaded else None
