@@ -23,6 +23,10 @@ def read_map(text: str) -> tuple[str, ...]:
             return _rows(lines[index + 1 :], _side(header, "height", number), _side(header, "width", number))
         if match := _HEADER.fullmatch(line):
             header[match[1].lower()] = match[2]
+        elif line.lower().startswith("version"):
+            raise LineError(
+                number, "scenario (.scen) files are not read. Give the .map file; routes are drawn on it."
+            )
         elif line[0] not in "#;":
             raise LineError(number, f"expected 'type', 'height', 'width' or 'map', not {line!r:.40}.")
     raise LineError(lines[-1][0] if lines else 1, "the file ends before the line 'map'.")

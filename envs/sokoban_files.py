@@ -12,19 +12,23 @@ from marl_llm_envs.sokoban_level import Level
 MAX_SIDE = 64
 _SPELLINGS = str.maketrans("-_pPbB", "  @+$*")
 _FIXED = str.maketrans("@$+*", "  ..")
-_COMMENT = re.compile(r"#+\s*\w\w[^#]*")  # as in "# Level 3"
-_RUN_LENGTHS = re.compile(r"[\d#@+$*. |()]*\d#[\d#@+$*. |()]*")
+_COMMENT = re.compile(r"#+\s*(?:\w\w[^#]*|\d)")  # as in "# Level 3" or "#3"
+_ENCODED = re.compile(r"(?=.*[\d|])[\d#@+$*. |()]*[#|)]")  # as in "5#|#@$.#|5#"
+_RUN = re.compile(r"(\d+)([#@+$*. |])")
+_GROUP = re.compile(r"(\d*)\(([^()]*)\)")
 
 
 def read_levels(text: str) -> Iterator[Level]:
     """Any line that is no board row, such as a title or a blank one, ends a level."""
     rows: list[str] = []
     for number, line in [*numbered_lines(text), (0, "")]:
-        if row := _row(number, line):
+        row = _row(number, line)
+        whole = row and not rows and "|" in row and not row.endswith("|")  # a level on one line
+        if row:
             if not rows:
                 first = number
-            rows.append(row)
-        elif rows:
+            rows += row.rstrip("|").split("|")
+        if rows and (whole or not row):
             yield _level(first, textwrap.dedent("\n".join(rows)).split("\n"))
             rows = []
 
@@ -33,13 +37,26 @@ def _row(number: int, line: str) -> str | None:
     row = line.partition(";")[0].translate(_SPELLINGS).expandtabs().rstrip()
     if "#" not in row or _COMMENT.fullmatch(line.strip()):
         return None
-    if not (unknown := set(row) - set("#@+$*. ")):
+    if _ENCODED.fullmatch(row):
+        row = _expanded(number, row)
+    if not (unknown := set(row) - set("#@+$*. |")):
         return row
-    if _RUN_LENGTHS.fullmatch(row):
-        raise LineError(number, "run-length encoded rows are not read. Save the level as plain XSB.")
     if row.lstrip()[0] == "#":
         raise LineError(number, f"{min(unknown)!r} is no Sokoban symbol; a row holds only #@+$*. and floor.")
     return None  # a title such as "Level #3"
+
+
+def _expanded(number: int, row: str) -> str:
+    """`3#` is `###`, `2(#-)` is `#-#-`, and `|` stays, to end a row."""
+    room = MAX_SIDE * (MAX_SIDE + 1)
+    while run := _RUN.search(row) or _GROUP.search(row):
+        count = int(run[1][:9] or 1)
+        if len(row) - len(run[0]) + count * len(run[2]) > room:
+            raise LineError(number, f"the encoded level is larger than the limit, {MAX_SIDE} by {MAX_SIDE}.")
+        row = row[: run.start()] + run[2] * count + row[run.end() :]
+    if set(row) & set("()"):
+        raise LineError(number, "the brackets of this run-length encoded row do not match.")
+    return row
 
 
 def _level(line: int, rows: list[str]) -> Level:

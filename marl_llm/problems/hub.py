@@ -8,7 +8,7 @@ from typing import Any
 
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, suggest
-from marl_llm.problems.text import too_large
+from marl_llm.problems.text import MAX_ROWS, too_large, too_many_rows
 
 PREFIX = "hf:"
 _REFERENCE = re.compile(r"(?P<name>.*?)(?::(?P<config>[\w.-]+))?(?:@(?P<split>[\w.-]+))?", re.DOTALL)
@@ -42,6 +42,8 @@ def data_set_rows(reference: str, stamp: object, max_bytes: int) -> Iterator[tup
     (table,) = tables.values()
     if table.data.nbytes > max_bytes:
         raise too_large(reference, max_bytes)
+    if len(table) > MAX_ROWS:
+        raise too_many_rows(reference)
     return ((f"row {number}", row) for number, row in enumerate(table, 1))
 
 

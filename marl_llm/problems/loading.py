@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.problems import hub
 from marl_llm.problems.rows import Row, file_rows
 from marl_llm.problems.splitting import Keyed, Problems, split_problems
-from marl_llm.problems.text import MAX_BYTES, LineError, decode, read_bytes
+from marl_llm.problems.text import MAX_BYTES, MAX_ROWS, LineError, decode, read_bytes, too_many_rows
 from marl_llm.seeding import derive_seed
 from marl_llm.types import Split
 
@@ -23,7 +24,6 @@ T = TypeVar("T")
 Location = str | Path
 Source = Location | list[Location] | Mapping[str, Location | list[Location]]
 
-MAX_ROWS = 1_000_000
 MAX_TEXT_BYTES = 16 * 2**20
 _LABEL = re.compile(r"(task_|unique_|problem_|question_|_)?(id|idx|index|uid|uuid)|__index_level_\d+__")
 
@@ -73,7 +73,7 @@ def load_text_problems(
         if not Path(name).is_dir():
             return [name]
         endings = tuple(suffix + zipped for suffix in suffixes for zipped in ("", ".gz"))
-        found = sorted(str(path) for path in Path(name).rglob("*") if path.name.lower().endswith(endings))
+        found = [str(path) for path in _visible_files(Path(name)) if path.name.lower().endswith(endings)]
         if not found:
             raise InputError(f"The folder {name} holds no {' or '.join(suffixes)} files.")
         return found
@@ -81,7 +81,8 @@ def load_text_problems(
     def problems(name: str) -> list[Keyed[T]]:
         with _naming(name):
             text = decode(read_bytes(Path(name), MAX_TEXT_BYTES), Path(name))
-            return _not_empty(name, [(_key(content(problem)), problem) for problem in read(text)])
+            # Not `_key`: on a board, the number of spaces matters.
+            return _not_empty(name, [(derive_seed("content", content(one)), one) for one in read(text)])
 
     given = {
         split: [keyed for one in inputs for name in files(one.name) for keyed in problems(name)]
@@ -109,6 +110,8 @@ def _load(
                 raise InputError(f"{one.name}, {place}: {_no_field(missing, row)}") from error
             except (ValueError, TypeError) as error:
                 raise InputError(f"{one.name}, {place}: {error}") from error
+            except (AttributeError, LookupError, ArithmeticError, AssertionError) as error:
+                raise InputError(f"{one.name}, {place}: {type(error).__name__}: {error}") from error
 
     given = {split: [keyed for one in ones for keyed in problems(one)] for split, ones in inputs}
     return split_problems(description, given)
@@ -122,11 +125,12 @@ def _rows(one: _Input, renames: tuple[tuple[str, str], ...], max_bytes: int) -> 
             found = hub.data_set_rows(one.name, one.stamp, max_bytes)
         else:
             found = file_rows(Path(one.name), max_bytes)
-        for place, value in found:
+        placed = list(islice(found, MAX_ROWS + 1))  # counted first: hashing takes far longer than reading
+        if len(placed) > MAX_ROWS:
+            raise too_many_rows(one.name)
+        for place, value in placed:
             if not isinstance(value, dict) or not value:
                 raise InputError(f"{one.name}, {place}: expected an object with fields, not {value!r:.60}.")
-            if len(rows) == MAX_ROWS:
-                raise InputError(f"{one.name} has more than {MAX_ROWS:,} rows, the limit. Use a part of it.")
             row = Row.of(value)
             for _, theirs in renames:
                 if theirs not in row:
@@ -136,6 +140,12 @@ def _rows(one: _Input, renames: tuple[tuple[str, str], ...], max_bytes: int) -> 
             text = json.dumps({name: _plain(telling[name]) for name in sorted(telling)}, default=str)
             rows.append((place, _key(text), row))
     return _not_empty(one.name, rows)
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Without what systems and editors leave behind, such as `._a.txt` and `.ipynb_checkpoints`."""
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from marl_llm.errors import InputError
 from marl_llm.problems.tables import table_rows
-from marl_llm.problems.text import LineError, decode, read_bytes, too_large
+from marl_llm.problems.text import MAX_ROWS, LineError, decode, read_bytes, too_large, too_many_rows
 
 Placed = tuple[str, Any]  # such as "line 3", and what stands there
 _WRAPPERS = ("data", "problems", "rows", "examples", "items", "questions")
@@ -50,7 +50,11 @@ def file_rows(path: Path, max_bytes: int) -> Iterator[Placed]:
         raise InputError(f"{path} is not a Parquet file. If it is a Git LFS pointer, run 'git lfs pull'.")
     text = decode(data, path)
     opens_as_json = text.lstrip()[:1] in ("{", "[")
-    if suffix in (".json", ".jsonl", ".ndjson") or (opens_as_json and suffix not in (".csv", ".tsv")):
+    if suffix in (".jsonl", ".ndjson"):  # a lone line is a row, even with a list under 'examples'
+        if text.count("\n{") > MAX_ROWS:
+            raise too_many_rows(path)
+        return _json_values(text)
+    if suffix == ".json" or (opens_as_json and suffix not in (".csv", ".tsv")):
         return _json_rows(text)
     if suffix in (".csv", ".tsv", ".tab", ".txt"):
         return table_rows(text, path)
@@ -100,7 +104,10 @@ def _parquet_rows(data: bytes, path: Path, max_bytes: int) -> Iterator[Placed]:
 
     number, size = 0, 0
     try:
-        for batch in pq.ParquetFile(pa.BufferReader(data)).iter_batches(batch_size=64):
+        file = pq.ParquetFile(pa.BufferReader(data))
+        if file.metadata.num_rows > MAX_ROWS:
+            raise too_many_rows(path)
+        for batch in file.iter_batches(batch_size=64):
             if (size := size + batch.nbytes) > max_bytes:
                 raise too_large(path, max_bytes)
             for row in batch.to_pylist():

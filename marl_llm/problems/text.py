@@ -10,6 +10,7 @@ from pathlib import Path
 from marl_llm.errors import InputError
 
 MAX_BYTES = 256 * 2**20
+MAX_ROWS = 1_000_000
 MAX_LINE = 10_000  # characters, in the hand-kept formats
 log = logging.getLogger("marl_llm")
 
@@ -30,6 +31,10 @@ class LineError(ValueError):
 
 def too_large(source: object, max_bytes: int) -> InputError:
     return InputError(f"{source} holds more than {max_bytes / 2**20:g} MiB, the limit. Use a part of it.")
+
+
+def too_many_rows(source: object) -> InputError:
+    return InputError(f"{source} has more than {MAX_ROWS:,} rows, the limit. Use a part of it.")
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:

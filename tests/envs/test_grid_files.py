@@ -41,6 +41,10 @@ def wins(env, seed):
         f"# My levels\nLevel #1\n{LEVEL}\nTitle: One\nAuthor: Me\n",
         LEVEL.replace(" ", "-").replace("+", "P").replace("$", "b"),
         "".join(f"    {row}  \n" for row in LEVEL.split("\n")),
+        f"#1\n{LEVEL}",
+        "2-5#|3#3-#|#+$-*-#|#5-#|7#",
+        "2-5#|3#3-#|\n#+$(-*)-#|#2(2-)-#|\n7#",
+        "--5#\n3#3-#\n#+$-*-#\n#5-#\n7#",
         LEVEL.replace("\n", "\n\n").replace(" ", "\xa0"),
     ],
 )
@@ -86,7 +90,8 @@ def test_map_terrain():
         ("sokoban", LEVEL.replace("*", "?"), "line 3: '?' is no Sokoban symbol"),
         ("sokoban", LEVEL.replace("#     #", "#"), "walls do not enclose"),
         ("sokoban", "####\n#@*#\n####", "solved already"),
-        ("sokoban", "5#|#@$.#|5#", "run-length"),
+        ("sokoban", "5#|#@$.#|" + "9" * 5000 + "#", "line 1: the encoded level is larger than the limit"),
+        ("sokoban", "5#|2(#@$.#|5#", "brackets"),
         ("sokoban", "#" * 65, "the limit is 64"),
         ("sokoban", "no levels here", "holds no problems"),
         ("sudoku", ".1434.2112.4341.\n.1434.2112.4341", "line 2: found 15 cells"),
@@ -101,6 +106,7 @@ def test_map_terrain():
         ("plan_path", MAP.replace("height 3", "height 99999"), "has 3 rows"),
         ("plan_path", MAP.replace("width 4\n", ""), "line 3: the lines before 'map' must give the width"),
         ("plan_path", "height 1\nwidth 3\nmap\n.@.", "no route"),
+        ("plan_path", "version 1\n0\ta.map\t4\t3\t0\t0\t1\t0\t1", "(.scen) files are not read"),
         ("plan_path", "..\n..", "line 1: expected 'type'"),
     ],
     ids=lambda value: value[:16],
@@ -118,6 +124,13 @@ def test_a_file_from_windows_is_playable(tmp_path, task, text):
     # The map has 6 cells that reach each other, and 2 more: 6 * 5 + 2 routes.
     assert env.problem_count("test") == (32 if task == "plan_path" else 1)
     assert wins(env, 0)
+
+
+def test_levels_that_differ_only_in_spacing_are_two(tmp_path):
+    (tmp_path / "a.xsb").write_text("8#|#@2-$-.#|8#\n8#|#@-$2-.#|8#")
+    (tmp_path / "._a.xsb").write_bytes(bytes(9))  # as macOS leaves beside a file
+    env = make_env("sokoban", problems=str(tmp_path), solo="planner")
+    assert [env.problem_count(split) for split in SPLITS] == [1, 0, 1]
 
 
 def test_loading_solves_nothing(tmp_path):

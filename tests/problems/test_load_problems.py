@@ -12,7 +12,7 @@ import pytest
 
 from marl_llm import InputError
 from marl_llm.env.splits import SPLITS
-from marl_llm.problems import load_problems
+from marl_llm.problems import load_problems, loading
 
 DATA = Path(__file__).parents[2].parent / "shared" / "data"
 ROWS = [
@@ -157,6 +157,23 @@ def test_the_size_limit_counts_unpacked_bytes(save, tmp_path):
             load_problems(path, max_bytes=2**19)
 
 
+def test_too_many_rows_are_refused_before_any_is_examined(save, tmp_path, monkeypatch):
+    pq.write_table(pa.table({"q": pa.nulls(1_000_001)}), tmp_path / "a.parquet")
+    for path in tmp_path / "a.parquet", save("a.jsonl", "{\n" * 1_000_002):
+        with pytest.raises(InputError, match="more than 1,000,000 rows"):
+            load_problems(path)
+    monkeypatch.setattr(loading, "MAX_ROWS", 3)
+    assert sum(counts(load_problems(save("three.csv", "q\na\nb\nc")))) == 3
+    for path in save("a.csv", "q\na\nb\nc\nd"), save("a.json", "[1, 2, 3, 4]"):
+        with pytest.raises(InputError, match="rows, the limit"):
+            load_problems(path, fields={"question": "missing"})
+
+
+def test_a_lone_line_is_a_row_whatever_its_fields(save):
+    row = {"question": "Double it.", "examples": [{"input": 1}, {"input": 2}]}
+    assert load_problems({"test": save("a.jsonl", jsonl([row]))}).split("test") == [row]
+
+
 def test_fields_and_parse(save):
     path = save("a.csv", "Task,Gold\none,1\ntwo,2\nthree,III\n")
     row = load_problems(path, fields={"question": "Task"}).pick(0, "train")
@@ -167,6 +184,8 @@ def test_fields_and_parse(save):
         load_problems(path, fields={"question": "prompt"})
     with pytest.raises(InputError, match="line 2: no field 'answer'"):
         load_problems(path, parse=lambda row: row["answer"])
+    with pytest.raises(InputError, match="line 2: IndexError"):
+        load_problems(path, parse=lambda row: row["gold"].split("####")[1])
 
 
 def test_one_file_is_split_by_content_and_not_by_order(save):
