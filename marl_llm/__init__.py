@@ -11,6 +11,8 @@ from marl_llm.settings import Config
 from marl_llm.types import Episode
 
 if TYPE_CHECKING:
+    from marl_llm.ablation.reporting import report
+    from marl_llm.ablation.sweeping import sweep
     from marl_llm.evaluation import evaluate
     from marl_llm.problems import load_problems
     from marl_llm.runs.reading import load_run
@@ -31,6 +33,8 @@ __all__ = [
     "load_run",
     "load_team",
     "make_env",
+    "report",
+    "sweep",
     "train",
 ]
 
@@ -40,6 +44,8 @@ _LATE = {
     "load_problems": "problems",
     "load_run": "runs.reading",
     "load_team": "team",
+    "report": "ablation.reporting",
+    "sweep": "ablation.sweeping",
     "train": "training",
 }
 

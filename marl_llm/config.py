@@ -1,9 +1,9 @@
 """Reads a configuration from a preset, a file or a mapping, and applies overrides."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
-from os import PathLike
 from pathlib import Path, PurePath
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ from pydantic_core import ErrorDetails
 from marl_llm.errors import InputError, suggest
 from marl_llm.settings import Config
 
-ConfigSource = Config | Mapping[str, Any] | str | PathLike[str]
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _MAX_FILE_BYTES = 1_000_000
 _PRESETS = files("marl_llm") / "presets"
@@ -29,8 +29,10 @@ def preset_names() -> list[str]:
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     """`overrides` is a mapping of dotted keys to values, or strings of the form `key=value`."""
     values = _read(source)
-    for key, value in _pairs(overrides):
+    for key, value in override_pairs(overrides):
         _assign(values, key, value)
+    if isinstance(values.get("roles"), Mapping):  # null takes a role's settings away
+        values["roles"] = {role: own for role, own in values["roles"].items() if own is not None}
     try:
         return Config.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
@@ -39,7 +41,7 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
 
 def parse_overrides(pairs: Overrides) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key, value in _pairs(pairs):
+    for key, value in override_pairs(pairs):
         _assign(values, key, value)
     return values
 
@@ -100,13 +102,8 @@ def _read(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Mapping):
         return dict(source)
     path = Path(source).expanduser()
-    if path.is_file():
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than 1 MB, the limit for a configuration file.")
-        try:
-            values = _parse(path.read_bytes(), str(path))
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if os.path.isfile(path):
+        values = read_yaml(path)
     elif str(source) in preset_names():
         values = _parse((_PRESETS / f"{source}.yaml").read_bytes(), str(source))
     else:
@@ -116,7 +113,18 @@ def _read(source: ConfigSource) -> dict[str, Any]:
     return values or {}
 
 
-def _pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
+def read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > _MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than 1 MB, the limit for a configuration file.")
+    return _parse(content, str(path))
+
+
+def override_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from overrides.items()
         return

@@ -97,7 +97,7 @@ def choose_columns(path: Path, settings: Iterable[Mapping[str, Any]]) -> None:
     experiment = api_pb2.Experiment()
     experiment.hparam_infos.add(name="seed", type=api_pb2.DATA_TYPE_FLOAT64)
     for key in dict.fromkeys(key for run in runs for key in run if key != "seed"):
-        values = {_cell(run.get(key)) for run in runs}
+        values = {_cell(None if run.get(key) == [] else run.get(key)) for run in runs}
         if len(values) > 1:
             kind = api_pb2.DATA_TYPE_STRING if str in map(type, values) else api_pb2.DATA_TYPE_FLOAT64
             experiment.hparam_infos.add(name=key, type=kind)

@@ -1,0 +1,1 @@
+"""Sweeps over variants and seeds, and their tables and curves."""

@@ -1,0 +1,103 @@
+"""Learning curves against steps, sampled tokens and time, since methods differ in what a step costs."""
+
+import math
+from collections.abc import Mapping
+from itertools import cycle, product
+
+import pandas as pd
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from marl_llm.ablation.results import COSTS, Report, estimate
+from marl_llm.ablation.tables import seed_count
+from marl_llm.errors import InputError, suggest
+
+Metrics = Mapping[str, list[pd.DataFrame]]
+_VALIDATION, _TRAINING = "eval/success_rate", "train/success_rate"
+_TITLES = {_VALIDATION: "validation success", _TRAINING: "training success (flatters tree sampling)"}
+_AXES = {"step": "training steps", "sampled_tokens": "sampled tokens", "minutes": "minutes of training"}
+_LEGEND_ROWS = 16
+
+
+def choose_metric(metrics: Metrics, wanted: str | None) -> str:
+    known = {str(tag) for runs in metrics.values() for run in runs for tag in run} - {"step"}
+    if wanted is not None and wanted not in known:
+        raise InputError(f"--metric: no finished run logged '{wanted}'. {suggest(wanted, known)}")
+    return wanted or (_TRAINING if known and _VALIDATION not in known else _VALIDATION)
+
+
+def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
+    """A row for each step at which all of a variant's finished runs logged `metric`. Costs are means too."""
+    bounds = (0.0, 1.0) if metric.endswith("success_rate") else (-math.inf, math.inf)
+    rows = []
+    for name, runs in metrics.items():
+        if not runs or any(metric not in run for run in runs):
+            continue
+        frames = [
+            run.assign(**{cost: run[tag].cumsum() for cost, tag in COSTS.items()})[["step", metric, *COSTS]]
+            for run in runs
+        ]
+        for step, seeds in pd.concat(frames).dropna().groupby("step"):
+            if len(seeds) == len(runs):
+                count, mean, interval = estimate(list(seeds[metric]), *bounds)
+                costs = seeds["sampled_tokens"].mean(), seeds["seconds"].mean() / 60
+                rows.append(
+                    [
+                        name,
+                        count,
+                        step,
+                        *costs,
+                        mean,
+                        *(interval if interval and count > 1 else [math.nan] * 2),
+                    ]
+                )
+    return pd.DataFrame(rows, columns=["variant", "seeds", *_AXES, "mean", "ci95_low", "ci95_high"])
+
+
+def draw(report: Report, curves: pd.DataFrame, metric: str) -> Figure:
+    columns = math.ceil(len(report.variants) / _LEGEND_ROWS)
+    figure = Figure(figsize=(9.5 + 3 * min(columns, 10), 3.8), layout="constrained")
+    axes = figure.subplots(1, len(_AXES), sharey=True)
+    styles = cycle(product("os^D", colormaps["tab10"](range(10))))
+    handles, labels = [], []
+    for (name, variant), (marker, colour) in zip(report.variants.items(), styles, strict=False):
+        own, note = curves[curves["variant"] == name], ""
+        is_level = variant["seeds"] and not variant["sampled_tokens"] and metric in _TITLES
+        for ax, x in zip(axes, _AXES, strict=True):
+            if is_level:
+                line, note = ax.axhline(variant["success_rate"], color=colour, ls="--", lw=1.2), ", test"
+            elif own.empty:
+                (line,), note = ax.plot([], [], ls=""), ", no curve"
+            else:
+                (line,) = ax.plot(
+                    own[x], own["mean"], color=colour, marker=marker, ms=3.5, markevery=len(own) // 20 + 1
+                )
+                ax.fill_between(own[x], own["ci95_low"], own["ci95_high"], color=colour, alpha=0.13, lw=0)
+        handles.append(line)
+        labels.append(f"{name} (n = {seed_count(variant)}{note})")
+    for ax, title in zip(axes, _AXES.values(), strict=True):
+        ax.set_xlabel(title)
+        ax.set_xlim(left=0)
+        ax.grid(alpha=0.25)
+        ax.spines[["top", "right"]].set_visible(False)
+    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    axes[1].xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes[0].set_ylabel(_TITLES.get(metric, metric), parse_math=False)
+    if metric.endswith("success_rate"):
+        axes[0].set_ylim(-0.02, 1.02)
+        axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+    title = "mean over n seeds, with its 95% interval"
+    legend = figure.legend(
+        handles,
+        labels,
+        loc="outside right upper",
+        frameon=False,
+        fontsize=9,
+        ncols=columns,
+        title=title,
+        title_fontsize=9,
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    return figure

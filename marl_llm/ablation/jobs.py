@@ -1,0 +1,139 @@
+"""Turns a sweep into runs, finds those with work left, and refuses what would fail or mix settings."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from marl_llm.ablation.lineage import Lineage
+from marl_llm.ablation.store import DEFAULTS, Settings, Slot, changes
+from marl_llm.ablation.variants import Sweep, about
+from marl_llm.config import dump_config, flatten, load_config
+from marl_llm.env.registry import open_environment
+from marl_llm.errors import InputError
+from marl_llm.evaluation import evaluation_seeds
+from marl_llm.plan import Plan, with_absolute_paths
+from marl_llm.policies import check_roles
+from marl_llm.runs.files import write_atomically, writing
+from marl_llm.runs.resuming import _MAY_CHANGE
+from marl_llm.settings import Config
+
+# Of the keys that a resume may change, these alone change a result.
+_MEASURE = ("train.steps", "eval.", "test.")
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    slot: Slot
+    config: Config
+    test: dict[str, Any]
+    settings: Settings  # all that decides its result, but the seed
+    after: list[Slot]  # the runs whose adapters it takes
+
+    def prepare(self) -> None:
+        """Writes what the run's process reads."""
+        slot = self.slot
+        if slot.run.exists and not slot.has_trained:  # its settings or starting adapters may have changed
+            with writing(slot.run.path):
+                shutil.rmtree(slot.run.path)
+        write_atomically(slot.file(".yaml"), dump_config(self.config).encode())
+        slot.write({"settings": self.settings, "test": self.test})
+
+
+def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
+    """All runs, and those with work left. They go seed by seed, so a table fills evenly."""
+    lineage, settings = Lineage(sweep), dict[str, Settings]()
+    for name in lineage.order:
+        with about(name):
+            sources = {source: settings[source] for source in lineage.sources(name)}
+            settings[name] = _settings(sweep.variants[name].config, sweep.test, sources)
+    jobs = [
+        Job(
+            Slot(root, name, seed),
+            _linked(lineage, name, seed, root),
+            json.loads(json.dumps(sweep.test, default=str)),
+            settings[name],
+            [Slot(root, source, seed) for source in lineage.sources(name)],
+        )
+        for seed in sweep.seeds
+        for name in lineage.order
+    ]
+    left: dict[Slot, Job] = {}
+    for job in jobs:
+        # A run that only scores others' adapters follows them when they are trained anew.
+        follows = not job.config.train.steps and any(slot in left for slot in job.after)
+        if follows or job.slot.status(job.settings)[0] != "finished":
+            _check_resumable(job)
+            left[job.slot] = job
+    for name in dict.fromkeys(slot.variant for slot in left):
+        with about(name):
+            _check_settings(lineage.configs[name], sweep.test)
+    return jobs, list(left.values())
+
+
+def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]) -> Settings:
+    dump_config(config)  # refuses what a run could not store
+    every = flatten(config.model_dump(exclude={"seed"})) | flatten(test, "test.")
+    settings = {
+        key: value for key, value in every.items() if key.startswith(_MEASURE) or not _may_change(key)
+    }
+    for source, theirs in sources.items():
+        settings |= {
+            f"{source}: {key}": value
+            for key, value in theirs.items()
+            if key == "train.steps" or not (_may_change(key) or value == DEFAULTS.get(key))
+        }
+    return json.loads(json.dumps(settings, default=str))
+
+
+def _may_change(key: str) -> bool:
+    return f"{key}.".startswith(tuple(f"{free}." for free in (*_MAY_CHANGE, "test"))) and ": " not in key
+
+
+def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
+    overrides: dict[str, Any] = {"seed": seed}
+    for role in lineage.links[name]:
+        start = lineage.adapter(name, role)
+        if isinstance(start, tuple):
+            start = str(Slot(root, start[0], seed).run.adapter(start[1]))
+        overrides[f"roles.{role}.start_from"] = start
+    return load_config(lineage.configs[name], overrides)
+
+
+def _check_resumable(job: Job) -> None:
+    run, train, record = job.slot.run, job.config.train, job.slot.record()
+    if not run.exists:
+        run.check_unused()
+    if not job.slot.has_trained:
+        return
+    reached = max(run.checkpoints(), default=0)
+    resumable = reached or "result" not in record  # people delete a finished run's checkpoints
+    extends = reached <= train.steps and train.schedule == "constant"
+    fixed = [
+        sentence
+        for key, sentence in changes(record.get("settings", job.settings), job.settings).items()
+        if not (resumable and (extends if key == "train.steps" else _may_change(key)))
+    ]
+    if fixed:
+        raise InputError(
+            f"Variant '{job.slot.variant}' has run with other settings, and cannot go on with these: "
+            f"{'; '.join(fixed)}. Undo the change, rename the variant, or delete {run.path.parent}."
+        )
+
+
+def _check_settings(config: Config, test: dict[str, Any]) -> None:
+    for key, value in flatten(config.model_dump()).items():
+        if isinstance(value, str) and value.startswith("__main__:"):
+            raise InputError(f"{key}: each run is a new process. Name the file, as in script.py:Name.")
+    plan = Plan.check(config)
+    try:
+        tested = with_absolute_paths(load_config(config, test))
+        if tested.policies != config.policies:
+            raise InputError("policies: a run's adapters are fixed to its roles. Leave this key out.")
+        for own in [{"problems": {"test": file}} for file in tested.eval.problems.values()] or [{}]:
+            environment = open_environment(tested.env.id, tested.env.args | own)
+            check_roles(environment.roles, plan.cast.policies)
+            evaluation_seeds(environment, tested.eval, "test")
+    except InputError as error:
+        raise InputError(f"for the test, {error}") from None

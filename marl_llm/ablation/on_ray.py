@@ -1,0 +1,115 @@
+"""Runs as Ray tasks. They write straight into the sweep's folder, so every node must see it."""
+
+import contextlib
+import math
+import os
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from marl_llm.ablation.jobs import Job
+from marl_llm.ablation.processes import RunProcess, import_path, stop_processes
+from marl_llm.cluster.session import connect
+from marl_llm.errors import InputError
+from marl_llm.importing import require
+from marl_llm.settings import Config
+
+ray = require("ray", "ray")
+
+
+@contextlib.contextmanager
+def ray_pool(address: str, jobs: list[Job], size: int | None) -> Iterator["RayPool"]:
+    for job in jobs:
+        if job.config.ray.address or job.config.ray.rollout_workers:
+            raise InputError(
+                f"--ray: the variant '{job.slot.variant}' uses Ray itself, and would wait for the cores that "
+                "its own task holds. Leave out --ray, or its ray keys."
+            )
+    # A file that no earlier sweep can have left on a node's own disk.
+    with (
+        tempfile.NamedTemporaryFile(dir=jobs[0].slot.root, prefix=".shared-") as token,
+        connect(None if address == "local" else address, cpus=size or 1),
+    ):
+        yield RayPool(jobs, size, token.name)
+
+
+class RayPool:
+    def __init__(self, jobs: list[Job], size: int | None, token: str) -> None:
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        most = max((node["Resources"].get("GPU", 0) for node in nodes), default=0)
+        self._gpus = {job: _gpus_needed(job.config) if most else 0 for job in jobs}
+        needed = max(self._gpus.values())
+        nodes = [node for node in nodes if node["Resources"].get("GPU", 0) >= needed]
+        if not nodes:
+            raise InputError(f"--ray: no node has a core and the {needed} GPUs that a run needs. Add one.")
+        _check_nodes(nodes, token)
+        room = sum(int(node["Resources"]["GPU"] // needed) if needed else 1 for node in nodes)
+        self.size = min(size or room, len(jobs))
+        each = math.ceil(self.size / len(nodes))
+        self._cores = max(1, int(min(node["Resources"]["CPU"] for node in nodes) // each))
+        self._token, self._task = token, ray.remote(max_retries=0)(_run)
+        self._running: dict[Any, Job] = {}
+
+    def start(self, job: Job) -> None:
+        variables = import_path() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._cores)}
+        task = self._task.options(num_cpus=self._cores, num_gpus=self._gpus[job])
+        self._running[task.remote(job, variables, os.getcwd(), self._token)] = job
+
+    def ended(self) -> dict[Job, str | None]:
+        errors: dict[Job, str | None] = {}
+        for task in ray.wait(list(self._running), num_returns=max(1, len(self._running)), timeout=0)[0]:
+            job = self._running.pop(task)
+            try:
+                errors[job] = ray.get(task)
+            except ray.exceptions.RayError as error:
+                errors[job] = f"Ray lost its task: {type(error).__name__}: {str(error).strip()[-300:]}"
+        return errors
+
+    def stop(self) -> None:
+        tasks = list(self._running)
+        try:
+            for task in tasks:
+                ray.cancel(task)
+            ray.wait(tasks, num_returns=max(1, len(tasks)))
+        except KeyboardInterrupt:
+            for task in tasks:
+                ray.cancel(task, force=True)  # a run ends with its parent
+            raise
+
+
+def _run(job: Job, variables: Mapping[str, str], folder: str, token: str) -> str | None:
+    if not os.path.exists(token):  # a node that joined later
+        return f"the node {ray.util.get_node_ip_address()} does not see {job.slot.root}"
+    run = RunProcess(job, variables, folder if os.path.isdir(folder) else None)
+    try:
+        while run.process.poll() is None:
+            time.sleep(0.1)  # Ray cannot cancel a task that is blocked in `wait`
+    finally:
+        stop_processes([run])
+    return run.finish()
+
+
+def _check_nodes(nodes: list[dict[str, Any]], token: str) -> None:
+    pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+    look = ray.remote(num_cpus=0)(lambda: (os.path.exists(token), bool(find_spec("marl_llm"))))
+    found = ray.get(
+        [look.options(scheduling_strategy=pinned(node["NodeID"], False)).remote() for node in nodes]
+    )
+    for node, (sees, installed) in zip(nodes, found, strict=True):
+        if not installed:
+            raise InputError(f"--ray: install marl-llm on the node {node['NodeManagerAddress']}.")
+        if not sees:
+            raise InputError(
+                f"--ray: the node {node['NodeManagerAddress']} does not see {Path(token).parent}. "
+                "Put --out on a file system that all nodes share, under the same path."
+            )
+
+
+def _gpus_needed(config: Config) -> int:
+    if config.model.device == "cpu":
+        return 0
+    own = int(config.model.device.partition(":")[2] or 0)
+    return 1 + max([own, *(config.train.devices or ()), *(config.sampling.devices or ())])

@@ -1,0 +1,127 @@
+"""Runs as processes on this machine, which divide its cores and GPUs."""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import Protocol
+
+import psutil
+
+from marl_llm.ablation.jobs import Job
+from marl_llm.runs.files import writing
+
+log = logging.getLogger("marl_llm")
+
+
+class Pool(Protocol):
+    size: int
+
+    def start(self, job: Job) -> None: ...
+
+    def ended(self) -> dict[Job, str | None]:
+        """The jobs that have ended since the last call, each with its error."""
+
+    def stop(self) -> None:
+        """Lets the runs save their step, and waits for them. An interrupt ends them at once."""
+
+
+class RunProcess:
+    def __init__(self, job: Job, variables: Mapping[str, str], folder: str | None = None) -> None:
+        self.job, slot = job, job.slot
+        job.prepare()
+        with writing(slot.file(".log")), slot.file(".log").open("ab") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-um", "marl_llm.ablation.worker", slot.root, slot.variant, str(slot.seed)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                cwd=folder,
+                env={"GOMP_SPINCOUNT": "10000", **os.environ, **variables},  # see cli.main
+                start_new_session=True,  # Ctrl-C reaches the sweep alone, which passes it on once
+            )
+
+    def finish(self) -> str | None:
+        """Ends it with all that it started, and gives its error."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        if self.process.stdin:
+            self.process.stdin.close()
+        record, code = self.job.slot.record(), self.process.returncode
+        if "result" in record:
+            return None
+        if code == -signal.SIGKILL:
+            return record.get("error", "its process was killed, perhaps for lack of memory")
+        return record.get("error", f"its process ended with code {code}")
+
+
+def stop_processes(runs: list[RunProcess]) -> None:
+    try:
+        for run in runs:
+            run.process.terminate()
+        for run in runs:
+            run.process.wait()
+    finally:
+        for run in runs:
+            run.finish()
+
+
+class LocalPool:
+    def __init__(self, size: int, uses_gpus: bool) -> None:
+        self.size = size
+        self._shares = shares(size, _cores(), _gpus() if uses_gpus and size > 1 else [])
+        self._running: dict[int, RunProcess] = {}
+
+    def start(self, job: Job) -> None:
+        place = next(place for place in range(self.size) if place not in self._running)
+        self._running[place] = RunProcess(job, import_path() | self._shares[place])
+
+    def ended(self) -> dict[Job, str | None]:
+        places = [place for place, run in self._running.items() if run.process.poll() is not None]
+        return {run.job: run.finish() for run in map(self._running.pop, places)}
+
+    def stop(self) -> None:
+        stop_processes(list(self._running.values()))
+
+
+def shares(size: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
+    """The environment variables of `size` runs side by side."""
+    variables: list[dict[str, str]] = [{} for _ in range(size)]
+    if len(gpus) < size and gpus:
+        log.warning(
+            "%d runs share %d GPUs. Set train.token_budget and sampling.cache_tokens.", size, len(gpus)
+        )
+    for place, own in enumerate(variables if size > 1 else []):
+        own["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // size))
+        if gpus:
+            count = max(1, len(gpus) // size)
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[place * count % len(gpus) :][:count])
+    return variables
+
+
+def import_path() -> dict[str, str]:
+    """So that a run finds the modules that this process finds, such as those beside its script."""
+    installed = tuple(
+        os.path.join(path, "") for path in (*site.getsitepackages(), os.path.dirname(os.__file__))
+    )
+    own = [
+        path for path in map(os.path.abspath, sys.path) if not os.path.join(path, "").startswith(installed)
+    ]
+    return {"PYTHONPATH": os.pathsep.join(filter(os.path.isdir, own))}
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _gpus() -> list[str]:
+    import torch
+
+    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [gpu.strip() for gpu in visible.split(",")][:count] if visible else list(map(str, range(count)))

@@ -1,0 +1,115 @@
+"""The layout of a sweep's folder, and what it records of each run."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from marl_llm.config import flatten
+from marl_llm.errors import InputError
+from marl_llm.runs.files import write_atomically
+from marl_llm.runs.folder import RunFolder
+from marl_llm.settings import Config
+
+Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
+Settings = Mapping[str, Any]  # by dotted key
+DEFAULTS = flatten(Config().model_dump())
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One run's place. Its log and record lie beside the run folder, which a failure may never create."""
+
+    root: Path
+    variant: str
+    seed: int
+
+    def __str__(self) -> str:
+        return f"{self.variant}, seed {self.seed}"
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.root / self.variant / f"seed-{self.seed}")
+
+    @property
+    def has_trained(self) -> bool:
+        return bool(self.run.checkpoints() or (self.run.metrics.exists() and self.run.metrics.stat().st_size))
+
+    def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
+        return self.run.path.with_suffix(suffix)
+
+    def record(self) -> dict[str, Any]:
+        """The `settings` that it was started with and, once it has ended, its `result` or `error`."""
+        try:
+            return dict(json.loads(self.file(".json").read_bytes()))
+        except FileNotFoundError:
+            return {}
+        except (OSError, ValueError, TypeError) as error:
+            return {"error": f"{self.file('.json')} is damaged: {error}"}
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        write_atomically(self.file(".json"), json.dumps(record, indent=2).encode())
+
+    def status(self, settings: Settings) -> tuple[Status, str]:
+        """How the run stands if its variant has these `settings` now, and why."""
+        record = self.record()
+        if "error" in record:
+            return "failed", record["error"]
+        if not record or ("result" in record and not self.run.exists):
+            return "missing", "its folder is gone" if record else "not started"
+        if changed := changes(record.get("settings", {}), settings):
+            return "outdated", "; ".join(changed.values())
+        return ("finished", "") if "result" in record else ("unfinished", "running or interrupted")
+
+
+@dataclass(frozen=True)
+class SweepFolder:
+    path: Path
+
+    @property
+    def exists(self) -> bool:
+        return os.path.isfile(self.path / "sweep.json")
+
+    def contents(self) -> dict[str, Any]:
+        """The `baseline`, and under `variants` each one's `seeds` and `settings`."""
+        if not self.exists:
+            raise InputError(f"{self.path} holds no sweep: it has no sweep.json. Name the --out of a sweep.")
+        try:
+            found = json.loads((self.path / "sweep.json").read_bytes())
+            newer = found["format_version"] > _FORMAT_VERSION
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{self.path / 'sweep.json'} is damaged ({error}). Replace its content with "
+                '{"format_version": 1, "variants": {}} and start the sweep again.'
+            ) from None
+        if newer:
+            raise InputError(f"{self.path} was written by a newer marl-llm. Upgrade to open it.")
+        return found
+
+    def check_usable(self) -> None:
+        if self.exists:
+            self.contents()
+        elif RunFolder(self.path).exists:
+            raise InputError(f"--out: {self.path} holds a single run. Choose a new or empty folder.")
+        else:
+            RunFolder(self.path).check_unused()
+
+    def describe(self, settings: Mapping[str, Settings], seeds: list[int], baseline: str) -> None:
+        """A run that has left the sweep file stays listed, so that dropping a seed cannot hide a failure."""
+        variants: dict[str, Any] = {name: {"seeds": seeds, "settings": own} for name, own in settings.items()}
+        for name, earlier in (self.contents()["variants"] if self.exists else {}).items():
+            slots = (Slot(self.path, name, seed) for seed in earlier["seeds"])
+            if started := [slot.seed for slot in slots if slot.run.exists or "error" in slot.record()]:
+                now = variants.get(name, earlier | {"seeds": []})
+                variants[name] = now | {"seeds": list(dict.fromkeys([*now["seeds"], *started]))}
+        contents = {"format_version": _FORMAT_VERSION, "baseline": baseline, "variants": variants}
+        write_atomically(self.path / "sweep.json", json.dumps(contents, indent=2).encode())
+
+
+def changes(before: Settings, now: Settings) -> dict[str, str]:
+    """Each changed key, with a sentence. A key that only one version of the package has is at its default."""
+    pairs = {key: [side.get(key, DEFAULTS.get(key)) for side in (before, now)] for key in {**before, **now}}
+    return {key: f"{key} was {old!r:.80}, now {new!r:.80}" for key, (old, new) in pairs.items() if old != new}

@@ -1,0 +1,134 @@
+"""Runs a sweep: every variant with every seed, each after the runs whose adapters it takes."""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from marl_llm.ablation.jobs import Job, plan_jobs
+from marl_llm.ablation.lineage import unlinked
+from marl_llm.ablation.processes import LocalPool, Pool
+from marl_llm.ablation.store import Slot, SweepFolder
+from marl_llm.ablation.variants import SweepSource, read_sweep
+from marl_llm.config import Overrides, flatten
+from marl_llm.errors import InputError
+from marl_llm.runs.folder import RunFolder
+
+if TYPE_CHECKING:
+    from marl_llm.ablation.results import Report
+
+log = logging.getLogger("marl_llm")
+
+
+def sweep(
+    file: SweepSource,
+    overrides: Overrides = (),
+    *,
+    out: str | os.PathLike[str],
+    jobs: int | None = None,
+    ray: str | None = None,
+) -> "Report":
+    """Does what is left of the sweep in the folder `out`, and gives its report.
+
+    `file` is a sweep file or its content. `jobs` runs go side by side, on this machine or on the Ray
+    cluster at the address `ray`. A run that fails raises nothing: it is in the report's `problems`.
+    """
+    if jobs is not None and jobs < 1:
+        raise InputError(f"--jobs: give 1 or more, not {jobs}.")
+    design, folder = read_sweep(file, overrides), SweepFolder(Path(out).expanduser().resolve())
+    folder.check_usable()
+    every, left = plan_jobs(design, folder.path)
+
+    # These import torch and pandas, so bad input is refused first.
+    from marl_llm.ablation.reporting import report
+    from marl_llm.runs.board import choose_columns
+    from marl_llm.runs.writer import locked
+
+    with locked(RunFolder(folder.path)), _open_pool(left, jobs, ray) as pool, _signals_interrupt():
+        settings = {job.slot.variant: job.settings for job in every}
+        folder.describe({name: settings[name] for name in design.variants}, design.seeds, design.baseline)
+        configs = (unlinked(variant.config) for variant in design.variants.values())
+        choose_columns(folder.path / "tensorboard", (flatten(own.model_dump()) for own in configs))
+        log.info("%d runs, of which %d are finished, in %s", len(every), len(every) - len(left), folder.path)
+        for job in left:  # an earlier result or error no longer counts, even if this sweep is cut short
+            if "settings" in (record := job.slot.record()):
+                job.slot.write({"settings": record["settings"]})
+        _run(left, pool)
+    return report(folder.path)
+
+
+def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]) -> str:
+    """Checks everything and says what each run would do, without writing anything."""
+    design, folder = read_sweep(file, overrides), SweepFolder(Path(out).expanduser().resolve())
+    folder.check_usable()
+    every, left = plan_jobs(design, folder.path)
+    lines = []
+    for job in every:
+        steps = job.config.train.steps
+        work = f"{'resume' if job.slot.run.exists else 'train'} to step {steps}, test" if steps else "test"
+        after = f", after {' and '.join(slot.variant for slot in job.after)}" if job.after else ""
+        lines.append(f"{job.slot}: {work + after if job in left else 'finished'}")
+    return "\n".join(lines)
+
+
+def _run(jobs: list[Job], pool: Pool) -> None:
+    waiting, running = list(jobs), 0
+    unfinished, failed = {job.slot for job in jobs}, set[Slot]()
+
+    def end(job: Job, error: str | None) -> None:
+        unfinished.remove(job.slot)
+        count = f"[{len(jobs) - len(unfinished)}/{len(jobs)}]"
+        if error:
+            failed.add(job.slot)
+            job.slot.write(job.slot.record() | {"error": error})
+            log.warning("%s %s failed: %s", count, job.slot, error)
+        else:
+            rate = job.slot.record().get("result", {}).get("success_rate")
+            log.info("%s %s: %s", count, job.slot, "finished" if rate is None else f"success {rate:.1%}")
+
+    try:
+        while unfinished:
+            for job in [job for job in waiting if unfinished.isdisjoint(job.after)]:
+                if lacking := [slot.variant for slot in job.after if slot in failed]:
+                    waiting.remove(job)
+                    end(job, f"it takes adapters from '{lacking[0]}', which failed")
+                elif running < pool.size:
+                    waiting.remove(job)
+                    log.info("Starting %s. Its log is %s", job.slot, job.slot.file(".log"))
+                    pool.start(job)
+                    running += 1
+            time.sleep(0.1)
+            for job, error in pool.ended().items():
+                running -= 1
+                end(job, error)
+    except KeyboardInterrupt:
+        log.info("Stopping once the runs have saved their step. Interrupt again to stop at once.")
+        raise
+    finally:
+        pool.stop()
+
+
+def _open_pool(left: list[Job], size: int | None, ray: str | None) -> contextlib.AbstractContextManager[Pool]:
+    if ray is not None and left:
+        from marl_llm.ablation.on_ray import ray_pool
+
+        return ray_pool(ray, left, size)
+    uses_gpus = any(job.config.model.device != "cpu" for job in left)
+    return contextlib.nullcontext(LocalPool(min(size or 1, len(left)), uses_gpus))
+
+
+@contextlib.contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """A scheduler's SIGTERM stops a sweep as Ctrl-C does."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,184 @@
+"""Reads a sweep file, and expands its variants and grids into configurations."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from marl_llm.config import Overrides, load_config, override_pairs, read_yaml
+from marl_llm.errors import InputError, suggest
+from marl_llm.plan import with_absolute_paths
+from marl_llm.settings import Config
+
+log = logging.getLogger("marl_llm")
+SweepSource = Mapping[str, Any] | str | os.PathLike[str]
+_KEYS = ("base", "seeds", "set", "variants", "grid", "test", "baseline")
+_MAX_RUNS = 10_000
+_TAKEN = ("report", "tensorboard", "sweep.json")
+_UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^$')
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    config: Config  # its `start_from` may still name another variant
+    cell: str  # the end of its name that the file's own grid gave it
+
+
+@dataclass(frozen=True)
+class Sweep:
+    variants: dict[str, Variant]
+    seeds: list[int]
+    test: dict[str, Any]  # overrides for the test evaluation
+    baseline: str
+
+
+def read_sweep(source: SweepSource, overrides: Overrides = ()) -> Sweep:
+    """`overrides` join `set`, but for `seeds`, `baseline` and `test.KEY`."""
+    path = None if isinstance(source, Mapping) else Path(source).expanduser()
+    file = _mapping(read_yaml(path) if path else source, "A sweep file")
+    for key in file.keys() - _KEYS:
+        raise InputError(f"{key}: a sweep file has no such key. {suggest(key, _KEYS)}")
+    test, given = _settings(file.get("test"), "test"), {}
+    for key, value in override_pairs(overrides):
+        if key in ("seeds", "baseline"):
+            file[key] = value
+        elif key.startswith("test."):
+            test[key.removeprefix("test.")] = value
+        else:
+            given[key] = value
+    seeds = _seeds(file.get("seeds"))
+    shared = [_settings(file.get("set"), "set"), _settings(given, "The overrides")]
+    base = _base(file.get("base", {}), path)
+    variants: dict[str, Variant] = {}
+    folders: dict[str, str] = {}
+    for name, cell, own in list(_expand(file, len(seeds))):
+        _check_name(name, folders)
+        for key in own.keys() & given.keys():
+            log.warning("The variant '%s' keeps its own %s, which the override does not change.", name, key)
+        with about(name):
+            config = load_config(base, _merged(*shared, own) | {"seed": seeds[0]})
+            variants[name] = Variant(name, with_absolute_paths(config), cell)
+    baseline = str(file.get("baseline", next(iter(variants))))
+    if baseline not in variants:
+        raise InputError(f"baseline: there is no variant '{baseline}'. {suggest(baseline, variants)}")
+    return Sweep(variants, seeds, test, baseline)
+
+
+@contextlib.contextmanager
+def about(variant: str) -> Iterator[None]:
+    """Names the variant in a message about its settings."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Variant '{variant}': {error}") from None
+
+
+def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """A key that is given again moves to the end, since a key such as `roles` undoes earlier ones."""
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        merged = {key: value for key, value in merged.items() if key not in layer} | dict(layer)
+    return merged
+
+
+def _mapping(value: Any, where: str) -> dict[Any, Any]:
+    if not isinstance(value, Mapping | None):
+        raise InputError(f"{where} must hold keys with values, not {value!r:.60}.")
+    return dict(value or {})
+
+
+def _settings(value: Any, where: str) -> dict[str, Any]:
+    settings = dict(_dotted(_mapping(value, where), Config))
+    if "seed" in settings:
+        raise InputError(f"{where}: leave out 'seed', and list the seeds under 'seeds'.")
+    return settings
+
+
+def _dotted(values: Mapping[Any, Any], section: Any) -> Iterator[tuple[str, Any]]:
+    """`train: {steps: 5}` means `train.steps: 5`, and leaves the rest of that section as it was."""
+    for key, value in values.items():
+        kind = section.model_fields[key].annotation if key in section.model_fields else None
+        if isinstance(value, Mapping) and isinstance(kind, type) and issubclass(kind, BaseModel):
+            yield from ((f"{key}.{inner}", own) for inner, own in _dotted(value, kind))
+        else:
+            yield str(key), os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _seeds(seeds: Any) -> list[int]:
+    listed = isinstance(seeds, list | tuple | range) and 0 < len(seeds) <= _MAX_RUNS
+    if not listed or any(type(seed) is not int or not 0 <= seed < 2**63 for seed in seeds):
+        raise InputError(
+            f"seeds: list 1 to {_MAX_RUNS:,} whole numbers, such as [0, 1, 2], not {seeds!r:.60}."
+        )
+    if len(set(seeds)) < len(seeds):
+        raise InputError("seeds: a seed is given twice, and would count as two. Give each once.")
+    return list(seeds)
+
+
+def _base(base: Any, file: Path | None) -> Any:
+    if not isinstance(base, Config | Mapping | str | os.PathLike):
+        raise InputError(f"base: give a preset, a YAML file or the settings themselves, not {base!r:.60}.")
+    beside = file.parent / base if file and isinstance(base, str) else None
+    return beside if beside and os.path.isfile(beside) else base
+
+
+def _expand(file: Mapping[str, Any], seeds: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    listed, common = _mapping(file.get("variants"), "variants"), _grid(file.get("grid"), "grid")
+    if not listed and not common:
+        raise InputError("variants: give at least one, such as 'variants: {grpo: {algorithm.name: grpo}}'.")
+    runs = 0
+    for name, value in (listed or {"": {}}).items():
+        if isinstance(name, bool) or name is None:
+            raise InputError(f"variants: YAML reads one of the names as {name}. Put it in quotes.")
+        own = _mapping(value, f"variants.{name}")
+        grid = _grid(own.pop("grid", None), f"variants.{name}.grid")
+        settings = _settings(own, f"variants.{name}")
+        for key in (settings.keys() & grid.keys()) | ((settings.keys() | grid.keys()) & common.keys()):
+            raise InputError(f"variants.{name}: a grid sets {key} too. Give it in one place.")
+        runs += seeds * math.prod(map(len, [*grid.values(), *common.values()]))
+        if runs > _MAX_RUNS:
+            raise InputError(f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit. Split it up.")
+        for (label, values), (cell, shared) in product(_cells(grid), _cells(common)):
+            full = ",".join(filter(None, [str(name), label, cell]))
+            yield full, cell, settings | _settings(values | shared, "grid")
+
+
+def _grid(value: Any, where: str) -> dict[str, list[Any]]:
+    grid = dict(_dotted(_mapping(value, where), Config))
+    for key, values in grid.items():
+        if not isinstance(values, list | tuple | range) or not values:
+            raise InputError(f"{where}.{key}: list the values to try, such as [2, 4], not {values!r:.60}.")
+    return grid
+
+
+def _cells(grid: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+    ends = [key.rpartition(".")[2] for key in grid]
+    names = [end if ends.count(end) == 1 else key for key, end in zip(grid, ends, strict=True)]
+    for values in product(*grid.values()):
+        # The end of a long value, such as a model's path, is what tells it from the others.
+        words = [re.sub(r"[^\w.+-]+", "_", str(value))[-60:].strip("_.") for value in values]
+        yield ",".join(map("{}={}".format, names, words)), dict(zip(grid, values, strict=True))
+
+
+def _check_name(name: str, folders: dict[str, str]) -> None:
+    if _UNSAFE.search(name) or not name.isprintable() or len(name.encode()) > 200:
+        raise InputError(
+            f"variants: {name!r:.80} cannot name a folder. Use up to 200 bytes, none of "
+            '/ \\ : * ? " < > |, and no dot or space at either end.'
+        )
+    folder = unicodedata.normalize("NFC", name).casefold()
+    if folder in _TAKEN:
+        raise InputError(f"variants: the sweep needs the name '{name}' for its own files. Choose another.")
+    if folder in folders:
+        raise InputError(f"variants: '{folders[folder]}' and '{name}' would share a folder. Rename one.")
+    folders[folder] = name

@@ -1,0 +1,84 @@
+"""One run of a sweep, as a process: it trains or resumes, and then scores the test problems."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from marl_llm.ablation.store import Slot
+from marl_llm.config import load_config
+from marl_llm.errors import InputError, TrainingError
+
+log = logging.getLogger("marl_llm")
+_ORPHAN_SECONDS = 20
+
+
+def work(slot: Slot) -> None:
+    """Adds the `result` or the `error` to the run's record."""
+    try:
+        outcome: dict[str, Any] = {"result": _train_and_test(slot)}
+    except Exception as error:
+        traceback.print_exc()
+        kind = "" if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: "
+        outcome = {"error": f"{kind}{error}"[:1000]}
+    slot.write(slot.record() | outcome)
+
+
+def _train_and_test(slot: Slot) -> dict[str, Any]:
+    from marl_llm.evaluation import evaluate
+    from marl_llm.runs.board import log_test_result
+    from marl_llm.training import train
+
+    config = load_config(slot.file(".yaml"))
+
+    def on_step(step: int, metrics: dict[str, float]) -> None:
+        rates = [
+            f"{tag} {metrics[tag]:.3f}"
+            for tag in ("train/success_rate", "eval/success_rate")
+            if tag in metrics
+        ]
+        log.info("step %d/%d  %s", step, config.train.steps, "  ".join(rates))
+
+    train(config, out=slot.run.path, resume=True, on_step=on_step)
+    gc.collect()  # the trainer's model, before the evaluation loads its own
+    result = evaluate(slot.run.path, slot.record()["test"])
+    log_test_result(slot.run, config.train.steps, result)
+    return result
+
+
+def _end_with_parent() -> None:
+    """The parent holds standard input open, so it closes however the parent dies."""
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def watch() -> None:
+        os.read(pipe, 1)
+        os.kill(os.getpid(), signal.SIGTERM)  # training saves its step
+        time.sleep(_ORPHAN_SECONDS)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main(root: str, variant: str, seed: str) -> int:
+    slot = Slot(Path(root), variant, int(seed))
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log.setLevel(logging.INFO)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _end_with_parent()
+    try:
+        work(slot)
+    except KeyboardInterrupt as interrupt:
+        log.info("%s", str(interrupt) or "Stopped.")
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

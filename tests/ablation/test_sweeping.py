@@ -1,0 +1,127 @@
+"""Order, failures and starting again. Runs train for real, but in this process, which saves their imports."""
+
+import shutil
+
+import pytest
+
+from marl_llm import InputError, load_run, sweep
+from marl_llm.ablation import reporting, sweeping, worker
+from marl_llm.ablation.results import read_results
+from marl_llm.ablation.store import SweepFolder
+
+SWAPPED = {
+    "train.steps": 0,
+    "roles.first.start_from": "variant:team/second",
+    "roles.second.start_from": "variant:team/first",
+}
+
+
+@pytest.fixture
+def run(quick, tmp_path, monkeypatch):
+    """Gives a sweep's report, and the runs that it started."""
+    started = []
+
+    class InProcess:
+        def __init__(self, size, uses_gpus):
+            self.size, self.errors = size, {}
+
+        def start(self, job):
+            started.append(str(job.slot))
+            job.prepare()
+            worker.work(job.slot)
+            self.errors[job] = job.slot.record().get("error")
+
+        def ended(self):
+            errors, self.errors = self.errors, {}
+            return errors
+
+        def stop(self):
+            pass
+
+    monkeypatch.setattr(sweeping, "LocalPool", InProcess)
+    monkeypatch.setattr(reporting, "report", lambda path: read_results(SweepFolder(path), None)[0])  # no plot
+    small = {"train.steps": 1, "train.episodes_per_step": 1, "eval.episodes": 2, "env.args.turns": 1}
+
+    def run(variants, *overrides):
+        started.clear()
+        file = {"base": quick, "seeds": [0], "set": small, "variants": variants}
+        return sweep(file, overrides, out=tmp_path), list(started)
+
+    return run
+
+
+def weights(folder, variant, policy):
+    return (folder / variant / "seed-0/adapters" / policy / "adapter_model.safetensors").read_bytes()
+
+
+def test_starting_again_does_what_is_left(run, tmp_path):
+    variants = {"swapped": SWAPPED, "team": {}}
+    assert run(variants)[1] == ["team, seed 0", "swapped, seed 0"]
+    early = weights(tmp_path, "team", "second")
+    assert weights(tmp_path, "swapped", "first") == early != weights(tmp_path, "team", "first")
+    assert run(variants, "train.checkpoint_every=5")[1] == []
+    with pytest.raises(InputError, match=r"'team' has run with other settings.*train.lr was 0.01, now 0.5"):
+        run(variants, "train.lr=0.5")
+    with pytest.raises(InputError, match="schedule was 'constant'"):
+        run(variants, "train.schedule=linear")
+
+    first_step = load_run(tmp_path / "team/seed-0").metrics["time/step"][0]
+    report, started = run(variants, "train.steps=2", "test.eval.episodes=3")
+    assert started == ["team, seed 0", "swapped, seed 0"]
+    assert load_run(tmp_path / "team/seed-0").metrics["time/step"][0] == first_step
+    assert weights(tmp_path, "swapped", "first") == weights(tmp_path, "team", "second") != early
+    assert report.runs[["steps", "episodes"]].values.tolist() == [[0, 3], [2, 3]]
+    with pytest.raises(InputError, match=r"train.steps was 2, now 1"):
+        run(variants)
+
+
+@pytest.mark.slow
+def test_added_seeds_and_variants_join_and_dropped_ones_stay(run, tmp_path):
+    run({"team": {}})
+    assert run({"team": {}, "none": {"train.steps": 0}}, "seeds=[0, 1]")[1] == [
+        "none, seed 0",
+        "team, seed 1",
+        "none, seed 1",
+    ]
+    report, started = run({"team": {}}, "seeds=[1]", "train.steps=2")
+    assert (started, report.variants["none"]["seeds"]) == (["team, seed 1"], 2)
+    assert report.problems == ["team, seed 0: outdated: train.steps was 1, now 2"]
+    shutil.rmtree(tmp_path / "team")
+    assert run({"team": {}}, "train.lr=0.5")[0].problems == []
+
+
+@pytest.mark.slow
+def test_a_role_takes_the_adapter_of_a_single_agent_with_another_name(run, tmp_path):
+    variants = {
+        "alone": {"env.args.roles": ["solo"]},
+        "team": {"roles.second.start_from": "variant:alone", "train.lr": 0},
+    }
+    run(variants)
+    assert weights(tmp_path, "team", "second") == weights(tmp_path, "alone", "solo")
+    with pytest.raises(
+        InputError, match=r"'team' has run with other settings.*alone: train.steps was 1, now 2"
+    ):
+        run(variants | {"alone": variants["alone"] | {"train.steps": 2}})
+
+
+def test_a_failure_stops_only_the_runs_that_need_it(run, tmp_path, tiny):
+    broken = shutil.copytree(tiny(), tmp_path.with_name(f"{tmp_path.name}-model"))
+    (broken / "model.safetensors").write_bytes(b"torn")
+    report, started = run(
+        {
+            "team": {"model.name": broken},
+            "swapped": SWAPPED | {"model.name": broken},
+            "other": {"train.steps": 0},
+        }
+    )
+    assert started == ["team, seed 0", "other, seed 0"]
+    assert list(report.runs["status"]) == ["failed", "failed", "finished"]
+    assert str(broken) in report.problems[0]
+    assert report.problems[1] == "swapped, seed 0: failed: it takes adapters from 'team', which failed"
+
+
+def test_it_writes_only_to_an_empty_folder_or_a_sweep(run, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="is not empty"):
+        run({"team": {}})
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
