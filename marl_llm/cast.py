@@ -1,18 +1,21 @@
 """Roles, their policies and their tokenizers: all of a team that needs no weights."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from marl_llm.env.game import Environment
+from marl_llm.env.game import Environment, Game
+from marl_llm.env.guard import Failure
 from marl_llm.env.splits import problem_seed
-from marl_llm.errors import InputError, ScoringError
+from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.model.info import ModelInfo
 from marl_llm.policies import Policy
 from marl_llm.rollout.chat import Encoded, Speaker
-from marl_llm.rollout.tree import in_time
+from marl_llm.runs.failures import FEWEST
 from marl_llm.settings import Config, RoleSettings
 from marl_llm.types import Split
 
+log = logging.getLogger("marl_llm")
 _STAND_IN_REPLY = "..."
 
 
@@ -64,8 +67,7 @@ class Cast:
     ) -> dict[str, Encoded]:
         """Plays the first problem with stand-in replies, to find faults before any weights are loaded."""
         speakers, prompts = self.speakers(), {}
-        seed = problem_seed(split, self.config.seed, 0)
-        game = await in_time(environment.begin(seed, split), self.config.env, seed, split)
+        seed, game = await self._first_game(environment, split)
         while game.view.prompts and game.view.turn < turns:
             for agent, prompt in game.view.prompts.items():
                 if (role := environment.role(agent)) not in prompts:
@@ -75,7 +77,28 @@ class Cast:
             if len(prompts) == len(speakers):
                 break
             try:
-                game = await in_time(game.step(_STAND_IN_REPLY), self.config.env, seed, split)
+                game = await game.step(_STAND_IN_REPLY)
             except ScoringError:
                 break
+            except Failure as failure:
+                message = (
+                    f"The environment failed on the {split} problem with seed {seed} and the reply "
+                    f"'{_STAND_IN_REPLY}': {failure}"
+                )
+                if not self.config.env.max_failures:
+                    raise TrainingError(message) from failure
+                log.warning(message)
+                break
         return prompts
+
+    async def _first_game(self, environment: Environment, split: Split) -> tuple[int, Game]:
+        """A problem that fails is the run's to count. Only if the first few all do is there no run."""
+        first = None
+        for index in range(FEWEST if self.config.env.max_failures else 1):
+            seed = problem_seed(split, self.config.seed, index)
+            try:
+                return seed, await environment.begin(seed, split)
+            except Failure as failure:
+                log.warning("The %s problem with seed %d did not begin: %s", split, seed, failure)
+                first = first or f"seed {seed}: {failure}"
+        raise TrainingError(f"The environment could not begin a {split} problem. The first had {first}")

@@ -1,23 +1,24 @@
 """Scores a run on its test problems."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from statistics import NormalDist
 from typing import Any
 
 from marl_llm.config import Overrides, flatten
 from marl_llm.env.game import Environment
-from marl_llm.env.registry import open_environment
+from marl_llm.env.isolation import start_environment
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.policies import check_roles, saved_policies
+from marl_llm.policies import Policy, check_roles, saved_policies
 from marl_llm.runs.alerts import Alerts
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.metrics import outcome_metrics
 from marl_llm.seeding import derive_seed
-from marl_llm.settings import Config, EvalSettings
+from marl_llm.settings import Config, EnvSettings, EvalSettings
 from marl_llm.types import Episode, Split
 from marl_llm.waiting import run_sync
 
@@ -44,7 +45,23 @@ def evaluate(
     policies = saved_policies(folder, config, base)
     if not base and not any(folder.path.glob("checkpoints/step-*")):
         log.warning("%s has no checkpoint yet, so its adapters are as they were before training.", run)
-    environments = _test_sets(config)
+    with contextlib.ExitStack() as stack:
+        variant = "base" if base else "swapped" if swap_roles else "trained"
+        return _score(folder, config, policies, variant, on_episode, stack)
+
+
+def _score(
+    folder: RunFolder,
+    config: Config,
+    policies: Mapping[str, Policy],
+    variant: str,
+    on_episode: Callable[[int], object],
+    stack: contextlib.ExitStack,
+) -> dict[str, Any]:
+    environments = {
+        name: stack.enter_context(contextlib.closing(start_environment(settings)))
+        for name, settings in _test_sets(config).items()
+    }
     for environment in environments.values():
         check_roles(environment.roles, policies)
     seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
@@ -57,8 +74,9 @@ def evaluate(
     cast = Cast.load(config, policies)
     for environment in environments.values():
         run_sync(cast.first_prompts(environment, "test"))
-    runtime = Runtime(cast.swapped() if swap_roles else cast)
-    alerts = Alerts(fixed_length=config.sampling.ignore_eos)
+    runtime = Runtime(cast.swapped() if variant == "swapped" else cast)
+    stack.callback(runtime.sampler.close)
+    alerts = Alerts(fixed_length=config.sampling.ignore_eos, max_failures=config.env.max_failures)
     alerts.note_openings(read_openings(folder.rollouts().values()))
     total = sum(map(len, seeds.values()))
     played, results = [], {}
@@ -67,8 +85,8 @@ def evaluate(
             environment, seeds[name], "test", config.eval.temperature, lambda: on_episode(total)
         )
         played += episodes
-        results[name] = summarize(episodes) | {"seen_prompts": alerts.after_evaluation(episodes)}
-        variant = "base" if base else "swapped" if swap_roles else "trained"
+        seen = alerts.after_evaluation(episodes)
+        results[name] = summarize(episodes) | {"seen_prompts": seen}
         path = folder.evaluation(_file_name(folder, config, variant, name))
         try:
             write_episodes(path, episodes, step=0)
@@ -89,9 +107,11 @@ def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Sp
 
 
 def summarize(episodes: Sequence[Episode]) -> dict[str, Any]:
-    scored = [episode.trajectories[0] for episode in episodes if episode.trajectories[0].ending != "unscored"]
+    scored = [path for episode in episodes for path in episode.trajectories if path.ending != "unscored"]
     if not scored:
-        raise TrainingError("No evaluation episode could be scored: the grader failed in each.")
+        raise TrainingError(
+            "No evaluation episode could be scored: the environment or its grader failed in each."
+        )
     interval = wilson_interval(sum(trajectory.success for trajectory in scored), len(scored))
     metrics = outcome_metrics(episodes)
     return {"episodes": len(scored), "success_rate": metrics["success_rate"], "ci95": interval} | metrics
@@ -104,11 +124,13 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
     return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
 
 
-def _test_sets(config: Config) -> dict[str, Environment]:
+def _test_sets(config: Config) -> dict[str, EnvSettings]:
     arguments = {name: {"problems": {"test": path}} for name, path in config.eval.problems.items()} or {
         "": {}
     }
-    return {name: open_environment(config.env.id, config.env.args | own) for name, own in arguments.items()}
+    return {
+        name: config.env.model_copy(update={"args": config.env.args | own}) for name, own in arguments.items()
+    }
 
 
 def _file_name(folder: RunFolder, config: Config, variant: str, problems: str) -> str:

@@ -1,5 +1,6 @@
 """Everything about a run that can be settled, and refused, before weights are loaded."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from marl_llm.algorithms import Algorithm, choose_algorithm
 from marl_llm.config import dump_config, load_config
 from marl_llm.env.game import Environment
-from marl_llm.env.registry import open_environment
+from marl_llm.env.isolation import start_environment
 from marl_llm.errors import InputError
 from marl_llm.evaluation import evaluation_seeds
 from marl_llm.importing import anchored, import_callable
@@ -35,7 +36,14 @@ class Plan:
             raise InputError(
                 f"algorithm.group_size: {config.algorithm.name} compares replies, so give 2 or more."
             )
-        environment = open_environment(config.env.id, config.env.args)
+        with contextlib.ExitStack() as unless_accepted:
+            environment = unless_accepted.enter_context(contextlib.closing(start_environment(config.env)))
+            plan = cls._check_with(config, environment, algorithm)
+            unless_accepted.pop_all()
+        return plan
+
+    @classmethod
+    def _check_with(cls, config: Config, environment: Environment, algorithm: Algorithm) -> "Plan":
         if config.eval.every:
             evaluation_seeds(environment, config.eval, "validation")
         policies = assign_policies(config, environment.roles)
@@ -51,6 +59,9 @@ class Plan:
         if config.algorithm.loss:
             import_callable(config.algorithm.loss, "algorithm.loss")
         return cls(config, environment, algorithm, cast)
+
+    def close(self) -> None:
+        self.environment.close()
 
     def summary(self) -> str:
         settings = self.algorithm.settings

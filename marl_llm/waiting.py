@@ -2,14 +2,19 @@
 
 import asyncio
 import contextlib
+import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Coroutine
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+_SLICES = 20
+_queueing: set[asyncio.Task[Any] | None] = set()  # the tasks that wait for a pool
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -41,12 +46,60 @@ def _run_beside(coroutine: Coroutine[Any, Any, T]) -> T:
             raise
 
 
+async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:
+    """Counts in slices, so that neither a blocked event loop nor a wait for a `Pool` uses the time up."""
+    left = _SLICES
+    while left and not task.done():
+        await asyncio.wait([task], timeout=seconds / _SLICES)
+        left -= task not in _queueing
+    return task.done()
+
+
+class Pool(Generic[T]):
+    """Lends each item to one task at a time. Unlike asyncio's locks, it serves any number of event loops."""
+
+    def __init__(self, items: Iterable[T]) -> None:
+        self._free = deque(items)
+        self._waiting: deque[Future[T]] = deque()
+        self._lock = threading.RLock()
+
+    @property
+    def wanted(self) -> bool:
+        return bool(self._waiting)
+
+    @contextlib.asynccontextmanager
+    async def lend(self) -> AsyncIterator[T]:
+        loan: Future[T] = Future()
+        task = asyncio.current_task()
+        self._waiting.append(loan)
+        self._hand_out()
+        try:
+            if not loan.done():
+                _queueing.add(task)
+                await asyncio.wrap_future(loan)
+                _queueing.discard(task)
+            yield loan.result()
+        finally:
+            _queueing.discard(task)
+            if not loan.cancel():
+                self._free.append(loan.result())
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        with self._lock:
+            while self._free and self._waiting:
+                if (loan := self._waiting.popleft()).set_running_or_notify_cancel():
+                    loan.set_result(self._free.popleft())
+
+
 class Worker:
     """One thread that runs calls in turn. Unlike an executor's, it does not hold up the exit if one hangs."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        threading.Thread(target=_serve, args=(self._calls,), daemon=True).start()
+        self.stuck = False  # a caller gave up on it
+        self.thread = threading.Thread(target=_serve, args=(self._calls,), daemon=True)
+        self.thread.start()
         weakref.finalize(self, self._calls.put, None)
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
@@ -65,7 +118,11 @@ class Worker:
         return future
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
-        return await asyncio.wrap_future(self.submit(function, *args))
+        future = self.submit(function, *args)
+        try:
+            return await asyncio.wrap_future(future)
+        finally:
+            self.stuck |= future.cancelled() or not future.done()
 
 
 def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
@@ -76,3 +133,16 @@ def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
     return await Worker().run(function, *args)
+
+
+def stack_of(task: asyncio.Task[Any]) -> traceback.StackSummary:
+    """Where a task stands, followed into the worker that it waits for."""
+    frames, waiting = [], task.get_coro()
+    while frame := getattr(waiting, "cr_frame", None):
+        frames.append((frame, frame.f_lineno))
+        if frame.f_code is Worker.run.__code__:
+            if inside := sys._current_frames().get(frame.f_locals["self"].thread.ident):
+                frames += reversed(list(traceback.walk_stack(inside)))
+            break
+        waiting = getattr(waiting, "cr_await", None)
+    return traceback.StackSummary.extract(iter(frames))

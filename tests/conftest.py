@@ -23,7 +23,7 @@ def quick(tiny):
     """A configuration that trains in a moment."""
     return {
         "model": {"name": tiny(), "device": "cpu", "dtype": "float32"},
-        "env": {"id": "toy_envs:Relay"},
+        "env": {"id": "toy_envs:Relay", "isolation": "thread"},
         "sampling": {"max_new_tokens": 3},
         "train": {"steps": 2, "episodes_per_step": 3, "lr": 0.01},
         "eval": {"every": 0, "episodes": 6},

@@ -5,6 +5,7 @@ import asyncio
 from tiny_models import tiny_tokenizer
 
 from marl_llm.algorithms import choose_algorithm
+from marl_llm.env.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv, TextEnvironment
 from marl_llm.rollout.chat import Speaker
@@ -40,14 +41,17 @@ def completion(text, logprob=-1.0):
 
 
 def rollout(env, sampler, seeds=(0,), shared=False, context=4096, stage=None, limits=None, **settings):
-    """The coroutine that plays `env`, a TextEnv or a class of any other kind, and the algorithm."""
-    environment = TextEnvironment(env) if isinstance(env, TextEnv) else ReplayEnvironment(env, env())
+    """The coroutine that plays `env`, a TextEnv, Environment or other class, and the algorithm."""
+    limits, environment = EnvSettings(**limits or {}), env
+    if not hasattr(env, "begin"):
+        bare = TextEnvironment(env) if isinstance(env, TextEnv) else ReplayEnvironment(env, env())
+        environment = GuardedEnvironment(bare, limits.step_timeout)
     speakers = {
         role: Speaker(role, "shared" if shared else role, TOKENIZER, context, 1.0, 16)
         for role in environment.roles
     }
     algorithm = choose_algorithm(AlgorithmSettings(**settings))
-    where = Stage(environment, speakers, sampler, EnvSettings(**limits or {}), **stage or {})
+    where = Stage(environment, speakers, sampler, limits, **stage or {})
     return play_episodes(where, algorithm.shape, algorithm.settings, seeds, "train", (0, 1)), algorithm
 
 

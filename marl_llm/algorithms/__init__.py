@@ -30,6 +30,8 @@ class Algorithm:
         """Checks what the estimator gives, since it may be a user's."""
         advantages: Advantages = {}
         for episode in episodes:
+            if episode.failure:
+                continue
             estimated = self.estimator(episode, self.settings)
             replies = {candidate for _, candidate in episode.moves()}
             if not isinstance(estimated, Mapping) or not replies >= estimated.keys():

@@ -36,7 +36,10 @@ class Game(Protocol):
 
 
 class Environment(Protocol):
-    """Starts games. `marl_llm.env.registry.open_environment` makes one of any supported kind."""
+    """Starts games. `registry.open_environment` makes a bare one, `isolation.start_environment` a run's."""
+
+    @property
+    def agents(self) -> list[str]: ...
 
     @property
     def roles(self) -> list[str]: ...
@@ -49,6 +52,8 @@ class Environment(Protocol):
     def problem_count(self, split: Split) -> int | None: ...
 
     async def begin(self, seed: int, split: Split) -> Game: ...
+
+    def close(self) -> None: ...
 
 
 def checked_prompt(agent: str, observation: Any) -> Prompt:

@@ -24,7 +24,7 @@ def make_env(id: str, /, **args: Any) -> Any:
 
 
 def open_environment(id: str, args: Mapping[str, Any]) -> Environment:
-    """The environment as rollouts use it."""
+    """The environment as games, in this process and with no time limit."""
     create = _factory(id, args)
     env = create()
     if not isinstance(env, TextEnv):

@@ -1,9 +1,10 @@
 """Forks a mutable environment by replaying its seed and replies, since `deepcopy` resets many of them."""
 
-import threading
+import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,20 +12,28 @@ from marl_llm.env.drivers import Driver, driver_for
 from marl_llm.env.game import View
 from marl_llm.errors import InputError
 from marl_llm.types import Split
-from marl_llm.waiting import Worker
+from marl_llm.waiting import Pool, Worker
 
-# Many environments seed and use the global generators in reset.
-_reset_lock = threading.Lock()
+# One at a time, since many environments seed and use the global generators in reset.
+_resetting = Pool([None])
 _THREADS = 128
+
+
+class _Home(Worker):
+    """An instance lives on one thread, since some things, such as a SQLite connection, cannot move."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.turns = Pool([None])
 
 
 class ReplayEnvironment:
     def __init__(self, create: Callable[[], Any], sample: Any) -> None:
         self._create = create
-        self.roles = driver_for(sample).agents()
+        self.agents = self.roles = driver_for(sample).agents()
         self.rewards_each_reply = bool(getattr(sample, "metadata", {}).get("rewards_each_reply"))
         self._problem_count = getattr(sample, "problem_count", lambda split: None)
-        self._workers: deque[Worker] = deque()
+        self._homes: deque[_Home] = deque()
 
     def role(self, agent: str) -> str:
         return agent
@@ -33,20 +42,37 @@ class ReplayEnvironment:
         return self._problem_count(split)
 
     async def begin(self, seed: int, split: Split) -> "ReplayGame":
-        worker = self.next_worker()
-        driver, view = await worker.run(self.reset, worker, seed, split)
-        return ReplayGame(self, seed, split, (view,), (), view, spare=[(worker, driver)])
+        async with self.reserve() as home:
+            driver, view = await self.reset(home, seed, split)
+        return ReplayGame(self, seed, split, (view,), (), view, spare=[(home, driver)])
 
-    def next_worker(self) -> Worker:
-        """An instance lives on one thread, since some things, such as a SQLite connection, cannot move."""
-        self._workers.append(self._workers.popleft() if len(self._workers) == _THREADS else Worker())
-        return self._workers[-1]
+    def close(self) -> None:
+        """Waits for the instances that are being closed."""
+        wait([home.submit(lambda: None) for home in self._homes if not home.stuck], timeout=1)
 
-    def reset(self, worker: Worker, seed: int, split: Split) -> tuple[Driver, View]:
-        with _reset_lock:
+    @contextlib.asynccontextmanager
+    async def reserve(self, wanted: _Home | None = None) -> AsyncIterator[_Home]:
+        """A thread for the caller alone: `wanted`, unless another instance hangs on it."""
+        while True:
+            home, wanted = wanted or self._next_home(), None
+            async with home.turns.lend():
+                if not home.stuck:
+                    yield home
+                    return
+
+    def _next_home(self) -> _Home:
+        oldest = self._homes.popleft() if len(self._homes) >= _THREADS else None
+        self._homes.append(home := oldest if oldest and not oldest.stuck else _Home())
+        return home
+
+    async def reset(self, home: _Home, seed: int, split: Split) -> tuple[Driver, View]:
+        def build() -> tuple[Driver, View]:
             driver = driver_for(self._create())
-            weakref.finalize(driver, worker.submit, driver.env.close)
+            weakref.finalize(driver, home.submit, driver.env.close)
             return driver, driver.reset(seed, split)
+
+        async with _resetting.lend():
+            return await home.run(build)
 
 
 @dataclass(frozen=True)
@@ -58,9 +84,7 @@ class ReplayGame:
     steps: tuple[Mapping[str, str], ...]
     view: View
     held: Mapping[str, str] = field(default_factory=dict)  # replies that wait for the rest of a joint action
-    spare: list[tuple[Worker, Driver]] = field(
-        default_factory=list
-    )  # a live copy, which the first fork takes
+    spare: list[tuple[_Home, Driver]] = field(default_factory=list)  # a live copy, for the first fork
 
     async def step(self, reply: str) -> "ReplayGame":
         agent, *others = self.view.prompts
@@ -70,19 +94,18 @@ class ReplayGame:
             return replace(
                 self, held=held, view=replace(self.view, prompts=prompts, rewards={}, pending=True)
             )
-        if self.spare:
-            worker, driver = self.spare.pop()
-        else:
-            worker = self.environment.next_worker()
-            driver = await worker.run(self._replay, worker)
-        view = await worker.run(driver.step, held)
-        spare = [(worker, driver)] if view.prompts else []
+        last_home, driver = self.spare.pop() if self.spare else (None, None)
+        async with self.environment.reserve(last_home) as home:
+            if driver is None or home is not last_home:
+                driver, first = await self.environment.reset(home, self.seed, self.split)
+                await home.run(self._replay, driver, first)
+            view = await home.run(driver.step, held)
+        spare = [(home, driver)] if view.prompts else []
         return replace(
             self, seen=(*self.seen, view), steps=(*self.steps, held), view=view, held={}, spare=spare
         )
 
-    def _replay(self, worker: Worker) -> Driver:
-        driver, view = self.environment.reset(worker, self.seed, self.split)
+    def _replay(self, driver: Driver, view: View) -> None:
         for count, expected in enumerate(self.seen):
             if count:
                 view = driver.step(self.steps[count - 1])
@@ -93,4 +116,3 @@ class ReplayGame:
                     f"gave other {what}. Draw all randomness from a generator that reset(seed) creates, and "
                     "share no state between instances."
                 )
-        return driver

@@ -154,10 +154,16 @@ class TextGame:
         return cls(env, state, waiting, View(_prompts(env, state, waiting), board=_board(env, state)))
 
     async def step(self, reply: str) -> "TextGame":
+        """All of the environment's blocking functions run on a thread, where a hang stops nothing else."""
+        result = await in_thread(self._advance, reply)
+        return result if isinstance(result, TextGame) else await in_thread(self._after, await result)
+
+    def _advance(self, reply: str) -> "TextGame | Awaitable[Any]":
+        result = self.env.advance(self.state, self.waiting[0], reply)
+        return result if inspect.isawaitable(result) else self._after(result)
+
+    def _after(self, result: object) -> "TextGame":
         env, agent, waiting, turn = self.env, self.waiting[0], self.waiting[1:], self.view.turn
-        result: Any = await in_thread(env.advance, self.state, agent, reply)
-        if inspect.isawaitable(result):
-            result = await result
         if not isinstance(result, Transition):
             raise InputError(f"{type(env).__name__}.advance must return a Transition, not {result!r:.80}.")
 
@@ -186,6 +192,10 @@ class TextEnvironment:
     env: TextEnv[Any]
 
     @property
+    def agents(self) -> list[str]:
+        return list(self.env.possible_agents)
+
+    @property
     def roles(self) -> list[str]:
         return list(dict.fromkeys(map(self.env.role, self.env.possible_agents)))
 
@@ -201,6 +211,9 @@ class TextEnvironment:
 
     async def begin(self, seed: int, split: Split) -> TextGame:
         return await in_thread(TextGame.begin, self.env, seed, split)
+
+    def close(self) -> None:
+        self.env.close()
 
 
 def _due(env: TextEnv[Any], state: Any) -> tuple[str, ...]:

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable, Sequence
 
+from marl_llm.env.guard import Failure
+from marl_llm.errors import InputError
 from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.shapes import Shape
@@ -23,22 +25,48 @@ async def play_episodes(
     on_episode: Callable[[], object] = lambda: None,
 ) -> list[Episode]:
     """One episode per seed, in the seeds' order. `key` names the random stream of the replies."""
+    return await play_numbered(stage, shape, settings, list(enumerate(seeds)), split, key, on_episode)
+
+
+async def play_numbered(
+    stage: Stage,
+    shape: Shape,
+    settings: AlgorithmSettings,
+    problems: Sequence[tuple[int, int]],
+    split: Split,
+    key: tuple[object, ...],
+    on_episode: Callable[[], object] = lambda: None,
+) -> list[Episode]:
+    """Plays part of a batch, given as (index, seed). An episode's random stream is `key` and its index."""
     gate = Lockstep(stage.lockstep)
-    unplayed = iter(enumerate(seeds))
+    unplayed = iter(problems)
     episodes: dict[int, Episode] = {}
     errors: list[str] = []
 
     async def work() -> None:
         for index, seed in unplayed:
             tree = Tree(stage, gate, (*key, index), seed, split)
-            episodes[index] = _episode(tree, await shape(tree, settings))
+            episodes[index] = await _play(tree, shape, settings)
             errors.extend(tree.scoring_errors)
             on_episode()
 
-    await gate.gather(work() for _ in range(min(stage.max_episodes, len(seeds))))
+    await gate.gather(work() for _ in range(min(stage.max_episodes, len(problems))))
     if errors:
         log.warning("%d replies could not be scored and are left out. The first: %s", len(errors), errors[0])
-    return [episodes[index] for index in range(len(seeds))]
+    return [episodes[index] for index, _ in problems]
+
+
+async def _play(tree: Tree, shape: Shape, settings: AlgorithmSettings) -> Episode:
+    try:
+        ends = await shape(tree, settings)
+    except Failure as failure:  # of the reset
+        tree.failure = str(failure)
+    except InputError as error:
+        error.add_note(f"Raised on the {tree.split} problem with seed {tree.seed}.")
+        raise
+    if tree.failure:
+        return Episode(tree.seed, tree.split, [], [], tree.sampled_tokens, failure=tree.failure)
+    return _episode(tree, ends)
 
 
 def _episode(tree: Tree, ends: list[Node]) -> Episode:

@@ -1,25 +1,23 @@
 """One problem's tree of games. It grows on demand, and nothing in it is sampled or scored twice."""
 
-import asyncio
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from marl_llm.env.game import Environment, Game, View
-from marl_llm.errors import ScoringError, TrainingError
+from marl_llm.env.guard import Failure
+from marl_llm.errors import ScoringError
 from marl_llm.rollout.chat import Encoded, Speaker, without_thinking
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.seeding import derive_seed
 from marl_llm.settings import EnvSettings
 from marl_llm.types import Candidate, Completion, Decision, Ending, Move, Sampler, Split
 
-_SLICES = 20
-
 
 @dataclass(frozen=True)
 class Stage:
     """What all episodes of a rollout share."""
 
-    environment: Environment
+    environment: Environment  # from `start_environment`, or else any fault of it ends the rollout
     speakers: Mapping[str, Speaker]
     sampler: Sampler
     limits: EnvSettings
@@ -59,11 +57,10 @@ class Tree:
         self.roots: list[Node] = []
         self.sampled_tokens = 0
         self.scoring_errors: list[str] = []
+        self.failure: str | None = None  # once set, the tree grows no more
 
     async def begin(self, copies: int = 1) -> list[Node]:
-        game = await in_time(
-            self.stage.environment.begin(self.seed, self.split), self.stage.limits, self.seed, self.split
-        )
+        game = await self.stage.environment.begin(self.seed, self.split)
         self.roots = [
             Node(game, (copy,), Question((copy,)), ending=self._ending(game)) for copy in range(copies)
         ]
@@ -74,10 +71,12 @@ class Tree:
         wanted = list(numbers)
         if node.ending is None and not self._encode(node):
             node.ending = "context"
-        if node.ending is not None:
+        if node.ending is not None or self.failure:
             return []
         if missing := [number for number in wanted if number not in node.children]:
             await self.gate.gather(self._ask(node.question, agent, missing) for agent in node.view.prompts)
+            if self.failure:
+                return []
             await self._apply(node, missing)
         return [node.children[number] for number in wanted]
 
@@ -106,6 +105,8 @@ class Tree:
         key = (*self.key, question.path, agent)
         seeds = tuple(derive_seed(key, number) for number in numbers)
         await self.gate.wait(key)
+        if self.failure:  # only here has every branch come to rest, so timing cannot change the batch
+            return
         completions = await self.stage.sampler.sample(
             self._speaker(agent).request(question.prompts[agent], seeds)
         )
@@ -141,32 +142,14 @@ class Tree:
 
     async def _step(self, game: Game, reply: str) -> Game | None:
         try:
-            return await in_time(game.step(reply), self.stage.limits, self.seed, self.split)
+            return await game.step(reply)
         except ScoringError as error:
             self.scoring_errors.append(str(error))
-            return None
+        except Failure as failure:
+            self.failure = self.failure or str(failure)
+        return None
 
     def _ending(self, game: Game) -> Ending | None:
         if not game.view.prompts:
             return "truncated" if game.view.truncated else "terminated"
         return "turn_limit" if game.view.turn >= self.stage.limits.max_turns else None
-
-
-async def in_time(work: Awaitable[Game], limits: EnvSettings, seed: int, split: Split) -> Game:
-    """Waits for the environment, and names the problem if it fails."""
-    task, problem = asyncio.ensure_future(work), f"the {split} problem with seed {seed}"
-    try:
-        # In slices, since the sampler holds up the event loop and that time is not the environment's.
-        for _ in range(_SLICES):
-            await asyncio.wait([task], timeout=limits.step_timeout / _SLICES)
-            if task.done():
-                if error := task.exception():
-                    error.add_note(f"Raised by the environment on {problem}.")
-                return task.result()
-    finally:
-        if task.cancel():
-            await asyncio.gather(task, return_exceptions=True)
-    raise TrainingError(
-        f"The environment did not answer within {limits.step_timeout:g} s on {problem}. "
-        "If it needs longer, raise env.step_timeout."
-    )

@@ -1,10 +1,12 @@
-"""Warns, once each, of the things that quietly spoil a run."""
+"""Warns, once each, of the things that quietly spoil a run, and watches the environment's failures."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
+from marl_llm.runs.failures import FailureLimit
 from marl_llm.seeding import derive_seed
+from marl_llm.settings import EnvSettings
 from marl_llm.types import Episode
 
 log = logging.getLogger("marl_llm")
@@ -12,8 +14,14 @@ SILENT_STEPS = 10
 
 
 class Alerts:
-    def __init__(self, trained_roles: Iterable[str] = (), fixed_length: bool = False) -> None:
+    def __init__(
+        self,
+        trained_roles: Iterable[str] = (),
+        fixed_length: bool = False,
+        max_failures: float = EnvSettings().max_failures,
+    ) -> None:
         self._trained_roles, self._fixed_length = set(trained_roles), fixed_length
+        self._training, self._evaluation = FailureLimit(max_failures), FailureLimit(max_failures)
         self._silent: Counter[str] = Counter()
         self._openings: set[int] = set()
         self._said: set[tuple[str, str]] = set()
@@ -22,6 +30,8 @@ class Alerts:
         self._openings.update(map(derive_seed, prompts))
 
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
+        """Raises TrainingError if too many episodes failed, as does `after_evaluation`."""
+        self._training.check(episodes)
         self.note_openings(_openings(episodes))
         self._check_limits(episodes)
         for role in sorted(self._trained_roles):
@@ -36,6 +46,7 @@ class Alerts:
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> int:
         """Gives the number of episodes whose first prompt was trained on."""
+        self._evaluation.check(episodes)
         self._check_limits(episodes)
         seen = sum(derive_seed(prompt) in self._openings for prompt in _openings(episodes))
         if seen:

@@ -24,6 +24,7 @@ def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "context_overflows": sum(trajectory.ending == "context" for trajectory in played),
         "turn_limits": sum(trajectory.ending == "turn_limit" for trajectory in played),
         "unscored": sum(candidate.reward is None for episode in episodes for _, candidate in episode.moves()),
+        "failures": sum(episode.failure is not None for episode in episodes),
         "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
     }
     if scored:

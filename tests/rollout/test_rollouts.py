@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import sqlite3
 import threading
 import time
@@ -9,9 +10,15 @@ import pytest
 from scripted import TOKENIZER, ScriptedSampler, by_trajectory, in_order, play, rollout
 from toy_envs import AtOnce, LateReward, Relay
 
-from marl_llm import InputError, ScoringError, TextEnv, TrainingError, Transition
+from marl_llm import InputError, ScoringError, TextEnv, Transition
+from marl_llm.env.text_env import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
+from marl_llm.rollout.chat import Speaker
+from marl_llm.rollout.episodes import play_numbered
+from marl_llm.rollout.shapes import branching
+from marl_llm.rollout.tree import Stage
 from marl_llm.runs.metrics import outcome_metrics, reply_metrics
+from marl_llm.settings import AlgorithmSettings, EnvSettings
 from marl_llm.types import Reward
 
 
@@ -173,17 +180,17 @@ def test_blocking_environments_wait_side_by_side():
     assert outcome_metrics(play(Meeting(), cycle("0123"), seeds=[0, 1]))["success_rate"] == 1
 
 
-def test_a_failure_surfaces_at_once_and_leaves_no_task():
+def test_a_broken_contract_surfaces_at_once_and_leaves_no_task():
     class Faulty(Digits):
         async def advance(self, state, agent, reply):
             if state.startswith("2"):
-                raise KeyError("boom")
+                raise InputError("boom")
             await asyncio.sleep(3600 if state.startswith("1") else 0)
             return Transition(state, done=True)
 
     async def main():
         coroutine, _ = rollout(Faulty(), ScriptedSampler(cycle("0123")), range(8), stage=options)
-        with pytest.raises(KeyError) as raised:
+        with pytest.raises(InputError) as raised:
             await asyncio.wait_for(coroutine, 5)
         assert "seed 2" in raised.value.__notes__[0]
         assert asyncio.all_tasks() == {asyncio.current_task()}
@@ -194,13 +201,27 @@ def test_a_failure_surfaces_at_once_and_leaves_no_task():
     asyncio.run(main())
 
 
-def test_an_environment_that_never_returns_ends_at_its_time_limit():
-    class Stuck(Digits):
-        def advance(self, state, agent, reply):
-            time.sleep(3600)
+def test_part_of_a_batch_draws_the_replies_of_the_whole():
+    def seeds_of(problems):
+        sampler = ScriptedSampler(cycle("0123"))
+        speakers = {role: Speaker(role, role, TOKENIZER, 4096, 1.0, 16) for role in "ab"}
+        stage = Stage(TextEnvironment(Digits(turns=1)), speakers, sampler, EnvSettings())
+        episodes = asyncio.run(
+            play_numbered(stage, branching, AlgorithmSettings(), problems, "train", (0, 1))
+        )
+        assert [episode.seed for episode in episodes] == [seed for _, seed in problems]
+        return set(sampler.requests)
 
-    with pytest.raises(TrainingError, match=r"seed 5.*env.step_timeout"):
-        play(Stuck(), cycle("0123"), seeds=[5], limits={"step_timeout": 0.2})
+    whole = ScriptedSampler(cycle("0123"))
+    play(Digits(turns=1), whole, seeds=[7, 8, 9])
+    assert seeds_of([(2, 9), (0, 7)]) | seeds_of([(1, 8)]) == set(whole.requests)
+
+
+def test_a_long_episode_pickles():
+    (episode,) = play(Digits(turns=100, agents="abc"), cycle("01"), group_size=2)
+    copy = pickle.loads(pickle.dumps(episode))
+    assert len(copy.played()) == 300
+    assert copy.decisions[-1].parent is copy.trajectories[0].moves[-2].candidate
 
 
 def test_without_lookahead_a_speaker_has_no_signal():

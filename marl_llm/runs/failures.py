@@ -1,0 +1,35 @@
+"""Reports the episodes that the environment lost, and stops a run that loses too many."""
+
+import logging
+from collections.abc import Sequence
+
+from marl_llm.errors import TrainingError
+from marl_llm.types import Episode
+
+log = logging.getLogger("marl_llm")
+WINDOW = 100
+FEWEST = 10  # until so many are played, the rest count as good, so that early bad luck ends no run
+HOPELESS = 3  # unless so many have failed and none has not
+
+
+class FailureLimit:
+    def __init__(self, max_share: float) -> None:
+        self._max_share = max_share
+        self._recent: list[str | None] = []
+
+    def check(self, episodes: Sequence[Episode]) -> None:
+        """Judges the last `WINDOW` episodes, or all of these if they are more."""
+        outcomes = [
+            episode.failure and f"the {episode.split} problem with seed {episode.seed}: {episode.failure}"
+            for episode in episodes
+        ]
+        for outcome in filter(None, outcomes):
+            log.warning("An episode is left out, since the environment failed on %s", outcome)
+        self._recent = (self._recent + outcomes)[-max(WINDOW, len(outcomes)) :]
+        failed, played = list(filter(None, self._recent)), len(self._recent)
+        hopeless = len(failed) == played >= HOPELESS
+        if len(failed) / (played if hopeless else max(played, FEWEST)) > self._max_share:
+            raise TrainingError(
+                f"The environment failed in {len(failed)} of the last {played} episodes, more than "
+                f"env.max_failures={self._max_share:g} allows. The first was {failed[0]}"
+            )
