@@ -33,5 +33,6 @@ if __name__ == "__main__":
             step = asyncio.run(per_step(environment))
             memory = sum(child.memory_info().rss for child in psutil.Process().children())
         print(
-            f"{isolation}: start {started:.2f} s, step {step * 1e3:.2f} ms of CPU; children {memory / 1e6:.0f} MB"
+            f"{isolation}: start {started:.2f} s, step {step * 1e3:.2f} ms of CPU; "
+            f"children {memory / 1e6:.0f} MB"
         )

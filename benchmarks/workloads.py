@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,8 +58,8 @@ class FixedPrompts(TextEnv[int]):
     metadata: ClassVar[dict[str, Any]] = {"rewards_each_reply": True}
     max_turns, simultaneous = 1, True
 
-    def __init__(self, prompts: str, roles: int = 1) -> None:
-        self.prompts = json.loads(Path(prompts).read_text())
+    def __init__(self, prompts: str, roles: int = 1, wait: float = 0.0) -> None:
+        self.prompts, self.wait = json.loads(Path(prompts).read_text()), wait
         self.possible_agents = [f"role{number}" for number in range(roles)]
 
     def start(self, seed: int, split: Split) -> int:
@@ -68,6 +69,7 @@ class FixedPrompts(TextEnv[int]):
         return self.prompts[state]
 
     def advance(self, state: int, agent: str, reply: str) -> Transition[int]:
+        time.sleep(self.wait)
         return Transition(state, local=reward(reply))
 
 

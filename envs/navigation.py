@@ -8,6 +8,7 @@ from typing import Any
 from marl_llm import TextEnv, Transition
 from marl_llm.types import Split
 from marl_llm_envs.maze import Maze
+from marl_llm_envs.replies import after_echo
 
 WORDS = {"up": "U", "down": "D", "left": "L", "right": "R"}
 _DIRECTION = re.compile(rf"\b({'|'.join(WORDS)})\b", re.IGNORECASE | re.ASCII)
@@ -44,6 +45,8 @@ class Navigation(TextEnv[Drive]):
 
     def advance(self, state: Drive, agent: str, reply: str) -> Transition[Drive]:
         """Both roles are scored on the move that they name; only the last role's move is made."""
+        if _echo_would_win(state.maze) and agent == self.possible_agents[0]:
+            reply = after_echo(reply, self.prompt(state, agent))
         named = {word.lower() for word in _DIRECTION.findall(reply)}
         move = WORDS[named.pop()] if len(named) == 1 else None  # listing several ways names none
         moved = state.maze.moved(move) if move else None
@@ -62,6 +65,11 @@ class Navigation(TextEnv[Drive]):
     def scripted_reply(self, state: Drive, agent: str) -> str:
         move = state.maze.shortest_path()[0]
         return next(word for word in WORDS if WORDS[word] == move)
+
+
+def _echo_would_win(maze: Maze) -> bool:
+    """In a dead end beside the goal, the prompt names one way only. No longer route passes through one."""
+    return maze.distance == 1 and sum(maze.moved(move) is not None for move in WORDS.values()) == 1
 
 
 def _bearing(maze: Maze) -> str:

@@ -15,6 +15,11 @@ from marl_llm_envs.navigation import Navigation
 from marl_llm_envs.tool_team import Outcome, Role, ToolTeam
 
 _ROLES = {"navigator": ("navigator", "driver"), "tool": ("tool", "planner")}
+_EXAMPLES = (
+    (Maze(("...", "..#", "..."), position=(2, 2), goal=(2, 1)), "L"),
+    (Maze(("#..", "...", ".#."), position=(2, 0), goal=(1, 0)), "U"),
+    (Maze(("...", "#..", "..."), position=(0, 0), goal=(1, 1)), "RD"),
+)
 
 
 @validate_call
@@ -30,11 +35,14 @@ def plan_path(
     max_turns: PositiveInt | None = None,
     solo: Literal["navigator", "driver", "tool", "planner"] | None = None,
     outcome_only: bool = False,
+    examples: bool = False,
 ) -> TextEnv[Any]:
     """The navigator's team defaults to small mazes; the tool team to the AT-GRPO paper's."""
     if solo and solo not in _ROLES[team]:
         raise ValueError(f"solo must be {' or '.join(_ROLES[team])} when team is '{team}'")
     tool = team == "tool"
+    if examples and not tool:
+        raise ValueError("examples needs team 'tool'")
     side = window if problems is not None else size or (10 if tool else 5)
     density = (0.22 if tool else 0.15) if wall_density is None else wall_density
     least, most = _bounds(distance or ("any" if tool else (2, 4)), side)
@@ -48,7 +56,7 @@ def plan_path(
     maps = None if problems is None else load_text_problems(problems, read, suffixes=[".map"])
     if tool:
         role = solo if solo in ("tool", "planner") else None
-        return PathPlanning(generate, maps, max_turns or 4, role, outcome_only)
+        return PathPlanning(generate, maps, max_turns or 4, role, outcome_only, examples)
     env = Navigation(maps.pick if maps else generate, max_turns or most + 2, solo, outcome_only)
     if maps:
         env.problem_count = maps.count
@@ -76,9 +84,11 @@ class PathPlanning(ToolTeam[Maze]):
         max_turns: int,
         solo: Role | None,
         outcome_only: bool,
+        examples: bool = False,
     ) -> None:
         super().__init__(problems, max_turns, solo, outcome_only)
         self._generate = generate
+        self.examples = _EXAMPLES if examples else ()
 
     def generate(self, seed: int, split: Split) -> Maze:
         return self._generate(seed, split)

@@ -15,6 +15,7 @@ from marl_llm_envs.sokoban_search import box_distance, search
 from marl_llm_envs.tool_team import Outcome, Role, ToolTeam
 
 _SCRIPT_BUDGET, _SCRIPT_GREED = 1_000_000, 10
+_EXAMPLES = {"5#|#.$@#|5#": "L", "3#|#.#|#$#|#@#|3#": "U", "4#|#@ #|##$#|##.#|4#": "RD"}
 
 
 class Sokoban(ToolTeam[Level]):
@@ -39,6 +40,7 @@ class Sokoban(ToolTeam[Level]):
         max_turns: PositiveInt = 4,
         solo: Role | None = None,
         outcome_only: bool = False,
+        examples: bool = False,
     ) -> None:
         suffixes = [".xsb", ".sok", ".txt"]
         levels = None if problems is None else load_text_problems(problems, read_levels, suffixes=suffixes)
@@ -46,6 +48,7 @@ class Sokoban(ToolTeam[Level]):
         self.size, self.boxes, self.pulls, self.wall_density = size, boxes, pulls, wall_density
         self.max_moves = max_moves
         self.search_budget = search_budget
+        self.examples = [(next(read_levels(text)), moves) for text, moves in _EXAMPLES.items() if examples]
 
     def generate(self, seed: int, split: Split) -> Level:
         return generate_level(

@@ -15,6 +15,8 @@ from marl_llm_envs.tool_team import Outcome, Role, ToolTeam
 
 Actions = str | list[list[int]]  # a full grid's digits, or fills
 _BLANKS = {4: (6, 12), 9: (40, 55)}  # the default, and the most that blanking at random reaches
+# Fills, since a full grid would solve every puzzle that was made from it.
+_EXAMPLES = {"2.43431212.43421": "[0,1,1] [2,2,3]", "1342421.3124.431": "[1,3,3] [3,0,2]"}
 _LIST = re.compile(r"""(?:```\w*|[-+|\s0-9,;:/\[\]()'"`*])*""")
 _FILL = re.compile(r"[\[(]\s*(-?\d{1,9})[,\s]+(-?\d{1,9})[,\s]+(-?\d{1,9})\s*[\])]")
 
@@ -34,6 +36,7 @@ class Sudoku(ToolTeam[Grid]):
         max_turns: PositiveInt = 4,
         solo: Role | None = None,
         outcome_only: bool = False,
+        examples: bool = False,
     ) -> None:
         default, most = _BLANKS[size]
         self.size, self.blanks = size, blanks or default
@@ -42,6 +45,7 @@ class Sudoku(ToolTeam[Grid]):
         suffixes = [".txt", ".sdk", ".sdm", ".ss", ".csv"]
         grids = None if problems is None else load_text_problems(problems, read_grids, suffixes=suffixes)
         super().__init__(grids, max_turns, solo, outcome_only)
+        self.examples = [(next(read_grids(text)), fills) for text, fills in _EXAMPLES.items() if examples]
 
     def generate(self, seed: int, split: Split) -> Grid:
         return generate_grid(seed, split, self.size, self.blanks)

@@ -4,13 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from marl_llm import TextEnv, Transition
 from marl_llm.grading.extract import python_block
 from marl_llm.grading.sandbox import require_sandbox, run_python
 from marl_llm.problems import Problems
-from marl_llm.types import Split
+from marl_llm.types import Prompt, Split
+from marl_llm_envs.replies import after_echo
 
 Role = Literal["tool", "planner"]
 _MARK = re.compile(r"(?<!#)####(?!#)")
@@ -40,7 +42,9 @@ class ToolTeam(TextEnv[Turn[Board]]):
     """A subclass gives the rules of a board. `str(board)` is what both roles see."""
 
     rules: ClassVar[str]
-    answer: ClassVar[str]  # what a list is made of. No example: a reply that copied it could win
+    answer: ClassVar[str]  # what a list is made of
+    # Boards and their lists, shown as earlier messages. Told in words, a very small model writes no list.
+    examples: Sequence[tuple[Board, str]] = ()
 
     def __init__(
         self, problems: Problems[Board] | None, max_turns: int, solo: Role | None, outcome_only: bool
@@ -79,16 +83,24 @@ class ToolTeam(TextEnv[Turn[Board]]):
     def problem_count(self, split: Split) -> int | None:
         return self.problems.count(split) if self.problems else None
 
-    def prompt(self, state: Turn[Board], agent: str) -> str:
+    def prompt(self, state: Turn[Board], agent: str) -> Prompt:
         if agent == "tool":
             task = f"Write a Python program that prints {self.answer}. The board is on stdin."
         else:
             task = f"End your reply with #### and {self.answer}."
-        return f"{self.rules}\n{task}\n\nBoard:\n{state.board}{state.report}"
+        texts = [text for one in self.examples for text in self._example(agent, *one)] + [_shown(state)]
+        texts[0] = f"{self.rules}\n{task}\n\n{texts[0]}"
+        if not self.examples:
+            return texts[0]
+        return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
 
     def advance(self, state: Turn[Board], agent: str, reply: str) -> Transition[Turn[Board]]:
         """Each role is scored on its own list; only the last role's list changes the board."""
-        actions, report = self._run(reply, state.board) if agent == "tool" else (self._marked(reply), "")
+        if agent == "tool":
+            actions, report = self._run(reply, state.board)
+        else:  # an echo would hold the examples' lists, and the tool's
+            quotes_a_list = self.examples or state.report
+            actions, report = self._marked(after_echo(reply, _shown(state)) if quotes_a_list else reply), ""
         board, legal = self.apply(state.board, actions) if actions else (state.board, False)
         team, local = float(board.solved), 0.0
         if actions and not self.outcome_only:
@@ -106,6 +118,15 @@ class ToolTeam(TextEnv[Turn[Board]]):
     def scripted_reply(self, state: Turn[Board], agent: str) -> str:
         solution = self.solution(state.board)
         return f"```python\nprint({solution!r})\n```" if agent == "tool" else f"#### {solution}"
+
+    def _example(self, agent: str, board: Board, actions: str) -> tuple[str, str]:
+        """What the agent would see of this board, and its reply."""
+        if agent == "tool":
+            return _shown(Turn(board)), f'print("{actions}")'
+        # The tool is right only at first. The replies of a planner that always copies it would all tie.
+        proposed = self.examples[0][1]
+        report = _report(f'print("{proposed}")', proposed, self.parse(proposed))
+        return _shown(Turn(board, report if "tool" in self.possible_agents else "")), f"#### {actions}"
 
     def _progress(self, before: Board, after: Board) -> float:
         if after.solved or after == before:
@@ -132,11 +153,19 @@ class ToolTeam(TextEnv[Turn[Board]]):
             actions = self._marked(output) or self.parse(output) or self.parse(last_line)
         else:
             output = result.failure
-        listed = re.sub(r"[ ']", "", str(actions)) if actions else "none"
-        return actions, (
-            f"\n\nProgram:\n{_cut(source.strip(), _PROGRAM_SHOWN)}"
-            f"\nOutput: {_cut(output, _OUTPUT_SHOWN)}\nList: {_cut(listed, _OUTPUT_SHOWN * 2)}"
-        )
+        return actions, _report(source, output, actions)
+
+
+def _report(source: str, output: str, actions: Sequence[Any]) -> str:
+    listed = re.sub(r"[ ']", "", str(actions)) if actions else "none"
+    return (
+        f"\n\nProgram:\n{_cut(source.strip(), _PROGRAM_SHOWN)}"
+        f"\nOutput: {_cut(output, _OUTPUT_SHOWN)}\nList: {_cut(listed, _OUTPUT_SHOWN * 2)}"
+    )
+
+
+def _shown(state: Turn[Any]) -> str:
+    return f"Board:\n{state.board}{state.report}"
 
 
 def _cut(text: str, length: int) -> str:

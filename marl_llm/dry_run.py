@@ -1,9 +1,13 @@
 """What a run would do, without loading weights or writing anything."""
 
+import torch
+
+from marl_llm.cluster.layout import Layout
 from marl_llm.config import dump_config
 from marl_llm.model import hardware
 from marl_llm.plan import Plan
 from marl_llm.policies import distinct
+from marl_llm.settings import Config
 from marl_llm.waiting import run_sync
 
 _TURNS_TO_SEARCH = 10
@@ -20,13 +24,13 @@ def describe(plan: Plan) -> str:
         else:
             lines += [f"# {role} was not asked while the others gave stand-in replies", ""]
 
-    device = hardware.choose_device(config.model.device)
+    device = hardware.learner_device(config)
     dtype = hardware.choose_dtype(config.model.dtype, device)
     footprints = {name: hardware.Footprint.of(info.config, dtype) for name, info in cast.models.items()}
     weights = sum(footprint.weights for footprint in footprints.values())
     free = max(0, hardware.gpu_memory(device) - weights)
     adapters = cache = activations = 0
-    lines.append("# Placement")
+    lines += ["# Placement", _sampler(config)]
     for name, footprint in footprints.items():
         budget = hardware.Budget.plan(config, footprint, device, free, len(footprints))
         policies = [policy for policy in distinct(cast.policies) if policy.model == name]
@@ -46,3 +50,13 @@ def describe(plan: Plan) -> str:
     parts = {"weights": weights, "adapters": adapters, "sampler cache": cache, "activations": activations}
     listed = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
     return "\n".join([*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"])
+
+
+def _sampler(config: Config) -> str:
+    sampling, staleness = config.sampling, config.train.max_staleness
+    when = f"up to {staleness} steps ahead of the learner" if staleness else "in turn with the learner"
+    if config.ray.in_use:
+        layout = Layout.of(config, torch.cuda.device_count())
+        return f"{sampling.backend} samples {when}. On Ray, if all its GPUs are this machine's: {layout}"
+    where = sampling.server or (f"GPUs {sampling.devices}" if sampling.devices else "the learner's device")
+    return f"{sampling.backend} samples on {where}, {when}"

@@ -55,3 +55,13 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Imports a heavy library that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"This needs the extra '{extra}' ({error}). In a clone, install it with: scripts/setup {extra}"
+        ) from error

@@ -21,10 +21,10 @@ def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_st
                 episodes, token_counts = trainer.roll_out(step)
                 metrics |= token_counts
             with timed(metrics, "advantages"):
-                metrics |= trainer.credit.assign(episodes)
+                metrics |= trainer.coach.assign(episodes)
             with timed(metrics, "update"):
-                metrics |= trainer.learner.update(episodes, step)
-                trainer.runtime.publish(step)
+                metrics |= trainer.coach.update(episodes, step)
+                trainer.publish(step)
             with timed(metrics, "record"):
                 metrics |= trainer.record(writer, step, episodes)
         try:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from marl_llm.algorithms import Algorithm, choose_algorithm
+from marl_llm.cluster.layout import check_placement
 from marl_llm.config import dump_config, load_config
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation import start_environment
 from marl_llm.errors import InputError
 from marl_llm.evaluation import evaluation_seeds
 from marl_llm.importing import anchored, import_callable
-from marl_llm.policies import assign_policies
+from marl_llm.policies import assign_policies, distinct
 from marl_llm.rollout import shapes
 from marl_llm.settings import Config
 from marl_llm.waiting import run_sync
@@ -49,6 +50,7 @@ class Plan:
         policies = assign_policies(config, environment.roles)
         if not any(policy.trained for policy in policies.values()):
             raise InputError("policies: every role is frozen. Give at least one a policy name.")
+        check_placement(config, sum(policy.trained for policy in distinct(policies)))
 
         from marl_llm.cast import Cast  # slow to import, so the checks above come first
 
@@ -58,6 +60,10 @@ class Plan:
             run_sync(cast.first_prompts(environment, "validation"))
         if config.algorithm.loss:
             import_callable(config.algorithm.loss, "algorithm.loss")
+        if config.sampling.backend == "vllm":
+            from marl_llm.sampling.vllm_sampler import check_vllm
+
+            check_vllm(cast)
         return cls(config, environment, algorithm, cast)
 
     def close(self) -> None:

@@ -18,6 +18,7 @@ Positive = Annotated[float, Field(gt=0), _Number]
 NonNegative = Annotated[float, Field(ge=0), _Number]
 Share = Annotated[float, Field(ge=0, le=1), _Number]
 Text = Annotated[str, Field(min_length=1)]
+Devices = Annotated[list[Whole], Field(min_length=1)]  # GPU numbers, as torch counts them
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
 
@@ -45,6 +46,8 @@ class EnvSettings(Section):
     args: dict[str, Any] = {}
     max_turns: Count = 100
     step_timeout: Positive = 600
+    isolation: Literal["auto", "process", "thread"] = "auto"
+    max_failures: Share = 0.5
 
 
 class CriticSettings(Section):
@@ -68,6 +71,7 @@ class AlgorithmSettings(Section):
     ratio: Literal["per_token", "sum", "token", "word"] | None = None
     clip_low: Share = 0.2
     clip_high: NonNegative = 0.2
+    importance_cap: Annotated[float, Field(ge=1), _Number] = 2.0
     kl: NonNegative = 0.0
     entropy_bonus: NonNegative = 0.0
     epochs: Count = 1
@@ -84,7 +88,7 @@ class AlgorithmSettings(Section):
 
 
 class SamplingSettings(Section):
-    backend: Literal["torch"] = "torch"
+    backend: Literal["torch", "vllm"] = "torch"
     temperature: Positive = 1.0
     max_new_tokens: Count = 16
     ignore_eos: bool = False
@@ -92,10 +96,14 @@ class SamplingSettings(Section):
     max_episodes: Count = 256
     max_rows: Count | None = None
     cache_tokens: Count | None = None
+    devices: Devices | None = None
+    engine_args: dict[str, Any] = {}
+    server: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    adapter_dir: Text | None = None
 
 
 class TrainSettings(Section):
-    steps: Count = 100
+    steps: Whole = 100
     episodes_per_step: Count = 8
     lr: NonNegative = 5e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -105,7 +113,8 @@ class TrainSettings(Section):
     token_budget: Count | None = None
     checkpoint_every: Whole = 20
     keep_checkpoints: Count = 2
-    max_staleness: Literal[0] = 0
+    max_staleness: Whole = 0
+    devices: Devices | None = None
     start_from: Text | None = None
 
 
@@ -133,8 +142,22 @@ class RoleSettings(Section):
 
 
 class RaySettings(Section):
-    address: None = None
-    rollout_workers: Literal[0] = 0
+    address: Text | None = None
+    rollout_workers: Whole = 0
+    samplers: Count = 1
+    sampler_gpus: NonNegative | None = None
+    learners: Whole | None = None
+    learner_gpus: Share | None = None
+    data_parallel: Count = 1
+
+    @property
+    def in_use(self) -> bool:
+        return bool(
+            self.address
+            or self.rollout_workers
+            or self.learners
+            or max(self.samplers, self.data_parallel) > 1
+        )
 
 
 class Config(Section):

@@ -1,12 +1,13 @@
 """A trained team, for use outside training."""
 
+import contextlib
 from os import PathLike
 from typing import Any
 
 from marl_llm.cast import Cast
 from marl_llm.config import Overrides, load_config
 from marl_llm.env.game import checked_prompt
-from marl_llm.env.registry import open_environment
+from marl_llm.env.isolation import start_environment
 from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.policies import check_roles, saved_policies
@@ -51,9 +52,9 @@ class Team:
         """One episode of the run's environment, with one reply per decision."""
         cast = self._runtime.cast
         _check_supplied(cast.config, "env.")
-        environment = open_environment(cast.config.env.id, cast.config.env.args)
-        check_roles(environment.roles, cast.policies)
-        (episode,) = self._runtime.play(environment, [seed], check_split(split), _checked(temperature))
+        with contextlib.closing(start_environment(cast.config.env)) as environment:
+            check_roles(environment.roles, cast.policies)
+            (episode,) = self._runtime.play(environment, [seed], check_split(split), _checked(temperature))
         if episode.failure:
             raise TrainingError(f"The environment failed on seed {seed}: {episode.failure}")
         return episode

@@ -4,51 +4,47 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
+from marl_llm.coach import Coach, LocalCoach
 from marl_llm.env.splits import problem_seed
 from marl_llm.evaluation import evaluation_seeds
-from marl_llm.importing import import_callable
-from marl_llm.learning.critic import Critic, GroupCredit
-from marl_llm.learning.gradient import Objective
-from marl_llm.learning.learner import Learner
-from marl_llm.learning.losses import clipped_loss
 from marl_llm.plan import Plan
+from marl_llm.players import Batch, Players
+from marl_llm.policies import distinct
 from marl_llm.runs.alerts import Alerts
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
-from marl_llm.runs.folder import Adapters, RunFolder
-from marl_llm.runs.metrics import outcome_metrics, reply_metrics, token_metrics
+from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.metrics import outcome_metrics, reply_metrics, staleness_metrics, token_metrics
 from marl_llm.runs.writer import RunWriter
-from marl_llm.runtime import Runtime, reference_of
-from marl_llm.seeding import derive_seed
+from marl_llm.runtime import Runtime
+from marl_llm.schedule import InTurn, Overlapped
 from marl_llm.types import Episode
 
 
 class Trainer:
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self.plan, self.folder = plan, folder
-        self.config, algorithm = plan.config, plan.algorithm
-        settings, train, seed = algorithm.settings, self.config.train, self.config.seed
-        loss = import_callable(settings.loss, "algorithm.loss") if settings.loss else clipped_loss
-        self.runtime = runtime = Runtime(plan.cast)
-        objectives = [
-            Objective(runtime.scorers[policy.name], policy.name, reference_of(policy), settings, loss)
-            for policy in runtime.policies
-            if policy.trained
-        ]
-        self.credit, idle_steps = GroupCredit(algorithm), 0
-        if algorithm.critic:
-            self.credit = Critic(algorithm, runtime.scorers, train, derive_seed(seed, "critic"))
-            idle_steps = settings.critic.warmup_steps
-        self.learner = Learner(objectives, settings, train, seed, idle_steps)
+    def __init__(self, plan: Plan, folder: RunFolder, held: contextlib.ExitStack) -> None:
+        """Whatever it starts ends with `held`."""
+        self.plan, self.folder, self.config = plan, folder, plan.config
+        self._trained = [policy.name for policy in distinct(plan.cast.policies) if policy.trained]
+        self.players, self.coach = self._start(held)
+        train = self.config.train
+        self._schedule = (
+            Overlapped(self.players, self._batch, train.max_staleness, train.steps)
+            if train.max_staleness
+            else InTurn(self.players, self._batch)
+        )
+        held.callback(self._schedule.close)
         trained_roles = [role for role, policy in plan.cast.policies.items() if policy.trained]
-        self.alerts = Alerts(trained_roles, self.config.sampling.ignore_eos)
+        self.alerts = Alerts(trained_roles, self.config.sampling.ignore_eos, self.config.env.max_failures)
 
     def roll_out(self, step: int) -> tuple[list[Episode], dict[str, float]]:
-        seed, count, algorithm = self.config.seed, self.config.train.episodes_per_step, self.plan.algorithm
-        seeds = [problem_seed("train", seed, (step - 1) * count + index) for index in range(count)]
-        episodes, tokens = self.runtime.roll_out(
-            self.plan.environment, algorithm.shape, algorithm.settings, seeds, "train", key=(seed, step)
-        )
-        return episodes, token_metrics(tokens)
+        episodes, tokens = self._schedule.step(step)
+        self.alerts.after_rollout(episodes)
+        return episodes, token_metrics(tokens) | staleness_metrics(episodes, step, self._trained)
+
+    def publish(self, version: int) -> None:
+        adapters = self.coach.adapters()
+        for policy in self._trained:
+            self.players.publish(policy, adapters[policy], version)
 
     def record(self, writer: RunWriter, step: int, episodes: Sequence[Episode]) -> dict[str, float]:
         writer.episodes(step, episodes)
@@ -58,17 +54,16 @@ class Trainer:
         return metrics
 
     def validate(self, writer: RunWriter, step: int) -> dict[str, float]:
-        environment, settings = self.plan.environment, self.config.eval
-        seeds = evaluation_seeds(environment, settings, "validation")
-        episodes = self.runtime.play(environment, seeds, "validation", settings.temperature)
+        seeds = evaluation_seeds(self.plan.environment, self.config.eval, "validation")
+        episodes = self._schedule.play(Batch.evaluation(seeds, "validation", self.config.eval.temperature))
         writer.validation(step, episodes)
         metrics = outcome_metrics(episodes) | {"seen_prompts": self.alerts.after_evaluation(episodes)}
         metrics = {f"eval/{name}": value for name, value in metrics.items()}
-        keep_if_best(self.folder, step, metrics, self.adapters)
+        keep_if_best(self.folder, step, metrics, self.coach.adapter_files)
         return metrics
 
     def save(self, step: int) -> None:
-        checkpoint = Checkpoint(step, self.adapters(), self.learner.state() | self.credit.state())
+        checkpoint = Checkpoint(step, self.coach.adapter_files(), self.coach.state())
         save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
 
     @contextlib.contextmanager
@@ -81,14 +76,25 @@ class Trainer:
                 self.save(done)
             raise
 
-    def adapters(self) -> Adapters:
-        names = [policy.name for policy in self.runtime.policies if policy.has_adapter]
-        return {name: self.runtime.scorers[name].backbone.adapter_files(name) for name in names}
-
     def restore(self, checkpoint: Checkpoint) -> None:
-        self.learner.restore(checkpoint.state)
-        self.credit.restore(checkpoint.state)
-        self.runtime.publish(checkpoint.step)
+        self.coach.restore(checkpoint.state)
+        self.publish(checkpoint.step)
+
+    def _start(self, held: contextlib.ExitStack) -> tuple[Players, Coach]:
+        if self.config.ray.in_use:
+            from marl_llm.cluster.launch import launch
+
+            return launch(self.plan.cast, held)
+        runtime = Runtime(self.plan.cast, overlap=self.config.train.max_staleness > 0)
+        held.callback(runtime.sampler.close)
+        return runtime.players(self.plan.environment), LocalCoach(runtime.weights, self._trained)
+
+    def _batch(self, step: int) -> Batch:
+        seed, count, algorithm = self.config.seed, self.config.train.episodes_per_step, self.plan.algorithm
+        problems = [
+            (index, problem_seed("train", seed, (step - 1) * count + index)) for index in range(count)
+        ]
+        return Batch(problems, "train", (seed, step), algorithm.shape, algorithm.settings)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,14 @@ def train(
         resuming.check_keys(RunFolder.open(folder.path), resolved)
     else:
         folder.check_unused()
-    plan = Plan.check(resolved)
+    with contextlib.closing(Plan.check(resolved)) as plan:
+        return _train(plan, folder, resume, on_step)
+
+
+def _train(
+    plan: Plan, folder: RunFolder, resume: bool, on_step: Callable[[int, dict[str, float]], object]
+) -> "Run":
+    resolved = plan.config
     inputs = fingerprints(resolved, plan.cast.policies)
 
     # These import torch, so bad input is refused first.
@@ -64,19 +71,20 @@ def train(
             checkpoint = newest_sound(folder.checkpoints)
             done = checkpoint.step if checkpoint else 0
             resuming.check_step(folder, resolved, done)
-        trainer = Trainer(plan, folder)
+        trainer = Trainer(plan, folder, held)
         if not resume:  # only now, so that a refused model leaves no folder
             held.enter_context(locked(folder))
             folder.check_unused()
         if checkpoint:
             trainer.restore(checkpoint)
         del checkpoint
-        hardware = trainer.runtime.hardware()
+        hardware, adapters = trainer.coach.hardware(), trainer.coach.adapter_files()
         if not folder.is_set_up:
             roles = {role: policy.name for role, policy in plan.cast.policies.items()}
-            folder.describe(roles, list(trainer.adapters()), hardware)
+            folder.describe(roles, list(adapters), hardware)
         folder.write_config(resolved, inputs)
-        folder.write_adapters(trainer.adapters())
+        folder.write_adapters(adapters)
+        del adapters
         rewind(folder, done, resolved.train.keep_checkpoints)
         log.info("%s; %s, %s", plan.summary(), hardware["device"], hardware["dtype"])
         log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)

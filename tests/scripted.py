@@ -52,7 +52,8 @@ def rollout(env, sampler, seeds=(0,), shared=False, context=4096, stage=None, li
     }
     algorithm = choose_algorithm(AlgorithmSettings(**settings))
     where = Stage(environment, speakers, sampler, limits, **stage or {})
-    return play_episodes(where, algorithm.shape, algorithm.settings, seeds, "train", (0, 1)), algorithm
+    problems = list(enumerate(seeds))
+    return play_episodes(where, algorithm.shape, algorithm.settings, problems, "train", (0, 1)), algorithm
 
 
 def play(env, script, **options):

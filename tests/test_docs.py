@@ -1,6 +1,5 @@
 """Runs the code that the docs print."""
 
-import json
 import re
 from pathlib import Path
 
@@ -78,14 +77,3 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert broken == []
-
-
-def test_the_notebooks_code(quick, tmp_path, monkeypatch):
-    pytest.importorskip("matplotlib").use("agg")
-    train(quick, ["eval.every=1"], out=tmp_path / "runs" / "first")
-    monkeypatch.chdir(tmp_path / "runs")
-    names = {}
-    for cell in json.loads((ROOT / "notebooks" / "read_a_run.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            exec("".join(cell["source"]), names)
-    assert set(names["rows"]["step"]) == {1, 2}

@@ -71,12 +71,16 @@ def load_runtime(model, packed=True, roles=("a", "b"), **overrides):
 
 
 def scramble(runtime, seed=0, version=0):
+    scramble_weights(runtime.weights, seed)
+    runtime.publish(version)
+
+
+def scramble_weights(weights, seed):
     generator = torch.Generator().manual_seed(seed)
-    for policy, scorer in runtime.scorers.items():
+    for policy, scorer in weights.scorers.items():
         for name, parameter in scorer.backbone.parameters(policy).items():
             if name.endswith("up"):
                 parameter.data.copy_(0.05 * torch.randn(parameter.shape, generator=generator))
-    runtime.publish(version)
 
 
 def random_tree(seed, count=12, longest_edge=40):

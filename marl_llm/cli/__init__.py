@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from marl_llm.cli import check_env, commands, play
+from marl_llm.cli import ablation, check_env, commands, export, play, show
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 
@@ -22,6 +22,10 @@ app.command("eval")(commands.evaluate)
 app.command("list")(commands.list_names)
 app.command("check-env")(check_env.check_env)
 app.command("play")(play.play)
+app.command("show")(show.show)
+app.command("export")(export.export)
+app.command("sweep")(ablation.sweep)
+app.command("report")(ablation.report)
 
 
 def main(args: list[str] | None = None) -> None:

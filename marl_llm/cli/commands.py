@@ -1,5 +1,6 @@
 """`train`, `eval` and `list`. Each imports what it needs late, so that help and errors come at once."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -42,10 +43,10 @@ def train(
 
     settings = load_config(config, overrides or ())
     if dry_run:
-        plan = Plan.check(settings)
-        from marl_llm.dry_run import describe
+        with contextlib.closing(Plan.check(settings)) as plan:
+            from marl_llm.dry_run import describe
 
-        out.print(printable(describe(plan)))
+            out.print(printable(describe(plan)))
         return
     try:
         with progress_bar() as bar:

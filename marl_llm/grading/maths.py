@@ -32,7 +32,8 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
 def gold_answer(answer: object) -> str:
     """The answer itself, from a number, a formula, or a worked solution that ends in `####` or a box."""
     text = "" if answer is None or answer != answer else str(answer)  # a table's empty cell is NaN
-    text = text.rpartition("####")[2].strip() if "####" in text else boxed(text) or text.strip()
+    text = text.rpartition("####")[2].strip()  # a Markdown heading looks the same, and then a box follows
+    text = boxed(text) or text
     if not text or isinstance(answer, list | tuple | dict):
         raise InputError(f"The answer must be a number or text that is not empty, not {answer!r:.80}.")
     return text

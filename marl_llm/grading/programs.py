@@ -40,7 +40,8 @@ def grade_code(
     """A test is `{"input": …, "output": …}` or Python text. Each has `limits` to itself."""
     if not isinstance(source, str):
         raise InputError(f"The program to grade must be text, not {source!r:.80}.")
-    cases = [read_test(test) for test in ([tests] if isinstance(tests, str | Mapping) else tests)]
+    alone = isinstance(tests, str | Mapping | Exchange | Script) or not isinstance(tests, Iterable)
+    cases = list(map(read_test, [tests] if alone else tests))
     if not cases:
         raise InputError("There are no tests, so every program would pass. Give at least one.")
     require_sandbox()

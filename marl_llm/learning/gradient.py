@@ -10,23 +10,41 @@ from torch import Tensor
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.learning.batch import Row, token_weights, tokens_of
-from marl_llm.learning.losses import Loss, clipped_loss, is_clipped, kl_estimate, log_ratio
+from marl_llm.learning.losses import (
+    Loss,
+    clipped_loss,
+    importance_weights,
+    is_clipped,
+    kl_estimate,
+    log_ratio,
+)
+from marl_llm.learning.peers import ALONE, Peers
 from marl_llm.model.scorer import Scorer
 from marl_llm.settings import AlgorithmSettings
 
 log = logging.getLogger("marl_llm")
 
 
+def _zeros() -> dict[str, float]:
+    return defaultdict(float)
+
+
 @dataclass
 class Report:
     """Sums over a mini-batch, by role. A role's `loss` is its part of the policy's."""
 
-    sums: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
+    sums: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(_zeros))
     computed: int = 0
     has_gradient: bool = False
 
     def total(self, name: str) -> float:
         return sum(sums[name] for sums in self.sums.values())
+
+    def add(self, other: "Report") -> None:
+        self.computed += other.computed
+        for role, sums in other.sums.items():
+            for name, value in sums.items():
+                self.sums[role][name] += value
 
 
 @dataclass
@@ -36,32 +54,64 @@ class Objective:
     reference: str | None  # the adapter that the KL term holds the policy near; None is the base model
     settings: AlgorithmSettings
     loss: Loss = clipped_loss
+    same_policy: bool = True  # replies come from these very weights, through the torch sampler
+    peers: Peers = ALONE
 
     def anchored(self, rows: list[Row]) -> list[Row]:
-        """Below float32 the sampler rounds differently, which a ratio would mistake for a changed policy."""
-        if self.scorer.backbone.dtype == torch.float32:
+        """Rows whose ratio starts at 1, where the sampler rounds differently or is a few versions behind.
+
+        Clipping then bounds this step's change alone, and importance weights make up the difference.
+        """
+        if self.same_policy and self.scorer.backbone.dtype == torch.float32:
             return rows
         if self.settings.epochs == self.settings.minibatches == 1:
             return [replace(row, old_logprobs=None) for row in rows]
-        anchored = list(rows)
-        for indices in self.scorer.split([row.sequence for row in rows]):
+        part, numbers, found = self.peers.part(rows), {row: number for number, row in enumerate(rows)}, {}
+        for indices in self.scorer.split([row.sequence for row in part]):
+            pack = [part[index] for index in indices]
             with torch.no_grad():
-                logprobs = self.scorer.score(
-                    self.policy, [rows[index].sequence for index in indices]
-                ).logprobs
-            for index, own in zip(indices, logprobs.split([len(rows[i]) for i in indices]), strict=True):
-                anchored[index] = replace(rows[index], old_logprobs=own.tolist())
-        return anchored
+                logprobs = self.scorer.score(self.policy, [row.sequence for row in pack]).logprobs
+            for row, own in zip(pack, logprobs.split(list(map(len, pack))), strict=True):
+                found[numbers[row]] = own.tolist()
+        found = {number: own for some in self.peers.gather(found) for number, own in some.items()}
+        return [replace(row, old_logprobs=found[number]) for number, row in enumerate(rows)]
 
     def backward(self, rows: Sequence[Row], learn: bool = True) -> Report:
-        """Leaves the gradient on the adapter. Out of memory halves the token budget and starts again."""
+        """Leaves the whole batch's gradient on the adapter."""
+        weights = token_weights(rows, self.settings.loss_normalization)
+        # Without an advantage the clipped loss is exactly zero, so such a row only counts in the weights.
+        skippable = self.loss is clipped_loss and not self.settings.kl and not self.settings.entropy_bonus
+        needed = [row for row in rows if learn and (any(row.advantages) or not skippable)]
+        # A role with nothing to learn is still compared with the sampler, on one reply.
+        probes = {row.decision.role: row for row in rows}
+        for row in needed:
+            probes.pop(row.decision.role, None)
+        own = self._accumulate(self.peers.part(needed), self.peers.part(list(probes.values())), weights)
+        self.peers.add_up(self._gradients())
+        report = Report(has_gradient=bool(needed))
+        for part in self.peers.gather(own):
+            report.add(part)
+        for role, count in Counter(row.decision.role for row in rows for _ in row.advantages).items():
+            report.sums[role]["tokens"] = count
+        return report
+
+    def _gradients(self) -> list[Tensor]:
+        parameters = self.scorer.backbone.parameters(self.policy).values()
+        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+    def _accumulate(self, needed: list[Row], probes: list[Row], weights: dict[Row, float]) -> Report:
+        """Out of memory halves the token budget and starts again."""
         budget = self.scorer.budget
         while True:
-            for parameter in self.scorer.backbone.parameters(self.policy).values():
-                if parameter.grad is not None:
-                    parameter.grad.zero_()
+            report = Report()
+            for gradient in self._gradients():
+                gradient.zero_()
             try:
-                return self._accumulate(rows, learn)
+                for chosen, with_grad in ((needed, True), (probes, False)):
+                    with torch.set_grad_enabled(with_grad):
+                        for indices in self.scorer.split([row.sequence for row in chosen]):
+                            self._micro_batch([chosen[index] for index in indices], weights, report)
+                return report
             except torch.OutOfMemoryError:
                 if budget.train_tokens == 1:
                     raise TrainingError(
@@ -73,24 +123,6 @@ class Objective:
                 "Out of memory: trying the update again with train.token_budget=%d.", budget.train_tokens
             )
 
-    def _accumulate(self, rows: Sequence[Row], learn: bool) -> Report:
-        weights = token_weights(rows, self.settings.loss_normalization)
-        # Without an advantage the clipped loss is exactly zero, so such a row only counts in the weights.
-        skippable = self.loss is clipped_loss and not self.settings.kl and not self.settings.entropy_bonus
-        needed = [row for row in rows if learn and (any(row.advantages) or not skippable)]
-        report = Report(has_gradient=bool(needed))
-        for role, count in Counter(row.decision.role for row in rows for _ in row.advantages).items():
-            report.sums[role]["tokens"] = count
-        # A role with nothing to learn is still compared with the sampler, on one reply.
-        probes = {row.decision.role: row for row in rows}
-        for row in needed:
-            probes.pop(row.decision.role, None)
-        for chosen, with_grad in ((needed, True), (list(probes.values()), False)):
-            with torch.set_grad_enabled(with_grad):
-                for indices in self.scorer.split([row.sequence for row in chosen]):
-                    self._micro_batch([chosen[index] for index in indices], weights, report)
-        return report
-
     def _micro_batch(self, rows: list[Row], weights: dict[Row, float], report: Report) -> None:
         settings, sequences = self.settings, [row.sequence for row in rows]
         measured: dict[str, Tensor] = {}
@@ -101,6 +133,9 @@ class Objective:
         losses = self.loss(tokens, settings)
         if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
             raise InputError("algorithm.loss must return a tensor with one value for each token.")
+        sampled = losses.new_tensor([value for row in rows for value in row.sampled_logprobs])
+        importance = importance_weights(tokens.old_logprobs, sampled, settings.importance_cap)
+        losses = losses * importance
         if reference is not None:
             measured["kl"] = kl_estimate(reference.logprobs - tokens.logprobs)
             losses = losses + settings.kl * measured["kl"]
@@ -113,10 +148,10 @@ class Objective:
             losses.sum().backward()
             measured["loss"] = losses
         with torch.no_grad():
-            sampled = losses.new_tensor([value for row in rows for value in row.sampled_logprobs])
             measured |= {
                 "scored": torch.ones_like(losses),
                 "gap": (tokens.logprobs - sampled).abs(),
+                "capped": (importance >= settings.importance_cap).float(),
                 "clipped": is_clipped(tokens, settings).float(),
                 "moved": kl_estimate(log_ratio(tokens, settings)),
             }

@@ -19,12 +19,14 @@ class Learner:
     def __init__(
         self,
         objectives: Sequence[Objective],
+        trained: Sequence[str],
         algorithm: AlgorithmSettings,
         train: TrainSettings,
         seed: int,
         idle_steps: int = 0,
     ) -> None:
-        """No adapter changes in the first `idle_steps`, while a critic warms up."""
+        """`trained` names other learners' policies too. A critic warms up in the first `idle_steps`."""
+        self._trained = list(trained)
         self._objectives = {objective.policy: objective for objective in objectives}
         self._optimizers = {
             policy: Optimizer(objective.scorer.backbone.parameters(policy), train)
@@ -74,7 +76,7 @@ class Learner:
 
     def learning(self, step: int) -> list[str]:
         """The policies that `step` updates."""
-        policies, interval = list(self._objectives), self._algorithm.update_interval
+        policies, interval = self._trained, self._algorithm.update_interval
         if step <= self._idle_steps:
             return []
         return [policies[(step - 1) // interval % len(policies)]] if interval else policies
@@ -111,4 +113,5 @@ class Learner:
             metrics["kl"] = total("kl") / total("scored")
         if scored := total("scored", reports[:1]):  # after the first update the two should differ
             metrics["logprob_gap"] = total("gap", reports[:1]) / scored
+            metrics["importance_capped"] = total("capped", reports[:1]) / scored
         return {f"{scope}/{name}": value for name, value in metrics.items()}

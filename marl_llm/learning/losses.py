@@ -16,7 +16,7 @@ class Tokens:
     """The sampled tokens of some whole replies, end to end."""
 
     logprobs: Tensor  # [tokens] under the policy being trained; carries the gradient
-    old_logprobs: Tensor  # [tokens] under the policy that sampled them
+    old_logprobs: Tensor  # [tokens] under the policy as it was before this step
     advantages: Tensor  # [tokens]
     reply: Tensor  # [tokens] the number of each token's reply, from 0
     words: Tensor  # [replies] whitespace-separated, at least 1
@@ -47,6 +47,11 @@ def clipped_loss(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
 def is_clipped(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
     ratio, sign = log_ratio(tokens, settings).exp(), tokens.advantages
     return ((ratio > 1 + settings.clip_high) & (sign > 0)) | ((ratio < 1 - settings.clip_low) & (sign < 0))
+
+
+def importance_weights(old_logprobs: Tensor, sampled_logprobs: Tensor, cap: float) -> Tensor:
+    """Corrects for a sampler that is not quite the policy. The cap trades a little bias for less variance."""
+    return (old_logprobs - sampled_logprobs).exp().clamp(max=cap)
 
 
 def kl_estimate(log_ratio: Tensor) -> Tensor:

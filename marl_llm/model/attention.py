@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from einops import rearrange
@@ -24,34 +24,86 @@ def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, float("-inf"))
 
 
+class _Block(NamedTuple):
+    queries: slice
+    keys: Tensor | slice
+    mask: Tensor
+
+    def read(self, x: Tensor) -> Tensor:
+        return x[:, :, self.keys] if isinstance(self.keys, slice) else x.index_select(2, self.keys)
+
+    def add_to(self, total: Tensor, part: Tensor) -> None:
+        if isinstance(self.keys, slice):
+            total[:, :, self.keys] += part
+        else:
+            total.index_add_(2, self.keys, part)
+
+
 class BlockAttention:
     """Nodes `start:end` in blocks. A block reads only its own ancestors, so cost is linear in the tree."""
 
     def __init__(self, trie: Trie, start: int, end: int, device: torch.device, dtype: torch.dtype) -> None:
-        self._size = 1024 if device.type == "cuda" else 128
-        self._blocks: list[tuple[Tensor | slice, Tensor]] = []
-        for first in range(start, end, self._size):
-            nodes, mask = trie.visible(first, min(first + self._size, end))
+        size = 1024 if device.type == "cuda" else 128
+        self._blocks = []
+        for first in range(start, end, size):
+            nodes, mask = trie.visible(first, min(first + size, end))
             in_a_row = nodes[-1] - nodes[0] == len(nodes) - 1
             keys = (
                 slice(int(nodes[0]), int(nodes[-1]) + 1) if in_a_row else torch.from_numpy(nodes).to(device)
             )
-            self._blocks.append((keys, additive(torch.from_numpy(mask).to(device), dtype)))
+            queries = slice(first - start, first - start + size)
+            self._blocks.append(_Block(queries, keys, additive(torch.from_numpy(mask).to(device), dtype)))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         """`key` and `value` hold the nodes from 0, `query` those from `start`."""
-        outputs = []
-        for block, (keys, mask) in zip(query.split(self._size, dim=2), self._blocks, strict=True):
-            k, v = (
-                x[:, :, keys] if isinstance(keys, slice) else x.index_select(2, keys) for x in (key, value)
-            )
-            if query.is_cuda:  # its fused kernels take either a mask or grouped heads
-                k, v = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (k, v))
-            output = scaled_dot_product_attention(
-                block, k, v, mask, scale=scale, enable_gqa=not query.is_cuda
-            )
+        if query.is_cpu:  # whose kernel takes it for granted that a head's numbers are adjacent
+            query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
+            return _CpuBlocks.apply(query, key, value, self._blocks, scale)
+        outputs, group = [], query.shape[1] // key.shape[1]
+        for block in self._blocks:
+            # CUDA's fused kernels take either a mask or grouped heads.
+            k, v = (block.read(x).repeat_interleave(group, dim=1) for x in (key, value))
+            output = scaled_dot_product_attention(query[:, :, block.queries], k, v, block.mask, scale=scale)
             outputs.append(rearrange(output, "1 heads tokens dim -> 1 tokens heads dim"))
         return torch.cat(outputs, dim=1)
+
+
+class _CpuBlocks(torch.autograd.Function):
+    """Autograd would keep each block's copy of the keys, and give each block a gradient of the whole row."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], scale: float | None
+    ) -> Tensor:
+        output = query.new_empty(query.transpose(1, 2).shape)
+        log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
+        for block in blocks:
+            inputs = query[:, :, block.queries], block.read(key), block.read(value)
+            output.transpose(1, 2)[:, :, block.queries], log_sums[:, :, block.queries] = (
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+                    *inputs, attn_mask=block.mask, scale=scale
+                )
+            )
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        ctx.blocks, ctx.scale = blocks, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (query, key, value, output, log_sums) = grads, ctx.saved_tensors
+        grad_query, grad_key, grad_value = torch.empty_like(query), *map(torch.zeros_like, (key, value))
+        by_query = grad.transpose(1, 2), query, output.transpose(1, 2), log_sums
+        for block in ctx.blocks:
+            g, q, *results = (x[:, :, block.queries] for x in by_query)
+            inputs = q, block.read(key), block.read(value)
+            grad_query[:, :, block.queries], to_key, to_value = (
+                torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                    g, *inputs, *results, 0.0, False, attn_mask=block.mask, scale=ctx.scale
+                )
+            )
+            block.add_to(grad_key, to_key)
+            block.add_to(grad_value, to_value)
+        return grad_query, grad_key, grad_value, None, None
 
 
 class SparseAttention:

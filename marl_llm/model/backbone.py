@@ -1,6 +1,7 @@
 """One copy of a base model, and the PEFT LoRA adapters on it."""
 
 import contextlib
+import copy
 import json
 import logging
 import re
@@ -106,6 +107,11 @@ class Backbone:
             raise InputError(
                 f"The adapter in {folder} cannot be used with '{self.info.name}': {reason}"
             ) from error
+
+    def twin(self) -> "Backbone":
+        """The same base weights under other modules and adapters, for use from another thread."""
+        base = [tensor for name, tensor in self.model.named_parameters() if "lora_" not in name]
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base)})
 
     def adapter_files(self, name: str) -> dict[str, bytes]:
         """The contents of a folder that `PeftModel.from_pretrained` loads."""

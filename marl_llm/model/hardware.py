@@ -1,7 +1,5 @@
 """Chooses the device, the number format and the memory budgets."""
 
-import ctypes
-import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,17 +9,30 @@ from marl_llm.errors import InputError
 from marl_llm.settings import Config
 
 _GIB = 2**30
+_CPU_TRAIN_TOKENS = 1536
 
 
-def choose_device(name: str) -> torch.device:
+def learner_device(config: Config) -> torch.device:
+    if config.train.devices:
+        return choose_device(f"cuda:{config.train.devices[0]}", "train.devices")
+    return choose_device(config.model.device)
+
+
+def sampler_device(config: Config) -> torch.device:
+    if config.sampling.devices:
+        return choose_device(f"cuda:{config.sampling.devices[0]}", "sampling.devices")
+    return learner_device(config)
+
+
+def choose_device(name: str, key: str = "model.device") -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
-            f"model.device: there is no '{name}'; torch sees {torch.cuda.device_count()} GPUs. Use 'auto'."
+            f"{key}: there is no '{name}'; torch sees {torch.cuda.device_count()} GPUs. Leave the key out."
         )
-    return device
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -37,15 +48,6 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
         features = torch.cpu.get_capabilities()
         native = bool(features.get("amx_bf16")) and torch.cpu._init_amx()  # the kernel must allow it too
     return torch.bfloat16 if native else torch.float32
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, and each step then faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_max, 0)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Budget:
             train = min(16_384, int(0.6 * free) // footprint.activations_per_token)
             cache, rows = int(0.6 * free / models) // footprint.cache_per_token, 1024
         else:
-            train, cache, rows = 1536, _GIB // max(footprint.cache_per_token, 2**14), 128
+            train, cache, rows = _CPU_TRAIN_TOKENS, _GIB // max(footprint.cache_per_token, 2**14), 128
         return cls(
             config.train.token_budget or max(train, 256),
             config.sampling.cache_tokens or max(cache, 1024),
@@ -99,9 +101,17 @@ class Budget:
         )
 
 
-def gpu_memory(device: torch.device) -> int:
-    """The free memory of a GPU; 0 on a CPU."""
+def gpu_memory(device: torch.device, share: float = 1.0) -> int:
+    """What is free of this process's `share` of a GPU; 0 on a CPU."""
     if device.type != "cuda":
         return 0
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, total = torch.cuda.mem_get_info(device)
+    return max(0, min(free, int(share * total) - torch.cuda.memory_reserved(device)))
+
+
+def heap_size(config: Config, footprints: list[Footprint]) -> int:
+    """Room for the weights and the learner's peak on a CPU."""
+    activations = max(footprint.activations_per_token for footprint in footprints)
+    tokens = config.train.token_budget or _CPU_TRAIN_TOKENS
+    return sum(footprint.weights for footprint in footprints) + 3 * tokens * activations // 2

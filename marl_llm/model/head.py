@@ -31,11 +31,11 @@ def token_logprobs(
             probs = logits.exp()
             entropy[part] = -(probs * logits).sum(-1)
             if with_grad:
-                entropy_slope[part] = -(
-                    logits.add_(entropy[part, None]).mul_(probs).to(weight.dtype) @ weight
+                entropy_slope[part] = -project(
+                    logits.add_(entropy[part, None]).mul_(probs).to(weight.dtype), weight.T
                 )
         if with_grad:
-            expected[part] = (probs if with_entropy else logits.exp_()).to(weight.dtype) @ weight
+            expected[part] = project((probs if with_entropy else logits.exp_()).to(weight.dtype), weight.T)
     if with_grad:
         change = (hidden - states).float() / temperatures[:, None]  # zero, with the right gradient
         logprobs = logprobs + (change.index_select(0, rows) * (weight[targets].float() - expected[rows])).sum(

@@ -1,24 +1,25 @@
 """A frozen linear layer with LoRA, where each run of rows may take another adapter."""
 
-import math
+import platform
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from marl_llm.model.backbone import LowRank
 
+THIN = 128  # rows; up to here a CPU's product is bound by reading the weight, not by arithmetic
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() in ("x86_64", "AMD64")
+
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[rows, in] by [out, in]."""
-    if x.is_cpu and 1 < len(x) <= 128 and weight.is_contiguous():
-        # BLAS spreads a thin product badly over its threads; cache-sized slices of the weight are faster.
-        count = math.gcd(len(weight), torch.get_num_threads() * (1 if len(weight) < 16_384 else 64))
-        parts = torch.bmm(x.expand(count, -1, -1), weight.unflatten(0, (count, -1)).mT)
-        output = torch.cat(parts.unbind(), dim=1)
-        return output if bias is None else output.add_(bias)
-    return torch.nn.functional.linear(x, weight, bias)
+    """[rows, in] by [out, in]. For float32 torch would call MKL, which is slow on thin rows and on AMD."""
+    tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and not tracked:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return linear(x, weight, bias)
 
 
 def routed_linear(
@@ -28,12 +29,17 @@ def routed_linear(
     if torch.is_grad_enabled():
         ((pair, _),) = routes  # the learner takes one policy at a time
         output = _LoraLinear.apply(rows, weight, bias, *pair) if pair else project(rows, weight, bias)
+        return output.view(*x.shape[:-1], -1)
+    if x.is_cpu and len(rows) <= THIN and weight.is_contiguous():
+        # This way round the weight is streamed, where it would first be repacked.
+        output = project(weight, rows).T
+        output = output if bias is None else output.add_(bias)
     else:
         output = project(rows, weight, bias)
-        for pair, part in routes:
-            if pair:
-                down, up = pair.down.to(x.dtype), pair.up.to(x.dtype)
-                output[part].addmm_(rows[part] @ down.T, up.T, alpha=pair.scale)
+    for pair, part in routes:
+        if pair:
+            own, target = (rows, output) if len(routes) == 1 else (rows[part], output[part])
+            target.addmm_(linear(own, pair.down.to(x.dtype)), pair.up.to(x.dtype).T, alpha=pair.scale)
     return output.view(*x.shape[:-1], -1)
 
 
@@ -53,7 +59,16 @@ class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,), (x, weight, down, up, narrow) = grads, ctx.saved_tensors
-        grad_narrow = (grad @ up).mul_(ctx.scale)
-        grad_x = (grad @ weight).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
-        grad_up = (narrow.T @ grad).T * ctx.scale
-        return grad_x, None, None, grad_narrow.T @ x, grad_up, None
+        grad_narrow = (grad @ up.T.contiguous().T).mul_(ctx.scale)
+        grad_x = project(grad, weight.T).addmm_(grad_narrow, down) if ctx.needs_input_grad[0] else None
+        grad_up = _over_rows(narrow, grad).T * ctx.scale
+        return grad_x, None, None, _over_rows(grad_narrow, x), grad_up, None
+
+
+def _over_rows(narrow: Tensor, wide: Tensor) -> Tensor:
+    """`narrow.T @ wide`. A CPU is twice as fast at it in runs of rows that fit its cache."""
+    whole = len(wide) - len(wide) % THIN if wide.is_cpu else 0
+    if not whole:
+        return narrow.T @ wide
+    runs = torch.bmm(narrow[:whole].unflatten(0, (-1, THIN)).mT, wide[:whole].unflatten(0, (-1, THIN)))
+    return runs.sum(0).addmm_(narrow[whole:].T, wide[whole:])

@@ -1,9 +1,9 @@
-# A tool agent and a planner on the AT-GRPO paper's 10x10 mazes, with 2 turns in place of 4.
+# A tool agent and a planner on 4x4 mazes. at_grpo_paper has the paper's 10x10 ones.
 env:
   id: plan_path
-  args: {team: tool, size: 10, wall_density: 0.22, distance: any, max_turns: 2}
+  args: {team: tool, size: 4, wall_density: 0.15, distance: [1, 2], max_turns: 1, examples: true}
 roles:
-  tool: {system: You are the tool agent., max_new_tokens: 48}
-  planner: {system: You are the planner., max_new_tokens: 24}
+  tool: {system: You are the tool agent., max_new_tokens: 8}
+  planner: {system: You are the planner., max_new_tokens: 6}
 train: {steps: 20, episodes_per_step: 4, lr: 5.0e-4}
 eval: {every: 10, episodes: 32}

@@ -19,25 +19,12 @@ async def play_episodes(
     stage: Stage,
     shape: Shape,
     settings: AlgorithmSettings,
-    seeds: Sequence[int],
-    split: Split,
-    key: tuple[object, ...],
-    on_episode: Callable[[], object] = lambda: None,
-) -> list[Episode]:
-    """One episode per seed, in the seeds' order. `key` names the random stream of the replies."""
-    return await play_numbered(stage, shape, settings, list(enumerate(seeds)), split, key, on_episode)
-
-
-async def play_numbered(
-    stage: Stage,
-    shape: Shape,
-    settings: AlgorithmSettings,
     problems: Sequence[tuple[int, int]],
     split: Split,
     key: tuple[object, ...],
     on_episode: Callable[[], object] = lambda: None,
 ) -> list[Episode]:
-    """Plays part of a batch, given as (index, seed). An episode's random stream is `key` and its index."""
+    """An episode for each (index, seed), in their order. Its random stream is `key` and its index."""
     gate = Lockstep(stage.lockstep)
     unplayed = iter(problems)
     episodes: dict[int, Episode] = {}

@@ -29,9 +29,11 @@ class Alerts:
     def note_openings(self, prompts: Iterable[str]) -> None:
         self._openings.update(map(derive_seed, prompts))
 
-    def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
+    def after_rollout(self, episodes: Sequence[Episode]) -> None:
         """Raises TrainingError if too many episodes failed, as does `after_evaluation`."""
         self._training.check(episodes)
+
+    def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
         self.note_openings(_openings(episodes))
         self._check_limits(episodes)
         for role in sorted(self._trained_roles):

@@ -75,7 +75,8 @@ class Board:
 
     def _samples(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
         """The first success and the first failure."""
-        firsts = {episode.trajectories[0].success: episode for episode in reversed(episodes)}
+        played = [episode for episode in reversed(episodes) if not episode.failure]
+        firsts = {episode.trajectories[0].success: episode for episode in played}
         blocks = [
             # An indented block is the one Markdown form that no text can break out of.
             f"**{'Success' if success else 'Failure'}**\n\n"

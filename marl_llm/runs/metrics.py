@@ -1,7 +1,7 @@
 """Numbers that describe a batch of episodes. `docs/metrics.md` explains them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -57,6 +57,17 @@ def token_metrics(counts: Mapping[str, TokenCount]) -> dict[str, float]:
         for policy, count in counts.items()
         for kind, value in vars(count).items()
     }
+
+
+def staleness_metrics(episodes: Sequence[Episode], step: int, trained: Collection[str]) -> dict[str, float]:
+    """How many updates the trained policies' replies lag behind, when `step` learns from them."""
+    lags = [
+        step - 1 - candidate.completion.version
+        for episode in episodes
+        for decision, candidate in episode.moves()
+        if decision.policy in trained
+    ]
+    return {"train/staleness": fmean(lags), "train/max_staleness": max(lags)} if lags else {}
 
 
 def _groups(episode: Episode) -> Iterator[tuple[Decision, Group]]:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -38,7 +37,7 @@ class Lanes:
         self._used[lane] = size
 
     def advance(self, writers: Sequence[Writer]) -> Attend:
-        """The attention of one decoding step, in which each writer adds one token."""
+        """The attention of one decoding step: each writer adds a token."""
         cells = []
         for lane, sharing in writers:
             cells.append((lane, sharing[0], self._used[lane]))
@@ -55,13 +54,9 @@ class Lanes:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             keys, values = self._cache[layer][:, :count, :, :length]
-            keys[lanes, :, places], values[lanes, :, places] = (
-                key[0].transpose(0, 1),
-                value[0].transpose(0, 1),
-            )
-            grid[lanes, :, numbers] = rearrange(
-                query, "1 (heads group) rows dim -> rows heads group dim", heads=heads
-            )
+            keys[lanes, :, places] = key[0].transpose(0, 1)
+            values[lanes, :, places] = value[0].transpose(0, 1)
+            grid[lanes, :, numbers] = query[0].transpose(0, 1).unflatten(1, (heads, -1))
             output = scaled_dot_product_attention(grid.flatten(2, 3), keys, values, mask, scale=scale)
             return output.unflatten(2, (width, -1))[lanes, :, numbers].flatten(1, 2)[None]
 

@@ -11,10 +11,9 @@ from marl_llm.sampling.replies import Reply, draw_tokens
 
 
 class PlainEngine:
-    """Reads the live PEFT adapters, not published copies, so it cannot run beside an update."""
-
-    def __init__(self, model: PlainModel) -> None:
-        self.backbone, self.budget = model.backbone, model.budget
+    def __init__(self, model: PlainModel, live: bool) -> None:
+        """It samples through PEFT's layers. Unless those are `live`, each version is copied into them."""
+        self.backbone, self.budget, self._live = model.backbone, model.budget, live
         self.computed: Counter[str] = Counter()
         self.clear()
 
@@ -44,6 +43,10 @@ class PlainEngine:
             return torch.tensor([reply.stop_reason is not None for reply in batch], device=ids.device)
 
         self.backbone.activate(policy)
+        for layer, pair in ({} if self._live else batch[0].version.adapter).items():
+            own = self.backbone.adapter(policy)[layer]
+            own.down.copy_(pair.down)
+            own.up.copy_(pair.up)
         limit = max(reply.request.max_new_tokens for reply in batch)
         written = self.backbone.model.generate(
             input_ids=ids,

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -31,7 +32,7 @@ class PrefixCache:
                     yield from self._compute(version, paths)
                     paths = []
                     self._allocate(max(len(self._hidden), 2 * len(ids)))
-                paths.append(self._trie.add(ids, self._roots.setdefault(version, -1 - len(self._roots))))
+                paths.append(self._trie.add(ids, self._roots.setdefault(version, -1 - len(self._trie))))
             yield from self._compute(version, paths)
 
     def _allocate(self, capacity: int) -> None:
@@ -40,7 +41,7 @@ class PrefixCache:
         self._cache = model.empty_cache(2, model.key_heads, capacity)
         self._hidden = model.head.new_empty(capacity, model.head.shape[1])
         self._trie = Trie()
-        self._roots: dict[Version, int] = {}
+        self._roots: WeakKeyDictionary[Version, int] = WeakKeyDictionary()  # old adapters may be freed
         self._filled = 0
 
     def _compute(self, version: Version, paths: list[list[int]]) -> Iterator[tuple[list[Tensor], Tensor]]:

@@ -41,11 +41,12 @@ class TorchSampler:
         self._represented: Counter[str] = Counter()
 
     def publish(self, policy: str, weights: Mapping[str, LowRank], version: int) -> None:
-        dtype = self._engines[policy].backbone.dtype
-        copies = {
-            layer: LowRank(down.detach().to(dtype, copy=True), up.detach().to(dtype, copy=True), scale)
-            for layer, (down, up, scale) in weights.items()
-        }
+        backbone = self._engines[policy].backbone
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(backbone.device, backbone.dtype, copy=True)
+
+        copies = {layer: LowRank(copy(down), copy(up), scale) for layer, (down, up, scale) in weights.items()}
         self._versions[policy] = Version(policy, version, copies)
 
     async def sample(self, request: Request) -> list[Completion]:
@@ -61,14 +62,21 @@ class TorchSampler:
             self._driver = loop.create_task(self._drive())
         return await asyncio.gather(*(self._open[reply] for reply in replies))
 
-    def release(self) -> dict[str, TokenCount]:
-        counts = {}
-        for policy, engine in self._engines.items():
-            counts[policy] = TokenCount(engine.computed.pop(policy, 0), self._represented.pop(policy, 0))
+    def counts(self) -> dict[str, TokenCount]:
+        return {
+            policy: TokenCount(engine.computed.pop(policy, 0), self._represented.pop(policy, 0))
+            for policy, engine in self._engines.items()
+        }
+
+    def release(self) -> None:
+        for engine in self._distinct:
             engine.clear()
+        for future in self._open.values():
+            future.cancel()
         self._open.clear()
         self._driver = None
-        return counts
+
+    close = release
 
     async def _drive(self) -> None:
         try:

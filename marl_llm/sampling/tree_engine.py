@@ -65,12 +65,9 @@ class TreeEngine:
             self.computed[version.policy] += count
             start += count
         writers = [(self._running[row[0]][0], [self._running[reply][1] for reply in row]) for row in rows]
-        return self._model.run(
-            [reply.token_ids[-1] for reply in replies],
-            [len(reply.request.prompt_ids) + len(reply.token_ids) - 1 for reply in replies],
-            self._lanes.advance(writers),
-            routes,
-        )
+        tokens = [reply.token_ids[-1] for reply in replies]
+        positions = [len(reply.request.prompt_ids) + len(reply.token_ids) - 1 for reply in replies]
+        return self._model.run(tokens, positions, self._lanes.advance(writers), routes)
 
     def _admit(self) -> dict[int, list[Reply]]:
         """Seats waiting replies in order of arrival, and gives them by lane, each policy's together."""

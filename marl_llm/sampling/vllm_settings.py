@@ -200,6 +200,5 @@ def _check_devices(config: Config) -> None:
     devices, count = config.sampling.devices or [], torch.cuda.device_count()
     if len(set(devices)) < len(devices):
         raise InputError(f"sampling.devices: {devices} names a GPU twice.")
-    on_cluster = config.ray.address or config.ray.rollout_workers  # whose GPUs need not be on this machine
-    if devices and max(devices) >= count and not on_cluster:
+    if devices and max(devices) >= count:
         raise InputError(f"sampling.devices: there is no GPU {max(devices)}; torch sees {count}, from 0.")

@@ -38,5 +38,5 @@ function verbatim(text, kind) {
 function outcomeBadge(successes, trajectories) {
   const kind = successes === trajectories ? "good" : successes ? "mixed" : "bad";
   const one = successes ? "✓ success" : "✗ failure";
-  return el("span", { class: `badge ${kind}` }, trajectories > 1 ? `${successes} of ${trajectories} ✓` : one);
+  return el("span", { class: `badge ${kind}` }, trajectories > 1 ? `${successes} of ${trajectories} succeed` : one);
 }

@@ -27,7 +27,7 @@ function drawMap(nodes, path, follow) {
       const middle = (from.x + dot.x) / 2;
       const state = classes({ chosen: reply.chosen, lookahead: node.lookahead, current: onPath.has(reply) });
       const d = `M${from.x} ${from.y}C${middle} ${from.y} ${middle} ${dot.y} ${dot.x} ${dot.y}`;
-      edges.push(svg("path", { class: state, d }));
+      edges[reply.chosen || onPath.has(reply) ? "push" : "unshift"](svg("path", { class: state, d })); // later is on top
       const click = () => {
         const replies = [];
         for (let at = dot; at; at = at.parent) replies.unshift(at.reply);

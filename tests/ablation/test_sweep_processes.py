@@ -28,21 +28,11 @@ class Dying(Relay):
 """
 
 
-@pytest.fixture
-def private_ray(tmp_path_factory, monkeypatch):
-    """Without this file in the home folder, Ray asks cloud metadata servers where it runs."""
-    home = tmp_path_factory.mktemp("home")
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    return pytest.importorskip("ray")
-
-
 @pytest.fixture(params=["here", "ray"])
 def start(request, quick, tmp_path):
     flags = ["--jobs", "2"]
     if request.param == "ray":
-        request.getfixturevalue("private_ray")
+        pytest.importorskip("ray")
         flags += ["--ray", "local"]
     quick["model"]["name"] = str(quick["model"]["name"])
     processes = []
@@ -126,9 +116,10 @@ def test_runs_end_when_the_sweep_is_killed(start, tmp_path):
     wait_until(lambda: not any(map(alive, children)))
 
 
-def test_a_node_that_does_not_see_the_folder_is_named(tmp_path, private_ray):
+def test_a_node_that_does_not_see_the_folder_is_named(tmp_path):
+    ray = pytest.importorskip("ray")
     from marl_llm.ablation.on_ray import _check_nodes
     from marl_llm.cluster.session import connect
 
     with connect(None), pytest.raises(InputError, match=r"does not see .* all nodes share"):
-        _check_nodes(private_ray.nodes(), str(tmp_path / "only-on-another-disk"))
+        _check_nodes(ray.nodes(), str(tmp_path / "only-on-another-disk"))

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 from pettingzoo.test import api_test, seed_test
 
-from marl_llm import InputError, make_env
-from marl_llm.env.checker import JUNK
+from marl_llm import InputError, load_config, make_env
+from marl_llm.env.checker import JUNK, check_environment
 from marl_llm.env.splits import SPLITS
 from marl_llm.env.text_env import TextGame
 from marl_llm.grading.sandbox import missing_sandbox
@@ -200,6 +200,28 @@ def test_the_script_always_wins_and_nonsense_never(task, solo, episodes):
         start = TextGame.begin(env, seed, "test")
         assert finish(start, scripted).view.success
         assert not any(finish(start, player).view.success for player in nonsense)
+
+
+@needs_sandbox
+@pytest.mark.parametrize("preset", ["plan_path_tool", "sokoban", "sudoku"])
+def test_examples_are_right_the_same_for_every_board_and_of_no_use_to_an_echo(preset):
+    settings = load_config(preset).env
+    env = make_env(settings.id, **settings.args)
+    for agent in env.possible_agents:
+        examples = env.prompt(env.start(0, "test"), agent)[:-1]
+        for (board, _), reply in zip(env.examples, examples[1::2], strict=True):
+            assert env.advance(Turn(board), agent, reply["content"]).team == 1
+            *shown, question = env.prompt(Turn(board), agent)
+            assert shown == examples and question["content"].endswith(str(board))
+            echo = "\n".join(message["content"] for message in (*shown, question))
+            assert env.advance(Turn(board), agent, echo).local == 0
+    assert not check_environment(settings.id, {**settings.args, "solo": "planner"}, episodes=5).findings
+
+
+@needs_sandbox
+def test_the_planner_cannot_win_by_echoing_the_tool():
+    game = say(worked("plan_path"), program("print('#### RRDDLL')"))
+    assert not say(game, game.view.prompts["planner"]).view.success
 
 
 @each_task

@@ -57,3 +57,14 @@ def test_the_navigator_sees_the_bearing_not_the_path():
     assert (
         make_env("plan_path").prompt(Drive(BEND), "navigator").endswith("Goal: down, left\nOpen: left right")
     )
+
+
+@pytest.mark.parametrize("solo", [None, "navigator", "driver"])
+def test_an_echo_loses_in_a_dead_end_beside_the_goal(solo):
+    env = make_env("plan_path", distance=1, solo=solo)
+    state = start = Drive(Maze(("..", "##"), position=(0, 0), goal=(0, 1)))
+    for agent in env.possible_agents:
+        result = env.advance(state, agent, env.prompt(state, agent))
+        assert (result.team, result.local) == (0, 0)
+        state = result.state
+    assert env.advance(start, env.possible_agents[0], "right").team == 1

@@ -95,6 +95,19 @@ def test_a_test_that_hangs_or_exits_costs_only_itself():
     assert (grade.passed, details) == (2, ["", "time limit reached", "ended without an answer", ""])
 
 
+def test_a_built_in_does_not_stand_in_for_a_missing_function():
+    assert verdicts("x = 1", "assert max(1, 2) == 2") == ["crashed"]
+
+
+def test_a_test_may_be_a_unittest_script():
+    test = (
+        "import unittest\nclass Sums(unittest.TestCase):\n"
+        "    def test_it(self): self.assertEqual(add(2, 3), 5)\nif __name__ == '__main__': unittest.main()"
+    )
+    cheats = "add = max", "def add(a, b): raise SystemExit", SAME.format("int") + "add = lambda a, b: Same()"
+    assert [grade_code(source, test).passed for source in (ADD, *cheats)] == [1, 0, 0, 0]
+
+
 def test_input_and_output():
     cases = [("3", "1.5 \n\n"), ("3", "1.5000001"), ("3", "1.6"), ("3", "1.5 1.5"), ("x", "")]
     tests = [{"input": given, "output": expected} for given, expected in cases]
@@ -106,6 +119,7 @@ def test_input_and_output():
     ("tests", "message"),
     [
         ([], "no tests"),
+        (None, "A test is Python text"),
         (["assert add(1,"], "not valid Python"),
         (["def check(f):\n    assert f(1, 1) == 2"], "checks nothing"),
         (["add(1, 1) == 3"], "checks nothing"),

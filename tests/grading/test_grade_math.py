@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -30,6 +31,7 @@ LABELS = Path(__file__).parents[3] / "shared/data/verifier/gsm8k_model_solutions
         ("It costs $5 and then $1,200.50 in all.", "1200.5"),
         ("It is -3 degrees.", -3),
         ("#### 1000", "Add them.\n#### 1,000"),
+        ("3", "#### Solution\nAdd them: $\\boxed{3}$."),
         ("0.333333", "1/3"),
         ("0", 0),
         ("1e-05", 0.00001),
@@ -91,6 +93,30 @@ def test_threads():
 def test_a_huge_power_is_wrong_and_the_next_answer_is_graded():
     assert not grade_math(r"\boxed{9^{9^{9^{9}}}}", 1, seconds=0.5)
     assert grade_math(r"\boxed{9^{2}}", 81)
+
+
+IN_AN_ACTOR = r"""
+import ray
+from marl_llm.cluster.session import connect
+from marl_llm.grading import grade_math
+
+@ray.remote(max_concurrency=2)  # so that calls run off the actor's main thread
+class Grader:
+    def grade(self, reply, answer):
+        return grade_math(reply, answer, seconds=1)
+
+pairs = (r"\boxed{9^{9^{9^{9}}}}", 1), (r"\boxed{1/2}", 0.5), (r"\boxed{\frac{1}{2}}", 0.5)
+with connect(None):
+    grader = Grader.remote()
+    print(ray.util.get_node_ip_address(), *(ray.get(grader.grade.remote(*pair)) for pair in pairs))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_spec("ray"), reason="needs the extra 'ray'")
+def test_inside_a_ray_actor():
+    output = subprocess.check_output([sys.executable, "-c", IN_AN_ACTOR], text=True)
+    assert output.splitlines()[-1] == "127.0.0.1 False True True"
 
 
 def test_a_script_without_a_main_guard_leaves_no_worker(tmp_path):

@@ -1,9 +1,10 @@
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
 from scripted import completion
-from tiny_models import flat_gradient, load_runtime, scramble
+from tiny_models import flat_gradient, load_runtime, scramble_weights
 
 from marl_llm import TrainingError, load_config
 from marl_llm.learning.batch import Row, minibatches, rows_by_policy
@@ -17,23 +18,28 @@ from marl_llm.types import Candidate, Decision, Reward, Span
 
 def make_trainer(config, **overrides):
     settings = load_config(config, {key.replace("__", "."): value for key, value in overrides.items()})
-    trainer = Trainer(Plan.check(settings), folder=None)
-    scramble(trainer.runtime)
+    trainer = Trainer(Plan.check(settings), folder=None, held=ExitStack())
+    shake(trainer)
     return trainer
+
+
+def shake(trainer, seed=0):
+    scramble_weights(trainer.coach.weights, seed)
+    trainer.publish(0)
 
 
 def step(trainer, number=1, edit=lambda episodes: None):
     episodes, _ = trainer.roll_out(number)
-    metrics = trainer.credit.assign(episodes)
+    metrics = trainer.coach.assign(episodes)
     edit(episodes)
-    metrics |= trainer.learner.update(episodes, number)
-    trainer.runtime.publish(number)
+    metrics |= trainer.coach.update(episodes, number)
+    trainer.publish(number)
     return metrics
 
 
 def snapshot(trainer):
-    backbone = next(iter(trainer.runtime.scorers.values())).backbone
-    parts = {policy: backbone.parameters(policy).values() for policy in trainer.runtime.scorers}
+    backbone = next(iter(trainer.coach.weights.scorers.values())).backbone
+    parts = {policy: backbone.parameters(policy).values() for policy in trainer.coach.weights.scorers}
     parts["base"] = [parameter for name, parameter in backbone.model.named_parameters() if "lora" not in name]
     return {name: torch.cat([p.detach().flatten() for p in own]) for name, own in parts.items() if own}
 
@@ -49,7 +55,8 @@ def exact_row(scorer, text, advantage, spans=()):
     decision = Decision("a", "a", "a", 0, "", (1, 50, 60), 1.0, None)
     row = Row.of(decision, Candidate(replace(completion(text), spans=spans), {}, Reward(), advantage))
     with torch.no_grad():
-        return replace(row, old_logprobs=scorer.score("a", [row.sequence]).logprobs.tolist())
+        own = scorer.score("a", [row.sequence]).logprobs.tolist()
+    return replace(row, old_logprobs=own, sampled_logprobs=own)
 
 
 @pytest.mark.parametrize("budget", [1, 1000])
@@ -71,7 +78,7 @@ def test_loss_normalization_by_hand(tiny, budget, normalization, advantages, exp
 def test_the_gradient_depends_on_neither_micro_batches_nor_the_path(quick, normalization, extras):
     trainer = make_trainer(quick, sampling__max_new_tokens=6, roles__first__stop=list("abcdefghijklmnopq"))
     episodes, _ = trainer.roll_out(1)
-    trainer.credit.assign(episodes)
+    trainer.coach.assign(episodes)
     rows, gradients = rows_by_policy(episodes)["first"], []
     assert len(set(map(len, rows))) > 1
     settings = AlgorithmSettings(loss_normalization=normalization, **extras)
@@ -111,17 +118,17 @@ def test_a_step_changes_only_the_policies_with_a_signal(quick, packed):
 def test_an_update_makes_better_replies_likelier(quick):
     trainer = make_trainer(quick, train__lr=1e-3)
     episodes, _ = trainer.roll_out(1)
-    trainer.credit.assign(episodes)
-    trainer.learner.update(episodes, 1)
-    assert trainer.learner.update(episodes, 2)["policy/first/loss"] < -0.01
+    trainer.coach.assign(episodes)
+    trainer.coach.update(episodes, 1)
+    assert trainer.coach.update(episodes, 2)["policy/first/loss"] < -0.01
 
 
 def test_when_all_groups_tie_nothing_moves_and_the_gap_is_still_measured(quick):
     trainer = make_trainer(quick, env__args__flat=True)
     assert changed_by(trainer) == set()
     assert step(trainer)["logprob_gap"] < 1e-4
-    scramble(trainer.runtime, seed=5)
-    stale = step(trainer, edit=lambda episodes: scramble(trainer.runtime, seed=6))
+    shake(trainer, seed=5)
+    stale = step(trainer, edit=lambda episodes: shake(trainer, seed=6))
     assert min(stale["role/first/logprob_gap"], stale["role/second/logprob_gap"]) > 1e-2
 
 
@@ -140,7 +147,7 @@ def test_the_gradient_is_clipped_to_the_set_norm(quick):
     trainer = make_trainer(quick, train__max_grad_norm=1e-3)
     assert step(trainer)["policy/first/grad_norm"] > 0.1
     moments = [
-        v.flatten() for k, v in trainer.learner.state().items() if "/first/" in k and k.endswith("exp_avg")
+        v.flatten() for k, v in trainer.coach.state().items() if "/first/" in k and k.endswith("exp_avg")
     ]
     assert torch.cat(moments).norm() == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
@@ -169,7 +176,7 @@ def test_out_of_memory_halves_the_budget_and_gives_the_same_update(quick, monkey
 
 def updates(trainer, policy="first"):
     return next(
-        v.item() for k, v in trainer.learner.state().items() if f"/{policy}/" in k and k.endswith("/step")
+        v.item() for k, v in trainer.coach.state().items() if f"/{policy}/" in k and k.endswith("/step")
     )
 
 
@@ -190,7 +197,7 @@ def test_updates_stop_once_the_policy_has_moved_too_far(quick):
 def test_minibatches_keep_a_group_together(quick):
     trainer = make_trainer(quick)
     episodes, _ = trainer.roll_out(1)
-    trainer.credit.assign(episodes)
+    trainer.coach.assign(episodes)
     batches = minibatches(rows_by_policy(episodes)["first"], 4, seed=0)
     assert [(len(batch), len({row.decision for row in batch})) for batch in batches] == [
         (8, 2),
@@ -206,7 +213,7 @@ def test_agent_by_agent_after_a_critic_warm_up(quick):
     )
     changed = [changed_by(trainer, number) for number in range(1, 6)]
     assert changed == [set(), {"first"}, {"second"}, {"second"}, {"first"}]
-    slow = make_trainer(quick, algorithm__update_interval=1000).learner
+    slow = make_trainer(quick, algorithm__update_interval=1000).coach._learner
     assert [slow.learning(done + 1) for done in (999, 1000, 2000)] == [["first"], ["second"], ["first"]]
 
 

@@ -14,7 +14,7 @@ from marl_llm import InputError, ScoringError, TextEnv, Transition
 from marl_llm.env.text_env import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.rollout.chat import Speaker
-from marl_llm.rollout.episodes import play_numbered
+from marl_llm.rollout.episodes import play_episodes
 from marl_llm.rollout.shapes import branching
 from marl_llm.rollout.tree import Stage
 from marl_llm.runs.metrics import outcome_metrics, reply_metrics
@@ -207,7 +207,7 @@ def test_part_of_a_batch_draws_the_replies_of_the_whole():
         speakers = {role: Speaker(role, role, TOKENIZER, 4096, 1.0, 16) for role in "ab"}
         stage = Stage(TextEnvironment(Digits(turns=1)), speakers, sampler, EnvSettings())
         episodes = asyncio.run(
-            play_numbered(stage, branching, AlgorithmSettings(), problems, "train", (0, 1))
+            play_episodes(stage, branching, AlgorithmSettings(), problems, "train", (0, 1))
         )
         assert [episode.seed for episode in episodes] == [seed for _, seed in problems]
         return set(sampler.requests)

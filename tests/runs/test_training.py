@@ -11,14 +11,15 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from finished_runs import adapters, learned, timeless
 from peft import LoraConfig, PeftModel
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy_envs import Relay
 from transformers import AutoModelForCausalLM
 
 import marl_llm
-from marl_llm import InputError, TrainingError, evaluate, load_run, load_team, train
+from marl_llm import InputError, TrainingError, evaluate, load_team, train
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.evaluation import wilson_interval
 from marl_llm.runs.folder import RunFolder
@@ -26,24 +27,6 @@ from marl_llm.runs.rollouts import SCHEMA
 from marl_llm.runs.writer import locked
 
 DOCS = Path(__file__).parents[2] / "docs"
-
-
-def adapters(run):
-    return {path.parent.name: path.read_bytes() for path in Path(run).glob("adapters/*/*.safetensors")}
-
-
-def learned(run):
-    files = Path(run).glob("adapters/*/*.safetensors")
-    return {
-        path.parent.name
-        for path in files
-        if any(v.any() for k, v in load_file(path).items() if "lora_B" in k)
-    }
-
-
-def timeless(run):
-    metrics = load_run(run).metrics
-    return metrics.drop(columns=[tag for tag in metrics if tag.startswith("time/")])
 
 
 def test_a_team_learns_on_unseen_problems_and_swapping_undoes_it(quick, tmp_path):
@@ -69,7 +52,7 @@ def test_the_run_folder(quick, tmp_path):
     assert set(board.Tags()["scalars"]) == set(run.metrics) - {"step"}
     logged = [event.value for event in board.Scalars("role/first/local_reward")]
     assert logged == pytest.approx(list(run.metrics["role/first/local_reward"]))
-    assert board.Tags()["tensors"] == ["episodes/train/text_summary"]
+    assert board.Tags()["tensors"] == ["episodes/train/text_summary", "episodes/validation/text_summary"]
 
     rows = run.rollouts(step=2, role="second")
     assert len(rows) == 3 * 2 * 4
@@ -288,12 +271,12 @@ def test_an_environment_that_fails_costs_no_training(quick, tmp_path, monkeypatc
         return start(self, seed, split)
 
     monkeypatch.setattr(Relay, "start", no_more_validation)
-    with pytest.raises(KeyError):
+    with pytest.raises(TrainingError, match="KeyError"):
         train(quick, ["eval.every=1", "env.max_failures=0", "env.isolation=thread"], out=tmp_path / "broken")
     assert learned(tmp_path / "broken") == {"first", "second"}
     resumed = train(quick, out=tmp_path / "broken", resume=True)
     assert (adapters(resumed), list(resumed.metrics["step"])) == (adapters(whole), [1, 2])
-    with pytest.raises(KeyError):
+    with pytest.raises(TrainingError, match="KeyError"):
         train(quick, ["eval.every=1"], out=tmp_path / "refused")
     assert not (tmp_path / "refused").exists()
 

@@ -125,7 +125,7 @@ def test_prefixes_and_equal_replies_are_computed_once(tiny):
     greedy = Request("a", (*stem, 60), (1, 2, 3, 4), 3, temperature=0, ignore_eos=True)
     sample_all(runtime, [greedy, replace(greedy, prompt_ids=(*stem, 61)), replace(greedy, policy="b")])
     sample_all(runtime, [replace(greedy, prompt_ids=(*stem, 60, 62))])  # a later turn
-    assert runtime.sampler.release() == {
+    assert runtime.sampler.counts() == {
         "a": TokenCount(computed=50 + 3 + 3 * 2, represented=4 * (53 + 53 + 54)),
         "b": TokenCount(computed=51 + 2, represented=4 * 53),
     }

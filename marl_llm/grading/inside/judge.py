@@ -3,6 +3,7 @@
 import builtins
 import json
 import os
+import sys
 
 from .wire import Channel
 
@@ -96,8 +97,14 @@ def _verdict(candidate: Candidate, text: str, wanted: list[str], modules: list[s
     try:
         found = candidate.ask("globals", wanted)
         names = {name: found[name] for name in wanted if name in found}
-        names |= {name: __import__(name) for name in modules}
-        exec(compile(text, "test", "exec"), {**names, "__name__": "__main__"})
+        if wanted and not names:  # or a built-in of that name would pass in the candidate's place
+            return "crashed", f"NameError: name '{wanted[0]}' is not defined"
+        # A real module, since that is where `unittest.main()` looks for its cases.
+        sys.modules["__main__"] = module = type(sys)("__main__")
+        vars(module).update(names | {name: __import__(name) for name in modules})
+        exec(compile(text, "test", "exec"), vars(module))
+    except SystemExit as ending:  # the test's own: a candidate's exception never arrives as this
+        return ("wrong", "the test exited with an error") if ending.code else ("passed", "")
     except Exception as error:
         if error is not candidate.raised and isinstance(error, AssertionError):
             return "wrong", str(error)

@@ -1,0 +1,1 @@
+"""Ray: the same samplers, rollouts and learners behind actors."""

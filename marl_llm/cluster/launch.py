@@ -1,0 +1,93 @@
+"""Starts a run's actors, and ends them with it."""
+
+import contextlib
+import logging
+import os
+from typing import Any
+
+from marl_llm.algorithms import choose_algorithm
+from marl_llm.cast import Cast
+from marl_llm.cluster.actors import LearnerActor, RolloutWorker, SamplerActor
+from marl_llm.cluster.coach import RayCoach
+from marl_llm.cluster.layout import Layout
+from marl_llm.cluster.parcel import Parcel
+from marl_llm.cluster.players import RayPlayers
+from marl_llm.cluster.pool import Pool
+from marl_llm.cluster.session import connect, ray
+from marl_llm.coach import Coach, LocalCoach
+from marl_llm.errors import InputError
+from marl_llm.model.hardware import learner_device
+from marl_llm.policies import distinct
+from marl_llm.waiting import run_sync
+from marl_llm.weights import Weights
+
+log = logging.getLogger("marl_llm")
+_CLOSE_SECONDS = 10
+
+
+def launch(cast: Cast, held: contextlib.ExitStack) -> tuple[RayPlayers, Coach]:
+    config, policies = cast.config, distinct(cast.policies)
+    parcel = Parcel.pack(config, cast.policies)
+    held.enter_context(connect(config.ray.address, config.ray.rollout_workers))
+    resources = ray.cluster_resources()
+    layout = Layout.of(config, resources.get("GPU", 0))
+    log.info("On Ray: %s", layout)
+    _check_room(layout, resources, can_grow=bool(config.ray.address))
+    threads = _threads(layout, bool(config.train.max_staleness))
+    started: list[Any] = []
+    held.callback(_end, started)
+
+    def start(kind: type, count: int, gpus: float, **options: Any) -> list[Any]:
+        remote = ray.remote(kind).options(num_gpus=gpus, scheduling_strategy="SPREAD", **options)
+        actors = [remote.remote(parcel, gpus, 1 if kind is RolloutWorker else threads) for _ in range(count)]
+        started.extend(actors)
+        return actors
+
+    groups = [
+        start(LearnerActor, layout.data_parallel, layout.learner_gpus, num_cpus=0)
+        for _ in range(layout.learners)
+    ]
+    sampling = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 2**20}
+    samplers = Pool("sampler", start(SamplerActor, layout.samplers, layout.sampler_gpus, **sampling))
+    workers = Pool("rollout worker", start(RolloutWorker, layout.workers, 0, num_cpus=1, max_restarts=-1))
+    coach: Coach
+    if layout.learners:
+        coach = RayCoach(groups, policies, critic=bool(choose_algorithm(config.algorithm).critic))
+    else:
+        trained = [policy.name for policy in policies if policy.trained]
+        coach = LocalCoach(Weights(cast, learner_device(config)), trained)
+    for pool in (samplers, workers):  # the rest join in as they come up
+        run_sync(pool.pick(0))
+    players = RayPlayers(workers, samplers)
+    for policy, adapter in coach.adapters().items():
+        players.publish(policy, adapter, 0)
+    return players, coach
+
+
+def _check_room(layout: Layout, resources: dict[str, float], can_grow: bool) -> None:
+    for name, needed, keys in (
+        ("GPU", layout.gpus, "ray.sampler_gpus and ray.learner_gpus"),
+        ("CPU", layout.workers, "ray.rollout_workers"),
+    ):
+        if needed > (found := resources.get(name, 0)) + 1e-6:
+            message = f"{keys}: the run needs {needed:g} {name}s, and the cluster has {found:g}."
+            if not can_grow:
+                raise InputError(f"{message} Ask for fewer.")
+            log.warning("%s Its actors start as the cluster grows.", message)
+
+
+def _threads(layout: Layout, overlap: bool) -> int:
+    """For each sampler and learner. Ray would give them one, however many cores stand idle."""
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return max(int(chosen), 1)
+    busy = [layout.samplers, max(layout.learners * layout.data_parallel, 1)]
+    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    return max(1, int(min(sum(cores) / (sum(busy) if overlap else max(busy)), max(cores), 16)))
+
+
+def _end(actors: list[Any]) -> None:
+    """A joined cluster goes on without us, so each actor first ends its children and removes its files."""
+    if actors:
+        ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS)
+    for actor in actors:
+        ray.kill(actor)

@@ -1,0 +1,71 @@
+"""How many actors of each kind a run has, and their shares of the GPUs. Ray is not needed to work it out."""
+
+import math
+from dataclasses import dataclass
+
+from marl_llm.errors import InputError
+from marl_llm.settings import Config
+
+
+@dataclass(frozen=True)
+class Layout:
+    workers: int
+    samplers: int
+    learners: int  # groups, each with its own policies; 0 learns in the process that was started
+    data_parallel: int
+    sampler_gpus: float
+    learner_gpus: float
+
+    @classmethod
+    def of(cls, config: Config, gpus: float) -> "Layout":
+        """`gpus` is the cluster's count."""
+        ray, gpus = config.ray, 0 if config.model.device == "cpu" else gpus
+        learners = ray.learners if ray.learners is not None else int(gpus > 0 or ray.data_parallel > 1)
+        wishes = [
+            (ray.samplers, 0.0 if config.sampling.server else ray.sampler_gpus),
+            (learners * ray.data_parallel, ray.learner_gpus),
+        ]
+        left = gpus - sum(count * wish for count, wish in wishes if wish)
+        undecided = sum(count for count, wish in wishes if wish is None)
+        # Ray puts a fraction on one card, so only 1/2, 1/3, ... fill the cards.
+        even = math.floor(1e4 / math.ceil(undecided / left)) / 1e4 if undecided and left > 0 else 0.0
+        sampler, learner = (even if wish is None else wish for _, wish in wishes)
+        return cls(max(ray.rollout_workers, 1), ray.samplers, learners, ray.data_parallel, sampler, learner)
+
+    @property
+    def gpus(self) -> float:
+        return self.samplers * self.sampler_gpus + self.learners * self.data_parallel * self.learner_gpus
+
+    def __str__(self) -> str:
+        learners = f"{self.learners} x {self.data_parallel} on {self.learner_gpus:g} GPUs each"
+        return (
+            f"rollout workers: {self.workers}; samplers: {self.samplers} on {self.sampler_gpus:g} GPUs each; "
+            f"learners: {learners if self.learners else 'this process'}"
+        )
+
+
+def check_placement(config: Config, trained_policies: int) -> None:
+    """Refuses placements that cannot work, whatever the hardware."""
+    ray, sampling = config.ray, config.sampling
+    for key, devices in (("train.devices", config.train.devices), ("sampling.devices", sampling.devices)):
+        if devices and ray.in_use:
+            raise InputError(f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.")
+        if devices and config.model.device == "cpu":
+            raise InputError(f"{key} names GPUs, but model.device is 'cpu'. Leave one of them out.")
+    if len(config.train.devices or ()) > 1:
+        raise InputError("train.devices: one process learns on one GPU. For more, set ray.data_parallel.")
+    if sampling.backend == "torch":
+        if len(sampling.devices or ()) > 1 or (ray.sampler_gpus or 0) > 1:
+            raise InputError("sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.")
+        for key in ("server", "engine_args", "adapter_dir"):
+            if getattr(sampling, key):
+                raise InputError(f"sampling.{key} is for vLLM. Set sampling.backend=vllm, or leave it out.")
+    if (ray.sampler_gpus or 0) > 1 and (ray.sampler_gpus or 0) % 1:
+        raise InputError("ray.sampler_gpus: give a fraction of one GPU, or a whole number.")
+    if ray.learners == 0 and ray.data_parallel > 1:
+        raise InputError("ray.data_parallel needs learners as actors. Set ray.learners to 1 or more.")
+    if (ray.learners or 0) > trained_policies:
+        raise InputError(
+            f"ray.learners: there are only {trained_policies} trained policies to spread. "
+            "To put several GPUs on one policy, set ray.data_parallel."
+        )

@@ -1,0 +1,102 @@
+"""Any of our environments as an RLlib `MultiAgentEnv`."""
+
+import random
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gymnasium import Space
+
+from marl_llm.env.game import Game
+from marl_llm.env.registry import open_environment
+from marl_llm.env.spaces import AnyText
+from marl_llm.env.splits import check_split, problem_seed
+from marl_llm.errors import InputError, suggest
+from marl_llm.importing import require
+from marl_llm.seeding import derive_seed
+from marl_llm.types import Reward
+from marl_llm.waiting import run_sync
+
+if TYPE_CHECKING:
+    from ray.rllib.env import MultiAgentEnv
+else:
+    MultiAgentEnv = require("ray.rllib.env", "rllib").MultiAgentEnv
+
+ByAgent = dict[Any, Any]
+_KEYS = ("id", "args", "split")
+
+
+class RLlibEnv(MultiAgentEnv):
+    """Observations are prompts and actions are replies.
+
+    RLlib's own models take numbers, so for them override `spaces`, `observe` and `reply`.
+    """
+
+    game: Game
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        for key in sorted(config.keys() - _KEYS):
+            raise InputError(f"env_config: unknown key '{key}'. {suggest(key, _KEYS)}")
+        if "id" not in config:
+            raise InputError("env_config: give the environment's 'id', as in env.id.")
+        self._split = check_split(config.get("split", "train"))
+        self._environment = open_environment(config["id"], config.get("args", {}))
+        self.possible_agents = list(self._environment.agents)
+        self.agents = list(self.possible_agents)
+        spaces = {agent: self.spaces(agent) for agent in self._environment.agents}
+        self.observation_spaces = {agent: pair[0] for agent, pair in spaces.items()}
+        self.action_spaces = {agent: pair[1] for agent, pair in spaces.items()}
+        self._stream, self._played = random.SystemRandom().getrandbits(63), 0
+        super().__init__()
+
+    def spaces(self, agent: str) -> tuple[Space[Any], Space[Any]]:
+        """Of the agent's observations and of its actions."""
+        return AnyText(), AnyText()
+
+    def observe(self, agent: str) -> Any:
+        """Also asked of every agent at an episode's end. A `TextEnv`'s state is `self.game.state`."""
+        return self.game.view.prompts.get(agent, "")
+
+    def reply(self, agent: str, action: Any) -> str:
+        return action
+
+    def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:  # type: ignore[override]
+        """`seed` picks this problem, and the run of problems that resets without one go on to."""
+        super().reset(seed=seed)
+        split = check_split((options or {}).get("split", self._split))
+        if seed is None:
+            seed = problem_seed(split, self._stream, self._played)
+            self._played += 1
+        else:
+            self._stream, self._played = derive_seed("rllib", seed), 0
+        self.game = run_sync(self._environment.begin(seed, split))
+        return {agent: self.observe(agent) for agent in self.game.view.prompts}, {}
+
+    def step(self, action_dict: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        due = list(self.game.view.prompts)
+        if not due or not action_dict.keys() >= set(due):
+            raise InputError(f"step() needs actions of {due}." if due else "The episode is over: reset() it.")
+        rewards = run_sync(self._apply({agent: self.reply(agent, action_dict[agent]) for agent in due}))
+        view = self.game.view
+        over = not view.prompts
+        # RLlib wants a last observation of everyone, to estimate what a truncated episode had left.
+        shown = self._environment.agents if over else list(view.prompts)
+        everyone = [*self.agents, "__all__"]
+        return (
+            {agent: self.observe(agent) for agent in shown},
+            rewards,
+            dict.fromkeys(everyone, over and not view.truncated),
+            dict.fromkeys(everyone, over and view.truncated),
+            {agent: {**view.info, "success": view.success} for agent in shown},
+        )
+
+    def close(self) -> None:
+        self._environment.close()
+
+    async def _apply(self, replies: Mapping[str, str]) -> dict[str, float]:
+        rewards = dict.fromkeys(self._environment.agents, 0.0)
+        for reply in replies.values():
+            if self.game.view.prompts:  # an earlier part of a joint action may have ended the episode
+                self.game = await self.game.step(reply)
+                for agent in rewards:
+                    rewards[agent] += self.game.view.rewards.get(agent, Reward()).total()
+        return rewards

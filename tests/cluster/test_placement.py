@@ -1,0 +1,74 @@
+"""What is settled before Ray starts."""
+
+import subprocess
+import sys
+
+import pytest
+
+from marl_llm import InputError, load_config, make_env, train
+from marl_llm.cluster import parcel
+from marl_llm.cluster.layout import Layout
+from marl_llm.cluster.parcel import Parcel
+
+
+@pytest.mark.parametrize(
+    ("ray", "gpus", "expected"),
+    [
+        ({"rollout_workers": 2}, 0, (0, 0, 0)),
+        ({"rollout_workers": 2}, 1, (1, 0.5, 0.5)),
+        ({"samplers": 4, "learners": 2, "data_parallel": 2}, 8, (2, 1, 1)),
+        ({"samplers": 2, "learners": 1}, 2, (1, 0.5, 0.5)),
+        ({"samplers": 1, "sampler_gpus": 2, "learners": 2}, 3, (2, 2, 0.5)),
+    ],
+)
+def test_gpus_are_shared_out(ray, gpus, expected):
+    layout = Layout.of(load_config({"ray": ray}), gpus)
+    assert (layout.learners, layout.sampler_gpus, layout.learner_gpus) == expected
+    assert layout.gpus <= gpus
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["ray.learners=3"], "only 2 trained policies"),
+        (["ray.learners=0", "ray.data_parallel=2"], "ray.data_parallel needs learners"),
+        (["ray.rollout_workers=1", "train.devices=[0]"], "Ray chooses the GPUs"),
+        (["sampling.server=http://127.0.0.1:1"], "sampling.server is for vLLM"),
+        (["model.device=auto", "train.devices=[0, 1]"], "ray.data_parallel"),
+    ],
+)
+def test_a_placement_that_cannot_work_is_refused(quick, tmp_path, overrides, message):
+    with pytest.raises(InputError, match=message):
+        train(quick, overrides, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_node_without_our_files_gets_them(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    files = {
+        "own.py": "from far_neighbour import read\ndef build(problems, note): return read(problems), note",
+        "far_neighbour.py": "def read(path): return open(path).read()",
+        "problems.csv": "a,b",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    arguments = {"problems": str(tmp_path / "problems.csv"), "note": "not: a file"}
+    packed = Parcel.pack(load_config({"env": {"id": f"{tmp_path}/own.py:build", "args": arguments}}), {})
+    assert packed.unpack()[0].env.args == arguments
+    for name in files:
+        (tmp_path / name).unlink()
+    config, _, scratch = packed.unpack()
+    with scratch:
+        assert make_env(config.env.id, **config.env.args) == ("a,b", "not: a file")
+
+
+def test_files_past_the_limit_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(parcel, "LIMIT", 2)
+    (tmp_path / "big.csv").write_text("a,b")
+    with pytest.raises(InputError, match=r"the largest is .*big\.csv"):
+        Parcel.pack(load_config({"env": {"args": {"problems": str(tmp_path / "big.csv")}}}), {})
+
+
+def test_one_process_does_not_import_ray():
+    script = "import sys, marl_llm.loop, marl_llm.training, marl_llm.cli; sys.exit('ray' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
