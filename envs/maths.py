@@ -99,6 +99,9 @@ class Math(PairedTeam[Working]):
         box = f"\\boxed{{{state.question.answer}}}"
         return box if agent == "reasoner" else f"```python\nprint({box!r})\n```"
 
+    def reference_answer(self, state: Working) -> str:
+        return state.question.answer
+
     def _shown(self, attempt: Attempt) -> str:
         result = shortened(attempt.answer or attempt.failure or "none", 200)
         return f"{_LABELS[attempt.agent]}: {shortened(attempt.work, self.shown_characters)}\nResult: {result}"

@@ -66,6 +66,9 @@ class Navigation(TextEnv[Drive]):
         move = state.maze.shortest_path()[0]
         return next(word for word in WORDS if WORDS[word] == move)
 
+    def reference_answer(self, state: Drive) -> str:
+        return self.scripted_reply(state, self.possible_agents[0])
+
 
 def _echo_would_win(maze: Maze) -> bool:
     """In a dead end beside the goal, the prompt names one way only. No longer route passes through one."""

@@ -15,6 +15,7 @@ ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", "solution")
 class Question:
     text: str
     answer: str
+    expression: str = ""  # of a generated one, as Python
 
 
 def parse_question(row: Mapping[str, Any]) -> Question:

@@ -44,16 +44,19 @@ def _draw(rng: random.Random, steps: int, largest: int, operations: str) -> _Sto
     name, things = rng.choice(_PEOPLE[pronoun]), rng.choice(_THINGS)
     total = rng.randint(2, largest)
     numbers, signs, sentences = [total], "", [f"{name} has {total} {things}."]
+    expression = str(total)
     for _ in range(steps):
         sign, amount = rng.choice(operations), rng.randint(2, largest)
         if (sign == "-" and amount >= total) or (sign == "/" and total % amount):
             return None
         total, signs = _APPLY[sign](total, amount), signs + sign
         numbers.append(amount)
+        expression = f"({expression})" if sign in "*/" and len(signs) > 1 else expression
+        expression += f" {sign.replace('/', '//')} {amount}"
         sentences.append(f"{pronoun} {rng.choice(_EVENTS[sign]).format(amount)}.")
     if total in numbers:  # copying a number must never be right
         return None
     if signs[0] in "+*":
         numbers[:2] = sorted(numbers[:2])  # 3 + 4 and 4 + 3 are one calculation
     sentences.append(f"How many {things} does {name} have now?")
-    return _Story(Question(" ".join(sentences), str(total)), f"{signs} {numbers}")
+    return _Story(Question(" ".join(sentences), str(total), expression), f"{signs} {numbers}")

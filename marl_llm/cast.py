@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from marl_llm.env.game import Environment, Game
 from marl_llm.env.guard import Failure
@@ -11,6 +12,7 @@ from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.model.info import ModelInfo
 from marl_llm.policies import Policy
 from marl_llm.rollout.chat import Encoded, Speaker
+from marl_llm.rollout.endpoint_speaker import EndpointSpeaker
 from marl_llm.runs.failures import FEWEST
 from marl_llm.settings import Config, RoleSettings
 from marl_llm.types import Split
@@ -27,6 +29,15 @@ class Cast:
 
     @classmethod
     def load(cls, config: Config, policies: Mapping[str, Policy]) -> "Cast":
+        apart = config.sampling.backend != "torch" or config.sampling.devices or config.ray.in_use
+        if any(
+            policy.full and (apart or (policy.trained and config.train.max_staleness))
+            for policy in policies.values()
+        ):
+            raise InputError(
+                "train.full: a policy with its own weights is sampled from the learner's copy. It needs "
+                "sampling.backend=torch and train.max_staleness=0, with no sampling.devices and no Ray."
+            )
         keys = {policy.model: f"roles.{role}.model" for role, policy in policies.items()}
         models = {
             name: ModelInfo.load(name, "model.name" if name == config.model.name else key)
@@ -46,7 +57,8 @@ class Cast:
         sampling, speakers = self.config.sampling, {}
         for role, policy in self.policies.items():
             own, model = self.config.roles.get(role, RoleSettings()), self.models[policy.model]
-            speakers[role] = Speaker(
+            kind = partial(EndpointSpeaker, endpoint=own.endpoint) if own.endpoint else Speaker
+            speakers[role] = kind(
                 role=role,
                 policy=policy.name,
                 tokenizer=model.tokenizer,

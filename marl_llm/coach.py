@@ -1,8 +1,10 @@
 """Whoever learns from the trainer's episodes: this process, or learners on a cluster."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from marl_llm.algorithms import choose_algorithm
@@ -13,9 +15,12 @@ from marl_llm.learning.learner import Learner
 from marl_llm.learning.losses import clipped_loss
 from marl_llm.learning.peers import ALONE, Peers
 from marl_llm.model.backbone import Adapter
+from marl_llm.model.scorer import Scorer
+from marl_llm.model.trie import Scored
+from marl_llm.recipes.sparsity import load_mask
 from marl_llm.runs.folder import Adapters
 from marl_llm.seeding import derive_seed
-from marl_llm.types import Episode
+from marl_llm.types import Episode, Example, Imitation, Lesson
 from marl_llm.weights import Weights, reference_of
 
 
@@ -23,7 +28,16 @@ class Coach(Protocol):
     def assign(self, episodes: list[Episode]) -> dict[str, float]:
         """Gives the episodes their advantages."""
 
-    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]: ...
+    def update(self, lesson: Lesson, step: int) -> dict[str, float]: ...
+
+    def imitate(self, imitation: Imitation, lr: float) -> dict[str, float]:
+        """A supervised update, with optimizers of its own."""
+
+    def logprobs(self, examples: Sequence[Example]) -> list[float]:
+        """Each one's sum, under its policy as it is now."""
+
+    def embed(self, examples: Sequence[Example]) -> np.ndarray:
+        """Each one's hidden state before its only place, in the base model."""
 
     def adapters(self) -> Mapping[str, Adapter]:
         """Each policy's weights, to publish."""
@@ -59,7 +73,14 @@ class LocalCoach:
         exact = config.sampling.backend == "torch" and not config.train.max_staleness
         objectives = [
             Objective(
-                weights.scorers[policy.name], policy.name, reference_of(policy), settings, loss, exact, peers
+                weights.scorers[policy.name],
+                policy.name,
+                reference_of(policy),
+                settings,
+                loss,
+                exact,
+                peers,
+                weights.starts[policy.name],
             )
             for policy in self._own
             if policy.trained
@@ -70,13 +91,36 @@ class LocalCoach:
                 algorithm, weights.scorers, config.train, derive_seed(config.seed, "critic")
             )
         idle_steps = settings.critic.warmup_steps if algorithm.critic else 0
-        self._learner = Learner(objectives, trained, settings, config.train, config.seed, idle_steps)
+        sparse = config.recipes.sparse
+        masks = {
+            each.policy: load_mask(
+                sparse.mask, each.policy, each.scorer.backbone.parameters(each.policy), sparse.tolerance
+            )
+            for each in objectives
+            if sparse and sparse.mask
+        }
+        self._learner = Learner(objectives, trained, settings, config.train, config.seed, idle_steps, masks)
 
     def assign(self, episodes: list[Episode]) -> dict[str, float]:
         return self._credit.assign(episodes)
 
-    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
-        return self._learner.update(episodes, step)
+    def update(self, lesson: Lesson, step: int) -> dict[str, float]:
+        return self._learner.update(lesson, step)
+
+    def imitate(self, imitation: Imitation, lr: float) -> dict[str, float]:
+        return self._learner.imitate(imitation, lr)
+
+    def logprobs(self, examples: Sequence[Example]) -> list[float]:
+        parts = self._read(examples, lambda scorer, policy, pack: scorer.score(policy, pack).logprobs)
+        return [part.sum().item() for part in parts]
+
+    def embed(self, examples: Sequence[Example]) -> np.ndarray:
+        return (
+            torch.cat(self._read(examples, lambda scorer, _, pack: scorer.features(pack)))
+            .float()
+            .cpu()
+            .numpy()
+        )
 
     def adapters(self) -> Mapping[str, Adapter]:
         live = self.weights.adapters()
@@ -95,3 +139,20 @@ class LocalCoach:
 
     def hardware(self) -> dict[str, Any]:
         return self.weights.hardware()
+
+    @torch.no_grad()
+    def _read(
+        self, examples: Sequence[Example], read: Callable[[Scorer, str, list[Scored]], Tensor]
+    ) -> list[Tensor]:
+        found: dict[Example, Tensor] = {}
+        for policy in dict.fromkeys(example.policy for example in examples):
+            own, scorer = (
+                [e for e in dict.fromkeys(examples) if e.policy == policy],
+                self.weights.scorers[policy],
+            )
+            sequences = [Scored(example.ids, example.places) for example in own]
+            for indices in scorer.split(sequences):
+                values = read(scorer, policy, [sequences[index] for index in indices])
+                parts = values.split([len(own[index].places) for index in indices])
+                found |= zip((own[index] for index in indices), parts, strict=True)
+        return [found[example] for example in examples]

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from pathlib import Path, PurePath
+from types import UnionType
 from typing import Any, get_args
 
 import yaml
@@ -153,7 +154,10 @@ def _explain(errors: list[ErrorDetails]) -> str:
         if error["type"] == "extra_forbidden":
             problem = f"unknown key. {_suggest_key(path, section)}"
         elif error["type"] == "string_pattern_mismatch":
-            problem = f"should be auto, cpu, cuda or cuda:N, not {error['input']!r}."
+            wanted = "auto, cpu, cuda or cuda:N" if path[-1] == "device" else "a URL such as http://host:8000"
+            problem = f"should be {wanted}, not {error['input']!r}."
+        elif error["type"] == "missing":
+            problem = "is missing."
         elif error["type"] == "model_type":
             problem = f"should hold keys with values, not {error['input']!r:.60}."
         else:
@@ -176,6 +180,8 @@ def _locate(location: tuple[int | str, ...]) -> tuple[list[str], type[BaseModel]
         if section is Config and part == "roles" and (role := next(parts, None)) is not None:
             path.append(str(role))
             kind = get_args(kind)[1]
+        if isinstance(kind, UnionType):  # a section that may be left out
+            kind = get_args(kind)[0]
         if not (isinstance(kind, type) and issubclass(kind, BaseModel)):
             break
         section = kind

@@ -41,9 +41,9 @@ def describe(plan: Plan) -> str:
             f"token budget {budget.train_tokens}: {', '.join(policy.name for policy in policies)}"
         )
         # Weights, gradient, two moments and the sampler's copy, in float32.
-        adapters += (
-            20 * config.lora.rank * footprint.adapter_per_rank * sum(policy.trained for policy in policies)
-        )
+        lora = 20 * config.lora.rank * footprint.adapter_per_rank
+        whole = 16 * footprint.weights // dtype.itemsize
+        adapters += sum(whole if policy.full else lora for policy in policies if policy.trained)
         cache += budget.cache_tokens * footprint.cache_per_token
         activations = max(activations, budget.train_tokens * footprint.activations_per_token)
     peak = _LIBRARIES + weights + adapters + max(cache, activations)

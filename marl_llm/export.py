@@ -13,7 +13,7 @@ from marl_llm.config import dump_config
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.policies import model_of
 from marl_llm.runs.files import sync
-from marl_llm.runs.folder import ADAPTER_FILES, FORMAT_VERSION, Adapters, RunFolder, check_new
+from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder, check_new
 from marl_llm.runs.model_card import model_card
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.runs.withholding import is_path, publishable, withheld_keys
@@ -31,6 +31,7 @@ def export_team(run: str | PathLike[str], out: str | PathLike[str], step: int | 
         "format_version": FORMAT_VERSION,
         "policies": folder.policies(),
         "adapters": folder.description()["adapters"],
+        "full": folder.description().get("full", []),
         "step": chosen,
         "validation_success_rate": score,
     }
@@ -40,8 +41,8 @@ def export_team(run: str | PathLike[str], out: str | PathLike[str], step: int | 
         "config.yaml": dump_config(config).encode(),
         "README.md": model_card(config, models, description).encode(),
     }
-    settings, weights = ADAPTER_FILES
     for policy in description["adapters"]:
+        settings, weights = folder.files_of(policy)
         cleaned = _without_paths(json.loads(adapters[policy][settings]))
         files[f"adapters/{policy}/{settings}"] = json.dumps(cleaned, indent=2).encode()
         files[f"adapters/{policy}/{weights}"] = adapters[policy][weights]

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -30,6 +31,12 @@ def anchored(reference: str) -> str:
     """The reference with its file's absolute path, so that a run can be opened from any folder."""
     source, _, name = reference.rpartition(":")
     return f"{Path(source).expanduser().resolve()}:{name}" if source.endswith(".py") else reference
+
+
+def code_file(text: str) -> str:
+    """The file of a reference such as `tools.py:lookup`; empty for any other text."""
+    source, _, name = text.rpartition(":")
+    return os.path.expanduser(source) if source.endswith(".py") and name.isidentifier() else ""
 
 
 def _import_module(name: str) -> ModuleType:

@@ -12,21 +12,20 @@ OnStep = Callable[[int, dict[str, float]], object]
 def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_step: OnStep) -> int:
     """Trains from step `done + 1` until the last step or `stop`, and gives the step it reached."""
     config, step = trainer.config, done
-    while step < config.train.steps and not stop.is_set():
+    while not trainer.is_finished(step) and not stop.is_set():
         step += 1
-        last = step == config.train.steps
         metrics: dict[str, float] = {}
         with timed(metrics, "step"):
             with timed(metrics, "rollout"), trainer.saving_on_failure(step - 1):
                 episodes, token_counts = trainer.roll_out(step)
                 metrics |= token_counts
             with timed(metrics, "advantages"):
-                metrics |= trainer.coach.assign(episodes)
+                metrics |= trainer.assign(episodes)
             with timed(metrics, "update"):
-                metrics |= trainer.coach.update(episodes, step)
-                trainer.publish(step)
+                metrics |= trainer.update(episodes, step)
             with timed(metrics, "record"):
                 metrics |= trainer.record(writer, step, episodes)
+        last = trainer.is_finished(step)
         try:
             if config.eval.every and (last or step % config.eval.every == 0):
                 with timed(metrics, "eval"):
@@ -40,6 +39,6 @@ def run_steps(trainer: Trainer, writer: RunWriter, done: int, stop: Event, on_st
         if last or (every and step % every == 0):
             trainer.save(step)
         on_step(step, metrics)
-    if done < step < config.train.steps:
+    if done < step and not trainer.is_finished(step):
         trainer.save(step)
     return step

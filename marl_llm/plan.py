@@ -12,14 +12,15 @@ from marl_llm.env.game import Environment
 from marl_llm.env.isolation import start_environment
 from marl_llm.errors import InputError
 from marl_llm.evaluation import evaluation_seeds
-from marl_llm.importing import anchored, import_callable
+from marl_llm.importing import anchored, code_file, import_callable
 from marl_llm.policies import assign_policies, distinct
 from marl_llm.rollout import shapes
-from marl_llm.settings import Config
+from marl_llm.settings import DATA_ARGUMENTS, Config
 from marl_llm.waiting import run_sync
 
 if TYPE_CHECKING:
     from marl_llm.cast import Cast
+    from marl_llm.recipes.book import Book
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Plan:
     environment: Environment
     algorithm: Algorithm
     cast: "Cast"
+    recipes: "Book"
 
     @classmethod
     def check(cls, config: Config) -> "Plan":
@@ -53,6 +55,7 @@ class Plan:
         check_placement(config, sum(policy.trained for policy in distinct(policies)))
 
         from marl_llm.cast import Cast  # slow to import, so the checks above come first
+        from marl_llm.recipes.book import Book
 
         cast = Cast.load(config, policies)
         run_sync(cast.first_prompts(environment, "train"))
@@ -64,10 +67,11 @@ class Plan:
             from marl_llm.sampling.vllm_sampler import check_vllm
 
             check_vllm(cast)
-        return cls(config, environment, algorithm, cast)
+        return cls(config, environment, algorithm, cast, Book(cast))
 
     def close(self) -> None:
         self.environment.close()
+        self.recipes.shop.close()
 
     def summary(self) -> str:
         settings = self.algorithm.settings
@@ -91,20 +95,29 @@ def with_absolute_paths(config: Config) -> Config:
         is_path = isinstance(value, str) and os.path.exists(os.path.expanduser(value))
         return os.path.abspath(os.path.expanduser(value)) if is_path else value
 
+    def anchor(value: Any, key: object = None) -> Any:
+        """Among an environment's arguments, at any depth."""
+        if key in DATA_ARGUMENTS:
+            return absolute(value)
+        if isinstance(value, dict):
+            return {name: anchor(item, name) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(anchor, value))
+        return anchored(value) if isinstance(value, str) and os.path.isfile(code_file(value)) else value
+
     values = config.model_dump()
+    values["env"] |= {key: anchor(values["env"][key]) for key in ("args", "levels")}
     for section, key in (
         (values["env"], "id"),
-        (values["env"]["args"], "grader"),
         *((values["algorithm"], key) for key in ("advantage", "loss")),
     ):
         if isinstance(section.get(key), str):
             section[key] = anchored(section[key])
-    for section in (values["model"], values["train"], values["eval"], *values["roles"].values()):
+    sections = [values[name] for name in ("model", "train", "eval", "supervised")]
+    for section in (*sections, *values["roles"].values(), values["recipes"]["sparse"] or {}):
         section |= {
             key: absolute(section[key])
-            for key in ("name", "model", "start_from", "problems")
-            if key in section
+            for key in ("name", "model", "start_from", "problems", "source", "mask")
+            if key in section and section[key] != "scripted"
         }
-    if "problems" in values["env"]["args"]:
-        values["env"]["args"]["problems"] = absolute(values["env"]["args"]["problems"])
     return load_config(values)

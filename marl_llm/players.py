@@ -1,14 +1,14 @@
 """Whoever plays the trainer's episodes: this process, or workers on a cluster."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from marl_llm.cast import Cast
 from marl_llm.env.game import Environment
 from marl_llm.rollout.episodes import play_episodes
 from marl_llm.rollout.shapes import Shape, independent
-from marl_llm.rollout.tree import Stage
+from marl_llm.rollout.tree import Opening, Stage
 from marl_llm.settings import AlgorithmSettings
 from marl_llm.types import Episode, Sampler, Split, TokenCount
 
@@ -23,6 +23,7 @@ class Batch:
     shape: Shape
     settings: AlgorithmSettings
     temperature: float | None = None  # overrules that of every role
+    openings: Mapping[int, Opening] = field(default_factory=dict)  # by index
 
     @classmethod
     def evaluation(cls, seeds: Sequence[int], split: Split, temperature: float) -> "Batch":
@@ -61,7 +62,14 @@ class LocalPlayers:
             config.sampling.max_episodes,
         )
         return await play_episodes(
-            stage, batch.shape, batch.settings, batch.problems, batch.split, batch.key, on_episode
+            stage,
+            batch.shape,
+            batch.settings,
+            batch.problems,
+            batch.split,
+            batch.key,
+            on_episode,
+            batch.openings,
         )
 
     def publish(self, policy: str, weights: Mapping[str, Any], version: int) -> None:

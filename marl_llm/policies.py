@@ -7,7 +7,7 @@ from itertools import combinations
 from pathlib import Path
 
 from marl_llm.errors import InputError, suggest
-from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.folder import FULL_FILES, RunFolder, files_in
 from marl_llm.runs.team_folder import TeamFolder, open_saved
 from marl_llm.settings import Config, RoleSettings
 
@@ -20,6 +20,7 @@ class Policy:
     model: str
     trained: bool
     start: Path | None = None  # a PEFT adapter to begin with
+    full: bool = False  # it has a whole model's weights in place of an adapter
 
     @property
     def has_adapter(self) -> bool:
@@ -29,7 +30,11 @@ class Policy:
 def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
     """Each role's policy, checked against the environment's roles."""
     _check_named_roles(config, roles)
-    return _consistent({role: _policy(config, role) for role in roles})
+    policies = _consistent({role: _policy(config, role) for role in roles})
+    trained = {policy.name for policy in policies.values() if policy.trained}
+    for name in set(config.train.full if isinstance(config.train.full, list) else ()) - trained:
+        raise InputError(f"train.full: '{name}' is no trained policy. {suggest(name, trained)}")
+    return policies
 
 
 def distinct(policies: Mapping[str, Policy]) -> list[Policy]:
@@ -47,10 +52,22 @@ def _policy(config: Config, role: str) -> Policy:
     start = _starting_adapter(config, role, settings)
     if name == FROZEN and isinstance(config.policies, dict):
         is_base = start is None and model == config.model.name
-        return Policy(FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}", model, False, start)
+        return Policy(
+            FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}", model, False, start, _is_full(start)
+        )
+    if settings.endpoint:
+        raise InputError(f"roles.{role}.endpoint: such a role cannot be trained. Set policies.{role}=frozen.")
     if settings.temperature == 0:
         raise InputError(f"roles.{role}.temperature: a trained role must explore. Set it above 0.")
-    return Policy(name, model, True, start)
+    full = name in config.train.full if isinstance(config.train.full, list) else config.train.full
+    if start and _is_full(start) != full:
+        kind = "a whole model" if _is_full(start) else "a LoRA adapter"
+        raise InputError(f"train.full: '{role}' starts from {kind}, and must go on as one. Change this key.")
+    return Policy(name, model, True, start, full)
+
+
+def _is_full(adapter: Path | None) -> bool:
+    return adapter is not None and files_in(adapter) == FULL_FILES
 
 
 def _policy_name(config: Config, role: str) -> str:
@@ -76,7 +93,7 @@ def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path
         return None
     key = f"roles.{role}.start_from" if settings.start_from else "train.start_from"
     path = Path(source).expanduser()
-    if (path / "adapter_config.json").is_file():
+    if (path / files_in(path)[0]).is_file():
         return path
     if not (RunFolder(path).exists or TeamFolder(path).exists):
         raise InputError(
@@ -102,6 +119,7 @@ def saved_policies(folder: RunFolder, config: Config, base: bool = False) -> dic
                 model_of(config, role),
                 trained=False,
                 start=None if base else folder.saved_adapter(name),
+                full=not base and folder.files_of(name) == FULL_FILES,
             )
             for role, name in names.items()
         }

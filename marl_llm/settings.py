@@ -2,29 +2,25 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
+from marl_llm.recipe_settings import RecipeSettings
+from marl_llm.setting_types import (
+    Count,
+    Devices,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Url,
+    Whole,
+)
 
-def _not_a_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-_Number = BeforeValidator(_not_a_boolean)
-Count = Annotated[int, Field(ge=1), _Number]
-Whole = Annotated[int, Field(ge=0), _Number]
-Positive = Annotated[float, Field(gt=0), _Number]
-NonNegative = Annotated[float, Field(ge=0), _Number]
-Share = Annotated[float, Field(ge=0, le=1), _Number]
-Text = Annotated[str, Field(min_length=1)]
-Devices = Annotated[list[Whole], Field(min_length=1)]  # GPU numbers, as torch counts them
+DATA_ARGUMENTS = ("problems", "documents")  # of environments: they name files or folders
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelSettings(Section):
@@ -44,7 +40,9 @@ class LoraSettings(Section):
 class EnvSettings(Section):
     id: Text = "plan_path"
     args: dict[str, Any] = {}
+    levels: dict[Text, dict[str, Any]] = {}
     max_turns: Count = 100
+    max_tokens: Count | None = None
     step_timeout: Positive = 600
     isolation: Literal["auto", "process", "thread"] = "auto"
     max_failures: Share = 0.5
@@ -71,7 +69,7 @@ class AlgorithmSettings(Section):
     ratio: Literal["per_token", "sum", "token", "word"] | None = None
     clip_low: Share = 0.2
     clip_high: NonNegative = 0.2
-    importance_cap: Annotated[float, Field(ge=1), _Number] = 2.0
+    importance_cap: Annotated[float, Field(ge=1), Number] = 2.0
     kl: NonNegative = 0.0
     entropy_bonus: NonNegative = 0.0
     epochs: Count = 1
@@ -98,13 +96,15 @@ class SamplingSettings(Section):
     cache_tokens: Count | None = None
     devices: Devices | None = None
     engine_args: dict[str, Any] = {}
-    server: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+    server: Url | None = None
     adapter_dir: Text | None = None
 
 
 class TrainSettings(Section):
     steps: Whole = 100
     episodes_per_step: Count = 8
+    max_tokens: Count | None = None
+    full: bool | list[Text] = False
     lr: NonNegative = 5e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
@@ -126,6 +126,15 @@ class EvalSettings(Section):
     problems: dict[str, Text] = {}
 
 
+class EndpointSettings(Section):
+    """An OpenAI-compatible server."""
+
+    url: Url
+    model: Text
+    timeout: Positive = 120
+    retries: Annotated[Whole, Field(le=20)] = 3
+
+
 class RoleSettings(Section):
     system: str | None = None
     chat_template_args: dict[str, Any] = {}
@@ -134,11 +143,21 @@ class RoleSettings(Section):
     max_new_tokens: Count | None = None
     model: Text | None = None
     start_from: Text | None = None
+    endpoint: EndpointSettings | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
+
+
+class SupervisedSettings(Section):
+    steps: Whole = 0
+    source: Text = "scripted"
+    batch: Count = 8
+    lr: Positive | None = None
+    roles: list[Text] | None = None
+    observation_tags: list[Text] = ["interpreter", "observation", "result", "tool_response"]
 
 
 class RaySettings(Section):
@@ -171,4 +190,6 @@ class Config(Section):
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     roles: dict[str, RoleSettings] = {}
+    supervised: SupervisedSettings = SupervisedSettings()
+    recipes: RecipeSettings = RecipeSettings()
     ray: RaySettings = RaySettings()

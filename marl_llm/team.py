@@ -7,11 +7,12 @@ from typing import Any
 from marl_llm.cast import Cast
 from marl_llm.config import Overrides, load_config
 from marl_llm.env.game import checked_prompt
+from marl_llm.env.guard import Failure
 from marl_llm.env.isolation import start_environment
 from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.policies import check_roles, saved_policies
-from marl_llm.rollout.chat import without_thinking
+from marl_llm.rollout.chat import heard
 from marl_llm.runs.placement import unplaced
 from marl_llm.runs.team_folder import find_team
 from marl_llm.runs.withholding import WITHHELD, withheld_keys
@@ -37,16 +38,17 @@ class Team:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
         speaker = self._runtime.cast.speakers(_checked(temperature))[role]
-        encoded = speaker.encode(checked_prompt(role, prompt))
+        encoded = speaker.encode(asked := checked_prompt(role, prompt))
         if not speaker.fits(len(encoded.ids)):
             raise speaker.too_long(encoded)
         try:
-            (completion,) = run_sync(
-                self._runtime.sampler.sample(speaker.request(encoded, (derive_seed(seed),)))
-            )
+            request = speaker.request(encoded, (derive_seed(seed),))
+            (completion,) = run_sync(speaker.speak(self._runtime.sampler, request, asked))
+        except Failure as failure:
+            raise TrainingError(str(failure)) from None
         finally:
             self._runtime.sampler.release()
-        return without_thinking(encoded.text, completion.text)
+        return heard(encoded.text, completion.text)
 
     def play(self, seed: int = 0, *, split: str = "test", temperature: float = 0.0) -> Episode:
         """One episode of the run's environment, with one reply per decision."""

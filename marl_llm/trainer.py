@@ -17,7 +17,7 @@ from marl_llm.runs.metrics import outcome_metrics, reply_metrics, staleness_metr
 from marl_llm.runs.writer import RunWriter
 from marl_llm.runtime import Runtime
 from marl_llm.schedule import InTurn, Overlapped
-from marl_llm.types import Episode
+from marl_llm.types import Episode, Lesson
 
 
 class Trainer:
@@ -33,6 +33,8 @@ class Trainer:
             else InTurn(self.players, self._batch)
         )
         held.callback(self._schedule.close)
+        self.recipes, self._tokens = plan.recipes, 0
+        self.recipes.shop.coach, self.recipes.shop.play = self.coach, self._schedule.play
         trained_roles = [role for role, policy in plan.cast.policies.items() if policy.trained]
         self.alerts = Alerts(trained_roles, self.config.sampling.ignore_eos, self.config.env.max_failures)
 
@@ -40,6 +42,24 @@ class Trainer:
         episodes, tokens = self._schedule.step(step)
         self.alerts.after_rollout(episodes)
         return episodes, token_metrics(tokens) | staleness_metrics(episodes, step, self._trained)
+
+    def assign(self, episodes: list[Episode]) -> dict[str, float]:
+        return self.coach.assign(episodes) | self.recipes.reward(episodes)
+
+    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
+        lesson, recipes = Lesson(episodes), self.recipes
+        metrics = recipes.extend(step, lesson)
+        metrics |= self.coach.update(lesson, step) | recipes.learn(step, episodes)
+        self.publish(step)
+        metrics |= recipes.review(step, episodes)
+        self._tokens += sum(episode.sampled_tokens for episode in episodes) + recipes.shop.tokens
+        self.alerts.note_openings(recipes.shop.openings)
+        recipes.shop.tokens, recipes.shop.openings = 0, []
+        return metrics | {"train/tokens_so_far": self._tokens}
+
+    def is_finished(self, step: int) -> bool:
+        train = self.config.train
+        return step >= train.steps or (train.max_tokens is not None and self._tokens >= train.max_tokens)
 
     def publish(self, version: int) -> None:
         adapters = self.coach.adapters()
@@ -63,7 +83,8 @@ class Trainer:
         return metrics
 
     def save(self, step: int) -> None:
-        checkpoint = Checkpoint(step, self.coach.adapter_files(), self.coach.state())
+        notes = {"tokens": self._tokens, "recipes": self.recipes.states()}
+        checkpoint = Checkpoint(step, self.coach.adapter_files(), self.coach.state(), notes=notes)
         save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
 
     @contextlib.contextmanager
@@ -78,6 +99,8 @@ class Trainer:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.coach.restore(checkpoint.state)
+        self.recipes.restore(checkpoint.notes["recipes"])
+        self._tokens = checkpoint.notes["tokens"]
         self.publish(checkpoint.step)
 
     def _start(self, held: contextlib.ExitStack) -> tuple[Players, Coach]:
@@ -94,7 +117,9 @@ class Trainer:
         problems = [
             (index, problem_seed("train", seed, (step - 1) * count + index)) for index in range(count)
         ]
-        return Batch(problems, "train", (seed, step), algorithm.shape, algorithm.settings)
+        return self.recipes.choose(
+            step, Batch(problems, "train", (seed, step), algorithm.shape, algorithm.settings)
+        )
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ def _train(
         hardware, adapters = trainer.coach.hardware(), trainer.coach.adapter_files()
         if not folder.is_set_up:
             roles = {role: policy.name for role, policy in plan.cast.policies.items()}
-            folder.describe(roles, list(adapters), hardware)
+            folder.describe(roles, adapters, hardware)
         folder.write_config(resolved, inputs)
         folder.write_adapters(adapters)
         del adapters
@@ -91,8 +91,9 @@ def _train(
         with contextlib.closing(RunWriter(folder, done)) as writer, _stop_on_signal() as stop:
             trainer.alerts.note_openings(read_openings(folder.rollouts().values()))
             reached = run_steps(trainer, writer, done, stop, on_step)
-    if reached < resolved.train.steps:
-        raise KeyboardInterrupt(f"Saved at step {reached}. Go on with --out {folder.path} --resume.")
+        if not trainer.is_finished(reached):
+            raise KeyboardInterrupt(f"Saved at step {reached}. Go on with --out {folder.path} --resume.")
+        trainer.recipes.conclude(folder)
     return Run(folder.path)
 
 

@@ -1,6 +1,6 @@
 """The values that cross seams. Everything imports this module, and it imports nothing of ours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -8,7 +8,7 @@ Split = Literal["train", "validation", "test"]
 Message = Mapping[str, Any]  # role and content; the content is text or a list of parts
 Prompt = str | list[Message]
 StopReason = Literal["eos", "stop", "length"]
-Ending = Literal["terminated", "truncated", "context", "turn_limit", "unscored"]
+Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "unscored"]
 
 
 class Reward(NamedTuple):
@@ -24,6 +24,20 @@ class Span(NamedTuple):
 
     source: Literal["sampled", "tool", "hint"]
     length: int
+    text: str = ""
+
+
+class Event(NamedTuple):
+    """A line in the record of an episode's tool calls and delegations. `docs/audit.md` gives the rules."""
+
+    kind: Literal["grant", "call", "delegation", "response"]
+    agent: str  # who may call, calls or responds
+    task: str = ""  # names a call or delegation within its episode
+    executor: str = ""  # the tool, or the agent that is delegated to
+    state: str = ""  # that the task enters
+    names: tuple[str, ...] = ()  # the tasks that a new one needs, or the executors that a grant allows
+    text: str = ""  # the arguments, or the output
+    limit: int | None = None  # of a grant: how many tasks the agent may start
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,7 @@ class Candidate:
     advantage: float | list[float] | None = None  # per reply or per token; None is not trained
     weight: float = 1.0  # its share of a loss that averages over replies
     values: list[float] = field(default_factory=list)  # a critic's, before the reply or each sampled token
+    events: tuple[Event, ...] = ()  # what the environment did while it took this reply
 
 
 @dataclass(eq=False)
@@ -65,6 +80,7 @@ class Decision:
     parent: Candidate | None  # the reply that led here
     candidates: list[Candidate] = field(default_factory=list)
     board: str | None = None  # the state before it, drawn for a person; no model sees it
+    answer: str | None = None  # the right one, for rewards that need it; never in a prompt that is sampled
 
 
 class Move(NamedTuple):
@@ -108,6 +124,33 @@ class Episode:
     def moves(self) -> Iterator[Move]:
         """Every candidate of the played decisions, the losers too."""
         return (Move(decision, candidate) for decision in self.played() for candidate in decision.candidates)
+
+
+@dataclass(frozen=True)
+class Example:
+    """Tokens for a policy to score or imitate. Those at other places are only read."""
+
+    policy: str
+    ids: tuple[int, ...]
+    places: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Imitation:
+    """Each policy's loss is `weight * (mean negative log-prob - entropy_bonus * mean entropy)`."""
+
+    examples: Sequence[Example] = ()
+    weight: float = 1.0
+    entropy_bonus: float = 0.0
+
+
+@dataclass
+class Lesson:
+    """What one step's update learns from."""
+
+    episodes: Sequence[Episode]
+    replayed: Sequence[Move] = ()  # of earlier steps
+    imitation: Imitation = Imitation()
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from marl_llm.sampling.tree_engine import TreeEngine
 from marl_llm.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
+_Home = tuple[str, str | None]  # a model, and the policy that has this copy of it to itself
 
 
 class Weights:
@@ -28,26 +29,33 @@ class Weights:
         self.cast, self.device, config = cast, device, cast.config
         self.policies = distinct(cast.policies)
         self.dtype = hardware.choose_dtype(config.model.dtype, device)
-        footprints = {
-            name: hardware.Footprint.of(info.config, self.dtype) for name, info in cast.models.items()
-        }
         if device.type == "cpu":
-            prepare_heap(hardware.heap_size(config, list(footprints.values())))
+            footprints = [hardware.Footprint.of(info.config, self.dtype) for info in cast.models.values()]
+            prepare_heap(hardware.heap_size(config, footprints))
         disable_progress_bar()
-        backbones = {name: Backbone(info, device, self.dtype) for name, info in cast.models.items()}
+        backbones: dict[_Home, Backbone] = {}
         for policy in self.policies:
-            self._add_adapters(backbones[policy.model], policy)
-        free = hardware.gpu_memory(device, share) // (2 if overlap else 1)
+            self._place(backbones, policy)
+        # A gradient and two moments for each weight that is trained.
+        state = sum(
+            12 * p.numel() for b in backbones.values() for p in b.model.parameters() if p.requires_grad
+        )
+        free = max(0, hardware.gpu_memory(device, share) - state) // (2 if overlap else 1)
         scorers, self._for_sampling = {}, {}
-        for name, backbone in backbones.items():
-            budget = hardware.Budget.plan(config, footprints[name], device, free, len(backbones))
+        for home, backbone in backbones.items():
+            footprint = hardware.Footprint.of(backbone.info.config, backbone.dtype)
+            budget = hardware.Budget.plan(config, footprint, device, free, len(backbones))
             if config.model.packed and (reason := backbone.info.why_not_packed):
-                log.warning("'%s' takes the slower plain path: %s.", name, reason)
+                log.warning("'%s' takes the slower plain path: %s.", backbone.info.name, reason)
             path = PackedModel if config.model.packed and not backbone.info.why_not_packed else PlainModel
             twin = path(backbone.twin(), budget) if overlap else None
-            scorers[name] = path(backbone, budget)
-            self._for_sampling[name] = twin or scorers[name]
-        self.scorers = {policy.name: scorers[policy.model] for policy in self.policies}
+            scorers[home] = path(backbone, budget)
+            self._for_sampling[home] = twin or scorers[home]
+        self.scorers = {policy.name: scorers[_home(policy)] for policy in self.policies}
+        # For the KL term of a policy that changes the weights themselves.
+        self.starts = {
+            policy.name: scorers.get((policy.model, reference_of(policy))) for policy in self.policies
+        }
 
     def adapters(self) -> Mapping[str, Adapter]:
         """The live parameters of each policy."""
@@ -55,11 +63,11 @@ class Weights:
 
     def sampler(self, live: bool) -> TorchSampler:
         """`live`: it samples from the very parameters that are published to it."""
-        engines: dict[str, Engine] = {
+        engines: dict[_Home, Engine] = {
             name: TreeEngine(model) if isinstance(model, PackedModel) else PlainEngine(model, live)
             for name, model in self._for_sampling.items()
         }
-        return TorchSampler({policy.name: engines[policy.model] for policy in self.policies})
+        return TorchSampler({policy.name: engines[_home(policy)] for policy in self.policies})
 
     def hardware(self) -> dict[str, Any]:
         on_gpu = self.device.type == "cuda"
@@ -72,14 +80,29 @@ class Weights:
             "threads": torch.get_num_threads(),
         }
 
-    def _add_adapters(self, backbone: Backbone, policy: Policy) -> None:
-        config = self.cast.config
+    def _place(self, backbones: dict[_Home, Backbone], policy: Policy) -> None:
+        config, info = self.cast.config, self.cast.models[policy.model]
+        if policy.full:
+            for name in [policy.name, reference_of(policy)][
+                : 2 if policy.trained and config.algorithm.kl else 1
+            ]:
+                # Always float32: bfloat16 would round most updates away.
+                backbone = backbones[policy.model, name] = Backbone(info, self.device, torch.float32)
+                backbone.own(name, policy.start, trained=policy.trained and name == policy.name)
+            return
+        if _home(policy) not in backbones:
+            backbones[_home(policy)] = Backbone(info, self.device, self.dtype)
+        backbone = backbones[_home(policy)]
         if policy.start:
             backbone.load_adapter(policy.name, policy.start, policy.trained)
             if policy.trained and config.algorithm.kl:
                 backbone.load_adapter(reference_of(policy), policy.start, trained=False)
         elif policy.trained:
             backbone.add_adapter(policy.name, config.lora, derive_seed(config.seed, "adapter", policy.name))
+
+
+def _home(policy: Policy) -> _Home:
+    return policy.model, policy.name if policy.full else None
 
 
 def reference_of(policy: Policy) -> str:

@@ -40,14 +40,24 @@ def completion(text, logprob=-1.0):
     return Completion(tuple(ids), (logprob,) * len(ids), text, "eos", 0)
 
 
-def rollout(env, sampler, seeds=(0,), shared=False, context=4096, stage=None, limits=None, **settings):
+def rollout(
+    env,
+    sampler,
+    seeds=(0,),
+    shared=False,
+    context=4096,
+    stage=None,
+    limits=None,
+    max_new_tokens=16,
+    **settings,
+):
     """The coroutine that plays `env`, a TextEnv, Environment or other class, and the algorithm."""
     limits, environment = EnvSettings(**limits or {}), env
     if not hasattr(env, "begin"):
         bare = TextEnvironment(env) if isinstance(env, TextEnv) else ReplayEnvironment(env, env())
         environment = GuardedEnvironment(bare, limits.step_timeout)
     speakers = {
-        role: Speaker(role, "shared" if shared else role, TOKENIZER, context, 1.0, 16)
+        role: Speaker(role, "shared" if shared else role, TOKENIZER, context, 1.0, max_new_tokens)
         for role in environment.roles
     }
     algorithm = choose_algorithm(AlgorithmSettings(**settings))

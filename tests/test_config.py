@@ -5,6 +5,7 @@ import pytest
 from marl_llm import Config, InputError, load_config
 from marl_llm.config import dump_config, flatten, preset_names
 from marl_llm.plan import with_absolute_paths
+from marl_llm.recipe_settings import RecipeSettings
 from marl_llm.settings import RoleSettings
 
 TEXT = "# é\n\ntrain:\n  lr: 1e-3\n\nroles:\n  driver: {stop: '1e5'}\neval:\n"
@@ -57,8 +58,10 @@ def test_presets_are_valid_and_change_something(name):
 
 
 def test_every_key_is_documented():
-    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
-    keys = [*flatten(Config().model_dump()), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
+    docs = Path(__file__).parents[1] / "docs"
+    page = (docs / "configuration.md").read_text() + (docs / "recipes.md").read_text()
+    every = load_config({"recipes": dict.fromkeys(RecipeSettings.model_fields, True)})
+    keys = [*flatten(every.model_dump()), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
     assert [key for key in keys if f"`{key}`" not in page] == []
 
 

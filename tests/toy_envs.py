@@ -141,3 +141,53 @@ class Told(TextEnv):
     def advance(self, state, agent, reply):
         team, _, local = reply.strip("+").partition("/")
         return Transition(state + reply, float(team or 0), float(local or 0), done=not reply.startswith("+"))
+
+
+class Interrupted(TextEnv):
+    """Splices `output` into the reply after each of some characters, and pays for every piece's length."""
+
+    possible_agents: ClassVar = ["a"]
+
+    def __init__(self, output="[out]"):
+        self.output = output
+
+    def start(self, seed, split):
+        return str(seed % 100)
+
+    def prompt(self, state, agent):
+        return state
+
+    def pause_at(self, state, agent):
+        return list(";ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+
+    def advance(self, state, agent, reply):
+        paused = reply.endswith(tuple(self.pause_at(state, agent)))
+        splice = self.output if paused else None
+        return Transition(state, starts_low(reply), len(reply), done=not paused, splice=splice)
+
+
+class Ladder(TextEnv):
+    """Two roles must each start with a low character, `rungs` times over. Its script says two lines."""
+
+    metadata: ClassVar = {"rewards_each_reply": True}
+    possible_agents: ClassVar = ["first", "second"]
+
+    def __init__(self, rungs=2):
+        self.max_turns = self.rungs = rungs
+
+    def start(self, seed, split):
+        return seed % 1000, 0
+
+    def prompt(self, state, agent):
+        return f"{agent} {state[0]}, {state[1]} of {2 * self.rungs}"
+
+    def advance(self, state, agent, reply):
+        climbed = state[1] + int(starts_low(reply))
+        top = climbed == 2 * self.rungs
+        return Transition((state[0], climbed), top, starts_low(reply), done=top, success=top)
+
+    def scripted_reply(self, state, agent):
+        return "1\n2"
+
+    def reference_answer(self, state):
+        return "1"

@@ -20,7 +20,7 @@ from marl_llm.runs.resuming import _MAY_CHANGE
 from marl_llm.settings import Config
 
 # Of the keys that a resume may change, these alone change a result.
-_MEASURE = ("train.steps", "eval.", "test.")
+_MEASURE = ("train.steps", "train.max_tokens", "eval.", "test.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]
         settings |= {
             f"{source}: {key}": value
             for key, value in theirs.items()
-            if key == "train.steps" or not (_may_change(key) or value == DEFAULTS.get(key))
+            if key in _MEASURE or not (_may_change(key) or value == DEFAULTS.get(key))
         }
     return json.loads(json.dumps(settings, default=str))
 
@@ -98,6 +98,7 @@ def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
         if isinstance(start, tuple):
             start = str(Slot(root, start[0], seed).run.adapter(start[1]))
         overrides[f"roles.{role}.start_from"] = start
+    overrides |= {key: str(Slot(root, source, seed).run.path) for key, source in lineage.runs[name].items()}
     return load_config(lineage.configs[name], overrides)
 
 
@@ -127,6 +128,7 @@ def _check_settings(config: Config, test: dict[str, Any]) -> None:
         if isinstance(value, str) and value.startswith("__main__:"):
             raise InputError(f"{key}: each run is a new process. Name the file, as in script.py:Name.")
     plan = Plan.check(config)
+    plan.close()
     try:
         tested = with_absolute_paths(load_config(config, test))
         if tested.policies != config.policies:

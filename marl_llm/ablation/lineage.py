@@ -1,17 +1,18 @@
-"""Which variant's adapter each role starts from: `start_from: variant:NAME` or `variant:NAME/ROLE`."""
+"""Which variant's adapter each role starts from: `variant:NAME` or `variant:NAME/ROLE`, and other links."""
 
 from graphlib import CycleError, TopologicalSorter
 from itertools import combinations
 from typing import NamedTuple
 
 from marl_llm.ablation.variants import Sweep, Variant, about
-from marl_llm.config import load_config
+from marl_llm.config import flatten, load_config
 from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies import assign_policies
 from marl_llm.settings import Config, RoleSettings
 
 _PREFIX = "variant:"
+_RUN_KEYS = {"supervised.source": "scripted", "recipes.sparse.mask": None}  # with what stands in for checks
 
 
 class Link(NamedTuple):
@@ -23,7 +24,7 @@ class Lineage:
     def __init__(self, sweep: Sweep) -> None:
         self._variants = sweep.variants
         self.configs: dict[str, Config] = {}  # without the links
-        self.policies, self.links = {}, {}
+        self.policies, self.links, self.runs = {}, {}, {}
         roles = {}
         for name, variant in sweep.variants.items():
             with about(name):
@@ -34,6 +35,8 @@ class Lineage:
             with about(name):
                 found = {role: self._link(variant, role) for role in roles[name]}
                 self.links[name] = {role: link for role, link in found.items() if link}
+                named = _run_links(variant.config).items()
+                self.runs[name] = {key: self._named(key, reference, variant)[0] for key, reference in named}
         try:
             self.order = list(TopologicalSorter({name: self.sources(name) for name in roles}).static_order())
         except CycleError as error:
@@ -44,7 +47,9 @@ class Lineage:
                 self._check_shared_policies(name)
 
     def sources(self, name: str) -> list[str]:
-        return list(dict.fromkeys(link.variant for link in self.links[name].values()))
+        return list(
+            dict.fromkeys([*(link.variant for link in self.links[name].values()), *self.runs[name].values()])
+        )
 
     def adapter(self, name: str, role: str) -> tuple[str, str] | str | None:
         """What the role starts from: a variant and its policy, an adapter's path, or the base model."""
@@ -62,11 +67,7 @@ class Lineage:
         )
         if not _is_link(reference):
             return None
-        name, _, theirs = str(reference).removeprefix(_PREFIX).strip().partition("/")
-        if f"{name},{variant.cell}" in self._variants:
-            name = f"{name},{variant.cell}"
-        if name not in self._variants:
-            raise InputError(f"{key}: there is no variant '{name}'. {suggest(name, self._variants)}")
+        name, theirs = self._named(key, str(reference), variant)
         policies = self.policies[name]
         theirs = theirs or (next(iter(policies)) if own and len(policies) == 1 else role)
         if theirs not in policies:
@@ -77,6 +78,15 @@ class Lineage:
         if (model := policies[theirs].model) != self.policies[variant.name][role].model:
             raise InputError(f"{key}: the adapters of '{name}' are for '{model}'. Give both the same model.")
         return Link(name, theirs)
+
+    def _named(self, key: str, reference: str, variant: Variant) -> tuple[str, str]:
+        """The variant, and the role if one is given."""
+        name, _, role = reference.removeprefix(_PREFIX).strip().partition("/")
+        if f"{name},{variant.cell}" in self._variants:
+            name = f"{name},{variant.cell}"
+        if name not in self._variants:
+            raise InputError(f"{key}: there is no variant '{name}'. {suggest(name, self._variants)}")
+        return name, role
 
     def _check_shared_policies(self, name: str) -> None:
         for (role, policy), (other_role, other) in combinations(self.policies[name].items(), 2):
@@ -102,4 +112,12 @@ def _is_link(reference: str | None) -> bool:
 def unlinked(config: Config) -> Config:
     keys = {f"roles.{role}.start_from": own.start_from for role, own in config.roles.items()}
     keys["train.start_from"] = config.train.start_from
-    return load_config(config, {key: None for key, reference in keys.items() if _is_link(reference)})
+    stand_ins = {key: _RUN_KEYS[key] for key in _run_links(config)}
+    return load_config(
+        config, stand_ins | {key: None for key, reference in keys.items() if _is_link(reference)}
+    )
+
+
+def _run_links(config: Config) -> dict[str, str]:
+    values = flatten(config.model_dump())
+    return {key: values[key] for key in _RUN_KEYS if _is_link(values.get(key))}

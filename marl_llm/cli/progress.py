@@ -38,7 +38,15 @@ class TrainingProgress:
             for tag, value in metrics.items()
             if tag.startswith("role/") and tag.endswith("/team_reward")
         ]
-        line = f"step {step}/{self._steps}  reward: {', '.join(rewards)}"
+        losses = [
+            f"{tag.split('/')[1]} {value:.2f}"
+            for tag, value in metrics.items()
+            if tag.endswith("/supervised_loss")
+        ]
+        parts = {"reward": rewards, "supervised loss": losses}
+        line = f"step {step}/{self._steps}" + "".join(
+            f"  {name}: {', '.join(own)}" for name, own in parts.items() if own
+        )
         if "train/success_rate" in metrics:
             line += f"  success {metrics['train/success_rate']:.0%}"
         if self._bar.disable:

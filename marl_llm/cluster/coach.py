@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from safetensors.torch import load, save
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from marl_llm.learning.peers import Peers
 from marl_llm.model.backbone import Adapter
 from marl_llm.policies import Policy
 from marl_llm.runs.folder import Adapters
-from marl_llm.types import Episode
+from marl_llm.types import Episode, Example, Imitation, Lesson
 
 
 class RayCoach:
@@ -22,6 +23,7 @@ class RayCoach:
         self._all, self._leaders = [actor for group in groups for actor in group], [g[0] for g in groups]
         trained = [policy.name for policy in policies if policy.trained]
         names = trained + [policy.name for policy in policies if not policy.trained]
+        self._leader_of = {name: self._leaders[number % len(groups)] for number, name in enumerate(names)}
         hosts = _answers([g[0].host.remote(len(g)) for g in groups]) if len(groups[0]) > 1 else None
         _answers(
             [
@@ -41,11 +43,21 @@ class RayCoach:
         ((episodes[:], metrics),) = _answers([self._leaders[0].assign.remote(episodes)])
         return metrics
 
-    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
-        stored = ray.put(episodes)
+    def update(self, lesson: Lesson, step: int) -> dict[str, float]:
+        stored = ray.put(lesson)
         parts = _answers([actor.call.remote("update", stored, step) for actor in self._all])
         gaps = [part["logprob_gap"] for part in parts if "logprob_gap" in part]
         return _merged(parts) | ({"logprob_gap": max(gaps)} if gaps else {})
+
+    def imitate(self, imitation: Imitation, lr: float) -> dict[str, float]:
+        stored = ray.put(imitation)
+        return _merged(_answers([actor.call.remote("imitate", stored, lr) for actor in self._all]))
+
+    def logprobs(self, examples: Sequence[Example]) -> list[float]:
+        return self._of_each("logprobs", examples)
+
+    def embed(self, examples: Sequence[Example]) -> np.ndarray:
+        return np.stack(self._of_each("embed", examples))
 
     def adapters(self) -> Mapping[str, Adapter]:
         arrays = _merged(_answers([actor.adapters.remote() for actor in self._leaders]))
@@ -63,6 +75,13 @@ class RayCoach:
 
     def hardware(self) -> dict[str, Any]:
         return _answers([self._leaders[0].call.remote("hardware")])[0]
+
+    def _of_each(self, method: str, examples: Sequence[Example]) -> list[Any]:
+        policies = dict.fromkeys(example.policy for example in examples)
+        own = {policy: [each for each in examples if each.policy == policy] for policy in policies}
+        calls = [self._leader_of[policy].call.remote(method, part) for policy, part in own.items()]
+        answers = dict(zip(own, map(iter, _answers(calls)), strict=True))
+        return [next(answers[example.policy]) for example in examples]
 
 
 def _answers(calls: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """A run's settings with the local files that they name, for nodes that share no file system with us."""
 
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
@@ -11,13 +12,14 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
-from marl_llm.config import load_config
+from marl_llm.config import flatten, load_config
 from marl_llm.errors import InputError
+from marl_llm.importing import code_file
 from marl_llm.policies import Policy
-from marl_llm.settings import Config
+from marl_llm.settings import DATA_ARGUMENTS, Config
 
 LIMIT = 2**30
-_CODE_KEYS = ("env.id", "env.args.grader", "algorithm.advantage", "algorithm.loss")
+_CODE_KEYS = ("env.id", "env.args.grader", "env.args.tools", "algorithm.advantage", "algorithm.loss")
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Parcel:
 
     @classmethod
     def pack(cls, config: Config, policies: Mapping[str, Policy]) -> "Parcel":
-        named = {text: Path(text).absolute() for text in _data_paths(config.env.args)}
+        named = {text: Path(text).absolute() for text in _data_paths([config.env.args, config.env.levels])}
         named |= {str(p.start): p.start.absolute() for p in policies.values() if p.start}
         files = {file for path in named.values() for file in (path, *path.rglob("*")) if file.is_file()}
         roots = []
@@ -84,7 +86,7 @@ def _data_paths(value: Any, certain: bool = False) -> Iterator[str]:
     """Any argument that looks like a file and is one; under `problems`, folders too."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _data_paths(item, certain or key == "problems")
+            yield from _data_paths(item, certain or key in DATA_ARGUMENTS)
     elif isinstance(value, list):
         for item in value:
             yield from _data_paths(item, certain)
@@ -99,15 +101,15 @@ def _data_paths(value: Any, certain: bool = False) -> Iterator[str]:
 
 
 def _code_sources(config: Config) -> Iterator[tuple[str, str]]:
-    references = (
-        config.env.id,
-        config.env.args.get("grader"),
-        config.algorithm.advantage,
-        config.algorithm.loss,
-    )
-    for key, reference in zip(_CODE_KEYS, references, strict=True):
-        if isinstance(reference, str) and ":" in reference:
-            yield key, reference.rpartition(":")[0]
+    """Under `_CODE_KEYS`, and any other argument of the environment that names a function in a file."""
+    for key, value in flatten(config.model_dump(include={"env", "algorithm"})).items():
+        for text in value if isinstance(value, list) else [value]:
+            if (
+                isinstance(text, str)
+                and ":" in text
+                and (key in _CODE_KEYS or os.path.isfile(code_file(text)))
+            ):
+                yield key, text.rpartition(":")[0]
 
 
 def _import_root(key: str, module: str) -> Path | None:

@@ -38,8 +38,8 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
-        id, args, timeout = calls.recv()
-        environment = GuardedEnvironment(open_environment(id, args), timeout)
+        id, args, levels, timeout = calls.recv()
+        environment = GuardedEnvironment(open_environment(id, args, levels), timeout)
         parent.tell("ready", _facts(environment))
     except (Exception, SystemExit) as error:
         wrong_input = isinstance(error, InputError)

@@ -1,7 +1,7 @@
 """An environment at one moment, as a value: stepping it gives a new one, so any moment can be forked."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from marl_llm.errors import InputError
-from marl_llm.types import Prompt, Reward, Split
+from marl_llm.types import Event, Prompt, Reward, Split
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class View:
     info: Mapping[str, float] = field(default_factory=dict)
     pending: bool = False  # part of a joint action is in, and its rewards come with the rest
     board: str | None = None  # the state, drawn for a person. It may show what no agent knows.
+    pauses: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent; see `TextEnv.pause_at`
+    splice: str | None = None  # the last reply is not over: it goes on after this text
+    events: Sequence[Event] = ()  # of the step that led here
+    answer: str | None = None
 
 
 class Game(Protocol):

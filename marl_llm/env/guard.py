@@ -54,7 +54,7 @@ class GuardedEnvironment:
 
 
 @dataclass(frozen=True)
-class _GuardedGame:
+class GuardedGame:
     inner: Game
     timeout: float
 
@@ -69,7 +69,7 @@ class _GuardedGame:
 async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
     async def work() -> Game:
         try:
-            return _GuardedGame(await call(), timeout)
+            return GuardedGame(await call(), timeout)
         except (InputError, ScoringError):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:

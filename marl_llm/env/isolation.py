@@ -34,10 +34,15 @@ def start_environment(settings: EnvSettings) -> Environment:
                 raise
             refusal = str(error)
     # If the input is wrong, this says so. If not, the environment needs something that only we have.
-    environment = GuardedEnvironment(open_environment(settings.id, settings.args), settings.step_timeout)
+    environment = on_threads(settings)
     if refusal:
         log.info("The environment runs on threads, where a hang cannot be killed. In a process: %s", refusal)
     return environment
+
+
+def on_threads(settings: EnvSettings) -> GuardedEnvironment:
+    bare = open_environment(settings.id, settings.args, settings.levels)
+    return GuardedEnvironment(bare, settings.step_timeout)
 
 
 def _recipe(settings: EnvSettings) -> Recipe:
@@ -46,7 +51,7 @@ def _recipe(settings: EnvSettings) -> Recipe:
     if settings.id.startswith("__main__:"):
         raise InputError(f"env.isolation: a process cannot import '{settings.id}'. Move it to a file.")
     try:
-        job = pickle.dumps((settings.id, settings.args, settings.step_timeout))
+        job = pickle.dumps((settings.id, settings.args, settings.levels, settings.step_timeout))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"env.isolation: env.args cannot be sent to a process: {error}") from error
     return Recipe(job, settings.step_timeout)

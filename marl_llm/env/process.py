@@ -26,7 +26,7 @@ from marl_llm.env.game import View
 from marl_llm.env.guard import Failure, too_slow
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.types import Reward
+from marl_llm.types import Event, Reward
 
 log = logging.getLogger("marl_llm")
 _STDERR = 2
@@ -188,7 +188,8 @@ class EnvProcess:
         elif kind == "view":
             number, view = content
             rewards = {agent: Reward(*parts) for agent, parts in view["rewards"].items()}
-            self._pending.pop(number).set_result(View(**view | {"rewards": rewards}))
+            events = [Event(*parts) for parts in view["events"]]
+            self._pending.pop(number).set_result(View(**view | {"rewards": rewards, "events": events}))
         elif kind == "error":
             number, name, message = content
             if name == "Hang":

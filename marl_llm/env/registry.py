@@ -6,6 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from marl_llm.env.game import Environment
+from marl_llm.env.levels import LevelledEnvironment, Levels
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv, TextEnvironment
 from marl_llm.errors import InputError, suggest
@@ -23,8 +24,10 @@ def make_env(id: str, /, **args: Any) -> Any:
     return _factory(id, args)()
 
 
-def open_environment(id: str, args: Mapping[str, Any]) -> Environment:
+def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = None) -> Environment:
     """The environment as games, in this process and with no time limit."""
+    if levels:
+        return LevelledEnvironment(lambda own: open_environment(id, {**args, **own}), levels)
     create = _factory(id, args)
     env = create()
     if not isinstance(env, TextEnv):

@@ -1,6 +1,7 @@
 """An environment's own perfect replies, for checking it and for playing beside a person."""
 
 from marl_llm.env.game import Game
+from marl_llm.env.guard import GuardedGame
 from marl_llm.env.text_env import TextGame
 from marl_llm.errors import InputError
 
@@ -9,10 +10,16 @@ class NoScript(InputError):
     """The message says why there is no scripted reply."""
 
 
-def scripted_reply(game: Game) -> str:
+def text_game(game: Game | None) -> TextGame | None:
+    """The `TextEnv` and its state, if that is what the game is."""
+    bare = game.inner if isinstance(game, GuardedGame) else game
+    return bare if isinstance(bare, TextGame) else None
+
+
+def scripted_reply(due: Game) -> str:
     """The reply of the agent that is due."""
-    agent = next(iter(game.view.prompts))
-    if not isinstance(game, TextGame):
+    agent = next(iter(due.view.prompts))
+    if not (game := text_game(due)):
         raise NoScript(f"Nobody plays '{agent}': only a TextEnv can have a scripted_reply.")
     try:
         return game.env.scripted_reply(game.state, agent)

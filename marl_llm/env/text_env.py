@@ -4,7 +4,7 @@ import inspect
 import random
 from collections import defaultdict
 from collections.abc import Awaitable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -15,7 +15,7 @@ from marl_llm.env.game import View, checked_prompt, checked_reward, numbers_in
 from marl_llm.env.spaces import AnyText
 from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError
-from marl_llm.types import Prompt, Reward, Split
+from marl_llm.types import Event, Message, Prompt, Reward, Split
 from marl_llm.waiting import in_thread, run_sync
 
 State = TypeVar("State")
@@ -32,6 +32,8 @@ class Transition(Generic[State]):
     success: bool = False  # the last transition's value is the episode's
     truncated: bool = False  # ends the episode at a limit, not by its rules
     info: Mapping[str, float] = field(default_factory=dict)  # logged
+    splice: str | None = None  # joins the reply, untrained, and the same agent writes on; see `pause_at`
+    events: Sequence[Event] = ()  # tool calls and delegations, for the record
 
 
 class TextEnv(AECEnv, Generic[State]):
@@ -67,12 +69,27 @@ class TextEnv(AECEnv, Generic[State]):
         """Agents of one role share its settings and its policy."""
         return agent
 
+    def pause_at(self, state: State, agent: str) -> Sequence[str]:
+        """Strings after which the agent's reply comes to `advance`, which may then `splice` text into it.
+
+        `advance` gets each piece on its own, with the string and with any thinking.
+        """
+        return ()
+
     def draw(self, state: State) -> str:
         """The state as text for a person. If overridden, it is stored with each decision."""
         return str(state)
 
     def scripted_reply(self, state: State, agent: str) -> str:
         """Optional: a perfect reply. It may read ground truth, and never reaches a prompt."""
+        raise NotImplementedError
+
+    def reference_answer(self, state: State) -> str | None:
+        """Optional: the right answer in a few words, for the recipe `l2t`."""
+        return None
+
+    def problem_row(self, state: State) -> Mapping[str, Any] | None:
+        """Optional: a first state as a row of a problem file, for `progsearch`; None if it is ambiguous."""
         raise NotImplementedError
 
     def problem_count(self, split: Split) -> int | None:
@@ -151,26 +168,31 @@ class TextGame:
     def begin(cls, env: TextEnv[Any], seed: int, split: Split) -> "TextGame":
         state = env.start(seed, split)
         waiting = _due(env, state)
-        return cls(env, state, waiting, View(_prompts(env, state, waiting), board=_board(env, state)))
+        return cls(env, state, waiting, _view(env, state, _prompts(env, state, waiting)))
 
     async def step(self, reply: str) -> "TextGame":
         """All of the environment's blocking functions run on a thread, where a hang stops nothing else."""
         result = await in_thread(self._advance, reply)
-        return result if isinstance(result, TextGame) else await in_thread(self._after, await result)
+        return result if isinstance(result, TextGame) else await in_thread(self._after, reply, await result)
 
     def _advance(self, reply: str) -> "TextGame | Awaitable[Any]":
         result = self.env.advance(self.state, self.waiting[0], reply)
-        return result if inspect.isawaitable(result) else self._after(result)
+        return result if inspect.isawaitable(result) else self._after(reply, result)
 
-    def _after(self, result: object) -> "TextGame":
+    def _after(self, reply: str, result: object) -> "TextGame":
         env, agent, waiting, turn = self.env, self.waiting[0], self.waiting[1:], self.view.turn
         if not isinstance(result, Transition):
             raise InputError(f"{type(env).__name__}.advance must return a Transition, not {result!r:.80}.")
+        if not isinstance(result.splice, str | None) or not all(isinstance(e, Event) for e in result.events):
+            raise InputError(f"{type(env).__name__}.advance: `splice` must be text, and `events` Events.")
 
         replied, truncated = self.replied | {agent}, bool(result.truncated and not result.done)
         prompts: Mapping[str, Prompt] = {}
         if result.done or truncated:
             waiting = ()
+        elif result.splice is not None:
+            waiting, prompts = self.waiting, dict(self.view.prompts)
+            prompts[agent] = _continued(prompts[agent], reply + result.splice, self.view.splice is not None)
         elif waiting and env.simultaneous:
             prompts = {other: self.view.prompts[other] for other in waiting}
         else:
@@ -180,8 +202,16 @@ class TextGame:
             truncated = env.max_turns is not None and turn >= env.max_turns
             prompts = {} if truncated else _prompts(env, result.state, waiting)
         info = {**self.view.info, **numbers_in(result.info)}
-        rewards, board = _rewards(env, agent, result), _board(env, result.state)
-        view = View(prompts, rewards, turn, truncated, bool(result.success), info, board=board)
+        view = replace(
+            _view(env, result.state, prompts),
+            rewards=_rewards(env, agent, result),
+            turn=turn,
+            truncated=truncated,
+            success=bool(result.success),
+            info=info,
+            splice=result.splice if prompts else None,
+            events=tuple(result.events),
+        )
         return TextGame(env, result.state, waiting if prompts else (), view, replied)
 
 
@@ -232,8 +262,25 @@ def _prompts(env: TextEnv[Any], state: Any, waiting: tuple[str, ...]) -> dict[st
     return {agent: checked_prompt(agent, env.prompt(state, agent)) for agent in agents}
 
 
-def _board(env: TextEnv[Any], state: Any) -> str | None:
-    return None if type(env).draw is TextEnv.draw else str(env.draw(state))
+def _view(env: TextEnv[Any], state: Any, prompts: Mapping[str, Prompt]) -> View:
+    pauses = {agent: env.pause_at(state, agent) for agent in prompts}
+    return View(
+        prompts,
+        board=None if type(env).draw is TextEnv.draw else str(env.draw(state)),
+        pauses={
+            agent: (own,) if isinstance(own, str) else tuple(own) for agent, own in pauses.items() if own
+        },
+        answer=env.reference_answer(state) if prompts else None,
+    )
+
+
+def _continued(prompt: Prompt, text: str, again: bool) -> Prompt:
+    """With the reply so far, for whoever plays by text. A model goes on from its own tokens."""
+    messages: list[Message] = (
+        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    )
+    earlier = messages.pop()["content"] if again else ""
+    return [*messages, {"role": "assistant", "content": earlier + text}]
 
 
 def _rewards(env: TextEnv[Any], actor: str, result: Transition[Any]) -> dict[str, Reward]:

@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from marl_llm.learning.losses import Tokens
 from marl_llm.model.trie import Scored
 from marl_llm.settings import Normalization
-from marl_llm.types import Candidate, Decision, Episode
+from marl_llm.types import Candidate, Decision, Episode, Move
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,7 @@ class Row:
     advantages: list[float]
     weight: float
     words: int
+    replayed: bool = False  # so its distance from the sampled log-probs is no fault
 
     @classmethod
     def of(cls, decision: Decision, candidate: Candidate) -> "Row":
@@ -50,12 +51,13 @@ def scored(decision: Decision, candidate: Candidate) -> Scored:
     return Scored(decision.prompt_ids + candidate.completion.token_ids, places, decision.temperature)
 
 
-def rows_by_policy(episodes: Iterable[Episode]) -> dict[str, list[Row]]:
+def rows_by_policy(episodes: Iterable[Episode], replayed: Iterable[Move] = ()) -> dict[str, list[Row]]:
     rows = defaultdict(list)
-    for episode in episodes:
-        for decision, candidate in episode.moves():
+    fresh = (move for episode in episodes for move in episode.moves())
+    for moves, again in (fresh, False), (replayed, True):
+        for decision, candidate in moves:
             if candidate.advantage is not None:
-                rows[decision.policy].append(Row.of(decision, candidate))
+                rows[decision.policy].append(replace(Row.of(decision, candidate), replayed=again))
     return rows
 
 
@@ -70,7 +72,7 @@ def minibatches(rows: Sequence[Row], count: int, seed: int) -> list[list[Row]]:
 def token_weights(rows: Sequence[Row], normalization: Normalization | None) -> dict[Row, float]:
     """The factor on each token's loss. It is fixed for the whole mini-batch, before that is cut up."""
     if normalization == "token":
-        return dict.fromkeys(rows, 1 / sum(map(len, rows)))
+        return dict.fromkeys(rows, 1 / max(sum(map(len, rows)), 1))
     total = sum(row.weight for row in rows)
     return {row: row.weight / total / (len(row) if normalization == "sequence" else 1) for row in rows}
 

@@ -81,6 +81,9 @@ class Critic(GroupCredit):
     @torch.no_grad()
     def _features(self, scorer: Scorer, moves: list[Move]) -> dict[Candidate, Tensor]:
         sequences = [scored(*move) for move in moves]
+        # A reply from an endpoint has no sampled tokens, and is valued at its start.
+        starts = [(len(move.decision.prompt_ids),) for move in moves]
+        sequences = [replace(s, places=s.places or start) for s, start in zip(sequences, starts, strict=True)]
         if self._positions == "reply":
             sequences = [replace(sequence, places=sequence.places[:1]) for sequence in sequences]
         features: dict[Candidate, Tensor] = {}

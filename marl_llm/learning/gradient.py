@@ -20,9 +20,12 @@ from marl_llm.learning.losses import (
 )
 from marl_llm.learning.peers import ALONE, Peers
 from marl_llm.model.scorer import Scorer
+from marl_llm.model.trie import Scored
 from marl_llm.settings import AlgorithmSettings
+from marl_llm.types import Imitation
 
 log = logging.getLogger("marl_llm")
+_NOTHING = Imitation()
 
 
 def _zeros() -> dict[str, float]:
@@ -36,12 +39,14 @@ class Report:
     sums: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(_zeros))
     computed: int = 0
     has_gradient: bool = False
+    imitation_loss: float = 0.0  # before its weight
 
     def total(self, name: str) -> float:
         return sum(sums[name] for sums in self.sums.values())
 
     def add(self, other: "Report") -> None:
         self.computed += other.computed
+        self.imitation_loss += other.imitation_loss
         for role, sums in other.sums.items():
             for name, value in sums.items():
                 self.sums[role][name] += value
@@ -56,6 +61,7 @@ class Objective:
     loss: Loss = clipped_loss
     same_policy: bool = True  # replies come from these very weights, through the torch sampler
     peers: Peers = ALONE
+    start: Scorer | None = None  # holds the reference, if `scorer` does not
 
     def anchored(self, rows: list[Row]) -> list[Row]:
         """Rows whose ratio starts at 1, where the sampler rounds differently or is a few versions behind.
@@ -76,19 +82,22 @@ class Objective:
         found = {number: own for some in self.peers.gather(found) for number, own in some.items()}
         return [replace(row, old_logprobs=found[number]) for number, row in enumerate(rows)]
 
-    def backward(self, rows: Sequence[Row], learn: bool = True) -> Report:
+    def backward(self, rows: Sequence[Row], learn: bool = True, imitation: Imitation = _NOTHING) -> Report:
         """Leaves the whole batch's gradient on the adapter."""
         weights = token_weights(rows, self.settings.loss_normalization)
         # Without an advantage the clipped loss is exactly zero, so such a row only counts in the weights.
         skippable = self.loss is clipped_loss and not self.settings.kl and not self.settings.entropy_bonus
         needed = [row for row in rows if learn and (any(row.advantages) or not skippable)]
         # A role with nothing to learn is still compared with the sampler, on one reply.
-        probes = {row.decision.role: row for row in rows}
+        probes = {row.decision.role: row for row in rows if not row.replayed}
         for row in needed:
-            probes.pop(row.decision.role, None)
-        own = self._accumulate(self.peers.part(needed), self.peers.part(list(probes.values())), weights)
+            if not row.replayed:
+                probes.pop(row.decision.role, None)
+        imitation = imitation if learn else _NOTHING
+        parts = self.peers.part(needed), self.peers.part(list(probes.values()))
+        own = self._accumulate(*parts, weights, imitation)
         self.peers.add_up(self._gradients())
-        report = Report(has_gradient=bool(needed))
+        report = Report(has_gradient=bool(needed or imitation.examples))
         for part in self.peers.gather(own):
             report.add(part)
         for role, count in Counter(row.decision.role for row in rows for _ in row.advantages).items():
@@ -99,7 +108,9 @@ class Objective:
         parameters = self.scorer.backbone.parameters(self.policy).values()
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
-    def _accumulate(self, needed: list[Row], probes: list[Row], weights: dict[Row, float]) -> Report:
+    def _accumulate(
+        self, needed: list[Row], probes: list[Row], weights: dict[Row, float], imitation: Imitation
+    ) -> Report:
         """Out of memory halves the token budget and starts again."""
         budget = self.scorer.budget
         while True:
@@ -111,6 +122,7 @@ class Objective:
                     with torch.set_grad_enabled(with_grad):
                         for indices in self.scorer.split([row.sequence for row in chosen]):
                             self._micro_batch([chosen[index] for index in indices], weights, report)
+                self._imitate(imitation, report)
                 return report
             except torch.OutOfMemoryError:
                 if budget.train_tokens == 1:
@@ -123,11 +135,24 @@ class Objective:
                 "Out of memory: trying the update again with train.token_budget=%d.", budget.train_tokens
             )
 
+    def _imitate(self, imitation: Imitation, report: Report) -> None:
+        count, bonus = sum(len(example.places) for example in imitation.examples), imitation.entropy_bonus
+        own = imitation.examples[self.peers.rank :: self.peers.size]
+        sequences = [Scored(example.ids, example.places) for example in own]
+        for indices in self.scorer.split(sequences):
+            scores = self.scorer.score(self.policy, [sequences[index] for index in indices], bonus > 0)
+            gains = scores.logprobs if scores.entropy is None else scores.logprobs + bonus * scores.entropy
+            loss = -gains.sum() / count
+            if not loss.isfinite():
+                raise not_finite("supervised loss", self.policy)
+            (imitation.weight * loss).backward()
+            report.imitation_loss += loss.item()
+
     def _micro_batch(self, rows: list[Row], weights: dict[Row, float], report: Report) -> None:
         settings, sequences = self.settings, [row.sequence for row in rows]
         measured: dict[str, Tensor] = {}
         with torch.no_grad():
-            reference = self.scorer.score(self.reference, sequences) if settings.kl else None
+            reference = (self.start or self.scorer).score(self.reference, sequences) if settings.kl else None
         scores = self.scorer.score(self.policy, sequences, with_entropy=settings.entropy_bonus > 0)
         tokens = tokens_of(rows, scores.logprobs)
         losses = self.loss(tokens, settings)
@@ -148,12 +173,14 @@ class Objective:
             losses.sum().backward()
             measured["loss"] = losses
         with torch.no_grad():
+            fresh = losses.new_tensor([not row.replayed for row in rows])[tokens.reply]
             measured |= {
                 "scored": torch.ones_like(losses),
-                "gap": (tokens.logprobs - sampled).abs(),
+                "fresh": fresh,
+                "gap": (tokens.logprobs - sampled).abs() * fresh,
                 "capped": (importance >= settings.importance_cap).float(),
                 "clipped": is_clipped(tokens, settings).float(),
-                "moved": kl_estimate(log_ratio(tokens, settings)),
+                "moved": kl_estimate(log_ratio(tokens, settings)) * fresh,
             }
             for name, values in measured.items():
                 for row, value in zip(rows, tokens.sum_by_reply(values).tolist(), strict=True):

@@ -3,6 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 from statistics import fmean
 
 from torch import Tensor
@@ -12,7 +14,7 @@ from marl_llm.learning.gradient import Objective, Report, not_finite
 from marl_llm.learning.optimizer import Optimizer, lr_factor
 from marl_llm.seeding import derive_seed
 from marl_llm.settings import AlgorithmSettings, TrainSettings
-from marl_llm.types import Episode
+from marl_llm.types import Example, Imitation, Lesson
 
 
 class Learner:
@@ -24,55 +26,71 @@ class Learner:
         train: TrainSettings,
         seed: int,
         idle_steps: int = 0,
+        masks: Mapping[str, Mapping[str, Tensor]] | None = None,
     ) -> None:
         """`trained` names other learners' policies too. A critic warms up in the first `idle_steps`."""
         self._trained = list(trained)
         self._objectives = {objective.policy: objective for objective in objectives}
-        self._optimizers = {
-            policy: Optimizer(objective.scorer.backbone.parameters(policy), train)
-            for policy, objective in self._objectives.items()
-        }
+        parameters = {each.policy: each.scorer.backbone.parameters(each.policy) for each in objectives}
+        # A supervised gradient is of another size, and would spoil the other's moments.
+        self._optimizers, self._supervised = (
+            {policy: Optimizer(own, train, (masks or {}).get(policy)) for policy, own in parameters.items()}
+            for _ in range(2)
+        )
         self._algorithm, self._train, self._seed, self._idle_steps = algorithm, train, seed, idle_steps
 
-    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
+    def update(self, lesson: Lesson, step: int) -> dict[str, float]:
         """Trains on the candidates that have an advantage, and gives the metrics."""
         settings, lr = self._algorithm, self._train.lr * lr_factor(self._train, step)
+        found, hints = rows_by_policy(lesson.episodes, lesson.replayed), self._by_policy(lesson.imitation)
         rows = {
-            policy: self._objectives[policy].anchored(own)
-            for policy, own in rows_by_policy(episodes).items()
+            policy: self._objectives[policy].anchored(found.get(policy, []))
+            for policy in (*found, *hints)
             if policy in self._objectives
         }
         updates: Counter[str] = Counter()
         reports: dict[str, list[Report]] = defaultdict(list)
         norms: dict[str, list[float]] = defaultdict(list)
-        for epoch in range(settings.epochs):
+        for epoch, part in product(range(settings.epochs), range(settings.minibatches)):
             seed = derive_seed(self._seed, "minibatches", step, epoch)
-            for batches in zip(
-                *(minibatches(own, settings.minibatches, seed) for own in rows.values()), strict=True
-            ):
-                # Every gradient is checked before any adapter moves.
-                ready = []
-                for policy, batch in zip(rows, batches, strict=True):
-                    if batch:
-                        report = self._objectives[policy].backward(batch, learn=policy in self.learning(step))
-                        norm = self._optimizers[policy].clip()
-                        if not math.isfinite(norm):
-                            raise not_finite("gradient", policy)
-                        reports[policy].append(report)
-                        norms[policy].append(norm)
-                        if report.has_gradient and not self._moved_too_far(report):
-                            ready.append(policy)
-                for policy, optimizer in self._optimizers.items():
-                    optimizer.step(lr) if policy in ready else optimizer.discard()
-                updates.update(ready)
+            # Every gradient is checked before any adapter moves.
+            ready = []
+            for policy, own in rows.items():
+                batch = minibatches(own, settings.minibatches, seed)[part]
+                examples = hints.get(policy, [])[part :: settings.minibatches]
+                if batch or examples:
+                    imitation = replace(lesson.imitation, examples=examples)
+                    report = self._objectives[policy].backward(
+                        batch, policy in self.learning(step), imitation
+                    )
+                    reports[policy].append(report)
+                    norms[policy].append(_clipped(self._optimizers[policy], policy))
+                    if report.has_gradient and not self._moved_too_far(report):
+                        ready.append(policy)
+            for policy, optimizer in self._optimizers.items():
+                optimizer.step(lr) if policy in ready else optimizer.discard()
+            updates.update(ready)
 
         metrics = {"train/lr": lr}
         for policy in rows:
-            metrics |= self._metrics(policy, rows[policy], reports[policy])
+            metrics |= self._metrics(policy, rows[policy], reports[policy]) if rows[policy] else {}
             metrics[f"policy/{policy}/grad_norm"] = fmean(norms[policy])
             metrics[f"policy/{policy}/updates"] = updates[policy]
-        gaps = [metrics[f"policy/{policy}/logprob_gap"] for policy in rows]
+        for policy in hints:
+            metrics[f"policy/{policy}/hint_loss"] = fmean(report.imitation_loss for report in reports[policy])
+        gaps = [gap for policy in rows if (gap := metrics.get(f"policy/{policy}/logprob_gap")) is not None]
         return metrics | ({"logprob_gap": max(gaps)} if gaps else {})
+
+    def imitate(self, imitation: Imitation, lr: float) -> dict[str, float]:
+        """One supervised update of each policy that has examples."""
+        metrics, own = {}, self._by_policy(imitation)
+        for policy, examples in own.items():
+            report = self._objectives[policy].backward([], imitation=replace(imitation, examples=examples))
+            _clipped(self._supervised[policy], policy)
+            metrics[f"policy/{policy}/supervised_loss"] = report.imitation_loss
+        for policy in own:
+            self._supervised[policy].step(lr)
+        return metrics
 
     def learning(self, step: int) -> list[str]:
         """The policies that `step` updates."""
@@ -83,15 +101,24 @@ class Learner:
 
     def state(self) -> dict[str, Tensor]:
         states = (optimizer.state(f"policy/{policy}") for policy, optimizer in self._optimizers.items())
-        return {name: tensor for state in states for name, tensor in state.items()}
+        moments = (each.moments(f"supervised/{policy}") for policy, each in self._supervised.items())
+        return {name: tensor for state in (*states, *moments) for name, tensor in state.items()}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for policy, optimizer in self._optimizers.items():
             optimizer.restore(f"policy/{policy}", state)
+            self._supervised[policy].restore_moments(f"supervised/{policy}", state)
+
+    def _by_policy(self, imitation: Imitation) -> dict[str, list[Example]]:
+        examples = defaultdict(list)
+        for example in imitation.examples:
+            if example.policy in self._objectives:
+                examples[example.policy].append(example)
+        return examples
 
     def _moved_too_far(self, report: Report) -> bool:
         limit = self._algorithm.max_update_kl
-        return limit is not None and report.total("moved") / report.total("scored") > limit
+        return limit is not None and report.total("moved") > limit * report.total("fresh")
 
     def _metrics(self, policy: str, rows: list[Row], reports: list[Report]) -> dict[str, float]:
         roles = list(dict.fromkeys(row.decision.role for row in rows))
@@ -111,7 +138,14 @@ class Learner:
         metrics = {"loss": total("loss") / len(reports), "clip_fraction": total("clipped") / total("tokens")}
         if self._algorithm.kl:
             metrics["kl"] = total("kl") / total("scored")
-        if scored := total("scored", reports[:1]):  # after the first update the two should differ
-            metrics["logprob_gap"] = total("gap", reports[:1]) / scored
-            metrics["importance_capped"] = total("capped", reports[:1]) / scored
+        if fresh := total("fresh", reports[:1]):  # after the first update the two should differ
+            metrics["logprob_gap"] = total("gap", reports[:1]) / fresh
+            metrics["importance_capped"] = total("capped", reports[:1]) / total("scored", reports[:1])
         return {f"{scope}/{name}": value for name, value in metrics.items()}
+
+
+def _clipped(optimizer: Optimizer, policy: str) -> float:
+    """The gradient's norm before clipping."""
+    if not math.isfinite(norm := optimizer.clip()):
+        raise not_finite("gradient", policy)
+    return norm

@@ -22,19 +22,37 @@ def lr_factor(settings: TrainSettings, step: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, Tensor], settings: TrainSettings) -> None:
-        self._parameters, self._max_norm = parameters, settings.max_grad_norm
-        self._adamw = torch.optim.AdamW(parameters.values(), weight_decay=settings.weight_decay, fused=True)
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: TrainSettings,
+        mask: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        """With a `mask`, only its true entries ever change."""
+        self._parameters, self._max_norm, self._decay = (
+            parameters,
+            settings.max_grad_norm,
+            settings.weight_decay,
+        )
+        self._masked = [(parameters[name], own) for name, own in (mask or {}).items()]
+        self._adamw = torch.optim.AdamW(
+            parameters.values(), weight_decay=0 if mask else self._decay, fused=True
+        )
         for parameter in parameters.values():
             # Made in the middle of a backward pass, they would split the memory that activations reuse.
             parameter.grad = torch.zeros_like(parameter)
 
     def clip(self) -> float:
         """Gives the gradient's norm before clipping."""
+        for parameter, mask in self._masked:
+            assert parameter.grad is not None
+            parameter.grad.mul_(mask)
         return torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._max_norm).item()
 
     def step(self, lr: float) -> None:
         self._adamw.param_groups[0]["lr"] = lr
+        for parameter, mask in self._masked:
+            parameter.data.addcmul_(parameter.data, mask.to(parameter.dtype), value=-lr * self._decay)
         self._adamw.step()
         self.discard()
 
@@ -43,20 +61,25 @@ class Optimizer:
 
     def state(self, prefix: str) -> dict[str, Tensor]:
         """The parameters and their moments, flat, as safetensors stores them."""
-        state = {}
-        for name, parameter in self._parameters.items():
-            state[f"{prefix}/{name}"] = parameter.detach()
-            state |= {
-                f"{prefix}/{name}/{key}": value for key, value in self._adamw.state.get(parameter, {}).items()
-            }
-        return state
+        values = {f"{prefix}/{name}": parameter.detach() for name, parameter in self._parameters.items()}
+        return values | self.moments(prefix)
+
+    def moments(self, prefix: str) -> dict[str, Tensor]:
+        return {
+            f"{prefix}/{name}/{key}": value
+            for name, parameter in self._parameters.items()
+            for key, value in self._adamw.state.get(parameter, {}).items()
+        }
 
     @torch.no_grad()
     def restore(self, prefix: str, state: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters.items():
             parameter.copy_(state[f"{prefix}/{name}"])
+        self.restore_moments(prefix, state)
+
+    def restore_moments(self, prefix: str, state: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._parameters.items():
             if f"{prefix}/{name}/step" in state:
-                moments = {
+                self._adamw.state[parameter] = {
                     key: state[f"{prefix}/{name}/{key}"].to(parameter.device, copy=True) for key in _MOMENTS
                 }
-                self._adamw.state[parameter] = moments

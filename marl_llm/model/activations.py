@@ -44,7 +44,7 @@ def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
 
 
 def _rms_norm(weight: nn.Parameter, epsilon: float, x: Tensor) -> Tensor:
-    if x.is_cpu and x.dtype == torch.float32:
+    if x.is_cpu and x.dtype == torch.float32 and not (weight.requires_grad and torch.is_grad_enabled()):
         return _RmsNorm.apply(x, weight, epsilon)
     return nn.functional.rms_norm(x, weight.shape, weight, epsilon)  # one kernel on a GPU
 

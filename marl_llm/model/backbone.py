@@ -23,10 +23,11 @@ from transformers.pytorch_utils import Conv1D
 
 from marl_llm.errors import InputError
 from marl_llm.model.info import ModelInfo, cannot_load
+from marl_llm.runs.folder import ADAPTER_FILES, FULL_FILES
 from marl_llm.settings import LoraSettings
 
 log = logging.getLogger("marl_llm")
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
 
 
 class LowRank(NamedTuple):
@@ -61,6 +62,7 @@ class Backbone:
         self._adapters: dict[str, Adapter] = {}
         self._trained: set[str] = set()
         self._active: str | None = None
+        self._owner: str | None = None  # the policy that has all the weights to itself
 
     def add_adapter(self, name: str, lora: LoraSettings, seed: int) -> None:
         """A new adapter to train. It changes nothing at first."""
@@ -108,13 +110,33 @@ class Backbone:
                 f"The adapter in {folder} cannot be used with '{self.info.name}': {reason}"
             ) from error
 
+    def own(self, name: str, folder: Path | None, trained: bool) -> None:
+        """Gives one policy the weights themselves, as they are or from a folder that `adapter_files` made."""
+        self._owner = name
+        self.model.requires_grad_(trained)
+        if folder is None:
+            return
+        try:
+            weights = load_file(folder / FULL_FILES[1])
+            if not weights.keys() >= self.parameters(name).keys():
+                raise ValueError("some of the model's weights are missing")
+            self.model.load_state_dict(weights, strict=False)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise InputError(
+                f"The weights in {folder} do not fit '{self.info.name}': {error!s:.200}"
+            ) from error
+
     def twin(self) -> "Backbone":
         """The same base weights under other modules and adapters, for use from another thread."""
         base = [tensor for name, tensor in self.model.named_parameters() if "lora_" not in name]
         return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base)})
 
     def adapter_files(self, name: str) -> dict[str, bytes]:
-        """The contents of a folder that `PeftModel.from_pretrained` loads."""
+        """The contents of a folder that `PeftModel.from_pretrained` loads, or of a whole model's."""
+        if name == self._owner:
+            weights = {key: value.detach().cpu().contiguous() for key, value in self.parameters(name).items()}
+            contents = self.model.config.to_json_string().encode(), save(weights, {"format": "pt"})
+            return dict(zip(FULL_FILES, contents, strict=True))
         config = self._peft.peft_config[self._slots[name]].to_dict()
         config |= {"base_model_name_or_path": self.info.name, "inference_mode": True}
         return {
@@ -127,6 +149,8 @@ class Backbone:
         return self._adapters.get(name, {}) if name else {}
 
     def parameters(self, name: str) -> dict[str, Tensor]:
+        if name == self._owner:
+            return dict(self.model.named_parameters())
         return {
             f"{layer}.{side}": getattr(pair, side)
             for layer, pair in self.adapter(name).items()

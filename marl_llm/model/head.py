@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from marl_llm.model.linear import project
 
@@ -13,15 +14,21 @@ def token_logprobs(
 ) -> tuple[Tensor, Tensor | None]:
     """The log-prob of `targets[i]` under `hidden[rows[i]]`, and that distribution's entropy if asked.
 
-    The head is frozen, so a chunk's derivative by its hidden states is only one vector a token. It is worked
-    out while the chunk's logits exist, and the backward pass needs none of them.
+    Where the head is frozen, a chunk's derivative by its hidden states is only one vector a token. It is
+    worked out while the chunk's logits exist, and the backward pass needs none of them.
     """
+    size = max(1, (_CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS) // len(weight))
+    if torch.is_grad_enabled() and weight.requires_grad:
+        chunks = zip(
+            hidden[rows].split(size), temperatures[rows].split(size), targets.split(size), strict=True
+        )
+        parts = [checkpoint(_trained_head, weight, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]) if with_entropy else None
     with_grad = torch.is_grad_enabled() and hidden.requires_grad
     states = hidden.detach()
     logprobs = torch.empty(len(rows), device=hidden.device)
     entropy = torch.zeros(len(hidden), device=hidden.device)
     expected, entropy_slope = (torch.zeros_like(states, dtype=torch.float32) for _ in range(2))
-    size = max(1, (_CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS) // len(weight))
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         logits = project(states[part], weight).float().div_(temperatures[part, None]).log_softmax(-1)
@@ -44,3 +51,10 @@ def token_logprobs(
         if with_entropy:
             entropy = entropy + (change * entropy_slope).sum(-1)
     return logprobs, entropy.index_select(0, rows) if with_entropy else None
+
+
+def _trained_head(
+    weight: Tensor, hidden: Tensor, temperatures: Tensor, targets: Tensor
+) -> tuple[Tensor, Tensor]:
+    logprobs = (project(hidden, weight).float() / temperatures[:, None]).log_softmax(-1)
+    return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)

@@ -1,14 +1,15 @@
 """Turns an environment's prompt into token ids, and a reply into what others may see of it."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from jinja2 import TemplateError
 
 from marl_llm.errors import InputError
-from marl_llm.types import Message, Prompt, Request
+from marl_llm.rollout.drafts import BLANK, Draft
+from marl_llm.types import Completion, Message, Prompt, Request, Sampler, Span
 
 _THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
@@ -34,9 +35,8 @@ class Speaker:
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
 
     def encode(self, prompt: Prompt) -> Encoded:
-        messages = self._messages(prompt)
         templated = bool(self.tokenizer.chat_template)
-        text = self._render(messages) if templated else "".join(f"{m['content']}\n" for m in messages)
+        text = self.render(prompt)
         # A template writes its own BOS.
         ids = self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
         if not ids:
@@ -52,14 +52,60 @@ class Speaker:
             f"reply in a context of {self.context}. Shorten it, or use a model with a longer context."
         )
 
-    def request(self, prompt: Encoded, seeds: tuple[int, ...]) -> Request:
-        limit = min(self.max_new_tokens, self.context - len(prompt.ids))
-        return Request(self.policy, prompt.ids, seeds, limit, self.temperature, self.stop, self.ignore_eos)
+    def request(
+        self, prompt: Encoded, seeds: tuple[int, ...], pauses: Sequence[str] = (), draft: Draft = BLANK
+    ) -> Request:
+        """For replies that go on from `draft`. Its `max_new_tokens` may leave no room."""
+        ids, stop = prompt.ids + draft.ids, (*self.stop, *pauses)
+        limit = min(self.max_new_tokens - draft.sampled, self.context - len(ids))
+        return Request(self.policy, ids, seeds, limit, self.temperature, stop, self.ignore_eos)
+
+    async def speak(self, sampler: Sampler, request: Request, prompt: Prompt) -> list[Completion]:
+        """A text keeps the string that it paused at, though not one of the role's own stop strings."""
+        pauses = request.stop[len(self.stop) :]
+        completions = await sampler.sample(request)
+        return [self._with_pause(each, pauses) for each in completions] if pauses else completions
+
+    def given(self, text: str, source: Literal["tool", "hint"]) -> Completion:
+        """Text that the model did not write. A tool's cannot pass for the chat template's markers."""
+        ids = self.tokenizer.encode(
+            text.encode(errors="replace").decode(),
+            add_special_tokens=False,
+            split_special_tokens=source == "tool",
+            verbose=False,
+        )
+        return Completion(tuple(ids), (0.0,) * len(ids), text, "length", 0, (Span(source, len(ids), text),))
+
+    def render(self, prompt: Prompt, add_generation_prompt: bool = True) -> str:
+        """The first message may list JSON schemas under `tools`, for the chat template to present."""
+        messages, arguments = self._messages(prompt), dict(self.chat_template_args)
+        if tools := None if isinstance(prompt, str) else prompt[0].get("tools"):
+            if "tools" not in str(self.tokenizer.chat_template):
+                raise InputError(
+                    f"roles.{self.role}: the model's chat template cannot present tools. "
+                    "Describe them in the prompt, as env.args.call_format=tags does."
+                )
+            arguments["tools"] = tools
+        if not self.tokenizer.chat_template:
+            return "".join(f"{message['content']}\n" for message in messages)
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **arguments
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"roles.{self.role}: the model's chat template refuses this: {error}") from None
+
+    def _with_pause(self, completion: Completion, pauses: Sequence[str]) -> Completion:
+        whole = self.tokenizer.decode(
+            completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        met = next((pause for pause in pauses if whole.startswith(completion.text + pause)), "")
+        return replace(completion, text=completion.text + met)
 
     def _messages(self, prompt: Prompt) -> list[Message]:
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages: list[Message] = [
-            {**message, "content": self._text(message["content"])} for message in given
+            {**message, "content": self.text_of(message["content"])} for message in given
         ]
         if self.system is None:
             return messages
@@ -70,7 +116,7 @@ class Speaker:
             ]
         return [{"role": "system", "content": self.system}, *messages]
 
-    def _text(self, content: Any) -> str:
+    def text_of(self, content: Any) -> str:
         if isinstance(content, str):
             return content
         if isinstance(content, list) and all(
@@ -79,16 +125,17 @@ class Speaker:
             return "".join(part["text"] for part in content)
         raise InputError(f"A message to '{self.role}' is not text: {content!r:.80}. Only text models train.")
 
-    def _render(self, messages: list[Message]) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self.chat_template_args
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"roles.{self.role}: the model's chat template refuses this: {error}") from None
+
+def heard(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
+    """What the environment gets of a reply's start. One that pauses it must see calls made in thought."""
+    thinking = f"<think>{reply}" if opens_thinking(prompt) else reply
+    return thinking if pauses else without_thinking(thinking)
 
 
-def without_thinking(prompt: str, reply: str) -> str:
+def opens_thinking(prompt: str) -> bool:
+    return prompt.rstrip().endswith("<think>")
+
+
+def without_thinking(reply: str) -> str:
     """Thinking is trained on, but other roles and graders never see it."""
-    opened_by_template = prompt.rstrip().endswith("<think>")
-    return _THINKING.sub("", f"<think>{reply}" if opened_by_template else reply)
+    return _THINKING.sub("", reply)

@@ -1,6 +1,6 @@
 """What a reply, or a whole path, earned."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.types import Move, Reward
 
@@ -21,3 +21,15 @@ def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
     rewards = [move.candidate.rewards[agent] for move in moves if agent in move.candidate.rewards]
     team = sum(reward.team for reward in (rewards[-1:] if each_reply else rewards))
     return Reward(float(team), float(sum(reward.local for reward in rewards)))
+
+
+def added_up(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
+    """Each agent's rewards for the pieces of one reply."""
+    totals: dict[str, Reward] = {}
+    for rewards in steps:
+        for agent, reward in rewards.items():
+            before = totals.get(agent)
+            totals[agent] = (
+                Reward(before.team + reward.team, before.local + reward.local) if before else reward
+            )
+    return totals

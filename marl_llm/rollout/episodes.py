@@ -1,14 +1,14 @@
 """Plays many problems at once, each as a task."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from marl_llm.env.guard import Failure
 from marl_llm.errors import InputError
 from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.shapes import Shape
-from marl_llm.rollout.tree import Node, Stage, Tree
+from marl_llm.rollout.tree import Node, Opening, Stage, Tree
 from marl_llm.settings import AlgorithmSettings
 from marl_llm.types import Episode, Split, Trajectory
 
@@ -23,6 +23,7 @@ async def play_episodes(
     split: Split,
     key: tuple[object, ...],
     on_episode: Callable[[], object] = lambda: None,
+    openings: Mapping[int, Opening] | None = None,
 ) -> list[Episode]:
     """An episode for each (index, seed), in their order. Its random stream is `key` and its index."""
     gate = Lockstep(stage.lockstep)
@@ -32,7 +33,7 @@ async def play_episodes(
 
     async def work() -> None:
         for index, seed in unplayed:
-            tree = Tree(stage, gate, (*key, index), seed, split)
+            tree = Tree(stage, gate, (*key, index), seed, split, (openings or {}).get(index))
             episodes[index] = await _play(tree, shape, settings)
             errors.extend(tree.scoring_errors)
             on_episode()

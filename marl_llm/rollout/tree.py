@@ -1,16 +1,19 @@
 """One problem's tree of games. It grows on demand, and nothing in it is sampled or scored twice."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.guard import Failure
-from marl_llm.errors import ScoringError
-from marl_llm.rollout.chat import Encoded, Speaker, without_thinking
+from marl_llm.errors import InputError, ScoringError
+from marl_llm.rollout.chat import Encoded, Speaker, heard
+from marl_llm.rollout.credit import added_up
+from marl_llm.rollout.drafts import BLANK, Draft
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.seeding import derive_seed
 from marl_llm.settings import EnvSettings
-from marl_llm.types import Candidate, Completion, Decision, Ending, Move, Sampler, Split
+from marl_llm.types import Candidate, Completion, Decision, Ending, Event, Move, Request, Sampler, Split
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,16 @@ class Question:
     path: tuple[int, ...]
     prompts: dict[str, Encoded] = field(default_factory=dict)
     replies: dict[tuple[str, int], Completion] = field(default_factory=dict)
+    hint: str = ""  # the first agent's replies all begin with it
+    allowance: int = sys.maxsize  # each reply's share of the tokens that the episode has left
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Where play begins, if not at the start: after these replies, and with the next one begun."""
+
+    replies: Sequence[str] = ()
+    hint: str = ""
 
 
 @dataclass(eq=False)
@@ -51,9 +64,17 @@ class Node:
 
 class Tree:
     def __init__(
-        self, stage: Stage, gate: Lockstep, key: tuple[object, ...], seed: int, split: Split
+        self,
+        stage: Stage,
+        gate: Lockstep,
+        key: tuple[object, ...],
+        seed: int,
+        split: Split,
+        opening: Opening | None = None,
     ) -> None:
         self.stage, self.gate, self.key, self.seed, self.split = stage, gate, key, seed, split
+        self._opening = opening or Opening()
+        self._earlier: tuple[Event, ...] = ()  # the opening's
         self.roots: list[Node] = []
         self.sampled_tokens = 0
         self.scoring_errors: list[str] = []
@@ -61,8 +82,21 @@ class Tree:
 
     async def begin(self, copies: int = 1) -> list[Node]:
         game = await self.stage.environment.begin(self.seed, self.split)
+        for reply in self._opening.replies:
+            try:
+                game = await game.step(reply)
+            except ScoringError as error:
+                raise Failure(f"A hint could not be scored: {error}") from error
+            self._earlier += tuple(game.view.events)
         self.roots = [
-            Node(game, (copy,), Question((copy,)), ending=self._ending(game)) for copy in range(copies)
+            Node(
+                game,
+                (copy,),
+                self._question((copy,), game, (), self._opening.hint),
+                (),
+                self._ending(game, ()),
+            )
+            for copy in range(copies)
         ]
         return self.roots
 
@@ -74,7 +108,7 @@ class Tree:
         if node.ending is not None or self.failure:
             return []
         if missing := [number for number in wanted if number not in node.children]:
-            await self.gate.gather(self._ask(node.question, agent, missing) for agent in node.view.prompts)
+            await self.gate.gather(self._ask(node, agent, missing) for agent in node.view.prompts)
             if self.failure:
                 return []
             await self._apply(node, missing)
@@ -98,47 +132,87 @@ class Tree:
                 return False
         return True
 
-    async def _ask(self, question: Question, agent: str, numbers: list[int]) -> None:
-        numbers = [number for number in numbers if (agent, number) not in question.replies]
-        if not numbers:
-            return
-        key = (*self.key, question.path, agent)
-        seeds = tuple(derive_seed(key, number) for number in numbers)
+    async def _ask(self, node: Node, agent: str, numbers: list[int]) -> None:
+        question = node.question
+        if numbers := [number for number in numbers if (agent, number) not in question.replies]:
+            key = (*self.key, question.path, agent)
+            seeds = tuple(derive_seed(key, number) for number in numbers)
+            completions = await self._sample(node, agent, self._beginning(node, agent), key, seeds)
+            question.replies |= zip(((agent, number) for number in numbers), completions, strict=False)
+
+    def _beginning(self, node: Node, agent: str) -> Draft:
+        hint = node.question.hint if not node.history and agent == next(iter(node.view.prompts)) else ""
+        draft = BLANK + self._speaker(agent).given(hint, "hint") if hint else BLANK
+        return draft if self._request(node, agent, draft, ()).max_new_tokens > 0 else BLANK
+
+    def _request(self, node: Node, agent: str, draft: Draft, seeds: tuple[int, ...]) -> Request:
+        question, pauses = node.question, node.view.pauses.get(agent, ())
+        request = self._speaker(agent).request(question.prompts[agent], seeds, pauses, draft)
+        return replace(
+            request, max_new_tokens=min(request.max_new_tokens, question.allowance - draft.sampled)
+        )
+
+    async def _sample(
+        self, node: Node, agent: str, draft: Draft, key: tuple[object, ...], seeds: tuple[int, ...]
+    ) -> list[Completion]:
+        """A piece for each seed, to follow `draft`; none if there is no room, or the episode has failed."""
+        request = self._request(node, agent, draft, seeds)
+        if request.max_new_tokens < 1:
+            return []
         await self.gate.wait(key)
         if self.failure:  # only here has every branch come to rest, so timing cannot change the batch
-            return
-        completions = await self.stage.sampler.sample(
-            self._speaker(agent).request(question.prompts[agent], seeds)
-        )
-        for number, completion in zip(numbers, completions, strict=True):
-            question.replies[agent, number] = completion
-            self.sampled_tokens += len(completion.token_ids)
+            return []
+        try:
+            pieces = await self._speaker(agent).speak(self.stage.sampler, request, node.view.prompts[agent])
+        except Failure as failure:
+            self.failure = self.failure or str(failure)
+            return []
+        self.sampled_tokens += sum(len(piece.token_ids) for piece in pieces)
+        return pieces
 
     async def _apply(self, node: Node, numbers: list[int]) -> None:
         agent, *others = node.view.prompts
-        speaker, prompt = self._speaker(agent), node.question.prompts[agent]
+        speaker, prompt, view = self._speaker(agent), node.question.prompts[agent], node.view
         if node.decision is None:
             parent = node.history[-1].candidate if node.history else None
             node.decision = Decision(
-                agent, speaker.role, speaker.policy, node.view.turn, *prompt, speaker.temperature, parent
+                agent, speaker.role, speaker.policy, view.turn, *prompt, speaker.temperature, parent
             )
-            node.decision.board = node.view.board
-        completions = [node.question.replies[agent, number] for number in numbers]
-        replies = [without_thinking(prompt.text, completion.text) for completion in completions]
+            node.decision.board, node.decision.answer = view.board, view.answer
+        beginning = self._beginning(node, agent)
+        drafts = [beginning + node.question.replies[agent, number] for number in numbers]
+        replies = [heard(prompt.text, draft.text, view.pauses.get(agent, ())) for draft in drafts]
         distinct = list(dict.fromkeys(replies))
         games = await self.gate.gather(self._step(node.game, reply) for reply in distinct)
-        for number, completion, reply in zip(numbers, completions, replies, strict=True):
-            game = games[distinct.index(reply)]
-            candidate = Candidate(completion, game.view.rewards if game else {}, None)
+        finished = await self.gate.gather(
+            self._finish(node, number, draft, games[distinct.index(reply)])
+            for number, draft, reply in zip(numbers, drafts, replies, strict=True)
+        )
+        for number, (candidate, game) in zip(numbers, finished, strict=True):
             node.decision.candidates.append(candidate)
-            path = (*node.path, number)
-            node.children[number] = Node(
-                game or node.game,
-                path,
-                node.question if others else Question(path),
-                (*node.history, Move(node.decision, candidate)),
-                self._ending(game) if game else "unscored",
-            )
+            path, history = (*node.path, number), (*node.history, Move(node.decision, candidate))
+            question = node.question if others or not game else self._question(path, game, history)
+            ending = self._ending(game, history, bool(others)) if game else "unscored"
+            node.children[number] = Node(game or node.game, path, question, history, ending)
+
+    async def _finish(
+        self, node: Node, number: int, draft: Draft, game: Game | None
+    ) -> tuple[Candidate, Game | None]:
+        """While the environment splices text into the reply, samples on from there."""
+        agent, views = next(iter(node.view.prompts)), []
+        while game and game.view.splice is not None and not self.failure:
+            views.append(game.view)
+            if draft.cut_off:
+                raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
+            longer = draft + self._speaker(agent).given(game.view.splice, "tool")
+            key = (*self.key, node.path, agent, number, len(views))
+            pieces = await self._sample(node, agent, longer, key, (derive_seed(key),))
+            draft = longer + pieces[0] if pieces else replace(draft, cut_off=True)
+            game = await self._step(game, pieces[0].text if pieces else "")
+        views += [game.view] if game else []
+        events = (*(() if node.history else self._earlier), *(e for view in views for e in view.events))
+        rewards = added_up(view.rewards for view in views) if game else {}
+        return Candidate(draft.completion(), rewards, None, events=events), game
 
     async def _step(self, game: Game, reply: str) -> Game | None:
         try:
@@ -149,7 +223,21 @@ class Tree:
             self.failure = self.failure or str(failure)
         return None
 
-    def _ending(self, game: Game) -> Ending | None:
+    def _tokens_left(self, history: Sequence[Move]) -> int:
+        if (limit := self.stage.limits.max_tokens) is None:
+            return sys.maxsize
+        return limit - sum(sum(move.candidate.completion.loss_mask) for move in history)
+
+    def _question(
+        self, path: tuple[int, ...], game: Game, history: Sequence[Move], hint: str = ""
+    ) -> Question:
+        return Question(
+            path, hint=hint, allowance=self._tokens_left(history) // max(len(game.view.prompts), 1)
+        )
+
+    def _ending(self, game: Game, history: Sequence[Move], already_asked: bool = False) -> Ending | None:
         if not game.view.prompts:
             return "truncated" if game.view.truncated else "terminated"
+        if not already_asked and self._tokens_left(history) < len(game.view.prompts):
+            return "token_limit"
         return "turn_limit" if game.view.turn >= self.stage.limits.max_turns else None

@@ -36,7 +36,7 @@ class Alerts:
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
         self.note_openings(_openings(episodes))
         self._check_limits(episodes)
-        for role in sorted(self._trained_roles):
+        for role in sorted(self._trained_roles) if any(episode.decisions for episode in episodes) else ():
             self._silent[role] = 0 if metrics.get(f"role/{role}/with_signal") else self._silent[role] + 1
             if self._silent[role] >= SILENT_STEPS:
                 self._once(
@@ -74,6 +74,8 @@ class Alerts:
         endings = {trajectory.ending for episode in episodes for trajectory in episode.trajectories}
         if "context" in endings:
             self._once(("context", ""), "A prompt outgrew the model's context, which truncated its episode.")
+        if "token_limit" in endings:
+            self._once(("tokens", ""), "An episode reached env.max_tokens without ending, and was truncated.")
         if "turn_limit" in endings:
             self._once(("turns", ""), "An episode reached env.max_turns without ending, and was truncated.")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from marl_llm.runs.folder import Adapters, RunFolder
 
 log = logging.getLogger("marl_llm")
 SCORE = "eval/success_rate"
-_FILES = "files/"
+_FILES, _NOTES = "files/", "notes.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Checkpoint:
     adapters: Adapters
     state: Mapping[str, Tensor] = field(default_factory=dict)  # the learner's and the critic's
     score: float | None = None  # of the best adapters, on validation
+    notes: Mapping[str, Any] = field(default_factory=dict)  # plain data, such as the recipes' state
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
@@ -96,10 +98,15 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in checkpoint.state.items()}
     for policy, files in checkpoint.adapters.items():
         for name, content in files.items():
-            tensors[f"{_FILES}{policy}/{name}"] = torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+            tensors[f"{_FILES}{policy}/{name}"] = _as_tensor(content)
+    tensors[_NOTES] = _as_tensor(json.dumps(checkpoint.notes).encode())
     # One entry, because safetensors writes several in any order, and equal runs should give equal files.
     notes = {"score": checkpoint.score, "checksum": _checksum(tensors, checkpoint.score)}
     write_atomically(path, save(tensors, {"marl_llm": json.dumps(notes)}))
+
+
+def _as_tensor(content: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
 
 
 def _read(step: int, path: Path) -> Checkpoint:
@@ -112,7 +119,8 @@ def _read(step: int, path: Path) -> Checkpoint:
     for key in [key for key in tensors if key.startswith(_FILES)]:
         _, policy, name = key.split("/")
         adapters.setdefault(policy, {})[name] = tensors.pop(key).numpy().tobytes()
-    return Checkpoint(step, adapters, tensors, notes.get("score"))
+    plain = json.loads(tensors.pop(_NOTES).numpy().tobytes()) if _NOTES in tensors else {}
+    return Checkpoint(step, adapters, tensors, notes.get("score"), plain)
 
 
 def _checksum(tensors: Mapping[str, Tensor], score: float | None) -> str:

@@ -15,8 +15,8 @@ from marl_llm.config import flatten
 from marl_llm.env.registry import ENTRY_POINT_GROUP
 from marl_llm.policies import Policy
 from marl_llm.problems import hub
-from marl_llm.runs.folder import ADAPTER_FILES, Fingerprints, RunFolder
-from marl_llm.settings import Config
+from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
+from marl_llm.settings import DATA_ARGUMENTS, Config
 
 WHOLE_BYTES = 64 * 2**20  # a larger file is sampled, unless it holds problems
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
@@ -25,6 +25,7 @@ _MODEL_FILE = re.compile(
     r"|.*\.(safetensors|model|index\.json)|pytorch_model.*\.bin"
 )
 _CODE_KEYS = ("env.id", "env.args.grader", "algorithm.advantage", "algorithm.loss")
+_FILE_KEYS = ("env.args.", "env.levels.", "supervised.source", "recipes.sparse.mask")
 
 
 def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints:
@@ -37,10 +38,10 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
             found[model_key] = _model(policy.model)
         if policy.start:
             key = f"roles.{role}.start_from" if own and own.start_from else "train.start_from"
-            found[key] = found.get(key, {}) | _files(policy.start / name for name in ADAPTER_FILES)
+            found[key] = found.get(key, {}) | _files(policy.start / name for name in files_in(policy.start))
     for key, value in flatten(config.model_dump()).items():
         names = value if isinstance(value, list) else [value]
-        if not (key in _CODE_KEYS or key.startswith("env.args.")) or not all(
+        if not (key in _CODE_KEYS or key.startswith(_FILE_KEYS)) or not all(
             isinstance(n, str) and n for n in names
         ):
             continue
@@ -55,11 +56,11 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
 
 def decides_learning(key: str) -> bool:
     """Other files may change: people mend an environment and go on, and it may write to its files."""
-    return key.startswith(("model.", "roles.", "train.")) or _holds_problems(key)
+    return key.startswith(("model.", "roles.", "train.", "supervised.", "recipes.")) or _holds_problems(key)
 
 
 def _holds_problems(key: str) -> bool:
-    return f"{key}.".startswith("env.args.problems.")
+    return key.startswith("env.") and any(part in DATA_ARGUMENTS for part in key.split("."))
 
 
 def _model(name: str) -> dict[str, str]:

@@ -23,6 +23,7 @@ Fingerprints = dict[str, dict[str, str]]  # by configuration key, a digest of ea
 
 FORMAT_VERSION = 1
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+FULL_FILES = ("config.json", "model.safetensors")  # in an adapter's place, for a policy with its own weights
 _PACKAGES = ("marl-llm", "torch", "transformers", "peft", "pettingzoo", "gymnasium", "numpy")
 
 
@@ -78,11 +79,14 @@ class RunFolder:
     def adapter(self, policy: str) -> Path:
         return self.path / "adapters" / policy
 
+    def files_of(self, policy: str) -> tuple[str, str]:
+        return FULL_FILES if policy in self.description().get("full", ()) else ADAPTER_FILES
+
     def saved_adapter(self, policy: str) -> Path | None:
         """None for a policy that is the bare base model."""
         if policy not in self.description()["adapters"]:
             return None
-        if not all((self.adapter(policy) / name).is_file() for name in ADAPTER_FILES):
+        if not all((self.adapter(policy) / name).is_file() for name in self.files_of(policy)):
             raise InputError(
                 f"The adapter {self.adapter(policy)} is missing. `train --resume` writes it again."
             )
@@ -90,7 +94,7 @@ class RunFolder:
 
     def read_adapters(self) -> Adapters:
         folders = filter(None, map(self.saved_adapter, self.description()["adapters"]))
-        return {path.name: {name: (path / name).read_bytes() for name in ADAPTER_FILES} for path in folders}
+        return {path.name: {name: (path / name).read_bytes() for name in files_in(path)} for path in folders}
 
     def write_adapters(self, adapters: Adapters) -> None:
         for policy, files in adapters.items():
@@ -135,7 +139,7 @@ class RunFolder:
         write_atomically(self.path / "inputs.json", json.dumps(inputs, indent=2).encode())
         write_atomically(self.path / "config.yaml", dump_config(config).encode())
 
-    def describe(self, policies: Mapping[str, str], adapters: list[str], hardware: Mapping[str, Any]) -> None:
+    def describe(self, policies: Mapping[str, str], adapters: Adapters, hardware: Mapping[str, Any]) -> None:
         description = {
             "format_version": FORMAT_VERSION,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -143,9 +147,15 @@ class RunFolder:
             "git_commit": _git_commit(),
             "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), **hardware},
             "policies": dict(policies),
-            "adapters": adapters,
+            "adapters": list(adapters),
+            "full": [policy for policy, files in adapters.items() if FULL_FILES[1] in files],
         }
         write_atomically(self.path / "run.json", json.dumps(description, indent=2).encode())
+
+
+def files_in(adapter: Path) -> tuple[str, str]:
+    is_lora = (adapter / ADAPTER_FILES[0]).is_file() or not (adapter / FULL_FILES[1]).is_file()
+    return ADAPTER_FILES if is_lora else FULL_FILES
 
 
 def check_new(out: Path, ignoring: tuple[str, ...] = ()) -> None:

@@ -8,6 +8,13 @@ from statistics import fmean
 from marl_llm.algorithms.groups import all_equal
 from marl_llm.types import Candidate, Decision, Episode, TokenCount, Trajectory
 
+_TASK_COUNTS = {
+    "tool_calls": ("call", "created"),
+    "tool_errors": ("call", "error"),
+    "tool_refusals": ("call", "canceled"),
+    "delegations": ("delegation", "created"),
+}
+
 
 @dataclass
 class Group:
@@ -23,6 +30,7 @@ def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     metrics: dict[str, float] = {
         "context_overflows": sum(trajectory.ending == "context" for trajectory in played),
         "turn_limits": sum(trajectory.ending == "turn_limit" for trajectory in played),
+        "token_limits": sum(trajectory.ending == "token_limit" for trajectory in played),
         "unscored": sum(candidate.reward is None for episode in episodes for _, candidate in episode.moves()),
         "failures": sum(episode.failure is not None for episode in episodes),
         "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
@@ -30,6 +38,13 @@ def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     if scored:
         metrics["success_rate"] = fmean(trajectory.success for trajectory in scored)
         metrics["mean_turns"] = fmean(trajectory.turns for trajectory in scored)
+        metrics["tokens_per_problem"] = fmean(map(_tokens, scored))
+    if any(candidate.events for trajectory in scored for _, candidate in trajectory.moves):
+        for name, (kind, state) in _TASK_COUNTS.items():
+            metrics[name] = fmean(
+                sum((e.kind, e.state) == (kind, state) for _, reply in path.moves for e in reply.events)
+                for path in scored
+            )
     for key in sorted({key for trajectory in scored for key in trajectory.info}):
         metrics[f"info/{key}"] = fmean(
             trajectory.info[key] for trajectory in scored if key in trajectory.info
@@ -70,6 +85,10 @@ def staleness_metrics(episodes: Sequence[Episode], step: int, trained: Collectio
     return {"train/staleness": fmean(lags), "train/max_staleness": max(lags)} if lags else {}
 
 
+def _tokens(trajectory: Trajectory) -> int:
+    return sum(len(asked.prompt_ids) + len(reply.completion.token_ids) for asked, reply in trajectory.moves)
+
+
 def _groups(episode: Episode) -> Iterator[tuple[Decision, Group]]:
     groups: dict[tuple[str, int], tuple[Decision, Group]] = {}
     for decision, candidate in episode.moves():
@@ -97,17 +116,18 @@ def _measure(groups: list[Group], team_weight: float) -> dict[str, float]:
     ]
     metrics = {
         "success_rate": fmean(trajectory.success for trajectory in trajectories),
-        "entropy": -fmean(logprobs),
         "tied_groups": len(ties) / len(groups),
         "tied_all_right": sum(ties) / len(groups),
         "tied_all_wrong": (len(ties) - sum(ties)) / len(groups),
         "distinct_replies": fmean(
             len({reply.completion.text for reply in group.candidates}) for group in groups
         ),
-        "reply_length": fmean(len(reply.token_ids) for reply in completions),
+        "reply_length": fmean(sum(reply.loss_mask) for reply in completions),
         "cut_off": fmean(reply.stop_reason == "length" for reply in completions),
         "with_signal": fmean(map(_has_signal, candidates)),
     }
+    if logprobs:  # an endpoint gives none
+        metrics["entropy"] = -fmean(logprobs)
     if rewards:
         metrics["team_reward"] = fmean(reward.team for reward in rewards)
         metrics["local_reward"] = fmean(reward.local for reward in rewards)

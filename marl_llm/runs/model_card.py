@@ -30,8 +30,9 @@ team = marl_llm.load_team("FOLDER_OR_HUB_NAME"{overrides})
 team.reply(team.roles[0], "Your prompt")
 ```
 {withheld}
-Each adapter is plain LoRA, for `PeftModel.from_pretrained` or vLLM's `--lora-modules`. `team.json` maps roles
-to adapters. `config.yaml` holds the settings, with each role's system prompt and stop strings under `roles`.
+Each adapter is plain LoRA, for `PeftModel.from_pretrained` or vLLM's `--lora-modules`{full}.
+`team.json` maps roles to adapters. `config.yaml` holds the settings, with each role's system prompt and stop
+strings under `roles`.
 """
 
 
@@ -53,6 +54,9 @@ def model_card(config: Config, models: Mapping[str, str], description: Mapping[s
         result=_result(description["step"], description["validation_success_rate"]),
         rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows),
         overrides=f", {to_load!r}" if to_load else "",
+        full=", except a folder with `model.safetensors`, which is a whole model"
+        if description["full"]
+        else "",
         withheld=f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n" if to_play else "",
     )
 

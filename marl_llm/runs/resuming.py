@@ -17,6 +17,7 @@ log = logging.getLogger("marl_llm")
 _MAY_CHANGE = (
     *PLACEMENT,
     "train.steps",
+    "train.max_tokens",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "env.step_timeout",

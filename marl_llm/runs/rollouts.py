@@ -11,8 +11,12 @@ import pyarrow.parquet as pq
 
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.files import write_atomically
-from marl_llm.types import Episode, Trajectory
+from marl_llm.types import Episode, Event, Span, Trajectory
 
+Row = dict[str, Any]
+_EVENT = pa.struct(
+    dict.fromkeys(Event._fields, pa.string()) | {"names": pa.list_(pa.string()), "limit": pa.int32()}
+)
 SCHEMA = pa.schema(
     {
         "step": pa.int32(),
@@ -41,6 +45,8 @@ SCHEMA = pa.schema(
         "ending": pa.string(),
         "board": pa.string(),
         "final_board": pa.string(),
+        "spans": pa.list_(pa.struct({"source": pa.string(), "length": pa.int32(), "text": pa.string()})),
+        "events": pa.list_(_EVENT),
         "prompt_ids": pa.list_(pa.int32()),
         "reply_ids": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float32()),
@@ -121,7 +127,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "policy": decision.policy,
                 "policy_version": completion.version,
                 "prompt": decision.prompt,
-                "reply": completion.text,
+                "reply": _storable(completion.text),
                 "stop_reason": completion.stop_reason,
                 "team_reward": reward and reward.team,
                 "local_reward": reward and reward.local,
@@ -133,12 +139,31 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "ending": trajectory.ending,
                 "board": _storable(decision.board),
                 "final_board": _storable(trajectory.board) if last else None,
+                "spans": list(map(_record, completion.spans)) or None,
+                "events": list(map(_record, candidate.events)) or None,
                 "prompt_ids": decision.prompt_ids,
                 "reply_ids": completion.token_ids,
                 "logprobs": completion.logprobs,
             }
 
 
-def _storable(board: str | None) -> str | None:
-    """Unlike a prompt, a drawing has not been through a tokenizer, so it may hold lone surrogates."""
-    return board and board.encode(errors="backslashreplace").decode()
+def _record(parts: Span | Event) -> dict[str, Any]:
+    return {
+        name: _storable(part) if isinstance(part, str) else part for name, part in parts._asdict().items()
+    }
+
+
+def _storable(text: str | None) -> str | None:
+    """Unlike a prompt, an environment's text has not been tokenized, so it may hold lone surrogates."""
+    return text and text.encode(errors="backslashreplace").decode()
+
+
+def paths_through(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """One episode's rows from the start to each reply that nothing follows."""
+    places = {(row["decision"], row["candidate"]): row for row in rows}
+    parents = {(row["parent_decision"], row["parent_candidate"]) for row in rows}
+    for place in (place for place in places if place not in parents):
+        path = [places[place]]
+        while len(path) < len(rows) and path[-1]["parent_decision"] is not None:
+            path.append(places[path[-1]["parent_decision"], path[-1]["parent_candidate"]])
+        yield path[::-1]

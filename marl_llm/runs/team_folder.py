@@ -8,7 +8,7 @@ from pathlib import Path
 
 from marl_llm.config import Overrides, load_config
 from marl_llm.errors import InputError
-from marl_llm.runs.folder import ADAPTER_FILES, RunFolder
+from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.withholding import publishable
 from marl_llm.settings import Config
 
@@ -27,7 +27,7 @@ class TeamFolder(RunFolder):
     def saved_adapter(self, policy: str) -> Path | None:
         if policy not in self.description()["adapters"]:
             return None
-        path = self.adapter(policy) / ADAPTER_FILES[0]
+        path = self.adapter(policy) / self.files_of(policy)[0]
         try:
             imports = json.loads(path.read_bytes()).get("megatron_config")  # PEFT would import megatron_core
         except (OSError, ValueError, AttributeError) as error:
@@ -50,7 +50,9 @@ def find_team(source: str | PathLike[str]) -> RunFolder:
         return open_saved(source)
     team = TeamFolder.open(_download(match["repo"], TeamFolder.DESCRIPTION, match["revision"]).parent)
     adapters = [
-        f"adapters/{policy}/{name}" for policy in team.description()["adapters"] for name in ADAPTER_FILES
+        f"adapters/{policy}/{name}"
+        for policy in team.description()["adapters"]
+        for name in team.files_of(policy)
     ]
     for name in ("config.yaml", *adapters):
         _download(match["repo"], name, team.path.name)  # the snapshot's commit, so that all is of one upload

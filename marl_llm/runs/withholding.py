@@ -10,7 +10,7 @@ from typing import Any
 from marl_llm.config import flatten, load_config
 from marl_llm.env.registry import ENTRY_POINT_GROUP
 from marl_llm.runs.placement import unplaced
-from marl_llm.settings import Config
+from marl_llm.settings import DATA_ARGUMENTS, Config
 
 WITHHELD = "(withheld)"
 _PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
@@ -19,7 +19,13 @@ _CODE = re.compile(r".+:\w+", re.DOTALL)
 
 def publishable(config: Config) -> Config:
     values = unplaced(config).model_dump()
-    values["eval"]["problems"] = {}
+    values["eval"]["problems"], values["env"]["levels"] = {}, {}
+    for section, key in ((values["supervised"], "source"), (values["recipes"]["sparse"] or {}, "mask")):
+        if section.get(key) not in (None, "scripted"):
+            section[key] = WITHHELD
+    for role in values["roles"].values():
+        if role["endpoint"]:
+            role["endpoint"], role["model"] = None, WITHHELD
     for section in (values["train"], *values["roles"].values()):
         section["start_from"] = None  # it lives on in the adapters
     for section, key in ((values["model"], "name"), *((role, "model") for role in values["roles"].values())):
@@ -34,6 +40,8 @@ def publishable(config: Config) -> Config:
     env["args"] = {
         name: value if _harmless(name, value, built_in) else WITHHELD for name, value in env["args"].items()
     }
+    if env["id"] == "chain_of_agents" and env["args"].get("team") == WITHHELD:
+        env["args"]["args"] = WITHHELD  # another environment's, which may be its problems
     if ":" in env["id"]:
         env["id"] = WITHHELD
     return load_config(values)
@@ -50,8 +58,12 @@ def is_path(value: Any) -> bool:
 def _harmless(name: str, value: Any, built_in: bool) -> bool:
     if value is None or isinstance(value, bool | int | float):
         return True
-    if name == "problems":
+    if name in (*DATA_ARGUMENTS, "judge"):
         return False
+    if built_in and isinstance(value, dict):
+        return all(_harmless(inner, item, built_in) for inner, item in value.items())
+    if built_in and isinstance(value, list | tuple):
+        return all(_harmless(name, item, built_in) for item in value)
     if built_in:
         return not (isinstance(value, str) and (is_path(value) or _CODE.fullmatch(value)))
     # Of another environment's arguments, any list or text might be its problems.

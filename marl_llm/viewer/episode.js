@@ -5,10 +5,24 @@ const fact = (label, value, kind = "") =>
   value != null && el("span", { class: `fact ${kind}` }, `${label} `, el("b", {}, rounded(value)));
 const tag = (text, kind = "") => el("span", { class: `badge ${kind}` }, text);
 
+const piece = ({ source, text }) =>
+  source === "sampled" ? verbatim(text, "") : el("div", { class: "given" }, tag(`${source}, not sampled`), verbatim(text, ""));
+
+function taskLine({ kind, agent, executor, state, asked, output }) {
+  const mood = { completed: "good", error: "bad", canceled: "mixed" }[state] ?? "";
+  const summary = [spelled(`${agent} ${kind === "call" ? "calls" : "delegates to"} ${executor} `), tag(spelled(state), mood)];
+  return el("details", {}, el("summary", {}, summary), [asked, output].filter(Boolean).map((text) => verbatim(text, "given")));
+}
+
 // The parts of a reply's card, from top to bottom. A reply holds its row's columns, so showing a new
 // column takes one more function here.
 const REPLY_PARTS = [
-  ({ reply }) => (reply ? verbatim(reply, reply.length > 200 ? "said long" : "said") : el("div", { class: "said faint" }, "empty reply")),
+  ({ reply, spans }) => {
+    if (!reply) return el("div", { class: "said faint" }, "empty reply");
+    const kind = reply.length > 200 ? "said long" : "said";
+    return spans ? el("div", { class: kind }, spans.filter((span) => span.text).map(piece)) : verbatim(reply, kind);
+  },
+  ({ tasks }) => tasks.length > 0 && el("div", { class: "tasks" }, tasks.map(taskLine)),
   (reply, node) =>
     el(
       "div",

@@ -26,7 +26,7 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
                 if shown:
                     mark = "->" if reply["chosen"] else "  "
                     yield f"{indent}{mark} reply {number}{_facts(reply, node)}", faint or "bold"
-                    yield from _quoted(indent + "   ", reply["reply"], faint)
+                    yield from _said(indent, reply, faint)
                 if reply["last"]:
                     style = "green" if reply["success"] else "red"
                     yield f"{indent}   {_outcome(reply['success'], 1)} ({reply['ending']})", style
@@ -62,6 +62,18 @@ def _facts(reply: Row, node: Row) -> str:
     if reply["stop_reason"] == "length":
         facts.append("cut off")
     return f": {', '.join(facts)}" if facts else ""
+
+
+def _said(indent: str, reply: Row, style: str) -> Iterator[Line]:
+    for span in reply["spans"] or [{"source": "sampled", "text": reply["reply"]}]:
+        if span["source"] == "sampled":
+            yield from _quoted(indent + "   ", span["text"], style)
+        elif span["text"]:
+            yield from _block(indent + "   ", f"{span['source']}, not sampled", span["text"], "dim")
+    for task in reply["tasks"]:
+        verb = "calls" if task["kind"] == "call" else "delegates to"
+        label = f"{task['agent']} {verb} {task['executor']}: {task['state']}".replace("\n", "\\n")
+        yield from _block(indent, label, "\n".join(filter(None, [task["asked"], task["output"]])), "dim")
 
 
 def _block(indent: str, label: str, text: str | None, style: str) -> Iterator[Line]:

@@ -58,6 +58,7 @@ def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
             {name: row[name] for name in _OF_PROMPT} | {"replies": []},
         )
         own = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
+        own["tasks"] = _tasks(own.pop("events") or ())
         node["replies"].append({name: _finite(value) for name, value in own.items()})
     index = {parent: place for place, parent in enumerate(nodes)}
     for node in nodes.values():
@@ -73,6 +74,16 @@ def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
         successes=sum(ends),
         nodes=list(nodes.values()),
     )
+
+
+def _tasks(events: Sequence[Row]) -> list[Row]:
+    """Each call or delegation that a reply's events touch, as they leave it."""
+    tasks: dict[str, Row] = {}
+    for event in (event for event in events if event["task"]):
+        task = tasks.setdefault(event["task"], {"asked": "", "output": ""})
+        task |= {name: event[name] for name in ("kind", "agent", "executor", "state")}
+        task["asked" if event["state"] == "created" else "output"] += event["text"]
+    return list(tasks.values())
 
 
 def _finite(value: Any) -> Any:

@@ -32,8 +32,7 @@ def step(trainer, number=1, edit=lambda episodes: None):
     episodes, _ = trainer.roll_out(number)
     metrics = trainer.coach.assign(episodes)
     edit(episodes)
-    metrics |= trainer.coach.update(episodes, number)
-    trainer.publish(number)
+    metrics |= trainer.update(episodes, number)
     return metrics
 
 
@@ -119,8 +118,8 @@ def test_an_update_makes_better_replies_likelier(quick):
     trainer = make_trainer(quick, train__lr=1e-3)
     episodes, _ = trainer.roll_out(1)
     trainer.coach.assign(episodes)
-    trainer.coach.update(episodes, 1)
-    assert trainer.coach.update(episodes, 2)["policy/first/loss"] < -0.01
+    trainer.update(episodes, 1)
+    assert trainer.update(episodes, 2)["policy/first/loss"] < -0.01
 
 
 def test_when_all_groups_tie_nothing_moves_and_the_gap_is_still_measured(quick):

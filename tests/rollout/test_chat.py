@@ -4,7 +4,7 @@ import pytest
 from tiny_models import BOS, tiny_tokenizer
 
 from marl_llm import InputError
-from marl_llm.rollout.chat import Speaker, without_thinking
+from marl_llm.rollout.chat import Speaker, heard
 
 SPEAKER = Speaker("solver", "solver", tiny_tokenizer(), 100, 1.0, 8)
 
@@ -44,4 +44,4 @@ def test_an_image_is_refused_not_dropped():
     ],
 )
 def test_thinking_is_hidden(prompt, reply, seen):
-    assert without_thinking(prompt, reply) == seen
+    assert heard(prompt, reply) == seen

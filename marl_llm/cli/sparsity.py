@@ -1,0 +1,38 @@
+"""`marl-llm sparsity`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from marl_llm.cli.commands import AsJson
+from marl_llm.cli.terminal import out, printable
+from marl_llm.runs.folder import RunFolder
+
+
+def sparsity(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    tolerance: Annotated[float, typer.Option(min=0, help="A smaller change counts as none.")] = 1e-5,
+    ranks: Annotated[bool, typer.Option(help="With --json, also each change's rank. Slow.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show which share of the weights a run left unchanged, and how far its policies' changes overlap."""
+    folder = RunFolder.open(run)
+    from marl_llm.recipes.sparsity import sparsity_report
+
+    report = sparsity_report(folder, tolerance, ranks)
+    if as_json:
+        print(json.dumps(report))
+        return
+    for name, policy in report["policies"].items():
+        title = f"{name} ({', '.join(policy['roles'])}): {policy['unchanged']:.1%} unchanged"
+        out.print(
+            printable(f"{title} within {tolerance:g} in float32; weights: {policy['weights']}"), style="bold"
+        )
+        for layer, share in policy["layers"].items():
+            out.print(printable(f"  {layer}: {share:.1%}"))
+    for pair in report["overlaps"]:
+        if pair["overlap"] is not None:
+            made = f"{pair['overlap']:.1%} of the changes of {pair['of']} are in {pair['with']} too"
+            out.print(printable(f"{made}; by chance {pair['chance']:.1%}"))

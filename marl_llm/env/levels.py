@@ -1,0 +1,48 @@
+"""One environment at several difficulties. A training problem's seed says which."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from marl_llm.env.game import Environment, Game
+from marl_llm.errors import InputError
+from marl_llm.types import Split
+
+Levels = Mapping[str, Mapping[str, Any]]  # by name, the arguments that differ
+
+
+def levelled_seed(seed: int, level: int, count: int) -> int:
+    """The seed that plays the problem `seed` at one of `count` levels."""
+    return seed * count + level
+
+
+class LevelledEnvironment:
+    """Validation and test problems are the plain environment's."""
+
+    def __init__(self, build: Callable[[Mapping[str, Any]], Environment], levels: Levels) -> None:
+        self._plain, self._levels = build({}), []
+        self.agents, self.roles = self._plain.agents, self._plain.roles
+        self.rewards_each_reply = self._plain.rewards_each_reply
+        for name, arguments in levels.items():
+            try:
+                level = build(arguments)
+            except InputError as error:
+                raise InputError(f"env.levels.{name}: {error}") from error
+            if (level.agents, level.rewards_each_reply) != (self.agents, self.rewards_each_reply):
+                raise InputError(f"env.levels.{name}: a level must keep the agents {self.agents}.")
+            self._levels.append(level)
+
+    def role(self, agent: str) -> str:
+        return self._plain.role(agent)
+
+    def problem_count(self, split: Split) -> int | None:
+        return self._plain.problem_count(split)
+
+    async def begin(self, seed: int, split: Split) -> Game:
+        if split != "train":
+            return await self._plain.begin(seed, split)
+        problem, level = divmod(seed, len(self._levels))
+        return await self._levels[level].begin(problem, split)
+
+    def close(self) -> None:
+        for environment in (self._plain, *self._levels):
+            environment.close()

@@ -1,0 +1,13 @@
+# Only the planner learns. The other three are the untrained model, which follows worked examples.
+env:
+  id: agentflow
+  args: {examples: true, max_rounds: 2}
+policies: {planner: planner, executor: frozen, verifier: frozen, generator: frozen}
+roles:
+  planner: {max_new_tokens: 16, stop: "\n"}
+  executor: {max_new_tokens: 20, temperature: 0}
+  verifier: {max_new_tokens: 2, temperature: 0}
+  generator: {max_new_tokens: 12, temperature: 0}
+algorithm: {name: flow_grpo, group_size: 4, clip_high: 0.3}
+train: {steps: 20, episodes_per_step: 6, lr: 5.0e-4}
+eval: {every: 10, episodes: 50}

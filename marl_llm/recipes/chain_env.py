@@ -1,0 +1,98 @@
+"""Any team's environment for one model, which plays every agent within a single reply."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import validate_call
+
+from marl_llm.env.game import Game
+from marl_llm.env.registry import open_environment
+from marl_llm.env.scripts import scripted_reply
+from marl_llm.env.text_env import TextEnv, Transition
+from marl_llm.rollout.chat import without_thinking
+from marl_llm.types import Prompt, Split
+from marl_llm.waiting import run_sync
+
+
+class Chain(TextEnv[Game]):
+    """Each agent's reply stands in a tag of its name. The reward is 1 for the team's success."""
+
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "chain_of_agents_v0"}  # noqa: RUF012
+    possible_agents = ["chain"]  # noqa: RUF012
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        team: str = "plan_path",
+        args: dict[str, Any] | None = None,
+        observe: Literal["turns", "always"] = "turns",
+    ) -> None:
+        self._team, self._always = open_environment(team, args or {}), observe == "always"
+
+    def start(self, seed: int, split: Split) -> Game:
+        return run_sync(self._team.begin(seed, split))
+
+    def prompt(self, state: Game, agent: str) -> Prompt:
+        tags = ", ".join(f"<{name}>" for name in self._team.agents)
+        asked = state.view.prompts[_due(state)]
+        texts = [asked] if isinstance(asked, str) else [str(message["content"]) for message in asked]
+        return [
+            {"role": "system", "content": f"Play each of {tags}."},
+            {"role": "user", "content": "\n".join(texts)},
+        ]
+
+    def pause_at(self, state: Game, agent: str) -> Sequence[str]:
+        return [f"</{_due(state)}>", *_own_pauses(state)]
+
+    async def advance(self, state: Game, agent: str, reply: str) -> Transition[Game]:
+        opening, piece = _opening(state), reply if _own_pauses(state) else without_thinking(reply)
+        if not (piece.lstrip().startswith(opening) and piece.endswith(tuple(self.pause_at(state, agent)))):
+            return Transition(state, truncated=True)
+        piece = piece.lstrip().removeprefix(opening) if opening else piece
+        game = await state.step(piece.removesuffix(f"</{_due(state)}>"))
+        view = game.view
+        if not view.prompts:
+            return Transition(
+                game, float(view.success), 0.0, True, view.success, info=view.info, events=view.events
+            )
+        seen = view.splice
+        if seen is None and (self._always or view.events or view.turn > state.view.turn):
+            asked = view.prompts[_due(game)]
+            seen = asked if isinstance(asked, str) else str(asked[-1]["content"])
+        return Transition(
+            game, splice=f"<observation>{seen}</observation>" if seen else "", events=view.events
+        )
+
+    def draw(self, state: Game) -> str:
+        return state.view.board or ""
+
+    def scripted_reply(self, state: Game, agent: str) -> str:
+        return in_tags(state, scripted_reply(state))
+
+    def reference_answer(self, state: Game) -> str | None:
+        return state.view.answer
+
+    def problem_count(self, split: Split) -> int | None:
+        return self._team.problem_count(split)
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def in_tags(team: Game, piece: str) -> str:
+    """A piece of the due agent's reply, as the chain writes it."""
+    pauses = _own_pauses(team)
+    return _opening(team) + piece + ("" if pauses and piece.endswith(pauses) else f"</{_due(team)}>")
+
+
+def _due(team: Game) -> str:
+    return next(iter(team.view.prompts))
+
+
+def _own_pauses(team: Game) -> tuple[str, ...]:
+    return tuple(team.view.pauses.get(_due(team), ()))
+
+
+def _opening(team: Game) -> str:
+    return f"<{_due(team)}>" if team.view.splice is None else ""

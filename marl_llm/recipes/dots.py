@@ -1,0 +1,116 @@
+"""DOTS: trains on problems of predicted middling difficulty, and fills each batch with recent rollouts."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import log_softmax, softmax
+
+from marl_llm.algorithms import choose_algorithm
+from marl_llm.errors import InputError
+from marl_llm.players import Batch
+from marl_llm.recipe_settings import DotsSettings
+from marl_llm.recipes.base import Metrics, Recipe, Workshop, failure_rate
+from marl_llm.seeding import derive_seed
+from marl_llm.types import Candidate, Completion, Decision, Episode, Example, Lesson, Move, Span
+
+
+def predicted_difficulty(likeness: np.ndarray, measured: Sequence[float]) -> np.ndarray:
+    """`likeness` is [problems, reference problems]."""
+    return softmax(likeness, axis=-1) @ np.array(measured)
+
+
+def log_chances(difficulty: np.ndarray, target: float, temperature: float) -> np.ndarray:
+    return log_softmax(-np.abs(difficulty - target) / temperature)
+
+
+class Dots(Recipe):
+    def __init__(self, shop: Workshop, settings: DotsSettings) -> None:
+        self._shop, self._settings, config = shop, settings, shop.config
+        self._roles = shop.roles("recipes.dots", settings.roles)
+        self._size = config.train.episodes_per_step
+        self._replays = self._size - math.ceil(settings.fresh * self._size)
+        if self._replays and choose_algorithm(config.algorithm).critic:
+            raise InputError(
+                f"recipes.dots: {config.algorithm.name}'s advantages come from a critic that moves on, so "
+                "they cannot be replayed. Set recipes.dots.fresh=1."
+            )
+        if self._replays > settings.capacity or self._size > settings.pool:
+            raise InputError("recipes.dots: capacity and pool must each hold a step's problems. Raise them.")
+        self.state = {"reference": [], "buffer": []}
+        self._uniform: set[int] = set()  # the steps in play whose problems were not chosen
+
+    def choose(self, step: int, batch: Batch) -> Batch:
+        settings = self._settings
+        fresh = batch.problems[: self._size - self._replays * (len(self.state["buffer"]) >= self._replays)]
+        if not (fresh and self.state["reference"] and (step - 1) % settings.every):
+            self._uniform.add(step)
+            return replace(batch, problems=fresh)
+        pool = self._shop.seeds("dots", range(step * settings.pool, (step + 1) * settings.pool))
+        chances = log_chances(self._predict(pool), settings.target, settings.temperature)
+        # Gumbel noise makes the top few a draw without replacement.
+        noise = np.random.default_rng(derive_seed(*batch.key, "dots")).gumbel(size=len(pool))
+        chosen = np.argsort(-(chances + noise))[: len(fresh)]
+        return replace(batch, problems=[(index, pool[place]) for index, place in enumerate(chosen)])
+
+    def extend(self, step: int, lesson: Lesson) -> Metrics:
+        buffer, rng = self.state["buffer"], random.Random(derive_seed(self._shop.config.seed, step, "replay"))
+        drawn = rng.sample(buffer, min(self._size - len(lesson.episodes), len(buffer)))
+        lesson.replayed = [move for problem in drawn for decision in problem for move in _moves(decision)]
+        return {"dots/replayed": len(drawn)}
+
+    def review(self, step: int, episodes: Sequence[Episode]) -> Metrics:
+        rates = [[each.seed, rate] for each in episodes if (rate := failure_rate(each)) is not None]
+        reference = self.state["reference"] + (rates if step in self._uniform else [])
+        self._uniform.discard(step)
+        kept = [stored for episode in episodes if self._replays and (stored := self._stored(episode))]
+        self.state = {
+            "reference": reference[-self._settings.reference :],
+            "buffer": (self.state["buffer"] + kept)[-self._settings.capacity :],
+        }
+        return {"dots/failure_rate": float(np.mean([rate for _, rate in rates]))} if rates else {}
+
+    def _predict(self, pool: list[int]) -> np.ndarray:
+        seeds, measured = zip(*self.state["reference"], strict=True)
+        if levels := len(self._shop.config.env.levels):
+            alike = np.equal.outer(np.array(pool) % levels, np.array(seeds) % levels)
+            # A level with no measurement counts as on target, so that it gets one.
+            means = predicted_difficulty(np.where(alike, 0.0, -1e9), measured)
+            return np.where(alike.any(-1), means, self._settings.target)
+        states = self._shop.coach.embed([self._first_prompt(seed) for seed in (*pool, *seeds)])
+        states = (states - states.mean(0)) / (states.std(0) + 1e-6)  # raw, all prompts look alike
+        likeness = states[: len(pool)] @ states[len(pool) :].T / math.sqrt(states.shape[1])
+        return predicted_difficulty(likeness, measured)
+
+    def _first_prompt(self, seed: int) -> Example:
+        """As one trained policy's model reads it, whoever it is for."""
+        speaker, game = self._shop.speakers[min(self._roles)], self._shop.begin(seed)
+        prompt = next(iter(game.view.prompts.values()), "?") if game else "?"
+        ids = speaker.encode(prompt).ids[-speaker.context :]
+        return Example(speaker.policy, (*ids, 0), (len(ids),))
+
+    def _stored(self, episode: Episode) -> list[dict[str, Any]]:
+        """Its decisions as plain data; nothing if they gave no signal."""
+        decisions = [decision for decision in episode.played() if decision.role in self._roles]
+        if not any(np.any(reply.advantage or 0) for each in decisions for reply in each.candidates):
+            return []
+        return [
+            {
+                name: getattr(each, name)
+                for name in ("agent", "role", "policy", "turn", "prompt_ids", "temperature")
+            }
+            | {"replies": [[asdict(r.completion), r.advantage, r.weight] for r in each.candidates]}
+            for each in decisions
+        ]
+
+
+def _moves(stored: dict[str, Any]) -> list[Move]:
+    asked = {name: value for name, value in stored.items() if name != "replies"}
+    decision = Decision(**asked | {"prompt": "", "prompt_ids": tuple(asked["prompt_ids"]), "parent": None})
+    for written, advantage, weight in stored["replies"]:
+        parts = {"token_ids": tuple(written["token_ids"]), "spans": tuple(Span(*s) for s in written["spans"])}
+        decision.candidates.append(Candidate(Completion(**written | parts), {}, None, advantage, weight))
+    return [Move(decision, candidate) for candidate in decision.candidates]

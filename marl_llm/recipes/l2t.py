@@ -1,0 +1,117 @@
+"""L2T: pays each step of a reply for how much likelier it makes the right answer, less its length."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+
+from scipy.stats import trim_mean
+
+from marl_llm.algorithms.groups import normalize
+from marl_llm.errors import InputError
+from marl_llm.recipe_settings import L2tSettings
+from marl_llm.recipes.base import Metrics, Recipe, Workshop
+from marl_llm.types import Candidate, Episode, Example, Move
+
+_ALGORITHMS = ("at_grpo", "grpo", "flow_grpo")
+
+
+def step_rewards(
+    chances: Sequence[float], lengths: Sequence[int], outcome: float, settings: L2tSettings
+) -> list[float]:
+    """`chances` are those of the right answer, before the first step and after each."""
+    return [
+        outcome / len(lengths) + settings.weight * (after - before - settings.length_penalty * length)
+        for (before, after), length in zip(pairwise(chances), lengths, strict=True)
+    ]
+
+
+def shared_out(reward: float, surprisals: Sequence[float]) -> list[float]:
+    total = sum(surprisals)
+    return [reward * (surprisal / total if total > 0 else 1 / len(surprisals)) for surprisal in surprisals]
+
+
+def token_advantages(group: Sequence[list[float]], divide_by_std: bool) -> list[float | list[float]]:
+    """From each reply's token rewards. Dividing by a mean near or below zero would blow up or flip them."""
+    means = [float(trim_mean(rewards, 0.025)) for rewards in group]
+    return [
+        [relative * reward / mean for reward in rewards] if mean >= 1e-6 else relative
+        for rewards, mean, relative in zip(group, means, normalize(means, divide_by_std), strict=True)
+    ]
+
+
+class L2t(Recipe):
+    def __init__(self, shop: Workshop, settings: L2tSettings) -> None:
+        self._shop, self._settings, self._algorithm = shop, settings, shop.config.algorithm
+        self._roles = shop.roles("recipes.l2t", settings.roles)
+        if self._algorithm.name not in _ALGORITHMS or self._algorithm.advantage:
+            raise InputError(
+                f"recipes.l2t makes its own advantages within groups, so it needs {', '.join(_ALGORITHMS)}, "
+                "and no algorithm.advantage."
+            )
+        if (game := shop.begin(0)) and not game.view.answer:
+            raise InputError("recipes.l2t needs the right answer. Give the environment a reference_answer.")
+
+    def reward(self, episodes: Sequence[Episode]) -> Metrics:
+        groups: dict[object, list[Move]] = defaultdict(list)
+        for episode in episodes:
+            for move in episode.moves():
+                asked, reply = move
+                if (
+                    asked.role in self._roles
+                    and asked.answer
+                    and reply.reward
+                    and reply.advantage is not None
+                ):
+                    groups[episode, asked.agent, asked.turn].append(move)
+        steps = {move: self._steps(move) for group in groups.values() for move in group}
+        probes = {
+            move: [self._probe(move, end) for end in self._ends(move, own)] for move, own in steps.items()
+        }
+        logprobs = iter(self._shop.coach.logprobs([probe for own in probes.values() for probe in own]))
+        chances = {move: [math.exp(next(logprobs)) for _ in own] for move, own in probes.items()}
+        for group in groups.values():
+            rewards = [self._token_rewards(move.candidate, steps[move], chances[move]) for move in group]
+            advantages = token_advantages(rewards, self._algorithm.divide_by_std is not False)
+            for move, advantage in zip(group, advantages, strict=True):
+                move.candidate.advantage = advantage
+        return {"l2t/gain": fmean(own[-1] - own[0] for own in chances.values())} if chances else {}
+
+    def _steps(self, move: Move) -> list[list[int]]:
+        """The places of each step's sampled tokens. A step ends with a line, or with a block of thinking."""
+        completion, tokenizer = move.candidate.completion, self._shop.speakers[move.decision.role].tokenizer
+        sampled = [place for place, own in enumerate(completion.loss_mask) if own]
+        ends, text = [], ""
+        for number, place in enumerate(sampled[: -2 if completion.stop_reason == "eos" else -1], 1):
+            text += tokenizer.decode(completion.token_ids[place : place + 1])
+            if text.strip() and ("\n" in text.lstrip() or "</think>" in text):
+                ends.append(number)
+                text = ""
+        every = math.ceil((len(ends) + 1) / self._settings.max_steps)
+        return [sampled[start:end] for start, end in pairwise([0, *ends[every - 1 :: every], len(sampled)])]
+
+    def _ends(self, move: Move, steps: list[list[int]]) -> list[int]:
+        completion = move.candidate.completion
+        text_length = len(completion.token_ids) - (completion.stop_reason == "eos")
+        return [*(step[0] for step in steps), text_length]
+
+    def _probe(self, move: Move, end: int) -> Example:
+        """The right answer, after a cue that follows the reply's first tokens."""
+        speaker = self._shop.speakers[move.decision.role]
+        cue, answer = (
+            speaker.given(text, "tool").token_ids for text in (self._settings.cue, f" {move.decision.answer}")
+        )
+        ids = (*move.decision.prompt_ids, *move.candidate.completion.token_ids[:end], *cue, *answer)[
+            -speaker.context :
+        ]
+        return Example(speaker.policy, ids, tuple(range(max(len(ids) - len(answer), 1), len(ids))))
+
+    def _token_rewards(self, reply: Candidate, steps: list[list[int]], chances: list[float]) -> list[float]:
+        outcome = reply.reward.total(self._algorithm.team_weight) if reply.reward else 0.0
+        rewards = step_rewards(chances, list(map(len, steps)), outcome, self._settings)
+        return [
+            share
+            for reward, step in zip(rewards, steps, strict=True)
+            for share in shared_out(reward, [-reply.completion.logprobs[place] for place in step])
+        ]

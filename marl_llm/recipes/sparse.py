@@ -1,0 +1,31 @@
+"""Reports which weights a run changed. Its mask, which says which may change, is the coach's to apply."""
+
+import json
+from pathlib import Path
+
+from marl_llm.errors import InputError
+from marl_llm.recipe_settings import SparseSettings
+from marl_llm.recipes.base import Recipe, Workshop
+from marl_llm.runs.files import write_atomically
+from marl_llm.runs.folder import RunFolder
+
+FILE = "sparsity.json"
+
+
+class Sparse(Recipe):
+    def __init__(self, shop: Workshop, settings: SparseSettings) -> None:
+        self._tolerance = settings.tolerance
+        trained = [policy for policy in shop.cast.policies.values() if policy.trained]
+        if settings.mask and not all(policy.full for policy in trained):
+            raise InputError(
+                "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
+            )
+        if settings.mask and not (RunFolder(Path(settings.mask)).exists or Path(settings.mask).is_file()):
+            raise InputError(f"recipes.sparse.mask: {settings.mask} is neither a run nor a safetensors file.")
+
+    def conclude(self, folder: RunFolder) -> None:
+        from marl_llm.recipes.sparsity import sparsity_report  # imports torch
+
+        write_atomically(
+            folder.path / FILE, json.dumps(sparsity_report(folder, self._tolerance), indent=2).encode()
+        )

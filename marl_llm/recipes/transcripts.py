@@ -1,0 +1,47 @@
+"""Demonstrations from another run: what was said in its successful training episodes."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from marl_llm.rollout.chat import opens_thinking
+from marl_llm.runs.reading import load_run
+from marl_llm.runs.rollouts import SCHEMA, Row, paths_through, read_rows
+
+_NEW_CALL = ("call", "created")
+_COLUMNS = [name for name in SCHEMA.names if name not in ("prompt_ids", "reply_ids", "logprobs")]
+
+
+class Said(NamedTuple):
+    role: str
+    pieces: tuple[str, ...]  # between which the environment spliced text in
+    calls: tuple[tuple[str, str], ...] = ()  # tools and their arguments
+
+
+class Transcript(NamedTuple):
+    seed: int
+    success: bool
+    replies: tuple[Said, ...]
+
+
+def read_transcripts(path: str) -> Iterator[Transcript]:
+    """Every distinct trajectory of training, the newest step first."""
+    for file in reversed(load_run(path).files().values()):
+        episodes: dict[int, list[Row]] = defaultdict(list)
+        for row in read_rows([file], _COLUMNS, {"chosen": [True]}).to_pylist():
+            episodes[row["episode"]].append(row)
+        paths = (path for rows in episodes.values() for path in paths_through(rows))
+        yield from dict.fromkeys(
+            Transcript(rows[0]["seed"], rows[-1]["success"], tuple(map(_said, rows))) for rows in paths
+        )
+
+
+def _said(row: Row) -> Said:
+    pieces = ["<think>" if opens_thinking(row["prompt"]) else ""]
+    for span in row["spans"] or [{"source": "sampled", "text": row["reply"]}]:
+        if span["source"] == "tool" and len(row["spans"]) > 1:  # alone, it is an endpoint's reply
+            pieces.append("")
+        else:
+            pieces[-1] += span["text"]
+    calls = [(e["executor"], e["text"]) for e in row["events"] or () if (e["kind"], e["state"]) == _NEW_CALL]
+    return Said(row["role"], tuple(pieces), tuple(calls))

@@ -1,0 +1,50 @@
+"""A frozen role that an OpenAI-compatible server plays."""
+
+import asyncio
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from marl_llm.endpoint import EndpointError, chat
+from marl_llm.env.guard import Failure
+from marl_llm.errors import InputError
+from marl_llm.rollout.chat import Encoded, Speaker
+from marl_llm.rollout.drafts import BLANK, Draft
+from marl_llm.settings import EndpointSettings
+from marl_llm.types import Completion, Prompt, Request, Sampler
+
+
+@dataclass(frozen=True, kw_only=True)
+class EndpointSpeaker(Speaker):
+    """The run's tokenizer only keeps its records, where a reply counts as a tool's output."""
+
+    endpoint: EndpointSettings
+
+    def fits(self, length: int) -> bool:
+        return True  # the server is the judge of that
+
+    def request(
+        self, prompt: Encoded, seeds: tuple[int, ...], pauses: Sequence[str] = (), draft: Draft = BLANK
+    ) -> Request:
+        if pauses or draft.pieces:
+            raise InputError(
+                f"roles.{self.role}.endpoint: a server cannot go on from the middle of a reply, as tool "
+                "calls within one and hints need. Let a local model play this role."
+            )
+        return Speaker.request(replace(self, context=sys.maxsize), prompt, seeds)
+
+    async def speak(self, sampler: Sampler, request: Request, prompt: Prompt) -> list[Completion]:
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(self._ask(request, prompt, seed)) for seed in request.seeds]
+        except* EndpointError as errors:
+            raise Failure(f"The endpoint of '{self.role}' failed: {errors.exceptions[0]}") from None
+        return [task.result() for task in tasks]
+
+    async def _ask(self, request: Request, prompt: Prompt, seed: int) -> Completion:
+        options = {"temperature": request.temperature, "max_tokens": request.max_new_tokens}
+        stop = {"stop": request.stop} if request.stop else {}
+        text, finish = await chat(self.endpoint, self._messages(prompt), seed=seed % 2**31, **options, **stop)
+        return replace(
+            self.given(text or " ", "tool"), text=text, stop_reason="length" if finish == "length" else "eos"
+        )
