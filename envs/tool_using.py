@@ -57,7 +57,7 @@ class ToolUsing(TextEnv[State]):
         if self.problems is not None:
             self.loaded = load_problems(self.problems, fields=self.fields, parse=parse, content=question_of)
         names = self.tools or ["search" if self.task == "facts" else self.python_name]
-        self.toolbox = Toolbox(map(self._tool, names), self.max_calls)
+        self.toolbox: Toolbox = Toolbox(map(self._tool, names), self.max_calls)
 
     def inquiry(self, seed: int, split: Split) -> Inquiry:
         if self.loaded:

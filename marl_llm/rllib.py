@@ -59,7 +59,7 @@ class RLlibEnv(MultiAgentEnv):
     def reply(self, agent: str, action: Any) -> str:
         return action
 
-    def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:
         """`seed` picks this problem, and the run of problems that resets without one go on to."""
         super().reset(seed=seed)
         split = check_split((options or {}).get("split", self._split))

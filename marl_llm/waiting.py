@@ -137,7 +137,8 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
 def stack_of(task: asyncio.Task[Any]) -> traceback.StackSummary:
     """Where a task stands, followed into the worker that it waits for."""
-    frames, waiting = [], task.get_coro()
+    frames = []
+    waiting: Any = task.get_coro()
     while frame := getattr(waiting, "cr_frame", None):
         frames.append((frame, frame.f_lineno))
         if frame.f_code is Worker.run.__code__:

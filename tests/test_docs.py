@@ -77,3 +77,21 @@ def test_links_lead_somewhere():
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {file}#{anchor}")
     assert broken == []
+
+
+@pytest.mark.skipif(bool(missing_sandbox()), reason="needs the sandbox")
+def test_a_tool_in_ten_lines_and_an_environment_that_calls_it(printed_files, command):
+    assert len(Path("units.py").read_text().splitlines()) <= 10
+    env = make_env("retool", tools=["units.py:to_metres", "code"])
+    env.reset(seed=0)
+    assert "Converts a length" in env.observe("solver")["prompt"][0]["content"]
+    env.step("<to_metres>2</to_metres>")
+    assert env.game.view.splice == "<interpreter>3218.688</interpreter>"
+    assert command("check-env", "measuring.py:Measuring")[0] == 0
+    (episode,) = play(
+        make_env("measuring.py:Measuring"),
+        in_order("<to_metres>1</to_metres>", "1609"),
+        group_size=1,
+        max_new_tokens=99,
+    )
+    assert episode.trajectories[0].success

@@ -148,8 +148,8 @@ class Interrupted(TextEnv):
 
     possible_agents: ClassVar = ["a"]
 
-    def __init__(self, output="[out]"):
-        self.output = output
+    def __init__(self, output="[out]", pauses=";ABCDEFGHIJKLMNOPQRSTUVWXYZ"):
+        self.output, self.pauses = output, pauses
 
     def start(self, seed, split):
         return str(seed % 100)
@@ -158,7 +158,7 @@ class Interrupted(TextEnv):
         return state
 
     def pause_at(self, state, agent):
-        return list(";ABCDEFGHIJKLMNOPQRSTUVWXYZ")
+        return list(self.pauses)
 
     def advance(self, state, agent, reply):
         paused = reply.endswith(tuple(self.pause_at(state, agent)))

@@ -51,9 +51,8 @@ def show(
     if page is not None:
         if page.suffix.lower() not in (".html", ".htm") and page.is_file():
             raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
-        viewer = run.show(
-            source, role=role, megabytes=megabytes, **filters | ({"limit": limit} if limit else {})
-        )
+        filters |= {"limit": limit} if limit else {}
+        viewer = run.show(source, role=role, megabytes=megabytes, **filters)
         out.print(printable(str(viewer.save(page))))
         err.print(viewer.summary)
         return

@@ -224,7 +224,8 @@ class EnvProcess:
         self._cleanup.close()
         with self._lock:
             self._lost, unanswered, self._pending = cause, self._pending, {}
-        for future in self.facts, *unanswered.values():
+        futures: list[Future[Any]] = [self.facts, *unanswered.values()]
+        for future in futures:
             if not future.done():
                 future.set_exception(ProcessLost(cause))
 

@@ -108,8 +108,8 @@ class Dots(Recipe):
 
 
 def _moves(stored: dict[str, Any]) -> list[Move]:
-    asked = {name: value for name, value in stored.items() if name != "replies"}
-    decision = Decision(**asked | {"prompt": "", "prompt_ids": tuple(asked["prompt_ids"]), "parent": None})
+    who = stored["agent"], stored["role"], stored["policy"], stored["turn"]
+    decision = Decision(*who, "", tuple(stored["prompt_ids"]), stored["temperature"], None)
     for written, advantage, weight in stored["replies"]:
         parts = {"token_ids": tuple(written["token_ids"]), "spans": tuple(Span(*s) for s in written["spans"])}
         decision.candidates.append(Candidate(Completion(**written | parts), {}, None, advantage, weight))

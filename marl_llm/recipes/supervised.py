@@ -77,7 +77,7 @@ class Supervised(Recipe):
 
     def _demonstration(self, number: int) -> Demonstration | None:
         if not (count := len(self._chats or self._transcripts)):
-            return self._shop.demonstrate(*self._shop.seeds("supervised", [number]))
+            return self._shop.demonstrate(self._shop.seeds("supervised", [number])[0])
         epoch, place = divmod(number, count)
         index = _order(derive_seed(self._shop.config.seed, "supervised", epoch), count)[place]
         return self._chats[index] if self._chats else self._replayed(self._transcripts[index])

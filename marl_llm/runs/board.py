@@ -52,7 +52,7 @@ class Board:
                 if candidate.advantage is not None:
                     values[decision.role, "advantage"].append(float(np.mean(candidate.advantage)))
         for (role, name), own in values.items():
-            self._roles[role].add_histogram(f"histograms/{name}", np.array(own), step, bins=_BINS)  # type: ignore[arg-type]
+            self._roles[role].add_histogram(f"histograms/{name}", np.array(own), step, bins=_BINS)
         if step == 1 or step % _SAMPLE_EVERY == 0:
             self._samples("train", step, episodes)
 

@@ -36,7 +36,7 @@ class LocalEngine:
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", vllm_worker.__file__, str(os.getpid()), self._scratch, str(folder)],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=2 if "VLLM_LOGGING_LEVEL" in os.environ else self._log,
                 stderr=subprocess.STDOUT,
                 env=_DEFAULTS | os.environ | ours | variables,

@@ -70,8 +70,10 @@ def _from_json(text: str) -> list[Call]:
         if isinstance(item, dict) and isinstance(item.get("name"), str) and item.keys() & _ARGUMENT_KEYS:
             arguments = item.get("arguments", item.get("parameters"))
             arguments = _json(arguments) if isinstance(arguments, str) else arguments
-            fits = isinstance(arguments, dict)
-            calls.append(Call(item["name"][:100], arguments if fits else {}, "" if fits else _NO_OBJECT))
+            name = item["name"][:100]
+            calls.append(
+                Call(name, arguments) if isinstance(arguments, dict) else Call(name, fault=_NO_OBJECT)
+            )
     return calls
 
 

@@ -23,9 +23,12 @@ from tiny_models import load_runtime, sample_all, save_tiny_model, scramble
 
 from marl_llm import InputError, TrainingError, load_config, train
 from marl_llm.cast import Cast
+from marl_llm.env.isolation import on_threads
+from marl_llm.learning.batch import Row
 from marl_llm.model.backbone import LowRank
 from marl_llm.sampling.replies import Reply, Version
 from marl_llm.sampling.vllm_sampler import check_vllm, open_vllm_sampler
+from marl_llm.settings import EnvSettings
 from marl_llm.types import Request
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="see scripts/test-vllm")]
@@ -246,6 +249,15 @@ def test_replies_end_as_the_torch_samplers_do(team, ignore_eos):
     assert {reason for reason, _ in endings} == {"stop", "length"} | (set() if ignore_eos else {"eos"})
     assert ("stop", 1) in endings  # a special token as a stop string
     assert ignore_eos or {("eos", 2), ("eos", 200)} <= endings
+
+
+def test_a_reply_goes_on_after_a_tools_output(team):
+    environment = on_threads(EnvSettings(id="toy_envs:Interrupted", args={"pauses": "ABCD"}))
+    moves = [move for episode in team.play(environment, range(40), "train", 1.0) for move in episode.moves()]
+    rows = [Row.of(*move) for move in moves if len(move.candidate.completion.spans) > 2]
+    with torch.no_grad():
+        scored = team.scorers["a"].score("a", [row.sequence for row in rows]).logprobs.tolist()
+    assert rows and scored == pytest.approx([p for row in rows for p in row.sampled_logprobs], abs=1e-3)
 
 
 def test_cancelled_requests_leave_nothing(team):
