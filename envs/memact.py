@@ -15,7 +15,7 @@ from marl_llm.tools.tool import ToolError
 from marl_llm.types import Prompt, Split
 from marl_llm_envs.inquiries import Inquiry
 from marl_llm_envs.paired_team import with_arguments
-from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag
+from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag, paused_in_thought
 
 PRUNE = "prune_context"
 
@@ -68,6 +68,8 @@ class MemAct(ToolUsing[Context]):
         done = await self.toolbox.run(
             agent, calls, state.used, documents=state.inquiry.documents, known=known
         )
+        if not calls and paused_in_thought(state.written + reply, reply):
+            return Transition(replace(state, written=state.written + reply), splice="", events=done.events)
         if not calls or done.used > self.max_calls:
             right = not calls and await self.graded(state.inquiry, answer_in(state.written + reply))
             events, info = [*done.events, Event("response", agent)], {"edits": state.edits}

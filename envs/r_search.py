@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from string import ascii_uppercase
 from typing import Annotated
@@ -11,13 +11,14 @@ from pydantic import Field
 
 from marl_llm import TextEnv, Transition
 from marl_llm.grading.rubric import Judge
+from marl_llm.rollout.chat import without_thinking
 from marl_llm.tools import Event
 from marl_llm.tools.calls import tagged
 from marl_llm.types import Prompt, Split
-from marl_llm_envs.inquiries import Inquiry, word_f1
+from marl_llm_envs.inquiries import Inquiry, same_words, word_f1
 from marl_llm_envs.paired_team import with_arguments
 from marl_llm_envs.search_plans import read_plan
-from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag
+from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag, paused_in_thought
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Searching:
     searched: bool = False
     valid: bool = False
     in_form: bool = False  # so far
+    written: str = ""  # since the start, or since the results
 
 
 @with_arguments
@@ -57,8 +59,10 @@ class RSearch(ToolUsing[Searching]):
         return ["</answer>"] if state.searched else ["</search>", "</answer>"]
 
     async def advance(self, state: Searching, agent: str, reply: str) -> Transition[Searching]:
-        inquiry = state.inquiry
-        if not state.searched and (plans := list(tagged(reply, "search"))):
+        inquiry, piece, reply = state.inquiry, reply, state.written + reply
+        if paused_in_thought(reply, piece):
+            return Transition(replace(state, written=reply), splice="")
+        if not state.searched and (plans := list(tagged(without_thinking(reply), "search"))):
             return await self._search(inquiry, agent, plans[-1][1], _marks(reply))
         answer = answer_in(reply)
         score = await self._score(inquiry, answer) if state.valid and answer else 0.0
@@ -97,10 +101,14 @@ class RSearch(ToolUsing[Searching]):
 
     async def _score(self, inquiry: Inquiry, answer: str) -> float:
         if self.judge is None:
-            return word_f1(answer, inquiry.answer)
+            # Half marks would pay for listing every name that the search found.
+            exact = inquiry.clues or inquiry.answer.lower() in ("yes", "no")
+            return float(same_words(answer, inquiry.answer)) if exact else word_f1(answer, inquiry.answer)
         material = {"question": inquiry.question, "reference_answer": inquiry.answer, "report": answer}
         return await self.judge.score(["correctness"], material)
 
 
 def _marks(text: str) -> list[str]:
-    return re.findall(r"<(/?(?:think|search|result|answer))>", text)
+    """The tags of its parts; not those that it only thought about."""
+    outer = re.sub(r"<think>.*?(</think>|\Z)", r"<think>\1", text, flags=re.DOTALL)
+    return re.findall(r"<(/?(?:think|search|result|answer))>", outer)

@@ -72,6 +72,8 @@ class ResearchTeam(ToolUsing[Research]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if "search" not in self.toolbox.tools:
+            raise ValueError("citations are of what the tool named 'search' found, so 'tools' needs one")
         self.workers = [f"worker_{number + 1}" for number in range(self.max_workers)]
         self.possible_agents = ["lead", *self.workers, "citer"]
         self.delegation = Toolbox([delegate])
@@ -141,21 +143,20 @@ class ResearchTeam(ToolUsing[Research]):
             if state.rounds
             else [Event("grant", "lead", names=tuple(self.workers), limit=self.max_workers)]
         )
-        calls = [call for call in self.delegation.parse(reply) if call.name == "delegate"]
-        briefs = [brief for call in calls if (brief := shortened(str(call.arguments.get("brief", "")), 2000))]
         started: list[Worker] = []
-        for number, brief in enumerate(briefs):
-            has_room = number < self._room(state)
-            name = self.workers[len(state.workers) + number] if has_room else "nobody"
+        for number, call in enumerate(self.delegation.parse(reply)):
+            brief = shortened(str(call.arguments.get("brief", "")), 2000) if call.name == "delegate" else ""
+            starts = bool(brief) and len(started) < self._room(state)
+            name = self.workers[len(state.workers) + len(started)] if starts else "nobody"
             worker = Worker(name, f"lead#{state.rounds + 1}.{number + 1}", brief)
-            states = ("ready", "in_progress") if has_room else ("canceled",)
+            states = ("ready", "in_progress") if starts else ("canceled",)
             events += [worker.event("created", brief), *map(worker.event, states)]
-            started += [worker] * has_room
+            started += [worker] * starts
         if started:
             return Transition(
                 Research(state.inquiry, (*state.workers, *started), state.rounds + 1), events=events
             )
-        if answer_in(reply) is None:  # there is nothing to cite
+        if not (answer_in(reply) or "").strip():  # there is nothing to cite
             return Transition(state, done=True, events=[*events, Event("response", "lead")])
         return Transition(replace(state, report=reply), events=events)
 
@@ -172,7 +173,8 @@ class ResearchTeam(ToolUsing[Research]):
         if worker.used > self.max_calls:  # it was refused before, and still calls
             ending = [worker.event("failed", note := "No findings: out of calls."), worker.event("error")]
             return replace(worker, reply=None, artifact=note), [*done.events, *ending]
-        hits = [hit for result in done.results if result.ok for hit in _HIT.findall(result.text)]
+        searches = (result for call, result in zip(calls, done.results, strict=True) if call.name == "search")
+        hits = [hit for result in searches if result.ok for hit in _HIT.findall(result.text)]
         messages = worker.messages + self.exchange(reply, [result.text for result in done.results])
         worker = replace(
             worker, reply=None, messages=messages, sources=(*worker.sources, *hits), used=done.used

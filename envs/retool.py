@@ -9,7 +9,7 @@ from marl_llm.tools import Event
 from marl_llm.types import Message, Prompt, Split
 from marl_llm_envs.inquiries import Inquiry
 from marl_llm_envs.paired_team import with_arguments
-from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag
+from marl_llm_envs.tool_using import ToolUsing, answer_in, as_tag, paused_in_thought
 
 AGENT = "solver"
 
@@ -48,13 +48,18 @@ class ReTool(ToolUsing[Solving]):
         outputs = [result.text for result in done.results]
         if calls and self.call_format == "chat":
             messages = state.messages + self.exchange(reply, outputs)
-            return Transition(Solving(inquiry, "", messages, done.used), events=done.events)
+            # The loss is paid now and made good later, or running into a limit would beat a wrong answer.
+            owed = 0.0 if state.messages else -1.0
+            return Transition(Solving(inquiry, "", messages, done.used), owed, events=done.events)
         if calls:
             splice = "".join(as_tag("interpreter", output) for output in outputs)
             return Transition(Solving(inquiry, written, (), done.used), splice=splice, events=done.events)
+        if self.call_format == "tags" and paused_in_thought(written, reply):
+            return Transition(Solving(inquiry, written, (), done.used), splice="", events=done.events)
         right = await self.graded(inquiry, answer_in(written))
         events = [*done.events, Event("response", agent)]
-        return Transition(state, 1.0 if right else -1.0, done=True, success=right, events=events)
+        reward = (1.0 if right else -1.0) + bool(state.messages)
+        return Transition(state, reward, done=True, success=right, events=events)
 
     def scripted_reply(self, state: Solving, agent: str) -> str:
         calls = self.scripted_calls(state.inquiry)[state.used :]

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from marl_llm import TextEnv
+from marl_llm.env.splits import SPLITS
 from marl_llm.errors import suggest
 from marl_llm.grading import grade_math, require_sandbox
 from marl_llm.importing import import_callable
 from marl_llm.problems import Source, load_problems
-from marl_llm.rollout.chat import without_thinking
+from marl_llm.rollout.chat import still_thinking, without_thinking
 from marl_llm.tools import Tool, Toolbox, load_documents, python, search
 from marl_llm.tools.calls import tagged
 from marl_llm.types import Message, Split
@@ -57,6 +58,8 @@ class ToolUsing(TextEnv[State]):
         if self.problems is not None:
             self.loaded = load_problems(self.problems, fields=self.fields, parse=parse, content=question_of)
         names = self.tools or ["search" if self.task == "facts" else self.python_name]
+        if "search" in names and not self.documents:
+            self._check_contexts()
         self.toolbox: Toolbox = Toolbox(map(self._tool, names), self.max_calls)
 
     def inquiry(self, seed: int, split: Split) -> Inquiry:
@@ -91,10 +94,9 @@ class ToolUsing(TextEnv[State]):
         """The tool and the argument of each call that finds the answer, within the budget."""
         tools = self.toolbox.tools
         calls = [("search", title) for title in inquiry.support if "search" in tools]
-        program = f"print({inquiry.expression or repr(inquiry.answer)})"
-        return (calls or [(name, program) for name in ("python", "code") if name in tools][:1])[
-            : self.max_calls
-        ]
+        # A file's problem has no known calculation, and printing its answer would teach guessing.
+        programs = [(name, f"print({inquiry.expression})") for name in tools if name in ("python", "code")]
+        return (calls or (programs[:1] if inquiry.expression else []))[: self.max_calls]
 
     def written_answer(self, inquiry: Inquiry) -> str:
         return f"\\boxed{{{inquiry.answer}}}" if self.task == "math" else inquiry.answer
@@ -109,6 +111,11 @@ class ToolUsing(TextEnv[State]):
 
     def problem_count(self, split: Split) -> int | None:
         return self.loaded.count(split) if self.loaded else None
+
+    def _check_contexts(self) -> None:
+        own = (each for split in SPLITS for each in self.loaded.split(split)) if self.loaded else None
+        if self.task == "math" or (own is not None and not any(each.documents for each in own)):
+            raise ValueError("'search' has nothing to search. Give 'documents', or facts with a 'context'")
 
     def _tool(self, name: str) -> Tool:
         if name == "search":
@@ -128,6 +135,11 @@ class ToolUsing(TextEnv[State]):
 def answer_in(text: str) -> str | None:
     """The last `<answer>` outside of thinking."""
     return next((body for _, body in reversed(list(tagged(without_thinking(text), "answer")))), None)
+
+
+def paused_in_thought(written: str, piece: str) -> bool:
+    """A model that restates the form of its reply while it thinks has not given one."""
+    return piece.endswith(("</answer>", "</search>")) and still_thinking(written)
 
 
 def as_tag(name: str, body: str) -> str:

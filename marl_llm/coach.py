@@ -90,7 +90,7 @@ class LocalCoach:
             self._credit = Critic(
                 algorithm, weights.scorers, config.train, derive_seed(config.seed, "critic")
             )
-        idle_steps = settings.critic.warmup_steps if algorithm.critic else 0
+        idle_steps = config.supervised.steps + (settings.critic.warmup_steps if algorithm.critic else 0)
         sparse = config.recipes.sparse
         masks = {
             each.policy: load_mask(

@@ -9,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from marl_llm.errors import InputError
 from marl_llm.settings import EndpointSettings
 from marl_llm.types import Message
 
@@ -24,7 +25,9 @@ class EndpointError(Exception):
 
 async def chat(endpoint: EndpointSettings, messages: Sequence[Message], **options: Any) -> tuple[str, str]:
     """The reply and its `finish_reason`. `options` go into the request."""
-    url, key = f"{endpoint.url.rstrip('/')}/chat/completions", os.environ.get(KEY)
+    url, key = f"{endpoint.url.rstrip('/')}/chat/completions", os.environ.get(KEY, "").strip()
+    if not (key.isascii() and key.isprintable()):  # or an error would quote it
+        raise InputError(f"{KEY} holds characters that no key has. Set it again.")
     headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
     body = json.dumps({"model": endpoint.model, "messages": messages, **options})
     async with httpx.AsyncClient(timeout=None, verify=_certificates()) as client:

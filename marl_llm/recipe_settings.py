@@ -44,7 +44,7 @@ class DotsSettings(_ForRoles):
     temperature: Positive = 0.001
     pool: Annotated[Count, Field(le=100_000)] = 64
     reference: Count = 32
-    every: Count = 2
+    every: Annotated[Count, Field(ge=2)] = 2
     fresh: Annotated[Share, Field(gt=0)] = 0.5
     capacity: Count = 32
 

@@ -53,7 +53,7 @@ class Trainer:
         self.publish(step)
         metrics |= recipes.review(step, episodes)
         self._tokens += sum(episode.sampled_tokens for episode in episodes) + recipes.shop.tokens
-        self.alerts.note_openings(recipes.shop.openings)
+        self.alerts.note_imitated(recipes.shop.openings)
         recipes.shop.tokens, recipes.shop.openings = 0, []
         return metrics | {"train/tokens_so_far": self._tokens}
 
@@ -83,7 +83,11 @@ class Trainer:
         return metrics
 
     def save(self, step: int) -> None:
-        notes = {"tokens": self._tokens, "recipes": self.recipes.states()}
+        notes = {
+            "tokens": self._tokens,
+            "recipes": self.recipes.states(),
+            "imitated": sorted(self.alerts.imitated),
+        }
         checkpoint = Checkpoint(step, self.coach.adapter_files(), self.coach.state(), notes=notes)
         save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
 
@@ -100,7 +104,7 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.coach.restore(checkpoint.state)
         self.recipes.restore(checkpoint.notes["recipes"])
-        self._tokens = checkpoint.notes["tokens"]
+        self._tokens, self.alerts.imitated = checkpoint.notes["tokens"], set(checkpoint.notes["imitated"])
         self.publish(checkpoint.step)
 
     def _start(self, held: contextlib.ExitStack) -> tuple[Players, Coach]:

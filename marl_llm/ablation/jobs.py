@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,9 @@ from marl_llm.runs.resuming import _MAY_CHANGE
 from marl_llm.settings import Config
 
 # Of the keys that a resume may change, these alone change a result.
-_MEASURE = ("train.steps", "train.max_tokens", "eval.", "test.")
+_MEASURE = ("train.steps", "eval.", "test.")
+# A run may resume with other values of these, but a table must not mix them.
+_COMPARED = ("train.max_tokens", "train.max_staleness", "sampling.backend")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +71,7 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
             left[job.slot] = job
     for name in dict.fromkeys(slot.variant for slot in left):
         with about(name):
-            _check_settings(lineage.configs[name], sweep.test)
+            _check_settings(_without_runs(lineage.configs[name], lineage.runs[name]), sweep.test)
     return jobs, list(left.values())
 
 
@@ -82,13 +85,14 @@ def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]
         settings |= {
             f"{source}: {key}": value
             for key, value in theirs.items()
-            if key in _MEASURE or not (_may_change(key) or value == DEFAULTS.get(key))
+            if key == "train.steps" or not (_may_change(key) or value == DEFAULTS.get(key))
         }
     return json.loads(json.dumps(settings, default=str))
 
 
 def _may_change(key: str) -> bool:
-    return f"{key}.".startswith(tuple(f"{free}." for free in (*_MAY_CHANGE, "test"))) and ": " not in key
+    free = tuple(f"{name}." for name in (*_MAY_CHANGE, "test") if name not in _COMPARED)
+    return f"{key}.".startswith(free) and ": " not in key
 
 
 def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
@@ -100,6 +104,16 @@ def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
         overrides[f"roles.{role}.start_from"] = start
     overrides |= {key: str(Slot(root, source, seed).run.path) for key, source in lineage.runs[name].items()}
     return load_config(lineage.configs[name], overrides)
+
+
+def _without_runs(config: Config, keys: Collection[str]) -> Config:
+    """What reads another variant's run can only be checked once that exists."""
+    if "recipes.sparse.mask" in keys and not config.train.full:
+        raise InputError(
+            "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
+        )
+    off = {"supervised.steps": 0, "recipes.chain_of_agents": None} if "supervised.source" in keys else {}
+    return load_config(config, off | ({"recipes.sparse.mask": None} if "recipes.sparse.mask" in keys else {}))
 
 
 def _check_resumable(job: Job) -> None:

@@ -12,7 +12,7 @@ from marl_llm.policies import assign_policies
 from marl_llm.settings import Config, RoleSettings
 
 _PREFIX = "variant:"
-_RUN_KEYS = {"supervised.source": "scripted", "recipes.sparse.mask": None}  # with what stands in for checks
+_RUN_KEYS = ("supervised.source", "recipes.sparse.mask")
 
 
 class Link(NamedTuple):
@@ -112,10 +112,7 @@ def _is_link(reference: str | None) -> bool:
 def unlinked(config: Config) -> Config:
     keys = {f"roles.{role}.start_from": own.start_from for role, own in config.roles.items()}
     keys["train.start_from"] = config.train.start_from
-    stand_ins = {key: _RUN_KEYS[key] for key in _run_links(config)}
-    return load_config(
-        config, stand_ins | {key: None for key, reference in keys.items() if _is_link(reference)}
-    )
+    return load_config(config, {key: None for key, reference in keys.items() if _is_link(reference)})
 
 
 def _run_links(config: Config) -> dict[str, str]:

@@ -19,7 +19,7 @@ from marl_llm.policies import Policy
 from marl_llm.settings import DATA_ARGUMENTS, Config
 
 LIMIT = 2**30
-_CODE_KEYS = ("env.id", "env.args.grader", "env.args.tools", "algorithm.advantage", "algorithm.loss")
+_CODE_KEYS = ("id", "team", "grader", "tools", "advantage", "loss")  # at any depth
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _code_sources(config: Config) -> Iterator[tuple[str, str]]:
             if (
                 isinstance(text, str)
                 and ":" in text
-                and (key in _CODE_KEYS or os.path.isfile(code_file(text)))
+                and (key.rpartition(".")[2] in _CODE_KEYS or os.path.isfile(code_file(text)))
             ):
                 yield key, text.rpartition(":")[0]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from marl_llm.endpoint import EndpointError, chat
 from marl_llm.errors import ScoringError
+from marl_llm.rollout.chat import without_thinking
 from marl_llm.setting_types import Count, Positive, Section, Text, Url, Whole
 from marl_llm.settings import EndpointSettings
 from marl_llm.types import Message
@@ -38,7 +39,7 @@ class Judge(Section):
         for attempt in range(self.retries + 1):
             # After a reply without scores, the likeliest one would only come again.
             reply = await self._ask([{"role": "user", "content": request}], 0.7 if attempt else 0.0)
-            if scores := _scores(reply, criteria):
+            if scores := _scores(without_thinking(reply), criteria):
                 return fmean(scores)
         raise ScoringError(f"The judge gave no scores in {attempt + 1} tries. It said: {reply[:200]!r}")
 
@@ -60,7 +61,9 @@ class Judge(Section):
             sampling = {"temperature": temperature} if temperature else {}
             limits = {"max_new_tokens": self.max_new_tokens, "max_time": self.timeout}
             tokenizer, model = _load(self.model)
-            inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            inputs = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+            )
             ids = model.generate(**inputs.to(model.device), do_sample=bool(sampling), **sampling, **limits)
             return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 

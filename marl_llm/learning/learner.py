@@ -136,7 +136,7 @@ class Learner:
             return sum(report.sums[role][name] for report in among for role in roles)
 
         metrics = {"loss": total("loss") / len(reports), "clip_fraction": total("clipped") / total("tokens")}
-        if self._algorithm.kl:
+        if self._algorithm.kl and total("scored"):
             metrics["kl"] = total("kl") / total("scored")
         if fresh := total("fresh", reports[:1]):  # after the first update the two should differ
             metrics["logprob_gap"] = total("gap", reports[:1]) / fresh

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.cast import Cast
 from marl_llm.env.game import Environment, Game
-from marl_llm.env.guard import Failure
+from marl_llm.env.guard import Failure, explain
 from marl_llm.env.isolation import on_threads
-from marl_llm.env.scripts import NoScript, scripted_reply
+from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import problem_seed
-from marl_llm.errors import InputError, ScoringError, suggest
+from marl_llm.errors import InputError, suggest
 from marl_llm.players import Batch
 from marl_llm.recipes.demonstrations import Demonstration, Player, demonstrate
 from marl_llm.runs.folder import RunFolder
@@ -93,26 +93,33 @@ class Workshop:
             return None
 
     def demonstrate(self, seed: int, player: Player = scripted_reply) -> Demonstration | None:
-        """None unless it succeeds."""
-        if (game := self.begin(seed)) is None:
-            return None
+        """None unless it succeeds. A script that breaks on one problem costs that one only."""
         try:
-            return run_sync(
-                demonstrate(self.environment, game, player, self.speakers, self.config.env.max_turns)
+            return self._demonstrate(seed, player)
+        except Exception as error:
+            log.warning(
+                "The demonstration of the train problem with seed %d failed: %s", seed, explain(error)
             )
-        except (Failure, ScoringError) as failure:
-            log.warning("The demonstration of the train problem with seed %d failed: %s", seed, failure)
             return None
 
+    def _demonstrate(self, seed: int, player: Player) -> Demonstration | None:
+        if (game := self.begin(seed)) is None:
+            return None
+        return run_sync(demonstrate(self.environment, game, player, self.speakers, self.config.env.max_turns))
+
     def require_script(self, key: str) -> None:
-        try:
-            shown = any(map(self.demonstrate, self.seeds(key, range(10))))
-        except NoScript as reason:
-            raise InputError(f"{key} needs demonstrations. {reason}") from None
-        if not shown:
-            raise InputError(
-                f"{key}: the scripted team solved none of 10 problems within the model's context."
-            )
+        reason = "The scripted team solved none of 10 problems within the model's context."
+        for seed in self.seeds(key, range(10)):
+            try:
+                if self._demonstrate(seed, scripted_reply):
+                    return
+            except Exception as error:
+                reason = str(error) if isinstance(error, InputError) else explain(error)
+        raise InputError(f"{key} needs demonstrations. {reason}")
+
+    def played_steps(self, step: int) -> int:
+        """Counts from 1 after the supervised steps."""
+        return step - self.config.supervised.steps
 
     def imitation(self, examples: Sequence[Example], weight: float = 1.0, bonus: float = 0.0) -> Imitation:
         self.tokens += sum(len(example.places) for example in examples)

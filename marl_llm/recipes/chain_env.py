@@ -28,13 +28,13 @@ class Chain(TextEnv[Game]):
         args: dict[str, Any] | None = None,
         observe: Literal["turns", "always"] = "turns",
     ) -> None:
-        self._team, self._always = open_environment(team, args or {}), observe == "always"
+        self.team, self._always = open_environment(team, args or {}), observe == "always"
 
     def start(self, seed: int, split: Split) -> Game:
-        return run_sync(self._team.begin(seed, split))
+        return run_sync(self.team.begin(seed, split))
 
     def prompt(self, state: Game, agent: str) -> Prompt:
-        tags = ", ".join(f"<{name}>" for name in self._team.agents)
+        tags = ", ".join(f"<{name}>" for name in self.team.agents)
         asked = state.view.prompts[_due(state)]
         texts = [asked] if isinstance(asked, str) else [str(message["content"]) for message in asked]
         return [
@@ -74,10 +74,10 @@ class Chain(TextEnv[Game]):
         return state.view.answer
 
     def problem_count(self, split: Split) -> int | None:
-        return self._team.problem_count(split)
+        return self.team.problem_count(split)
 
     def close(self) -> None:
-        self._team.close()
+        self.team.close()
 
 
 def in_tags(team: Game, piece: str) -> str:

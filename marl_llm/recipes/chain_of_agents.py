@@ -6,7 +6,7 @@ from pathlib import Path
 
 from marl_llm.env.game import Game
 from marl_llm.env.scripts import text_game
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, suggest
 from marl_llm.recipe_settings import ChainSettings
 from marl_llm.recipes.base import Metrics, Workshop
 from marl_llm.recipes.chain_env import Chain, in_tags
@@ -26,6 +26,10 @@ class ChainOfAgents(Supervised):
             raise InputError(
                 "recipes.chain_of_agents needs supervised.steps above 0, and env.id=chain_of_agents with the "
                 "team's environment in env.args.team and env.args.args."
+            )
+        for role in set(settings.reflection_roles).difference(roles := first.env.team.roles):
+            raise InputError(
+                f"recipes.chain_of_agents.reflection_roles: the team has no '{role}'. {suggest(role, roles)}"
             )
         super().__init__(shop)
         team = RunFolder(Path(shop.config.supervised.source))

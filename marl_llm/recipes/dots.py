@@ -64,7 +64,8 @@ class Dots(Recipe):
 
     def review(self, step: int, episodes: Sequence[Episode]) -> Metrics:
         rates = [[each.seed, rate] for each in episodes if (rate := failure_rate(each)) is not None]
-        reference = self.state["reference"] + (rates if step in self._uniform else [])
+        unbiased = step in self._uniform or self._shop.config.env.levels  # within a level, none is preferred
+        reference = self.state["reference"] + (rates if unbiased else [])
         self._uniform.discard(step)
         kept = [stored for episode in episodes if self._replays and (stored := self._stored(episode))]
         self.state = {

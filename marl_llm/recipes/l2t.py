@@ -12,7 +12,7 @@ from marl_llm.algorithms.groups import normalize
 from marl_llm.errors import InputError
 from marl_llm.recipe_settings import L2tSettings
 from marl_llm.recipes.base import Metrics, Recipe, Workshop
-from marl_llm.types import Candidate, Episode, Example, Move
+from marl_llm.types import Candidate, Episode, Example, Move, Reward
 
 _ALGORITHMS = ("at_grpo", "grpo", "flow_grpo")
 
@@ -72,7 +72,12 @@ class L2t(Recipe):
         logprobs = iter(self._shop.coach.logprobs([probe for own in probes.values() for probe in own]))
         chances = {move: [math.exp(next(logprobs)) for _ in own] for move, own in probes.items()}
         for group in groups.values():
-            rewards = [self._token_rewards(move.candidate, steps[move], chances[move]) for move in group]
+            outcomes = {move: self._outcome(move.candidate) for move in group}
+            floor = min(0.0, *outcomes.values())  # spread over more tokens, a negative reward would shrink
+            rewards = [
+                self._token_rewards(move.candidate, outcome - floor, steps[move], chances[move])
+                for move, outcome in outcomes.items()
+            ]
             advantages = token_advantages(rewards, self._algorithm.divide_by_std is not False)
             for move, advantage in zip(group, advantages, strict=True):
                 move.candidate.advantage = advantage
@@ -107,8 +112,13 @@ class L2t(Recipe):
         ]
         return Example(speaker.policy, ids, tuple(range(max(len(ids) - len(answer), 1), len(ids))))
 
-    def _token_rewards(self, reply: Candidate, steps: list[list[int]], chances: list[float]) -> list[float]:
-        outcome = reply.reward.total(self._algorithm.team_weight) if reply.reward else 0.0
+    def _outcome(self, reply: Candidate) -> float:
+        team, local = reply.reward or Reward()
+        return self._algorithm.team_weight * team + (0.0 if self._algorithm.name == "flow_grpo" else local)
+
+    def _token_rewards(
+        self, reply: Candidate, outcome: float, steps: list[list[int]], chances: list[float]
+    ) -> list[float]:
         rewards = step_rewards(chances, list(map(len, steps)), outcome, self._settings)
         return [
             share

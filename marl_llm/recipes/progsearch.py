@@ -58,7 +58,7 @@ class Progsearch(Recipe):
         )
 
     def review(self, step: int, episodes: Sequence[Episode]) -> Metrics:
-        every, played = self._settings.every, step - self._shop.config.supervised.steps
+        every, played = self._settings.every, self._shop.played_steps(step)
         if not every or played < 1 or (played - 1) % every:
             return {}
         self.state = self._search(step)

@@ -25,12 +25,12 @@ class Transcript(NamedTuple):
 
 
 def read_transcripts(path: str) -> Iterator[Transcript]:
-    """Every distinct trajectory of training, the newest step first."""
+    """The distinct trajectories of training, the newest step first; none that began after hinted turns."""
     for file in reversed(load_run(path).files().values()):
         episodes: dict[int, list[Row]] = defaultdict(list)
         for row in read_rows([file], _COLUMNS, {"chosen": [True]}).to_pylist():
             episodes[row["episode"]].append(row)
-        paths = (path for rows in episodes.values() for path in paths_through(rows))
+        paths = (path for rows in episodes.values() for path in paths_through(rows) if not path[0]["turn"])
         yield from dict.fromkeys(
             Transcript(rows[0]["seed"], rows[-1]["success"], tuple(map(_said, rows))) for rows in paths
         )

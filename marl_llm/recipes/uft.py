@@ -63,7 +63,9 @@ class Uft(Recipe):
 
     def _probability(self, step: int) -> float:
         settings = self._settings
-        return hint_probability(step - 1, settings.steps, settings.p_low, settings.p_high)
+        return hint_probability(
+            max(self._shop.played_steps(step) - 1, 0), settings.steps, settings.p_low, settings.p_high
+        )
 
     def _hint(self, replies: Demonstration, rng: random.Random, probability: float) -> _Hint:
         ends = self._ends(replies)
@@ -73,6 +75,7 @@ class Uft(Recipe):
         if begun:
             speaker, prompt = self._shop.speakers[replies[whole].role], replies[whole].prompt
             examples.append(example_of(speaker, prompt, [speaker.given(begun, "hint")], with_end=False))
+        self._shop.openings += [replies[0].prompt.text] if cut else []
         opening = Opening([piece for reply in replies[:whole] for piece in reply.pieces], begun)
         return _Hint(opening, examples, cut / (len(ends) - 1))
 

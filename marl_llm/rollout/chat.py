@@ -1,6 +1,7 @@
 """Turns an environment's prompt into token ids, and a reply into what others may see of it."""
 
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from marl_llm.errors import InputError
 from marl_llm.rollout.drafts import BLANK, Draft
 from marl_llm.types import Completion, Message, Prompt, Request, Sampler, Span
 
+_ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
 _THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
@@ -36,9 +38,9 @@ class Speaker:
 
     def encode(self, prompt: Prompt) -> Encoded:
         templated = bool(self.tokenizer.chat_template)
-        text = self.render(prompt)
+        text = _without_surrogates(self.render(prompt))
         # A template writes its own BOS.
-        ids = self.tokenizer.encode(text, add_special_tokens=not templated, verbose=False)
+        ids = self._ids(text, add_special_tokens=not templated)
         if not ids:
             raise InputError(f"The prompt of '{self.role}' has no tokens. Give it some text.")
         return Encoded(text, tuple(ids))
@@ -68,11 +70,8 @@ class Speaker:
 
     def given(self, text: str, source: Literal["tool", "hint"]) -> Completion:
         """Text that the model did not write. A tool's cannot pass for the chat template's markers."""
-        ids = self.tokenizer.encode(
-            text.encode(errors="replace").decode(),
-            add_special_tokens=False,
-            split_special_tokens=source == "tool",
-            verbose=False,
+        ids = self._ids(
+            _without_surrogates(text), add_special_tokens=False, split_special_tokens=source == "tool"
         )
         return Completion(tuple(ids), (0.0,) * len(ids), text, "length", 0, (Span(source, len(ids), text),))
 
@@ -94,6 +93,10 @@ class Speaker:
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"roles.{self.role}: the model's chat template refuses this: {error}") from None
+
+    def _ids(self, text: str, **options: bool) -> list[int]:
+        with _ENCODING:
+            return self.tokenizer.encode(text, verbose=False, **options)
 
     def _with_pause(self, completion: Completion, pauses: Sequence[str]) -> Completion:
         whole = self.tokenizer.decode(
@@ -126,10 +129,18 @@ class Speaker:
         raise InputError(f"A message to '{self.role}' is not text: {content!r:.80}. Only text models train.")
 
 
+def _without_surrogates(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
 def heard(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
     """What the environment gets of a reply's start. One that pauses it must see calls made in thought."""
     thinking = f"<think>{reply}" if opens_thinking(prompt) else reply
     return thinking if pauses else without_thinking(thinking)
+
+
+def still_thinking(reply: str) -> bool:
+    return reply.rfind("<think>") > reply.rfind("</think>")
 
 
 def opens_thinking(prompt: str) -> bool:

@@ -20,6 +20,15 @@ class EndpointSpeaker(Speaker):
 
     endpoint: EndpointSettings
 
+    def render(self, prompt: Prompt, add_generation_prompt: bool = True) -> str:
+        """Plainly: the server has a chat template of its own."""
+        if not isinstance(prompt, str) and any("tools" in message for message in prompt):
+            raise InputError(f"roles.{self.role}.endpoint: its tools must be in tags. Set call_format=tags.")
+        return (
+            "".join(f"{message['role']}: {message['content']}\n" for message in self._messages(prompt))
+            + "assistant:"
+        )
+
     def fits(self, length: int) -> bool:
         return True  # the server is the judge of that
 

@@ -24,10 +24,14 @@ class Alerts:
         self._training, self._evaluation = FailureLimit(max_failures), FailureLimit(max_failures)
         self._silent: Counter[str] = Counter()
         self._openings: set[int] = set()
+        self.imitated: set[int] = set()  # openings that no rollout file holds, so a checkpoint does
         self._said: set[tuple[str, str]] = set()
 
     def note_openings(self, prompts: Iterable[str]) -> None:
         self._openings.update(map(derive_seed, prompts))
+
+    def note_imitated(self, prompts: Iterable[str]) -> None:
+        self.imitated.update(map(derive_seed, prompts))
 
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
         """Raises TrainingError if too many episodes failed, as does `after_evaluation`."""
@@ -50,7 +54,9 @@ class Alerts:
         """Gives the number of episodes whose first prompt was trained on."""
         self._evaluation.check(episodes)
         self._check_limits(episodes)
-        seen = sum(derive_seed(prompt) in self._openings for prompt in _openings(episodes))
+        seen = sum(
+            key in self._openings or key in self.imitated for key in map(derive_seed, _openings(episodes))
+        )
         if seen:
             self._once(
                 ("seen", ""),

@@ -48,7 +48,10 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
         if key in _CODE_KEYS:
             each = [_code(key, name) for name in names]
         else:
-            each = [_problems(name) if _holds_problems(key) else _files([Path(name)]) for name in names]
+            each = [
+                _problems(name) if _holds_problems(key) else _files(_read_for(key, Path(name)))
+                for name in names
+            ]
         if all(each):
             found[key] = {path: digest for files in each for path, digest in files.items()}
     return {key: files for key, files in found.items() if files}
@@ -57,6 +60,11 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
 def decides_learning(key: str) -> bool:
     """Other files may change: people mend an environment and go on, and it may write to its files."""
     return key.startswith(("model.", "roles.", "train.", "supervised.", "recipes.")) or _holds_problems(key)
+
+
+def _read_for(key: str, path: Path) -> Iterable[Path]:
+    of_a_run = {"supervised.source": "rollouts/step-*", "recipes.sparse.mask": "adapters/*/*.safetensors"}
+    return sorted(path.glob(of_a_run[key])) if key in of_a_run and RunFolder(path).exists else [path]
 
 
 def _holds_problems(key: str) -> bool:

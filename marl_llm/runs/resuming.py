@@ -18,6 +18,8 @@ _MAY_CHANGE = (
     *PLACEMENT,
     "train.steps",
     "train.max_tokens",
+    "train.max_staleness",
+    "sampling.backend",
     "train.checkpoint_every",
     "train.keep_checkpoints",
     "env.step_timeout",

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.env.splits import SPLITS
-from marl_llm.errors import InputError
 from marl_llm.grading.extract import python_block
 from marl_llm.grading.sandbox import Limits, run_python
 from marl_llm.problems import load_problems, load_text_problems
@@ -37,11 +36,12 @@ def python(name: str = "python", seconds: float = 5.0, characters: int = 2000) -
 
 def search(documents: Sequence[Document] | None = None, hits: int = 3, snippet: int = 300) -> Tool:
     """Without `documents`, each `Toolbox.run` brings its own, as `documents=`."""
-    shared = None if documents is None else Index(documents)
+    shared = Index(documents) if documents else None
 
     def search(query: str, documents: Sequence[Document]) -> str:
         """Finds documents."""
-        found = (shared or _small_index(tuple(documents))).best(query, hits)
+        index = shared or (_small_index(tuple(documents)) if documents else None)
+        found = index.best(query, hits) if index else []
         return (
             "\n".join(f"[{title}] {' '.join(text.split())[:snippet]}" for title, text in found) or "Nothing."
         )
@@ -53,8 +53,6 @@ class Index:
     def __init__(self, documents: Sequence[Document]) -> None:
         import bm25s  # slow to import
 
-        if not documents:
-            raise InputError("search has no documents. Give env.args.documents, or problems with a context.")
         self._documents, self._bm25 = documents, bm25s.BM25()
         self._titled = {_words(title): number for number, (title, _) in enumerate(documents)}
         self._bm25.index(

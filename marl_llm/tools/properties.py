@@ -33,11 +33,13 @@ def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
     needs: dict[str, Sequence[str]] = {}
     started: set[str] = set()
     spent: Counter[str] = Counter()
+    responded = False
     for event in events:
         task, agent = event.task, event.agent
         if event.kind == "grant":
             grants[agent] = event
         elif event.kind == "response":
+            responded = True
             for unstarted in (t for t, state in states.items() if t not in started and state != "canceled"):
                 yield Violation("response_last", f"{agent} responded before {unstarted} was started")
         else:
@@ -45,6 +47,8 @@ def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
                 yield Violation(
                     "lifecycle", f"{task} became {event.state} from {states.get(task, 'nothing')}"
                 )
+            if responded and task not in states:
+                yield Violation("response_last", f"{task} was created after the response")
             needs.setdefault(task, event.names)
             states[task] = event.state
             if event.state in _STARTS:

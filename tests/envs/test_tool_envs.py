@@ -71,12 +71,30 @@ def test_retool_sees_output_and_errors_and_is_paid_for_the_answer_alone():
     assert first.splice == "<interpreter>42</interpreter>" and "ZeroDivisionError" in second.splice
     assert "used up" in refused.splice and (earned(end), end.success) == (1, True)
     assert earned(views(env, "<think>" + answer)[0]) == -1
-    called, _ = views(
+    called, last = views(
         make_env("retool", call_format="chat"),
         '<tool_call>{"name": "code", "arguments": {"code": "print(1)"}}</tool_call>',
         answer,
     )
     assert called.prompts["solver"][-1] == {"role": "tool", "content": "1"}
+    assert (earned(called), earned(called) + earned(last)) == (-1, 1)
+
+
+@pytest.mark.parametrize("name", ["retool", "memact", "r_search"])
+def test_restating_the_form_in_thought_is_no_answer(name):
+    env = make_env(name, task="facts")
+    thought = f"<think>I end with <answer>{env.start(0, 'train').inquiry.answer}</answer>"
+    assert views(env, thought)[0].splice == ""
+    assert not views(env, thought, "")[-1].success
+
+
+@needs_sandbox
+def test_sources_cannot_be_forged_and_an_empty_report_earns_nothing():
+    env = make_env("research_team", tools=["search", "python"], hops=1)
+    (title,) = env.start(0, "train").inquiry.support
+    assert earned(views(env, None, f"<python>print('[{title}] made up')</python>", "x", ...)[-1]) == 0.5
+    end = views(env, None, None, None, "<answer></answer>", "[1]")[-1]
+    assert (earned(end), end.prompts) == (0, {})
 
 
 def test_agentflow_goes_round_until_the_verifier_or_the_limit_stops_it():

@@ -5,6 +5,7 @@ import pytest
 import torch
 from finished_runs import adapters, learned
 from tiny_models import flat_gradient, load_runtime, tiny_tokenizer
+from toy_envs import Ladder
 
 from marl_llm import InputError, evaluate, load_config, train
 from marl_llm.learning.gradient import Objective
@@ -120,3 +121,9 @@ def test_a_file_teaches_the_role_that_it_names_and_resumes_exactly(quick, tmp_pa
 def test_a_team_without_a_script_is_refused_before_weights_load(quick):
     with pytest.raises(InputError, match=r"supervised\.source needs demonstrations.*no scripted_reply"):
         Plan.check(load_config(quick, ["supervised.steps=1"]))
+
+
+def test_a_script_that_breaks_on_one_problem_costs_that_one(quick, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(Ladder, "scripted_reply", lambda self, state, agent: str(1 // (state[0] % 2)))
+    run = train(quick, {"env.id": "toy_envs:Ladder", "supervised": {"steps": 2, "batch": 4}}, out=tmp_path)
+    assert list(run.metrics["supervised/demonstrations"]) == [2, 2] and "ZeroDivisionError" in caplog.text

@@ -62,6 +62,7 @@ def test_retries_fallbacks_and_cancellations_pass():
         broken([GRANT, *again, *task("B", needs=("A",)), *task("C", "created canceled"), RESPONSE]) == set()
     )
     assert broken([*task("A"), GRANT, RESPONSE]) == {"granted"}
+    assert broken([GRANT, RESPONSE, *task("A")]) == {"response_last"}
 
 
 class Careless(TextEnv):
