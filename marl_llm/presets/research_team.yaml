@@ -5,6 +5,6 @@ env:
   max_tokens: 200
 algorithm: {name: grpo, group_size: 4}
 sampling: {temperature: 0.8, max_new_tokens: 20}
-supervised: {steps: 16, batch: 4, lr: 2.0e-3}
-train: {steps: 24, episodes_per_step: 4, lr: 3.0e-4}
-eval: {every: 8, episodes: 32}
+supervised: {steps: 12, batch: 4, lr: 2.0e-3}
+train: {steps: 18, episodes_per_step: 4, lr: 3.0e-4}
+eval: {every: 6, episodes: 32}
