@@ -21,7 +21,7 @@ def record(path, train=(), validation=None, tests=None, env="toy_envs:Told"):
         write_episodes(file, [replace(episode, split=split) for episode in episodes], step)
         roles |= {decision.role: decision.policy for episode in episodes for decision in episode.decisions}
     folder.write_config(load_config({"env": {"id": env}}), {})
-    folder.describe(roles, [], {})
+    folder.describe(roles, {}, {})
     return load_run(path)
 
 

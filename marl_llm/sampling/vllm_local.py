@@ -32,7 +32,8 @@ class LocalEngine:
         self._socket, theirs = socket.socketpair()
         self._numbers, self._started = itertools.count(), False
         self._waiting: dict[int, asyncio.Future[Any]] = {}
-        ours = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1", "VLLM_RPC_BASE_PATH": self._scratch}
+        ours = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
+        ours |= dict.fromkeys(["VLLM_RPC_BASE_PATH", "TMPDIR"], self._scratch)
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", vllm_worker.__file__, str(os.getpid()), self._scratch, str(folder)],
@@ -111,7 +112,9 @@ class LocalEngine:
         """The cause is often in another of vLLM's processes, and then only the log has it."""
         log, size = self._log.fileno(), 2**16
         tail = os.pread(log, size, max(0, os.fstat(log).st_size - size)).decode(errors="replace")
-        causes = dict.fromkeys([*re.findall(r"\b[A-Z]\w*Error: .*", tail)[-4:], problem])
+        problem = " ".join(problem.split())
+        logged = (cause for cause in re.findall(r"\b[A-Z]\w*Error: .*", tail)[-4:] if cause not in problem)
+        causes = dict.fromkeys([*logged, problem])
         return TrainingError(
             f"vLLM failed: {' | '.join(cause[:500] for cause in causes)} "
             "(VLLM_LOGGING_LEVEL=INFO shows its log.)"

@@ -125,3 +125,10 @@ def test_it_writes_only_to_an_empty_folder_or_a_sweep(run, tmp_path):
     with pytest.raises(InputError, match="is not empty"):
         run({"team": {}})
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_variant_imitates_another_and_runs_after_it(run, tmp_path):
+    pupil = {"supervised": {"steps": 1, "source": "variant:teacher"}}
+    found, started = run({"pupil": pupil, "teacher": {}}, "env.args.flat=true")
+    assert not found.problems and started[0].startswith("teacher")
+    assert load_run(tmp_path / "pupil/seed-0").metrics["supervised/demonstrations"].tolist() == [8]

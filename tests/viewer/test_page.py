@@ -184,3 +184,12 @@ def test_light_and_dark(runs, visit):
     assert paper() != light
     page.click("#theme")
     assert paper() == light
+
+
+def test_tool_output_is_set_apart_and_calls_are_listed(visit, tmp_path):
+    script = in_order(f"<search>{HOSTILE}</search>", "<answer>x</answer>")
+    episodes = play(make_env("retool", task="facts"), script, group_size=1, max_new_tokens=999)
+    page = visit(record(tmp_path / "run", [episodes]).show().html)
+    assert texts(page, ".said .given pre") == ["<interpreter>Nothing.</interpreter>"]
+    assert texts(page, ".tasks summary") == ["solver calls search completed"]
+    assert "<img src=x" in texts(page, ".tasks pre")[0] and page.evaluate("window.ran") is None
