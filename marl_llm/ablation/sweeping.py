@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import re
 import signal
 import threading
 import time
@@ -77,7 +78,7 @@ def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]
 
 
 def _run(jobs: list[Job], pool: Pool) -> None:
-    waiting, running = list(jobs), 0
+    waiting, running, warned = list(jobs), 0, set[str]()
     unfinished, failed = {job.slot for job in jobs}, set[Slot]()
 
     def end(job: Job, error: str | None) -> None:
@@ -88,8 +89,12 @@ def _run(jobs: list[Job], pool: Pool) -> None:
             job.slot.write(job.slot.record() | {"error": error})
             log.warning("%s %s failed: %s", count, job.slot, error)
         else:
-            rate = job.slot.record().get("result", {}).get("success_rate")
+            rate = (record := job.slot.record()).get("result", {}).get("success_rate")
             log.info("%s %s: %s", count, job.slot, "finished" if rate is None else f"success {rate:.1%}")
+            for warning in record.get("warnings", ()):
+                if (kind := re.sub(r"\d", "", warning)) not in warned:  # once for the whole sweep
+                    warned.add(kind)
+                    log.warning("%s: %s", job.slot, warning)
 
     try:
         while unfinished:

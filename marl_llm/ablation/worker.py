@@ -19,15 +19,27 @@ log = logging.getLogger("marl_llm")
 _ORPHAN_SECONDS = 20
 
 
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.first: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.first = [*self.first, record.getMessage()][:10]
+
+
 def work(slot: Slot) -> None:
-    """Adds the `result` or the `error` to the run's record."""
+    """Adds the `result` or the `error` to the run's record, with its first `warnings`."""
+    log.addHandler(warnings := _Warnings())
     try:
         outcome: dict[str, Any] = {"result": _train_and_test(slot)}
     except Exception as error:
         traceback.print_exc()
         kind = "" if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: "
         outcome = {"error": f"{kind}{error}"[:1000]}
-    slot.write(slot.record() | outcome)
+    finally:
+        log.removeHandler(warnings)
+    slot.write(slot.record() | outcome | {"warnings": warnings.first})
 
 
 def _train_and_test(slot: Slot) -> dict[str, Any]:

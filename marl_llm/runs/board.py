@@ -26,6 +26,7 @@ from marl_llm.types import Episode
 _SAMPLE_EVERY = 10
 _SAMPLE_CHARACTERS = 50_000
 _BINS = 30
+_FIRST = ("success_rate", "team_reward", "local_reward", "with_signal")  # TensorBoard sorts by name
 _COMPARED = ("test/success_rate", "eval/success_rate", "test/mean_turns", "time/step")
 
 
@@ -64,7 +65,8 @@ class Board:
             self._run.add_scalar(tag, value, step)
             for role, writer in self._roles.items():
                 if tag.startswith(f"role/{role}/"):
-                    writer.add_scalar(f"by_role/{tag.removeprefix(f'role/{role}/')}", value, step)
+                    name = tag.removeprefix(f"role/{role}/")
+                    writer.add_scalar(f"{'at_a_glance' if name in _FIRST else 'by_role'}/{name}", value, step)
         for writer in (self._run, *self._roles.values()):
             writer.flush()
 

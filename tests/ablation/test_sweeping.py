@@ -132,3 +132,9 @@ def test_a_variant_imitates_another_and_runs_after_it(run, tmp_path):
     found, started = run({"pupil": pupil, "teacher": {}}, "env.args.flat=true")
     assert not found.problems and started[0].startswith("teacher")
     assert load_run(tmp_path / "pupil/seed-0").metrics["supervised/demonstrations"].tolist() == [8]
+
+
+def test_the_runs_warnings_are_repeated_once(run, caplog):
+    run({"a": {}, "b": {}})
+    repeated = [line for line in caplog.messages if ", seed 0: " in line and "'first' were cut off" in line]
+    assert len(repeated) == 1

@@ -51,7 +51,7 @@ def test_roles_histograms_episodes_and_settings_after_a_resume(quick, tmp_path):
     get = serve(tmp_path)
 
     for role, name in (("first", "role-first"), ("../up", "role-..%2Fup")):
-        line = get("scalars/scalars", run=f"run/tensorboard/{name}", tag="by_role/local_reward")
+        line = get("scalars/scalars", run=f"run/tensorboard/{name}", tag="at_a_glance/local_reward")
         assert [point[1] for point in line] == [1, 2]
         assert [point[2] for point in line] == pytest.approx(list(run.metrics[f"role/{role}/local_reward"]))
         rows = run.rollouts(step=2, role=role)
