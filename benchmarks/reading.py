@@ -43,7 +43,7 @@ def random_episode(rng: np.random.Generator, seed: int) -> Episode:
 def write_run(path: Path, steps: int) -> None:
     folder, rng = RunFolder(path), np.random.default_rng(0)
     folder.write_config(load_config("quickstart"), {})
-    folder.describe({role: role for role in ROLES}, [], {})
+    folder.describe({role: role for role in ROLES}, {}, {})
     episodes = [random_episode(rng, seed) for seed in range(ROWS // (steps * DECISIONS * GROUP))]
     for step in range(1, steps + 1):
         write_episodes(folder.rollout(step), episodes, step)
