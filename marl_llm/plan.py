@@ -78,6 +78,9 @@ class Plan:
         method = f"{settings.name} with K={settings.group_size}"
         if self.algorithm.shape is shapes.branching:
             method += f", lookahead: {shapes.lookahead(settings, self.environment.rewards_each_reply)}"
+        if warm := self.config.supervised.steps:
+            only = ", which is all that train.steps allows" if warm >= self.config.train.steps else ""
+            method += f", after {warm} supervised steps{only}"
         roles = ", ".join(f"{role} -> {policy.name}" for role, policy in self.cast.policies.items())
         return f"{method}; policies: {roles}"
 

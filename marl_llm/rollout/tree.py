@@ -125,9 +125,10 @@ class Tree:
                 node.question.prompts[agent] = speaker.encode(prompt)
             encoded = node.question.prompts[agent]
             if not speaker.fits(len(encoded.ids)):
-                # A first prompt that only others' replies made too long is no fault of the input.
+                # A first prompt that only others' replies or tools made too long is no fault of the input.
                 said = sum(len(move.candidate.completion.token_ids) for move in node.history)
-                if node.view.turn == 0 and not speaker.fits(len(encoded.ids) - said):
+                called = any(move.candidate.events for move in node.history)
+                if node.view.turn == 0 and not called and not speaker.fits(len(encoded.ids) - said):
                     raise speaker.too_long(encoded)
                 return False
         return True

@@ -10,20 +10,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
 from torch import Tensor
 
 from marl_llm.errors import InputError
-from marl_llm.runs.files import sync, write_atomically, writing
+from marl_llm.runs.files import replacing, sync, writing
 from marl_llm.runs.folder import Adapters, RunFolder
 
 log = logging.getLogger("marl_llm")
 SCORE = "eval/success_rate"
+_DTYPES = {torch.float32: "F32", torch.uint8: "U8"}
 _FILES, _NOTES = "files/", "notes.json"
 
 
@@ -100,9 +100,27 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
         for name, content in files.items():
             tensors[f"{_FILES}{policy}/{name}"] = _as_tensor(content)
     tensors[_NOTES] = _as_tensor(json.dumps(checkpoint.notes).encode())
-    # One entry, because safetensors writes several in any order, and equal runs should give equal files.
     notes = {"score": checkpoint.score, "checksum": _checksum(tensors, checkpoint.score)}
-    write_atomically(path, save(tensors, {"marl_llm": json.dumps(notes)}))
+    with replacing(path) as partial, partial.open("wb") as file:
+        _stream(file, tensors, {"marl_llm": json.dumps(notes)})
+
+
+def _stream(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
+    """As safetensors, whose own `save` would hold two more copies of everything in memory."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # so that each is aligned
+    header, end = dict[str, Any](__metadata__=metadata), 0
+    for name in names:
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    file.writelines(_bytes_of(tensors[name]) for name in names)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
 def _as_tensor(content: bytes) -> Tensor:
@@ -127,5 +145,5 @@ def _checksum(tensors: Mapping[str, Tensor], score: float | None) -> str:
     digest = blake2b(json.dumps(score).encode(), digest_size=16)
     for name in sorted(tensors):
         digest.update(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_bytes_of(tensors[name]))
     return digest.hexdigest()

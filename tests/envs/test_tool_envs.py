@@ -115,6 +115,12 @@ def test_agentflow_goes_round_until_the_verifier_or_the_limit_stops_it():
     assert seen[-2].prompts["generator"][-1]["content"].count("Step: look\nResult: ") == 2
 
 
+def test_a_tools_output_that_outgrows_the_context_ends_only_its_episode():
+    env = make_env("agentflow", task="facts", distractors=8, hits=20)
+    (episode,) = play(env, in_order("go", "<search>is</search>"), group_size=1, context=250)
+    assert episode.trajectories[0].ending == "context"
+
+
 def plan(nodes="ABC", edges="A -> B ; C -> B", source="News"):
     listed = "\n".join(f"{node}: about {node} ({source})" for node in nodes)
     return f"<think>x</think><search>Nodes:\n{listed}\nEdges: {edges}</search>"
