@@ -44,7 +44,9 @@ def evaluate(
     config = folder.config(overrides)
     policies = saved_policies(folder, config, base)
     if not base and not any(folder.path.glob("checkpoints/step-*")):
-        log.warning("%s has no checkpoint yet, so its adapters are as they were before training.", run)
+        log.warning(
+            "%s has no checkpoint yet, so its adapters are as they were before training.", folder.path
+        )
     with contextlib.ExitStack() as stack:
         variant = "base" if base else "swapped" if swap_roles else "trained"
         return _score(folder, config, policies, variant, on_episode, stack)

@@ -67,7 +67,7 @@ class Weights:
             name: TreeEngine(model) if isinstance(model, PackedModel) else PlainEngine(model, live)
             for name, model in self._for_sampling.items()
         }
-        return TorchSampler({policy.name: engines[_home(policy)] for policy in self.policies})
+        return TorchSampler({policy.name: engines[_home(policy)] for policy in self.policies}, live)
 
     def hardware(self) -> dict[str, Any]:
         on_gpu = self.device.type == "cuda"

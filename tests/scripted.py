@@ -13,6 +13,7 @@ from marl_llm.rollout.episodes import play_episodes
 from marl_llm.rollout.tree import Stage
 from marl_llm.settings import AlgorithmSettings, EnvSettings
 from marl_llm.types import Completion
+from marl_llm.waiting import run_sync
 
 TOKENIZER = tiny_tokenizer()
 
@@ -69,7 +70,7 @@ def rollout(
 def play(env, script, **options):
     sampler = script if isinstance(script, ScriptedSampler) else ScriptedSampler(script)
     coroutine, algorithm = rollout(env, sampler, **options)
-    episodes = asyncio.run(coroutine)
+    episodes = run_sync(coroutine)
     if not algorithm.critic:
         for candidate, advantage in algorithm.advantages(episodes).items():
             candidate.advantage = advantage

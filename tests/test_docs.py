@@ -72,7 +72,11 @@ def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if target.is_file() else []
+            headings = (
+                re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                if anchor and target.is_file()
+                else []
+            )
             anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {file}#{anchor}")

@@ -37,6 +37,8 @@ class Learner:
             {policy: Optimizer(own, train, (masks or {}).get(policy)) for policy, own in parameters.items()}
             for _ in range(2)
         )
+        for optimizer in self._optimizers.values():
+            optimizer.reserve()
         self._algorithm, self._train, self._seed, self._idle_steps = algorithm, train, seed, idle_steps
 
     def update(self, lesson: Lesson, step: int) -> dict[str, float]:

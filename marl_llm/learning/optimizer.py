@@ -42,6 +42,12 @@ class Optimizer:
             # Made in the middle of a backward pass, they would split the memory that activations reuse.
             parameter.grad = torch.zeros_like(parameter)
 
+    def reserve(self) -> None:
+        """Makes the moments now. After a first backward pass they too would split that memory."""
+        for parameter in self._parameters.values():
+            moments = {key: torch.zeros_like(parameter) for key in _MOMENTS[1:]}
+            self._adamw.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+
     def clip(self) -> float:
         """Gives the gradient's norm before clipping."""
         for parameter, mask in self._masked:

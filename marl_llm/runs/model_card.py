@@ -55,7 +55,7 @@ def model_card(config: Config, models: Mapping[str, str], description: Mapping[s
         rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows),
         overrides=f", {to_load!r}" if to_load else "",
         full=", except a folder with `model.safetensors`, which is a whole model"
-        if description["full"]
+        if description.get("full")
         else "",
         withheld=f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n" if to_play else "",
     )

@@ -31,9 +31,9 @@ class Engine(Protocol):
 
 
 class TorchSampler:
-    def __init__(self, engines: Mapping[str, Engine]) -> None:
-        """`engines` is keyed by policy; policies of one base model share one."""
-        self._engines = engines
+    def __init__(self, engines: Mapping[str, Engine], live: bool = False) -> None:
+        """`engines` is keyed by policy. `live` weights never change during a rollout, so need no copy."""
+        self._engines, self._live = engines, live
         self._distinct = list(dict.fromkeys(engines.values()))
         self._versions = {policy: Version(policy, 0, {}) for policy in engines}
         self._open: dict[Reply, asyncio.Future[Completion]] = {}
@@ -44,7 +44,7 @@ class TorchSampler:
         backbone = self._engines[policy].backbone
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.detach().to(backbone.device, backbone.dtype, copy=True)
+            return tensor.detach().to(backbone.device, backbone.dtype, copy=not self._live)
 
         copies = {layer: LowRank(copy(down), copy(up), scale) for layer, (down, up, scale) in weights.items()}
         self._versions[policy] = Version(policy, version, copies)

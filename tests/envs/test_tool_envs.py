@@ -70,7 +70,7 @@ def test_retool_sees_output_and_errors_and_is_paid_for_the_answer_alone():
     )
     assert first.splice == "<interpreter>42</interpreter>" and "ZeroDivisionError" in second.splice
     assert "used up" in refused.splice and (earned(end), end.success) == (1, True)
-    assert earned(views(env, "<think>" + answer)[0]) == -1
+    assert earned(views(env, "<think>" + answer, "")[-1]) == -1
     called, last = views(
         make_env("retool", call_format="chat"),
         '<tool_call>{"name": "code", "arguments": {"code": "print(1)"}}</tool_call>',
