@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from marl_llm import TextEnv, Transition
-from marl_llm.tools import Event, Tool, Toolbox
+from marl_llm.tools import Event, Tool
 from marl_llm.tools.tool import ToolError
 from marl_llm.types import Prompt, Split
 from marl_llm_envs.inquiries import Inquiry
@@ -46,11 +46,7 @@ def prune_context(memory: str, delete_ids: list[int], known: Collection[int]) ->
 class MemAct(ToolUsing[Context]):
     metadata = {**TextEnv.metadata, "name": "memact_v0"}  # noqa: RUF012
     possible_agents = ["agent"]  # noqa: RUF012
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        prune = Tool(prune_context, characters=10_000, context={"known": ()})
-        self.toolbox = Toolbox([*self.toolbox.tools.values(), prune], self.max_calls)
+    own_tools = (Tool(prune_context, characters=10_000, context={"known": ()}),)
 
     def start(self, seed: int, split: Split) -> Context:
         return Context(self.inquiry(seed, split))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -28,7 +28,8 @@ _BUILT_IN = ("python", "code", "search")
 
 @with_arguments
 class ToolUsing(TextEnv[State]):
-    python_name = "python"
+    python_name: ClassVar[str] = "python"
+    own_tools: ClassVar[Sequence[Tool]] = ()  # besides those that the arguments name
 
     task: Literal["math", "facts"] = "facts"
     problems: Source | None = None
@@ -60,7 +61,7 @@ class ToolUsing(TextEnv[State]):
         names = self.tools or ["search" if self.task == "facts" else self.python_name]
         if "search" in names and not self.documents:
             self._check_contexts()
-        self.toolbox: Toolbox = Toolbox(map(self._tool, names), self.max_calls)
+        self.toolbox = Toolbox([*map(self._tool, names), *self.own_tools], self.max_calls)
 
     def inquiry(self, seed: int, split: Split) -> Inquiry:
         if self.loaded:

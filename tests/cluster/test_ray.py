@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import pandas as pd
 import psutil
 import pytest
 import torch
@@ -121,6 +122,18 @@ def test_several_learners_give_the_gradient_of_one(quick, tmp_path, two_nodes, p
         more = settings | {"train.steps": 3, "ray": placement | {"address": two_nodes}}
         resumed = train(quick, more, out=runs[0].path, resume=True)
         assert resumed.metrics["logprob_gap"].max() < 1e-4 and learned(resumed) == {"first", "second"}
+
+
+def test_supervised_steps_and_recipes_work_as_in_one_process(quick, tmp_path, two_nodes):
+    quick["env"]["id"] = f"{os.path.dirname(__file__)}/../toy_envs.py:Ladder"
+    recipes = {"l2t": True, "dots": {"pool": 4}, "uft": {"p_high": 0.4}}
+    settings = {"supervised.steps": 1, "recipes": recipes, "train.steps": 4, "train.lr": 1e-4}
+    alone, spread = (
+        train(quick, settings | where, out=tmp_path / str(len(where))).metrics.filter(regex="_loss|l2t|dots")
+        for where in ({}, {"ray": {"address": two_nodes, "data_parallel": 2}})
+    )
+    pd.testing.assert_frame_equal(spread, alone, check_like=True, rtol=1e-2, atol=1e-6)
+    assert {"policy/first/supervised_loss", "l2t/gain", "dots/replayed"} <= set(alone)
 
 
 def test_a_dead_learner_is_an_error_that_says_to_resume(quick, tmp_path, two_nodes):
