@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
+from transformers.utils.logging import disable_progress_bar
 
 from marl_llm.errors import InputError
 from marl_llm.model.backbone import Backbone
@@ -90,6 +91,7 @@ def _trained(folder: RunFolder) -> list[Policy]:
 @torch.no_grad()
 def _changes(folder: RunFolder, policy: Policy) -> Iterator[tuple[str, Tensor]]:
     """Since the run began."""
+    disable_progress_bar()
     backbone = Backbone(ModelInfo.load(policy.model), torch.device("cpu"), torch.float32)
     saved = folder.saved_adapter(policy.name)
     assert saved is not None
