@@ -207,7 +207,8 @@ class Tree:
                 raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
             longer = draft + self._speaker(agent).given(game.view.splice, "tool")
             key = (*self.key, node.path, agent, number, len(views))
-            pieces = await self._sample(node, agent, longer, key, (derive_seed(key),))
+            now = replace(node, game=game)  # where the reply pauses may change with each piece
+            pieces = await self._sample(now, agent, longer, key, (derive_seed(key),))
             draft = longer + pieces[0] if pieces else replace(draft, cut_off=True)
             game = await self._step(game, pieces[0].text if pieces else "")
         views += [game.view] if game else []

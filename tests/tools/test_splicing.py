@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import pytest
 import torch
 from forcing import force
-from scripted import completion, in_order, play
+from scripted import ScriptedSampler, completion, in_order, play
 from tiny_models import scramble_weights
 from toy_envs import Interrupted
 
-from marl_llm import load_config, train
+from marl_llm import load_config, make_env, train
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.grading.sandbox import missing_sandbox
 from marl_llm.learning.batch import Row
@@ -40,6 +40,17 @@ def test_a_reply_that_calls_for_ever_ends_at_its_token_limit(limits):
     written = episode.decisions[0].candidates[0].completion
     assert (sum(written.loss_mask), written.stop_reason) == (limits.get("max_tokens", 16), "length")
     assert written.spans[-1].source == "sampled"
+
+
+def test_each_piece_pauses_where_the_game_now_says():
+    sampler = ScriptedSampler(in_order("<first>1</first>", "<second>1</second>"))
+    play(
+        make_env("chain_of_agents", team="toy_envs:Ladder", args={"rungs": 1}),
+        sampler,
+        group_size=1,
+        max_new_tokens=99,
+    )
+    assert [request.stop for request in sampler.requests] == [("</first>",), ("</second>",)]
 
 
 def _calling(text, seed):
