@@ -10,7 +10,7 @@ from typing import Any
 
 from marl_llm.cluster.actors import Unpublished
 from marl_llm.cluster.pool import Pool
-from marl_llm.cluster.session import own_errors, ray
+from marl_llm.cluster.session import own_errors, ray, root_cause
 from marl_llm.cluster.wire import to_arrays
 from marl_llm.errors import TrainingError
 from marl_llm.players import Batch
@@ -61,10 +61,7 @@ class RayPlayers:
                 await sampler.publish.remote(self._newest)
                 return await worker.play.remote(part, sampler)
             except Exception as error:
-                cause = error
-                while isinstance(cause, ray.exceptions.RayTaskError):
-                    cause = cause.cause
-                if not isinstance(cause, _LOST):
+                if not isinstance(cause := root_cause(error), _LOST):
                     raise
             log.warning(
                 "A rollout worker or its sampler died. It is replaced, and %d episodes are played again.",

@@ -59,16 +59,20 @@ def keeping_to_this_machine() -> Iterator[None]:
         yield
 
 
+def root_cause(error: Any) -> Exception:
+    """Ray wraps an error once for each actor that it passes through."""
+    while isinstance(error, ray.exceptions.RayTaskError):
+        error = error.cause
+    return error
+
+
 @contextlib.contextmanager
 def own_errors() -> Iterator[None]:
     """Raises our errors as they were raised in an actor, without Ray's traceback in the message."""
     try:
         yield
     except ray.exceptions.RayTaskError as error:
-        cause = error.cause
-        while isinstance(cause, ray.exceptions.RayTaskError):
-            cause = cause.cause
-        if isinstance(cause, InputError | TrainingError):
+        if isinstance(cause := root_cause(error), InputError | TrainingError):
             raise cause from None
         raise
 

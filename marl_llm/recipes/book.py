@@ -28,11 +28,9 @@ class Book(Recipe):
     def __init__(self, cast: Cast) -> None:
         self.shop, config = Workshop(cast), cast.config
         chosen = {name: own for name in _CLASSES if (own := getattr(config.recipes, name)) is not None}
-        curricula = [
-            name
-            for name in ("sec", "dots", "progsearch")
-            if getattr(chosen.get(name), "every", name in chosen)
-        ]
+        curricula = [name for name in ("sec", "dots") if name in chosen]
+        if "progsearch" in chosen and chosen["progsearch"].every:
+            curricula.append("progsearch")
         if len(curricula) > 1:
             raise InputError(f"recipes: {' and '.join(curricula)} would each choose the problems. Keep one.")
         self._recipes: dict[str, Recipe] = {}
