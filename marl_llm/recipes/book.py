@@ -28,7 +28,7 @@ class Book(Recipe):
     def __init__(self, cast: Cast) -> None:
         self.shop, config = Workshop(cast), cast.config
         chosen = {name: own for name in _CLASSES if (own := getattr(config.recipes, name)) is not None}
-        curricula = [name for name in ("sec", "dots") if name in chosen]
+        curricula: list[str] = [name for name in ("sec", "dots") if name in chosen]
         if "progsearch" in chosen and chosen["progsearch"].every:
             curricula.append("progsearch")
         if len(curricula) > 1:
