@@ -32,3 +32,12 @@ variants:
     sampling: {temperature: 0.8, max_new_tokens: 60}
     supervised: {source: "variant:relift", steps: 20, batch: 4, lr: 2.0e-3}
     recipes.chain_of_agents: true
+  # A mask picks among the model's own weights, and needs a run that learned. Each of these runs stores 3 GB.
+  relift_full: &full
+    policies: shared
+    train: {full: true, lr: 1.0e-5}
+    recipes.relift: true
+    recipes.sparse.tolerance: 1.0e-5
+  sparse:
+    <<: *full
+    recipes.sparse.mask: variant:relift_full

@@ -29,14 +29,9 @@ class Cast:
 
     @classmethod
     def load(cls, config: Config, policies: Mapping[str, Policy]) -> "Cast":
-        apart = config.sampling.backend != "torch" or config.sampling.devices or config.ray.in_use
-        if any(
-            policy.full and (apart or (policy.trained and config.train.max_staleness))
-            for policy in policies.values()
-        ):
+        if config.sampling.backend == "vllm" and any(policy.full for policy in policies.values()):
             raise InputError(
-                "train.full: a policy with its own weights is sampled from the learner's copy. It needs "
-                "sampling.backend=torch and train.max_staleness=0, with no sampling.devices and no Ray."
+                "train.full: vLLM takes adapters, not whole models. Set sampling.backend=torch, or use LoRA."
             )
         keys = {policy.model: f"roles.{role}.model" for role, policy in policies.items()}
         models = {

@@ -14,7 +14,7 @@ from marl_llm.learning.gradient import Objective
 from marl_llm.learning.learner import Learner
 from marl_llm.learning.losses import clipped_loss
 from marl_llm.learning.peers import ALONE, Peers
-from marl_llm.model.backbone import Adapter
+from marl_llm.model.backbone import Published
 from marl_llm.model.scorer import Scorer
 from marl_llm.model.trie import Scored
 from marl_llm.recipes.sparsity import load_mask
@@ -39,7 +39,7 @@ class Coach(Protocol):
     def embed(self, examples: Sequence[Example]) -> np.ndarray:
         """Each one's hidden state before its only place, in the base model."""
 
-    def adapters(self) -> Mapping[str, Adapter]:
+    def adapters(self) -> Mapping[str, Published]:
         """Each policy's weights, to publish."""
 
     def adapter_files(self) -> Adapters: ...
@@ -122,7 +122,7 @@ class LocalCoach:
             .numpy()
         )
 
-    def adapters(self) -> Mapping[str, Adapter]:
+    def adapters(self) -> Mapping[str, Published]:
         live = self.weights.adapters()
         return {policy.name: live[policy.name] for policy in self._own}
 

@@ -9,7 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from marl_llm.cast import Cast
 from marl_llm.model import hardware
-from marl_llm.model.backbone import Adapter, Backbone
+from marl_llm.model.backbone import Backbone, Published
 from marl_llm.model.heap import prepare_heap
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
@@ -17,6 +17,7 @@ from marl_llm.policies import Policy, distinct
 from marl_llm.sampling.plain_engine import PlainEngine
 from marl_llm.sampling.torch_sampler import Engine, TorchSampler
 from marl_llm.sampling.tree_engine import TreeEngine
+from marl_llm.sampling.whole_engine import WholeEngine
 from marl_llm.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
@@ -57,9 +58,9 @@ class Weights:
             policy.name: scorers.get((policy.model, reference_of(policy))) for policy in self.policies
         }
 
-    def adapters(self) -> Mapping[str, Adapter]:
+    def adapters(self) -> Mapping[str, Published]:
         """The live parameters of each policy."""
-        return {policy: scorer.backbone.adapter(policy) for policy, scorer in self.scorers.items()}
+        return {policy: scorer.backbone.published(policy) for policy, scorer in self.scorers.items()}
 
     def sampler(self, live: bool) -> TorchSampler:
         """`live`: it samples from the very parameters that are published to it."""
@@ -67,6 +68,8 @@ class Weights:
             name: TreeEngine(model) if isinstance(model, PackedModel) else PlainEngine(model, live)
             for name, model in self._for_sampling.items()
         }
+        if not live:
+            engines |= {_home(each): WholeEngine(engines[_home(each)]) for each in self.policies if each.full}
         return TorchSampler({policy.name: engines[_home(policy)] for policy in self.policies}, live)
 
     def hardware(self) -> dict[str, Any]:
@@ -83,9 +86,8 @@ class Weights:
     def _place(self, backbones: dict[_Home, Backbone], policy: Policy) -> None:
         config, info = self.cast.config, self.cast.models[policy.model]
         if policy.full:
-            for name in [policy.name, reference_of(policy)][
-                : 2 if policy.trained and config.algorithm.kl else 1
-            ]:
+            anchored = policy.trained and config.algorithm.kl
+            for name in (policy.name, reference_of(policy)) if anchored else (policy.name,):
                 # Always float32: bfloat16 would round most updates away.
                 backbone = backbones[policy.model, name] = Backbone(info, self.device, torch.float32)
                 backbone.own(name, policy.start, trained=policy.trained and name == policy.name)

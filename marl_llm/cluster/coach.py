@@ -11,7 +11,7 @@ from marl_llm.cluster.session import ray, results
 from marl_llm.cluster.wire import from_arrays
 from marl_llm.errors import TrainingError
 from marl_llm.learning.peers import Peers
-from marl_llm.model.backbone import Adapter
+from marl_llm.model.backbone import Published
 from marl_llm.policies import Policy
 from marl_llm.runs.folder import Adapters
 from marl_llm.types import Episode, Example, Imitation, Lesson
@@ -59,7 +59,7 @@ class RayCoach:
     def embed(self, examples: Sequence[Example]) -> np.ndarray:
         return np.stack(self._of_each("embed", examples))
 
-    def adapters(self) -> Mapping[str, Adapter]:
+    def adapters(self) -> Mapping[str, Published]:
         arrays = _merged(_answers([actor.adapters.remote() for actor in self._leaders]))
         return {policy: from_arrays(own) for policy, own in arrays.items()}
 

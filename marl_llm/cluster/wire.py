@@ -1,24 +1,18 @@
-"""Adapters as arrays, which the object store shares without pickling them."""
+"""A policy's weights as arrays, which the object store shares without pickling them."""
 
 from collections.abc import Mapping
+from typing import Any
 
-import numpy as np
 import torch
 
-from marl_llm.model.backbone import Adapter, LowRank
+from marl_llm.model.backbone import Published, converted
 
-Arrays = dict[str, tuple[np.ndarray, np.ndarray, float]]
-
-
-def to_arrays(adapter: Mapping[str, LowRank]) -> Arrays:
-    return {
-        layer: (down.detach().cpu().numpy(), up.detach().cpu().numpy(), scale)
-        for layer, (down, up, scale) in adapter.items()
-    }
+Arrays = Mapping[str, Any]  # as `Published`, with an array for each tensor
 
 
-def from_arrays(arrays: Arrays) -> Adapter:
-    return {
-        layer: LowRank(torch.tensor(down), torch.tensor(up), scale)
-        for layer, (down, up, scale) in arrays.items()
-    }
+def to_arrays(weights: Published) -> Arrays:
+    return converted(weights, lambda tensor: tensor.detach().cpu().numpy())
+
+
+def from_arrays(arrays: Arrays) -> Published:
+    return converted(arrays, torch.tensor)

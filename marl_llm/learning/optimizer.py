@@ -8,8 +8,6 @@ from torch import Tensor
 
 from marl_llm.settings import TrainSettings
 
-_MOMENTS = ("step", "exp_avg", "exp_avg_sq")
-
 
 def lr_factor(settings: TrainSettings, step: int) -> float:
     """Steps count from 1. Decay begins after the warm-up, and the last step still learns."""
@@ -29,11 +27,8 @@ class Optimizer:
         mask: Mapping[str, Tensor] | None = None,
     ) -> None:
         """With a `mask`, only its true entries ever change."""
-        self._parameters, self._max_norm, self._decay = (
-            parameters,
-            settings.max_grad_norm,
-            settings.weight_decay,
-        )
+        self._parameters = parameters
+        self._max_norm, self._decay = settings.max_grad_norm, settings.weight_decay
         self._masked = [(parameters[name], own) for name, own in (mask or {}).items()]
         self._adamw = torch.optim.AdamW(
             parameters.values(), weight_decay=0 if mask else self._decay, fused=True
@@ -45,8 +40,7 @@ class Optimizer:
     def reserve(self) -> None:
         """Makes the moments now. After a first backward pass they too would split that memory."""
         for parameter in self._parameters.values():
-            moments = {key: torch.zeros_like(parameter) for key in _MOMENTS[1:]}
-            self._adamw.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+            self._adamw.state[parameter] = _no_moments(parameter)
 
     def clip(self) -> float:
         """Gives the gradient's norm before clipping."""
@@ -86,6 +80,12 @@ class Optimizer:
     def restore_moments(self, prefix: str, state: Mapping[str, Tensor]) -> None:
         for name, parameter in self._parameters.items():
             if f"{prefix}/{name}/step" in state:
-                self._adamw.state[parameter] = {
-                    key: state[f"{prefix}/{name}/{key}"].to(parameter.device, copy=True) for key in _MOMENTS
-                }
+                if parameter not in self._adamw.state:
+                    self._adamw.state[parameter] = _no_moments(parameter)
+                for key, moment in self._adamw.state[parameter].items():
+                    moment.copy_(state[f"{prefix}/{name}/{key}"])
+
+
+def _no_moments(parameter: Tensor) -> dict[str, Tensor]:
+    averages = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+    return {"step": parameter.new_zeros(()), **averages}

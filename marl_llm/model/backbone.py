@@ -5,7 +5,7 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +39,17 @@ class LowRank(NamedTuple):
 
 
 Adapter = dict[str, LowRank]  # by layer name; empty for the base model
+Published = Mapping[str, LowRank | Tensor]  # an adapter, or all of a model's weights by name
+
+
+def converted(weights: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """With `convert` applied to each tensor."""
+    return {
+        name: LowRank(convert(own.down), convert(own.up), own.scale)
+        if isinstance(own, LowRank)
+        else convert(own)
+        for name, own in weights.items()
+    }
 
 
 class Backbone:
@@ -127,8 +138,8 @@ class Backbone:
             ) from error
 
     def twin(self) -> "Backbone":
-        """The same base weights under other modules and adapters, for use from another thread."""
-        base = [tensor for name, tensor in self.model.named_parameters() if "lora_" not in name]
+        """For use from another thread: other modules, which share the weights that never change."""
+        base = [p for name, p in self.model.named_parameters() if "lora_" not in name and not p.requires_grad]
         return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base)})
 
     def adapter_files(self, name: str) -> dict[str, bytes]:
@@ -147,6 +158,12 @@ class Backbone:
     def adapter(self, name: str | None) -> Adapter:
         """The live parameters. A name that has no adapter stands for the base model."""
         return self._adapters.get(name, {}) if name else {}
+
+    def published(self, name: str) -> Published:
+        """The live parameters that a sampler needs, beyond what it loaded itself."""
+        if name == self._owner:
+            return {key: value for key, value in self.parameters(name).items() if value.requires_grad}
+        return self.adapter(name)
 
     def parameters(self, name: str) -> dict[str, Tensor]:
         if name == self._owner:

@@ -1,6 +1,6 @@
 """A reply while it is being written, and the draw of its next token. Both torch engines use them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +19,7 @@ class Version:
     policy: str
     number: int
     adapter: Adapter
+    whole: Mapping[str, Tensor] = field(default_factory=dict)  # of a policy that trains all its weights
 
 
 @dataclass(eq=False)

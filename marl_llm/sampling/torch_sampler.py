@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 
 from marl_llm.errors import TrainingError
-from marl_llm.model.backbone import Backbone, LowRank
+from marl_llm.model.backbone import Backbone, LowRank, Published, converted
 from marl_llm.model.hardware import Budget
 from marl_llm.sampling.replies import Reply, Version
 from marl_llm.types import Completion, Request, TokenCount
@@ -40,14 +40,15 @@ class TorchSampler:
         self._driver: asyncio.Task[None] | None = None
         self._represented: Counter[str] = Counter()
 
-    def publish(self, policy: str, weights: Mapping[str, LowRank], version: int) -> None:
+    def publish(self, policy: str, weights: Published, version: int) -> None:
         backbone = self._engines[policy].backbone
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().to(backbone.device, backbone.dtype, copy=not self._live)
 
-        copies = {layer: LowRank(copy(down), copy(up), scale) for layer, (down, up, scale) in weights.items()}
-        self._versions[policy] = Version(policy, version, copies)
+        copies = converted(weights, copy)
+        is_adapter = all(isinstance(own, LowRank) for own in copies.values())
+        self._versions[policy] = Version(policy, version, *((copies, {}) if is_adapter else ({}, copies)))
 
     async def sample(self, request: Request) -> list[Completion]:
         engine, loop = self._engines[request.policy], asyncio.get_running_loop()

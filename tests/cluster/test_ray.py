@@ -136,6 +136,18 @@ def test_supervised_steps_and_recipes_work_as_in_one_process(quick, tmp_path, tw
     assert {"policy/first/supervised_loss", "l2t/gain", "dots/replayed"} <= set(alone)
 
 
+def test_full_weights_reach_the_samplers(quick, tmp_path, two_nodes):
+    quick["env"]["id"] = f"{os.path.dirname(__file__)}/../toy_envs.py:Relay"
+    settings = {"train.full": ["first"], "train.steps": 3, "ray": {"address": two_nodes, "data_parallel": 2}}
+    run = train(quick, settings, out=tmp_path)
+    assert run.metrics["logprob_gap"].max() < 1e-4
+    before, after = (
+        load_file(f"{folder}/model.safetensors")
+        for folder in (quick["model"]["name"], run.path / "adapters/first")
+    )
+    assert all((after[name] - before[name]).abs().max() > 1e-3 for name in after)
+
+
 def test_a_dead_learner_is_an_error_that_says_to_resume(quick, tmp_path, two_nodes):
     quick["env"]["id"] = f"{os.path.dirname(__file__)}/../toy_envs.py:Relay"
     settings = {"ray": {"address": two_nodes, "learners": 1}, "train.max_staleness": 1, "train.steps": 3}

@@ -1,5 +1,6 @@
 """Policies that train all of a model's weights, and what a run changed."""
 
+import asyncio
 import json
 
 import pytest
@@ -11,6 +12,9 @@ from transformers import AutoModelForCausalLM
 
 from marl_llm import InputError, load_team, train
 from marl_llm.export import export_team
+from marl_llm.model.trie import Scored
+from marl_llm.types import Request
+from marl_llm.weights import Weights
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
@@ -70,3 +74,46 @@ def test_training_under_a_mask_from_a_file_and_from_a_run(quick, tmp_path):
         trained = load_file(run.path / "adapters/shared/model.safetensors")
         assert [key for key in base if not torch.equal(trained[key], base[key])] == [name]
         assert torch.equal(trained[name] != base[name], allowed)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_sampler_apart_finishes_each_reply_on_the_version_that_it_began_with(tiny, packed):
+    runtime = load_runtime(tiny(), packed, roles=["a"], train__full=True)
+    sampler = Weights(runtime.cast, torch.device("cpu")).sampler(live=False)
+    request, scorer = Request("a", (1, 40, 41), (1, 2), 6, ignore_eos=True), runtime.scorers["a"]
+    scales = {1: 1.5, 2: 0.5}
+
+    def scale(by):
+        for weight in scorer.backbone.parameters("a").values():
+            weight.data.mul_(by)
+
+    async def publish_while_sampling():
+        calls = []
+        for version, by in scales.items():
+            scale(by)
+            sampler.publish("a", runtime.weights.adapters()["a"], version)
+            scale(1 / by)
+            calls.append(asyncio.create_task(sampler.sample(request)))
+            for _ in range(3):
+                await asyncio.sleep(0)
+        return [completion for call in calls for completion in await call]
+
+    completions = asyncio.run(publish_while_sampling())
+    assert [completion.version for completion in completions] == [1, 1, 2, 2]
+    for completion in completions:
+        scale(scales[completion.version])
+        scored = scorer.score("a", [Scored(request.prompt_ids + completion.token_ids, tuple(range(3, 9)))])
+        assert scored.logprobs.tolist() == pytest.approx(completion.logprobs, abs=1e-4)
+        scale(1 / scales[completion.version])
+
+
+def test_full_weights_train_while_rollouts_go_on(quick, tmp_path):
+    settings = {"train.full": ["first"], "train.max_staleness": 1, "train.steps": 4, "eval.every": 4}
+    run = train(quick, settings, out=tmp_path)
+    gaps = run.metrics.groupby(run.metrics["train/max_staleness"] > 0)["policy/first/logprob_gap"].max()
+    assert gaps[False] < 1e-4 < 1e-2 < gaps[True]
+    validated = run.rollouts("validation").query("role == 'first' and turn == 0").iloc[0]
+    ids, start = [*validated["prompt_ids"], *validated["reply_ids"]], len(validated["prompt_ids"])
+    logits = AutoModelForCausalLM.from_pretrained(run.path / "adapters/first")(torch.tensor([ids])).logits
+    expected = logits[0].log_softmax(-1)[range(start - 1, len(ids) - 1), ids[start:]]
+    assert expected.tolist() == pytest.approx(list(validated["logprobs"]), abs=1e-4)

@@ -61,7 +61,7 @@ def test_a_recipe_with_nothing_to_do_leaves_the_run_as_it_was(ladder, tmp_path):
         ({"recipes.progsearch": True}, "no problem_row"),
         ({"recipes.chain_of_agents": True}, "env.id=chain_of_agents"),
         ({"recipes.sparse.mask": "x"}, "train.full=true"),
-        ({"train.full": True, "train.max_staleness": 1}, "train.max_staleness=0"),
+        ({"train.full": True, "sampling.backend": "vllm"}, "sampling.backend=torch"),
         ({"env.levels.hard.rung": 1}, "env.levels.hard: .*Did you mean 'rungs'"),
     ],
 )
