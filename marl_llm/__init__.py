@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.config import load_config
 from marl_llm.env.registry import make_env
-from marl_llm.env.text_env import TextEnv, Transition
+from marl_llm.env.text_env import TextEnv
+from marl_llm.env.text_game import Transition
 from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.settings import Config
 from marl_llm.types import Episode

@@ -7,7 +7,8 @@ from tiny_models import tiny_tokenizer
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.env.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
-from marl_llm.env.text_env import TextEnv, TextEnvironment
+from marl_llm.env.text_env import TextEnv
+from marl_llm.env.text_game import TextEnvironment
 from marl_llm.rollout.chat import Speaker
 from marl_llm.rollout.episodes import play_episodes
 from marl_llm.rollout.tree import Stage

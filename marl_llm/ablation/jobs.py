@@ -16,8 +16,9 @@ from marl_llm.errors import InputError
 from marl_llm.evaluation import evaluation_seeds
 from marl_llm.plan import Plan, with_absolute_paths
 from marl_llm.policies import check_roles
+from marl_llm.recipes.sparse import MASK_NEEDS_FULL
 from marl_llm.runs.files import write_atomically, writing
-from marl_llm.runs.resuming import _MAY_CHANGE
+from marl_llm.runs.resuming import MAY_CHANGE
 from marl_llm.settings import Config
 
 # Of the keys that a resume may change, these alone change a result.
@@ -91,7 +92,7 @@ def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]
 
 
 def _may_change(key: str) -> bool:
-    free = tuple(f"{name}." for name in (*_MAY_CHANGE, "test") if name not in _COMPARED)
+    free = tuple(f"{name}." for name in (*MAY_CHANGE, "test") if name not in _COMPARED)
     return f"{key}.".startswith(free) and ": " not in key
 
 
@@ -109,9 +110,7 @@ def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
 def _without_runs(config: Config, keys: Collection[str]) -> Config:
     """What reads another variant's run can only be checked once that exists."""
     if "recipes.sparse.mask" in keys and not config.train.full:
-        raise InputError(
-            "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
-        )
+        raise InputError(MASK_NEEDS_FULL)
     off = {"supervised.steps": 0, "recipes.chain_of_agents": None} if "supervised.source" in keys else {}
     return load_config(config, off | ({"recipes.sparse.mask": None} if "recipes.sparse.mask" in keys else {}))
 

@@ -14,7 +14,7 @@ from marl_llm.env.game import Game
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import NoScript, scripted_reply
 from marl_llm.env.splits import check_split
-from marl_llm.env.text_env import TextGame
+from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import Prompt
 from marl_llm.waiting import run_sync

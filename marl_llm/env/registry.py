@@ -8,7 +8,8 @@ from typing import Any
 from marl_llm.env.game import Environment
 from marl_llm.env.levels import LevelledEnvironment, Levels
 from marl_llm.env.replay import ReplayEnvironment
-from marl_llm.env.text_env import TextEnv, TextEnvironment
+from marl_llm.env.text_env import TextEnv
+from marl_llm.env.text_game import TextEnvironment
 from marl_llm.errors import InputError, suggest
 from marl_llm.importing import import_callable
 

@@ -2,7 +2,7 @@
 
 from marl_llm.env.game import Game
 from marl_llm.env.guard import GuardedGame
-from marl_llm.env.text_env import TextGame
+from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError
 
 

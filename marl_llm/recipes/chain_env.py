@@ -8,7 +8,8 @@ from pydantic import validate_call
 from marl_llm.env.game import Game
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
-from marl_llm.env.text_env import TextEnv, Transition
+from marl_llm.env.text_env import TextEnv
+from marl_llm.env.text_game import Transition
 from marl_llm.rollout.chat import without_thinking
 from marl_llm.types import Prompt, Split
 from marl_llm.waiting import run_sync

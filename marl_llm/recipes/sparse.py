@@ -10,6 +10,7 @@ from marl_llm.runs.files import write_atomically
 from marl_llm.runs.folder import RunFolder
 
 FILE = "sparsity.json"
+MASK_NEEDS_FULL = "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
 
 
 class Sparse(Recipe):
@@ -17,9 +18,7 @@ class Sparse(Recipe):
         self._tolerance = settings.tolerance
         trained = [policy for policy in shop.cast.policies.values() if policy.trained]
         if settings.mask and not all(policy.full for policy in trained):
-            raise InputError(
-                "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
-            )
+            raise InputError(MASK_NEEDS_FULL)
         if settings.mask and not (RunFolder(Path(settings.mask)).exists or Path(settings.mask).is_file()):
             raise InputError(f"recipes.sparse.mask: {settings.mask} is neither a run nor a safetensors file.")
 

@@ -14,7 +14,7 @@ from marl_llm.runs.placement import PLACEMENT
 from marl_llm.settings import Config
 
 log = logging.getLogger("marl_llm")
-_MAY_CHANGE = (
+MAY_CHANGE = (
     *PLACEMENT,
     "train.steps",
     "train.max_tokens",
@@ -75,7 +75,7 @@ def check_step(folder: RunFolder, config: Config, done: int) -> None:
 
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     before, now = (_stored(each) for each in (folder.config(), config))
-    free = tuple(f"{key}." for key in _MAY_CHANGE)
+    free = tuple(f"{key}." for key in MAY_CHANGE)
     return {
         key: f"{key} was {before.get(key)!r}, now {now.get(key)!r}"
         for key in before | now

@@ -6,7 +6,7 @@ from toy_envs import Relay
 
 from marl_llm import InputError, Transition
 from marl_llm.env.splits import SPLITS, problem_seed
-from marl_llm.env.text_env import TextGame
+from marl_llm.env.text_game import TextGame
 
 
 def test_it_is_a_pettingzoo_environment():

@@ -8,7 +8,7 @@ from pettingzoo.test import api_test, seed_test
 from marl_llm import InputError, load_config, make_env
 from marl_llm.env.checker import JUNK, check_environment
 from marl_llm.env.splits import SPLITS
-from marl_llm.env.text_env import TextGame
+from marl_llm.env.text_game import TextGame
 from marl_llm.grading.sandbox import missing_sandbox
 from marl_llm.waiting import run_sync
 from marl_llm_envs.maze import Maze

@@ -10,7 +10,7 @@ from servers import chat_server
 from marl_llm import InputError, ScoringError, load_config, make_env
 from marl_llm.env.checker import check_environment
 from marl_llm.env.scripts import scripted_reply
-from marl_llm.env.text_env import TextGame
+from marl_llm.env.text_game import TextGame
 from marl_llm.grading.sandbox import missing_sandbox
 from marl_llm.tools import Document, Toolbox
 from marl_llm.tools.properties import violations

@@ -11,7 +11,7 @@ from scripted import TOKENIZER, ScriptedSampler, by_trajectory, in_order, play, 
 from toy_envs import AtOnce, LateReward, Relay
 
 from marl_llm import InputError, ScoringError, TextEnv, Transition
-from marl_llm.env.text_env import TextEnvironment
+from marl_llm.env.text_game import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.rollout.chat import Speaker
 from marl_llm.rollout.episodes import play_episodes
