@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from marl_llm.tools import Document
-from marl_llm.tools.builtin import title_of
+from marl_llm.tools.builtin import paragraphs, title_of
 from marl_llm_envs.question_rows import ANSWER_FIELDS, QUESTION_FIELDS, field_name, parse_question, text_field
 
 
@@ -33,8 +33,12 @@ def parse_facts(row: Mapping[str, Any]) -> Inquiry:
     if not isinstance(answer, str | int | float) or not str(answer).strip():
         raise ValueError(f"the answer must be text that is not empty, not {answer!r:.60}.")
     documents = tuple(
-        Document(title_of(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
-        for title, text in _pairs(row, "context", "sentences")
+        paragraphs(row["context"])
+        if isinstance(row.get("context"), str) and not row["context"].lstrip().startswith(("[[", "{"))
+        else (
+            Document(title_of(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
+            for title, text in _pairs(row, "context", "sentences")
+        )
     )
     support = dict.fromkeys(title_of(title) for title, _ in _pairs(row, "supporting_facts", "sent_id"))
     return Inquiry(text_field(row, QUESTION_FIELDS), str(answer).strip(), documents, tuple(support))

@@ -6,6 +6,7 @@ from typing import Any
 
 from marl_llm.grading.answers import boxed
 from marl_llm.grading.maths import gold_answer
+from marl_llm.problems.tables import DecimalComma
 
 QUESTION_FIELDS = ("question", "problem", "prompt")
 ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", "solution")
@@ -22,6 +23,8 @@ def parse_question(row: Mapping[str, Any]) -> Question:
     """For `load_problems(parse=...)`. Of a worked solution only the final answer is kept."""
     name = field_name(row, ANSWER_FIELDS)
     answer = row[name]
+    if isinstance(answer, DecimalComma):
+        answer = answer.replace(",", ".")
     if isinstance(answer, list) and answer:  # the parts of one answer
         answer = ", ".join(map(gold_answer, answer))
     worked = str(answer)

@@ -1,6 +1,7 @@
 """A workflow's problems, each with the way to grade an answer to it."""
 
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -52,7 +53,7 @@ def choose_grader(name: str, problems: Source | None, fields: Mapping[str, str] 
         "exact": (_question_and_text, question_text, _exact, None),
     }
     if ":" in name:
-        kinds[name] = (dict, _question, partial(_custom, import_callable(name, "env.args.grader")), None)
+        kinds[name] = (copy, _question, partial(_custom, import_callable(name, "env.args.grader")), None)
     if name not in kinds:
         raise ValueError(
             f"unknown grader '{name}'. {suggest(name, kinds)} Name your own as file.py:function."
@@ -93,7 +94,7 @@ def _exact(problem: Question) -> Assignment:
 
 
 def _custom(function: Callable[[str, dict[str, Any]], float], row: dict[str, Any]) -> Assignment:
-    return Assignment(_question(row), lambda reply: function(reply, dict(row)))
+    return Assignment(_question(row), lambda reply: function(reply, copy(row)))
 
 
 def _question(row: Mapping[str, Any]) -> str:

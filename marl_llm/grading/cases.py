@@ -3,6 +3,7 @@
 import ast
 import builtins
 import functools
+import re
 import symtable
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from marl_llm.errors import InputError
 from marl_llm.grading.extract import UNTRUSTED
 
 Test = str | Mapping[str, str]
+_TEST_NAME = re.compile(r"test|check$")
 
 
 class Exchange(NamedTuple):
@@ -59,6 +61,8 @@ def _script(text: str) -> Script:
         raise InputError(
             f"The test {text!r:.80} checks nothing. Use `assert`, and call any function that it defines."
         )
+    if fault := _unheard(tree):
+        raise InputError(f"The test {text!r:.80} would pass a wrong program: {fault}.")
 
     own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
     free = set(_globals_read(table)) - own
@@ -74,6 +78,28 @@ def _is_inert(statement: ast.stmt) -> bool:
     """A definition, or a comparison whose result is thrown away."""
     unused = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare)
     return unused or isinstance(statement, ast.FunctionDef | ast.ClassDef)
+
+
+def _unheard(tree: ast.Module) -> str | None:
+    """Why a failure in pytest's or unittest's style would not end the script, if it would not."""
+    nodes = list(ast.walk(tree))
+    used = {_name(node) for node in nodes} | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    if used & {"globals", "locals", "vars", "dir", "wasSuccessful"}:  # it has a runner of its own
+        return None
+    runs_cases = any(
+        isinstance(node, ast.Call)
+        and ast.unparse(node.func) in ("unittest.main", "main")
+        and "exit=False" not in map(ast.unparse, node.keywords)
+        for node in nodes
+    )
+    for top in tree.body:
+        is_case = isinstance(top, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in top.bases)
+        if is_case and runs_cases:
+            continue
+        for node in top.body if isinstance(top, ast.ClassDef) else [top]:
+            if isinstance(node, ast.FunctionDef) and _TEST_NAME.match(node.name) and node.name not in used:
+                return "end it with a plain `unittest.main()`" if is_case else f"nothing calls {node.name}"
+    return None
 
 
 def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:

@@ -25,7 +25,10 @@ Location = str | Path
 Source = Location | list[Location] | Mapping[str, Location | list[Location]]
 
 MAX_TEXT_BYTES = 16 * 2**20
-_LABEL = re.compile(r"(task_|unique_|problem_|question_|_)?(id|idx|index|uid|uuid)|__index_level_\d+__")
+_LABEL = re.compile(
+    r"(task_|unique_|problem_|question_|_)?(id|idx|index|uid|uuid)"
+    r"|__index_level_\d+__|unnamed: \d+|nr\.?|no\.|#"
+)
 
 
 class _Input(NamedTuple):

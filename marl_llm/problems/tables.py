@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
@@ -11,6 +12,13 @@ from marl_llm.problems.text import LineError, log
 
 _SAMPLE = 200  # records that decide the separator and the header
 csv.field_size_limit(2**31 - 1)  # a cell may hold a program's tests; the file's size is bounded already
+_WITH_COMMA = re.compile(r"-?\d+,\d+")
+_NO_THOUSANDS = re.compile(r"(?:^|;)-?(?:0,\d+|\d+,(?:\d\d?|\d{4,})) *(?=;|$)", re.MULTILINE)
+_QUOTED_WORD = re.compile(r'(?:^|\t)"[^"\t\n]+" *[^"\t\n ]', re.MULTILINE)
+
+
+class DecimalComma(str):
+    """A cell such as `1,5`, from a spreadsheet that parts cells with semicolons and decimals with commas."""
 
 
 def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
@@ -20,6 +28,11 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     else:
         separator = max(",\t;|", key=lambda separator: _regularity(text, separator))
     records = _records(text, separator)
+    decimals = _NO_THOUSANDS.search(text) if separator == ";" else None
+    if decimals:
+        log.warning(
+            "%s: answers such as %s are taken for decimals, not lists.", path, decimals[0].strip("; ")
+        )
     header: list[str] = []
     for _ in range(_title_lines(text, separator)):
         line, cells = next(records)
@@ -29,11 +42,12 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
             header = _checked_header(line, cells)
             continue
         if len(cells) < len(_trimmed(header)) or len(_trimmed(cells)) > len(header):
-            raise LineError(
-                line,
-                f"the header has {len(header)} columns and this row {len(cells)}. "
-                f"Put a value that holds {separator!r} in double quotes.",
+            advice = (
+                f"Put a value that holds {separator!r} in double quotes."
+                if len(cells) > len(header)
+                else f"Write a {separator!r} for each empty cell, and quote a value with a line break."
             )
+            raise LineError(line, f"the header has {len(header)} columns and this row {len(cells)}. {advice}")
         if [cell.strip() for cell in cells] == header:
             log.warning("%s, line %d: skipped a repeat of the header.", path, line)
             continue
@@ -42,13 +56,19 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
             raise LineError(line, "a value stands in a column that the header does not name.")
         if cells[0].strip().lower() in ("total", "grand total"):
             log.warning("%s, line %d: looks like a row of totals, but is read as a problem.", path, line)
-        named = zip(header, cells, strict=False)
-        yield f"line {line}", {name: cell.rstrip(" ") for name, cell in named if name}
+        row = {name: cell.rstrip(" ") for name, cell in zip(header, cells, strict=False) if name}
+        if decimals:
+            row |= {name: DecimalComma(cell) for name, cell in row.items() if _WITH_COMMA.fullmatch(cell)}
+        yield f"line {line}", row
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, with the line on which each begins."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    # Most programs write TSV with no quoting, so that a cell may begin with a quoted word.
+    quote = None if separator == "\t" and _QUOTED_WORD.search(text) else '"'
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True
+    )
     line = 1
     try:
         for cells in reader:

@@ -77,13 +77,13 @@ def load_documents(source: str | Path) -> list[Document]:
     """A table with `text` and perhaps `title`, or a text file or a folder of them, cut into paragraphs."""
     path = Path(source).expanduser()
     if path.is_dir() or path.suffix.lower() in _TEXT_SUFFIXES:
-        found = load_text_problems(path, _paragraphs, suffixes=_TEXT_SUFFIXES)
+        found = load_text_problems(path, paragraphs, suffixes=_TEXT_SUFFIXES)
     else:
         found = load_problems(source, parse=_document)
     return sorted({document for split in SPLITS for document in found.split(split)})
 
 
-def _paragraphs(text: str) -> list[Document]:
+def paragraphs(text: str) -> list[Document]:
     parts = filter(None, (" ".join(part.split()) for part in re.split(r"\n\s*\n", text)))
     return [Document(_opening(part), part) for part in parts]
 

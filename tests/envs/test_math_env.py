@@ -5,8 +5,9 @@ import pytest
 from paired_play import on_row, over, reward, scripted
 from pettingzoo.test import api_test, seed_test
 
-from marl_llm import InputError, make_env
+from marl_llm import InputError, load_problems, make_env
 from marl_llm.grading.sandbox import missing_sandbox
+from marl_llm_envs.question_rows import parse_question
 
 DATA = Path(__file__).parents[3] / "shared/data/math"
 QUESTION = "A box holds 3 rows of 4 eggs. Count the eggs beyond 0."
@@ -145,3 +146,13 @@ def test_published_files(name, count):
 def test_pettingzoo_checks():
     api_test(make_env("math"), num_cycles=5)
     seed_test(lambda: make_env("math"), num_cycles=5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "answers"),
+    [("a;1,5\nb;0,125\nc;1,250\n", ["1.5", "0.125", "1.250"]), ("a;1,250\n", ["1,250"])],
+)
+def test_a_spreadsheets_decimal_commas_are_told_from_thousands(tmp_path, rows, answers):
+    (tmp_path / "a.csv").write_text("question;answer\n" + rows)
+    loaded = load_problems({"test": tmp_path / "a.csv"}, parse=parse_question).split("test")
+    assert [each.answer for each in sorted(loaded, key=lambda each: each.text)] == answers

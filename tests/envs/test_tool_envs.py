@@ -305,3 +305,10 @@ def test_the_script_solves_public_hotpotqa(name):
     assert all(
         views(env, ..., seed=seed, split="test")[-1].success for seed in range(env.problem_count("test"))
     )
+
+
+def test_a_context_of_plain_text_is_searched_by_paragraph(tmp_path):
+    row = {"question": "Who?", "answer": "Bo", "context": "Ann met Bo.\n\nCy stayed home."}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    documents = make_env("memact", problems=str(tmp_path / "a.jsonl")).inquiry(0, "train").documents
+    assert [document.text for document in documents] == ["Ann met Bo.", "Cy stayed home."]

@@ -123,6 +123,11 @@ def test_input_and_output():
         (["assert add(1,"], "not valid Python"),
         (["def check(f):\n    assert f(1, 1) == 2"], "checks nothing"),
         (["add(1, 1) == 3"], "checks nothing"),
+        (["random.seed(0)\ndef test_add():\n    assert add(1, 1) == 2"], "nothing calls test_add"),
+        *(
+            ([f"class T(unittest.TestCase):\n    def test_it(self): assert add(1, 1) == 2\n{end}"], "plain")
+            for end in ("unittest.main(exit=False)", "unittest.TextTestRunner().run(unittest.makeSuite(T))")
+        ),
         ([{"input": "1"}], "'input' and 'output'"),
     ],
 )

@@ -283,3 +283,16 @@ def test_data_sets(tmp_path, monkeypatch):
 )
 def test_published_files_load_whole(name, rows):
     assert sum(counts(load_problems(DATA / name))) == rows
+
+
+def test_a_tsv_cell_may_begin_with_a_quoted_word(save):
+    unquoted = save("a.tsv", 'q\ta\n"Hamlet" has how many acts?\t5\n')
+    quoted = save("b.tsv", 'q\ta\n"""Hamlet"" has how many acts?"\t5\n')
+    for path in unquoted, quoted:
+        assert load_problems(path).split("train") == [{"q": '"Hamlet" has how many acts?', "a": "5"}]
+
+
+def test_a_column_of_row_numbers_does_not_tell_duplicates_apart(save):
+    rows = "".join(f"{number},{number},q{number % 10}\n" for number in range(100))
+    problems = load_problems(save("a.csv", "Unnamed: 0,Nr.,question\n" + rows))
+    assert not set(questions(problems, "test")) & set(questions(problems, "train"))
