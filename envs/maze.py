@@ -61,7 +61,13 @@ def generate_maze(seed: int, split: Split, size: int, wall_density: float, dista
         starts = [cell for cell, far in _distances(rows, goal).items() if distance[0] <= far <= distance[1]]
         return Maze(rows, rng.choice(starts), goal) if starts else None
 
-    return generate_problem(draw, seed, split, advice="Lower distance or wall_density, or raise size.")
+    advice = "Lower distance or wall_density, or raise size."
+    return generate_problem(draw, seed, split, advice=advice, content=_content)
+
+
+def _content(maze: Maze) -> str:
+    """It decides the split. Any change to it would put old runs' training mazes in their test."""
+    return f"Maze(rows={maze.rows}, position={maze.position}, goal={maze.goal})"
 
 
 def _neighbour(rows: tuple[str, ...], cell: Cell, move: str) -> Cell | None:

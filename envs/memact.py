@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from marl_llm import TextEnv, Transition
-from marl_llm.tools import Event, Tool
-from marl_llm.tools.tool import ToolError
+from marl_llm.tools import Event, Tool, ToolError
 from marl_llm.types import Prompt, Split
 from marl_llm_envs.inquiries import Inquiry
 from marl_llm_envs.paired_team import with_arguments

@@ -54,6 +54,8 @@ class ToolUsing(TextEnv[State]):
     def __post_init__(self) -> None:
         if self.problems is None and (self.fields or self.documents):
             raise ValueError("'fields' and 'documents' go with your own questions, so give 'problems'")
+        if self.problems is not None and self.paths > 1:
+            raise ValueError("'paths' hardens generated questions only, so leave it or 'problems' out")
         parse = parse_math if self.task == "math" else parse_facts
         self.loaded = None
         if self.problems is not None:

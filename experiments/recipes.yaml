@@ -12,6 +12,7 @@ test: {eval.episodes: 100}
 variants:
   plain: {}
   uft: {recipes.uft.steps: 24}
+  uft_without_imitation: {recipes.uft: {steps: 24, weight: 0}}
   relift: {recipes.relift: true}
   l2t: {recipes.l2t: true}
   # The next three need easier problems. This one has them too, in equal shares.

@@ -41,7 +41,7 @@ class Sides(RLlibEnv):
         return Box(0, 1, (size,), np.float32), Discrete(len(WORDS))
 
     def observe(self, agent):
-        state = self.game.state
+        state = self.state()
         seen = self.look(state.maze) if agent == "navigator" else [word == state.message for word in WORDS]
         return np.array(seen, np.float32)
 
@@ -95,12 +95,14 @@ def score(algorithm, kind, episodes, split):
     seeds = evaluation_seeds(open_environment(**ENV_CONFIG), settings, split)
     env, wins = kind(ENV_CONFIG | {"split": split}), 0
     for seed in seeds:
-        observations, _ = env.reset(seed=seed)
-        while env.game.view.prompts:
+        (observations, infos), over = env.reset(seed=seed), False
+        while not over:
             ((agent, seen),) = observations.items()
             outputs = algorithm.get_module(agent).forward_inference({"obs": torch.from_numpy(seen)[None]})
-            observations, *_ = env.step({agent: int(outputs["action_dist_inputs"].argmax())})
-        wins += env.game.view.success
+            action = int(outputs["action_dist_inputs"].argmax())
+            observations, _, terminated, truncated, infos = env.step({agent: action})
+            over = terminated["__all__"] or truncated["__all__"]
+        wins += infos["driver"]["success"]
     return {
         "episodes": len(seeds),
         "success_rate": wins / len(seeds),

@@ -93,10 +93,10 @@ class LocalCoach:
         idle_steps = config.supervised.steps + (settings.critic.warmup_steps if algorithm.critic else 0)
         sparse = config.recipes.sparse
         masks = {
-            each.policy: load_mask(
-                sparse.mask, each.policy, each.scorer.backbone.parameters(each.policy), sparse.tolerance
+            name: load_mask(
+                sparse.mask, name, weights.scorers[name].backbone.parameters(name), sparse.tolerance
             )
-            for each in objectives
+            for name in (policy.name for policy in self._own if policy.trained and policy.full)
             if sparse and sparse.mask
         }
         self._learner = Learner(objectives, trained, settings, config.train, config.seed, idle_steps, masks)

@@ -144,7 +144,8 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             dict(inner) if isinstance(inner, Mapping) else {}
         )  # a copy: the source stays as it is
         values = values[parent]
-    values[last] = value
+    if not (parents == ["recipes"] and value is True and values.get(last)):  # it is on, with its own keys
+        values[last] = value
 
 
 def _explain(errors: list[ErrorDetails]) -> str:

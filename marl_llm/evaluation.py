@@ -8,15 +8,17 @@ from os import PathLike
 from statistics import NormalDist
 from typing import Any
 
-from marl_llm.config import Overrides, flatten
+from marl_llm.config import Overrides, flatten, load_config
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation import start_environment
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.policies import Policy, check_roles, saved_policies
 from marl_llm.runs.alerts import Alerts
+from marl_llm.runs.fingerprints import warn_of_moved_models
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.metrics import outcome_metrics
+from marl_llm.runs.placement import standalone
 from marl_llm.seeding import derive_seed
 from marl_llm.settings import Config, EnvSettings, EvalSettings
 from marl_llm.types import Episode, Split
@@ -41,12 +43,10 @@ def evaluate(
     if base and swap_roles:
         raise InputError("--base has no adapters for --swap-roles to swap. Give one of the two.")
     folder = RunFolder.open(run)
-    config = folder.config(overrides)
+    config = load_config(standalone(folder.config()), overrides)
     policies = saved_policies(folder, config, base)
-    if not base and not any(folder.path.glob("checkpoints/step-*")):
-        log.warning(
-            "%s has no checkpoint yet, so its adapters are as they were before training.", folder.path
-        )
+    if config.train.steps and not base and not folder.checkpoints():
+        log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
     with contextlib.ExitStack() as stack:
         variant = "base" if base else "swapped" if swap_roles else "trained"
         return _score(folder, config, policies, variant, on_episode, stack)
@@ -70,16 +70,19 @@ def _score(
 
     # These import torch, so bad input is refused first.
     from marl_llm.cast import Cast
+    from marl_llm.runs.checkpoints import newest_notes
     from marl_llm.runs.rollouts import read_openings, write_episodes
     from marl_llm.runtime import Runtime
 
     cast = Cast.load(config, policies)
+    warn_of_moved_models(folder, cast.models)
     for environment in environments.values():
         run_sync(cast.first_prompts(environment, "test"))
     runtime = Runtime(cast.swapped() if variant == "swapped" else cast)
     stack.callback(runtime.sampler.close)
     alerts = Alerts(fixed_length=config.sampling.ignore_eos, max_failures=config.env.max_failures)
     alerts.note_openings(read_openings(folder.rollouts().values()))
+    alerts.imitated = set(newest_notes(folder).get("imitated", ()))
     total = sum(map(len, seeds.values()))
     played, results = [], {}
     for name, environment in environments.items():
@@ -127,17 +130,16 @@ def wilson_interval(successes: int, trials: int) -> list[float]:
 
 
 def _test_sets(config: Config) -> dict[str, EnvSettings]:
-    arguments = {name: {"problems": {"test": path}} for name, path in config.eval.problems.items()} or {
-        "": {}
-    }
+    arguments = {name: {"problems": {"test": path}} for name, path in config.eval.problems.items()}
     return {
-        name: config.env.model_copy(update={"args": config.env.args | own}) for name, own in arguments.items()
+        name: config.env.model_copy(update={"args": config.env.args | own, "levels": {}})
+        for name, own in (arguments or {"": {}}).items()
     }
 
 
 def _file_name(folder: RunFolder, config: Config, variant: str, problems: str) -> str:
     """Evaluations with other settings do not overwrite each other."""
-    stored, used = flatten(folder.config().model_dump()), flatten(config.model_dump())
+    stored, used = flatten(standalone(folder.config()).model_dump()), flatten(config.model_dump())
     changed = {key: value for key, value in used.items() if stored.get(key) != value}
     tag = f"{derive_seed(changed):016x}"[-8:] if changed else ""
     return "-".join(filter(None, ["test", variant, re.sub(r"\W", "_", problems), tag]))

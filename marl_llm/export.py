@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 from collections.abc import Mapping
+from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from marl_llm.config import dump_config
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.policies import model_of
 from marl_llm.runs.files import sync
+from marl_llm.runs.fingerprints import revisions
 from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder, check_new
 from marl_llm.runs.model_card import model_card
 from marl_llm.runs.team_folder import TeamFolder
@@ -32,6 +34,8 @@ def export_team(run: str | PathLike[str], out: str | PathLike[str], step: int | 
         "policies": folder.policies(),
         "adapters": folder.description()["adapters"],
         "full": folder.description().get("full", []),
+        "marl_llm": version("marl-llm"),
+        "revisions": revisions(folder.inputs()),
         "step": chosen,
         "validation_success_rate": score,
     }

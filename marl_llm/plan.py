@@ -1,11 +1,12 @@
 """Everything about a run that can be settled, and refused, before weights are loaded."""
 
 import contextlib
+import logging
 import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from marl_llm.algorithms import Algorithm, choose_algorithm
+from marl_llm.algorithms import Algorithm, choose_algorithm, unread_keys
 from marl_llm.cluster.layout import check_placement
 from marl_llm.config import dump_config, load_config
 from marl_llm.env.game import Environment
@@ -21,6 +22,8 @@ from marl_llm.waiting import run_sync
 if TYPE_CHECKING:
     from marl_llm.cast import Cast
     from marl_llm.recipes.book import Book
+
+log = logging.getLogger("marl_llm")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Plan:
             raise InputError(
                 f"algorithm.group_size: {config.algorithm.name} compares replies, so give 2 or more."
             )
+        for key in unread_keys(config.algorithm):
+            log.warning("algorithm.%s has no effect on %s.", key, config.algorithm.name)
+        if config.supervised.source != "scripted" and not config.supervised.steps:
+            log.warning("supervised.source has no effect, since supervised.steps is 0.")
         with contextlib.ExitStack() as unless_accepted:
             environment = unless_accepted.enter_context(contextlib.closing(start_environment(config.env)))
             plan = cls._check_with(config, environment, algorithm)
@@ -78,6 +85,8 @@ class Plan:
         method = f"{settings.name} with K={settings.group_size}"
         if self.algorithm.shape is shapes.branching:
             method += f", lookahead: {shapes.lookahead(settings, self.environment.rewards_each_reply)}"
+        if self.algorithm.shape is shapes.joint:
+            method += f", which branches and so trains in the first {shapes.branched_turns(settings)} turns"
         if warm := self.config.supervised.steps:
             only = ", which is all that train.steps allows" if warm >= self.config.train.steps else ""
             method += f", after {warm} supervised steps{only}"

@@ -31,6 +31,11 @@ def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
     """Each role's policy, checked against the environment's roles."""
     _check_named_roles(config, roles)
     policies = _consistent({role: _policy(config, role) for role in roles})
+    if config.train.start_from and all(config.roles.get(role, RoleSettings()).start_from for role in roles):
+        raise InputError(
+            "train.start_from would reach no role, since each has its own. Leave it out, or add "
+            f"{' '.join(f'roles.{role}.start_from=null' for role in roles)}."
+        )
     trained = {policy.name for policy in policies.values() if policy.trained}
     for name in set(config.train.full if isinstance(config.train.full, list) else ()) - trained:
         raise InputError(f"train.full: '{name}' is no trained policy. {suggest(name, trained)}")
@@ -56,7 +61,10 @@ def _policy(config: Config, role: str) -> Policy:
             FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}", model, False, start, _is_full(start)
         )
     if settings.endpoint:
-        raise InputError(f"roles.{role}.endpoint: such a role cannot be trained. Set policies.{role}=frozen.")
+        raise InputError(
+            f"roles.{role}.endpoint: such a role cannot be trained. List every role in `policies`, and this "
+            f"one as frozen: {{{role}: frozen, OTHER: OTHER}}."
+        )
     if settings.temperature == 0:
         raise InputError(f"roles.{role}.temperature: a trained role must explore. Set it above 0.")
     full = name in config.train.full if isinstance(config.train.full, list) else config.train.full

@@ -6,9 +6,11 @@ from pydantic import Field, field_validator
 
 from marl_llm.setting_types import Count, NonNegative, Positive, Section, Share, Text, Whole
 
+_Temperature = Annotated[Positive, Field(ge=1e-9)]
+
 
 class _ForRoles(Section):
-    roles: list[Text] | None = None  # all trained ones
+    roles: Annotated[list[Text], Field(min_length=1)] | None = None  # all trained ones
 
 
 class ChainSettings(Section):
@@ -34,14 +36,14 @@ class ReliftSettings(_ForRoles):
 
 
 class SecSettings(_ForRoles):
-    rate: Share = 0.5
-    temperature: Positive = 0.4
+    rate: Annotated[Share, Field(gt=0)] = 0.5
+    temperature: _Temperature = 0.4
     keep_absent: bool = True
 
 
 class DotsSettings(_ForRoles):
     target: Share = 0.5
-    temperature: Positive = 0.001
+    temperature: _Temperature = 0.001
     pool: Annotated[Count, Field(le=100_000)] = 64
     reference: Count = 32
     every: Annotated[Count, Field(ge=2)] = 2

@@ -10,6 +10,7 @@ from marl_llm.env.game import Game
 from marl_llm.env.registry import open_environment
 from marl_llm.env.spaces import AnyText
 from marl_llm.env.splits import check_split, problem_seed
+from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, suggest
 from marl_llm.importing import require
 from marl_llm.seeding import derive_seed
@@ -31,7 +32,7 @@ class RLlibEnv(MultiAgentEnv):
     RLlib's own models take numbers, so for them override `spaces`, `observe` and `reply`.
     """
 
-    game: Game
+    _game: Game
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         for key in sorted(config.keys() - _KEYS):
@@ -53,11 +54,17 @@ class RLlibEnv(MultiAgentEnv):
         return AnyText(), AnyText()
 
     def observe(self, agent: str) -> Any:
-        """Also asked of every agent at an episode's end. A `TextEnv`'s state is `self.game.state`."""
-        return self.game.view.prompts.get(agent, "")
+        """Also asked of every agent at an episode's end."""
+        return self._game.view.prompts.get(agent, "")
 
     def reply(self, agent: str, action: Any) -> str:
         return action
+
+    def state(self) -> Any:
+        """A `TextEnv`'s, at this moment."""
+        if not isinstance(self._game, TextGame):
+            raise InputError("state(): only a TextEnv has one. Make the observation from super().observe().")
+        return self._game.state
 
     def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:
         """`seed` picks this problem, and the run of problems that resets without one go on to."""
@@ -68,15 +75,15 @@ class RLlibEnv(MultiAgentEnv):
             self._played += 1
         else:
             self._stream, self._played = derive_seed("rllib", seed), 0
-        self.game = run_sync(self._environment.begin(seed, split))
-        return {agent: self.observe(agent) for agent in self.game.view.prompts}, {}
+        self._game = run_sync(self._environment.begin(seed, split))
+        return {agent: self.observe(agent) for agent in self._game.view.prompts}, {}
 
     def step(self, action_dict: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        due = list(self.game.view.prompts)
+        due = list(self._game.view.prompts)
         if not due or not action_dict.keys() >= set(due):
             raise InputError(f"step() needs actions of {due}." if due else "The episode is over: reset() it.")
         rewards = run_sync(self._apply({agent: self.reply(agent, action_dict[agent]) for agent in due}))
-        view = self.game.view
+        view = self._game.view
         over = not view.prompts
         # RLlib wants a last observation of everyone, to estimate what a truncated episode had left.
         shown = self._environment.agents if over else list(view.prompts)
@@ -95,8 +102,8 @@ class RLlibEnv(MultiAgentEnv):
     async def _apply(self, replies: Mapping[str, str]) -> dict[str, float]:
         rewards = dict.fromkeys(self._environment.agents, 0.0)
         for reply in replies.values():
-            if self.game.view.prompts:  # an earlier part of a joint action may have ended the episode
-                self.game = await self.game.step(reply)
+            if self._game.view.prompts:  # an earlier part of a joint action may have ended the episode
+                self._game = await self._game.step(reply)
                 for agent in rewards:
-                    rewards[agent] += self.game.view.rewards.get(agent, Reward()).total()
+                    rewards[agent] += self._game.view.rewards.get(agent, Reward()).total()
         return rewards

@@ -156,7 +156,7 @@ class SupervisedSettings(Section):
     source: Text = "scripted"
     batch: Count = 8
     lr: Positive | None = None
-    roles: list[Text] | None = None
+    roles: Annotated[list[Text], Field(min_length=1)] | None = None
     observation_tags: list[Text] = ["interpreter", "observation", "result", "tool_response"]
 
 

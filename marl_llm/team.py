@@ -13,6 +13,7 @@ from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.policies import check_roles, saved_policies
 from marl_llm.rollout.chat import heard
+from marl_llm.runs.fingerprints import warn_of_moved_models
 from marl_llm.runs.placement import unplaced
 from marl_llm.runs.team_folder import find_team
 from marl_llm.runs.withholding import WITHHELD, withheld_keys
@@ -74,7 +75,9 @@ def load_team(source: str | PathLike[str], overrides: Overrides = ()) -> Team:
     policies = saved_policies(folder, config)
     if any(policy.model == WITHHELD for policy in policies.values()):
         _check_supplied(config, "model.", "roles.")
-    return Team(Runtime(Cast.load(config, policies)))
+    cast = Cast.load(config, policies)
+    warn_of_moved_models(folder, cast.models)
+    return Team(Runtime(cast))
 
 
 def _check_supplied(config: Config, *sections: str) -> None:

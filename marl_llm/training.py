@@ -79,6 +79,8 @@ def _train(
             trainer.restore(checkpoint)
         del checkpoint
         hardware, adapters = trainer.coach.hardware(), trainer.coach.adapter_files()
+        if resume and not done:
+            resuming.check_untrained(folder, adapters)
         if not folder.is_set_up:
             roles = {role: policy.name for role, policy in plan.cast.policies.items()}
             folder.describe(roles, adapters, hardware)

@@ -31,7 +31,7 @@ def test_the_tutorial(printed_files, command, tiny):
     assert command("check-env", "hidden_key.py:HiddenKey")[0] == 0
     env = make_env("hidden_key.py:HiddenKey")
     env.reset(seed=0)
-    env.step(env.game.state.place)
+    env.step(env.state().place)
     env.step(env.observe("seeker")["prompt"].split()[-1])
     assert env.rewards == {"scout": 1, "seeker": 1}
     run = train("hidden_key.yaml", {"model.name": tiny(), "train.steps": 1, "eval.episodes": 4}, out="run")
@@ -90,7 +90,7 @@ def test_a_tool_in_ten_lines_and_an_environment_that_calls_it(printed_files, com
     env.reset(seed=0)
     assert "Converts a length" in env.observe("solver")["prompt"][0]["content"]
     env.step("<to_metres>2</to_metres>")
-    assert env.game.view.splice == "<interpreter>3218.688</interpreter>"
+    assert env._game.view.splice == "<interpreter>3218.688</interpreter>"
     assert command("check-env", "measuring.py:Measuring")[0] == 0
     (episode,) = play(
         make_env("measuring.py:Measuring"),

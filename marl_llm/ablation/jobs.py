@@ -18,7 +18,7 @@ from marl_llm.plan import Plan, with_absolute_paths
 from marl_llm.policies import check_roles
 from marl_llm.recipes.sparse import MASK_NEEDS_FULL
 from marl_llm.runs.files import write_atomically, writing
-from marl_llm.runs.resuming import MAY_CHANGE
+from marl_llm.runs.resuming import MAY_CHANGE, level_order
 from marl_llm.settings import Config
 
 # Of the keys that a resume may change, these alone change a result.
@@ -78,7 +78,7 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
 
 def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]) -> Settings:
     dump_config(config)  # refuses what a run could not store
-    every = flatten(config.model_dump(exclude={"seed"})) | flatten(test, "test.")
+    every = flatten(config.model_dump(exclude={"seed"})) | level_order(config) | flatten(test, "test.")
     settings = {
         key: value for key, value in every.items() if key.startswith(_MEASURE) or not _may_change(key)
     }
@@ -111,7 +111,7 @@ def _without_runs(config: Config, keys: Collection[str]) -> Config:
     """What reads another variant's run can only be checked once that exists."""
     if "recipes.sparse.mask" in keys and not config.train.full:
         raise InputError(MASK_NEEDS_FULL)
-    off = {"supervised.steps": 0, "recipes.chain_of_agents": None} if "supervised.source" in keys else {}
+    off = {"supervised": None, "recipes.chain_of_agents": None} if "supervised.source" in keys else {}
     return load_config(config, off | ({"recipes.sparse.mask": None} if "recipes.sparse.mask" in keys else {}))
 
 

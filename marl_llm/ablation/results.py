@@ -14,7 +14,7 @@ from marl_llm.ablation.store import Slot, SweepFolder
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.reading import read_metrics
 
-COSTS = {"sampled_tokens": "train/sampled_tokens", "seconds": "time/step"}
+COSTS = {"sampled_tokens": "train/spent_tokens", "seconds": "time/step"}
 
 
 class Estimate(NamedTuple):
@@ -77,7 +77,7 @@ def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, dic
             status, reason = slot.status(variant["settings"])
             row = {"variant": name, "seed": seed, "status": status, "reason": reason}
             if status == "finished":
-                metrics[name].append(pd.DataFrame(read_metrics(slot.run)))
+                metrics[name].append(_with_costs(pd.DataFrame(read_metrics(slot.run))))
                 row |= _measures(slot.record()["result"], metrics[name][-1])
             rows[name].append(row)
     variants = {
@@ -85,6 +85,13 @@ def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, dic
     }
     runs = pd.DataFrame([row for own in rows.values() for row in own])
     return Report(folder.path, baseline, variants, runs), metrics
+
+
+def _with_costs(metrics: pd.DataFrame) -> pd.DataFrame:
+    """What recipes imitate, or sample for a search, costs tokens too."""
+    if (so_far := metrics.get("train/tokens_so_far")) is None:
+        return metrics
+    return metrics.assign(**{COSTS["sampled_tokens"]: so_far - so_far.shift(fill_value=0)})
 
 
 def _measures(result: dict[str, Any], metrics: pd.DataFrame) -> dict[str, Any]:

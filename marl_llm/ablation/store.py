@@ -9,13 +9,18 @@ from typing import Any, Literal
 
 from marl_llm.config import flatten
 from marl_llm.errors import InputError
+from marl_llm.recipe_settings import RecipeSettings
 from marl_llm.runs.files import write_atomically
 from marl_llm.runs.folder import RunFolder
-from marl_llm.settings import Config
+from marl_llm.settings import Config, RoleSettings
 
 Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
 Settings = Mapping[str, Any]  # by dotted key
 DEFAULTS = flatten(Config().model_dump())
+_ROLE_DEFAULTS = RoleSettings().model_dump()
+_RECIPE_DEFAULTS = RecipeSettings.model_validate(
+    dict.fromkeys(RecipeSettings.model_fields, True)
+).model_dump()
 _FORMAT_VERSION = 1
 
 
@@ -111,5 +116,16 @@ class SweepFolder:
 
 def changes(before: Settings, now: Settings) -> dict[str, str]:
     """Each changed key, with a sentence. A key that only one version of the package has is at its default."""
-    pairs = {key: [side.get(key, DEFAULTS.get(key)) for side in (before, now)] for key in {**before, **now}}
+    pairs = {key: [_value(side, key) for side in (before, now)] for key in {**before, **now}}
     return {key: f"{key} was {old!r:.80}, now {new!r:.80}" for key, (old, new) in pairs.items() if old != new}
+
+
+def _value(settings: Settings, key: str) -> Any:
+    """A role's or a recipe's keys have defaults only where that role has settings, or that recipe is on."""
+    if key in settings or key in DEFAULTS:
+        return settings.get(key, DEFAULTS.get(key))
+    section, _, name = key.rpartition(".")
+    kind, _, inner = section.rpartition(": ")[2].partition(".")
+    if not any(other.startswith(f"{section}.") for other in settings):
+        return None
+    return (_ROLE_DEFAULTS if kind == "roles" else _RECIPE_DEFAULTS.get(inner, {})).get(name)

@@ -63,6 +63,18 @@ ALGORITHMS = {
     ),
     "marft_token": Algorithm(shapes.independent, gae.marft, {}, "token"),
 }
+_OWN_KEYS = {
+    ("at_grpo",): ("lookahead", "branch"),
+    ("magrpo",): ("max_trajectories",),
+    ("marft", "marft_token"): ("gamma", "gae_lambda", "credit", "credit_discount", "critic"),
+}
+
+
+def unread_keys(settings: AlgorithmSettings) -> list[str]:
+    """Those that were changed, but belong to another algorithm. A user's own functions may read any."""
+    keys = [key for names, own in _OWN_KEYS.items() if settings.name not in names for key in own]
+    changed = [key for key in keys if getattr(settings, key) != getattr(AlgorithmSettings(), key)]
+    return [] if settings.advantage or settings.loss else changed
 
 
 def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:

@@ -15,7 +15,8 @@ from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import NoScript, scripted_reply
 from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
-from marl_llm.errors import InputError, suggest
+from marl_llm.errors import InputError, ScoringError, suggest
+from marl_llm.rollout.chat import heard
 from marl_llm.types import Prompt
 from marl_llm.waiting import run_sync
 
@@ -59,7 +60,11 @@ def play(
             return
         if scripted or not sys.stdin.isatty():
             _show(f"--- {'Scripted reply' if scripted else 'Reply'} of {agent} ---", reply)
-        game = run_sync(game.step(reply))
+        try:
+            game = run_sync(game.step(heard("", reply, game.view.pauses.get(agent, ()))))
+        except ScoringError as error:
+            _say(f"Episode unscored, so training would leave this reply out: {error}")
+            return
         for name, reward in game.view.rewards.items():
             returns[name] += reward.total()
             _say(f"Reward of {name}: {reward.total():g} (team {reward.team:g}, local {reward.local:g})")

@@ -33,13 +33,14 @@ def show(
     prompts: Annotated[bool, typer.Option(help="Print the prompts.")] = True,
 ) -> None:
     """Read episodes with every branch, spread from the first step to the last."""
+    from marl_llm.runs.folder import RunFolder
     from marl_llm.runs.reading import load_run
     from marl_llm.viewer.outline import outline
     from marl_llm.viewer.selection import select
     from marl_llm.viewer.trees import in_run_order, read_trees
 
     run = load_run(folder)
-    run.check_role(role)
+    RunFolder(run.path).check_role(role)
     sources = run.sources if source is None else [source]
     recorded = sorted({number for name in sources for number in run.files(name)})
     if missing := set(step or ()) - set(recorded):

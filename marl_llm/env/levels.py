@@ -15,6 +15,20 @@ def levelled_seed(seed: int, level: int, count: int) -> int:
     return seed * count + level
 
 
+def level_arguments(plain: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """A level with a file of its own gets the held-out files too, so that the loader keeps them out of it."""
+    held_out, training = plain.get("problems"), own.get("problems")
+    if held_out is None or training is None:
+        return {**plain, **own}
+    if not (isinstance(held_out, Mapping) and {"validation", "test"} <= held_out.keys()):
+        raise InputError(
+            "its problems might include those that are held out of env.args.problems. Give that key as "
+            "{validation: FILE, test: FILE}."
+        )
+    training = training.get("train") if isinstance(training, Mapping) else training
+    return {**plain, **own, "problems": {**held_out, "train": training}}
+
+
 class LevelledEnvironment:
     """Validation and test problems are the plain environment's."""
 

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from marl_llm.env.game import Environment
-from marl_llm.env.levels import LevelledEnvironment, Levels
+from marl_llm.env.levels import LevelledEnvironment, Levels, level_arguments
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import TextEnvironment
@@ -28,13 +28,13 @@ def make_env(id: str, /, **args: Any) -> Any:
 def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = None) -> Environment:
     """The environment as games, in this process and with no time limit."""
     if levels:
-        return LevelledEnvironment(lambda own: open_environment(id, {**args, **own}), levels)
+        return LevelledEnvironment(lambda own: open_environment(id, level_arguments(args, own)), levels)
     create = _factory(id, args)
     env = create()
     if not isinstance(env, TextEnv):
         return ReplayEnvironment(create, env)
-    if not getattr(env, "possible_agents", None):
-        raise InputError(f"Environment '{id}' must list its agents in 'possible_agents'.")
+    if not (agents := getattr(env, "possible_agents", None)) or isinstance(agents, str):
+        raise InputError(f"Environment '{id}' must list its agents, as in possible_agents = ['solver'].")
     return TextEnvironment(env)
 
 

@@ -85,10 +85,10 @@ class TextEnv(AECEnv, Generic[State]):
             seed = self._unseeded.getrandbits(31)
         else:
             self._unseeded.seed(seed)
-        self.game = TextGame.begin(self, seed, check_split((options or {}).get("split", "train")))
+        self._game = TextGame.begin(self, seed, check_split((options or {}).get("split", "train")))
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
-        self._show(self.game.view)
+        self._show(self._game.view)
 
     def step(self, action: str | None) -> None:
         agent = self.agent_selection
@@ -97,14 +97,14 @@ class TextEnv(AECEnv, Generic[State]):
             return
         if not isinstance(action, str):
             raise InputError(f"The action of '{agent}' must be its reply as a string, not {action!r}.")
-        self.game = run_sync(self.game.step(action))
+        self._game = run_sync(self._game.step(action))
         self._cumulative_rewards[agent] = 0.0
-        self._show(self.game.view)
+        self._show(self._game.view)
         self._accumulate_rewards()
 
     def observe(self, agent: str) -> dict[str, Prompt]:
         """An agent that is not due has nothing to answer, so its prompt is empty."""
-        return {"prompt": self.game.view.prompts.get(agent, "")}
+        return {"prompt": self._game.view.prompts.get(agent, "")}
 
     def observation_space(self, agent: str) -> Dict:
         return self._spaces[agent][0]
@@ -112,8 +112,12 @@ class TextEnv(AECEnv, Generic[State]):
     def action_space(self, agent: str) -> AnyText:
         return self._spaces[agent][1]
 
+    def state(self) -> Any:
+        """Of the episode that `reset` began. Training plays many at once, and never uses this."""
+        return self._game.state
+
     def render(self) -> str:
-        return self.draw(self.game.state)
+        return self.draw(self._game.state)
 
     def close(self) -> None:
         pass

@@ -62,6 +62,8 @@ class TextGame:
             raise InputError(f"{type(env).__name__}.advance must return a Transition, not {result!r:.80}.")
         if not isinstance(result.splice, str | None) or not all(isinstance(e, Event) for e in result.events):
             raise InputError(f"{type(env).__name__}.advance: `splice` must be text, and `events` Events.")
+        if isinstance(result.success, str):
+            raise InputError(f"{type(env).__name__}.advance: `success` must be true or false, not text.")
 
         replied, truncated = self.replied | {agent}, bool(result.truncated and not result.done)
         prompts: Mapping[str, Prompt] = {}

@@ -107,12 +107,13 @@ class Workshop:
             return None
         return run_sync(demonstrate(self.environment, game, player, self.speakers, self.config.env.max_turns))
 
-    def require_script(self, key: str) -> None:
+    def require_script(self, key: str) -> Demonstration:
+        """Gives one that succeeds."""
         reason = "The scripted team solved none of 10 problems within the model's context."
         for seed in self.seeds(key, range(10)):
             try:
-                if self._demonstrate(seed, scripted_reply):
-                    return
+                if found := self._demonstrate(seed, scripted_reply):
+                    return found
             except Exception as error:
                 reason = str(error) if isinstance(error, InputError) else explain(error)
         raise InputError(f"{key} needs demonstrations. {reason}")

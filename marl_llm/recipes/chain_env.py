@@ -10,6 +10,8 @@ from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import Transition
+from marl_llm.errors import InputError
+from marl_llm.problems import Source
 from marl_llm.rollout.chat import without_thinking
 from marl_llm.types import Prompt, Split
 from marl_llm.waiting import run_sync
@@ -28,8 +30,14 @@ class Chain(TextEnv[Game]):
         team: str = "plan_path",
         args: dict[str, Any] | None = None,
         observe: Literal["turns", "always"] = "turns",
+        problems: Source | None = None,
     ) -> None:
-        self.team, self._always = open_environment(team, args or {}), observe == "always"
+        self._always, own = observe == "always", {} if problems is None else {"problems": problems}
+        try:
+            self.team = open_environment(team, {**(args or {}), **own})
+        except InputError as error:
+            inner = str(error).replace("env.args", "env.args.args", 1).replace("env.id", "env.args.team", 1)
+            raise InputError(inner) from error
 
     def start(self, seed: int, split: Split) -> Game:
         return run_sync(self.team.begin(seed, split))

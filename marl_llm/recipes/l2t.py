@@ -17,14 +17,9 @@ from marl_llm.types import Candidate, Episode, Example, Move, Reward
 _ALGORITHMS = ("at_grpo", "grpo", "flow_grpo")
 
 
-def step_rewards(
-    chances: Sequence[float], lengths: Sequence[int], outcome: float, settings: L2tSettings
-) -> list[float]:
+def step_rewards(chances: Sequence[float], outcome: float, weight: float) -> list[float]:
     """`chances` are those of the right answer, before the first step and after each."""
-    return [
-        outcome / len(lengths) + settings.weight * (after - before - settings.length_penalty * length)
-        for (before, after), length in zip(pairwise(chances), lengths, strict=True)
-    ]
+    return [outcome / (len(chances) - 1) + weight * (after - before) for before, after in pairwise(chances)]
 
 
 def shared_out(reward: float, surprisals: Sequence[float]) -> list[float]:
@@ -32,13 +27,24 @@ def shared_out(reward: float, surprisals: Sequence[float]) -> list[float]:
     return [reward * (surprisal / total if total > 0 else 1 / len(surprisals)) for surprisal in surprisals]
 
 
-def token_advantages(group: Sequence[list[float]], divide_by_std: bool) -> list[float | list[float]]:
-    """From each reply's token rewards. Dividing by a mean near or below zero would blow up or flip them."""
-    means = [float(trim_mean(rewards, 0.025)) for rewards in group]
+def token_advantages(
+    group: Sequence[list[float]], divide_by_std: bool, token_cost: float = 0.0
+) -> list[float | list[float]]:
+    """From each reply's token rewards.
+
+    A cost is spread over the group's mean length: over a reply's own, it would be the same for all.
+    """
+    means, typical = [float(trim_mean(rewards, 0.025)) for rewards in group], fmean(map(len, group))
+    scores = [mean - token_cost * len(rewards) / typical for rewards, mean in zip(group, means, strict=True)]
     return [
-        [relative * reward / mean for reward in rewards] if mean >= 1e-6 else relative
-        for rewards, mean, relative in zip(group, means, normalize(means, divide_by_std), strict=True)
+        [relative * reward / mean for reward in rewards] if _can_divide(rewards, mean) else relative
+        for rewards, mean, relative in zip(group, means, normalize(scores, divide_by_std), strict=True)
     ]
+
+
+def _can_divide(rewards: Sequence[float], mean: float) -> bool:
+    """A mean below zero would flip the advantages, and one of terms that nearly cancel would blow them up."""
+    return mean >= max(1e-6, 0.1 * fmean(map(abs, rewards)))
 
 
 class L2t(Recipe):
@@ -71,14 +77,18 @@ class L2t(Recipe):
         }
         logprobs = iter(self._shop.coach.logprobs([probe for own in probes.values() for probe in own]))
         chances = {move: [math.exp(next(logprobs)) for _ in own] for move, own in probes.items()}
+        outcome_of = {
+            reply: value for episode in episodes for reply, value in self._outcomes(episode).items()
+        }
+        token_cost = self._settings.weight * self._settings.length_penalty
         for group in groups.values():
-            outcomes = {move: self._outcome(move.candidate) for move in group}
+            outcomes = {move: outcome_of[move.candidate] for move in group}
             floor = min(0.0, *outcomes.values())  # spread over more tokens, a negative reward would shrink
             rewards = [
                 self._token_rewards(move.candidate, outcome - floor, steps[move], chances[move])
                 for move, outcome in outcomes.items()
             ]
-            advantages = token_advantages(rewards, self._algorithm.divide_by_std is not False)
+            advantages = token_advantages(rewards, self._algorithm.divide_by_std is not False, token_cost)
             for move, advantage in zip(group, advantages, strict=True):
                 move.candidate.advantage = advantage
         return {"l2t/gain": fmean(own[-1] - own[0] for own in chances.values())} if chances else {}
@@ -112,14 +122,20 @@ class L2t(Recipe):
         ]
         return Example(speaker.policy, ids, tuple(range(max(len(ids) - len(answer), 1), len(ids))))
 
-    def _outcome(self, reply: Candidate) -> float:
-        team, local = reply.reward or Reward()
-        return self._algorithm.team_weight * team + (0.0 if self._algorithm.name == "flow_grpo" else local)
+    def _outcomes(self, episode: Episode) -> dict[Candidate, float]:
+        weight = self._algorithm.team_weight
+        if self._algorithm.name != "flow_grpo":
+            return {reply: (reply.reward or Reward()).total(weight) for _, reply in episode.moves()}
+        return {
+            reply: weight * path.rewards.get(asked.agent, Reward()).team
+            for path in episode.trajectories
+            for asked, reply in path.moves
+        }
 
     def _token_rewards(
         self, reply: Candidate, outcome: float, steps: list[list[int]], chances: list[float]
     ) -> list[float]:
-        rewards = step_rewards(chances, list(map(len, steps)), outcome, self._settings)
+        rewards = step_rewards(chances, outcome, self._settings.weight)
         return [
             share
             for reward, step in zip(rewards, steps, strict=True)

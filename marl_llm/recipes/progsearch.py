@@ -71,7 +71,7 @@ class Progsearch(Recipe):
 
     def conclude(self, folder: RunFolder) -> None:
         if self._has_rows:
-            lines = [json.dumps(self._row(seed)) + "\n" for seed in self._search(0)]
+            lines = dict.fromkeys(json.dumps(self._row(seed)) + "\n" for seed in self._search(0))
             write_atomically(folder.path / FILE, "".join(lines).encode())
             log.info(
                 "%d of %d problems were hardened, in %s",

@@ -17,7 +17,7 @@ class Sparse(Recipe):
     def __init__(self, shop: Workshop, settings: SparseSettings) -> None:
         self._tolerance = settings.tolerance
         trained = [policy for policy in shop.cast.policies.values() if policy.trained]
-        if settings.mask and not all(policy.full for policy in trained):
+        if settings.mask and not any(policy.full for policy in trained):
             raise InputError(MASK_NEEDS_FULL)
         if settings.mask and not (RunFolder(Path(settings.mask)).exists or Path(settings.mask).is_file()):
             raise InputError(f"recipes.sparse.mask: {settings.mask} is neither a run nor a safetensors file.")

@@ -66,9 +66,14 @@ def load_mask(source: str, policy: str, parameters: Mapping[str, Tensor], tolera
         mask = {name: changed(change, tolerance) for name, change in _changes(folder, theirs[0])}
     else:
         try:
-            mask = {name: tensor.bool() for name, tensor in load_file(source).items()}
+            stored = load_file(source)
         except (OSError, SafetensorError) as error:
             raise InputError(f"recipes.sparse.mask: cannot read {source}: {error}") from None
+        mask = {name: tensor.bool() for name, tensor in stored.items()}
+        if any((mask[name] != tensor).any() for name, tensor in stored.items()):
+            raise InputError(f"recipes.sparse.mask: {source} holds values other than 0 and 1.")
+    if not any(own.any() for own in mask.values()):
+        raise InputError(f"recipes.sparse.mask: {source} lets no weight of '{policy}' change.")
     for name, own in mask.items():
         if name not in parameters or own.shape != parameters[name].shape:
             raise InputError(f"recipes.sparse.mask: the model has no weight '{name}' of {list(own.shape)}.")

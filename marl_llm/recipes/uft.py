@@ -8,9 +8,10 @@ from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from marl_llm.errors import InputError
 from marl_llm.players import Batch
 from marl_llm.recipe_settings import UftSettings
-from marl_llm.recipes.base import Metrics, Recipe, Workshop
+from marl_llm.recipes.base import Metrics, Recipe, Workshop, log
 from marl_llm.recipes.demonstrations import Demonstration, example_of, examples_in
 from marl_llm.rollout.chat import opens_thinking
 from marl_llm.rollout.tree import Opening
@@ -42,7 +43,14 @@ class Uft(Recipe):
         self._shop, self._settings = shop, settings
         self._roles = shop.roles("recipes.uft", settings.roles)
         self._hints: dict[int, list[_Hint]] = {}  # of the steps that are being played
-        shop.require_script("recipes.uft")
+        if settings.p_low > settings.p_high:
+            raise InputError("recipes.uft.p_low: hints shrink, so it cannot be above p_high.")
+        if len(self._ends(shop.require_script("recipes.uft"))) <= 2:
+            log.warning(
+                "recipes.uft: the scripted episode is a single %s, so a hint is all of it or nothing.%s",
+                settings.unit,
+                " Try recipes.uft.unit=line." if settings.unit == "turn" else "",
+            )
 
     def choose(self, step: int, batch: Batch) -> Batch:
         hints = {}

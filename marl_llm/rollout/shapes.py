@@ -81,6 +81,12 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
     return ends
 
 
+def branched_turns(settings: AlgorithmSettings) -> int:
+    """Of `joint`. A reply of a later turn has no sibling to be compared with."""
+    most = settings.max_trajectories
+    return max(1, sum(settings.group_size**turns <= most for turns in range(1, most.bit_length())))
+
+
 def _reached(node: Node, horizon: Horizon, turn: int) -> bool:
     if horizon == "none":
         return not node.view.pending

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import textwrap
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -82,7 +81,7 @@ class Board:
         blocks = [
             # An indented block is the one Markdown form that no text can break out of.
             f"**{'Success' if success else 'Failure'}**\n\n"
-            + textwrap.indent("\n".join(_transcript(episode).splitlines()), "    ", lambda line: True)
+            + "\n".join(f"    {line}" for line in _transcript(episode, self._team_weight).splitlines())
             for success, episode in sorted(firsts.items(), reverse=True)
         ]
         self._run.add_text(f"episodes/{split}", "\n\n".join(blocks), step)
@@ -135,13 +134,13 @@ def _write_hparams(path: Path, tag: str, data: HParamsPluginData) -> None:
                 RecordWriter(stream).write(event.SerializeToString())
 
 
-def _transcript(episode: Episode) -> str:
+def _transcript(episode: Episode, team_weight: float) -> str:
     trajectory = episode.trajectories[0]
     lines = [f"seed {episode.seed}, {trajectory.ending}"]
     for decision, chosen in trajectory.moves:
         lines += ["", f"== turn {decision.turn}, {decision.agent} ==", decision.prompt.rstrip()]
         for candidate in decision.candidates:
-            reward = f"{candidate.reward.total():6.2f}" if candidate.reward else "failed"
+            reward = f"{candidate.reward.total(team_weight):6.2f}" if candidate.reward else "failed"
             lines.append(f"{'->' if candidate is chosen else '  '} {reward} {candidate.completion.text!r}")
     text = "\n".join(lines)
     return text if len(text) <= _SAMPLE_CHARACTERS else f"{text[:_SAMPLE_CHARACTERS]}\n[cut off]"

@@ -3,6 +3,7 @@
 Each is one safetensors file, so it is written atomically and opening it executes nothing.
 """
 
+import contextlib
 import json
 import logging
 import math
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from marl_llm.errors import InputError
 from marl_llm.runs.files import replacing, sync, writing
-from marl_llm.runs.folder import Adapters, RunFolder
+from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder
 
 log = logging.getLogger("marl_llm")
 SCORE = "eval/success_rate"
@@ -70,6 +71,8 @@ def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None
     for step, path in reversed(list(listing().items())):
         try:
             return _read(step, path)
+        except InputError:
+            raise
         except (SafetensorError, ValueError) as error:
             log.warning("%s is damaged (%s), and is passed over.", path, error)
         except (OSError, RuntimeError) as error:
@@ -77,6 +80,14 @@ def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None
                 return newest_sound(listing)
             raise InputError(f"Cannot read {path}: {error}. Mend that, or remove the file.") from None
     return None
+
+
+def newest_notes(folder: RunFolder) -> dict[str, Any]:
+    """Without reading the weights, and so without their checksum."""
+    for path in reversed(folder.checkpoints().values()):
+        with contextlib.suppress(SafetensorError, ValueError, OSError), safe_open(path, "pt") as file:
+            return json.loads(file.get_tensor(_NOTES).numpy().tobytes())
+    return {}
 
 
 def _prune(folder: RunFolder, keep: int) -> None:
@@ -100,7 +111,8 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
         for name, content in files.items():
             tensors[f"{_FILES}{policy}/{name}"] = _as_tensor(content)
     tensors[_NOTES] = _as_tensor(json.dumps(checkpoint.notes).encode())
-    notes = {"score": checkpoint.score, "checksum": _checksum(tensors, checkpoint.score)}
+    checksum = _checksum(tensors, checkpoint.score)
+    notes = {"format_version": FORMAT_VERSION, "score": checkpoint.score, "checksum": checksum}
     with replacing(path) as partial, partial.open("wb") as file:
         _stream(file, tensors, {"marl_llm": json.dumps(notes)})
 
@@ -131,6 +143,8 @@ def _read(step: int, path: Path) -> Checkpoint:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         notes = json.loads((file.metadata() or {}).get("marl_llm", "{}"))
+    if notes.get("format_version", 1) > FORMAT_VERSION:  # not damaged, so a resume must not replace it
+        raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
     if notes.get("checksum") != _checksum(tensors, notes.get("score")):
         raise ValueError("its checksum is wrong")
     adapters: dict[str, dict[str, bytes]] = {}

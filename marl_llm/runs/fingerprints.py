@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from marl_llm.problems import hub
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
 from marl_llm.settings import DATA_ARGUMENTS, Config
 
+log = logging.getLogger("marl_llm")
 WHOLE_BYTES = 64 * 2**20  # a larger file is sampled, unless it holds problems
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
 _MODEL_FILE = re.compile(
@@ -60,6 +62,28 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
 def decides_learning(key: str) -> bool:
     """Other files may change: people mend an environment and go on, and it may write to its files."""
     return key.startswith(("model.", "roles.", "train.", "supervised.", "recipes.")) or _holds_problems(key)
+
+
+def revisions(inputs: Fingerprints) -> dict[str, str]:
+    """Of the base models that came from the Hub, by name."""
+    return {
+        name: digest.removeprefix("revision ")
+        for files in inputs.values()
+        for name, digest in files.items()
+        if digest.startswith("revision ") and not os.path.isabs(name)
+    }
+
+
+def warn_of_moved_models(folder: RunFolder, models: Iterable[str]) -> None:
+    """Call it once the models are in the cache. Adapters fit only the weights that they were trained on."""
+    trained_on = folder.description().get("revisions") or revisions(folder.inputs())
+    for name in trained_on.keys() & set(models) if isinstance(trained_on, dict) else ():
+        if (now := revisions({"": _model(name)}).get(name, trained_on[name])) != trained_on[name]:
+            log.warning(
+                "'%s' was at revision %s in training, and is at %s now. For the same weights, give the "
+                "folder of `hf download NAME --revision REVISION` in its place.",
+                *(name, trained_on[name], now),
+            )
 
 
 def _read_for(key: str, path: Path) -> Iterable[Path]:

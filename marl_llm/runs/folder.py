@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from marl_llm.config import Overrides, dump_config, load_config
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, suggest
 from marl_llm.runs.files import PARTIAL, write_atomically
 from marl_llm.settings import Config
 
@@ -102,11 +102,20 @@ class RunFolder:
                 write_atomically(self.adapter(policy) / name, content)
 
     def config(self, overrides: Overrides = ()) -> Config:
-        return load_config(self.path / "config.yaml", overrides)
+        try:
+            stored = load_config(self.path / "config.yaml")
+        except InputError as error:
+            hint = " If a newer marl-llm wrote it, upgrade." if "unknown key" in str(error) else ""
+            raise InputError(f"The configuration of {self.path}: {error}{hint}") from None
+        return load_config(stored, overrides)
 
     def policies(self) -> dict[str, str]:
         """The policy of each role."""
         return self.description()["policies"]
+
+    def check_role(self, role: str | None) -> None:
+        if role is not None and role not in (roles := self.policies()):
+            raise InputError(f"The run has no role '{role}'. {suggest(role, roles)}")
 
     def description(self) -> dict[str, Any]:
         path = self.path / self.DESCRIPTION

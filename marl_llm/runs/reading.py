@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from marl_llm.errors import InputError, suggest
+from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.rollouts import read_rows
 from marl_llm.settings import Config
@@ -67,7 +67,7 @@ class Run:
         columns: Sequence[str] | None = None,
     ) -> pd.DataFrame:
         """One row per candidate reply. Only the steps and columns asked for are read."""
-        self.check_role(role)
+        RunFolder(self.path).check_role(role)
         wanted = _wanted(episode, seed, success) | {"role": None if role is None else [role]}
         return read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
 
@@ -102,14 +102,10 @@ class Run:
         from marl_llm.viewer.page import Page
         from marl_llm.viewer.selection import select
 
-        self.check_role(role)
+        RunFolder(self.path).check_role(role)
         steps, episodes, seeds = _numbers("step", step), _numbers("episode", episode), _numbers("seed", seed)
         selection = select(self, source, limit, step=steps, episode=episodes, seed=seeds, success=success)
         return Page.of(self, selection, role, megabytes)
-
-    def check_role(self, role: str | None) -> None:
-        if role is not None and role not in (roles := RunFolder(self.path).policies()):
-            raise InputError(f"The run has no role '{role}'. {suggest(role, roles)}")
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -9,7 +9,7 @@ import yaml
 from marl_llm.config import dump_config, flatten
 from marl_llm.errors import InputError
 from marl_llm.runs.fingerprints import decides_learning
-from marl_llm.runs.folder import Fingerprints, RunFolder
+from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder
 from marl_llm.runs.placement import PLACEMENT
 from marl_llm.settings import Config
 
@@ -73,8 +73,22 @@ def check_step(folder: RunFolder, config: Config, done: int) -> None:
         )
 
 
+def check_untrained(folder: RunFolder, starting: Adapters) -> None:
+    """With no checkpoint a resume starts over, which must not cost adapters that were trained."""
+    for policy, files in starting.items() if folder.is_set_up and folder.metrics.exists() else ():
+        weights = folder.adapter(policy) / folder.files_of(policy)[1]
+        if weights.is_file() and weights.read_bytes() != files[weights.name]:
+            raise InputError(
+                f"--resume: {folder.path} has trained adapters, but no sound checkpoint. Begin a new run "
+                f"from them with train.start_from={folder.path}, or remove its adapters/ to start over."
+            )
+
+
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     before, now = (_stored(each) for each in (folder.config(), config))
+    for side in before, now:
+        if side["model.dtype"] == "auto":
+            side["model.dtype"] = folder.description()["hardware"]["dtype"]
     free = tuple(f"{key}." for key in MAY_CHANGE)
     return {
         key: f"{key} was {before.get(key)!r}, now {now.get(key)!r}"
@@ -83,8 +97,13 @@ def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     }
 
 
+def level_order(config: Config) -> dict[str, list[str]]:
+    """Dotted keys show neither the order of levels, which seeds depend on, nor one with no arguments."""
+    return {"env.levels": list(config.env.levels)} if config.env.levels else {}
+
+
 def _stored(config: Config) -> dict[str, Any]:
-    return flatten(yaml.safe_load(dump_config(config)))
+    return flatten(yaml.safe_load(dump_config(config))) | level_order(config)
 
 
 def _refuse(folder: RunFolder, changes: list[str]) -> None:

@@ -36,7 +36,7 @@ def folder(tmp_path):
             slot.run.path.mkdir()
             (slot.run.path / "run.json").write_text("{}")
             rows = [
-                {"step": step, "train/sampled_tokens": 100 * (seed + 1), "time/step": 30}
+                {"step": step, "train/tokens_so_far": 100 * (seed + 1) * step, "time/step": 30}
                 | ({"eval/success_rate": rate * step / 4} if step % 2 == 0 or seed == 3 else {})
                 for step in range(1, 5)
             ]

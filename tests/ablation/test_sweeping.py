@@ -7,7 +7,7 @@ import pytest
 from marl_llm import InputError, load_run, sweep
 from marl_llm.ablation import reporting, sweeping, worker
 from marl_llm.ablation.results import read_results
-from marl_llm.ablation.store import SweepFolder
+from marl_llm.ablation.store import SweepFolder, changes
 
 SWAPPED = {
     "train.steps": 0,
@@ -138,3 +138,10 @@ def test_the_runs_warnings_are_repeated_once(run, caplog):
     run({"a": {}, "b": {}})
     repeated = [line for line in caplog.messages if ", seed 0: " in line and "'first' were cut off" in line]
     assert len(repeated) == 1
+
+
+def test_a_key_that_a_later_release_adds_does_not_outdate_a_run():
+    before = {"roles.a.system": "Hi.", "recipes.uft.steps": 60}
+    assert not changes(before, before | {"roles.a.stop": [], "recipes.uft.cuts": 5, "train.lr": 5e-4})
+    assert list(changes(before, before | {"recipes.uft.cuts": 3})) == ["recipes.uft.cuts"]
+    assert changes({"recipes.uft": None}, {"recipes.uft.steps": 60})

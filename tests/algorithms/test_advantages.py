@@ -7,10 +7,11 @@ import pytest
 from scripted import ScriptedSampler, by_trajectory, in_order, play
 from toy_envs import AtOnce, LateReward, Told
 
-from marl_llm.algorithms import choose_algorithm
+from marl_llm.algorithms import choose_algorithm, unread_keys
 from marl_llm.algorithms.gae import as_list, gae, reply_rewards, standardize
 from marl_llm.algorithms.groups import normalize
 from marl_llm.learning.batch import rows_by_policy, token_weights
+from marl_llm.rollout.shapes import branched_turns
 from marl_llm.settings import AlgorithmSettings
 
 
@@ -151,3 +152,14 @@ def test_a_team_that_stands_well_each_turn_gains_nothing_by_stalling():
     (episode,) = play(Told(each_reply=True), script, name="flow_grpo", group_size=2)
     assert [len(trajectory.moves) for trajectory in episode.trajectories] == [3, 1]
     assert by_trajectory(episode) == [0, 0, 0, 0]
+
+
+def test_keys_of_another_algorithm_are_noticed():
+    changed = {"gamma": 0.5, "branch": "random"}
+    assert unread_keys(AlgorithmSettings(**changed)) == ["gamma"]
+    assert unread_keys(AlgorithmSettings(name="marft", **changed)) == ["branch"]
+
+
+@pytest.mark.parametrize(("size", "most", "turns"), [(4, 16, 2), (4, 63, 2), (2, 16, 4), (4, 1, 1)])
+def test_the_turns_in_which_magrpo_branches(size, most, turns):
+    assert branched_turns(AlgorithmSettings(group_size=size, max_trajectories=most)) == turns

@@ -64,3 +64,7 @@ def test_plain_environments_can_be_played():
 def test_bad_options(name, options, message):
     with pytest.raises(InputError, match=message):
         run(name, "", *options)
+
+
+def test_thinking_is_hidden_as_in_training():
+    assert "Heard: hello\n" in run("Sum", "<think>secret</think>hello\nno\n")

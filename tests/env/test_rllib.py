@@ -56,8 +56,8 @@ def test_returns_are_those_of_pettingzoos_interface(id):
     assert (episode.is_terminated, episode.is_truncated) == (terminated, truncated)
     env, ours = RLlibEnv({"id": id}), dict.fromkeys(returns, 0.0)
     env.reset(seed=3)
-    while env.game.view.prompts:
-        for agent, reward in env.step(dict.fromkeys(env.game.view.prompts, "1 up"))[1].items():
+    while env._game.view.prompts:
+        for agent, reward in env.step(dict.fromkeys(env._game.view.prompts, "1 up"))[1].items():
             ours[agent] += reward
     assert ours == pytest.approx(returns)
 

@@ -27,4 +27,4 @@ def reward(env, reply):
 
 
 def scripted(env):
-    return env.scripted_reply(env.game.state, env.agent_selection)
+    return env.scripted_reply(env.state(), env.agent_selection)

@@ -145,7 +145,7 @@ def test_generated_tasks_are_distinct_and_split():
 @pytest.mark.parametrize("name", FORMATS)
 def test_row_formats(tmp_path, name):
     env = from_row(tmp_path, FORMATS[name], split="train")
-    state = env.game.state
+    state = env.state()
     assert "abs" not in env.prompt(state, "coder")
     assert env.advance(state, "coder", "def size(x): return x\nprint(0)").team < 1
     assert reward(env, scripted(env)) == 2.0

@@ -18,7 +18,7 @@ def score(env, reply):
 
 
 def scripted(env):
-    return env.scripted_reply(env.game.state, env.agent_selection)
+    return env.scripted_reply(env.state(), env.agent_selection)
 
 
 @pytest.fixture
@@ -76,7 +76,7 @@ def test_graders_pay_the_solution_and_not_junk_or_an_echo(grader, capitals):
 
 
 def test_a_users_grader_gets_the_reply_and_the_row(tmp_path, capitals):
-    (tmp_path / "mine.py").write_text("def grade(reply, row):\n    return len(reply) / len(row['answer'])\n")
+    (tmp_path / "mine.py").write_text("def grade(reply, row):\n    return len(reply) / len(row['Answer'])\n")
     env = make_env("workflow", grader=f"{tmp_path / 'mine.py'}:grade", **capitals)
     assert (score(env, lambda env: "abc"), score(env, lambda env: "abcdef")) == ((0.5, False), (1, True))
 

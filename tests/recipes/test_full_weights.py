@@ -117,3 +117,11 @@ def test_full_weights_train_while_rollouts_go_on(quick, tmp_path):
     logits = AutoModelForCausalLM.from_pretrained(run.path / "adapters/first")(torch.tensor([ids])).logits
     expected = logits[0].log_softmax(-1)[range(start - 1, len(ids) - 1), ids[start:]]
     assert expected.tolist() == pytest.approx(list(validated["logprobs"]), abs=1e-4)
+
+
+@pytest.mark.parametrize(("value", "message"), [(0.0, "lets no weight"), (0.5, "other than 0 and 1")])
+def test_a_mask_that_masks_everything_or_is_no_mask_is_refused(quick, tmp_path, value, message):
+    save_file({"model.norm.weight": torch.full((32,), value)}, tmp_path / "mask.safetensors")
+    settings = {"train.full": ["first"], "recipes.sparse.mask": str(tmp_path / "mask.safetensors")}
+    with pytest.raises(InputError, match=message):
+        train(quick, settings, out=tmp_path / "run")

@@ -1,13 +1,17 @@
 import json
+import re
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from finished_runs import adapters, timeless
 from forcing import force
 
 from marl_llm import InputError, load_config, make_env, train
+from marl_llm.env.registry import open_environment
 from marl_llm.plan import Plan
 from marl_llm.trainer import Trainer
+from marl_llm.waiting import run_sync
 
 LEVELS = {"easy": {"rungs": 1}, "hard": {"rungs": 3}}
 
@@ -57,6 +61,7 @@ def test_a_recipe_with_nothing_to_do_leaves_the_run_as_it_was(ladder, tmp_path):
         ({"recipes.l2t": True, "algorithm.name": "magrpo"}, "needs at_grpo"),
         ({"recipes.l2t": True, "env": {"id": "toy_envs:Relay"}}, "reference_answer"),
         ({"recipes.uft.roles": ["frist"]}, "Did you mean 'first'"),
+        ({"recipes.uft": {"p_low": 0.9, "p_high": 0.1}}, "hints shrink"),
         ({"recipes.uft.step": 3}, "recipes.uft.step: unknown key"),
         ({"recipes.progsearch": True}, "no problem_row"),
         ({"recipes.chain_of_agents": True}, "env.id=chain_of_agents"),
@@ -168,3 +173,35 @@ def test_a_teams_episodes_become_one_models_traces(ladder, tmp_path, monkeypatch
     )
     with pytest.raises(InputError, match="worth imitating"):
         Plan.check(load_config(ladder, chain | {"recipes.chain_of_agents.min_steps": 5}))
+
+
+def test_a_resume_notices_levels_that_moved_or_were_added(ladder, tmp_path):
+    train(ladder, {"train.steps": 0}, out=tmp_path)
+    for levels in dict(reversed(LEVELS.items())), LEVELS | {"plain": {}}:
+        with pytest.raises(InputError, match=r"env.levels was \['easy', 'hard'\]"):
+            train(ladder, {"env.levels": levels}, out=tmp_path, resume=True)
+
+
+def test_a_levels_file_never_trains_on_held_out_problems(tmp_path):
+    files = {}
+    for name, numbers in {"validation": [0], "test": [1], "easy": range(4)}.items():
+        files[name] = str(tmp_path / f"{name}.csv")
+        Path(files[name]).write_text("question,answer\n" + "".join(f"q{n},{n}\n" for n in numbers))
+    levels, plain = {"easy": {"problems": files.pop("easy")}}, {"solo": "reasoner"}
+    environment = open_environment("math", plain | {"problems": files}, levels)
+    prompts = (run_sync(environment.begin(seed, "train")).view.prompts for seed in range(8))
+    assert {re.search(r"q\d", str(each))[0] for each in prompts} == {"q2", "q3"}
+    with pytest.raises(InputError, match=r"env.levels.easy: .*validation: FILE"):
+        open_environment("math", plain | {"problems": files["test"]}, levels)
+
+
+def test_l2t_under_flow_grpo_pays_every_turn_its_trajectorys_outcome(ladder, tmp_path):
+    settings = {"algorithm.name": "flow_grpo", "recipes.l2t.weight": 0, "train.steps": 1}
+    settings |= {"env.levels": {}, "env.args.rungs": 1, "train.episodes_per_step": 16}
+    rows = train(ladder, settings, out=tmp_path).rollouts().query("role == 'first'")
+    mixed = rows[rows.groupby("episode")["success"].transform("nunique") > 1]
+    assert len(mixed) and ((mixed["advantage"] > 0) == mixed["success"]).all()
+
+
+def test_switching_on_a_recipe_that_is_on_keeps_its_keys():
+    assert load_config("uft", ["recipes.uft=true"]) == load_config("uft")

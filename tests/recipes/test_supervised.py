@@ -8,6 +8,7 @@ from tiny_models import flat_gradient, load_runtime, tiny_tokenizer
 from toy_envs import Ladder
 
 from marl_llm import InputError, evaluate, load_config, train
+from marl_llm.env.splits import problem_seed
 from marl_llm.learning.gradient import Objective
 from marl_llm.model.scorer import Scores
 from marl_llm.plan import Plan
@@ -127,3 +128,12 @@ def test_a_script_that_breaks_on_one_problem_costs_that_one(quick, tmp_path, mon
     monkeypatch.setattr(Ladder, "scripted_reply", lambda self, state, agent: str(1 // (state[0] % 2)))
     run = train(quick, {"env.id": "toy_envs:Ladder", "supervised": {"steps": 2, "batch": 4}}, out=tmp_path)
     assert list(run.metrics["supervised/demonstrations"]) == [2, 2] and "ZeroDivisionError" in caplog.text
+
+
+def test_eval_counts_test_prompts_that_were_imitated(quick, tmp_path):
+    quick["env"]["args"] = {"roles": ["first"], "turns": 1}
+    asked = f"first hears te{problem_seed('test', 0, 0) % 1000}"
+    chat = [{"role": "user", "content": asked}, {"role": "assistant", "content": "1"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    settings = {"supervised": {"steps": 1, "source": str(tmp_path / "chats.jsonl")}, "train.steps": 1}
+    assert evaluate(train(quick, settings, out=tmp_path / "run"))["seen_prompts"] == 1

@@ -10,7 +10,7 @@ import torch
 
 from marl_llm.learning.losses import Tokens, clipped_loss
 from marl_llm.learning.optimizer import Optimizer
-from marl_llm.recipe_settings import ChainSettings, L2tSettings, SecSettings
+from marl_llm.recipe_settings import ChainSettings, SecSettings
 from marl_llm.recipes import chain_of_agents, dots, l2t, progsearch, relift, sec, sparsity, uft
 from marl_llm.recipes.transcripts import Said, Transcript
 from marl_llm.settings import AlgorithmSettings, TrainSettings
@@ -66,16 +66,24 @@ def test_dots():
 
 def test_l2t():
     chances = [0.1, 0.4, 0.3, 0.8]
-    rewards = l2t.step_rewards(chances, [5, 5, 5], 1, L2tSettings(length_penalty=0))
+    rewards = l2t.step_rewards(chances, 1, 0.8)
     assert (rewards, sum(rewards)) == (near([0.5733, 0.2533, 0.7333]), near(1.56))
-    assert sum(l2t.step_rewards(chances, [5, 5, 5], 1, L2tSettings(length_penalty=0.01))) == near(
-        1.56 - 0.8 * 0.15
-    )
     assert l2t.shared_out(0.6, [1, 2, 3]) == near([0.1, 0.2, 0.3])
     assert l2t.token_advantages([[0.1, 0.2, 0.3], [-0.1]], True) == [
         near([0.3536, 0.7071, 1.0607]),
         near(-0.7071),
     ]
+
+
+def test_l2t_prefers_the_shorter_of_equal_replies_and_a_long_right_one_to_both():
+    short, long, right = [0.0] * 10, [0.0] * 30, [1 / 50] * 50
+    assert l2t.token_advantages([short, long], False, token_cost=0.01) == near([0.005, -0.005])
+    first, second, third = l2t.token_advantages([short, long, right], False, token_cost=0.0008)
+    assert second < first < min(third)
+
+
+def test_l2t_does_not_divide_by_gains_that_cancel():
+    assert l2t.token_advantages([[0.4, -0.399], [0.0, 0.0]], True) == pytest.approx([0.707, -0.707], abs=0.01)
 
 
 def test_progsearch():

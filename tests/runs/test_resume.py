@@ -12,15 +12,17 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
+from finished_runs import adapters
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from marl_llm import InputError, TrainingError, load_config, load_run, train
+from marl_llm import InputError, TrainingError, evaluate, load_config, load_run, train
 from marl_llm.policies import assign_policies
 from marl_llm.runs import fingerprints as fingerprinting
 from marl_llm.runs.checkpoints import SCORE, Checkpoint, keep_if_best, newest_sound, rewind, save_checkpoint
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.placement import standalone
+from marl_llm.runs.team_folder import TeamFolder
 
 TESTS = Path(__file__).parents[1]
 ENV = """
@@ -129,10 +131,10 @@ def test_the_best_follows_a_resume_to_any_kept_checkpoint(tmp_path):
     folder = RunFolder(tmp_path)
     folder.metrics.touch()
     for step, score in enumerate([0.2, 0.5, 0.5, 0.1, 0.3, 0.4, 0.6, 0.2, 0.9], 1):
-        adapters = {"a": {"weights": bytes([step])}}
-        keep_if_best(folder, step, {SCORE: score}, adapters.copy)
+        files = {"a": {"weights": bytes([step])}}
+        keep_if_best(folder, step, {SCORE: score}, files.copy)
         if step % 2 == 0:
-            save_checkpoint(folder, Checkpoint(step, adapters), keep=2)
+            save_checkpoint(folder, Checkpoint(step, files), keep=2)
     assert (list(folder.checkpoints()), list(folder.best())) == ([6, 8], [3, 7, 9])
     for done, best, score in ((8, 7, 0.6), (6, 3, 0.5)):
         rewind(folder, done, keep=2)
@@ -213,3 +215,56 @@ def test_a_run_killed_ten_times_equals_one_never_killed(quick, tmp_path, seed, n
     assert RunFolder(tmp_path / "killed").best()
     assert not list(tmp_path.rglob("*.partial"))
     assert_same_run(tmp_path / "whole", tmp_path / "killed")
+
+
+def test_a_resume_never_replaces_what_it_cannot_go_on_from(quick, tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr("marl_llm.runs.checkpoints.FORMAT_VERSION", 99)
+        run = train(quick, out=tmp_path)
+    trained = adapters(run)
+    with pytest.raises(InputError, match="written by a newer marl-llm"):
+        train(quick, out=tmp_path, resume=True)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(InputError, match="trained adapters, but no sound checkpoint"):
+        train(quick, out=tmp_path, resume=True)
+    assert adapters(run) == trained and len(run.metrics) == len(run.files()) == 2
+    shutil.rmtree(tmp_path / "adapters")
+    assert adapters(train(quick, out=tmp_path, resume=True)) == trained
+
+
+def test_a_resume_may_name_the_number_format_that_auto_chose(quick, tmp_path):
+    run = train(quick, ["train.steps=0", "model.dtype=auto"], out=tmp_path)
+    chosen = RunFolder(run.path).description()["hardware"]["dtype"]
+    other = "float32" if chosen == "bfloat16" else "bfloat16"
+    with pytest.raises(InputError, match=f"model.dtype was '{chosen}', now '{other}'"):
+        train(quick, {"train.steps": 0, "model.dtype": other}, out=tmp_path, resume=True)
+    assert train(quick, {"train.steps": 0, "model.dtype": chosen}, out=tmp_path, resume=True).metrics.empty
+
+
+def test_a_team_notices_that_its_hub_model_has_moved_on(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    repo, now = tmp_path / "models--some--model", "b" * 40
+    for name, text in {"refs/main": now, f"snapshots/{now}/config.json": "{}"}.items():
+        (repo / name).parent.mkdir(parents=True)
+        (repo / name).write_text(text)
+    for trained_on in now, "a" * 40:
+        assert not caplog.text
+        team = {"format_version": 1, "policies": {}, "adapters": [], "revisions": {"some/model": trained_on}}
+        (tmp_path / "team.json").write_text(json.dumps(team))
+        fingerprinting.warn_of_moved_models(TeamFolder(tmp_path), ["some/model"])
+    assert f"was at revision {'a' * 40} in training, and is at {now} now" in caplog.text
+
+
+def test_eval_needs_no_server_that_the_run_sampled_from(quick, tmp_path):
+    run = train(quick, ["train.steps=0"], out=tmp_path)
+    expected, served = evaluate(run), {"sampling.backend": "vllm", "sampling.server": "http://127.0.0.1:1"}
+    RunFolder(run.path).write_config(load_config(run.config, served), {})
+    assert evaluate(run) == expected
+
+
+def test_a_start_that_would_reach_no_role_is_refused(tmp_path):
+    for name in "adapter_config.json", "adapter_model.safetensors":
+        (tmp_path / name).touch()
+    config = load_config({}, {"train.start_from": "team", "roles.a.start_from": str(tmp_path)})
+    with pytest.raises(InputError, match=r"roles.a.start_from=null"):
+        assign_policies(config, ["a"])

@@ -64,8 +64,8 @@ def runs(tmp_path_factory):
         env = make_env(name, **({} if name == "plan_path" else {"solo": "planner"}))
         env.reset(seed=0, options={"split": "train"})
         replies = []
-        while env.game.view.prompts:
-            replies.append(env.scripted_reply(env.game.state, env.agent_selection))
+        while env._game.view.prompts:
+            replies.append(env.scripted_reply(env.state(), env.agent_selection))
             env.step(replies[-1])
         boards[name] = saved(once(env, in_order(*replies)))
     return boards | {
