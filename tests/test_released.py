@@ -1,0 +1,49 @@
+"""What each release promised, as `released/record.py` recorded it, still holds."""
+
+import json
+from pathlib import Path
+from zipfile import ZipFile
+
+import pytest
+from finished_runs import adapters
+from released import record
+
+from marl_llm import evaluate, load_run, load_team, report, sweep, train
+from marl_llm.grading.sandbox import missing_sandbox
+
+RELEASED = Path(__file__).parent / "released"
+each_release = pytest.mark.parametrize("name", [path.stem for path in sorted(RELEASED.glob("*.zip"))])
+
+
+@each_release
+@pytest.mark.parametrize("part", ["interface", "environments"])
+def test_no_name_default_or_problem_has_changed(name, part):
+    if part == "environments" and missing_sandbox():
+        pytest.skip(f"no sandbox: {missing_sandbox()}")
+    promised, now = json.loads((RELEASED / f"{name}.json").read_text())[part], getattr(record, part)()
+    assert {key: now.get(key, "gone") for key in promised} == promised
+
+
+@each_release
+def test_stored_files_open_and_train_on(name, tmp_path):
+    with ZipFile(RELEASED / f"{name}.zip") as archive:
+        archive.extractall(tmp_path)
+    for path in (path for suffix in record.TEXT for path in tmp_path.rglob(f"*{suffix}")):
+        path.write_text(path.read_text().replace(record.ROOT, str(tmp_path)))
+
+    run = load_run(tmp_path / "sweep/one/seed-0")
+    assert list(run.metrics["step"]) == [1, 2] and set(run.rollouts()["role"]) == {"navigator", "driver"}
+    team = load_team(tmp_path / "team", {"model.name": str(tmp_path / "model")})
+    tested = run.rollouts("test-trained")
+    played = team.play(int(tested["seed"][0])).trajectories[0].moves
+    assert [move.candidate.completion.text for move in played] == list(tested.query("episode == 0")["reply"])
+    assert evaluate(run)["success_rate"] == report(tmp_path / "sweep").variants["one"]["success_rate"]
+
+    before = adapters(run)
+    assert not sweep(tmp_path / "sweep.yaml", out=tmp_path / "sweep").problems
+    assert not (tmp_path / "sweep/one/seed-0.log").exists()  # so nothing was run again
+    steps = []
+    train(
+        run.config, ["train.steps=3"], out=run.path, resume=True, on_step=lambda step, _: steps.append(step)
+    )
+    assert steps == [3] and all(now != before[policy] for policy, now in adapters(run).items())
