@@ -1,10 +1,12 @@
 """The packed path against the plain one, and the plain one against Transformers alone."""
 
 import random
+import weakref
 
 import pytest
 import torch
 from tiny_models import FAMILIES, flat_gradient, load_runtime, random_tree
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from marl_llm.model import head
@@ -154,3 +156,28 @@ def test_a_long_prompt_is_not_repeated_for_each_reply():
 def test_a_sliding_window_takes_the_plain_path_with_a_notice(tiny, caplog):
     assert isinstance(load_runtime(tiny("mistral", sliding_window=8)).scorers["a"], PlainModel)
     assert "plain path: it has sliding-window attention" in caplog.text
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most that tensors which were made under it held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
+        return result
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_large_vocabulary_never_has_all_its_logits_at_once(trained):
+    tokens, words = 512, 150_000
+    hidden, weight = torch.randn(tokens, 4, requires_grad=True), torch.randn(words, 4, requires_grad=trained)
+    arguments = torch.ones(tokens), torch.arange(tokens), torch.randint(words, (tokens,))
+    with LiveBytes() as memory:
+        head.token_logprobs(hidden, weight, *arguments, False)[0].sum().backward()
+    assert 4 * words < memory.peak < 4 * words * tokens * 0.7

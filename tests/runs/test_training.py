@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pandas as pd
@@ -15,16 +16,19 @@ from finished_runs import adapters, learned, timeless
 from peft import LoraConfig, PeftModel
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tiny_models import random_tree
 from toy_envs import Relay
 from transformers import AutoModelForCausalLM
 
 import marl_llm
-from marl_llm import InputError, TrainingError, evaluate, load_team, train
+from marl_llm import InputError, TrainingError, evaluate, load_config, load_team, train
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.evaluation import wilson_interval
+from marl_llm.plan import Plan
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import SCHEMA
 from marl_llm.runs.writer import locked
+from marl_llm.trainer import Trainer
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -287,3 +291,32 @@ def test_an_adapter_that_is_not_plain_lora_is_refused(quick, tiny, tmp_path, cha
     save_file({}, tmp_path / "odd" / "adapter_model.safetensors")
     with pytest.raises(InputError, match="plain LoRA"):
         train(quick, {"train.start_from": str(tmp_path / "odd")}, out=tmp_path / "run")
+
+
+def test_the_reference_stays_the_starting_adapter_while_the_role_learns(quick, tmp_path):
+    start = train(quick, out=tmp_path / "start")
+    config = load_config(quick, {"train.start_from": str(start.path), "algorithm.kl": 0.1})
+    with ExitStack() as held:
+        trainer = Trainer(held.enter_context(closing(Plan.check(config))), None, held)
+
+        def scores():
+            scorer, names = trainer.coach.weights.scorers["first"], ("first", "first/start", None)
+            return [scorer.score(name, random_tree(0)).logprobs.tolist() for name in names]
+
+        own, reference, base = scores()
+        for step in 1, 2, 3:
+            episodes, _ = trainer.roll_out(step)
+            trainer.assign(episodes)
+            trainer.update(episodes, step)
+        assert own == reference != base
+        assert scores()[0] != own and scores()[1:] == [reference, base]
+
+
+def test_a_run_that_stopped_as_its_file_ran_out_goes_on_with_the_next_pass(quick, tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\n" + "".join(f"q{n},{n}\n" for n in range(8)))
+    quick["env"] |= {"id": "workflow", "args": {"grader": "exact", "problems": str(tmp_path / "a.csv")}}
+    whole = train(quick, ["train.steps=4"], out=tmp_path / "whole").rollouts()
+    train(quick, out=tmp_path / "parts")  # six training problems, three to a step
+    assert train(quick, ["train.steps=4"], out=tmp_path / "parts", resume=True).rollouts().equals(whole)
+    asked = whole.query("decision == 0 and candidate == 0")["prompt"]
+    assert set(asked[:6]) == set(asked[6:]) and asked.nunique() == 6
