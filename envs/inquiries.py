@@ -34,7 +34,7 @@ def parse_facts(row: Mapping[str, Any]) -> Inquiry:
         raise ValueError(f"the answer must be text that is not empty, not {answer!r:.60}.")
     documents = tuple(
         paragraphs(row["context"])
-        if isinstance(row.get("context"), str) and not row["context"].lstrip().startswith(("[[", "{"))
+        if isinstance(row.get("context"), str) and not re.match(r"\s*(\[\s*[][]|\{)", row["context"])
         else (
             Document(title_of(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
             for title, text in _pairs(row, "context", "sentences")

@@ -42,7 +42,8 @@ def describe(plan: Plan) -> str:
         )
         # Weights, gradient, two moments and the sampler's copy, in float32.
         lora = 20 * config.lora.rank * footprint.adapter_per_rank
-        whole = 16 * footprint.weights // dtype.itemsize
+        versions = config.train.max_staleness and config.train.max_staleness + 1
+        whole = (16 + 4 * versions) * footprint.weights // dtype.itemsize
         adapters += sum(whole if policy.full else lora for policy in policies if policy.trained)
         cache += budget.cache_tokens * footprint.cache_per_token
         activations = max(activations, budget.train_tokens * footprint.activations_per_token)

@@ -24,7 +24,7 @@ class Runtime:
         if beside_learner:
             self.sampler = self.weights.sampler(live=not overlap)
         elif in_torch:
-            self.sampler = Weights(cast, sampler_device(config)).sampler(live=False)
+            self.sampler = Weights(cast, sampler_device(config), learns=False).sampler(live=False)
         else:
             from marl_llm.sampling.vllm_sampler import open_vllm_sampler
 

@@ -25,7 +25,9 @@ _Home = tuple[str, str | None]  # a model, and the policy that has this copy of 
 
 
 class Weights:
-    def __init__(self, cast: Cast, device: torch.device, share: float = 1.0, overlap: bool = False) -> None:
+    def __init__(
+        self, cast: Cast, device: torch.device, share: float = 1.0, overlap: bool = False, learns: bool = True
+    ) -> None:
         """`share` is our part of a GPU. With `overlap`, `sampler()` may run during an update."""
         self.cast, self.device, config = cast, device, cast.config
         self.policies = distinct(cast.policies)
@@ -36,10 +38,11 @@ class Weights:
         disable_progress_bar()
         backbones: dict[_Home, Backbone] = {}
         for policy in self.policies:
-            self._place(backbones, policy)
-        # A gradient and two moments for each weight that is trained.
-        state = sum(
-            12 * p.numel() for b in backbones.values() for p in b.model.parameters() if p.requires_grad
+            self._place(backbones, policy, learns and policy.trained and config.algorithm.kl > 0)
+        # For each trained weight: a gradient and two moments, and the versions that are being sampled.
+        copies = 3 * learns + (config.train.max_staleness + 1) * (overlap or not learns)
+        state = copies * sum(
+            p.nbytes for b in backbones.values() for p in b.model.parameters() if p.requires_grad
         )
         free = max(0, hardware.gpu_memory(device, share) - state) // (2 if overlap else 1)
         scorers, self._for_sampling = {}, {}
@@ -83,10 +86,10 @@ class Weights:
             "threads": torch.get_num_threads(),
         }
 
-    def _place(self, backbones: dict[_Home, Backbone], policy: Policy) -> None:
+    def _place(self, backbones: dict[_Home, Backbone], policy: Policy, anchored: bool) -> None:
+        """An `anchored` policy also has its starting point, for the KL term."""
         config, info = self.cast.config, self.cast.models[policy.model]
         if policy.full:
-            anchored = policy.trained and config.algorithm.kl
             for name in (policy.name, reference_of(policy)) if anchored else (policy.name,):
                 # Always float32: bfloat16 would round most updates away.
                 backbone = backbones[policy.model, name] = Backbone(info, self.device, torch.float32)
@@ -97,7 +100,7 @@ class Weights:
         backbone = backbones[_home(policy)]
         if policy.start:
             backbone.load_adapter(policy.name, policy.start, policy.trained)
-            if policy.trained and config.algorithm.kl:
+            if anchored:
                 backbone.load_adapter(reference_of(policy), policy.start, trained=False)
         elif policy.trained:
             backbone.add_adapter(policy.name, config.lora, derive_seed(config.seed, "adapter", policy.name))

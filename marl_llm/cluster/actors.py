@@ -85,7 +85,7 @@ class SamplerActor(_Actor):
     def _sampler(self) -> Sampler:
         cast, share = self._cast, min(self._gpus, 1) or 1
         if cast.config.sampling.backend == "torch":
-            return Weights(cast, self._device, share).sampler(live=False)
+            return Weights(cast, self._device, share, learns=False).sampler(live=False)
         from marl_llm.sampling.vllm_sampler import open_vllm_sampler
 
         sampling = cast.config.sampling

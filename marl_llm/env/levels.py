@@ -43,6 +43,8 @@ class LevelledEnvironment:
                 raise InputError(f"env.levels.{name}: {error}") from error
             if (level.agents, level.rewards_each_reply) != (self.agents, self.rewards_each_reply):
                 raise InputError(f"env.levels.{name}: a level must keep the agents {self.agents}.")
+            if level.problem_count("train") == 0:
+                raise InputError(f"env.levels.{name}: it has no training problems. Give it `problems`.")
             self._levels.append(level)
 
     def role(self, agent: str) -> str:

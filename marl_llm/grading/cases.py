@@ -7,7 +7,7 @@ import re
 import symtable
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from marl_llm.errors import InputError
 from marl_llm.grading.extract import UNTRUSTED
@@ -84,22 +84,27 @@ def _unheard(tree: ast.Module) -> str | None:
     """Why a failure in pytest's or unittest's style would not end the script, if it would not."""
     nodes = list(ast.walk(tree))
     used = {_name(node) for node in nodes} | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    if used & {"globals", "locals", "vars", "dir", "wasSuccessful"}:  # it has a runner of its own
+    if used & {"globals", "locals", "vars", "dir", "wasSuccessful", "failures"}:  # it has a runner of its own
         return None
     runs_cases = any(
         isinstance(node, ast.Call)
-        and ast.unparse(node.func) in ("unittest.main", "main")
+        and ast.unparse(node.func).rpartition(".")[2] == "main"
         and "exit=False" not in map(ast.unparse, node.keywords)
         for node in nodes
     )
     for top in tree.body:
-        is_case = isinstance(top, ast.ClassDef) and any("TestCase" in ast.unparse(base) for base in top.bases)
-        if is_case and runs_cases:
-            continue
+        is_class = isinstance(top, ast.ClassDef)
         for node in top.body if isinstance(top, ast.ClassDef) else [top]:
-            if isinstance(node, ast.FunctionDef) and _TEST_NAME.match(node.name) and node.name not in used:
-                return "end it with a plain `unittest.main()`" if is_case else f"nothing calls {node.name}"
+            if _is_test(node) and node.name not in used and not (is_class and runs_cases):
+                return "end it with a plain `unittest.main()`" if is_class else f"nothing calls {node.name}"
     return None
+
+
+def _is_test(node: ast.AST) -> TypeGuard[ast.FunctionDef]:
+    """A decorator may run what it decorates, unless it is pytest's."""
+    if not (isinstance(node, ast.FunctionDef) and _TEST_NAME.match(node.name)):
+        return False
+    return all(ast.unparse(decorator).startswith("pytest.") for decorator in node.decorator_list)
 
 
 def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:

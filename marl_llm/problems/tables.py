@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from marl_llm.problems.text import LineError, log
+from marl_llm.problems.text import MAX_ROWS, LineError, log
 
 _SAMPLE = 200  # records that decide the separator and the header
 csv.field_size_limit(2**31 - 1)  # a cell may hold a program's tests; the file's size is bounded already
-_WITH_COMMA = re.compile(r"-?\d+,\d+")
-_NO_THOUSANDS = re.compile(r"(?:^|;)-?(?:0,\d+|\d+,(?:\d\d?|\d{4,})) *(?=;|$)", re.MULTILINE)
+_NUMBER = re.compile(r"(-?\d+(,\d+)?)?")
+_NO_THOUSANDS = re.compile(r"-?(0,\d+|\d+,(\d\d?|\d{4,}))")
 _QUOTED_WORD = re.compile(r'(?:^|\t)"[^"\t\n]+" *[^"\t\n ]', re.MULTILINE)
 
 
 class DecimalComma(str):
-    """A cell such as `1,5`, from a spreadsheet that parts cells with semicolons and decimals with commas."""
+    """A cell of a column of numbers such as `1,5`, as spreadsheets that save semicolons write them."""
 
 
 def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
@@ -28,13 +28,9 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     else:
         separator = max(",\t;|", key=lambda separator: _regularity(text, separator))
     records = _records(text, separator)
-    decimals = _NO_THOUSANDS.search(text) if separator == ";" else None
-    if decimals:
-        log.warning(
-            "%s: answers such as %s are taken for decimals, not lists.", path, decimals[0].strip("; ")
-        )
-    header: list[str] = []
-    for _ in range(_title_lines(text, separator)):
+    titles, header = _title_lines(text, separator), list[str]()
+    decimals = _decimal_columns(islice(_records(text, ";"), titles + 1, MAX_ROWS)) if separator == ";" else ()
+    for _ in range(titles):
         line, cells = next(records)
         log.warning("%s, line %d: taken as a title above the header: %.60r", path, line, cells[0])
     for line, cells in records:
@@ -56,16 +52,27 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[str, dict[str, str]]]:
             raise LineError(line, "a value stands in a column that the header does not name.")
         if cells[0].strip().lower() in ("total", "grand total"):
             log.warning("%s, line %d: looks like a row of totals, but is read as a problem.", path, line)
-        row = {name: cell.rstrip(" ") for name, cell in zip(header, cells, strict=False) if name}
-        if decimals:
-            row |= {name: DecimalComma(cell) for name, cell in row.items() if _WITH_COMMA.fullmatch(cell)}
-        yield f"line {line}", row
+        cells = [(DecimalComma if n in decimals else str)(cell.rstrip(" ")) for n, cell in enumerate(cells)]
+        yield f"line {line}", {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _decimal_columns(records: Iterator[tuple[int, list[str]]]) -> set[int]:
+    """Those that hold only numbers, one of them with a comma that cannot be parting thousands."""
+    shown, other = set(), set()
+    for _, cells in records:
+        for column, cell in enumerate(map(str.strip, cells)):
+            if not _NUMBER.fullmatch(cell):
+                other.add(column)
+            elif _NO_THOUSANDS.fullmatch(cell):
+                shown.add(column)
+    return shown - other
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, with the line on which each begins."""
     # Most programs write TSV with no quoting, so that a cell may begin with a quoted word.
-    quote = None if separator == "\t" and _QUOTED_WORD.search(text) else '"'
+    is_tsv = separator == "\t" and "\t" in text[: text.find("\n")]
+    quote = None if is_tsv and _QUOTED_WORD.search(text) else '"'
     reader = csv.reader(
         io.StringIO(text), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True
     )

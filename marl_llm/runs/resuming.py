@@ -77,18 +77,31 @@ def check_untrained(folder: RunFolder, starting: Adapters) -> None:
     """With no checkpoint a resume starts over, which must not cost adapters that were trained."""
     for policy, files in starting.items() if folder.is_set_up and folder.metrics.exists() else ():
         weights = folder.adapter(policy) / folder.files_of(policy)[1]
-        if weights.is_file() and weights.read_bytes() != files[weights.name]:
+        if weights.is_file() and _differ(weights.read_bytes(), files[weights.name]):
             raise InputError(
                 f"--resume: {folder.path} has trained adapters, but no sound checkpoint. Begin a new run "
                 f"from them with train.start_from={folder.path}, or remove its adapters/ to start over."
             )
 
 
+def _differ(stored: bytes, fresh: bytes) -> bool:
+    """By more than a start in the other number format would."""
+    from safetensors import SafetensorError
+    from safetensors.torch import load  # imports torch
+
+    try:
+        theirs, ours = load(stored), load(fresh)
+    except SafetensorError:
+        return False
+    return any(
+        name not in ours or not own.bfloat16().equal(ours[name].bfloat16()) for name, own in theirs.items()
+    )
+
+
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     before, now = (_stored(each) for each in (folder.config(), config))
-    for side in before, now:
-        if side["model.dtype"] == "auto":
-            side["model.dtype"] = folder.description()["hardware"]["dtype"]
+    if before["model.dtype"] == "auto" and config.model.dtype == folder.description()["hardware"]["dtype"]:
+        before["model.dtype"] = config.model.dtype
     free = tuple(f"{key}." for key in MAY_CHANGE)
     return {
         key: f"{key} was {before.get(key)!r}, now {now.get(key)!r}"

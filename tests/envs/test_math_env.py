@@ -150,7 +150,11 @@ def test_pettingzoo_checks():
 
 @pytest.mark.parametrize(
     ("rows", "answers"),
-    [("a;1,5\nb;0,125\nc;1,250\n", ["1.5", "0.125", "1.250"]), ("a;1,250\n", ["1,250"])],
+    [
+        ('a;1,5\nb;"0,125"\nc;1,250\n', ["1.5", "0.125", "1.250"]),
+        ("1,5;1,250\n", ["1,250"]),
+        ("a;-2,1\nb;x^2\n", ["-2,1", "x^2"]),
+    ],
 )
 def test_a_spreadsheets_decimal_commas_are_told_from_thousands(tmp_path, rows, answers):
     (tmp_path / "a.csv").write_text("question;answer\n" + rows)

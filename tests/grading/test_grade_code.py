@@ -136,6 +136,14 @@ def test_bad_tests_are_refused(tests, message):
         grade_code(ADD, tests)
 
 
+def test_unittest_may_be_run_in_any_way_that_can_fail():
+    case = "import unittest as ut\nclass B(ut.TestCase): pass\n"
+    case += "class T(B):\n    def test_it(self): assert add(1, 1) == 2\n"
+    suite = "ut.defaultTestLoader.loadTestsFromTestCase(T)"
+    tests = [case + "ut.main()", case + f"assert not ut.TextTestRunner().run({suite}).failures"]
+    assert (grade_code(ADD, tests).passed, grade_code("def add(a, b): return 0", tests).passed) == (2, 0)
+
+
 def test_a_broken_test_is_not_the_candidates_fault():
     with pytest.raises(ScoringError, match="no_such_module"):
         grade_code(ADD, ["import no_such_module\nassert add(1, 1) == 2"])

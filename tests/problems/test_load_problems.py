@@ -296,3 +296,8 @@ def test_a_column_of_row_numbers_does_not_tell_duplicates_apart(save):
     rows = "".join(f"{number},{number},q{number % 10}\n" for number in range(100))
     problems = load_problems(save("a.csv", "Unnamed: 0,Nr.,question\n" + rows))
     assert not set(questions(problems, "test")) & set(questions(problems, "train"))
+
+
+def test_tabs_within_the_quoted_cells_of_a_csv_do_not_part_them(save):
+    row = '"Add, then print","def f():\n\ta = 1\n\tb = 2\n\treturn a + b"\n'
+    assert load_problems(save("a.csv", "q,a\n" + 20 * row)).pick(0)["q"] == "Add, then print"

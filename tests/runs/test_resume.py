@@ -236,9 +236,18 @@ def test_a_resume_may_name_the_number_format_that_auto_chose(quick, tmp_path):
     run = train(quick, ["train.steps=0", "model.dtype=auto"], out=tmp_path)
     chosen = RunFolder(run.path).description()["hardware"]["dtype"]
     other = "float32" if chosen == "bfloat16" else "bfloat16"
-    with pytest.raises(InputError, match=f"model.dtype was '{chosen}', now '{other}'"):
+    with pytest.raises(InputError, match=f"model.dtype was 'auto', now '{other}'"):
         train(quick, {"train.steps": 0, "model.dtype": other}, out=tmp_path, resume=True)
     assert train(quick, {"train.steps": 0, "model.dtype": chosen}, out=tmp_path, resume=True).metrics.empty
+    with pytest.raises(InputError, match="now 'auto'"):
+        train(quick, {"train.steps": 0, "model.dtype": "auto"}, out=tmp_path, resume=True)
+
+
+def test_a_run_with_no_checkpoint_yet_starts_over_in_another_number_format(quick, tmp_path, monkeypatch):
+    for steps, dtype in enumerate((torch.bfloat16, torch.float32)):
+        monkeypatch.setattr("marl_llm.model.hardware.choose_dtype", lambda *_, dtype=dtype: dtype)
+        run = train(quick, {"train.steps": steps, "model.dtype": "auto"}, out=tmp_path, resume=True)
+    assert list(run.metrics["step"]) == [1]
 
 
 def test_a_team_notices_that_its_hub_model_has_moved_on(tmp_path, monkeypatch, caplog):
