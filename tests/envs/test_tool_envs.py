@@ -289,7 +289,7 @@ def test_hotpotqa_loads_as_published_and_as_the_hub_has_it(tmp_path):
         "supporting_facts": {"title": ["T"], "sent_id": [0]},
         "context": {"title": ["T"], "sentences": [["A.", " B."]]},
     }
-    for number, row in enumerate([published, hub, published | {"context": "T"}]):
+    for number, row in enumerate([published, hub, published | {"context": [1]}]):
         (tmp_path / f"{number}.json").write_text(json.dumps([row]))
     for name in "01":
         found = make_env("r_search", problems=tmp_path / f"{name}.json").inquiry(0, "train")

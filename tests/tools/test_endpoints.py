@@ -64,7 +64,7 @@ def test_a_server_plays_a_frozen_role(quick, tmp_path, algorithm):
 
 
 def test_a_served_role_cannot_be_trained(quick, tmp_path):
-    with pytest.raises(InputError, match=r"policies\.first=frozen"):
+    with pytest.raises(InputError, match="first: frozen"):
         train(quick, {"roles.first.endpoint": {"url": "http://127.0.0.1:1", "model": "m"}}, out=tmp_path)
 
 
