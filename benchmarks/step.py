@@ -29,6 +29,7 @@ from workloads import Shape, write_prompts, write_random_qwen3
 
 from marl_llm import load_run
 from marl_llm.model.hardware import Footprint
+from marl_llm.model.linear import project
 
 HERE = Path(__file__).parent
 SHAPES = {"short": Shape(256, 155, 16), "long": Shape(128, 25, 128), "8000": Shape(8000, 155, 16)}
@@ -117,12 +118,12 @@ def measure(arguments: list[str], environment: dict[str, str]) -> Result:
 
 
 def matrix_rate(device: str, dtype: str) -> float:
-    """The best GFLOP/s of a large square product."""
+    """The best GFLOP/s of a large square product, by torch's default kernel or by the one that we call."""
     size = 2048 if device == "cpu" else 8192
     matrix, seconds = torch.randn(size, size, device=device, dtype=getattr(torch, dtype)), []
-    for _ in range(12):
+    for product in (torch.matmul, project) * 12:
         start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
+        product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds) / 1e9
 
