@@ -111,7 +111,7 @@ def _caption(report: "Report") -> str:
     return (
         "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds. "
         f"Differences are from {report.baseline}, in points, paired by seed. "
-        "Sampled tokens and minutes are those of a run's own training."
+        "Tokens, sampled or imitated, and minutes are those of a run's own training."
     )
 
 
