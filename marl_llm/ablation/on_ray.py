@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -83,6 +84,8 @@ class RayPool:
 def _run(job: Job, variables: Mapping[str, str], folder: str, token: str) -> str | None:
     if not os.path.exists(token):  # a node that joined later
         return f"the node {ray.util.get_node_ip_address()} does not see {job.slot.root}"
+    # Ray cancels by this signal, which a node that a script started in the background ignores.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     run = RunProcess(job, variables, folder if os.path.isdir(folder) else None)
     try:
         while run.process.poll() is None:

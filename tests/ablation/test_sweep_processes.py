@@ -16,6 +16,7 @@ from marl_llm import InputError, load_run
 
 pytestmark = pytest.mark.slow
 TESTS = Path(__file__).parents[1]
+IN_BACKGROUND = ("sh", "-c", 'trap "" INT; exec "$@"', "sh")  # as a script's `&` leaves it
 DYING = """
 import os, signal
 from toy_envs import Relay
@@ -39,17 +40,8 @@ def start(request, quick, tmp_path):
 
     def start(variants, *overrides):
         (tmp_path / "sweep.yaml").write_text(yaml.dump({"base": quick, "seeds": [0], "variants": variants}))
-        command = [
-            sys.executable,
-            "-m",
-            "marl_llm",
-            "sweep",
-            "sweep.yaml",
-            "--out",
-            "out",
-            *flags,
-            *overrides,
-        ]
+        command = [*IN_BACKGROUND, sys.executable, "-m", "marl_llm", "sweep", "sweep.yaml", "--out", "out"]
+        command += [*flags, *overrides]
         env = os.environ | {"PYTHONPATH": str(TESTS)}
         processes.append(
             subprocess.Popen(
@@ -91,7 +83,7 @@ def test_ctrl_c_leaves_nothing_running_and_a_crash_stops_nothing_else(start, tmp
     process = start({"team": {}}, "train.steps=100000", "train.checkpoint_every=0")
     children = training(process, tmp_path / "out/team/seed-0/metrics.jsonl")
     os.killpg(process.pid, signal.SIGINT)
-    assert process.wait(900) == 130
+    assert process.wait(200) == 130
     wait_until(lambda: not any(map(alive, children)))
     before = load_run(tmp_path / "out/team/seed-0").metrics
     assert "team, seed 0: unfinished" in command("report", tmp_path / "out")[1]
