@@ -32,16 +32,19 @@ def parse_facts(row: Mapping[str, Any]) -> Inquiry:
     answer = row[field_name(row, ANSWER_FIELDS)]
     if not isinstance(answer, str | int | float) or not str(answer).strip():
         raise ValueError(f"the answer must be text that is not empty, not {answer!r:.60}.")
-    documents = tuple(
-        paragraphs(row["context"])
-        if isinstance(row.get("context"), str) and not re.match(r"\s*(\[\s*[][]|\{)", row["context"])
-        else (
-            Document(title_of(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
-            for title, text in _pairs(row, "context", "sentences")
-        )
-    )
+    documents = tuple(_context(row))
     support = dict.fromkeys(title_of(title) for title, _ in _pairs(row, "supporting_facts", "sent_id"))
     return Inquiry(text_field(row, QUESTION_FIELDS), str(answer).strip(), documents, tuple(support))
+
+
+def _context(row: Mapping[str, Any]) -> list[Document]:
+    context = row.get("context")
+    if isinstance(context, str) and not re.match(r"\s*(\[\s*[][]|\{)", context):  # prose, not JSON in a cell
+        return paragraphs(context)
+    return [
+        Document(title_of(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
+        for title, text in _pairs(row, "context", "sentences")
+    ]
 
 
 def as_row(inquiry: Inquiry) -> dict[str, Any]:

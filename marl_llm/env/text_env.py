@@ -122,7 +122,7 @@ class TextEnv(AECEnv, Generic[State]):
     def close(self) -> None:
         pass
 
-    def _board(self, state: State) -> str | None:
+    def _drawing_if_defined(self, state: State) -> str | None:
         return None if type(self).draw is TextEnv.draw else str(self.draw(state))
 
     def _show(self, view: View) -> None:

@@ -145,7 +145,7 @@ def _view(env: "TextEnv[Any]", state: Any, prompts: Mapping[str, Prompt]) -> Vie
     pauses = {agent: env.pause_at(state, agent) for agent in prompts}
     return View(
         prompts,
-        board=env._board(state),
+        board=env._drawing_if_defined(state),
         pauses={
             agent: (own,) if isinstance(own, str) else tuple(own) for agent, own in pauses.items() if own
         },

@@ -1,6 +1,6 @@
 # The AT-GRPO reference code's settings for 10x10 Plan-Path. It needs a large GPU, and has not been run.
-# Its published per-role runs train whole models, as train.full=true does, in about 55 GB. For LoRA this rate may be
-# too low.
+# Its published per-role runs train whole models, as train.full=true does, in an estimated 55 GB. For LoRA this
+# rate may be too low.
 model: {name: Qwen/Qwen3-1.7B, context: 6144}
 lora: {rank: 16, alpha: 32}
 env: {id: plan_path, args: {team: tool, size: 10, wall_density: 0.22, max_turns: 4}}
