@@ -88,10 +88,8 @@ class Bench:
     def peer(self, name: str, shape: str) -> Result:
         job = {"model": self.model, "prompts": self.prompts(shape), "reply": SHAPES[shape].reply}
         job |= {"device": self.device, "dtype": self.dtype, "out": str(self.scratch / name)}
-        job |= {
-            "steps": 1 + self.repeat * (1 if name == "trl" else 3),
-            "adapter": f"{self.last_run}/adapters/role0",
-        }
+        job |= {"steps": 1 + self.repeat * (1 if self.device == "cpu" else 3)}
+        job |= {"adapter": f"{self.last_run}/adapters/role0"}
         job |= {"distinct_tokens": SHAPES[shape].distinct_tokens(8)}
         python = self.vllm_python if name == "vllm" else sys.executable
         return measure([python, str(HERE / "contenders.py"), name, json.dumps(job)], PEER_VARIABLES)

@@ -17,7 +17,7 @@ from marl_llm.learning.learner import Learner
 from marl_llm.learning.losses import choose_loss
 from marl_llm.learning.sparsity import load_mask
 from marl_llm.model.backbone import PolicyWeights
-from marl_llm.model.hardware import keeps_forward_passes, samples_with_learners_weights
+from marl_llm.model.hardware import keep_freed_memory, keeps_forward_passes, samples_with_learners_weights
 from marl_llm.model.pool import ModelPool, reference_of
 from marl_llm.model.scorer import Scorer
 from marl_llm.model.trie import ScoredSequence
@@ -86,6 +86,8 @@ class LocalLearnerGroup:
         loss = choose_loss(settings)
         learning = [policy for policy in self._own if policy.trained]
         same_policy = samples_with_learners_weights(config)
+        if pool.device.type == "cpu":
+            keep_freed_memory()
         if keeps_forward_passes(config, pool.device):
             pool.keep_forward_passes()
         objectives = [

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from marl_llm.model.attention import Attend
 
@@ -27,7 +26,7 @@ def fuse_layers(model: Any, join: Callable[..., Linear]) -> None:
         kind = type(module).__name__
         if kind == f"{family}MLP" and model.config.hidden_act == "silu":
             gate_up = join(f"{name}.gate_proj", f"{name}.up_proj")
-            module.forward = partial(_gated_mlp, gate_up, join(f"{name}.down_proj"))
+            module.forward = partial(_gated_mlp, gate_up, join(f"{name}.down_proj", gated=True))
         elif kind == f"{family}Attention":
             qkv = join(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
             module.forward = partial(_rotary_attention, module, qkv, join(f"{name}.o_proj"))
@@ -65,13 +64,7 @@ def _rotary_attention(
 
 
 def _gated_mlp(gate_up: Linear, down: Linear, x: Tensor) -> Tensor:
-    both = gate_up(x)
-    return down(_SiluGate.apply(both) if both.requires_grad else _gated(both))
-
-
-def _gated(both: Tensor) -> Tensor:
-    gate, up = both.chunk(2, -1)
-    return silu(gate).mul_(up)
+    return down(gate_up(x))
 
 
 def _rms_norm(weight: nn.Parameter, epsilon: float, x: Tensor) -> Tensor:
@@ -111,22 +104,6 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         (grad,), (cos, sin) = grads, ctx.saved_tensors
         return _rotated(grad, cos, sin, -1), None, None
-
-
-class _SiluGate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, both: Tensor) -> Tensor:
-        ctx.save_for_backward(both)
-        return _gated(both)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (grad,), (both,) = grads, ctx.saved_tensors
-        grad_both = torch.empty_like(both)
-        (gate, up), (grad_gate, grad_up) = both.chunk(2, -1), grad_both.chunk(2, -1)
-        torch.ops.aten.silu_backward.grad_input(grad, gate, grad_input=grad_gate).mul_(up)
-        torch.ops.aten.silu.out(gate, out=grad_up).mul_(grad)
-        return grad_both
 
 
 class _RmsNorm(torch.autograd.Function):

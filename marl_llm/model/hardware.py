@@ -1,6 +1,7 @@
 """Chooses the device, the number format and the memory budgets."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from marl_llm.errors import InputError
 
 _GIB = 2**30
 _CPU_TRAIN_TOKENS = 1536
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
 def learner_device(config: Config) -> torch.device:
@@ -69,6 +71,15 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Returns `array` as a tensor on `device`. On CUDA it does not wait for the work that is queued."""
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep what a pack frees for the next one, which would otherwise fault each page in again."""
+    set_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not set_by_user:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # its largest; larger blocks in the heap would fragment it
 
 
 def release_freed_memory() -> None:

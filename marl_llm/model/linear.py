@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, silu
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.model.backbone import Adapter
@@ -60,9 +60,11 @@ class Projection:
 
     Args:
         layers: by module name, in the order of their outputs. Their weights become views of that matrix.
+        gated: the input is a gate and a value side by side, and the layers read their SwiGLU.
     """
 
-    def __init__(self, layers: Mapping[str, Any]) -> None:
+    def __init__(self, layers: Mapping[str, Any], gated: bool = False) -> None:
+        self.gated = gated
         bases = [getattr(layer, "base_layer", layer) for layer in layers.values()]
         weights = [base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases]
         self.sizes = {name: len(weight) for name, weight in zip(layers, weights, strict=True)}
@@ -84,6 +86,7 @@ class Projection:
 
     def __call__(self, x: Tensor, factors: Factors | None, mask: Tensor | None = None) -> Tensor:
         """Projects `x` [rows, in], with no gradient. `mask` [rows, rank] gives each row its own ranks."""
+        x = swiglu(x) if self.gated else x
         output = project_thin(x, self.weight, self.bias)
         if factors is None:
             return output
@@ -93,6 +96,12 @@ class Projection:
 
 # Computes a projection of [rows, in], with the adapters that the rows take.
 Apply = Callable[[Projection, Tensor], Tensor]
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """Multiplies the second half of `both` by the SiLU of the first."""
+    gate, up = both.chunk(2, -1)
+    return silu(gate).mul_(up)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -111,7 +120,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def with_gradient(projection: Projection, x: Tensor, factors: Factors | None, forward: Any) -> Tensor:
     """Returns `forward(x, factors)`, which is `projection`'s output, with its gradient."""
-    return _LoraLinear.apply(x, *factors or (None, None), projection.weight, forward)
+    return _LoraLinear.apply(x, *factors or (None, None), projection, forward)
 
 
 class _LoraLinear(torch.autograd.Function):
@@ -119,21 +128,31 @@ class _LoraLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, down: Tensor | None, up: Tensor | None, weight: Tensor, forward: Any
+        ctx: Any, x: Tensor, down: Tensor | None, up: Tensor | None, projection: Projection, forward: Any
     ) -> Tensor:
-        ctx.save_for_backward(None if down is None else x, down, up, weight)
+        ctx.save_for_backward(x if projection.gated or down is not None else None, down, up)
+        ctx.projection = projection
         return forward(x, None if down is None or up is None else Factors(down, up))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x, down, up, weight) = grads, ctx.saved_tensors
-        grad_x = project(grad, weight.T) if ctx.needs_input_grad[0] else None
-        if down is None:
-            return grad_x, None, None, None, None
-        grad_narrow = linear(grad, up)
-        if grad_x is not None:
-            grad_x.addmm_(grad_narrow, down)
-        return grad_x, _over_rows(grad_narrow, x), _over_rows(linear(x, down), grad), None, None
+        (grad,), (x, down, up), projection = grads, ctx.saved_tensors, ctx.projection
+        grad_x = project(grad, projection.weight.T) if ctx.needs_input_grad[0] else None
+        if projection.gated:  # computing the SwiGLU again saves a fifth of what is kept
+            grad_both = torch.empty_like(x)
+            (gate, value), (grad_gate, grad_value) = x.chunk(2, -1), grad_both.chunk(2, -1)
+            x = torch.ops.aten.silu.out(gate, out=grad_value) * value
+        by_factor: tuple[Tensor | None, ...] = None, None
+        if down is not None:
+            grad_narrow = linear(grad, up)
+            by_factor = _over_rows(grad_narrow, x), _over_rows(linear(x, down), grad)
+            if grad_x is not None:
+                grad_x.addmm_(grad_narrow, down)
+        if projection.gated and grad_x is not None:
+            torch.ops.aten.silu_backward.grad_input(grad_x, gate, grad_input=grad_gate).mul_(value)
+            grad_value.mul_(grad_x)
+            grad_x = grad_both
+        return grad_x, *by_factor, None, None
 
 
 def _over_rows(narrow: Tensor, wide: Tensor) -> Tensor:

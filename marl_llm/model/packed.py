@@ -16,7 +16,7 @@ from marl_llm.model.forward_cache import ForwardCache
 from marl_llm.model.fused_layers import Linear, fuse_layers
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
 from marl_llm.model.head import token_logprobs
-from marl_llm.model.linear import Apply, Projection, project_thin, with_gradient
+from marl_llm.model.linear import Apply, Projection, project_thin, swiglu, with_gradient
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.scorer import Scores
 from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
@@ -161,12 +161,14 @@ class PackedModel:
         tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
         return self.run(tokens, positions, attend, apply, len(trie) > self.budget.train_tokens), nodes, reused
 
-    def _join(self, *names: str) -> Linear:
+    def _join(self, *names: str, gated: bool = False) -> Linear:
         layers = {name: self.backbone.model.get_submodule(name) for name in names}
         if self.backbone.owner:  # its weights are trained, swapped and saved one by one
             parts = list(layers.values())
+            if gated:
+                return lambda x: parts[0](swiglu(x))
             return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], -1)
-        self.projections.append(Projection(layers))
+        self.projections.append(Projection(layers, gated))
         return partial(self._linear, self.projections[-1])
 
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:

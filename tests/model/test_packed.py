@@ -46,10 +46,9 @@ def test_packed_equals_plain_on_random_trees(tiny, family):
         assert (gradient - expected_gradient).norm() < 2e-5 * expected_gradient.norm()
 
 
-def test_a_torch_without_the_private_kernels_gives_the_same(tiny, monkeypatch):
+def test_a_torch_without_the_private_attention_kernel_gives_the_same(tiny, monkeypatch):
     runtime = load_runtime(tiny())
     expected = scores_and_gradient(runtime, "a", random_tree(0))
-    monkeypatch.setattr(linear, "_ONEDNN_LINEAR", None)
     monkeypatch.setattr(attention, "_CPU_FORWARD", None)
     torch.testing.assert_close(
         scores_and_gradient(runtime, "a", random_tree(0)), expected, atol=2e-4, rtol=1e-4
@@ -142,7 +141,9 @@ def test_the_chunked_head_equals_autograd_and_keeps_no_logits(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 17, 128, 129])
-def test_a_thin_product_is_the_product(rows):
+@pytest.mark.parametrize("change", [("_ON_INTEL", True), ("_ON_INTEL", False), ("_ONEDNN_LINEAR", None)])
+def test_a_thin_product_is_the_product_by_each_kernel(monkeypatch, rows, change):
+    monkeypatch.setattr(linear, *change)
     x, weight, bias = torch.randn(rows, 7), torch.randn(3000, 7), torch.randn(3000)
     torch.testing.assert_close(project_thin(x, weight, bias), x @ weight.T + bias)
 
