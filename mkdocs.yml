@@ -71,6 +71,7 @@ nav:
   - How-to guides:
       - Set up:
           - installing.md
+          - models.md
           - coming_from.md
       - Train and evaluate:
           - runs.md

@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 from machine import describe_machine, memory_rate
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 from workloads import SMALL, THIN, write_random_qwen3
 
 from marl_llm import load_config
-from marl_llm.model.hardware import Footprint
+from marl_llm.model.footprint import Footprint, Weights
+from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.native import graphs
@@ -103,8 +104,9 @@ def main() -> None:
         if model.startswith("random-"):
             model = write_random_qwen3(Path(scratch, "model"), **SMALL if model == "random-small" else {})
         (step,) = step_milliseconds({"ours": ours(model, 2, *where)}, args.tokens, 3).values()
-        footprint = Footprint.of(AutoConfig.from_pretrained(model), getattr(torch, args.dtype))
-        read = footprint.weights + ROWS * (PROMPT + FEW + args.tokens / 2) * footprint.cache_per_token
+        loaded = ModelInfo.load(model), getattr(torch, args.dtype)
+        cached = ROWS * (PROMPT + FEW + args.tokens / 2) * Footprint.of(*loaded).cache_per_token
+        read = Weights.of(*loaded).nbytes + cached
         rate = memory_rate(args.device)
         record(step_ms=step, memory_gb_s=rate, share_of_bandwidth=read / step / 1e6 / rate)
 

@@ -29,7 +29,8 @@ from transformers import AutoConfig
 from workloads import SMALL, Shape, write_prompts, write_random_qwen3
 
 from marl_llm import load_run
-from marl_llm.model.hardware import Footprint
+from marl_llm.model.footprint import Weights
+from marl_llm.policies.model_info import ModelInfo
 
 HERE = Path(__file__).parent
 SHAPES = {"short": Shape(256, 155, 16), "long": Shape(128, 25, 128), "8000": Shape(8000, 155, 16)}
@@ -113,9 +114,10 @@ class Bench:
             return metrics.filter(regex=f"^policy/.*/{name}$").sum()
 
         sampler, learner = total("sampler_tokens_computed"), total("learner_tokens_computed")
-        config = AutoConfig.from_pretrained(self.model)
+        info = ModelInfo.load(self.model)
+        config = info.config
         head = config.vocab_size * config.hidden_size
-        body = Footprint.of(config, torch.uint8).weights - head * (1 if config.tie_word_embeddings else 2)
+        body = Weights.of(info, torch.float32).count - head * (1 if config.tie_word_embeddings else 2)
         # Only products with the base weights that were carried out: to sample, and forward and back to learn.
         reused = total("learner_tokens_reused") * (1 - 1 / config.num_hidden_layers)
         to_sample = 2 * body * sampler + 2 * head * metrics["train/sampled_tokens"]

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Something that the user supplied is wrong. The message names it and the fix."""
 
 
+class NotOnThisMachine(InputError):
+    """The configuration needs a library or a device that is not here. A dry run goes on without it."""
+
+
 class TrainingError(RuntimeError):
     """A run cannot go on, though its input was valid."""
 

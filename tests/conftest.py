@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import os
 
 import pytest
@@ -12,9 +11,12 @@ def tiny(tmp_path_factory):
     """Gives the folder of a small model with random weights: tiny("qwen3", vocab_size=500)."""
     from tiny_models import save_tiny_model
 
-    @functools.cache
+    saved = {}
+
     def folder(family="llama", **changes):
-        return save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+        if (key := repr((family, changes))) not in saved:
+            saved[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **changes)
+        return saved[key]
 
     return folder
 

@@ -7,6 +7,7 @@ from zipfile import ZipFile
 import pytest
 from finished_runs import adapters
 from released import record
+from safetensors.torch import load
 
 from marl_llm import evaluate, load_run, load_team, report, sweep, train
 from marl_llm.sandbox.run import missing_sandbox
@@ -24,13 +25,29 @@ def test_no_name_default_or_problem_has_changed(name, part):
     assert {key: now.get(key, "gone") for key in promised} == promised
 
 
+def unzip(name, folder):
+    with ZipFile(RELEASED / name) as archive:
+        archive.extractall(folder)
+    for path in (path for suffix in record.TEXT for path in folder.rglob(f"*{suffix}")):
+        path.write_text(path.read_text().replace(record.ROOT, str(folder)))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3"])
+def test_a_run_whose_experts_or_vision_tower_were_adapted_opens_and_trains_on(family, tmp_path):
+    unzip("other_targets/0.1.0.zip", tmp_path)  # one step with the default lora.targets
+    run = load_run(tmp_path / family / "run")
+    assert evaluate(run)["episodes"] == 2 and isinstance(load_team(run.path).reply("driver", "hi"), str)
+    weights = run.path / "adapters/driver/adapter_model.safetensors"
+    before = load(weights.read_bytes())
+    train(run.config, ["train.steps=2"], out=run.path, resume=True)
+    after = load(weights.read_bytes())
+    assert after.keys() == before.keys() and any("experts" in key or "vision" in key for key in after)
+    assert any(not after[key].equal(before[key]) for key in after)
+
+
 @each_release
 def test_stored_files_open_and_train_on(name, tmp_path):
-    with ZipFile(RELEASED / f"{name}.zip") as archive:
-        archive.extractall(tmp_path)
-    for path in (path for suffix in record.TEXT for path in tmp_path.rglob(f"*{suffix}")):
-        path.write_text(path.read_text().replace(record.ROOT, str(tmp_path)))
-
+    unzip(f"{name}.zip", tmp_path)
     run = load_run(tmp_path / "sweep/one/seed-0")
     assert list(run.metrics["step"]) == [1, 2] and set(run.rollouts()["role"]) == {"navigator", "driver"}
     team = load_team(tmp_path / "team", {"model.name": str(tmp_path / "model")})

@@ -5,7 +5,12 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from marl_llm import load_config
 from marl_llm.model.trie import ScoredSequence
@@ -14,7 +19,45 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training.local import LocalRuntime
 from marl_llm.types import Request
 
-FAMILIES = ["llama", "qwen2", "qwen3", "gpt2", "mistral"]
+WINDOW = {"sliding_window": 12}
+MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+GEMMA3 = MIXED | {"head_dim": 16, "query_pre_attn_scalar": 12}
+QWEN3_5 = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+QWEN3_5 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+# By model type, what makes each family differ. Caps are low and windows short, so that they matter.
+FAMILIES = {
+    "gpt2": {},
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "mistral": WINDOW,
+    "gemma2": GEMMA3 | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3_text": GEMMA3,
+    "gemma4_text": WINDOW
+    | {"head_dim": 8, "global_head_dim": 16, "num_hidden_layers": 4, "layer_types": 2 * MIXED["layer_types"]}
+    | {"num_kv_shared_layers": 2, "final_logit_softcapping": 2.0, "hidden_size_per_layer_input": 8}
+    | {"vocab_size_per_layer_input": 260},
+    "phi3": WINDOW,
+    "olmo2": {},
+    "olmo3": MIXED,
+    "smollm3": {"no_rope_layer_interval": 2},
+    "granite": {"logits_scaling": 0.7, "attention_multiplier": 0.2, "residual_multiplier": 0.6},
+    "qwen3_moe": {"head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "mixtral": EXPERTS,
+    "gpt_oss": MIXED | EXPERTS | {"head_dim": 16},
+    "qwen3_5_text": QWEN3_5,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "gemma3": GEMMA3,
+    "mistral3": {"model_type": "mistral", "head_dim": 8, "sliding_window": None},
+    "qwen3_vl": {"head_dim": 16, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 2, 2]}},
+}
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+VISION = {
+    "gemma3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64},
+    "mistral3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "image_size": 16},
+    "qwen3_vl": TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "deepstack_visual_indexes": []},
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% if enable_thinking %}<think>{% endif %}{% endif %}"
@@ -51,9 +94,13 @@ def save_tiny_model(folder, family, **changes):
     }
     if family != "gpt2":  # which has dropout by default
         settings |= {"intermediate_size": 48, "num_key_value_heads": 2, "attention_dropout": 0.1}
-    settings |= {"qwen3": {"head_dim": 16}, "mistral": {"sliding_window": None}}.get(family, {})
+    settings |= FAMILIES.get(family, {}) | changes
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | changes))
+    if family in VISION:
+        config = AutoConfig.for_model(family, text_config=settings, vision_config=dict(VISION[family]))
+        model = AutoModelForImageTextToText.from_config(config)
+    else:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
     for parameter in model.parameters():
         if parameter.ndim == 1:  # biases and norms start as zeros and ones, which would hide faults
             parameter.data += 0.1 * torch.randn_like(parameter)
@@ -62,12 +109,13 @@ def save_tiny_model(folder, family, **changes):
     return str(folder)
 
 
-def load_runtime(model, packed=True, roles=("a", "b"), **overrides):
+def load_runtime(model, packed=True, roles=("a", "b"), scrambled=True, **overrides):
     """One policy per role, with adapters that are not zero and are the same on every call."""
     source = {"model": {"name": model, "packed": packed, "device": "cpu", "dtype": "float32"}}
     config = load_config(source, {key.replace("__", "."): value for key, value in overrides.items()})
     runtime = LocalRuntime(TeamSpec.load(config, assign_policies(config, list(roles))))
-    scramble(runtime)
+    if scrambled:
+        scramble(runtime)
     return runtime
 
 

@@ -30,7 +30,7 @@ def train(
 
     settings = load_config(config, overrides or ())
     if dry_run:
-        with preflight(settings) as spec:
+        with preflight(settings, for_here=False) as spec:
             from marl_llm.training.dry_run import describe
 
             out.print(printable(describe(spec)))

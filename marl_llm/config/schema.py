@@ -43,6 +43,7 @@ class ModelSettings(Section):
     name: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Literal["nf4", "int8"] | None = None
     packed: bool = True
     context: Count | None = None
 

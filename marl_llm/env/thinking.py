@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+_OPENINGS = ("<think>", "<|channel>thought", "[THINK]", "<seed:think>")  # a prompt keeps its model's own
 _THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
@@ -19,8 +20,8 @@ def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
 
 
 def opens_thinking(prompt: str) -> bool:
-    """Whether the rendered `prompt` ends by opening a `<think>` block."""
-    return prompt.rstrip().endswith("<think>")
+    """Whether the rendered `prompt` ends by opening a thought."""
+    return prompt.rstrip().endswith(_OPENINGS)
 
 
 def without_thinking(reply: str) -> str:

@@ -74,7 +74,7 @@ class Objective:
         A sampler may round differently or be a few versions behind. With the ratio starting at 1, clipping
         bounds this step's change alone, and importance weights make up the difference.
         """
-        if self.same_policy and self.scorer.backbone.compute_dtype == torch.float32:
+        if self.same_policy and self.scorer.backbone.is_exact:
             return rows
         if self.settings.epochs == self.settings.minibatches == 1:
             return [replace(row, old_logprobs=None) for row in rows]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Adapter
-from marl_llm.model.linear import Apply, Factors, Projection
+from marl_llm.model.projection import Apply, Factors, Projection
 
 
 class AdapterStack:

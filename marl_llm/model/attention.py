@@ -1,7 +1,7 @@
 """Attention over a prefix tree, in which a token sees its ancestors and itself."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from marl_llm.model.hardware import to_device
@@ -17,8 +17,31 @@ from marl_llm.model.trie import Trie
 
 log = logging.getLogger("marl_llm")
 
-# (layer, query, key, value, scale), each tensor [1, heads, tokens, dim] -> [1, tokens, heads, dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
+
+class Weighting(NamedTuple):
+    """How a layer turns queries and keys into attention weights."""
+
+    scale: float | None = None
+    window: int | None = None  # a token sees so many, itself included
+    softcap: float | None = None  # scores pass through a tanh that levels off here
+    sinks: Tensor | None = None  # [heads], one more score in each softmax, with no value
+
+
+class LayerShape(NamedTuple):
+    """What decides the cache and the kernels of one attention layer."""
+
+    heads: int
+    key_heads: int
+    dim: int
+    window: int | None = None
+    softcap: float | None = None
+    has_sinks: bool = False
+
+
+# (layer, query, key, value, weighting), each tensor [1, heads, tokens, dim] -> [1, tokens, heads, dim]
+Attend = Callable[[int, Tensor, Tensor, Tensor, Weighting], Tensor]
+# (start, end, window) -> the sorted places of the keys that any of the queries start:end sees, and a mask
+Visible = Callable[[int, int, int | None], tuple[np.ndarray, np.ndarray]]
 
 _FLEX_BLOCK = 128
 # Private, so a torch without them takes the public kernel, which keeps more for the backward pass.
@@ -29,6 +52,42 @@ _CPU_BACKWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attentio
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Turns a boolean `mask` into 0 and -inf, once: attention would convert it in each layer."""
     return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, float("-inf"))
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, weighting: Weighting) -> Tensor:
+    """Attention under an additive `mask` that has the window in it. Sinks must broadcast to the queries."""
+    scale, _, softcap, sinks = weighting
+    if softcap is None and sinks is None:
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    # torch's fused kernels for masks have neither.
+    scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
+    scores = (scores if softcap is None else (scores / softcap).tanh() * softcap) + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[..., None].expand(*scores.shape[:-1], 1)], -1)
+    return scores.float().softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
+
+
+def flex(
+    kernel: Any, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting, **options: Any
+) -> Tensor:
+    """`masked_attention` by FlexAttention's `kernel`, whose `options` include the block mask."""
+    scale, _, softcap, sinks = weighting
+    if softcap is not None:
+        options["score_mod"] = _capping(softcap)
+    if sinks is None:
+        return kernel(query, key, value, scale=scale, **options)
+    output, extra = kernel(query, key, value, scale=scale, return_aux=AuxRequest(lse=True), **options)
+    return output * torch.sigmoid(extra.lse - sinks)[..., None].to(output.dtype)
+
+
+@cache
+def _capping(softcap: float) -> Callable[..., Tensor]:
+    return lambda score, batch, head, query, key: (score / softcap).tanh() * softcap
+
+
+def by_head(weighting: Weighting) -> Weighting:
+    """Shapes the sinks for queries that are [rows, heads, tokens, dim]."""
+    return weighting if weighting.sinks is None else weighting._replace(sinks=weighting.sinks[:, None])
 
 
 class _Block(NamedTuple):
@@ -55,42 +114,38 @@ class BlockAttention:
     """Masked attention in blocks of queries, which each read only the keys that they see.
 
     Args:
-        visible: gives, for the queries `start:end`, the sorted places of the keys that any of them sees, and
-            a boolean mask [queries, those keys].
+        visible: tells which keys those are.
         count: the number of queries.
-        device: of the queries.
-        dtype: of the queries.
     """
 
-    def __init__(
-        self,
-        visible: Callable[[int, int], tuple[np.ndarray, np.ndarray]],
-        count: int,
-        device: torch.device,
-        dtype: torch.dtype,
-    ) -> None:
-        size = 64 if device.type == "cpu" else 1024
-        self._blocks = []
-        for first in range(0, count, size):
-            places, mask = visible(first, min(first + size, count))
-            in_a_row = places[-1] - places[0] == len(places) - 1
-            keys = slice(int(places[0]), int(places[-1]) + 1) if in_a_row else to_device(places, device)
-            self._blocks.append(
-                _Block(slice(first, first + size), keys, additive(to_device(mask, device), dtype))
-            )
+    def __init__(self, visible: Visible, count: int) -> None:
+        self._visible = visible
+        self._count = count
+        self._blocks: dict[int | None, list[_Block]] = {}  # by window
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        if query.is_cpu and _CPU_FORWARD and _CPU_BACKWARD:
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+        if weighting.window not in self._blocks:
+            self._blocks[weighting.window] = list(self._cut(weighting.window, query.device, query.dtype))
+        blocks = self._blocks[weighting.window]
+        if query.is_cpu and _CPU_FORWARD and _CPU_BACKWARD and weighting.softcap is weighting.sinks is None:
             # That kernel takes it for granted that a head's numbers are adjacent.
             query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-            return _CpuBlocks.apply(query, key, value, self._blocks, scale)
+            return _CpuBlocks.apply(query, key, value, blocks, weighting.scale)
         outputs, group = [], query.shape[1] // key.shape[1]
-        for block in self._blocks:
+        for block in blocks:
             # CUDA's fused kernels take either a mask or grouped heads.
             k, v = (block.read(x).repeat_interleave(group, dim=1) for x in (key, value))
-            output = scaled_dot_product_attention(query[:, :, block.queries], k, v, block.mask, scale=scale)
+            output = masked_attention(query[:, :, block.queries], k, v, block.mask, by_head(weighting))
             outputs.append(rearrange(output, "1 heads tokens dim -> 1 tokens heads dim"))
         return torch.cat(outputs, dim=1)
+
+    def _cut(self, window: int | None, device: torch.device, dtype: torch.dtype) -> Iterator[_Block]:
+        size = 64 if device.type == "cpu" else 1024
+        for first in range(0, self._count, size):
+            places, mask = self._visible(first, min(first + size, self._count), window)
+            in_a_row = places[-1] - places[0] == len(places) - 1
+            keys = slice(int(places[0]), int(places[-1]) + 1) if in_a_row else to_device(places, device)
+            yield _Block(slice(first, first + size), keys, additive(to_device(mask, device), dtype))
 
 
 class _CpuBlocks(torch.autograd.Function):
@@ -131,34 +186,45 @@ class _CpuBlocks(torch.autograd.Function):
 class SparseAttention:
     """FlexAttention's block-sparse kernel over a whole trie whose sequences were added in sorted order."""
 
-    def __init__(self, trie: Trie, device: torch.device) -> None:
-        size = len(trie)
-        # The kernel reads whole blocks, past the last node.
-        padded = np.array(trie.subtree_ends() + [0] * (-size % _FLEX_BLOCK))
-        ends = to_device(padded, device)
+    def __init__(self, trie: Trie) -> None:
+        self._trie = trie
+        self._masks: dict[int | None, BlockMask] = {}  # by window
 
-        def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < ends[key])
-
-        # A key is seen by the queries from itself to the end of its subtree, so the ends in a block of keys
-        # tell which later blocks of queries see some of it, and which see all.
-        by_block = padded.reshape(-1, _FLEX_BLOCK)
-        blocks = np.arange(len(by_block))
-        first_query = _FLEX_BLOCK * blocks[:, None]
-        some = (blocks <= blocks[:, None]) & (by_block.max(1) > first_query)
-        whole = (blocks < blocks[:, None]) & (by_block.min(1) >= first_query + _FLEX_BLOCK)
-        self.mask = BlockMask.from_kv_blocks(
-            *_listed(some & ~whole, device),
-            *_listed(whole, device),
-            BLOCK_SIZE=_FLEX_BLOCK,
-            mask_mod=is_ancestor,
-            seq_lengths=(size, size),
-        )
-
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        kernel = _compiled() if query.is_cuda else flex_attention
-        output = kernel(query, key, value, block_mask=self.mask, scale=scale, enable_gqa=True)
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+        if weighting.window not in self._masks:
+            self._masks[weighting.window] = block_mask(self._trie, weighting.window, query.device)
+        kernel, mask = _compiled() if query.is_cuda else flex_attention, self._masks[weighting.window]
+        output = flex(kernel, query, key, value, by_head(weighting), block_mask=mask, enable_gqa=True)
         return rearrange(output, "1 heads tokens dim -> 1 tokens heads dim")
+
+
+def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMask:
+    """Returns FlexAttention's mask for `trie`, from its nodes' intervals and depths."""
+    size = len(trie)
+    # The kernel reads whole blocks, past the last node.
+    nodes = np.pad([trie.subtree_ends(), trie.depths], ((0, 0), (0, -size % _FLEX_BLOCK)))
+    ends, depths = (to_device(each, device) for each in nodes)
+    reach = to_device(nodes[1] + (window or size), device)  # the first depth that does not see a key
+
+    def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (depths[query] < reach[key])
+
+    # A key is seen by the queries from itself to the end of its subtree, so the ends in a block of keys
+    # tell which later blocks of queries see some of it, and which see all.
+    block_ends, block_depths = nodes.reshape(2, -1, _FLEX_BLOCK)
+    blocks = np.arange(len(block_ends))
+    first_query = _FLEX_BLOCK * blocks[:, None]
+    some = (blocks <= blocks[:, None]) & (block_ends.max(1) > first_query)
+    whole = (blocks < blocks[:, None]) & (block_ends.min(1) >= first_query + _FLEX_BLOCK)
+    some &= block_depths.min(1)[:, None] - block_depths.max(1) < (window or size)
+    whole &= block_depths.max(1)[:, None] - block_depths.min(1) < (window or size)
+    return BlockMask.from_kv_blocks(
+        *_listed(some & ~whole, device),
+        *_listed(whole, device),
+        BLOCK_SIZE=_FLEX_BLOCK,
+        mask_mod=is_seen,
+        seq_lengths=(size, size),
+    )
 
 
 def _listed(blocks: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -175,9 +241,7 @@ def _compiled() -> Any:
 
 
 @cache
-def sparse_kernel_works(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, dim: int
-) -> bool:
+def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerShape) -> bool:
     """Whether FlexAttention compiles on `device` for this shape, and agrees with `BlockAttention`."""
     if device.type != "cuda":
         return False
@@ -186,20 +250,22 @@ def sparse_kernel_works(
         trie.add([0] * 150 + [branch + 1] * 90)
     generator = torch.Generator(device).manual_seed(0)
     inputs = [
-        torch.randn(1, len(trie), count, dim, device=device, dtype=dtype, generator=generator)
+        torch.randn(1, len(trie), count, shape.dim, device=device, dtype=dtype, generator=generator)
         .transpose(1, 2)
         .requires_grad_()
-        for count in (heads, key_heads, key_heads)
+        for count in (shape.heads, shape.key_heads, shape.key_heads)
     ]
+    sinks = torch.linspace(0, 5, shape.heads, device=device, dtype=dtype) if shape.has_sinks else None
+    weighting = Weighting(shape.dim**-0.5, shape.window and 100, shape.softcap, sinks)
 
     @torch.enable_grad()
     def run(attend: Attend) -> list[Tensor]:
-        output = attend(0, inputs[0], inputs[1], inputs[2], dim**-0.5)
+        output = attend(0, inputs[0], inputs[1], inputs[2], weighting)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     try:
-        expected = run(BlockAttention(trie.visible, len(trie), device, dtype))
-        for got, wanted in zip(run(SparseAttention(trie, device)), expected, strict=True):
+        expected = run(BlockAttention(trie.visible, len(trie)))
+        for got, wanted in zip(run(SparseAttention(trie)), expected, strict=True):
             if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
                 raise ValueError("its results differ from the reference")
     except Exception as error:

@@ -12,18 +12,19 @@ from typing import Any, NamedTuple
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
-from marl_llm.policies.model_info import ModelInfo, cannot_load
+from marl_llm.model.loading import load_model
+from marl_llm.model.targets import EXPERT_TARGETS, Targets
+from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
 
 log = logging.getLogger("marl_llm")
@@ -73,12 +74,10 @@ class Backbone:
         self.device = device
         self.dtype = dtype
         self.compute_dtype = compute_dtype or dtype
-        try:
-            self.model = AutoModelForCausalLM.from_pretrained(info.name, dtype=dtype, device_map=device)
-        except (OSError, ValueError, SafetensorError) as error:
-            raise cannot_load("model.name", info.name, error) from error
-        self.model.requires_grad_(False).eval()  # never in training mode: dropout would split the log-probs
-        self.model.generation_config = GenerationConfig()  # its top_k and penalties are not ours
+        self.model = load_model(info, device, dtype)
+        self.targets = Targets(self.model)
+        self.decoder_name = self.targets.decoder_name
+        self.decoder = self.model.get_submodule(self.decoder_name)
         self._peft: Any = None
         self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
         self._adapters: dict[str, Adapter] = {}
@@ -86,31 +85,37 @@ class Backbone:
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
 
-    def add_adapter(self, name: str, lora: LoraSettings, seed: int) -> None:
-        """Adds a trainable adapter for the policy `name`. `seed` draws its `down` matrices; `up` is zero."""
-        config = LoraConfig(
-            r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
-        )
-        if isinstance(lora.targets, str) and lora.targets.isidentifier():
-            config.target_modules = {lora.targets}
+    def add_adapter(self, name: str, lora: LoraSettings, seed: int, earlier: str | None = None) -> None:
+        """Adds a trainable adapter for the policy `name`.
+
+        Args:
+            name: the policy.
+            lora: its rank and layers.
+            seed: draws its `down` matrices; `up` is zero.
+            earlier: a resumed run's adapter_config.json, whose layers it takes.
+        """
         try:
-            self._inject(name, config, seed, trained=True)
+            self._inject(name, self.targets.config(lora, earlier), seed, trained=True)
+            adapted = [*self._adapters[name], *(EXPERT_TARGETS if self.adapts_experts else ())]
             for target in lora.targets if isinstance(lora.targets, list) else ():
-                if not any(f".{layer}".endswith(f".{target}") for layer in self._adapters[name]):
+                if not any(f".{layer}".endswith(f".{target}") for layer in adapted):
                     raise ValueError(f"no layer is named {target}")
         except (ValueError, re.error) as error:
-            linear = sorted(
-                {
-                    key.split(".")[-2]
-                    for key, p in self.model.named_parameters()
-                    if p.ndim == 2 and "lora" not in key
-                }
-                - {"base_layer"}
-            )
+            linear = sorted({layer.rpartition(".")[2] for layer in self.targets.linear})
             raise InputError(
                 f"lora.targets: {lora.targets!r} does not name linear layers of the decoder. "
                 f"Use 'all-linear', or a list from {linear}."
             ) from error
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether any two ways to compute a token agree to the rounding of float32."""
+        return self.compute_dtype == torch.float32 and self.info.quantized in (None, "nf4", "fp4")
+
+    @property
+    def adapts_experts(self) -> bool:
+        """Whether an adapter changes weights that are in no linear layer, which only PEFT can apply."""
+        return any(isinstance(layer, ParamWrapper) for layer in self.lora_layers().values())
 
     def load_adapter(self, name: str, folder: Path, trained: bool) -> None:
         """Loads the PEFT adapter in `folder` for the policy `name`, frozen unless `trained`."""
@@ -152,7 +157,8 @@ class Backbone:
     def twin(self) -> "Backbone":
         """Returns a copy for another thread, with its own modules and the same frozen weights."""
         base = [p for name, p in self.model.named_parameters() if "lora_" not in name and not p.requires_grad]
-        return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base)})
+        int8_weights = [module.state for module in self.model.modules() if hasattr(module, "state")]
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base, *int8_weights)})
 
     def adapter_files(self, name: str) -> dict[str, bytes]:
         """Returns the files of the policy `name`: a PEFT adapter folder's, or a whole model's."""
@@ -272,7 +278,6 @@ def _require_plain_lora(config: Any) -> None:
         "modules_to_save",
         "alora_invocation_tokens",
         "trainable_token_indices",
-        "target_parameters",
         "layer_replication",
     )
     if (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Adapter
-from marl_llm.model.linear import Apply, Factors, Projection
+from marl_llm.model.projection import Apply, Factors, MatrixProjection, Projection
 from marl_llm.model.trie import Trie
 
 NOT_KEPT = 2**62  # in place of a node
@@ -24,11 +24,15 @@ class ForwardCache:
         capacity: in tokens.
     """
 
-    def __init__(self, projections: Sequence[Projection], policies: Collection[str], capacity: int) -> None:
+    def __init__(
+        self, projections: Sequence[MatrixProjection], policies: Collection[str], capacity: int
+    ) -> None:
         self._policies = policies
         self._capacity = capacity
         # One more row takes the tokens that do not fit.
-        self._outputs = {one: one.weight.new_empty(capacity + 1, len(one.weight)) for one in projections}
+        self._outputs: dict[Projection, Tensor] = {
+            one: one.weight.new_empty(capacity + 1, len(one.weight)) for one in projections
+        }
         self.clear()
 
     def clear(self) -> None:
@@ -101,7 +105,7 @@ class ForwardCache:
 
     def _flat(self, adapter: Adapter) -> Tensor:
         """The adapter's numbers as the products see them, which is rounded to the weights' format."""
-        dtype = next(iter(self._outputs)).weight.dtype
+        dtype = next(iter(self._outputs)).dtype
         return torch.cat(
             [side.detach().flatten().to(dtype) for pair in adapter.values() for side in pair[:2]]
         )

@@ -1,41 +1,48 @@
 """Attention, MLP and norm layers that take fewer operations, and keep less for the backward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from marl_llm.model.attention import Attend
+from marl_llm.model.attention import Attend, Weighting
+from marl_llm.model.backbone import Backbone
 
 # The families whose attention, MLP and norm are written as the functions below assume.
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_KINDS = {
+    family + kind: kind
+    for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Granite")
+    for kind in ("MLP", "Attention", "RMSNorm")
+}
 Linear = Callable[[Tensor], Tensor]
 
 
-def fuse_layers(model: Any, join: Callable[..., Linear]) -> None:
-    """Replaces the forward passes of the layers of `model`. Other families keep their stock layers.
+def fused_forwards(backbone: Backbone, join: Callable[..., Linear]) -> Iterator[tuple[nn.Module, Any]]:
+    """Yields layers of the decoder, each with a faster forward pass. Other families keep their stock layers.
 
     Args:
-        model: a causal language model of Transformers.
+        backbone: the model.
         join: turns the names of linear layers into one function, which gives their outputs side by side.
     """
-    family = _FAMILIES.get(model.config.model_type)
-    for name, module in model.named_modules() if family else ():
-        kind = type(module).__name__
-        if kind == f"{family}MLP" and model.config.hidden_act == "silu":
+    info = backbone.info
+    for name, module in backbone.decoder.named_modules(prefix=backbone.decoder_name):
+        kind = _KINDS.get(type(module).__name__)
+        if kind == "MLP" and info.text_config.hidden_act == "silu":
             gate_up = join(f"{name}.gate_proj", f"{name}.up_proj")
-            module.forward = partial(_gated_mlp, gate_up, join(f"{name}.down_proj", gated=True))
-        elif kind == f"{family}Attention":
+            yield module, partial(_gated_mlp, gate_up, join(f"{name}.down_proj", gated=True))
+        elif kind == "Attention":
             qkv = join(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
-            module.forward = partial(_rotary_attention, module, qkv, join(f"{name}.o_proj"))
-        elif kind == f"{family}RMSNorm":
-            module.forward = partial(_rms_norm, module.weight, module.variance_epsilon)
+            weighting = Weighting(module.scaling, info.window(module.layer_idx))
+            yield module, partial(_rotary_attention, module, weighting, qkv, join(f"{name}.o_proj"))
+        elif kind == "RMSNorm":
+            yield module, partial(_rms_norm, module)
 
 
 def _rotary_attention(
     layer: Any,
+    weighting: Weighting,
     qkv: Linear,
     out: Linear,
     hidden_states: Tensor,
@@ -60,14 +67,15 @@ def _rotary_attention(
     else:
         query_key = _rotated(query_key, *position_embeddings, 1)
     query, key = query_key.split_with_sizes(sizes, 1)
-    return out(attend(layer.layer_idx, query, key, value, layer.scaling).flatten(2)), None
+    return out(attend(layer.layer_idx, query, key, value, weighting).flatten(2)), None
 
 
 def _gated_mlp(gate_up: Linear, down: Linear, x: Tensor) -> Tensor:
     return down(gate_up(x))
 
 
-def _rms_norm(weight: nn.Parameter, epsilon: float, x: Tensor) -> Tensor:
+def _rms_norm(layer: Any, x: Tensor) -> Tensor:
+    weight, epsilon = layer.weight, layer.variance_epsilon
     if not x.is_cpu or x.dtype != torch.float32 or weight.requires_grad:
         return torch.rms_norm(x, weight.shape, weight, epsilon)  # one kernel on a GPU, but many on a CPU
     if x.requires_grad:

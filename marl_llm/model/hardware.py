@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError
+from marl_llm.errors import NotOnThisMachine
+from marl_llm.model.footprint import Footprint
 
 _GIB = 2**30
 _CPU_TRAIN_TOKENS = 1536
@@ -43,9 +44,9 @@ def choose_device(name: str, key: str = "model.device") -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise InputError(f"{key}: torch sees no Apple GPU, so there is no 'mps'. Leave the key out.")
+        raise NotOnThisMachine(f"{key}: torch sees no Apple GPU, so there is no 'mps'. Leave the key out.")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(
+        raise NotOnThisMachine(
             f"{key}: there is no '{name}'; torch sees {torch.cuda.device_count()} GPUs. Leave the key out."
         )
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
@@ -91,37 +92,6 @@ def release_freed_memory() -> None:
 def cpu_features() -> Mapping[str, Any]:
     """Returns the processor's name and instruction sets; nothing if this torch cannot tell."""
     return getattr(torch.cpu, "get_capabilities", dict)()
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """A model's memory, in bytes, estimated from its configuration."""
-
-    weights: int
-    cache_per_token: int
-    activations_per_token: int
-    adapter_per_rank: int  # parameters, with every linear layer adapted
-    logits_per_token: int = 0  # on the plain path: logits, log-probs and their gradients, in float32
-    products_per_token: int = 0  # the outputs of all linear layers
-
-    @classmethod
-    def of(cls, config: Any, dtype: torch.dtype) -> "Footprint":
-        """Estimates the model with the Transformers `config`, held in `dtype`."""
-        config = config.get_text_config()
-        hidden, layers = config.hidden_size, config.num_hidden_layers
-        heads = getattr(config, "num_attention_heads", 1)
-        head = getattr(config, "head_dim", None) or hidden // heads
-        query, key = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
-        inner = getattr(config, "intermediate_size", None) or 4 * hidden
-        embeddings = config.vocab_size * hidden * (1 if getattr(config, "tie_word_embeddings", True) else 2)
-        return cls(
-            weights=(layers * hidden * (2 * query + 2 * key + 3 * inner) + embeddings) * dtype.itemsize,
-            cache_per_token=layers * 2 * key * dtype.itemsize,
-            activations_per_token=layers * (4 * hidden + 3 * query + 6 * key + 3 * inner) * dtype.itemsize,
-            adapter_per_rank=layers * (7 * hidden + 2 * query + 2 * key + 3 * inner),
-            logits_per_token=4 * 4 * config.vocab_size,
-            products_per_token=layers * (2 * hidden + query + 2 * key + 2 * inner) * dtype.itemsize,
-        )
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """Log-probs from hidden states, without ever holding all the logits."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -9,8 +11,31 @@ from marl_llm.model.linear import project
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
 
 
+class Head(NamedTuple):
+    """The output layer, and what a model does to its products to make logits of them."""
+
+    weight: Tensor  # [vocabulary, hidden]
+    bias: Tensor | None = None
+    scale: float = 1.0
+    softcap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "Head":
+        """Reads the head of a language model of Transformers."""
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+
+    def logits(self, hidden: Tensor, product: Any = project) -> Tensor:
+        """Returns the logits of `hidden` states in float32, with the matrix `product` given."""
+        logits = product(hidden, self.weight, self.bias).float()
+        if self.softcap:
+            return (logits * (self.scale / self.softcap)).tanh_() * self.softcap
+        return logits if self.scale == 1 else logits * self.scale
+
+
 def token_logprobs(
-    hidden: Tensor, weight: Tensor, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
+    hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the log-probs of `targets`, and their distributions' entropies if `with_entropy`.
 
@@ -19,51 +44,59 @@ def token_logprobs(
 
     Args:
         hidden: [states, hidden], the distinct states that predict a token.
-        weight: [vocabulary, hidden], the output head.
+        head: the output layer.
         temperatures: [states].
         rows: [tokens], the state that predicts each target.
         targets: [tokens].
         with_entropy: also compute the entropies.
     """
+    weight = head.weight
     size = max(1, (_CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS) // len(weight))
     if torch.is_grad_enabled() and weight.requires_grad:
         chunks = zip(
             hidden[rows].split(size), temperatures[rows].split(size), targets.split(size), strict=True
         )
-        parts = [checkpoint(_trained_head, weight, *chunk, use_reentrant=False) for chunk in chunks]
+        parts = [checkpoint(_trained_head, head, *chunk, use_reentrant=False) for chunk in chunks]
         return torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]) if with_entropy else None
     with_grad = torch.is_grad_enabled() and hidden.requires_grad
     states = hidden.detach()
     logprobs = torch.empty(len(rows), device=hidden.device)
     entropy = torch.zeros(len(hidden), device=hidden.device)
+    target_slope = torch.ones_like(logprobs)
     expected, entropy_slope = (torch.zeros_like(states, dtype=torch.float32) for _ in range(2))
+
+    def weighted_rows(factors: Tensor, slope: Tensor | None) -> Tensor:
+        return project((factors if slope is None else factors * slope).to(weight.dtype), weight.T)
+
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        logits = project(states[part], weight).float().div_(temperatures[part, None]).log_softmax(-1)
-        here = (rows >= start) & (rows < start + size)
+        logits = head.logits(states[part])
+        slope = 1 - (logits / head.softcap).square_() if head.softcap and with_grad else None  # of the tanh
+        logits = logits.div_(temperatures[part, None]).log_softmax(-1)
         # Indexing by `here` would wait for the device.
-        logprobs = torch.where(here, logits[(rows - start).clamp_(0, len(logits) - 1), targets], logprobs)
+        here = (rows >= start) & (rows < start + size)
+        cells = (rows - start).clamp_(0, len(logits) - 1), targets
+        logprobs = torch.where(here, logits[cells], logprobs)
+        if slope is not None:
+            target_slope = torch.where(here, slope[cells], target_slope)
         if with_entropy:
             probs = logits.exp()
             entropy[part] = -(probs * logits).sum(-1)
             if with_grad:
-                entropy_slope[part] = -project(
-                    logits.add_(entropy[part, None]).mul_(probs).to(weight.dtype), weight.T
-                )
+                entropy_slope[part] = -weighted_rows(logits.add_(entropy[part, None]).mul_(probs), slope)
         if with_grad:
-            expected[part] = project((probs if with_entropy else logits.exp_()).to(weight.dtype), weight.T)
+            expected[part] = weighted_rows(probs if with_entropy else logits.exp_(), slope)
     if with_grad:
-        change = (hidden - states).float() / temperatures[:, None]  # zero, with the right gradient
-        logprobs = logprobs + (change.index_select(0, rows) * (weight[targets].float() - expected[rows])).sum(
-            -1
-        )
+        change = (hidden - states).float() * (
+            head.scale / temperatures[:, None]
+        )  # zero, with the right gradient
+        slopes = weight[targets].float() * target_slope[:, None] - expected[rows]
+        logprobs = logprobs + (change.index_select(0, rows) * slopes).sum(-1)
         if with_entropy:
             entropy = entropy + (change * entropy_slope).sum(-1)
     return logprobs, entropy.index_select(0, rows) if with_entropy else None
 
 
-def _trained_head(
-    weight: Tensor, hidden: Tensor, temperatures: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor]:
-    logprobs = (project(hidden, weight).float() / temperatures[:, None]).log_softmax(-1)
+def _trained_head(head: Head, hidden: Tensor, temperatures: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = (head.logits(hidden) / temperatures[:, None]).log_softmax(-1)
     return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)

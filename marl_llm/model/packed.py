@@ -6,107 +6,121 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from marl_llm.model.attention import Attend, BlockAttention, SparseAttention, sparse_kernel_works
+from marl_llm.model.attention import (
+    Attend,
+    BlockAttention,
+    LayerShape,
+    SparseAttention,
+    Weighting,
+    sparse_kernel_works,
+)
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.forward_cache import ForwardCache
-from marl_llm.model.fused_layers import Linear, fuse_layers
+from marl_llm.model.fused_layers import Linear, fused_forwards
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
-from marl_llm.model.head import token_logprobs
-from marl_llm.model.linear import Apply, Projection, project_thin, swiglu, with_gradient
+from marl_llm.model.head import Head, token_logprobs
+from marl_llm.model.linear import project_thin
 from marl_llm.model.plain import PlainModel
+from marl_llm.model.projection import Apply, MatrixProjection, Projection
+from marl_llm.model.recurrent import Paths, recurrent_layers
 from marl_llm.model.scorer import Scores
-from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
+from marl_llm.model.trie import ScoredSequence, Trie, cut_by_paths, cut_into_packs
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    return attend(module.layer_idx, query, key, value, kwargs.get("scaling")), None
+    weighting = Weighting(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
+    return attend(module.layer_idx, query, key, value, weighting), None
 
 
 AttentionInterface.register("marl_llm_tree", _attention)
 
 
 class PackedModel:
-    """The `Scorer` that computes each shared prefix once. Add all adapters to the backbone before it."""
+    """The `Scorer` that computes each shared prefix once. `trial.try_packing` makes and checks one."""
 
     def __init__(self, backbone: Backbone, budget: Budget) -> None:
         self.backbone = backbone
         self.budget = budget
-        model, config = backbone.model, backbone.model.config
-        self.head: Tensor = model.get_output_embeddings().weight
-        self.layers: int = config.num_hidden_layers
-        self.heads: int = config.num_attention_heads
-        self.key_heads: int = getattr(config, "num_key_value_heads", None) or self.heads
-        self.head_dim: int = getattr(config, "head_dim", None) or config.hidden_size // self.heads
+        self.shapes: dict[int, LayerShape] = {}  # by attention layer, as the trial finds them
         self.projections: list[Projection] = []
         self.forward_cache = ForwardCache((), (), 0)
         self._apply: Apply | None = None
-        self._stock_attention = config._attn_implementation
-        model.set_attn_implementation("marl_llm_tree")
-        fuse_layers(model, self._join)
+        self._paths: Paths | None = None
+        self._stock_attention = backbone.decoder.config._attn_implementation
+        self._forwards = dict(fused_forwards(backbone, self._join))
         joined = {name for projection in self.projections for name in projection.sizes}
         for name, layer in backbone.lora_layers().items():
-            if name not in joined:
-                layer.forward = self._join(name)
+            if name not in joined and name.startswith(f"{backbone.decoder_name}."):
+                self._forwards[layer] = self._join(name)
+        for layer in recurrent_layers(backbone):
+            self._forwards[layer] = partial(self._recurrent, layer.forward)
+        self._pack()
         release_freed_memory()  # the weights as they were before they were joined
 
     def unpack(self) -> PlainModel:
         """Gives the backbone its stock layers back, and returns the plain path on it."""
-        for module in self.backbone.model.modules():
-            vars(module).pop("forward", None)
-        self.backbone.model.set_attn_implementation(self._stock_attention)
+        for module in self._forwards:
+            del module.forward
+        self.backbone.decoder.set_attn_implementation(self._stock_attention)
         return PlainModel(self.backbone, self.budget)
 
     @contextmanager
     def unpacked(self) -> Iterator[PlainModel]:
         """Lends the plain path on the same weights."""
-        modules = self.backbone.model.modules()
-        replaced = [(module, module.forward) for module in modules if "forward" in vars(module)]
         try:
             yield self.unpack()
         finally:
-            self.backbone.model.set_attn_implementation("marl_llm_tree")
-            for module, forward in replaced:
-                module.forward = forward
+            self._pack()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits of a few `hidden` states, with no gradient."""
         with self.backbone.autocast():
-            return project_thin(hidden, self.head)
+            return Head.of(self.backbone.model).logits(hidden, project_thin)
 
     def keep_forward_passes(self, policies: Collection[str], tokens: int) -> None:
         """Lets the learner reuse up to so many `tokens` of what the sampler computes for `policies`."""
+        if self.backbone.info.recurrent_layers:
+            return
         # The last layer is always computed again, so that `logprob_gap` still compares two computations.
-        kept = self.projections[: len(self.projections) // self.layers * (self.layers - 1)]
+        last = f".{max(self.shapes)}."
+        matrices = [one for one in self.projections if isinstance(one, MatrixProjection)]
+        kept = [one for one in matrices if last not in next(iter(one.sizes))]
         self.forward_cache = ForwardCache(kept, policies, tokens)
 
-    def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, apply: Apply, checkpointed: bool = False
-    ) -> Tensor:
-        """Runs the decoder, and returns each token's last hidden state: [tokens, hidden].
+    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, apply: Apply) -> Tensor:
+        """Runs the decoder on one row, and returns each token's last hidden state: [tokens, hidden].
 
         Args:
             tokens: their ids.
             positions: each token's position in its own sequence.
             attend: computes each layer's attention.
             apply: computes each linear layer, with the tokens' adapters.
-            checkpointed: recompute each layer in the backward pass, to save memory.
         """
-        restore = partial(setattr, self, "_apply", apply)
-        restore()
-        with self.backbone.autocast(), self.backbone.checkpointing(checkpointed, restore):
-            output = self.backbone.model.base_model(
-                tokens[None], position_ids=positions[None], use_cache=False, attend=attend
-            )
-        return output.last_hidden_state[0]
+        return self.call(apply, tokens[None], position_ids=positions[None], attend=attend)[0]
+
+    def run_tree(self, trie: Trie, attend: Attend, apply: Apply) -> Tensor:
+        """`run`, for the nodes of `trie`. Past the token budget the backward pass recomputes each layer."""
+        device = self.backbone.device
+        tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
+        paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
+        route = partial(self._route, apply, paths)
+        with self.backbone.checkpointing(len(trie) > self.budget.train_tokens, route):
+            return self.call(apply, tokens[None], paths, position_ids=positions[None], attend=attend)[0]
+
+    def call(self, apply: Apply, ids: Tensor, paths: Paths | None = None, **arguments: Any) -> Tensor:
+        """Returns the decoder's last hidden states for `ids` [rows, tokens] and its other `arguments`."""
+        self._route(apply, paths)
+        with self.backbone.autocast():
+            return self.backbone.decoder(ids, **{"use_cache": False} | arguments).last_hidden_state
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        return cut_into_packs(sequences, self.budget.train_tokens)
+        cut = cut_by_paths if self.backbone.info.recurrent_layers else cut_into_packs
+        return cut(sequences, self.budget.train_tokens)
 
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
@@ -124,7 +138,7 @@ class PackedModel:
         with self.backbone.autocast():
             logprobs, entropy = token_logprobs(
                 hidden.index_select(0, tensor([node for node, _ in distinct])),
-                self.head,
+                Head.of(self.backbone.model),
                 tensor([temperature for _, temperature in distinct], np.float32),
                 tensor(rows),
                 tensor(targets),
@@ -147,28 +161,38 @@ class PackedModel:
             path = paths[sequence.inputs]
             nodes += [path[place - 1] for place in sequence.loss_positions]
         device, dtype = self.backbone.device, self.backbone.compute_dtype
-        attend: Attend
-        if len(trie) > 128 and sparse_kernel_works(device, dtype, self.heads, self.key_heads, self.head_dim):
-            attend = SparseAttention(trie, device)
-        else:
-            attend = BlockAttention(trie.visible, len(trie), device, dtype)
+        sparse = len(trie) > 128 and all(sparse_kernel_works(device, dtype, s) for s in self.shapes.values())
+        attend = SparseAttention(trie) if sparse else BlockAttention(trie.visible, len(trie))
         adapter = self.backbone.adapter(policy)
         project, reused = self.forward_cache.recall(policy, adapter, trie)
 
         def apply(projection: Projection, x: Tensor) -> Tensor:
-            return with_gradient(projection, x, projection.factors(adapter), partial(project, projection))
+            return projection.with_gradient(x, projection.factors(adapter), partial(project, projection))
 
-        tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
-        return self.run(tokens, positions, attend, apply, len(trie) > self.budget.train_tokens), nodes, reused
+        return self.run_tree(trie, attend, apply), nodes, reused
+
+    def _pack(self) -> None:
+        self.backbone.decoder.set_attn_implementation("marl_llm_tree")
+        for module, forward in self._forwards.items():
+            module.forward = forward
+
+    def _route(self, apply: Apply, paths: Paths | None) -> None:
+        self._apply, self._paths = apply, paths
+
+    def _recurrent(
+        self, stock: Any, *inputs: Tensor, attend: Attend | None = None, **arguments: Any
+    ) -> Tensor:
+        return (
+            self._paths.through(stock, *inputs, **arguments) if self._paths else stock(*inputs, **arguments)
+        )
 
     def _join(self, *names: str, gated: bool = False) -> Linear:
         layers = {name: self.backbone.model.get_submodule(name) for name in names}
-        if self.backbone.owner:  # its weights are trained, swapped and saved one by one
-            parts = list(layers.values())
-            if gated:
-                return lambda x: parts[0](swiglu(x))
-            return parts[0] if len(parts) == 1 else lambda x: torch.cat([part(x) for part in parts], -1)
-        self.projections.append(Projection(layers, gated))
+        # A policy's own weights are trained, swapped and saved one by one.
+        as_matrix = MatrixProjection.fits(layers) and not self.backbone.owner
+        self.projections.append(
+            (MatrixProjection if as_matrix else Projection)(layers, self.backbone.dtype, gated)
+        )
         return partial(self._linear, self.projections[-1])
 
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:

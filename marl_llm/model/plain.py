@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Backbone
-from marl_llm.model.hardware import Budget, Footprint
+from marl_llm.model.footprint import Footprint
+from marl_llm.model.hardware import Budget
 from marl_llm.model.scorer import Scores
 from marl_llm.model.trie import ScoredSequence
 
@@ -24,7 +25,7 @@ class PlainModel:
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
         lengths = [len(sequence.inputs) for sequence in sequences]
-        footprint = Footprint.of(self.backbone.info.config, self.backbone.dtype)
+        footprint = Footprint.of(self.backbone.info, self.backbone.dtype)
         logit_cost = footprint.logits_per_token / footprint.activations_per_token  # in tokens
         batches: list[list[int]] = []
         columns: set[int] = set()  # every row of a batch gets logits wherever any of them needs some

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from transformers.utils.logging import disable_progress_bar
 
+from marl_llm.errors import InputError
 from marl_llm.model import hardware
 from marl_llm.model.backbone import Backbone, PolicyWeights
+from marl_llm.model.footprint import Footprint
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
+from marl_llm.model.trial import try_packing
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.seeding import derive_seed
@@ -56,14 +59,11 @@ class ModelPool:
         free = max(0, hardware.gpu_memory(device, share) - state) // (2 if overlap else 1)
         scorers, for_sampling = {}, {}
         for key, backbone in backbones.items():
-            footprint = hardware.Footprint.of(backbone.info.config, backbone.dtype)
+            footprint = Footprint.of(backbone.info, backbone.dtype)
             budget = hardware.Budget.plan(config, footprint, device, free, len(backbones))
-            if config.model.packed and (reason := backbone.info.why_not_packed):
-                log.warning("'%s' takes the slower plain path: %s.", backbone.info.name, reason)
-            path = PackedModel if config.model.packed and not backbone.info.why_not_packed else PlainModel
-            twin = path(backbone.twin(), budget) if overlap else None
-            scorers[key] = path(backbone, budget)
-            for_sampling[key] = twin or scorers[key]
+            twin = backbone.twin() if overlap else None
+            scorer = scorers[key] = _scorer(backbone, budget, config.model.packed)
+            for_sampling[key] = _scorer(twin, budget, isinstance(scorer, PackedModel)) if twin else scorer
         self.scorers = {policy.name: scorers[_copy_key(policy)] for policy in self.policies}
         self.sampling_models = {policy.name: for_sampling[_copy_key(policy)] for policy in self.policies}
         # For the KL term of a policy that changes the weights themselves.
@@ -119,7 +119,23 @@ class ModelPool:
                 backbone.load_adapter(reference_of(policy), policy.start, trained=False)
         elif policy.trained:
             lora = config.lora.model_copy(update={"rank": policy.rank or config.lora.rank})
-            backbone.add_adapter(policy.name, lora, derive_seed(config.seed, "adapter", policy.name))
+            backbone.add_adapter(
+                policy.name, lora, derive_seed(config.seed, "adapter", policy.name), policy.earlier
+            )
+            if remark := backbone.targets.remark(list(backbone.adapter(policy.name))):
+                log.info("%s: %s.", policy.name, remark)
+        if backbone.adapts_experts and config.sampling.backend == "vllm":
+            raise InputError(
+                f"sampling.backend: the adapter of '{policy.name}' changes experts, and is not sent to vLLM. "
+                "Set this to torch, or train with the default lora.targets."
+            )
+
+
+def _scorer(backbone: Backbone, budget: hardware.Budget, packed: bool) -> PackedModel | PlainModel:
+    tried = try_packing(backbone, budget) if packed else None
+    if isinstance(tried, str):
+        log.warning("'%s' takes the slower plain path: %s.", backbone.info.name, tried)
+    return tried if isinstance(tried, PackedModel) else PlainModel(backbone, budget)
 
 
 def _copy_key(policy: Policy) -> _CopyKey:

@@ -50,8 +50,11 @@ class Trie:
         """Adds `ids`, and returns each token's node."""
         return list(accumulate(ids, self.child, initial=-1))[1:]
 
-    def visible(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the nodes that any of `start:end` attends to, and a [end - start, nodes] mask."""
+    def visible(self, start: int, end: int, window: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the nodes that any of `start:end` attends to, and a [end - start, nodes] mask.
+
+        With a `window`, a node attends to only so many nodes, itself included.
+        """
         paths = {parent: self._path(parent) for parent in set(self.parents[start:end]) if parent < start}
         earlier = np.unique(np.concatenate(list(paths.values())))
         mask = np.zeros((end - start, len(earlier) + end - start), dtype=bool)
@@ -61,7 +64,15 @@ class Trie:
             else:
                 mask[row, np.searchsorted(earlier, paths[parent])] = True
             mask[row, len(earlier) + row] = True
-        return np.concatenate([earlier, np.arange(start, end)]), mask
+        nodes = np.concatenate([earlier, np.arange(start, end)])
+        if window is None:
+            return nodes, mask
+        mask &= np.array(self.depths[start:end])[:, None] - np.array(self.depths)[nodes] < window
+        return nodes[mask.any(0)], mask[:, mask.any(0)]
+
+    def paths(self) -> list[np.ndarray]:
+        """Returns the nodes from the root to each leaf."""
+        return [self._path(leaf)[::-1] for leaf in sorted(set(range(len(self))) - set(self.parents))]
 
     def subtree_ends(self) -> list[int]:
         """Returns `ends`, where node n's subtree is `n:ends[n]` if sequences were added in sorted order."""
@@ -97,6 +108,20 @@ def cut_into_packs(sequences: Sequence[ScoredSequence], budget: int) -> list[lis
         else:
             packs.append([index])
             size = len(inputs[index])
+    return packs
+
+
+def cut_by_paths(sequences: Sequence[ScoredSequence], budget: int) -> list[list[int]]:
+    """Like `cut_into_packs`, where the `budget` bounds a trie's paths once they are padded side by side."""
+    inputs = [sequence.inputs for sequence in sequences]
+    packs: list[list[int]] = []
+    longest = 0
+    for index in sorted(range(len(inputs)), key=inputs.__getitem__):
+        longest = max(longest, len(inputs[index]))
+        if not packs or (len(packs[-1]) + 1) * longest > budget:
+            packs.append([])
+            longest = len(inputs[index])
+        packs[-1].append(index)
     return packs
 
 

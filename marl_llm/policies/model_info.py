@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from marl_llm.errors import InputError
+from marl_llm.policies.chat_template import ChatTemplate
 from marl_llm.types import Completion, Request, StopReason
 
-# The families whose packed path is tested against the plain one.
-PACKED_FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+_RECURRENT_LAYERS = ("linear_attention", "conv")
 _UNLIMITED = 1_000_000
 
 
@@ -20,34 +21,91 @@ class ModelInfo:
     name: str
     config: Any
     tokenizer: Any
+    quantize: str | None = None  # the format that its weights are brought to when they load
 
     @classmethod
-    def load(cls, name: str, key: str = "model.name") -> "ModelInfo":
+    def load(cls, name: str, key: str = "model.name", quantize: str | None = None) -> "ModelInfo":
         """Loads the model `name`, from the Hub or a folder. Errors name the configuration `key`."""
-        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer  # slow to import
+        from transformers import AutoConfig, AutoTokenizer  # slow to import
 
         try:
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
             tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except Exception as error:
             raise cannot_load(key, name, error) from error
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        info = cls(name, config, tokenizer, quantize)
+        if info.auto_class is None:
             raise InputError(
                 f"{key}: '{name}' is a {config.model_type} model. Choose a causal language model."
             )
-        return cls(name, config, tokenizer)
+        if quantize and (stored := info.stored_quantization):
+            if stored != quantize:
+                raise InputError(
+                    f"model.quantize: '{name}' is quantised already, to {stored}. Leave the key out."
+                )
+            return cls(name, config, tokenizer)
+        return info
+
+    @property
+    def auto_class(self) -> Any:
+        """The class of Transformers that loads it; None if it is no decoder of text."""
+        import transformers
+
+        if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        reads_images = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        return (
+            transformers.AutoModelForImageTextToText
+            if reads_images and not self.config.is_encoder_decoder
+            else None
+        )
+
+    @cached_property
+    def text_config(self) -> Any:
+        """The configuration of the text decoder, which a multimodal model has inside its own."""
+        return self.config.get_text_config()
+
+    @cached_property
+    def layer_configs(self) -> list[Any]:
+        """The configuration of each layer. In Gemma 4, for one, they differ."""
+        config = self.text_config
+        differ = getattr(config, "is_heterogeneous", False)
+        return list(config.per_layer_config) if differ else [config] * config.num_hidden_layers
+
+    @cached_property
+    def stored_quantization(self) -> str | None:
+        """The format of a checkpoint that is quantised already, such as `nf4`, `int8` or `gptq`."""
+        if not (stored := getattr(self.config, "quantization_config", None)):
+            return None
+        if stored.get("load_in_4bit"):
+            return stored.get("bnb_4bit_quant_type", "fp4")
+        return "int8" if stored.get("load_in_8bit") else stored.get("quant_method", "an unknown format")
+
+    @property
+    def quantized(self) -> str | None:
+        """The format of its linear layers once they are loaded; None for plain numbers."""
+        return self.quantize or self.stored_quantization
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
-        """Every token that ends a reply: the tokenizer's, and those of the generation configuration."""
+        """The tokens that end a reply: the tokenizer's, the generation configuration's, the template's."""
+        ends = self.tokenizer.convert_tokens_to_ids([self.chat.end_of_turn] if self.chat.end_of_turn else [])
+        return frozenset({*self._declared_eos_ids, self.tokenizer.eos_token_id, *ends} - {None})
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        """Its chat template, with no arguments."""
+        return ChatTemplate(self.tokenizer, self._declared_eos_ids)
+
+    @cached_property
+    def _declared_eos_ids(self) -> list[int]:
         from transformers import GenerationConfig
 
         try:
             declared = GenerationConfig.from_pretrained(self.name).eos_token_id
         except OSError:
             declared = GenerationConfig.from_model_config(self.config).eos_token_id
-        ids = [*(declared if isinstance(declared, list) else [declared]), self.tokenizer.eos_token_id]
-        return frozenset(token for token in ids if token is not None)
+        return declared if isinstance(declared, list) else [declared]
 
     def completion(
         self,
@@ -62,27 +120,39 @@ class ModelInfo:
         The ids keep the stop token or string, so that stopping is trained. The text does not.
         """
         shown = token_ids[:-1] if stop_reason == "eos" else token_ids
-        text = self.tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        text = self.chat.read(shown, request.prompt_ids)
         end = min((text.find(stop) for stop in request.stop if stop in text), default=None)
         return Completion(tuple(token_ids), tuple(logprobs), text[:end], stop_reason, version)
 
     @property
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
-        return getattr(self.config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED
+        return getattr(self.text_config, "max_position_embeddings", None) or _UNLIMITED
+
+    @cached_property
+    def recurrent_layers(self) -> frozenset[int]:
+        """The numbers of the layers that have a recurrence or a convolution in place of attention."""
+        return frozenset(number for number, kind in enumerate(self._layer_types) if kind in _RECURRENT_LAYERS)
+
+    def window(self, layer: int) -> int | None:
+        """Returns how many tokens a token sees in this `layer`, itself included; None if it sees all."""
+        slides = not self._layer_types or self._layer_types[layer] == "sliding_attention"
+        return getattr(self.layer_configs[layer], "sliding_window", None) if slides else None
 
     @property
     def why_not_packed(self) -> str | None:
-        """The reason why this model must take the plain path; None if it can be packed."""
-        config = self.config
-        if config.model_type not in PACKED_FAMILIES:
-            return f"the packed path does not cover {config.model_type} models"
-        layers = set(getattr(config, "layer_types", None) or ())
-        if layers - {"full_attention"} or (not layers and getattr(config, "sliding_window", None)):
-            return "it has sliding-window attention"
-        if (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope"):
-            return "its position encoding depends on the length of the batch"
+        """What the configuration has against the packed path, which a short trial would not show."""
+        for kind in sorted(set(self._layer_types) - {*_ATTENTION_LAYERS, *_RECURRENT_LAYERS}):
+            return f"it has layers of the kind '{kind}'"
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        for own in (rope, *(by_kind for by_kind in rope.values() if isinstance(by_kind, dict))):
+            if own.get("rope_type") in ("dynamic", "longrope"):
+                return "its position encoding depends on the length of the batch"
         return None
+
+    @cached_property
+    def _layer_types(self) -> Sequence[str]:
+        return getattr(self.text_config, "layer_types", None) or ()
 
 
 def cannot_load(key: str, name: str, error: Exception) -> InputError:

@@ -26,6 +26,7 @@ class Policy:
     full: bool = False  # it has a whole model's weights in place of an adapter
     lr: float | None = None  # these two where they differ from train.lr and lora.rank
     rank: int | None = None
+    earlier: str | None = None  # in a resumed run, its adapter_config.json: defaults may have changed since
 
     @property
     def has_adapter(self) -> bool:

@@ -7,6 +7,7 @@ from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy
+from marl_llm.types import ADAPTER_FILES
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,26 @@ class TeamSpec:
             )
         keys = {policy.model: f"roles.{role}.model" for role, policy in policies.items()}
         models = {
-            name: ModelInfo.load(name, "model.name" if name == config.model.name else key)
+            name: ModelInfo.load(
+                name, "model.name" if name == config.model.name else key, config.model.quantize
+            )
             for name, key in keys.items()
         }
+        for policy in policies.values():
+            if policy.full and (form := models[policy.model].quantized):
+                raise InputError(
+                    f"train.full: '{policy.model}' is quantised to {form}, so only adapters can be trained. "
+                    "Leave out train.full or model.quantize, or take the model that is not quantised."
+                )
         return cls(config, policies, models)
+
+    def resumed(self, files: Mapping[str, Mapping[str, bytes]]) -> "TeamSpec":
+        """Returns the team whose new adapters are on the layers of those in a checkpoint's `files`."""
+        stored = {
+            name: own[ADAPTER_FILES[0]].decode() for name, own in files.items() if ADAPTER_FILES[0] in own
+        }
+        policies = {role: replace(own, earlier=stored.get(own.name)) for role, own in self.policies.items()}
+        return replace(self, policies=policies)
 
     def swapped(self) -> "TeamSpec":
         """Returns the team in which each role plays with the next role's policy."""

@@ -44,13 +44,14 @@ async def demonstrate(
             length = len(prompt.ids) + sum(len(part.token_ids) for part in parts)
             if (text := player(game)) is None or not client.fits(length):
                 return None
+            opening = "" if pieces else client.chat.answer_opening
             if not pieces and opens_thinking(prompt.text) and "</think>" not in text:
                 text = f"</think>\n{text}"
             elif not pieces and opens_thinking(prompt.text):
                 text = text.removeprefix("<think>")
             pieces.append(text if pieces else visible_text(prompt.text, text, pauses))
             game = await game.step(pieces[-1])
-            parts.append(client.encode_span(text, "hint"))
+            parts.append(client.encode_span(opening + text, "hint"))
             if game.view.splice is not None:
                 parts.append(client.encode_span(game.view.splice, "tool"))
         example = example_of(client, prompt, parts, with_end=not (pauses and text and text.endswith(pauses)))
@@ -65,11 +66,11 @@ def example_of(
 ) -> SftExample:
     """Joins `prompt` and `parts` into an example whose loss covers hints, but not tools' output.
 
-    With `with_end`, the end-of-text token is added and trained too.
+    With `with_end`, the token that ends a turn is added and trained too.
     """
     tokens = [(token, part.spans[0].source == "hint") for part in parts for token in part.token_ids]
-    if with_end and (end := client.tokenizer.eos_token_id) is not None:
-        tokens.append((end, True))
+    if with_end and client.chat.end_of_turn:
+        tokens.append((client.tokenizer.convert_tokens_to_ids(client.chat.end_of_turn), True))
     loss_positions = tuple(place for place, (_, trained) in enumerate(tokens, len(prompt.ids)) if trained)
     return SftExample(client.policy, (*prompt.ids, *(token for token, _ in tokens)), loss_positions)
 

@@ -23,7 +23,7 @@ class EndpointClient(RoleClient):
 
     endpoint: EndpointSettings
 
-    def render(self, prompt: Prompt, add_generation_prompt: bool = True) -> str:
+    def render(self, prompt: Prompt) -> str:
         """Returns `prompt` as plain text for the records. The server applies its own chat template."""
         if not isinstance(prompt, str) and any("tools" in message for message in prompt):
             raise InputError(f"roles.{self.role}.endpoint: its tools must be in tags. Set call_format=tags.")

@@ -82,12 +82,10 @@ class Judge(Section):
 
 @functools.cache
 def _load(name: str) -> tuple[Any, Any]:
-    from transformers import AutoModelForCausalLM
-
     from marl_llm.policies.model_info import ModelInfo
 
-    tokenizer = ModelInfo.load(name, "env.args.judge.model").tokenizer
-    return tokenizer, AutoModelForCausalLM.from_pretrained(name, device_map="auto")
+    info = ModelInfo.load(name, "env.args.judge.model")
+    return info.tokenizer, info.auto_class.from_pretrained(name, device_map="auto")
 
 
 def _scores(reply: str, criteria: Sequence[str]) -> list[float] | None:

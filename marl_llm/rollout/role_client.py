@@ -1,17 +1,14 @@
 """Applies a role's chat template and sampling settings: from a prompt to token ids to a reply."""
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from jinja2 import TemplateError
-
 from marl_llm.errors import InputError
+from marl_llm.policies.chat_template import ChatTemplate, encode
 from marl_llm.rollout.drafts import BLANK, Draft
 from marl_llm.types import Completion, Message, Prompt, Request, Sampler, Span
-
-_ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
 
 
 class Encoded(NamedTuple):
@@ -37,11 +34,19 @@ class RoleClient:
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
     top_p: float = 1.0
     top_k: int | None = None
+    eos_ids: frozenset[int] = frozenset()
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        """The model's chat template, with this role's arguments."""
+        return ChatTemplate(self.tokenizer, self.eos_ids, self.chat_template_args)
 
     def encode(self, prompt: Prompt) -> Encoded:
         """Applies the chat template to `prompt`, and tokenizes it."""
         text = _without_surrogates(self.render(prompt))
-        ids = self._ids(text, add_special_tokens=not self.tokenizer.chat_template)  # a template writes a BOS
+        ids = encode(
+            self.tokenizer, text, add_special_tokens=not self.tokenizer.chat_template
+        )  # that has a BOS
         if not ids:
             raise InputError(f"The prompt of '{self.role}' has no tokens. Give it some text.")
         return Encoded(text, tuple(ids))
@@ -82,49 +87,42 @@ class RoleClient:
         """
         pauses = request.stop[len(self.stop) :]
         completions = await sampler.sample(request)
-        return [self._with_pause(each, pauses) for each in completions] if pauses else completions
+        return [self._with_pause(each, request, pauses) for each in completions] if pauses else completions
 
     def encode_span(self, text: str, source: Literal["tool", "hint"]) -> Completion:
         """Tokenizes `text` that the model did not write. A tool's output gets no special tokens."""
-        ids = self._ids(
-            _without_surrogates(text), add_special_tokens=False, split_special_tokens=source == "tool"
+        ids = encode(
+            self.tokenizer,
+            _without_surrogates(text),
+            add_special_tokens=False,
+            split_special_tokens=source == "tool",
         )
         return Completion(tuple(ids), (0.0,) * len(ids), text, "length", 0, (Span(source, len(ids), text),))
 
-    def render(self, prompt: Prompt, add_generation_prompt: bool = True) -> str:
+    def render(self, prompt: Prompt) -> str:
         """Applies the chat template. The first message of `prompt` may list JSON schemas under `tools`."""
         messages = self._messages(prompt)
-        arguments = dict(self.chat_template_args)
-        if tools := None if isinstance(prompt, str) else prompt[0].get("tools"):
-            if "tools" not in str(self.tokenizer.chat_template):
-                raise InputError(
-                    f"roles.{self.role}: the model's chat template cannot present tools. "
-                    "Describe them in the prompt, as env.args.call_format=tags does."
-                )
-            arguments["tools"] = tools
-        if not self.tokenizer.chat_template:
-            return "".join(f"{message['content']}\n" for message in messages)
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **arguments
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"roles.{self.role}: the model's chat template refuses this: {error}") from None
+            return self.chat.render(messages, _tools(prompt))
+        except ValueError as error:
+            raise InputError(f"roles.{self.role}: {error}") from None
 
-    def _ids(self, text: str, **options: bool) -> list[int]:
-        with _ENCODING:
-            return self.tokenizer.encode(text, verbose=False, **options)
+    def write(self, messages: Sequence[Message]) -> str:
+        """Returns what the model would write for the last of `messages`, with the token that ends it."""
+        return self.chat.write(self._messages(messages), _tools(messages))
 
-    def _with_pause(self, completion: Completion, pauses: Sequence[str]) -> Completion:
-        whole = self.tokenizer.decode(
-            completion.token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def _with_pause(self, completion: Completion, request: Request, pauses: Sequence[str]) -> Completion:
+        whole = self.chat.read(completion.token_ids, request.prompt_ids)
         met = next((pause for pause in pauses if whole.startswith(completion.text + pause)), "")
         return replace(completion, text=completion.text + met)
 
     def _messages(self, prompt: Prompt) -> list[Message]:
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages: list[Message] = [{**each, "content": self.text_of(each["content"])} for each in given]
+        messages: list[Message] = [
+            {key: value for key, value in each.items() if key != "tools"}
+            | {"content": self.text_of(each["content"])}
+            for each in given
+        ]
         if self.system is None:
             return messages
         system = self.system
@@ -141,6 +139,10 @@ class RoleClient:
         ):
             return "".join(part["text"] for part in content)
         raise InputError(f"A message to '{self.role}' is not text: {content!r:.80}. Only text models train.")
+
+
+def _tools(prompt: Prompt) -> Sequence[Mapping[str, Any]]:
+    return () if isinstance(prompt, str) else prompt[0].get("tools") or ()
 
 
 def _without_surrogates(text: str) -> str:

@@ -112,6 +112,7 @@ def role_clients(team_spec: TeamSpec, evaluation: EvalSettings | None = None) ->
             stop=tuple(own.stop),
             system=own.system,
             chat_template_args=own.chat_template_args,
+            eos_ids=model.eos_ids,
         )
     return clients
 

@@ -7,10 +7,11 @@ from marl_llm.config.loading import load_config
 from marl_llm.config.schema import Config
 from marl_llm.model.hardware import actor_device, choose_dtype, learner_device, sampler_device
 from marl_llm.model.packed import PackedModel
+from marl_llm.model.plain import PlainModel
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.native.full_weight_engine import FullWeightEngine
-from marl_llm.sampling.native.paged_engine import PagedEngine
+from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.plain_engine import PlainEngine
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
 from marl_llm.sampling.native.self_check import disagreement
@@ -68,11 +69,13 @@ def native_sampler(pool: ModelPool, live: bool) -> TorchSampler:
     for policy in pool.policies:
         model = pool.sampling_models[policy.name]
         if id(model) not in engines:
-            engine: Engine = (
-                PagedEngine(model) if isinstance(model, PackedModel) else PlainEngine(model, live)
-            )
+            engine = _engine(model, live)
             engines[id(model)] = FullWeightEngine(engine) if policy.full and not live else engine
     return TorchSampler({name: engines[id(model)] for name, model in pool.sampling_models.items()}, live)
+
+
+def _engine(model: PackedModel | PlainModel, live: bool) -> Engine:
+    return packed_engine(model) if isinstance(model, PackedModel) else PlainEngine(model, live)
 
 
 def _check_packed_path(pool: ModelPool) -> None:

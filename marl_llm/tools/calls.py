@@ -1,7 +1,9 @@
 """Finds tool calls in a reply: in simple tags, or as the common chat templates write them."""
 
+import ast
 import json
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +12,7 @@ from marl_llm.tools.tool import Tool
 
 NATIVE_TAG = "tool_call"
 MAX_CALLS = 64  # in one reply; the rest are not read
+_MAX_PYTHON = 200_000  # characters of calls in that form
 _ARGUMENT_KEYS = {"arguments", "parameters"}
 _MARKER = re.compile(r"\s*(<\|python_tag\|>|\[TOOL_CALLS\])?\s*")
 
@@ -65,14 +68,39 @@ def _simple(tool: Tool, body: str) -> ToolCall:
 
 
 def _native(body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-    """Reads a `<tool_call>` body: JSON as in Qwen3 and Hermes, or `<function=...>` as in Qwen3-Coder."""
-    if not (function := re.match(r"<function=([^<>\n]{1,100})>", body)):
-        return _from_json(body) or [ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")]
-    arguments = {}
-    for part in body.split("<parameter=")[1:]:
-        name, _, rest = part.partition(">")
-        arguments[name] = _typed(tools.get(function[1]), name, rest.partition("</parameter>")[0])
-    return [ToolCall(function[1], arguments)]
+    """Reads a `<tool_call>` body: JSON, the XML of Qwen3-Coder or of GLM, or calls as in Python."""
+    if function := re.match(r"<function=([^<>\n]{1,100})>", body):
+        pairs = [part.partition("</parameter>")[0].partition(">") for part in body.split("<parameter=")[1:]]
+    elif function := re.match(r"([\w.-]{1,100})\s*(?:<arg_key>|\Z)", body):
+        pairs = [
+            part.partition("</arg_value>")[0].partition("<arg_value>") for part in body.split("<arg_key>")[1:]
+        ]
+    else:
+        fault = ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")
+        return _from_json(body) or _from_python(body) or _from_python(body.replace("\n", "\\n")) or [fault]
+    named = ((name.partition("</arg_key>")[0].strip(), text) for name, _, text in pairs)
+    return [ToolCall(function[1], {name: _typed(tools.get(function[1]), name, text) for name, text in named})]
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(json.loads(node.id))
+
+
+def _from_python(text: str) -> list[ToolCall]:
+    """Reads `walk(steps=2)`, several on their own lines, or a list of them. Nothing is evaluated."""
+    calls = []
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of an unknown escape in a string
+            statements: list[Any] = ast.parse(text[:_MAX_PYTHON]).body
+        for call in (call for line in statements for call in getattr(line.value, "elts", [line.value])):
+            name = ast.unparse(call.func)[:100]
+            values = {each.arg: ast.literal_eval(_JsonWords().visit(each.value)) for each in call.keywords}
+            unnamed = "name each argument" if call.args or None in values else ""
+            calls.append(ToolCall(name, json.loads(json.dumps(values)), unnamed))
+    except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        return []
+    return calls
 
 
 def _from_json(text: str) -> list[ToolCall]:

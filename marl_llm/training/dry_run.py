@@ -1,17 +1,23 @@
 """What a run would do, without loading weights or writing anything."""
 
+from collections import Counter
+
 import torch
 
 from marl_llm.cluster.layout import Layout
 from marl_llm.config.loading import dump_config
 from marl_llm.config.schema import Config
+from marl_llm.errors import NotOnThisMachine
 from marl_llm.model import hardware
+from marl_llm.model.footprint import Footprint, Weights
 from marl_llm.policies.policy import distinct
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training.first_prompts import first_prompts
 from marl_llm.training.preflight import RunSpec
 from marl_llm.utils.aio import run_sync
 
 _TURNS_TO_SEARCH = 10
+_ABSENT_GPU = 80 * 10**9
 _LIBRARIES = 0.6e9  # the process with torch and Transformers imported
 
 
@@ -27,44 +33,61 @@ def describe(spec: RunSpec) -> str:
         else:
             lines += [f"# {role} was not asked while the others gave stand-in replies", ""]
 
-    device = hardware.learner_device(config)
-    dtype = hardware.choose_dtype(config.model.dtype, device)
-    footprints = {name: hardware.Footprint.of(info.config, dtype) for name, info in team_spec.models.items()}
-    weights = sum(footprint.weights for footprint in footprints.values())
-    free = max(0, hardware.gpu_memory(device) - weights)
-    adapters = cache = activations = kept = 0
-    lines += ["# Placement", _sampler(config)]
-    for name, footprint in footprints.items():
-        budget = hardware.Budget.plan(config, footprint, device, free, len(footprints))
-        policies = [policy for policy in distinct(team_spec.policies) if policy.model == name]
-        packed = config.model.packed and not team_spec.models[name].why_not_packed
-        path = "packed" if packed else "plain"
+    return "\n".join([*lines, *_placement_and_memory(team_spec)])
+
+
+def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
+    config = team_spec.config
+    lines = ["# Placement", _sampler(config)]
+    try:
+        device = hardware.learner_device(config)
+        dtype, memory = hardware.choose_dtype(config.model.dtype, device), hardware.gpu_memory(device)
+    except NotOnThisMachine:
         lines.append(
-            f"{name} on {device} in {str(dtype).removeprefix('torch.')}, {path} path, "
+            f"This machine lacks the learner's GPU. The plan is for one of {_ABSENT_GPU / 1e9:.0f} GB."
+        )
+        device = torch.device("mps" if config.model.device == "mps" else "cuda")
+        dtype, memory = getattr(torch, config.model.dtype.replace("auto", "bfloat16")), _ABSENT_GPU
+    counted = {name: Weights.of(info, dtype) for name, info in team_spec.models.items()}
+    parts = Counter({"weights": sum(weights.nbytes for weights in counted.values())})
+    free = max(0, memory - parts["weights"])
+    for name, info in team_spec.models.items():
+        footprint, weights = Footprint.of(info, dtype), counted[name]
+        budget = hardware.Budget.plan(config, footprint, device, free, len(counted))
+        policies = [policy for policy in distinct(team_spec.policies) if policy.model == name]
+        trained = [policy for policy in policies if policy.trained]
+        packed = config.model.packed and not info.why_not_packed
+        form = str(dtype).removeprefix("torch.") + (f" ({info.quantized})" if info.quantized else "")
+        lines.append(
+            f"{name} on {device} in {form}, {'packed' if packed else 'plain'} path, "
             f"token budget {budget.train_tokens}: {', '.join(policy.name for policy in policies)}"
         )
-        # Weights, gradient, two moments and the sampler's copy, in float32.
-        per_rank = 20 * footprint.adapter_per_rank
+        if weights.remark and config.lora.targets == "all-linear" and not all(p.full for p in trained):
+            lines.append(f"{weights.remark}.")
+        # Weights, gradient, two moments and the sampler's copies, in float32.
         versions = config.train.max_staleness and config.train.max_staleness + 1
-        whole = (16 + 4 * versions) * footprint.weights // dtype.itemsize
-        adapters += sum(
-            whole if policy.full else per_rank * (policy.rank or config.lora.rank)
-            for policy in policies
-            if policy.trained
+        parts["adapters"] += sum(
+            (16 + 4 * versions) * weights.count
+            if policy.full
+            else 20 * weights.adapter_per_rank * (policy.rank or config.lora.rank)
+            for policy in trained
         )
+        parts["sampler cache"] += budget.cache_tokens * footprint.cache_per_token
+        parts["activations"] = max(
+            parts["activations"], budget.train_tokens * footprint.activations_per_token
+        )
+        is_plain = not (info.quantized or info.recurrent_layers)
         if (
             packed
+            and is_plain
             and hardware.keeps_forward_passes(config, device)
-            and any(p.trained and not p.full for p in policies)
+            and not all(p.full for p in trained)
         ):
-            kept += budget.train_tokens * footprint.products_per_token
-        cache += budget.cache_tokens * footprint.cache_per_token
-        activations = max(activations, budget.train_tokens * footprint.activations_per_token)
-    peak = _LIBRARIES + weights + adapters + kept + max(cache, activations)
-    parts = {"weights": weights, "adapters": adapters, "sampler cache": cache, "activations": activations}
-    parts |= {"the sampler's forward pass": kept} if kept else {}
+            parts["the sampler's forward pass"] += budget.train_tokens * footprint.products_per_token
+    # The cache is freed before an update.
+    peak = _LIBRARIES + parts.total() - min(parts["sampler cache"], parts["activations"])
     listed = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
-    return "\n".join([*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"])
+    return [*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"]
 
 
 def _sampler(config: Config) -> str:

@@ -11,6 +11,7 @@ from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.monitoring.failures import FEWEST
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.problems.unusable import report_unusable
+from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
 from marl_llm.types import Origin, Split
@@ -23,6 +24,12 @@ _PLACEHOLDER = "..."
 
 async def check_first_prompts(team_spec: TeamSpec, environment: Environment, split: Split) -> None:
     """Raises for what would spoil a run. Of a file's rows, a few may be too long: a warning names those."""
+    for role, client in role_clients(team_spec).items():
+        if not isinstance(client, EndpointClient) and client.chat.leaks_thoughts:
+            raise InputError(
+                f"roles.{role}: the model's chat template marks thinking in a way that cannot be told from "
+                "the reply. Give its tokenizer a response_template, or take another model."
+            )
     await _check_lengths(team_spec, environment, split)
     await first_prompts(team_spec, environment, split)
 

@@ -12,7 +12,7 @@ from marl_llm.config.loading import dump_config
 from marl_llm.config.schema import Config, LoraSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout import strategies
@@ -55,8 +55,11 @@ class RunSpec:
 
 
 @contextlib.contextmanager
-def preflight(config: Config) -> Iterator[RunSpec]:
-    """Checks `config` as far as possible without weights. The environment is open within the block."""
+def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
+    """Checks `config` as far as possible without weights. The environment is open within the block.
+
+    Unless the run is `for_here`, a library or a GPU that this machine lacks is only warned of.
+    """
     dump_config(config)  # refuses what a run could not store
     algorithm = _checked_algorithm(config)
     if config.supervised.source != "scripted" and not config.supervised.steps:
@@ -66,12 +69,20 @@ def preflight(config: Config) -> Iterator[RunSpec]:
 
         # These import torch, which is slow, so the checks above come first.
         from marl_llm.learning.losses import choose_loss
+        from marl_llm.model.loading import check_libraries
         from marl_llm.recipes.context import RecipeContext
         from marl_llm.recipes.registry import build_recipes
         from marl_llm.sampling.factory import check_sampler
 
         choose_loss(config.algorithm)
-        check_sampler(team_spec)
+        try:
+            check_sampler(team_spec)
+            for info in team_spec.models.values():
+                check_libraries(info)
+        except NotOnThisMachine as error:
+            if for_here:
+                raise
+            log.warning("It would not run on this machine. %s", error)
         with contextlib.closing(RecipeContext(team_spec)) as context:
             yield RunSpec(config, environment, algorithm, team_spec, build_recipes(context))
 

@@ -5,6 +5,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from os import PathLike
@@ -87,6 +88,8 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
             checkpoint = newest_sound(folder.checkpoints)
             done = checkpoint.step if checkpoint else 0
             resume_checks.check_step(folder, resolved, done)
+        if checkpoint:
+            spec = replace(spec, team_spec=spec.team_spec.resumed(checkpoint.adapters))
         trainer = Trainer(spec, folder, resources)
         if not resume:  # only now, so that a refused model leaves no folder
             resources.enter_context(locked(folder))

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from marl_llm.errors import InputError, suggest
+from marl_llm.errors import InputError, NotOnThisMachine, suggest
 from marl_llm.utils.seeding import derive_seed
 
 
@@ -68,7 +68,7 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise InputError(
+        raise NotOnThisMachine(
             f"This needs the extra '{extra}' ({error}). marl-llm is not on PyPI: in a clone, run "
             f"`scripts/setup {extra}`, or from a git URL, `pip install 'marl-llm[{extra}] @ git+URL'`."
         ) from error

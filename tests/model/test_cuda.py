@@ -6,7 +6,8 @@ from tiny_models import flat_gradient, largest_gap, load_runtime, random_tree, s
 
 from marl_llm import evaluate, load_config, train
 from marl_llm.model import hardware
-from marl_llm.model.attention import sparse_kernel_works
+from marl_llm.model.attention import LayerShape, sparse_kernel_works
+from marl_llm.model.footprint import Footprint
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native import graphs
 from marl_llm.types import Request
@@ -18,8 +19,9 @@ in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e
 
 @needs_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_block_sparse_kernel_compiles_and_agrees(dtype):
-    assert sparse_kernel_works(torch.device("cuda"), dtype, 16, 8, 128)
+@pytest.mark.parametrize("shape", [LayerShape(16, 8, 128), LayerShape(8, 2, 64, 128, 50.0, True)])
+def test_the_block_sparse_kernel_compiles_and_agrees(dtype, shape):
+    assert sparse_kernel_works(torch.device("cuda"), dtype, shape)
 
 
 @on_each_device
@@ -124,18 +126,7 @@ def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch, native, expect
     assert [hardware.choose_dtype("auto", torch.device(name)) for name in ("cpu", "cuda")] == [expected] * 2
 
 
-def test_the_memory_estimate_counts_the_real_parameters(tiny):
-    backbone = load_runtime(tiny("qwen3"), roles="a").pool.scorers["a"].backbone
-    footprint = hardware.Footprint.of(backbone.info.config, torch.float32)
-    adapter = sum(parameter.numel() for parameter in backbone.parameters("a").values())
-    assert 8 * footprint.adapter_per_rank == adapter
-    everything = sum(parameter.numel() for parameter in backbone.model.parameters())
-    assert footprint.weights == pytest.approx(4 * (everything - adapter), rel=0.01)
-
-
 def test_a_gpu_budget_fits_the_free_memory():
-    footprint = hardware.Footprint(
-        weights=0, cache_per_token=10**5, activations_per_token=10**6, adapter_per_rank=0
-    )
+    footprint = Footprint(cache_per_token=10**5, activations_per_token=10**6)
     budget = hardware.Budget.plan(load_config({}), footprint, torch.device("cuda"), free=10**10, models=2)
     assert (budget.train_tokens, budget.cache_tokens) == (6000, 30_000)

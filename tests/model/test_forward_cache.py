@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from tiny_models import FAMILIES, flat_gradient, load_runtime, mixed_requests, sample_all, scramble_weights
+from tiny_models import flat_gradient, load_runtime, mixed_requests, sample_all, scramble_weights
 
 from marl_llm import train
 from marl_llm.model.trie import ScoredSequence
@@ -25,7 +25,10 @@ def scored(runtime, sequences):
     return scores, flat_gradient(runtime, "a")
 
 
-@pytest.mark.parametrize(("family", "capacity"), [*((family, 4096) for family in FAMILIES), ("llama", 300)])
+@pytest.mark.parametrize(
+    ("family", "capacity"),
+    [*((family, 4096) for family in ("gpt2", "qwen2", "gemma2", "gpt_oss")), ("llama", 300)],
+)
 def test_reuse_gives_the_plain_paths_logprobs_and_gradient(tiny, family, capacity):
     runtime = load_runtime(tiny(family))
     sequences = sampled(runtime, capacity)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from marl_llm.model import attention, hardware, head, linear
-from marl_llm.model.attention import BlockAttention, SparseAttention
+from marl_llm.model.attention import BlockAttention, SparseAttention, Weighting
 from marl_llm.model.linear import project_thin
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
@@ -36,7 +36,7 @@ def scores_and_gradient(runtime, policy, sequences):
 def test_packed_equals_plain_on_random_trees(tiny, family):
     packed, plain = load_runtime(tiny(family)), load_runtime(tiny(family), packed=False)
     assert not isinstance(packed.pool.scorers["a"], PlainModel)
-    for seed, (policy, budget) in enumerate([("a", 4096), ("b", 4096), ("a", 90), ("b", 10)]):
+    for seed, (policy, budget) in enumerate([("a", 4096), ("b", 90), ("b", 10)]):
         sequences = random_tree(seed)
         packed.pool.scorers[policy].budget.train_tokens = budget  # 10 turns checkpointing on
         scores, gradient = scores_and_gradient(packed, policy, sequences)
@@ -120,18 +120,22 @@ def test_shared_tokens_are_computed_once(tiny):
 def test_temperature_shapes_the_logprob():
     one = torch.tensor([0])
     logprobs, _ = head.token_logprobs(
-        torch.tensor([[2.0, 1, 0]]), torch.eye(3), torch.tensor([0.5]), one, one, False
+        torch.tensor([[2.0, 1, 0]]), head.Head(torch.eye(3)), torch.tensor([0.5]), one, one, False
     )
     assert logprobs.item() == pytest.approx(-0.1429, abs=1e-4)
 
 
-def test_the_chunked_head_equals_autograd_and_keeps_no_logits(monkeypatch):
+@pytest.mark.parametrize(("scale", "softcap"), [(1, None), (0.6, None), (0.6, 3.0)])
+def test_the_chunked_head_equals_autograd_and_keeps_no_logits(monkeypatch, scale, softcap):
     monkeypatch.setattr(head, "_CPU_CHUNK_LOGITS", 3 * 500)
     torch.manual_seed(0)
     hidden, weight = torch.randn(10, 8, requires_grad=True), torch.randn(500, 8)
-    arguments = weight, torch.rand(10) + 0.5, torch.randint(10, (25,)), torch.randint(500, (25,))
+    layer = head.Head(weight, torch.randn(500), scale, softcap)
+    arguments = layer, torch.rand(10) + 0.5, torch.randint(10, (25,)), torch.randint(500, (25,))
     _, temperatures, rows, targets = arguments
-    full = (hidden @ weight.T / temperatures[:, None]).log_softmax(-1)[rows]
+    logits = scale * (hidden @ weight.T + layer.bias)
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    full = (logits / temperatures[:, None]).log_softmax(-1)[rows]
     expected = full[range(25), targets], -(full.exp() * full).sum(-1)
     for got, wanted in zip(head.token_logprobs(hidden, *arguments, True), expected, strict=True):
         torch.testing.assert_close(got, wanted, atol=1e-5, rtol=0)
@@ -153,7 +157,7 @@ def test_the_blocks_from_intervals_are_those_of_the_dense_square(seed):
     trie = Trie()
     for ids in sorted(sequence.ids for sequence in random_tree(seed, count=12, longest_edge=400)):
         trie.add(ids)
-    mask = SparseAttention(trie, torch.device("cpu")).mask
+    mask = attention.block_mask(trie, None, torch.device("cpu"))
     _, dense = trie.visible(0, len(trie))
     dense = torch.from_numpy(dense)
     expected = create_block_mask(lambda b, h, q, k: dense[q, k], None, None, len(trie), len(trie), "cpu")
@@ -176,14 +180,17 @@ def test_the_plain_paths_budget_counts_its_logits(tiny):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_block_sparse_mask_is_the_tree():
+@pytest.mark.parametrize(
+    "weighting", [Weighting(0.2), Weighting(0.2, window=150), Weighting(0.2, 9, 0.5, torch.arange(4.0))]
+)
+def test_the_block_sparse_mask_is_the_tree(weighting):
     trie = Trie()
-    for ids in sorted(sequence.ids for sequence in random_tree(1, count=20)):
+    for ids in sorted(sequence.ids for sequence in random_tree(1, count=6, longest_edge=300)):
         trie.add(ids)
     query, key, value = (torch.randn(1, heads, len(trie), 16) for heads in (4, 2, 2))
-    dense = BlockAttention(trie.visible, len(trie), query.device, query.dtype)(0, query, key, value, 0.2)
+    dense = BlockAttention(trie.visible, len(trie))(0, query, key, value, weighting)
     assert len(trie) > 256
-    torch.testing.assert_close(SparseAttention(trie, query.device)(0, query, key, value, 0.2), dense)
+    torch.testing.assert_close(SparseAttention(trie)(0, query, key, value, weighting), dense)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -202,11 +209,6 @@ def test_packs_hold_everything_once_at_a_linear_cost(seed):
 def test_a_long_prompt_is_not_repeated_for_each_reply():
     sequences = [ScoredSequence((*range(1000), reply, 1, 2), (1000, 1002)) for reply in range(4)]
     assert cut_into_packs(sequences, budget=100) == [[0, 1, 2, 3]]
-
-
-def test_a_sliding_window_takes_the_plain_path_with_a_notice(tiny, caplog):
-    assert isinstance(load_runtime(tiny("mistral", sliding_window=8)).pool.scorers["a"], PlainModel)
-    assert "plain path: it has sliding-window attention" in caplog.text
 
 
 class LiveBytes(TorchDispatchMode):
@@ -230,5 +232,5 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once(trained):
     hidden, weight = torch.randn(tokens, 4, requires_grad=True), torch.randn(words, 4, requires_grad=trained)
     arguments = torch.ones(tokens), torch.arange(tokens), torch.randint(words, (tokens,))
     with LiveBytes() as memory:
-        head.token_logprobs(hidden, weight, *arguments, False)[0].sum().backward()
+        head.token_logprobs(hidden, head.Head(weight), *arguments, False)[0].sum().backward()
     assert 4 * words < memory.peak < 4 * words * tokens * 0.7

@@ -57,7 +57,7 @@ def test_only_the_assistants_own_text_is_taught(tmp_path):
         (chat("ask"), "no reply of the assistant"),
         (chat("ask", "x" * 99), "do not fit a context of 99"),
         (chat("ask", "x") | {"role": "b"}, "'b' is no trained role"),
-        ({"text": "x"}, "no field 'messages'"),
+        ({"text": "x"}, "has no 'messages'"),
     ],
 )
 def test_a_bad_chat_is_named_by_its_line(tmp_path, row, message):

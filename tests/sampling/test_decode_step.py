@@ -1,18 +1,19 @@
 """The decode step as a GPU runs it. Here a traced graph stands in for CUDA's: neither runs Python again."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tiny_models import ids_of, largest_gap, load_runtime, mixed_requests, sample_all
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling import factory
 from marl_llm.sampling.native import graphs, paged_attention
 from marl_llm.sampling.native.decode import Decoder
+from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.types import Request
 
 # They wait for the device, have a shape that depends on the data, or copy from the host.
@@ -43,25 +44,35 @@ class Tracer(graphs.Recorder):
         return replay
 
 
-def attend_by_block_mask(query, keys, values, block_mask, scale):
+class Direct(Tracer):
+    def _record(self, function, buffers):
+        self.traced.append(function)
+        return lambda: function(*buffers)
+
+
+def attend_by_block_mask(query, keys, values, block_mask, scale, score_mod=None, return_aux=None):
     """What FlexAttention's documentation says that a block mask means, with a dense mask."""
     slots = torch.arange(keys.shape[2])
     table, counts = block_mask.kv_indices[:, 0, 0], block_mask.kv_num_blocks[:, 0]
     listed = table.masked_fill(torch.arange(table.shape[1]) >= counts, -1)
     in_block = (listed[:, :, None] == slots // block_mask.BLOCK_SIZE[1]).any(1)
     mask = in_block & block_mask.mask_mod(torch.arange(len(query))[:, None], 0, 0, slots)
-    keys, values = (side.expand(len(query), -1, -1, -1) for side in (keys, values))
-    return scaled_dot_product_attention(query, keys, values, mask[:, None, None], scale=scale)
+    scores = query @ keys.mT * scale
+    scores = (score_mod(scores, 0, 0, 0, 0) if score_mod else scores).masked_fill(
+        ~mask[:, None, None], -torch.inf
+    )
+    output = scores.softmax(-1) @ values
+    return (output, SimpleNamespace(lse=scores.logsumexp(-1))) if return_aux else output
 
 
 @pytest.fixture
 def sample_graphed(tiny, monkeypatch):
-    def sample(recorder, requests, kernel=attend_by_block_mask, **shape):
+    def sample(recorder, requests, kernel=attend_by_block_mask, family="qwen3"):
         with monkeypatch.context() as patch:
             patch.setattr(graphs, "recorder", lambda device: recorder)
             if kernel:
                 patch.setattr(paged_attention, "flex_kernel", lambda: kernel)
-            runtime = load_runtime(tiny("qwen3", **shape), sampling__cache_tokens=1024)
+            runtime = load_runtime(tiny(family), sampling__cache_tokens=1024)
             return runtime, sample_all(runtime, requests)
 
     return sample
@@ -91,17 +102,21 @@ def test_the_step_is_one_graph_with_no_sync_inside(tiny, sample_graphed):
     assert indices and all(index.meta["val"].dtype != torch.bool for index in indices)
 
 
-@pytest.mark.slow
-def test_the_compiled_kernel_reads_the_page_table(tiny, sample_graphed):
-    class Direct(Tracer):
-        def _record(self, function, buffers):
-            self.traced.append(function)
-            return lambda: function(*buffers)
-
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_the_step_with_fixed_shapes_has_windows_caps_and_sinks(tiny, sample_graphed, family):
     recorder, requests = Direct(), uneven_requests()
-    _, results = sample_graphed(recorder, requests, kernel=None)
+    _, results = sample_graphed(recorder, requests, family=family)
     assert recorder.works and recorder.traced
-    assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
+    assert largest_gap(load_runtime(tiny(family), packed=False), requests, results) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
+def test_the_compiled_kernel_reads_the_page_table(tiny, sample_graphed, family):
+    recorder, requests = Direct(), uneven_requests()
+    _, results = sample_graphed(recorder, requests, kernel=None, family=family)
+    assert recorder.works and recorder.traced
+    assert ids_of(results) == ids_of(sample_all(load_runtime(tiny(family)), requests))
 
 
 @pytest.mark.parametrize("fault", ["differs", "fails"])
@@ -140,11 +155,11 @@ def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
 
 @pytest.mark.parametrize("faulty", [False, True])
 def test_a_self_checked_device_takes_the_plain_path_if_they_differ(tiny, monkeypatch, caplog, faulty):
-    requests, logits = mixed_requests(), PackedModel.logits
+    requests, write = mixed_requests(), KvCache.write
     expected = sample_all(load_runtime(tiny()), requests)
     monkeypatch.setattr(factory, "_SELF_CHECKED", ("cpu",))
     if faulty:
-        monkeypatch.setattr(PackedModel, "logits", lambda *arguments: 2 * logits(*arguments))
+        monkeypatch.setattr(KvCache, "write", lambda *arguments: write(*arguments[:-1], 2 * arguments[-1]))
     runtime = load_runtime(tiny())
     assert isinstance(runtime.pool.scorers["a"], PackedModel) != faulty
     assert ("the sampler's log-probs differ" in caplog.text) == faulty

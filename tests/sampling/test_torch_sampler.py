@@ -11,6 +11,7 @@ import torch
 from tiny_models import FAMILIES, ids_of, largest_gap, load_runtime, mixed_requests, sample_all, scramble
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from marl_llm.errors import TrainingError
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native.draw import TokenDraw
@@ -22,7 +23,7 @@ PROMPT = (1, 40, 41, 42)
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_tuned_sampler_writes_what_the_plain_one_does(tiny, family):
-    requests, plain = mixed_requests(), load_runtime(tiny(family), packed=False)
+    requests, plain = mixed_requests(1), load_runtime(tiny(family), packed=False)
     expected, results = sample_all(plain, requests), sample_all(load_runtime(tiny(family)), requests)
     assert ids_of(results) == ids_of(expected)
     assert {c.stop_reason for completions in results for c in completions} >= {"stop", "length"}
@@ -169,6 +170,13 @@ def test_publishing_leaves_a_bfloat16_base_as_it_was(tiny):
     for name, parameter in model.named_parameters():
         assert parameter.dtype == (torch.float32 if "lora" in name else torch.bfloat16)
         assert torch.equal(parameter, before[name])
+
+
+@pytest.mark.parametrize("words", [256, 260])
+def test_logits_that_are_not_finite_stop_the_run(words):
+    draw = TokenDraw([[SequenceState(Request("a", (1,), (), 9), None, 0, SimpleNamespace(eos_ids=()))]])
+    with pytest.raises(TrainingError, match="not finite"):
+        draw.append(draw(torch.full((1, words), torch.nan), *map(torch.from_numpy, draw.inputs)))
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (None, 0.7), (9, 0.4), (10**6, 0.01)])

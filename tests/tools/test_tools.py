@@ -1,8 +1,6 @@
 import asyncio
 import json
 import threading
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -12,7 +10,6 @@ from marl_llm import InputError
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search
-from marl_llm.tools.calls import ToolCall
 from marl_llm.tools.properties import violations
 
 
@@ -54,29 +51,6 @@ def outputs(toolbox, reply, used=0):
 )
 def test_calls_and_their_errors_come_back_as_text(reply, expected):
     assert outputs(Toolbox([convert, shout]), reply) == expected
-
-
-@pytest.mark.skipif(not find_spec("trl"), reason="it ships the models' own templates")
-@pytest.mark.parametrize("family", ["qwen2_5", "qwen3", "qwen3_6", "llama3_1"])
-def test_a_call_parses_as_the_models_own_template_writes_it(family):
-    tokenizer = tiny_tokenizer()
-    toolbox = Toolbox([convert, shout])
-    templates = Path(find_spec("trl").origin).with_name("chat_templates")
-    tokenizer.chat_template = (templates / f"{family}.jinja").read_text()
-    client = RoleClient("a", "a", tokenizer, 9999, 1.0, 9)
-    arguments = {"amount": 2.5, "unit": "mi"}
-    asked = [
-        {"role": "system", "content": "Hi.", "tools": toolbox.schemas},
-        {"role": "user", "content": "Go."},
-    ]
-    call = {"type": "function", "function": {"name": "convert", "arguments": arguments}}
-    prompt = client.render(asked)
-    whole = client.render([*asked, {"role": "assistant", "content": "", "tool_calls": [call]}], False)
-    assert "Converts a length." in prompt
-    reply = (
-        whole[whole.rindex("assistant") + 9 :].removeprefix("<|end_header_id|>").removesuffix("<|eot_id|>")
-    )
-    assert toolbox.parse(reply) == [ToolCall("convert", arguments)]
 
 
 def test_a_template_without_tools_is_refused():

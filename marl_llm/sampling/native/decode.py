@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.adapter_stack import AdapterStack
+from marl_llm.model.attention import Weighting
 from marl_llm.model.hardware import to_device
-from marl_llm.model.linear import Apply
 from marl_llm.model.packed import PackedModel
+from marl_llm.model.projection import Apply
 from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.draw import TokenDraw
 from marl_llm.sampling.native.kv_cache import KvCache
@@ -73,7 +74,7 @@ class Decoder:
         model = self._model
         for row in rows:
             (row.node,) = model.forward_cache.extend(row.node, [row.last_token()])
-        attention = GatheredAttention(self._cache, table, state[1] + 1, model.heads // model.key_heads)
+        attention = GatheredAttention(self._cache, table, state[1] + 1)
         inputs = (to_device(array, self._cache.device) for array in (state, *draw.inputs))
         recording = partial(model.forward_cache.recording, nodes=[row.node for row in rows])
         return self._compute(attention, recording, draw, *inputs)
@@ -85,7 +86,7 @@ class Decoder:
 
     def _compute(
         self,
-        attention: Callable[[int, Tensor, float | None], Tensor],
+        attention: Callable[[int, Tensor, Weighting], Tensor],
         recording: Callable[[Apply], Apply],
         draw: TokenDraw,
         state: Tensor,
@@ -94,9 +95,9 @@ class Decoder:
         """The drawn tokens with their log-probs, and the hidden states that they came from."""
         tokens, positions, slots, adapters = state.unbind()
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
             self._cache.write(layer, slots, key, value)
-            return attention(layer, query, scale)
+            return attention(layer, query, weighting)
 
         apply = recording(self.stack.by_row(adapters, self._model.backbone.dtype))
         hidden = self._model.run(tokens, positions, attend, apply)

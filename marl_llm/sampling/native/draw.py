@@ -56,7 +56,7 @@ class TokenDraw:
     def append(self, drawn: Tensor) -> None:
         """Waits for what the call returned, and adds each token to its reply."""
         tokens, logprobs = drawn.tolist()
-        if math.isnan(sum(logprobs)):
+        if not math.isfinite(sum(logprobs)):
             raise TrainingError(
                 "The model's logits are not finite. "
                 "Start a new run with a lower train.lr or model.dtype=float32."

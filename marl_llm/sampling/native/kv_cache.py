@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from marl_llm.model.hardware import to_device
@@ -17,14 +18,18 @@ class KvCache:
         self.slots = pages * page_size
         self.device = model.backbone.device
         # A tensor for each layer, since small ones fit the gaps that the learner leaves.
-        shape = self.slots, 2, model.key_heads, model.head_dim
-        self.layers = [
-            model.head.new_empty(shape, dtype=model.backbone.compute_dtype) for _ in range(model.layers)
-        ]
-        self.pages = [layer.unflatten(0, (pages, page_size)) for layer in self.layers]
+        self.dtype = model.backbone.compute_dtype
+        self.layers = {
+            number: torch.empty(
+                self.slots, 2, shape.key_heads, shape.dim, dtype=self.dtype, device=self.device
+            )
+            for number, shape in model.shapes.items()
+        }
+        self.pages = {number: layer.unflatten(0, (pages, page_size)) for number, layer in self.layers.items()}
         # Each [1, key heads, slots, dim], as attention takes them.
         self.keys, self.values = (
-            [layer[None, :, side].transpose(1, 2) for layer in self.layers] for side in (0, 1)
+            {number: layer[None, :, side].transpose(1, 2) for number, layer in self.layers.items()}
+            for side in (0, 1)
         )
         self._cleared = 0
 
@@ -33,7 +38,7 @@ class KvCache:
         needed = (highest_page + 1) * self.page_size
         if needed > self._cleared:
             end = needed + self.slots // 32
-            for layer in self.layers:
+            for layer in self.layers.values():
                 layer[self._cleared : end] = 0
             self._cleared = end
 
@@ -45,7 +50,7 @@ class KvCache:
     def copy(self, sources: np.ndarray, targets: np.ndarray) -> None:
         """Copies the slots `sources` to `targets`, in every layer."""
         read, written = to_device(np.stack([sources, targets]), self.device)
-        for layer in self.layers if len(sources) else ():
+        for layer in self.layers.values() if len(sources) else ():
             layer.index_copy_(0, written, layer.index_select(0, read))
 
     def slots_of(self, pages: Sequence[int], length: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native.decode import Decoder
+from marl_llm.sampling.native.hybrid_engine import HybridEngine
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.pages import PagePool
 from marl_llm.sampling.native.prefill import Prompt, prefill
@@ -17,6 +18,11 @@ from marl_llm.sampling.native.sequence import SequenceState, Version
 # Not cuDNN's, which plans anew for each shape, and the shape changes with every token.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of FlexAttention's decoding kernel
+
+
+def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
+    """Returns the engine for `model`, which is the paged one unless it has recurrent layers."""
+    return HybridEngine(model) if model.backbone.info.recurrent_layers else PagedEngine(model)
 
 
 class PagedEngine:

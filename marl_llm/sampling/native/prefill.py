@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from marl_llm.model.attention import BlockAttention
+from marl_llm.model.attention import BlockAttention, Weighting
 from marl_llm.model.hardware import to_device
-from marl_llm.model.linear import Apply
 from marl_llm.model.packed import PackedModel
+from marl_llm.model.projection import Apply
 from marl_llm.sampling.native.kv_cache import KvCache
 
 
@@ -42,24 +42,26 @@ def _run(
 ) -> None:
     _, positions, _, nodes, owners = new
 
-    def visible(start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
+    def visible(start: int, end: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
         queries = {owner: np.flatnonzero(owners[start:end] == owner) for owner in set(owners[start:end])}
-        seen = {
-            owner: prompts[owner].slots[: positions[start + own[-1]] + 1] for owner, own in queries.items()
-        }
-        keys = np.unique(np.concatenate(list(seen.values())))
+        seen = {}  # the positions that each prompt's queries see
+        for owner, own in queries.items():
+            first = max(0, positions[start + own[0]] + 1 - window) if window else 0
+            seen[owner] = np.arange(first, positions[start + own[-1]] + 1)
+        keys = np.unique(np.concatenate([prompts[owner].slots[own] for owner, own in seen.items()]))
         mask = np.empty((end - start, len(keys)), dtype=bool)
         for owner, own in queries.items():
-            key_positions = np.full(len(keys), len(seen[owner]))
-            key_positions[np.searchsorted(keys, seen[owner])] = np.arange(len(seen[owner]))
-            mask[own] = key_positions <= positions[start + own, None]
+            key_positions = np.full(len(keys), seen[owner][-1] + 1)
+            key_positions[np.searchsorted(keys, prompts[owner].slots[seen[owner]])] = seen[owner]
+            distances = positions[start + own, None] - key_positions
+            mask[own] = (distances >= 0) & (distances < (window or np.inf))
         return keys, mask
 
-    blocks = BlockAttention(visible, len(owners), cache.device, model.backbone.compute_dtype)
+    blocks = BlockAttention(visible, len(owners))
     on_device = to_device(np.ascontiguousarray(new[:3]), cache.device)
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
         cache.write(layer, on_device[2], key, value)
-        return blocks(layer, query, cache.keys[layer], cache.values[layer], scale)
+        return blocks(layer, query, cache.keys[layer], cache.values[layer], weighting)
 
     model.run(on_device[0], on_device[1], attend, model.forward_cache.recording(apply, nodes.tolist()))

@@ -43,7 +43,7 @@ class Scheduler:
         self._waiting: OrderedDict[Hashable, list[SequenceState]] = OrderedDict()
 
     def submit(self, reply: SequenceState) -> None:
-        self._waiting.setdefault(_row_key(reply), []).append(reply)
+        self._waiting.setdefault(row_key(reply), []).append(reply)
 
     def use(self, pool: PagePool) -> None:
         """Moves to another `pool`, in which running replies are prefilled again."""
@@ -140,12 +140,13 @@ class Scheduler:
     def _preempt(self) -> None:
         row = self.running.pop()
         self._retire(row)
-        key = _row_key(row.replies[0])
+        key = row_key(row.replies[0])
         self._waiting.setdefault(key, []).extend(row.replies)
         self._waiting.move_to_end(key, last=False)
 
 
-def _row_key(reply: SequenceState) -> Hashable:
+def row_key(reply: SequenceState) -> Hashable:
+    """Is equal for replies whose next token has the same distribution."""
     request = reply.request
     distribution = request.temperature, request.top_p, request.top_k
     return reply.version, request.prompt_ids, tuple(reply.token_ids), distribution

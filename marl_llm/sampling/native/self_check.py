@@ -8,7 +8,7 @@ from torch import Tensor
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.scorer import Scorer
 from marl_llm.model.trie import ScoredSequence
-from marl_llm.sampling.native.paged_engine import PagedEngine
+from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request
 
@@ -34,7 +34,7 @@ def disagreement(model: PackedModel, policy: str) -> str | None:
 
 
 def _sample(model: PackedModel, policy: str) -> tuple[list[ScoredSequence], Tensor]:
-    engine = PagedEngine(model)
+    engine = packed_engine(model)
     engine.budget = replace(model.budget, cache_tokens=1024)
     version = Version(policy, 0, model.backbone.adapter(policy))
     # They share more than a page, and end within one.

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError, suggest
+from marl_llm.errors import InputError, NotOnThisMachine, suggest
 from marl_llm.model.backbone import ADAPTER_CONFIG
-from marl_llm.model.hardware import Footprint, choose_device
+from marl_llm.model.footprint import Weights
+from marl_llm.model.hardware import choose_device
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -82,7 +84,7 @@ def engine_arguments(
     """Returns vLLM's arguments by model. It measures free memory, so call it before any engine starts."""
     config = team_spec.config
     memory = placement.memory()
-    sizes = {name: Footprint.of(info.config, dtype).weights for name, info in team_spec.models.items()}
+    sizes = {name: Weights.of(info, dtype).nbytes for name, info in team_spec.models.items()}
     common: dict[str, Any] = {
         "dtype": str(dtype).removeprefix("torch."),
         "seed": config.seed % 2**32,
@@ -144,6 +146,8 @@ def check_settings(team_spec: TeamSpec) -> None:
             raise InputError(f"{key}.temperature: vLLM cannot sample at {temperature}. Use 0.01 to 2.")
     if (rank := max(largest_rank(team_spec, name) for name in team_spec.models)) > _RANKS[-1]:
         raise InputError(f"lora.rank: vLLM takes at most {_RANKS[-1]} for any role, not {rank}.")
+    if any(info.quantize for info in team_spec.models.values()):
+        _warn_of_quantize()
     if not config.sampling.server:
         _check_engine_args(config.sampling.engine_args)
         _check_devices(config)
@@ -156,6 +160,14 @@ def check_settings(team_spec: TeamSpec) -> None:
             f"sampling.server: a server holds one base model, and the roles use {sorted(team_spec.models)}. "
             "Leave this key out to start an engine for each."
         )
+
+
+@functools.cache  # once
+def _warn_of_quantize() -> None:
+    log.warning(
+        "model.quantize is for the learner. vLLM samples with the weights as they are stored, and importance "
+        "weights make up the difference: watch logprob_gap and importance_capped."
+    )
 
 
 def _adapter_slots(policies: int, staleness: int, on_gpu: bool) -> int:
@@ -209,4 +221,6 @@ def _check_devices(config: Config) -> None:
     if len(set(devices)) < len(devices):
         raise InputError(f"sampling.devices: {devices} names a GPU twice.")
     if devices and max(devices) >= count:
-        raise InputError(f"sampling.devices: there is no GPU {max(devices)}; torch sees {count}, from 0.")
+        raise NotOnThisMachine(
+            f"sampling.devices: there is no GPU {max(devices)}; torch sees {count}, from 0."
+        )

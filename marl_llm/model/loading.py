@@ -1,0 +1,73 @@
+"""Loads a base model's weights, quantised if need be, or only its shapes."""
+
+import copy
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import BitsAndBytesConfig, GenerationConfig, Mxfp4Config
+
+from marl_llm.errors import InputError
+from marl_llm.policies.model_info import ModelInfo, cannot_load
+from marl_llm.utils.importing import require
+
+BITSANDBYTES = ("nf4", "fp4", "int8")
+
+
+def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype) -> Any:
+    """Returns the model of `info` on `device`, frozen and in evaluation mode."""
+    options = _quantization(info, dtype)
+    if getattr(info.text_config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # older versions default to a kernel that ignores the cap
+    try:
+        model = info.auto_class.from_pretrained(info.name, dtype=dtype, device_map=device, **options)
+    except ImportError as error:
+        raise InputError(f"model.name: '{info.name}' needs a library that is missing. {error}") from error
+    except (OSError, ValueError, SafetensorError) as error:
+        raise cannot_load("model.name", info.name, error) from error
+    model.requires_grad_(False).eval()  # never in training mode: dropout would split the log-probs
+    model.generation_config = GenerationConfig()  # its top_k and penalties are not ours
+    if info.quantized in BITSANDBYTES:
+        _compute_alike(model, dtype)
+    elif (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.is_trainable:
+        raise InputError(
+            f"model.name: no gradient passes through the {info.quantized} layers of '{info.name}'. "
+            "Take the model that is not quantised, with model.quantize=nf4 if memory is short."
+        )
+    return model
+
+
+def skeleton(info: ModelInfo) -> Any:
+    """Returns the model's modules with no memory behind their weights."""
+    with torch.device("meta"):
+        return info.auto_class.from_config(copy.deepcopy(info.config))
+
+
+def check_libraries(info: ModelInfo) -> None:
+    """Raises InputError if the model is to be quantised by a library that is not installed."""
+    if info.quantized in BITSANDBYTES:
+        require("bitsandbytes", "quantize")
+
+
+def _quantization(info: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:
+    check_libraries(info)
+    if info.quantize == "nf4":
+        four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
+        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **four_bits)}
+    if info.quantize == "int8":
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    if info.stored_quantization == "mxfp4":  # gpt-oss, whose kernels have no backward pass
+        return {"quantization_config": Mxfp4Config(dequantize=True)}
+    return {}
+
+
+def _compute_alike(model: Any, dtype: torch.dtype) -> None:
+    """Makes bitsandbytes' layers give a token the same output in any batch, with or without a gradient."""
+    layers = require("bitsandbytes.nn", "quantize")
+    for module in model.modules():
+        if isinstance(module, layers.Linear4bit):
+            module.compute_dtype = dtype
+            # Without a gradient it would repack its weights for good, in a form that has no backward pass.
+            module.support_avx512bf16_for_cpu = False
+        elif isinstance(module, layers.Linear8bitLt):
+            module.state.threshold = 0.0  # one row's outliers would change the rounding of all the others

@@ -1,0 +1,147 @@
+"""Frozen linear layers that read one input, with a LoRA adapter on top of them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+from transformers.pytorch_utils import Conv1D
+
+from marl_llm.model.backbone import Adapter
+from marl_llm.model.linear import over_rows, project, project_thin
+
+
+class Factors(NamedTuple):
+    """Low-rank matrices that add `x @ down.T @ up` to a projection's output."""
+
+    down: Tensor  # [rank, in]
+    up: Tensor  # [rank, out], with the adapter's scale in it
+
+
+Forward = Callable[[Tensor, Factors | None], Tensor]
+
+
+class Projection:
+    """Calls each of `layers`, whatever form its weights have, and puts their outputs side by side.
+
+    Args:
+        layers: by module name, in the order of their outputs.
+        dtype: of their inputs.
+        gated: the input is a gate and a value side by side, and the layers read their SwiGLU.
+    """
+
+    def __init__(self, layers: Mapping[str, Any], dtype: torch.dtype, gated: bool) -> None:
+        self.dtype = dtype
+        self.gated = gated
+        self._bases = [getattr(layer, "base_layer", layer) for layer in layers.values()]
+        widths = (base.nf if isinstance(base, Conv1D) else base.out_features for base in self._bases)
+        self.sizes = dict(zip(layers, widths, strict=True))
+
+    def factors(self, adapter: Adapter) -> Factors | None:
+        """Joins what `adapter` has for these layers; None if it has nothing."""
+        if not (downs := [adapter[name].down for name in self.sizes if name in adapter]):
+            return None
+        ups = [
+            pair.up.T * pair.scale if (pair := adapter.get(name)) else downs[0].new_empty(0, size)
+            for name, size in self.sizes.items()
+        ]
+        return Factors(torch.cat(downs).to(self.dtype), torch.block_diag(*ups).to(self.dtype))
+
+    def __call__(self, x: Tensor, factors: Factors | None, mask: Tensor | None = None) -> Tensor:
+        """Projects `x` [rows, in]. `mask` [rows, rank] gives each row its own ranks of `factors`."""
+        x = swiglu(x) if self.gated else x
+        output = self._product(x)
+        if factors is None:
+            return output
+        narrow = linear(x, factors.down)
+        add = torch.addmm if output.requires_grad else Tensor.addmm_
+        return add(output, narrow if mask is None else narrow.mul_(mask), factors.up)
+
+    def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
+        """Returns `forward(x, factors)`, which is this projection's output, with its gradient."""
+        return forward(x, factors)
+
+    def _product(self, x: Tensor) -> Tensor:
+        outputs = [base(x) for base in self._bases]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
+
+
+class MatrixProjection(Projection):
+    """Multiplies plain frozen layers as one matrix, of which their weights become views."""
+
+    def __init__(self, layers: Mapping[str, Any], dtype: torch.dtype, gated: bool) -> None:
+        super().__init__(layers, dtype, gated)
+        bases = self._bases
+        self.weight = _joined([base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases])
+        self.bias = None if bases[0].bias is None else _joined([base.bias for base in bases])
+
+    @staticmethod
+    def fits(layers: Mapping[str, Any]) -> bool:
+        """Whether `layers` are plain, and not quantised or otherwise special."""
+        return all(
+            type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D) for layer in layers.values()
+        )
+
+    def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
+        return _LoraLinear.apply(x, *factors or (None, None), self, forward)
+
+    def _product(self, x: Tensor) -> Tensor:
+        return project_thin(x, self.weight, self.bias)
+
+
+# Computes a projection of [rows, in], with the adapters that the rows take.
+Apply = Callable[[Projection, Tensor], Tensor]
+
+
+def swiglu(both: Tensor) -> Tensor:
+    """Multiplies the second half of `both` by the SiLU of the first."""
+    gate, up = both.chunk(2, -1)
+    return silu(gate).mul_(up)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    one_storage = len({part.untyped_storage().data_ptr() for part in parts}) == 1
+    if one_storage and all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in pairwise(parts)):
+        # Joined already, for another thread's copy of the model.
+        return first.data.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())
+    whole = torch.cat(list(parts))
+    for part, view in zip(parts, whole.split(list(map(len, parts))), strict=True):
+        part.data = view
+    return whole
+
+
+class _LoraLinear(torch.autograd.Function):
+    """Adds the low-rank terms in place, where autograd would make three more passes over the activations."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, down: Tensor | None, up: Tensor | None, projection: Projection, forward: Forward
+    ) -> Tensor:
+        ctx.save_for_backward(x if projection.gated or down is not None else None, down, up)
+        ctx.projection = projection
+        return forward(x, None if down is None or up is None else Factors(down, up))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (grad,), (x, down, up), projection = grads, ctx.saved_tensors, ctx.projection
+        grad_x = project(grad, projection.weight.T) if ctx.needs_input_grad[0] else None
+        if projection.gated:  # computing the SwiGLU again saves a fifth of what is kept
+            grad_both = torch.empty_like(x)
+            (gate, value), (grad_gate, grad_value) = x.chunk(2, -1), grad_both.chunk(2, -1)
+            x = torch.ops.aten.silu.out(gate, out=grad_value) * value
+        by_factor: tuple[Tensor | None, ...] = None, None
+        if down is not None:
+            grad_narrow = linear(grad, up)
+            by_factor = over_rows(grad_narrow, x), over_rows(linear(x, down), grad)
+            if grad_x is not None:
+                grad_x.addmm_(grad_narrow, down)
+        if projection.gated and grad_x is not None:
+            torch.ops.aten.silu_backward.grad_input(grad_x, gate, grad_input=grad_gate).mul_(value)
+            grad_value.mul_(grad_x)
+            grad_x = grad_both
+        return grad_x, *by_factor, None, None

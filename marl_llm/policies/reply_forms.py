@@ -1,0 +1,152 @@
+"""The families' own markers for thoughts and tool calls, and how each becomes `<think>` and `<tool_call>`."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# These stay in a reply's text even where a tokenizer calls them special.
+_KEPT = {f"<{end}{tag}>" for tag in ("think", "tool_call", "arg_key", "arg_value") for end in ("", "/")}
+_NAME = r"([\w.-]{1,100})"
+_HEADER = r"(?:<\|start\|>assistant|\A)((?:[^<]|<\|(?:channel|constrain)\|>){0,200})<\|message\|>"
+_GEMMA_QUOTE = '<|"|>'
+
+
+class Form(NamedTuple):
+    """One family's markers."""
+
+    sign: str  # a model has the form if this is in its chat template or is one of its tokens
+    thought: tuple[str, str] | None = None  # what opens and closes one
+    calls: tuple[str, str] | None = None  # the same, around calls that `tools.calls` reads as they are
+    rewrites: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = ()  # patterns, for all else
+
+
+def _call(name: str, arguments: str) -> str:
+    return f'<tool_call>{{"name": {json.dumps(name)}, "arguments": {arguments.strip()}}}</tool_call>'
+
+
+def _json_call(found: re.Match[str]) -> str:
+    return _call(found[1], found[2])
+
+
+def _addressed(found: re.Match[str]) -> str:
+    """One message of gpt-oss or Muse, whose header names its channel or its recipient."""
+    header, body, end = found.groups()
+    recipient = re.search(rf"to=(?:functions\.)?{_NAME}", header)
+    if recipient and recipient[1] not in ("self", "user"):
+        return body if "<atem:invoke" in body else _call(recipient[1], body)
+    if "analysis" in header or (recipient and recipient[1] == "self"):
+        return f"<think>{body}{'</think>' if end else ''}"
+    return body
+
+
+def _gemma_call(found: re.Match[str]) -> str:
+    """Its arguments are JSON with bare keys, and with a token around strings."""
+    parts = found[2].split(_GEMMA_QUOTE)
+    parts[::2] = (re.sub(r"(?<=[{,])\s*([\w.-]+)\s*:", r'"\1":', part) for part in parts[::2])
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return _call(found[1], "".join(parts))
+
+
+def _invocations(prefix: str, block: str) -> Form:
+    """Calls in XML, which become Qwen3-Coder's."""
+    rewrites = (
+        (rf"</?{prefix}(?:{block})>", ""),
+        (rf'<{prefix}invoke name="{_NAME}">', r"<tool_call><function=\1>"),
+        (rf'<{prefix}parameter name="{_NAME}"(?: string="\w+")?>', r"<parameter=\1>"),
+        (rf"</{prefix}parameter>", "</parameter>"),
+        (rf"</{prefix}invoke>", "</function></tool_call>"),
+    )
+    return Form(prefix.removesuffix(" ?"), rewrites=rewrites)
+
+
+_BEGIN, _SEP, _END, _BLOCK = (  # DeepSeek's
+    f"<\uff5ctool {words}\uff5c>".replace(" ", "\u2581")
+    for words in ("call begin", "sep", "call end", "calls (begin|end)")
+)
+FORMS = (
+    Form(  # gpt-oss and Muse
+        "<|message|>",
+        rewrites=(
+            # A piece that goes on after a pause has no header, and ends a thought if another message follows.
+            (r"\A((?:(?!<\|message\|>).)*?)<\|(?:end|eom)\|>(?=<\|start\|>)", r"\1</think>"),
+            (rf"{_HEADER}(.*?)(?:(<\|(?:end|eom|eot|call|return)\|>)|(?=<\|start\|>)|\Z)", _addressed),
+            (r"(?:<\|start\|>|\A<\|channel\|>).*", ""),  # cut off within a header
+        ),
+    ),
+    Form(
+        "<channel|>",
+        thought=("<|channel>thought\n", "<channel|>"),
+        rewrites=((r"<\|channel>\w*", "<think>"),),
+    ),
+    Form("<tool_call|>", rewrites=((rf"<\|tool_call>call:{_NAME}(.*?)(?:<tool_call\|>|\Z)", _gemma_call),)),
+    Form("[THINK]", thought=("[THINK]", "[/THINK]")),  # Mistral
+    Form(
+        "[ARGS]",
+        rewrites=(
+            (rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", _json_call),
+        ),
+    ),
+    Form("<|START_THINKING|>", thought=("<|START_THINKING|>", "<|END_THINKING|>")),  # Command
+    Form(
+        "<seed:think>",
+        thought=("<seed:think>", "</seed:think>"),
+        calls=("<seed:tool_call>", "</seed:tool_call>"),
+    ),
+    Form("<|tool_call_start|>", calls=("<|tool_call_start|>", "<|tool_call_end|>")),  # LFM2
+    Form("<function_calls>", calls=("<function_calls>", "</function_calls>")),  # OLMo 3
+    Form("<|/tool_call|>", calls=("<|tool_call|>", "<|/tool_call|>")),  # Phi-4-mini
+    Form(
+        _SEP,
+        rewrites=(
+            (
+                rf"{_BEGIN}function{_SEP}{_NAME}\s*```json(.*?)(?:```{_END}|\Z)",
+                _json_call,
+            ),
+            (
+                rf"{_BEGIN}{_NAME}{_SEP}(.*?)(?:{_END}|\Z)",
+                _json_call,
+            ),
+            (_BLOCK, ""),
+        ),
+    ),
+    _invocations("\uff5cDSML\uff5c ?", "calls|function_calls|tool_calls"),  # DeepSeek
+    _invocations("atem:", "function_calls"),  # Muse
+    Form(  # Inkling
+        "<|content_thinking|>",
+        rewrites=(
+            (r"<\|content_thinking\|>(.*?)(?:<\|end_message\|>|\Z)", r"<think>\1</think>"),
+            (
+                r'[\w.-]{0,100}<\|content_invoke_tool_json\|>\{"name":"([^"]*)","args":(.*?)(?:\}<\|end_message\|>|\Z)',
+                _json_call,
+            ),
+        ),
+    ),
+)
+
+
+class ReplyReader:
+    """Decodes replies of the model with this `tokenizer` into text that has only the common markers."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        template, tokens = str(tokenizer.chat_template), {token.content for token in added}
+        self.forms = [form for form in FORMS if form.sign in template or form.sign in tokens]
+        special = {token.content for token in added if token.special}
+        self._is_plain = not self.forms and not special & _KEPT
+        self._dropped = "|".join(map(re.escape, sorted(special - _KEPT, key=len, reverse=True)))
+
+    def __call__(self, ids: Any) -> str:
+        text = self._tokenizer.decode(
+            ids, skip_special_tokens=self._is_plain, clean_up_tokenization_spaces=False
+        )
+        if self._is_plain:
+            return text
+        for form in self.forms:
+            for own, tag in ((form.thought, "think"), (form.calls, "tool_call")):
+                if own:
+                    text = text.replace(own[0], f"<{tag}>").replace(own[1], f"</{tag}>")
+            for pattern, replacement in form.rewrites:
+                text = re.sub(pattern, replacement, text, flags=re.DOTALL)
+        return re.sub(self._dropped, "", text)

@@ -1,0 +1,126 @@
+"""The engine for models with recurrent layers, whose state does not fit a paged cache."""
+
+import inspect
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from marl_llm.model.adapter_stack import AdapterStack
+from marl_llm.model.attention import Weighting, additive, by_head, masked_attention
+from marl_llm.model.hardware import to_device
+from marl_llm.model.packed import PackedModel
+from marl_llm.model.plain import padded
+from marl_llm.sampling.native.draw import TokenDraw
+from marl_llm.sampling.native.scheduler import row_key
+from marl_llm.sampling.native.sequence import SequenceState
+
+Rows = list[list[SequenceState]]  # the replies that have been equal so far
+
+
+class HybridEngine:
+    """Decodes a padded batch of any policies, in Transformers' own cache. Each prompt is read once."""
+
+    def __init__(self, model: PackedModel) -> None:
+        self.backbone, self.budget = model.backbone, model.budget
+        self.computed: Counter[str] = Counter()
+        self._model = model
+        self.clear()
+
+    def clear(self) -> None:
+        self._waiting: dict[Any, list[SequenceState]] = {}
+        self._batch: _Batch | None = None
+
+    def submit(self, reply: SequenceState) -> None:
+        self._waiting.setdefault(row_key(reply), []).append(reply)
+
+    @torch.inference_mode()
+    def step(self) -> list[SequenceState]:
+        """Adds a token to every reply of the batch. The next batch starts when this one has ended."""
+        if self._batch is None and not self._waiting:
+            return []
+        batch = self._batch = self._batch or _Batch(self._model, self._admit())
+        for row, tokens in zip(batch.rows, batch.unread(), strict=True):
+            self.computed[row[0].version.policy] += len(tokens)
+        finished = batch.step()
+        if not batch.rows:
+            self._batch = None
+        return finished
+
+    def _admit(self) -> Rows:
+        rows: Rows = []
+        count = longest = 0
+        for key, replies in list(self._waiting.items()):
+            request = replies[0].request
+            count += len(replies)
+            longest = max(longest, len(request.prompt_ids) + request.max_new_tokens)
+            prefilled = (len(rows) + 1) * (longest - request.max_new_tokens)
+            too_many = count > self.budget.rows or count * longest > self.budget.cache_tokens
+            if rows and (too_many or prefilled > 4 * self.budget.train_tokens):
+                break
+            rows.append(self._waiting.pop(key))
+        return rows
+
+
+class _Batch:
+    """Rows that are padded on the left, with their cache. A row is copied when its replies part."""
+
+    def __init__(self, model: PackedModel, rows: Rows) -> None:
+        self.rows = rows
+        self._model = model
+        self._versions = list(dict.fromkeys(row[0].version for row in rows))
+        self._stack = AdapterStack(model.projections, [version.adapter for version in self._versions])
+        decoder = model.backbone.decoder
+        self._cache = DynamicCache(config=decoder.config)
+        self._cache_name = (
+            "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
+        )
+        self._mask = torch.zeros(len(rows), 0, dtype=torch.long, device=model.backbone.device)
+
+    def unread(self) -> list[Any]:
+        return [row[0].token_ids[-1:] or row[0].request.prompt_ids for row in self.rows]
+
+    def step(self) -> list[SequenceState]:
+        device = self._model.backbone.device
+        draw = TokenDraw(self.rows)
+        logits = self._model.logits(self._read())
+        draw.append(draw(logits, *(to_device(array, device) for array in draw.inputs)))
+        replies = [(number, reply) for number, row in enumerate(self.rows) for reply in row]
+        branches: dict[tuple[int, int], list[SequenceState]] = {}
+        for number, reply in replies:
+            if not reply.stop_reason:
+                branches.setdefault((number, reply.token_ids[-1]), []).append(reply)
+        sources = [number for number, _ in branches]
+        if sources and sources != list(range(len(self.rows))):
+            self._cache.reorder_cache(torch.tensor(sources, device=device))
+            self._mask = self._mask[sources]
+        self.rows = list(branches.values())
+        return [reply for _, reply in replies if reply.stop_reason]
+
+    def _read(self) -> Tensor:
+        """Runs the unread tokens, and returns each row's last hidden state."""
+        backbone = self._model.backbone
+        ids, mask = padded(self.unread(), "left", backbone.device)
+        self._mask = torch.cat([self._mask, mask], 1)
+        numbers = torch.tensor([self._versions.index(row[0].version) for row in self.rows], device=ids.device)
+        return self._model.call(
+            self._stack.by_row(numbers.repeat_interleave(ids.shape[1]), backbone.dtype),
+            ids,
+            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
+            attention_mask=self._mask,
+            attend=self._attend,
+            use_cache=True,
+            **{self._cache_name: self._cache},
+        )[:, -1]
+
+    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+        places = torch.arange(key.shape[2], device=key.device)
+        distances = places[-query.shape[2] :, None] - places
+        # Padding sees itself, or its softmax would be over nothing.
+        seen = (self._mask[:, None, None, -len(places) :].bool() & (distances > 0)) | (distances == 0)
+        seen &= distances < (weighting.window or len(places))
+        key, value = (side.repeat_interleave(query.shape[1] // key.shape[1], 1) for side in (key, value))
+        mask = additive(seen, query.dtype)
+        return masked_attention(query, key, value, mask, by_head(weighting)).transpose(1, 2)
