@@ -5,27 +5,21 @@ They load on first use, so that an error reaches the caller unchanged, and a res
 
 import asyncio
 import os
-import socket
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import psutil
 import torch
-import torch.distributed as dist
-from safetensors.torch import load, save
 
 from marl_llm.cluster.file_bundle import FileBundle
-from marl_llm.cluster.session import ray
-from marl_llm.cluster.wire import Arrays, from_arrays, to_arrays
+from marl_llm.cluster.learners import Call, learner_died
+from marl_llm.cluster.rank import LearnerRank
+from marl_llm.cluster.session import own_errors, ray
+from marl_llm.cluster.wire import from_arrays
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
-from marl_llm.learning.data_parallel import DataParallelGroup
-from marl_llm.learning.group import LocalLearnerGroup
 from marl_llm.model.hardware import actor_device
-from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
 from marl_llm.sampling.factory import open_sampler
@@ -128,57 +122,27 @@ class SamplerActor(_Actor):
 
 
 class LearnerActor(_Actor):
-    """The actor that trains some policies, as one rank of a data-parallel group."""
+    """The actor that holds a `LearnerRank`."""
 
-    def host(self, size: int) -> tuple[str, int]:
-        """Opens the `TCPStore` of a data-parallel group, on this node's address alone."""
-        address = ray.util.get_node_ip_address()
-        listener = socket.create_server((address, 0))
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            address, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return address, port
+    @cached_property
+    def _rank(self) -> LearnerRank:
+        device = actor_device(self._team_spec.config, self._gpus)
+        return LearnerRank(self._team_spec, device, self._gpus or 1, ray.util.get_node_ip_address())
 
-    def start(
-        self,
-        trained: Sequence[str],
-        own: Sequence[str],
-        data_parallel: DataParallelGroup,
-        host: tuple[str, int],
-        with_critic: bool,
-    ) -> None:
-        team_spec = self._team_spec
-        device = actor_device(team_spec.config, self._gpus)
-        if data_parallel.size > 1:
-            # NCCL cannot put two ranks on one card.
-            self._join(data_parallel, host, "nccl" if device.type == "cuda" and self._gpus == 1 else "gloo")
-        if not with_critic:  # a critic reads every policy's replies
-            policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in own}
-            models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
-            team_spec = replace(team_spec, policies=policies, models=models)
-        pool = ModelPool(team_spec, device, self._gpus or 1)
-        self._learners = LocalLearnerGroup(pool, trained, own, data_parallel, with_critic)
+    def answer(self, method: str, arguments: Sequence[Any]) -> Any:
+        return self._rank.answer(method, arguments)
 
-    def compute_advantages(self, episodes: list[Episode]) -> tuple[list[Episode], dict[str, float]]:
-        return episodes, self._learners.compute_advantages(episodes)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._learners, method)(*arguments)
-
-    def adapters(self) -> dict[str, Arrays]:
-        return {policy: to_arrays(adapter) for policy, adapter in self._learners.adapters().items()}
-
-    def state(self) -> bytes:
-        return save({name: tensor.cpu().contiguous() for name, tensor in self._learners.state().items()})
-
-    def restore(self, state: bytes) -> None:
-        self._learners.restore(load(state))
-
-    def _join(self, data_parallel: DataParallelGroup, host: tuple[str, int], backend: str) -> None:
-        address = ray.util.get_node_ip_address()
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(found.address == address for found in addresses):  # Gloo would go by the host name
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        store = dist.TCPStore(*host, data_parallel.size) if data_parallel.rank else self._store
-        dist.init_process_group(backend, store=store, rank=data_parallel.rank, world_size=data_parallel.size)
+def ask_learners(calls: Sequence[Call]) -> list[Any]:
+    """The `Ask` that reaches `LearnerActor`s."""
+    distinct = {id(call.arguments): call.arguments for call in calls}
+    stored = {key: ray.put(arguments) for key, arguments in distinct.items()}
+    waiting = answers = [call.rank.answer.remote(call.method, stored[id(call.arguments)]) for call in calls]
+    try:
+        with own_errors():
+            while waiting:
+                done, waiting = ray.wait(waiting)
+                ray.get(done)
+            return ray.get(answers)
+    except ray.exceptions.RayActorError as error:
+        raise learner_died(f"Ray says: {error}") from None

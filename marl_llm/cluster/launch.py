@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from marl_llm.algorithms import choose_algorithm
-from marl_llm.cluster.actors import LearnerActor, RolloutWorker, SamplerActor
+from marl_llm.cluster.actors import LearnerActor, RolloutWorker, SamplerActor, ask_learners
 from marl_llm.cluster.file_bundle import FileBundle
 from marl_llm.cluster.layout import Layout
-from marl_llm.cluster.learners import RayLearnerGroup
+from marl_llm.cluster.learners import RemoteLearnerGroup
 from marl_llm.cluster.placement_group import gpus_here, reserve
 from marl_llm.cluster.pool import ActorPool
 from marl_llm.cluster.rollouts import RayRolloutRunner
@@ -58,7 +57,7 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
         samplers = ActorPool("sampler", sampler_actors)
     learners: LearnerGroup
     if layout.learners:
-        learners = RayLearnerGroup(groups, policies, critic=bool(choose_algorithm(config.algorithm).critic))
+        learners = RemoteLearnerGroup(groups, team_spec, ask_learners)
     else:
         device = learner_device(config)
         if device.type == "cuda" and reserved.own_gpu is not None:

@@ -14,7 +14,7 @@ class Layout:
     workers: int
     samplers: int
     learners: int  # groups, each with its own policies; 0 learns in the process that was started
-    data_parallel: int
+    data_parallel: int  # ranks in each group, sharded or not
     sampler_gpus: float
     learner_gpus: float
     own_gpus: float  # of the process that was started, if it learns
@@ -24,12 +24,13 @@ class Layout:
         """Works out the layout of `config` on a cluster with `gpus`, `gpus_here` of them on this node."""
         ray = config.ray
         gpus = 0 if config.model.device == "cpu" else gpus
-        learners = ray.learners if ray.learners is not None else int(gpus > 0 or ray.data_parallel > 1)
+        ranks = max(ray.data_parallel, config.train.ranks)
+        learners = ray.learners if ray.learners is not None else int(gpus > 0 or ranks > 1)
         # A GPU that is named by its number is not Ray's to give.
         learns_here = not learners and gpus_here > 0 and config.model.device in ("auto", "cuda")
         requests = [
             (ray.samplers, 0.0 if config.sampling.server else ray.sampler_gpus),
-            (learners * ray.data_parallel + learns_here, ray.learner_gpus),
+            (learners * ranks + learns_here, ray.learner_gpus),
         ]
         left = gpus - sum(count * share for count, share in requests if share)
         undecided = sum(count for count, share in requests if share is None)
@@ -37,7 +38,7 @@ class Layout:
         even = math.floor(1e4 / math.ceil(undecided / left)) / 1e4 if undecided and left > 0 else 0.0
         sampler, learner = (even if share is None else share for _, share in requests)
         workers, own = max(ray.rollout_workers, 1), learner * learns_here
-        return cls(workers, ray.samplers, learners, ray.data_parallel, sampler, learner, own)
+        return cls(workers, ray.samplers, learners, ranks, sampler, learner, own)
 
     @property
     def gpus(self) -> float:
@@ -61,8 +62,7 @@ def check_placement(config: Config, trained_policies: int) -> None:
             raise InputError(f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.")
         if devices and config.model.device == "cpu":
             raise InputError(f"{key} names GPUs, but model.device is 'cpu'. Leave one of them out.")
-    if len(config.train.devices or ()) > 1:
-        raise InputError("train.devices: one process learns on one GPU. For more, set ray.data_parallel.")
+    _check_shards(config)
     if sampling.backend == "torch":
         if len(sampling.devices or ()) > 1 or (ray.sampler_gpus or 0) > 1:
             raise InputError("sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.")
@@ -77,4 +77,28 @@ def check_placement(config: Config, trained_policies: int) -> None:
         raise InputError(
             f"ray.learners: there are only {trained_policies} trained policies to spread. "
             "To put several GPUs on one policy, set ray.data_parallel."
+        )
+
+
+def _check_shards(config: Config) -> None:
+    train, sampling = config.train, config.sampling
+    if train.devices and train.ranks != len(train.devices):
+        raise InputError(f"train.shards: train.devices names {len(train.devices)} GPUs. Leave this key out.")
+    if train.ranks == 1:
+        return
+    key = "train.devices" if train.devices else "train.shards"
+    if config.ray.data_parallel > 1:
+        raise InputError(
+            "ray.data_parallel: the ranks of train.shards share each batch already. Leave it out."
+        )
+    if config.ray.learners == 0:
+        raise InputError("train.shards needs learners as actors. Set ray.learners to 1 or more.")
+    if config.model.device == "mps":
+        raise InputError(f"{key}: Apple's GPUs cannot shard a model.")
+    if config.recipes.sparse and config.recipes.sparse.mask:
+        raise InputError(f"{key}: recipes.sparse.mask needs whole weights. Use ray.data_parallel.")
+    if train.devices and not sampling.server and set(sampling.devices or train.devices) & set(train.devices):
+        raise InputError(
+            "sampling.devices: a sharded learner has its GPUs to itself. "
+            "Name others here, or set sampling.server."
         )

@@ -1,59 +1,79 @@
-"""The `LearnerGroup` of a Ray run, which spreads the policies over groups of learner actors."""
+"""The `LearnerGroup` whose learners are other processes, in groups that each have their own policies."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from marl_llm.cluster.session import own_errors, ray
+from marl_llm.algorithms import choose_algorithm
 from marl_llm.cluster.wire import from_arrays
 from marl_llm.errors import TrainingError
 from marl_llm.learning.data_parallel import DataParallelGroup
 from marl_llm.model.backbone import PolicyWeights
-from marl_llm.policies.policy import Policy
+from marl_llm.model.sharding import rows_of
+from marl_llm.policies.policy import distinct
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import Adapters
-from marl_llm.types import Episode, SftBatch, SftExample, TrainBatch
+from marl_llm.types import FULL_FILES, Episode, SftBatch, SftExample, TrainBatch
 
 
-class RayLearnerGroup:
-    """A `LearnerGroup` whose learners are actors.
+class Call(NamedTuple):
+    """A call of `LearnerRank.answer`."""
+
+    rank: Any  # an actor or a child process
+    method: str
+    arguments: tuple[Any, ...] = ()
+
+
+# Makes calls at the same time. It fails with the first that does: the others may be waiting for that one.
+Ask = Callable[[Sequence[Call]], list[Any]]
+
+
+class RemoteLearnerGroup:
+    """A `LearnerGroup` of `LearnerRank`s.
 
     Args:
-        groups: data-parallel groups of actors. A group's actors hold equal weights, so its first is read.
-        policies: assigned to the groups in turn.
-        critic: the algorithm has a critic, which the very first actor holds.
+        groups: the ranks of each group. The policies go to the groups in turn, and any critic to the first.
+        team_spec: the team.
+        ask: reaches the ranks.
     """
 
-    def __init__(self, groups: list[list[Any]], policies: list[Policy], critic: bool) -> None:
-        self._all = [actor for group in groups for actor in group]
-        self._leaders = [g[0] for g in groups]
+    def __init__(self, groups: list[list[Any]], team_spec: TeamSpec, ask: Ask) -> None:
+        config, policies = team_spec.config, distinct(team_spec.policies)
+        self._groups = groups
+        self._ask = ask
+        self._all = [rank for group in groups for rank in group]
+        self._critic = bool(choose_algorithm(config.algorithm).critic)
+        sharded, size = config.train.ranks > 1, len(groups[0])
+        # Each rank has some rows of these policies' weights. Of all else a group's ranks hold equal copies.
+        self._in_shards = {policy.name for policy in policies if policy.full and sharded}
         trained = [policy.name for policy in policies if policy.trained]
         names = trained + [policy.name for policy in policies if not policy.trained]
-        self._leader_of = {name: self._leaders[number % len(groups)] for number, name in enumerate(names)}
-        hosts = _answers([g[0].host.remote(len(g)) for g in groups]) if len(groups[0]) > 1 else None
+        self._group_of = {name: groups[number % len(groups)] for number, name in enumerate(names)}
+        hosts = self._call([group[0] for group in groups], "host", size) if size > 1 else [None] * len(groups)
         starts = []
-        for number, group in enumerate(groups):
-            host = hosts and hosts[number]
-            own = names[number :: len(groups)]
-            for rank, actor in enumerate(group):
-                parallel = DataParallelGroup(rank, len(group))
-                with_critic = critic and number == rank == 0
-                starts.append(actor.start.remote(trained, own, parallel, host, with_critic))
-        _answers(starts)
+        for number, (group, host) in enumerate(zip(groups, hosts, strict=True)):
+            own, with_critic = names[number :: len(groups)], self._critic and number == 0
+            for index, rank in enumerate(group):
+                place = DataParallelGroup(index, size, sharded)
+                starts.append(Call(rank, "start", (trained, own, place, host, with_critic)))
+        ask(starts)
 
     def compute_advantages(self, episodes: list[Episode]) -> dict[str, float]:
-        ((episodes[:], metrics),) = _answers([self._leaders[0].compute_advantages.remote(episodes)])
+        ranks = self._groups[0] if self._critic else self._all[:1]
+        episodes[:], metrics = self._call(ranks, "compute_advantages", episodes)[0]
         return metrics
 
     def update(self, batch: TrainBatch, step: int) -> dict[str, float]:
-        parts = _call(self._all, "update", ray.put(batch), step)
+        parts = self._call(self._all, "update", batch, step)
         gaps = [part["logprob_gap"] for part in parts if "logprob_gap" in part]
         return _merged(parts) | ({"logprob_gap": max(gaps)} if gaps else {})
 
     def sft_step(self, sft: SftBatch, lr: float | None) -> dict[str, float]:
-        return _merged(_call(self._all, "sft_step", ray.put(sft), lr))
+        return _merged(self._call(self._all, "sft_step", sft, lr))
 
     def logprobs(self, examples: Sequence[SftExample]) -> list[float]:
         return self._of_each("logprobs", examples)
@@ -62,48 +82,70 @@ class RayLearnerGroup:
         return np.stack(self._of_each("embed", examples))
 
     def adapters(self) -> Mapping[str, PolicyWeights]:
-        arrays = _merged(_answers([actor.adapters.remote() for actor in self._leaders]))
-        return {policy: from_arrays(own) for policy, own in arrays.items()}
+        return {
+            policy: _joined(list(map(from_arrays, parts)))
+            if policy in self._in_shards
+            else from_arrays(parts[0])
+            for policy, parts in self._collect("adapters").items()
+        }
 
     def adapter_files(self) -> Adapters:
-        return _merged(_call(self._leaders, "adapter_files"))
+        files, name = {}, FULL_FILES[1]
+        for policy, parts in self._collect("adapter_files").items():
+            files[policy] = parts[0]
+            if policy in self._in_shards:
+                files[policy][name] = save(_joined([load(part[name]) for part in parts]), {"format": "pt"})
+        return files
 
     def state(self) -> dict[str, Tensor]:
-        return _merged(list(map(load, _answers([actor.state.remote() for actor in self._leaders]))))
+        return {
+            key: torch.cat(parts) if self._is_in_shards(key, parts[0]) else parts[0]
+            for key, parts in self._collect("state", load).items()
+        }
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        stored = ray.put(save(dict(state)))
-        _answers([actor.restore.remote(stored) for actor in self._all])
+        size = len(self._groups[0])
+        for index in range(size):
+            own = {
+                key: whole[rows_of(index, size, whole.shape)] if self._is_in_shards(key, whole) else whole
+                for key, whole in state.items()
+            }
+            self._call([group[index] for group in self._groups], "restore", save(own))
 
     def hardware(self) -> dict[str, Any]:
-        return _call(self._leaders[:1], "hardware")[0]
+        return self._call(self._all[:1], "hardware")[0]
+
+    def _call(self, ranks: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
+        return self._ask([Call(rank, method, arguments) for rank in ranks])
+
+    def _collect(self, method: str, decode: Callable[[Any], Any] = dict) -> dict[str, list[Any]]:
+        """Each key of what `method` returns, with its value on every rank that has a part of it."""
+        ranks = self._all if self._in_shards else [group[0] for group in self._groups]
+        parts: dict[str, list[Any]] = {}
+        for answer in self._call(ranks, method):
+            for key, value in decode(answer).items():
+                parts.setdefault(key, []).append(value)
+        return parts
+
+    def _is_in_shards(self, key: str, tensor: Tensor) -> bool:
+        kind, owner, *_ = key.split("/")
+        return kind != "critic" and owner in self._in_shards and tensor.ndim > 0
 
     def _of_each(self, method: str, examples: Sequence[SftExample]) -> list[Any]:
-        policies = dict.fromkeys(example.policy for example in examples)
-        own = {policy: [each for each in examples if each.policy == policy] for policy in policies}
-        calls = [self._leader_of[policy].call.remote(method, part) for policy, part in own.items()]
-        answers = dict(zip(own, map(iter, _answers(calls)), strict=True))
-        return [next(answers[example.policy]) for example in examples]
+        found = {}
+        for policy in dict.fromkeys(example.policy for example in examples):
+            own = [example for example in examples if example.policy == policy]
+            found[policy] = iter(self._call(self._group_of[policy], method, own)[0])
+        return [next(found[example.policy]) for example in examples]
 
 
-def _call(actors: list[Any], method: str, *arguments: Any) -> list[Any]:
-    """Calls a method of each actor's `LocalLearnerGroup`."""
-    return _answers([actor.call.remote(method, *arguments) for actor in actors])
+def learner_died(reason: str) -> TrainingError:
+    """Returns the error for a learner whose process has ended."""
+    return TrainingError(f"A learner died, and its optimizer with it. Go on with --resume. {reason}")
 
 
-def _answers(calls: list[Any]) -> list[Any]:
-    """Returns the results of `calls`. Fails with the first that does: the others may be waiting for it."""
-    waiting = calls
-    try:
-        with own_errors():
-            while waiting:
-                done, waiting = ray.wait(waiting)
-                ray.get(done)
-            return ray.get(calls)
-    except ray.exceptions.RayActorError as error:
-        raise TrainingError(
-            f"A learner died, and its optimizer with it. Go on with --resume. Ray says: {error}"
-        ) from None
+def _joined(shards: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    return {name: torch.cat([shard[name] for shard in shards]) for name in shards[0]}
 
 
 def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ PLACEMENT = (
     "sampling.max_rows",
     "sampling.max_episodes",
     "train.devices",
+    "train.shards",
     "train.token_budget",
 )
 

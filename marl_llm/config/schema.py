@@ -153,7 +153,13 @@ class TrainSettings(Section):
     keep_checkpoints: Count = 2
     max_staleness: Whole = 0
     devices: Devices | None = None
+    shards: Count | None = None
     start_from: Text | None = None
+
+    @property
+    def ranks(self) -> int:
+        """The number of learners over which each model is sharded."""
+        return self.shards or len(self.devices or [0])
 
 
 class EvalSettings(Section):

@@ -2,22 +2,17 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from marl_llm.config.schema import Normalization
 from marl_llm.learning.losses import Tokens
-from marl_llm.learning.out_of_memory import within_memory
-from marl_llm.model.scorer import Scorer
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import Candidate, Decision, Episode, Move
-
-K = TypeVar("K")
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,24 +52,6 @@ def scored_sequence(decision: Decision, candidate: Candidate) -> ScoredSequence:
     positions = tuple(position for position, sampled in mask if sampled)
     ids = decision.prompt_ids + candidate.completion.token_ids
     return ScoredSequence(ids, positions, decision.temperature)
-
-
-@torch.no_grad()
-def forward_each(
-    scorer: Scorer, sequences: Mapping[K, ScoredSequence], forward: Callable[[list[ScoredSequence]], Tensor]
-) -> dict[K, Tensor]:
-    """Runs `forward` over `sequences` in micro-batches, and returns each one's part of the output, by key."""
-    keys = list(sequences)
-
-    def run() -> dict[K, Tensor]:
-        outputs: dict[K, Tensor] = {}
-        for indices in scorer.split(list(sequences.values())):
-            batch = {keys[index]: sequences[keys[index]] for index in indices}
-            lengths = [len(sequence.loss_positions) for sequence in batch.values()]
-            outputs |= zip(batch, forward(list(batch.values())).split(lengths), strict=True)
-        return outputs
-
-    return within_memory(scorer.budget, run)
 
 
 def rows_by_policy(

@@ -15,9 +15,11 @@ from marl_llm.algorithms.gae import as_list, standardize
 from marl_llm.algorithms.groups import Advantages
 from marl_llm.config.schema import Config
 from marl_llm.errors import TrainingError
-from marl_llm.learning.batch import forward_each, scored_sequence
+from marl_llm.learning.batch import scored_sequence
+from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.losses import value_loss
 from marl_llm.learning.optimizer import Optimizer
+from marl_llm.learning.passes import forward_each
 from marl_llm.model.scorer import Scorer
 from marl_llm.types import Candidate, Episode, Move
 from marl_llm.utils.seeding import derive_seed
@@ -49,10 +51,18 @@ class Critic(GroupBaseline):
         algorithm: says which positions are valued, and turns the values into advantages.
         scorers: each policy's model. Hidden states of different models do not mix, so each has its own head.
         config: gives the seed of the heads and their optimizer's settings.
+        group: the learners that share the forward passes. Each trains an equal critic.
     """
 
-    def __init__(self, algorithm: Algorithm, scorers: Mapping[str, Scorer], config: Config) -> None:
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        scorers: Mapping[str, Scorer],
+        config: Config,
+        group: DataParallelGroup = SINGLE_LEARNER,
+    ) -> None:
         super().__init__(algorithm)
+        self._group = group
         self._settings = algorithm.settings.critic
         self._scorers = list({id(scorer): scorer for scorer in scorers.values()}.values())
         self._policies = [{policy for policy in scorers if scorers[policy] is one} for one in self._scorers]
@@ -92,7 +102,7 @@ class Critic(GroupBaseline):
             positions = sequence.loss_positions or (len(decision.prompt_ids),)
             valued = positions[:1] if self._algorithm.critic == "reply" else positions
             sequences[candidate] = replace(sequence, loss_positions=valued)
-        return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float())
+        return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float(), self._group)
 
     def _fit(self, features: list[dict[Candidate, Tensor]], raw: Advantages) -> dict[str, float]:
         """Trains the heads towards the returns: the old values plus the `raw` advantages."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from marl_llm.learning.batch import TrainSample
+from marl_llm.model.sharding import is_sharded
 from marl_llm.types import Decision
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class DataParallelGroup:
 
     rank: int
     size: int
+    sharded: bool = False  # they hold a part of the weights each, so every pass needs them all
 
     def shard(self, rows: Sequence[TrainSample]) -> list[TrainSample]:
         """Returns this learner's rows. Similar prompts stay together, so shared tokens remain shared."""
@@ -39,6 +41,11 @@ class DataParallelGroup:
             before += costs[decision]
         return part
 
+    def in_step(self, micro_batches: list[list[int]]) -> list[list[int]]:
+        """Adds empty ones to this learner's `micro_batches`, until sharded learners have equally many."""
+        most = max(self.all_gather(len(micro_batches))) if self.sharded else 0
+        return micro_batches + [[]] * (most - len(micro_batches))
+
     def all_gather(self, value: T) -> list[T]:
         """Returns every learner's `value`, by rank."""
         if self.size == 1:
@@ -48,8 +55,8 @@ class DataParallelGroup:
         return values
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replaces each of `tensors` with its sum over all learners."""
-        if self.size > 1:
+        """Replaces each of `tensors` with its sum over all learners. FSDP has added up the sharded ones."""
+        if self.size > 1 and (tensors := [tensor for tensor in tensors if not is_sharded(tensor)]):
             flat = torch.cat([tensor.flatten() for tensor in tensors])
             dist.all_reduce(flat)
             for tensor, total in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):

@@ -1,6 +1,6 @@
 """The forward and backward pass: one policy's loss and gradient on one mini-batch."""
 
-from collections import ChainMap, Counter, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.learning.batch import TokenWeights, TrainSample, forward_each, token_weights, tokens_of
+from marl_llm.learning.batch import TokenWeights, TrainSample, token_weights, tokens_of
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.losses import (
     LOSSES,
@@ -20,8 +20,8 @@ from marl_llm.learning.losses import (
     kl_estimate,
     log_ratio,
 )
-from marl_llm.learning.out_of_memory import within_memory
-from marl_llm.model.scorer import Scorer
+from marl_llm.learning.passes import FILLER, forward_each, within_memory
+from marl_llm.model.scorer import Scorer, Scores
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import SftBatch
 
@@ -78,12 +78,13 @@ class Objective:
             return rows
         if self.settings.epochs == self.settings.minibatches == 1:
             return [replace(row, old_logprobs=None) for row in rows]
-        numbers = {row: number for number, row in enumerate(rows)}  # the same in every learner's process
-        shard = {numbers[row]: row.sequence for row in self.data_parallel.shard(rows)}
-        found = forward_each(self.scorer, shard, lambda batch: self.scorer.score(self.policy, batch).logprobs)
-        gathered = self.data_parallel.all_gather({number: own.tolist() for number, own in found.items()})
-        logprobs = ChainMap(*gathered)
-        return [replace(row, old_logprobs=logprobs[number]) for number, row in enumerate(rows)]
+        found = forward_each(
+            self.scorer,
+            {row: row.sequence for row in rows},
+            lambda batch: self.scorer.score(self.policy, batch).logprobs,
+            self.data_parallel,
+        )
+        return [replace(row, old_logprobs=found[row].tolist()) for row in rows]
 
     def backward(self, rows: Sequence[TrainSample], learn: bool = True, sft: SftBatch = _NO_SFT) -> LossStats:
         """Leaves a mini-batch's gradient on the policy's weights, and returns its statistics.
@@ -104,7 +105,9 @@ class Objective:
                 probes.pop(row.decision.role, None)
         sft = sft if learn else _NO_SFT
         parts = self.data_parallel.shard(needed), self.data_parallel.shard(list(probes.values()))
-        own = within_memory(self.scorer.budget, lambda: self._accumulate(*parts, weights, sft))
+        own = within_memory(
+            self.scorer.budget, lambda: self._accumulate(*parts, weights, sft), self.data_parallel
+        )
         self.data_parallel.all_reduce(self._gradients())
         stats = LossStats(has_gradient=bool(needed or sft.examples))
         for part in self.data_parallel.all_gather(own):
@@ -126,16 +129,36 @@ class Objective:
             gradient.zero_()
         for chosen, with_grad in ((needed, True), (probes, False)):
             with torch.set_grad_enabled(with_grad):
-                for indices in self.scorer.split([row.sequence for row in chosen]):
-                    self._micro_batch([chosen[index] for index in indices], weights, stats)
+                for indices in self._split([row.sequence for row in chosen]):
+                    if indices:
+                        self._micro_batch([chosen[index] for index in indices], weights, stats)
+                    else:
+                        self._reference([FILLER])
+                        self._keep_step()
         self._sft_backward(sft, stats)
         return stats
+
+    def _split(self, sequences: list[ScoredSequence]) -> list[list[int]]:
+        return self.data_parallel.in_step(self.scorer.split(sequences))
+
+    def _keep_step(self) -> None:
+        """Takes part in the other ranks' forward and backward pass, and adds nothing to the gradient."""
+        logprobs = self.scorer.score(self.policy, [FILLER]).logprobs
+        if torch.is_grad_enabled():
+            (0 * logprobs.sum()).backward()
+
+    @torch.no_grad()
+    def _reference(self, sequences: list[ScoredSequence]) -> Scores | None:
+        return (self.start or self.scorer).score(self.reference, sequences) if self.settings.kl else None
 
     def _sft_backward(self, sft: SftBatch, stats: LossStats) -> None:
         bonus = sft.entropy_bonus
         own = sft.examples[self.data_parallel.rank :: self.data_parallel.size]
         sequences = [ScoredSequence(example.ids, example.loss_positions) for example in own]
-        for indices in self.scorer.split(sequences):
+        for indices in self._split(sequences):
+            if not indices:
+                self._keep_step()
+                continue
             scores = self.scorer.score(self.policy, [sequences[index] for index in indices], bonus > 0)
             gains = scores.logprobs if scores.entropy is None else scores.logprobs + bonus * scores.entropy
             loss = -gains.sum() / sft.tokens
@@ -149,8 +172,7 @@ class Objective:
         settings = self.settings
         sequences = [row.sequence for row in rows]
         measured: dict[str, Tensor] = {}
-        with torch.no_grad():
-            reference = (self.start or self.scorer).score(self.reference, sequences) if settings.kl else None
+        reference = self._reference(sequences)
         scores = self.scorer.score(self.policy, sequences, with_entropy=settings.entropy_bonus > 0)
         tokens = tokens_of(rows, scores.logprobs)
         losses = self.loss(tokens, settings)

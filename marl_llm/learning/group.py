@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from marl_llm.algorithms import choose_algorithm
-from marl_llm.learning.batch import forward_each
 from marl_llm.learning.critic import Critic, GroupBaseline
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.gradient import Objective
 from marl_llm.learning.learner import Learner
 from marl_llm.learning.losses import choose_loss
+from marl_llm.learning.passes import forward_each
 from marl_llm.learning.sparsity import load_mask
 from marl_llm.model.backbone import PolicyWeights
 from marl_llm.model.hardware import keep_freed_memory, keeps_forward_passes, samples_with_learners_weights
@@ -26,7 +26,7 @@ from marl_llm.types import Episode, SftBatch, SftExample, TrainBatch
 
 
 class LearnerGroup(Protocol):
-    """All the learners of a run. `LocalLearnerGroup` runs here, and `RayLearnerGroup` on a cluster."""
+    """All the learners of a run. `LocalLearnerGroup` runs here, and `RemoteLearnerGroup` elsewhere."""
 
     def compute_advantages(self, episodes: list[Episode]) -> dict[str, float]:
         """Stores an advantage on the candidates of `episodes`, and returns a critic's metrics."""
@@ -60,14 +60,14 @@ class LearnerGroup(Protocol):
 
 
 class LocalLearnerGroup:
-    """A `LearnerGroup` in this process. Each learner on Ray is one of these too.
+    """A `LearnerGroup` in this process. Each rank of a `RemoteLearnerGroup` has one too.
 
     Args:
         pool: the loaded models.
         trained: all the run's trained policies.
         own: the policies that this process holds; by default all.
         data_parallel: this process's rank among those that train the same policies.
-        with_critic: this process holds the critic, if the algorithm has one. On Ray only one does.
+        with_critic: this process holds the critic, if the algorithm has one. On Ray only one group does.
     """
 
     def __init__(
@@ -79,6 +79,7 @@ class LocalLearnerGroup:
         with_critic: bool = True,
     ) -> None:
         self.pool = pool
+        self._data_parallel = data_parallel
         config = pool.team_spec.config
         self._own = [policy for policy in pool.policies if own is None or policy.name in own]
         algorithm = choose_algorithm(config.algorithm)
@@ -105,7 +106,7 @@ class LocalLearnerGroup:
         ]
         self._estimator = GroupBaseline(algorithm)
         if algorithm.critic and with_critic:
-            self._estimator = Critic(algorithm, pool.scorers, config)
+            self._estimator = Critic(algorithm, pool.scorers, config, data_parallel)
         idle_steps = config.supervised.steps + (settings.critic.warmup_steps if algorithm.critic else 0)
         sparse = config.recipes.sparse
         masks = {
@@ -159,5 +160,5 @@ class LocalLearnerGroup:
         for policy in dict.fromkeys(example.policy for example in examples):
             scorer = self.pool.scorers[policy]
             sequences = {e: ScoredSequence(e.ids, e.loss_positions) for e in examples if e.policy == policy}
-            found |= forward_each(scorer, sequences, partial(forward, scorer, policy))
+            found |= forward_each(scorer, sequences, partial(forward, scorer, policy), self._data_parallel)
         return [found[example] for example in examples]

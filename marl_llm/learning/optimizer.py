@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from marl_llm.config.schema import TrainSettings
+from marl_llm.model.sharding import is_sharded, local
 
 
 def lr_factor(settings: TrainSettings, step: int) -> float:
@@ -22,7 +24,7 @@ def lr_factor(settings: TrainSettings, step: int) -> float:
 
 
 class Optimizer:
-    """AdamW with gradient clipping, whose state is a flat dict of tensors.
+    """AdamW with gradient clipping, whose state is a flat dict of the tensors that this rank holds.
 
     Args:
         parameters: the weights to train, by name.
@@ -52,7 +54,8 @@ class Optimizer:
         for parameter, mask in self._masked:
             assert parameter.grad is not None
             parameter.grad.mul_(mask)
-        return torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._train.max_grad_norm).item()
+        norm: Any = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._train.max_grad_norm)
+        return (norm.full_tensor() if is_sharded(norm) else norm).item()
 
     def step(self, lr: float) -> None:
         """Applies the gradient at the rate `lr`, and zeroes it."""
@@ -69,13 +72,13 @@ class Optimizer:
 
     def state(self, prefix: str) -> dict[str, Tensor]:
         """Returns the parameters and their moments, under names that begin with `prefix`."""
-        values = {f"{prefix}/{name}": parameter.detach() for name, parameter in self._parameters.items()}
+        values = {f"{prefix}/{name}": local(parameter) for name, parameter in self._parameters.items()}
         return values | self.moments(prefix)
 
     def moments(self, prefix: str) -> dict[str, Tensor]:
         """Returns the moments alone, for a second optimizer of the same parameters."""
         return {
-            f"{prefix}/{name}/{key}": value
+            f"{prefix}/{name}/{key}": local(value)
             for name, parameter in self._parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
@@ -84,7 +87,7 @@ class Optimizer:
     def restore(self, prefix: str, state: Mapping[str, Tensor]) -> None:
         """Loads what `state` returned."""
         for name, parameter in self._parameters.items():
-            parameter.copy_(state[f"{prefix}/{name}"])
+            local(parameter).copy_(state[f"{prefix}/{name}"])
         self.restore_moments(prefix, state)
 
     def restore_moments(self, prefix: str, state: Mapping[str, Tensor]) -> None:
@@ -94,9 +97,9 @@ class Optimizer:
                 if parameter not in self._adamw.state:
                     self._adamw.state[parameter] = _zero_moments(parameter)
                 for key, moment in self._adamw.state[parameter].items():
-                    moment.copy_(state[f"{prefix}/{name}/{key}"])
+                    local(moment).copy_(state[f"{prefix}/{name}/{key}"])
 
 
 def _zero_moments(parameter: Tensor) -> dict[str, Tensor]:
     averages = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
-    return {"step": parameter.new_zeros(()), **averages}
+    return {"step": local(parameter).new_zeros(()), **averages}

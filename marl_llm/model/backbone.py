@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer, ParamWrapper
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -23,6 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
 from marl_llm.model.loading import load_model
+from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
 from marl_llm.model.targets import EXPERT_TARGETS, Targets
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
@@ -61,6 +62,7 @@ class Backbone:
         device: where the weights go.
         dtype: of the weights.
         compute_dtype: of the matrix products, if that is another.
+        sharded: this process holds only its part of the base weights.
     """
 
     def __init__(
@@ -69,12 +71,15 @@ class Backbone:
         device: torch.device,
         dtype: torch.dtype,
         compute_dtype: torch.dtype | None = None,
+        sharded: bool = False,
     ) -> None:
         self.info = info
         self.device = device
         self.dtype = dtype
         self.compute_dtype = compute_dtype or dtype
-        self.model = load_model(info, device, dtype)
+        self.root = ShardedRoot(device) if sharded else None
+        load = partial(load_model, info, device, dtype)
+        self.model = self.root.load(load) if self.root else load()
         self.targets = Targets(self.model)
         self.decoder_name = self.targets.decoder_name
         self.decoder = self.model.get_submodule(self.decoder_name)
@@ -145,10 +150,12 @@ class Backbone:
         if folder is None:
             return
         try:
-            weights = load_file(folder / FULL_FILES[1])
-            if not weights.keys() >= self.parameters(name).keys():
-                raise ValueError("some of the model's weights are missing")
-            self.model.load_state_dict(weights, strict=False)
+            with safe_open(folder / FULL_FILES[1], "pt") as file:
+                if not set(file.keys()) >= self.parameters(name).keys():
+                    raise ValueError("some of the model's weights are missing")
+                for key, weight in self.model.state_dict().items():
+                    if key in file.keys():  # noqa: SIM118, it is no dict
+                        copy_own_rows(file.get_tensor(key), weight)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(
                 f"The weights in {folder} do not fit '{self.info.name}': {error!s:.200}"
@@ -163,7 +170,7 @@ class Backbone:
     def adapter_files(self, name: str) -> dict[str, bytes]:
         """Returns the files of the policy `name`: a PEFT adapter folder's, or a whole model's."""
         if name == self.owner:
-            weights = {key: value.detach().cpu().contiguous() for key, value in self.parameters(name).items()}
+            weights = {key: local(value).cpu().contiguous() for key, value in self.parameters(name).items()}
             contents = self.model.config.to_json_string().encode(), save(weights, {"format": "pt"})
             return dict(zip(FULL_FILES, contents, strict=True))
         config = self._peft.peft_config[self._slots[name]].to_dict()

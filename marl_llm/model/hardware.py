@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from marl_llm.config.schema import Config
-from marl_llm.errors import NotOnThisMachine
+from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.model.footprint import Footprint
 
 _GIB = 2**30
@@ -24,6 +24,15 @@ def learner_device(config: Config) -> torch.device:
     if config.train.devices:
         return choose_device(f"cuda:{config.train.devices[0]}", "train.devices")
     return choose_device(config.model.device)
+
+
+def rank_devices(config: Config) -> list[torch.device]:
+    """Returns the device of each rank of a sharded learner, without Ray."""
+    if config.train.devices:
+        return [choose_device(f"cuda:{number}", "train.devices") for number in config.train.devices]
+    if (device := learner_device(config)).type != "cpu":
+        raise InputError("train.shards: name the learner's GPUs in train.devices, or set model.device=cpu.")
+    return [device] * config.train.ranks
 
 
 def sampler_device(config: Config) -> torch.device:
@@ -129,7 +138,8 @@ def keeps_forward_passes(config: Config, device: torch.device) -> bool:
 
     Only on a CPU: a GPU computes in a few milliseconds what its memory could keep.
     """
-    return samples_with_learners_weights(config) and not config.ray.in_use and device.type == "cpu"
+    one_process = not config.ray.in_use and config.train.ranks == 1
+    return samples_with_learners_weights(config) and one_process and device.type == "cpu"
 
 
 def gpu_memory(device: torch.device, share: float = 1.0) -> int:

@@ -14,9 +14,9 @@ from marl_llm.utils.importing import require
 BITSANDBYTES = ("nf4", "fp4", "int8")
 
 
-def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype) -> Any:
-    """Returns the model of `info` on `device`, frozen and in evaluation mode."""
-    options = _quantization(info, dtype)
+def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
+    """Returns the model of `info` on `device`, frozen and in evaluation mode, loaded with `options`."""
+    options |= _quantization(info, dtype)
     if getattr(info.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # older versions default to a kernel that ignores the cap
     try:

@@ -188,8 +188,8 @@ class PackedModel:
 
     def _join(self, *names: str, gated: bool = False) -> Linear:
         layers = {name: self.backbone.model.get_submodule(name) for name in names}
-        # A policy's own weights are trained, swapped and saved one by one.
-        as_matrix = MatrixProjection.fits(layers) and not self.backbone.owner
+        # A policy's own weights are trained, swapped and saved one by one, and shards are gathered so.
+        as_matrix = MatrixProjection.fits(layers) and not (self.backbone.owner or self.backbone.root)
         self.projections.append(
             (MatrixProjection if as_matrix else Projection)(layers, self.backbone.dtype, gated)
         )

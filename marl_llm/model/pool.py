@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from marl_llm.model.backbone import Backbone, PolicyWeights
 from marl_llm.model.footprint import Footprint
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
+from marl_llm.model.scorer import Scorer, ShardedScorer
+from marl_llm.model.sharding import local
 from marl_llm.model.trial import try_packing
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -31,6 +34,7 @@ class ModelPool:
         share: this process's part of a GPU.
         overlap: a sampler may run during an update, so it gets modules of its own.
         learns: the pool is trained, and not only sampled from.
+        sharded: this process is a rank of torch's default process group, and holds its part of each model.
     """
 
     def __init__(
@@ -40,11 +44,13 @@ class ModelPool:
         share: float = 1.0,
         overlap: bool = False,
         learns: bool = True,
+        sharded: bool = False,
     ) -> None:
         config = team_spec.config
         self.team_spec = team_spec
         self.device = device
         self.overlap = overlap
+        self.sharded = sharded
         self.policies = distinct(team_spec.policies)
         self.dtype = hardware.choose_dtype(config.model.dtype, device)
         disable_progress_bar()
@@ -54,15 +60,17 @@ class ModelPool:
         # For each trained weight: a gradient and two moments, and the versions that are being sampled.
         copies = 3 * learns + (config.train.max_staleness + 1) * (overlap or not learns)
         state = copies * sum(
-            p.nbytes for b in backbones.values() for p in b.model.parameters() if p.requires_grad
+            local(p).nbytes for b in backbones.values() for p in b.model.parameters() if p.requires_grad
         )
         free = max(0, hardware.gpu_memory(device, share) - state) // (2 if overlap else 1)
-        scorers, for_sampling = {}, {}
+        scorers: dict[_CopyKey, Scorer] = {}
+        for_sampling = {}
         for key, backbone in backbones.items():
             footprint = Footprint.of(backbone.info, backbone.dtype)
             budget = hardware.Budget.plan(config, footprint, device, free, len(backbones))
             twin = backbone.twin() if overlap else None
-            scorer = scorers[key] = _scorer(backbone, budget, config.model.packed)
+            scorer = _scorer(backbone, budget, config.model.packed)
+            scorers[key] = ShardedScorer(scorer, backbone.root) if backbone.root else scorer
             for_sampling[key] = _scorer(twin, budget, isinstance(scorer, PackedModel)) if twin else scorer
         self.scorers = {policy.name: scorers[_copy_key(policy)] for policy in self.policies}
         self.sampling_models = {policy.name: for_sampling[_copy_key(policy)] for policy in self.policies}
@@ -93,11 +101,16 @@ class ModelPool:
     def hardware(self) -> dict[str, Any]:
         """Describes the device, the dtype and the threads, for `run.json`."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
+        weights = {
+            id(p): p for one in self.scorers.values() for p in one.backbone.model.parameters()
+        }.values()
+        held = sum(local(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
         return {
             "device": str(self.device),
             "name": name or hardware.cpu_features().get("cpu_name"),
             "dtype": str(self.dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),
+            **({"share_of_weights": round(held, 4)} if self.sharded else {}),
         }
 
     def _place(self, backbones: dict[_CopyKey, Backbone], policy: Policy, with_reference: bool) -> None:
@@ -106,12 +119,12 @@ class ModelPool:
         if policy.full:
             for name in (policy.name, reference_of(policy)) if with_reference else (policy.name,):
                 # The weights stay in float32: bfloat16 would round most updates away.
-                backbone = Backbone(info, self.device, torch.float32, compute_dtype=self.dtype)
+                backbone = Backbone(info, self.device, torch.float32, self.dtype, self.sharded)
                 backbones[policy.model, name] = backbone
                 backbone.own(name, policy.start, trained=policy.trained and name == policy.name)
             return
         if _copy_key(policy) not in backbones:
-            backbones[_copy_key(policy)] = Backbone(info, self.device, self.dtype)
+            backbones[_copy_key(policy)] = Backbone(info, self.device, self.dtype, sharded=self.sharded)
         backbone = backbones[_copy_key(policy)]
         if policy.start:
             backbone.load_adapter(policy.name, policy.start, policy.trained)
@@ -131,8 +144,10 @@ class ModelPool:
             )
 
 
+@torch.no_grad()
 def _scorer(backbone: Backbone, budget: hardware.Budget, packed: bool) -> PackedModel | PlainModel:
-    tried = try_packing(backbone, budget) if packed else None
+    trial = partial(try_packing, backbone, budget)
+    tried = (backbone.root(trial) if backbone.root else trial()) if packed else None
     if isinstance(tried, str):
         log.warning("'%s' takes the slower plain path: %s.", backbone.info.name, tried)
     return tried if isinstance(tried, PackedModel) else PlainModel(backbone, budget)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.hardware import Budget
+from marl_llm.model.sharding import ShardedRoot
 from marl_llm.model.trie import ScoredSequence
 
 
@@ -35,3 +36,23 @@ class Scorer(Protocol):
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
         """Returns the base model's last hidden state before each loss position: [positions, hidden]."""
+
+
+class ShardedScorer:
+    """Runs the scorer `inner` within FSDP's `root`. All ranks must make the same calls, in the same order."""
+
+    def __init__(self, inner: Scorer, root: ShardedRoot) -> None:
+        self.backbone, self.budget = inner.backbone, inner.budget
+        self.inner = inner
+        self._root = root
+
+    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
+        return self.inner.split(sequences)
+
+    def score(
+        self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
+    ) -> Scores:
+        return self._root(lambda: self.inner.score(adapter, sequences, with_entropy))
+
+    def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
+        return self._root(lambda: self.inner.features(sequences))

@@ -36,7 +36,7 @@ def read_chats(source: str, clients: Mapping[str, RoleClient], tags: Sequence[st
         places = [place for place, message in enumerate(messages) if place and is_taught(message)]
         if not places:
             raise ValueError("the chat has no reply of the assistant to a message before it.")
-        return [_reply(clients[role], messages[: place + 1], tags) for place in places]
+        return [_reply(clients[role], [*messages[: place + 1]], tags) for place in places]
 
     try:
         chats = load_problems(source, parse=parse)

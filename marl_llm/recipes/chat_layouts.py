@@ -12,7 +12,7 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_c
 _ROLES |= {"observation": "tool", "function": "tool"}
 
 
-def messages_of(row: Mapping[str, Any]) -> list[Message]:
+def messages_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Returns the chat in `row`, with any tools under `tools` in its first message. Raises ValueError."""
     turns = _turns(row)
     if not isinstance(turns, list) or not all(

@@ -107,7 +107,7 @@ class RoleClient:
         except ValueError as error:
             raise InputError(f"roles.{self.role}: {error}") from None
 
-    def write(self, messages: Sequence[Message]) -> str:
+    def write(self, messages: list[Message]) -> str:
         """Returns what the model would write for the last of `messages`, with the token that ends it."""
         return self.chat.write(self._messages(messages), _tools(messages))
 

@@ -33,27 +33,27 @@ def check_sampler(team_spec: TeamSpec) -> None:
         check_vllm(team_spec)
 
 
-def open_sampler(team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float = 0.0) -> Sampler:
+def open_sampler(team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float | None = None) -> Sampler:
     """Starts the configured sampler. Publish each policy's weights to it before use, and close it after.
 
     Args:
         team_spec: the team to sample.
-        pool: the learner's models, if it is in this process. Otherwise Ray has placed this process.
-        gpus: how many GPUs Ray gave this process, which may be a fraction of one.
+        pool: the learner's models, if it is in this process.
+        gpus: if Ray placed this process, how many GPUs it gave it, which may be a fraction of one.
     """
     config = team_spec.config
-    device = pool.device if pool else actor_device(config, gpus)
-    share = min(gpus, 1) or 1
+    device = sampler_device(config) if gpus is None else actor_device(config, gpus)
+    share = min(gpus or 1, 1)
     if config.sampling.backend == "vllm":
         if share < 1:
             limit = {"gpu_memory_utilization": 0.9 * share / len(team_spec.models)}
             config = load_config(config, {"sampling.engine_args": limit | config.sampling.engine_args})
-        dtype = choose_dtype(config.model.dtype, device)
-        return open_vllm_sampler(replace(team_spec, config=config), dtype, shares_gpu=None if pool else False)
+        dtype = pool.dtype if pool else choose_dtype(config.model.dtype, device)
+        shares_gpu = None if gpus is None else False
+        return open_vllm_sampler(replace(team_spec, config=config), dtype, shares_gpu=shares_gpu)
     if pool and shares_weights(config):
         return native_sampler(pool, live=not pool.overlap)
-    own = ModelPool(team_spec, sampler_device(config) if pool else device, share, learns=False)
-    return native_sampler(own, live=False)
+    return native_sampler(ModelPool(team_spec, device, share, learns=False), live=False)
 
 
 def native_sampler(pool: ModelPool, live: bool) -> TorchSampler:

@@ -49,7 +49,9 @@ def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
         device = torch.device("mps" if config.model.device == "mps" else "cuda")
         dtype, memory = getattr(torch, config.model.dtype.replace("auto", "bfloat16")), _ABSENT_GPU
     counted = {name: Weights.of(info, dtype) for name, info in team_spec.models.items()}
-    parts = Counter({"weights": sum(weights.nbytes for weights in counted.values())})
+    if (ranks := config.train.ranks) > 1:
+        lines.append(f"The learner is sharded over {ranks} ranks. The memory below is each one's.")
+    parts = Counter({"weights": sum(weights.nbytes for weights in counted.values()) // ranks})
     free = max(0, memory - parts["weights"])
     for name, info in team_spec.models.items():
         footprint, weights = Footprint.of(info, dtype), counted[name]
@@ -67,12 +69,12 @@ def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
         # Weights, gradient, two moments and the sampler's copies, in float32.
         versions = config.train.max_staleness and config.train.max_staleness + 1
         parts["adapters"] += sum(
-            (16 + 4 * versions) * weights.count
+            (16 + 4 * versions * (ranks == 1)) * weights.count // ranks
             if policy.full
             else 20 * weights.adapter_per_rank * (policy.rank or config.lora.rank)
             for policy in trained
         )
-        parts["sampler cache"] += budget.cache_tokens * footprint.cache_per_token
+        parts["sampler cache"] += budget.cache_tokens * footprint.cache_per_token * (ranks == 1)
         parts["activations"] = max(
             parts["activations"], budget.train_tokens * footprint.activations_per_token
         )

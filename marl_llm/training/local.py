@@ -1,10 +1,13 @@
 """A team's models and its sampler in this process. `cluster/launch.py` starts the same parts on Ray."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 
+from marl_llm.cluster.processes import start_ranks
 from marl_llm.config.schema import EvalSettings
 from marl_llm.env.game import Environment
-from marl_llm.model.hardware import learner_device
+from marl_llm.learning.group import LearnerGroup
+from marl_llm.model.hardware import learner_device, samples_with_learners_weights
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
@@ -53,3 +56,16 @@ class LocalRuntime:
             return run_sync(self.runner(environment).play(request, on_episode))
         finally:
             self.sampler.release()
+
+
+def launch_sharded(
+    team_spec: TeamSpec, environment: Environment, resources: ExitStack
+) -> tuple[LocalRolloutRunner, LearnerGroup]:
+    """Starts a sharded learner's ranks, and the sampler in this process. Closing `resources` ends them."""
+    learners = start_ranks(team_spec, resources)
+    sampler = resources.enter_context(closing(open_sampler(team_spec)))
+    for policy, adapter in learners.adapters().items():
+        sampler.publish(policy, adapter, 0)
+    config = team_spec.config
+    repeatable = samples_with_learners_weights(config) and learner_device(config).type == "cpu"
+    return LocalRolloutRunner(team_spec, environment, sampler, repeatable), learners

@@ -111,6 +111,12 @@ def _checked_team(config: Config, environment: Environment) -> TeamSpec:
         log.warning("lora has no effect, since no trained role begins with a new adapter.")
     check_placement(config, sum(policy.trained for policy in distinct(policies)))
     team_spec = TeamSpec.load(config, policies)
+    for info in team_spec.models.values():
+        if info.quantized and config.train.ranks > 1:
+            raise InputError(
+                f"train.shards: '{info.name}' is quantised to {info.quantized}, and cannot be sharded. "
+                "Take the model that is not quantised, or use ray.data_parallel."
+            )
     run_sync(check_first_prompts(team_spec, environment, "train"))
     if config.eval.every:
         run_sync(check_first_prompts(team_spec, environment, "validation"))

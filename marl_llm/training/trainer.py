@@ -18,7 +18,7 @@ from marl_llm.rollout.schedule import AsyncSchedule, SyncSchedule
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training.evaluation import evaluation_seeds
-from marl_llm.training.local import LocalRuntime
+from marl_llm.training.local import LocalRuntime, launch_sharded
 from marl_llm.training.preflight import RunSpec
 from marl_llm.types import Episode, SftBatch, TrainBatch
 
@@ -154,6 +154,8 @@ class Trainer:
             from marl_llm.cluster.launch import launch
 
             return launch(self.spec.team_spec, resources)
+        if self.config.train.ranks > 1:
+            return launch_sharded(self.spec.team_spec, self.spec.environment, resources)
         runtime = LocalRuntime(self.spec.team_spec, overlap=self.config.train.max_staleness > 0)
         resources.callback(runtime.sampler.close)
         return runtime.runner(self.spec.environment), LocalLearnerGroup(runtime.pool, self._trained)

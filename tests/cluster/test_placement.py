@@ -46,7 +46,11 @@ def test_a_learner_in_this_process_has_its_share_of_the_gpus(device, gpus, here,
         (["ray.learners=0", "ray.data_parallel=2"], "ray.data_parallel needs learners"),
         (["ray.rollout_workers=1", "train.devices=[0]"], "Ray chooses the GPUs"),
         (["sampling.server=http://127.0.0.1:1"], "sampling.server is for vLLM"),
-        (["model.device=auto", "train.devices=[0, 1]"], "ray.data_parallel"),
+        (["model.device=auto", "train.devices=[0, 1]"], "has its GPUs to itself"),
+        (["model.device=auto", "train.devices=[0, 1]", "train.shards=4"], "names 2 GPUs"),
+        (["train.shards=2", "ray.data_parallel=2"], "share each batch already"),
+        (["train.shards=2", "ray.learners=0", "ray.rollout_workers=1"], "needs learners as actors"),
+        (["train.shards=2", "model.quantize=nf4"], "cannot be sharded"),
     ],
 )
 def test_a_placement_that_cannot_work_is_refused(quick, tmp_path, overrides, message):

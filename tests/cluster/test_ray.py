@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 import yaml
-from finished_runs import learned
+from finished_runs import assert_same_gradients, learned
 from safetensors.torch import load_file
 
 from marl_llm import TrainingError, train
@@ -123,6 +123,14 @@ def test_several_learners_give_the_gradient_of_one(quick, tmp_path, two_nodes, p
         more = settings | {"train.steps": 3, "ray": placement | {"address": two_nodes}}
         resumed = train(quick, more, out=runs[0].path, resume=True)
         assert resumed.metrics["logprob_gap"].max() < 1e-4 and learned(resumed) == {"first", "second"}
+
+
+def test_groups_of_sharded_actors_give_the_gradient_of_one_learner(quick, tmp_path, two_nodes):
+    quick["env"]["id"] = f"{os.path.dirname(__file__)}/../toy_envs.py:Relay"
+    settings = {"train.steps": 1, "train.full": ["first"], "train.token_budget": 16}
+    one = train(quick, settings, out=tmp_path / "one")
+    placement = {"train.shards": 2, "ray": {"address": two_nodes, "learners": 2}}
+    assert_same_gradients(train(quick, settings | placement, out=tmp_path / "sharded"), one)
 
 
 def test_supervised_steps_and_recipes_work_as_in_one_process(quick, tmp_path, two_nodes):

@@ -1,0 +1,91 @@
+"""One learner outside the process that was started: a Ray actor's, or a child process's."""
+
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from safetensors.torch import load, save
+
+from marl_llm.cluster.wire import Arrays, to_arrays
+from marl_llm.learning.data_parallel import DataParallelGroup
+from marl_llm.learning.group import LocalLearnerGroup
+from marl_llm.model.pool import ModelPool
+from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.types import Episode
+
+
+class LearnerRank:
+    """Trains some policies, as one rank of a group. `RemoteLearnerGroup` calls it.
+
+    Args:
+        team_spec: the whole team.
+        device: where it learns.
+        share: its part of that GPU.
+        address: at which the other ranks reach this machine.
+    """
+
+    def __init__(self, team_spec: TeamSpec, device: torch.device, share: float, address: str) -> None:
+        self._team_spec = team_spec
+        self._device = device
+        self._share = share
+        self._address = address
+
+    def answer(self, method: str, arguments: Sequence[Any]) -> Any:
+        """Calls a method of this class, or else of the learners that `start` made."""
+        return getattr(self if hasattr(self, method) else self._learners, method)(*arguments)
+
+    def host(self, size: int) -> tuple[str, int]:
+        """Opens the `TCPStore` of a group of `size` ranks, on this machine's address alone."""
+        listener = socket.create_server((self._address, 0))
+        host = self._address, listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            *host, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host
+
+    def start(
+        self,
+        trained: Sequence[str],
+        own: Sequence[str],
+        group: DataParallelGroup,
+        host: tuple[str, int],
+        with_critic: bool,
+    ) -> None:
+        """Joins `group` at `host`, and loads the models. The other arguments are `LocalLearnerGroup`'s."""
+        team_spec, self._rank = self._team_spec, group.rank
+        if group.size > 1:
+            self._join(group, host)
+        if not with_critic:  # a critic reads every policy's replies
+            policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in own}
+            models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
+            team_spec = replace(team_spec, policies=policies, models=models)
+        pool = ModelPool(team_spec, self._device, self._share, sharded=group.sharded)
+        self._learners = LocalLearnerGroup(pool, trained, own, group, with_critic)
+
+    def compute_advantages(self, episodes: list[Episode]) -> tuple[list[Episode], dict[str, float]] | None:
+        metrics = self._learners.compute_advantages(episodes)
+        return None if self._rank else (episodes, metrics)
+
+    def adapters(self) -> dict[str, Arrays]:
+        return {policy: to_arrays(adapter) for policy, adapter in self._learners.adapters().items()}
+
+    def state(self) -> bytes:
+        return save({name: tensor.cpu().contiguous() for name, tensor in self._learners.state().items()})
+
+    def restore(self, state: bytes) -> None:
+        self._learners.restore(load(state))
+
+    def _join(self, group: DataParallelGroup, host: tuple[str, int]) -> None:
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(found.address == self._address for found in addresses):  # Gloo would go by the host name
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if on_gpu := self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        backend = "nccl" if on_gpu and self._share == 1 else "gloo"  # NCCL cannot put two ranks on one card
+        store = dist.TCPStore(*host, group.size) if group.rank else self._store
+        dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
