@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from machine import describe_machine, memory_rate
 from transformers import AutoModelForCausalLM
-from workloads import SMALL, THIN, write_random_qwen3
+from workloads import RANDOM_MODELS, THIN, write_random_model
 
 from marl_llm import load_config
 from marl_llm.model.footprint import Footprint, Weights
@@ -101,8 +101,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         where = args.device, args.dtype
         model = args.model
-        if model.startswith("random-"):
-            model = write_random_qwen3(Path(scratch, "model"), **SMALL if model == "random-small" else {})
+        if model in RANDOM_MODELS:
+            model = write_random_model(Path(scratch, "model"), **RANDOM_MODELS[model])
         (step,) = step_milliseconds({"ours": ours(model, 2, *where)}, args.tokens, 3).values()
         loaded = ModelInfo.load(model), getattr(torch, args.dtype)
         cached = ROWS * (PROMPT + FEW + args.tokens / 2) * Footprint.of(*loaded).cache_per_token
@@ -110,7 +110,7 @@ def main() -> None:
         rate = memory_rate(args.device)
         record(step_ms=step, memory_gb_s=rate, share_of_bandwidth=read / step / 1e6 / rate)
 
-        thin = write_random_qwen3(Path(scratch, "thin"), **THIN)
+        thin = write_random_model(Path(scratch, "thin"), **THIN)
         contenders = {
             "one": ours(thin, 1, *where),
             "eight": ours(thin, 8, *where),

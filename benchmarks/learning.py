@@ -8,7 +8,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from workloads import SMALL, write_random_qwen3
+from workloads import SMALL, write_random_model
 
 from marl_llm import evaluate, train
 
@@ -26,7 +26,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         shape = SMALL | {"vocab_size": 32, "initializer_range": 0.1}
         config = {
-            "model": {"name": write_random_qwen3(Path(scratch, "model"), **shape)},
+            "model": {"name": write_random_model(Path(scratch, "model"), **shape)},
             "env": {"id": f"{Path(__file__).with_name('workloads.py')}:Cipher"},
             "algorithm": {"group_size": 16, "divide_by_mean": True, "entropy_bonus": 0.05},
             "sampling": {"max_new_tokens": 4, "ignore_eos": True},

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean
 
 import psutil
-from workloads import Shape, write_prompts, write_random_qwen3
+from workloads import Shape, write_prompts, write_random_model
 
 import marl_llm
 
@@ -55,7 +55,7 @@ def speed(scratch: Path, model: str) -> None:
 
 
 def memory(scratch: Path) -> None:
-    model = write_random_qwen3(scratch / "tiny", **TINY)
+    model = write_random_model(scratch / "tiny", **TINY)
     for staleness in 0, 1:
         rows = run(scratch, model, 1000, staleness)
         sizes = (f"{rows[step - 1]['memory'] / 1e6:.0f} MB at step {step}" for step in (100, 250, 500, 990))

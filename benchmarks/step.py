@@ -26,7 +26,7 @@ from machine import describe_machine, matrix_rate
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoConfig
-from workloads import SMALL, Shape, write_prompts, write_random_qwen3
+from workloads import RANDOM_MODELS, Shape, write_prompts, write_random_model
 
 from marl_llm import load_run
 from marl_llm.model.footprint import Weights
@@ -118,6 +118,9 @@ class Bench:
         config = info.config
         head = config.vocab_size * config.hidden_size
         body = Weights.of(info, torch.float32).count - head * (1 if config.tie_word_embeddings else 2)
+        if active := getattr(config, "num_experts_per_tok", None):
+            expert = 3 * config.hidden_size * config.moe_intermediate_size
+            body -= config.num_hidden_layers * (config.num_experts - active) * expert
         # Only products with the base weights that were carried out: to sample, and forward and back to learn.
         reused = total("learner_tokens_reused") * (1 - 1 / config.num_hidden_layers)
         to_sample = 2 * body * sampler + 2 * head * metrics["train/sampled_tokens"]
@@ -212,7 +215,7 @@ def main() -> None:
     parser.add_argument(
         "--model",
         default="random-qwen3" if on_gpu else "HuggingFaceTB/SmolLM2-135M-Instruct",
-        help="random-qwen3 builds random weights in the shape of Qwen3-1.7B, and random-small far fewer",
+        help=f"a name or a folder, or random weights: {', '.join(RANDOM_MODELS)}",
     )
     parser.add_argument("--device", default="cuda" if on_gpu else "cpu")
     parser.add_argument("--dtype", default="bfloat16" if on_gpu else "float32")
@@ -233,10 +236,9 @@ def main() -> None:
     rate = matrix_rate(args.device, args.dtype)
 
     with tempfile.TemporaryDirectory() as scratch:
-        random_shapes: dict[str, Any] = {"random-qwen3": {}, "random-small": SMALL | {"mean_reply": 8}}
         model = args.model
-        if model in random_shapes:
-            model = write_random_qwen3(Path(scratch, "model"), **random_shapes[model])
+        if model in RANDOM_MODELS:
+            model = write_random_model(Path(scratch, "model"), **RANDOM_MODELS[model])
         bench = Bench(
             model, args.device, args.dtype, args.repeat, Path(scratch), args.vllm_python or sys.executable
         )

@@ -135,16 +135,28 @@ SMALL = {"vocab_size": 9000, "hidden_size": 64, "intermediate_size": 128, "num_h
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 THIN = SMALL | {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 28}
 THIN |= {"head_dim": 16}
+# About 100M weights each. The window is half of a `short` prompt.
+MEDIUM = {"vocab_size": 32_000, "hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4}
+MEDIUM |= {"head_dim": 64}
+WINDOWED = MEDIUM | {"intermediate_size": 2048, "num_hidden_layers": 22, "sliding_window": 128}
+EXPERTS = MEDIUM | {"num_hidden_layers": 12, "num_experts": 16, "num_experts_per_tok": 4}
+EXPERTS |= {"moe_intermediate_size": 256}
+RANDOM_MODELS: dict[str, dict[str, Any]] = {
+    "random-qwen3": {},
+    "random-small": SMALL | {"mean_reply": 8},
+    "random-gemma3": WINDOWED | {"family": "gemma3_text"},
+    "random-moe": EXPERTS | {"family": "qwen3_moe"},
+}
 
 
-def write_random_qwen3(folder: Path, mean_reply: int = 128, **changes: float) -> str:
-    """Random weights in the shape of Qwen3-1.7B, with a tokenizer of numbered words.
+def write_random_model(folder: Path, mean_reply: int = 128, family: str = "qwen3", **changes: float) -> str:
+    """Random weights in the shape of Qwen3-1.7B unless it is changed, with a tokenizer of numbered words.
 
     One word in `mean_reply` ends a reply, so that replies are uneven.
     """
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     shape: dict[str, Any] = {
         "vocab_size": 151_936,
@@ -156,7 +168,7 @@ def write_random_qwen3(folder: Path, mean_reply: int = 128, **changes: float) ->
         "head_dim": 128,
         "max_position_embeddings": 40_960,
     } | changes
-    config = Qwen3Config(**shape, tie_word_embeddings=True, eos_token_id=1, pad_token_id=1)
+    config = AutoConfig.for_model(family, **shape, tie_word_embeddings=True, eos_token_id=1, pad_token_id=1)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 def bench(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
     from step import Bench
-    from workloads import SMALL, write_random_qwen3
+    from workloads import SMALL, write_random_model
 
-    return Bench(write_random_qwen3(tmp_path / "model", 8, **SMALL), "cpu", "float32", 1, tmp_path)
+    return Bench(write_random_model(tmp_path / "model", 8, **SMALL), "cpu", "float32", 1, tmp_path)
 
 
 def test_prompts_have_the_stated_shape(bench):

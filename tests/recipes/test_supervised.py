@@ -42,6 +42,11 @@ def chat(*texts):
     }
 
 
+def test_tools_that_the_template_has_no_place_for_are_left_out_with_a_warning(tmp_path, caplog):
+    ((reply,),) = chats(tmp_path, chat("ask", "one") | {"tools": [{"name": "walk"}]})
+    assert taught(reply.example) == "one</s>" and "leaves the chats' tools out" in caplog.text
+
+
 def test_only_the_assistants_own_text_is_taught(tmp_path):
     ((first, second),) = chats(
         tmp_path, chat("ask", "one<observation>seen</observation>two", "result", "three")
