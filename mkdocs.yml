@@ -88,6 +88,7 @@ nav:
           - checking.md
           - problems.md
           - tools.md
+          - games.md
       - Change how it learns:
           - supervised.md
           - recipes.md
@@ -125,6 +126,7 @@ nav:
           - Word problems: envs/word_problems.md
           - Workflow: envs/workflow.md
           - Teams with tools: envs/tool_teams.md
+          - Games and other libraries: envs/games.md
       - Graders:
           - grading_math.md
           - grading.md

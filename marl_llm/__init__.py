@@ -13,7 +13,7 @@ from marl_llm.env.thinking import without_thinking
 from marl_llm.errors import InputError, ScoringError, TrainingError, suggest
 from marl_llm.types import Episode, Message, Prompt, Split
 from marl_llm.utils.aio import in_thread, untimed
-from marl_llm.utils.importing import import_callable
+from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from marl_llm.problems import load_problems
     from marl_llm.rollout.judge import Judge
     from marl_llm.runs.run import load_run
+    from marl_llm.training.contributions import contributions
+    from marl_llm.training.crossplay import crossplay
     from marl_llm.training.evaluation import evaluate
     from marl_llm.training.team import load_team
     from marl_llm.training.train import train
@@ -38,6 +40,8 @@ __all__ = [
     "TextEnv",
     "TrainingError",
     "Transition",
+    "contributions",
+    "crossplay",
     "derive_seed",
     "evaluate",
     "generate_problem",
@@ -49,6 +53,7 @@ __all__ = [
     "load_team",
     "make_env",
     "report",
+    "require",
     "suggest",
     "sweep",
     "train",
@@ -59,6 +64,8 @@ __all__ = [
 # Imported on first use, so that an environment needs neither torch nor pandas.
 _LATE = {
     "Judge": "rollout.judge",
+    "contributions": "training.contributions",
+    "crossplay": "training.crossplay",
     "evaluate": "training.evaluation",
     "load_problems": "problems",
     "load_run": "runs.run",

@@ -72,10 +72,15 @@ class Completion:
     stop_reason: StopReason
     version: int  # of the policy that wrote it
     spans: tuple[Span, ...] = ()  # empty: every token was sampled
+    allowed: tuple[
+        tuple[int, ...], ...
+    ] = ()  # of a reply among choices: the tokens that could stand at each place
 
     @property
     def loss_mask(self) -> list[bool]:
-        """For each token, whether the policy sampled it. Tool output and hints are false."""
+        """For each token, whether the policy sampled it. Tool output, hints and a sole option are false."""
+        if self.allowed:
+            return [len(tokens) > 1 for tokens in self.allowed]
         spans = self.spans or (Span("sampled", len(self.token_ids)),)
         return [span.source == "sampled" for span in spans for _ in range(span.length)]
 
@@ -109,6 +114,8 @@ class Decision:
     candidates: list[Candidate] = field(default_factory=list)
     board: str | None = None  # the state before it, drawn for a person; no model sees it
     answer: str | None = None  # the right one, for rewards that need it; never in a prompt that is sampled
+    choices: tuple[str, ...] | None = None  # the only replies allowed
+    frozen: bool = False  # by a player that is not trained
 
 
 class Move(NamedTuple):
@@ -217,6 +224,7 @@ class Request:
     ignore_eos: bool = False
     top_p: float = 1.0  # these two are for evaluation only
     top_k: int | None = None
+    allowed: tuple[int, ...] = ()  # the only tokens that may be drawn; empty for all
 
 
 @dataclass

@@ -17,7 +17,8 @@ from toy_envs import Told
 from marl_llm import evaluate, load_config, make_env, train
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.config.loading import flatten, preset_names
-from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config
 from marl_llm.env.registry import open_environment
 from marl_llm.policies.policy import assign_policies
 from marl_llm.recipes.l2t import step_rewards
@@ -105,6 +106,15 @@ def test_the_game_of_several_turns(printed_files, command):
     (episode,) = play(make_env("guessing.py:Guessing"), script, group_size=1)
     assert [decision.agent for decision in episode.decisions] == ["guesser", "helper"] * 5
     assert episode.trajectories[0].ending == "truncated"
+
+
+def test_the_game_with_payoffs(printed_files, command):
+    assert command("check-env", "nim.py:Nim")[0] == 0
+    env = make_env("nim.py:Nim")
+    env.reset(seed=0)
+    for reply in "121":
+        env.step(reply)
+    assert env.rewards == {"first": 1, "second": -1}
 
 
 def test_a_data_set_and_a_reward_function(printed_files, tiny):

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from marl_llm.ablation.variants import Sweep, Variant, about
 from marl_llm.config.loading import flatten, load_config
-from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config
 from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies.policy import assign_policies

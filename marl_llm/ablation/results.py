@@ -86,6 +86,12 @@ def _measures(result: Result, metrics: pd.DataFrame) -> dict[str, Any]:
             for name, own in result.get("problems", {}).items()
             for key, value in _rates(own).items()
         },
+        **{
+            f"{key}/{role}": value
+            for role, own in result.get("roles", {}).items()
+            for key, value in own.items()
+            if result.get("game")
+        },
         "steps": len(metrics),
         **{name: float(metrics[tag].sum()) if tag in metrics else 0.0 for name, tag in COSTS.items()},
     }
@@ -119,12 +125,31 @@ def _summary(
         **_over_seeds(results),
         "difference": difference,
         **{name: fmean(row[name] for row in finished) if finished else None for name in COSTS},
+        "game": any(result.get("game") for result in results.values()),
+        "roles": _roles(list(results.values())),
         "benchmarks": {name: _over_seeds(own) for name, own in benchmarks.items()},
         "without_result": [
             {key: row[key] for key in ("seed", "status", "reason")}
             for row in rows
             if row["seed"] not in results
         ],
+    }
+
+
+def _roles(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+    """Each role's figures as means over seeds. A seed without rates is one in which all games were drawn."""
+    by_role: dict[str, list[Mapping[str, float]]] = defaultdict(list)
+    for result in results:
+        for role, own in result.get("roles", {}).items():
+            by_role[role].append(own)
+    drawn = {"reward": 0.0, "win_rate": 0.0, "draw_rate": 1.0, "forfeit_rate": 0.0}
+    return {
+        role: {
+            key: fmean(own.get(key, drawn[key]) for own in seeds)
+            for key in drawn
+            if any(key in own for own in seeds)
+        }
+        for role, seeds in by_role.items()
     }
 
 

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from marl_llm.config.loading import flatten
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.utils.files import write_atomically

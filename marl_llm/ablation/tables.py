@@ -58,13 +58,9 @@ class Report:
 
 
 def markdown(report: Report) -> str:
-    rows = [[_markdown_text(cell) for cell in row] for row in _cells(report)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
-        for row in rows
-    ]
-    lines.insert(1, f"|{'-' * (widths[0] + 2)}|" + "".join(f"{'-' * (width + 1)}:|" for width in widths[1:]))
+    lines = _markdown_table(_cells(report))
+    if by_role := _role_cells(report):
+        lines += ["", *_markdown_table(by_role)]
     lines += ["", _markdown_text(_caption(report))]
     if report.problems:
         lines += ["", "Runs without a result:", ""]
@@ -72,21 +68,35 @@ def markdown(report: Report) -> str:
     return "\n".join(lines)
 
 
+def _markdown_table(cells: list[list[str]]) -> list[str]:
+    rows = [[_markdown_text(cell) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
+        for row in rows
+    ]
+    lines.insert(1, f"|{'-' * (widths[0] + 2)}|" + "".join(f"{'-' * (width + 1)}:|" for width in widths[1:]))
+    return lines
+
+
 def latex(report: Report) -> str:
-    cells = _cells(report)
-    head, *rows = map(_latex_row, cells)
     lacking = f" Runs without a result: {len(report.problems)}." if report.problems else ""
     lines = [
         r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
         rf"\caption{{{(_caption(report) + lacking).translate(str.maketrans(_LATEX))}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}",
-        *(r"\toprule", head, r"\midrule", *rows, r"\bottomrule"),
-        r"\end{tabular}",
+        *_latex_table(_cells(report)),
+        *([r"\par\medskip", *_latex_table(by_role)] if (by_role := _role_cells(report)) else []),
         r"\end{table}",
     ]
     return "\n".join(lines)
+
+
+def _latex_table(cells: list[list[str]]) -> list[str]:
+    head, *rows = map(_latex_row, cells)
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}"
+    return [opening, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
 
 
 def _latex_row(row: list[str]) -> str:
@@ -108,6 +118,9 @@ def summary_frame(report: Report) -> pd.DataFrame:
             figures = (own["success_rate"], *(own["ci95"] if own["seeds"] > 1 else (None, None)))
             keys = (f"{key}/{benchmark}" for key in ("success_rate", "ci95_low", "ci95_high"))
             row |= dict(zip(keys, figures, strict=True))
+        row |= {
+            f"{key}/{role}": value for role, own in _players(variant).items() for key, value in own.items()
+        }
         rows.append(row)
     return pd.DataFrame(rows)
 
@@ -136,6 +149,25 @@ def _cells(report: Report) -> list[list[str]]:
         success = _percent(variant["success_rate"], variant, ".1f")
         rows.append([name, seed_count(variant), *each, *success, *compared, *counts])
     return rows
+
+
+def _players(variant: dict[str, Any]) -> dict[str, dict[str, float]]:
+    return (
+        {role: own for role, own in variant.get("roles", {}).items() if "win_rate" in own}
+        if variant.get("game")
+        else {}
+    )
+
+
+def _role_cells(report: Report) -> list[list[str]]:
+    """A row for each role of each variant that is a game; none at all if there is no game."""
+    rates = ("win_rate", "draw_rate", "forfeit_rate")
+    rows = [
+        [f"{name}: {role}", f"{own['reward']:z.3f}", *(f"{100 * own.get(key, 0):.1f}" for key in rates)]
+        for name, variant in report.variants.items()
+        for role, own in _players(variant).items()
+    ]
+    return rows and [["role", "return", "wins %", "draws %", "forfeits %"], *rows]
 
 
 def _benchmarks(report: Report) -> list[str]:

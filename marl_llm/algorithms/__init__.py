@@ -39,6 +39,7 @@ class Algorithm:
         critic: what a critic values, each `reply` or each `token`; None if there is no critic.
         settings: the `algorithm` section. `choose_algorithm` fills in the defaults.
         weights: gives the replies' weights in the loss, where they are not 1.
+        running_baseline: each agent's running mean return is taken from what `estimator` gives.
     """
 
     strategy: strategies.RolloutStrategy
@@ -47,6 +48,7 @@ class Algorithm:
     critic: Literal["reply", "token"] | None = None
     settings: AlgorithmSettings = AlgorithmSettings()  # noqa: RUF009
     weights: Callable[[Episode], Mapping[Candidate, float]] = lambda episode: {}
+    running_baseline: bool = False
 
     def assign(self, episodes: Sequence[Episode], advantages: Advantages) -> None:
         """Stores `advantages` and the loss weights on the candidates of `episodes`."""
@@ -96,6 +98,10 @@ ALGORITHMS = {
         {"loss_normalization": "sequence"},
         weights=groups.trajectory_weights,
     ),
+    "dr_mas": Algorithm(strategies.independent, groups.dr_mas, {}),
+    "spiral": Algorithm(
+        strategies.independent, groups.own_returns, {"divide_by_std": False}, running_baseline=True
+    ),
     "magrpo": Algorithm(
         strategies.joint, groups.magrpo, {"divide_by_std": False, "loss_normalization": "sequence_sum"}
     ),
@@ -108,7 +114,8 @@ ALGORITHMS = {
     "marft_token": Algorithm(strategies.independent, gae.marft, {}, "token"),
 }
 _OWN_KEYS = {
-    ("at_grpo",): ("lookahead", "branch"),
+    ("at_grpo",): ("lookahead", "branch", "max_branches"),
+    ("spiral",): ("baseline_decay",),
     ("magrpo",): ("max_trajectories",),
     ("marft", "marft_token"): ("gamma", "gae_lambda", "credit", "credit_discount", "critic"),
 }
@@ -131,7 +138,7 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
         )
     algorithm = ALGORITHMS[settings.name]
     defaults = {**_DEFAULTS, **algorithm.defaults}
-    if settings.divide_by_mean:
+    if settings.divide_by_mean or (settings.game and not algorithm.critic):  # it would erase a game's stakes
         defaults["divide_by_std"] = False
     filled = settings.model_copy(update={k: v for k, v in defaults.items() if getattr(settings, k) is None})
     filled = filled.model_copy(update={"ratio": old_ratio_name(filled.ratio)})
@@ -140,6 +147,9 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
     for key in ("divide_by_mean", "dynamic_sampling") if algorithm.critic else ():
         if getattr(filled, key):
             raise InputError(f"algorithm.{key} is for groups of replies, and {settings.name} has a critic.")
+    for key in ("divide_by_std", "divide_by_mean", "dynamic_sampling") if algorithm.running_baseline else ():
+        if getattr(filled, key):
+            raise InputError(f"algorithm.{key} is for groups of replies, and {settings.name} has none.")
     if settings.advantage:
         estimator = import_callable(settings.advantage, "algorithm.advantage")
         algorithm = Algorithm(algorithm.strategy, estimator, algorithm.defaults, algorithm.critic)

@@ -39,6 +39,7 @@ def check_recipes(config: Config) -> None:
         "sec": recipes.sec,
         "dots": recipes.dots,
         "uft": recipes.uft,
+        "self_play": recipes.self_play,
         "progsearch": recipes.progsearch and recipes.progsearch.every,
     }
     for name in filter(in_use.get, in_use):

@@ -1,6 +1,7 @@
 """MARFT: a team's replies as one chain of actions, with advantages from a central critic's values."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import fmean, pstdev
 
 from marl_llm.algorithms.groups import Advantages
@@ -40,22 +41,35 @@ def marft(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     for trajectory in episode.trajectories:
         if trajectory.ending == "unscored" or not trajectory.moves:
             continue
-        replies = [move.candidate for move in trajectory.moves]
-        rewards: list[float] = []
-        for reply, reward in zip(replies, reply_rewards(episode, trajectory, settings), strict=True):
-            rewards += [0.0] * (len(reply.values) - 1) + [reward]
-        values = [value for reply in replies for value in reply.values]
-        chain = iter(gae(rewards, values, settings.gamma, settings.gae_lambda))
-        for reply in replies:
-            own = [next(chain) for _ in reply.values]
-            advantages[reply] = own if len(own) > 1 else own[0]
+        for chain in _own_chains(trajectory) if settings.game else [trajectory]:
+            replies = [move.candidate for move in chain.moves]
+            rewards: list[float] = []
+            for reply, reward in zip(
+                replies, reply_rewards(episode, chain, settings, trajectory), strict=True
+            ):
+                rewards += [0.0] * (len(reply.values) - 1) + [reward]
+            values = [value for reply in replies for value in reply.values]
+            estimates = iter(gae(rewards, values, settings.gamma, settings.gae_lambda))
+            for reply in replies:
+                own = [next(estimates) for _ in reply.values]
+                advantages[reply] = own if len(own) > 1 else own[0]
     return advantages
 
 
-def reply_rewards(episode: Episode, trajectory: Trajectory, settings: AlgorithmSettings) -> list[float]:
+def _own_chains(trajectory: Trajectory) -> Iterator[Trajectory]:
+    """In a game: each trained agent's part of `trajectory`, with its own replies and its own rewards."""
+    for agent in dict.fromkeys(decision.agent for decision, _ in trajectory.moves if not decision.frozen):
+        moves = [move for move in trajectory.moves if move.decision.agent == agent]
+        yield replace(trajectory, moves=moves, rewards={agent: trajectory.rewards[agent]})
+
+
+def reply_rewards(
+    episode: Episode, trajectory: Trajectory, settings: AlgorithmSettings, whole: Trajectory | None = None
+) -> list[float]:
     """Returns the reward of each reply in `trajectory`, as `settings.credit` shares it out.
 
-    The critic is central, so the team's reward is the mean of its agents'.
+    The critic is central, so the team's reward is the mean of its agents'. If `trajectory` is one agent's
+    part of the `whole`, a reply also has what that agent received during the others' replies after it.
     """
     count = len(trajectory.moves)
     weight = settings.team_weight
@@ -65,11 +79,14 @@ def reply_rewards(episode: Episode, trajectory: Trajectory, settings: AlgorithmS
     at_the_end = [0.0] * (count - 1) + [outcome]
     if settings.credit == "equal":
         return at_the_end
-    rewards = []
-    for (_, reply), final in zip(trajectory.moves, at_the_end, strict=True):
-        received = [reply.rewards.get(agent, Reward()) for agent in trajectory.rewards]
-        team = final if episode.rewards_each_reply else weight * fmean(reward.team for reward in received)
-        rewards.append(team + sum(reward.local for reward in received))
+    rewards, own = [], set(trajectory.moves)
+    for move in (whole or trajectory).moves:
+        received = [move.candidate.rewards.get(agent, Reward()) for agent in trajectory.rewards]
+        team = 0.0 if episode.rewards_each_reply else weight * fmean(reward.team for reward in received)
+        rewards += [0.0] * (move in own)
+        if rewards:
+            rewards[-1] += team + sum(reward.local for reward in received)
+    rewards[-1] += outcome * episode.rewards_each_reply
     return rewards
 
 

@@ -45,7 +45,8 @@ def at_grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     Returns:
         For each candidate to train on, one number, or a list with one for each sampled token.
     """
-    return _compare_replies(episode.moves(), settings)
+    branched = (move for move in episode.moves() if move.decision.candidates[1:] or settings.group_size == 1)
+    return _compare_replies(branched, settings)
 
 
 def grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
@@ -68,6 +69,35 @@ def flow_grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
         settings: gives the divisor.
     """
     return _compare_trajectories(episode, settings, with_local=False)
+
+
+def dr_mas(episode: Episode, settings: AlgorithmSettings) -> Advantages:
+    """Dr. MAS: a group is one agent's replies to one problem, each with its trajectory's return.
+
+    Args:
+        episode: one problem's rollouts.
+        settings: gives the team reward's weight and the divisor.
+    """
+    groups: dict[str, dict[Candidate, float]] = defaultdict(dict)
+    for trajectory in episode.trajectories:
+        for decision, reply in trajectory.moves if trajectory.ending != "unscored" else ():
+            groups[decision.agent][reply] = trajectory.rewards[decision.agent].total(settings.team_weight)
+    return _normalize_each(groups.values(), settings)
+
+
+def own_returns(episode: Episode, settings: AlgorithmSettings) -> Advantages:
+    """SPIRAL: every reply gets its agent's return, from which `RoleBaseline` then takes that agent's mean.
+
+    Args:
+        episode: one problem's rollouts.
+        settings: gives the team reward's weight.
+    """
+    return {
+        reply: trajectory.rewards[decision.agent].total(settings.team_weight)
+        for trajectory in episode.trajectories
+        for decision, reply in trajectory.moves
+        if trajectory.ending != "unscored" and not decision.frozen
+    }
 
 
 def trajectory_weights(episode: Episode) -> dict[Candidate, float]:
@@ -102,8 +132,12 @@ def _compare_replies(
     for key, candidate in members:
         if candidate.reward is not None:
             groups[key][candidate] = candidate.reward.total(settings.team_weight)
+    return _normalize_each(groups.values(), settings)
+
+
+def _normalize_each(groups: Iterable[dict[Candidate, float]], settings: AlgorithmSettings) -> Advantages:
     advantages: Advantages = {}
-    for group in groups.values():
+    for group in groups:
         relative = normalize(list(group.values()), settings.divide_by_std, settings.divide_by_mean)
         advantages.update(zip(group, relative, strict=True))
     return advantages

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from marl_llm.cli import ablation, audit, check_env, commands, export, play, show, sparsity
+from marl_llm.cli import ablation, audit, check_env, commands, export, lineups, play, show, sparsity
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 
@@ -19,6 +19,8 @@ app = typer.Typer(
 )
 app.command("train")(commands.train)
 app.command("eval")(commands.evaluate)
+app.command("crossplay")(lineups.crossplay)
+app.command("contributions")(lineups.contributions)
 app.command("list")(commands.list_names)
 app.command("check-env")(check_env.check_env)
 app.command("play")(play.play)

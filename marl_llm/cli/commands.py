@@ -77,7 +77,8 @@ def evaluate(
         out.print(printable(f"{name}: {_score(own)}"))
     out.print(_score(result), style="bold")
     for role, own in result["roles"].items():
-        wins = f", wins {own['win_rate']:.1%}" if "win_rate" in own else ""
+        rates = {"wins": "win_rate", "draws": "draw_rate", "forfeits": "forfeit_rate"}
+        wins = "".join(f", {word} {own[key]:.1%}" for word, key in rates.items() if key in own)
         out.print(printable(f"{role}: mean reward {own['reward']:.3f}{wins}"))
 
 

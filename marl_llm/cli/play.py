@@ -3,6 +3,7 @@
 import io
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated
 
@@ -11,13 +12,14 @@ from typer import Option
 from marl_llm.cli.parameters import EnvArguments, EnvName
 from marl_llm.cli.terminal import err, out, printable
 from marl_llm.config.loading import parse_overrides
-from marl_llm.env.game import Game
+from marl_llm.env.game import Game, NoScript
 from marl_llm.env.registry import open_environment
-from marl_llm.env.scripts import NoScript, scripted_reply
+from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
 from marl_llm.env.thinking import visible_text
 from marl_llm.errors import InputError, ScoringError, suggest
+from marl_llm.rollout.choices import named_choice
 from marl_llm.types import Prompt
 from marl_llm.utils.aio import run_sync
 
@@ -53,7 +55,7 @@ def play(
         scripted = 0 if role in (None, environment.role(agent)) else scripted + 1
         if scripted > _MAX_SCRIPTED:
             raise InputError(f"--role: '{role}' was not due in {_MAX_SCRIPTED} replies.")
-        reply = _script(game) if scripted else _read_reply(agent)
+        reply = _script(game) if scripted else _read_choice(agent, game.view.choices.get(agent))
         if reply is None:
             out.print("Input ended before the episode did.")
             return
@@ -81,6 +83,15 @@ def _script(game: Game) -> str:
         return scripted_reply(game)
     except NoScript as reason:
         raise InputError(f"{reason} Leave out --role to play every role.") from reason
+
+
+def _read_choice(agent: str, choices: Sequence[str] | None) -> str | None:
+    """`_read_reply`, again and again until it names one of any `choices`."""
+    while choices:
+        _say(f"Choices: {', '.join(choices)}")
+        if (reply := _read_reply(agent)) is None or (reply := named_choice(reply, choices)) is not None:
+            return reply
+    return _read_reply(agent)
 
 
 def _read_reply(agent: str) -> str | None:

@@ -47,16 +47,29 @@ class TrainingProgress:
             for tag, value in metrics.items()
             if tag.endswith("/supervised_loss")
         ]
-        parts = {"reward": rewards, "supervised loss": losses}
+        players = _players(metrics, "train/")
+        parts = {"reward": players or rewards, "supervised loss": losses}
         line = f"step {step}/{self._steps}" + "".join(
             f"  {name}: {', '.join(own)}" for name, own in parts.items() if own
         )
         if "train/success_rate" in metrics:
-            line += f"  success {metrics['train/success_rate']:.0%} ({left_out(metrics, 'train/')})"
+            success = "" if players else f" success {metrics['train/success_rate']:.0%}"
+            line += f" {success} ({left_out(metrics, 'train/')})"
         if self._bar.disable:
             left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
             line += f"  {timedelta(seconds=round(left))} left"
         err.print(printable(line))
         if "eval/success_rate" in metrics:
-            rate = f"{metrics['eval/success_rate']:.1%} ({left_out(metrics, 'eval/')})"
-            err.print(f"step {step}: validation success {rate}", style="bold green")
+            scores = ", ".join(players and _players(metrics, "eval/"))
+            scores = scores or f"success {metrics['eval/success_rate']:.1%}"
+            line = f"step {step}: validation {scores} ({left_out(metrics, 'eval/')})"
+            err.print(printable(line), style="bold green")
+
+
+def _players(metrics: dict[str, float], prefix: str) -> list[str]:
+    """Each role's return and share of wins. Training has those only in a game."""
+    return [
+        f"{tag.split('/')[2]} {metrics[tag.removesuffix('win_rate') + 'reward']:.2f} (wins {rate:.0%})"
+        for tag, rate in metrics.items()
+        if tag.startswith(f"{prefix}role/") and tag.endswith("/win_rate")
+    ]

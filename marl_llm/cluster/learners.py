@@ -129,7 +129,7 @@ class RemoteLearnerGroup:
 
     def _is_in_shards(self, key: str, tensor: Tensor) -> bool:
         kind, owner, *_ = key.split("/")
-        return kind != "critic" and owner in self._in_shards and tensor.ndim > 0
+        return kind in ("policy", "supervised") and owner in self._in_shards and tensor.ndim > 0
 
     def _of_each(self, method: str, examples: Sequence[SftExample]) -> list[Any]:
         found = {}

@@ -49,6 +49,8 @@ def references(values: dict[str, Any]) -> Iterator[Reference]:
         values: the result of `Config.model_dump()`.
     """
     roles = {f"roles.{role}": own for role, own in values["roles"].items()}
+    others = (values["recipes"]["self_play"] or {}).get("others", {})
+    roles |= {f"recipes.self_play.others.{name}": own for name, own in others.items()}
     for name, section in {"model": values["model"], "train": values["train"], **roles}.items():
         yield from (
             Reference(f"{name}.{key}", "model", section, key) for key in _MODEL_KEYS if section.get(key)

@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from marl_llm.config.fields import Count, NonNegative, Positive, Section, Share, Text, Whole
+from marl_llm.config.roles import RoleSettings
 
+_OPPONENTS = ("current", "past", "base", "scripted", "random")
 _Temperature = Annotated[Positive, Field(ge=1e-9)]
 
 
@@ -86,6 +88,27 @@ class SparseSettings(Section):
     mask: Text | None = None
 
 
+class SelfPlaySettings(Section):
+    """`recipes.self_play`: the pool of opponents."""
+
+    opponents: Annotated[dict[Text, Positive], Field(min_length=1)] = {"current": 1, "past": 1}  # weights
+    others: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = {}
+    every: Count = 10
+    keep: Annotated[Count, Field(le=64)] = 4
+    draw: Literal["uniform", "matched"] = "uniform"
+
+    @model_validator(mode="after")
+    def _named_once(self) -> "SelfPlaySettings":
+        for name in self.opponents.keys() - {*_OPPONENTS, *self.others}:
+            raise ValueError(f"the opponent '{name}' is none of {', '.join(_OPPONENTS)}, and not in `others`")
+        for name, other in self.others.items():
+            if name.rstrip("0123456789") in _OPPONENTS or name not in self.opponents:
+                raise ValueError(f"'{name}' needs a name of its own, and a weight in `opponents`")
+            if other.lr is not None or other.rank:
+                raise ValueError(f"'{name}' is not trained, so it has no lr or rank")
+        return self
+
+
 class RecipeSettings(Section):
     """`recipes`: each is off, unless it is given `true` or its own keys."""
 
@@ -97,6 +120,7 @@ class RecipeSettings(Section):
     l2t: L2tSettings | None = None
     progsearch: ProgsearchSettings | None = None
     sparse: SparseSettings | None = None
+    self_play: SelfPlaySettings | None = None
 
     @field_validator("*", mode="before")
     @classmethod

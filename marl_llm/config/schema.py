@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from marl_llm.config.fields import (
     Count,
@@ -17,6 +17,7 @@ from marl_llm.config.fields import (
     Whole,
 )
 from marl_llm.config.recipes import RecipeSettings
+from marl_llm.config.roles import RoleSettings
 
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
@@ -88,6 +89,8 @@ class AlgorithmSettings(Section):
     group_size: Annotated[Count, Field(le=1024)] = 4
     lookahead: Horizon | Literal["auto"] = "auto"
     branch: Literal["best", "random"] = "best"
+    max_branches: Count | None = 8
+    game: bool | None = None
     max_trajectories: Count = 16
     team_weight: NonNegative = 1.0
     divide_by_std: bool | None = None
@@ -105,6 +108,7 @@ class AlgorithmSettings(Section):
     minibatches: Count = 1
     max_update_kl: Positive | None = None
     update_interval: Whole = 0
+    baseline_decay: Share = 0.95
     gamma: Share = 0.99
     gae_lambda: Share = 0.95
     credit: Literal["equal", "step_discount", "per_step"] = "equal"
@@ -172,36 +176,8 @@ class EvalSettings(Section):
     temperature: NonNegative = 0.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Count | None = None
+    best_by: Text = "success_rate"
     problems: dict[str, Text | dict[str, Any]] = {}  # a file, or its `path` with options for reading it
-
-
-class EndpointSettings(Section):
-    """`roles.ROLE.endpoint`: an OpenAI-compatible server that plays the role."""
-
-    url: Url
-    model: Text
-    timeout: Positive = 120
-    retries: Annotated[Whole, Field(le=20)] = 3
-
-
-class RoleSettings(Section):
-    """`roles.ROLE`: what differs for one role. None stands for the run's own setting."""
-
-    system: str | None = None
-    chat_template_args: dict[str, Any] = {}
-    stop: list[Text] = []
-    temperature: NonNegative | None = None
-    max_new_tokens: Count | None = None
-    lr: NonNegative | None = None
-    rank: Count | None = None
-    model: Text | None = None
-    start_from: Text | None = None
-    endpoint: EndpointSettings | None = None
-
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
 
 
 class SupervisedSettings(Section):

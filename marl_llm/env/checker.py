@@ -9,14 +9,15 @@ from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.api_checks import check_api
-from marl_llm.env.game import Environment, Game, View
+from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.registry import make_env, open_environment
-from marl_llm.env.scripts import NoScript, scripted_reply
+from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.env.watchdog import Stuck, Watchdog, users_line
 from marl_llm.errors import InputError
 from marl_llm.types import Split
 from marl_llm.utils.aio import run_sync
+from marl_llm.utils.seeding import derive_seed
 
 Kind = Literal["api", "seed", "fork", "reward", "ending", "exploit"]
 Player = Callable[[Game], str]
@@ -73,6 +74,16 @@ def check_environment(
     return checker.report
 
 
+def _allowed(game: Game, player: str, reply: str, seed: int = 0) -> str:
+    """`reply`, or in its place some choice where the environment lists those."""
+    choices = game.view.choices.get(next(iter(game.view.prompts)))
+    if not choices or reply in choices:
+        return reply
+    if player == "scripted":
+        raise InputError(f"scripted_reply gave {reply!r:.80}, which is none of the choices.")
+    return choices[derive_seed(player, reply, seed, game.view.turn) % len(choices)]
+
+
 def _echo(game: Game) -> str:
     prompt = next(iter(game.view.prompts.values()))
     return prompt if isinstance(prompt, str) else "\n".join(str(message["content"]) for message in prompt)
@@ -110,7 +121,10 @@ class _Checker:
             if records and not self.report.has("api", "reward", "ending"):
                 self.watchdog.doing("playing through the environment's own reset and step")
                 replies = islice(cycle(JUNK), self.max_replies)
-                check_api(raw, records[0].seed, records[0].split, replies, self.watchdog.doing)
+                if any(view.choices for record in records for view in record.views):
+                    self.report.notes.append("Where there are choices, those were played in place of junk.")
+                else:
+                    check_api(raw, records[0].seed, records[0].split, replies, self.watchdog.doing)
             raw.close()
 
     def _play_all(self, environment: Environment) -> list[Record]:
@@ -153,7 +167,7 @@ class _Checker:
             limit = _FORKED_REPLIES if self.report.has("ending") else self.max_replies
             while game.view.prompts and len(record.replies) < limit:
                 try:
-                    record.replies.append(player(game))
+                    record.replies.append(_allowed(game, name, player(game), seed))
                 except NoScript as reason:
                     if (note := f"Perfect play is unchecked. {reason}") not in self.report.notes:
                         self.report.notes.append(note)
@@ -177,7 +191,9 @@ class _Checker:
                 returns[agent] = returns.get(agent, 0.0) + reward.total()
         totals = list(returns.values()) or [0.0]
         forfeit = min(totals) < 0 <= max(totals)  # one player's junk hands the game to another
-        won = record.views[-1].success and (name == "scripted" or not forfeit)
+        # Among choices any player may be right by luck.
+        lucky = forfeit or any(view.choices for view in record.views)
+        won = record.views[-1].success and (name == "scripted" or not lucky)
         self.report.episodes[name] += 1
         self.report.wins[name] += won
         self.report.returns[name] = self.report.returns.get(name, 0.0) + sum(totals) / len(totals)
@@ -200,11 +216,12 @@ class _Checker:
         what = f"forking ({record.split} seed {record.seed})"
 
         def another_episode(game: Game, reply: str) -> None:
-            self._step(self._begin(environment, record.seed + 1, record.split, what), JUNK[0], what)
+            other = self._begin(environment, record.seed + 1, record.split, what)
+            self._step(other, _allowed(other, "junk", JUNK[0]), what)
 
         def other_replies(game: Game, reply: str) -> None:
             self._step(game, reply, what)
-            self._step(game, JUNK[0], what)
+            self._step(game, _allowed(game, "junk", JUNK[0]), what)
 
         for beside, disturb in ("another episode", another_episode), ("other replies", other_replies):
             if self.report.has("api", "reward", "fork"):

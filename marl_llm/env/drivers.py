@@ -1,12 +1,15 @@
 """Adapters that give PettingZoo's AEC and parallel APIs, and Gymnasium's, one `reset` and `step`."""
 
+import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
+import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
-from marl_llm.env.game import View, checked_prompt, checked_reward, numbers_in, reply_info
+from marl_llm.env.game import View, checked_choices, checked_prompt, checked_reward, numbers_in, reply_info
 from marl_llm.errors import InputError
 from marl_llm.types import Reward, Split
 
@@ -22,7 +25,8 @@ class Driver:
         self._ids: dict[str, Any] = {}
         self._truncated = False
         self._turn = 0
-        self._asked: set[str] = set()
+        self._asked: frozenset[str] = frozenset()
+        self._actions: dict[str, dict[str, Any]] = {}  # by agent and choice, where an action is no text
 
     def agents(self) -> list[str]:
         if not getattr(self.env, "possible_agents", None):
@@ -35,19 +39,60 @@ class Driver:
     def step(self, replies: Mapping[str, str]) -> View:
         raise NotImplementedError
 
+    def fork(self) -> "Driver":
+        """Returns a driver of the copy that the environment's own `copy_for_fork` makes."""
+        twin = copy.copy(self)
+        twin.env, twin._infos = self.env.copy_for_fork(), dict(self._infos)
+        return twin
+
+    def _action(self, name: str, reply: str) -> Any:
+        if name not in self._actions:
+            return reply
+        if reply not in self._actions[name]:
+            raise ValueError(f"'{name}' replied {reply!r:.80}, which is none of its choices")
+        return self._actions[name][reply]
+
+    def _choices(self, name: str, observation: Any) -> tuple[str, ...] | None:
+        """The observation's `choices`, of which an `action_mask` keeps some. It notes their actions."""
+        agent, given = self._ids[name], observation if isinstance(observation, Mapping) else {}
+        names, mask = (
+            given.get("choices"),
+            given.get("action_mask", self._infos.get(agent, {}).get("action_mask")),
+        )
+        if mask is None:
+            return None if names is None else checked_choices(name, names)
+        space = getattr(self.env, "action_space", None)
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            space = space(agent) if callable(space) else space
+        if not (numbered := isinstance(space, gymnasium.spaces.Discrete)) and names is None:
+            return None
+        first = int(space.start) if numbered else 0  # type: ignore[union-attr]
+        names = [str(first + number) for number in range(len(mask))] if names is None else list(names)
+        if len(names) != len(mask):
+            raise InputError(
+                f"'{name}' has {len(names)} choices and an action_mask of {len(mask)}. Name each action."
+            )
+        legal = {names[number]: first + int(number) for number in np.flatnonzero(mask)}
+        if numbered:
+            self._actions = self._actions | {name: legal}
+        return checked_choices(name, list(legal))
+
     def _view(self, observations: Mapping[Any, Any], rewards: Mapping[Any, Any]) -> View:
         reply_infos = {name: reply_info(self._infos.get(agent, {})) for name, agent in self._ids.items()}
         answers = [own["team_answer"] for own in self._infos.values() if own.get("team_answer") is not None]
         self._ids = {str(agent): agent for agent in observations}
         # A turn ends when an agent that has replied in it is due again.
         if self._asked & set(self._ids):
-            self._turn, self._asked = self._turn + 1, set()
+            self._turn, self._asked = self._turn + 1, frozenset()
         self._asked |= set(self._ids)
         info: dict[str, list[float]] = {}
         for agent_info in self._infos.values():
             for key, value in numbers_in(agent_info).items():
                 info.setdefault(key, []).append(value)
+        self._actions = {}
+        choices = {name: self._choices(name, observations[agent]) for name, agent in self._ids.items()}
         return View(
+            choices={name: own for name, own in choices.items() if own},
             prompts={name: checked_prompt(name, observations[agent]) for name, agent in self._ids.items()},
             rewards={str(agent): Reward(checked_reward(agent, value)) for agent, value in rewards.items()},
             turn=self._turn,
@@ -72,8 +117,8 @@ class AECDriver(Driver):
         return self._next({})
 
     def step(self, replies: Mapping[str, str]) -> View:
-        (reply,) = replies.values()
-        self.env.step(reply)
+        ((name, reply),) = replies.items()
+        self.env.step(self._action(name, reply))
         # A zero on another agent's move is no verdict, and must not replace an agent's last reward.
         return self._next(
             {agent: value for agent, value in self.env.rewards.items() if value != 0 or str(agent) in replies}
@@ -107,7 +152,7 @@ class ParallelDriver(Driver):
         return self._view(_due(self.env.agents, observations), {})
 
     def step(self, replies: Mapping[str, str]) -> View:
-        actions = {self._ids[name]: reply for name, reply in replies.items()}
+        actions = {self._ids[name]: self._action(name, reply) for name, reply in replies.items()}
         observations, rewards, terminations, truncations, infos = _returned(
             self.env.step(actions), "step", "observations, rewards, terminations, truncations, infos"
         )
@@ -131,7 +176,9 @@ class GymnasiumDriver(Driver):
 
     def step(self, replies: Mapping[str, str]) -> View:
         observation, reward, terminated, truncated, info = _returned(
-            self.env.step(replies[SOLE_AGENT]), "step", "observation, reward, terminated, truncated, info"
+            self.env.step(self._action(SOLE_AGENT, replies[SOLE_AGENT])),
+            "step",
+            "observation, reward, terminated, truncated, info",
         )
         self._note({SOLE_AGENT: info})
         self._truncated = bool(truncated and not terminated)

@@ -33,6 +33,13 @@ class View:
     team_answer: str | None = None  # the one that the team has given, for majority votes
     reply_infos: Mapping[str, Info] = field(default_factory=dict)  # by agent, for the replies that led here
     origin: Sequence[str] | None = None  # an `Origin`'s fields, in the first view of a problem from a file
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent: the only replies allowed
+    own_payoffs: bool = False  # the step that led here named each agent's payoff
+    scripted: str | None = None  # see `Game.step`
+
+
+class NoScript(InputError):
+    """The lack of a scripted reply. The message gives the reason."""
 
 
 class Game(Protocol):
@@ -41,8 +48,11 @@ class Game(Protocol):
     @property
     def view(self) -> View: ...
 
-    async def step(self, reply: str) -> "Game":
-        """Returns the game after the first agent of `view.prompts` gave `reply`."""
+    async def step(self, reply: str | None) -> "Game":
+        """Returns the game after the first agent of `view.prompts` gave `reply`.
+
+        For None it returns the same moment, with that agent's scripted reply in `view.scripted`.
+        """
 
 
 @dataclass(eq=False)
@@ -76,6 +86,11 @@ class Environment(ABC):
         """Frees whatever the environment holds."""
 
 
+def no_script(view: View) -> NoScript:
+    """Returns the error for a scripted reply that is asked of a plain environment."""
+    return NoScript(f"Nobody plays '{next(iter(view.prompts))}': only a TextEnv can have a scripted_reply.")
+
+
 def checked_prompt(agent: str, observation: Any) -> Prompt:
     prompt = observation.get("prompt") if isinstance(observation, Mapping) else observation
     if isinstance(prompt, str):
@@ -90,6 +105,18 @@ def checked_prompt(agent: str, observation: Any) -> Prompt:
         f"The observation of '{agent}' is not text: {observation!r:.80}. Give a string, or a dict whose "
         "'prompt' is a string or a list of messages with 'role' and 'content'."
     )
+
+
+def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
+    listed = (
+        list(choices) if isinstance(choices, Sequence | np.ndarray) and not isinstance(choices, str) else []
+    )
+    if not listed or not all(isinstance(choice, str) for choice in listed):
+        raise InputError(
+            f"The choices of '{agent}' must be a list of one or more strings, or None for free text, "
+            f"not {choices!r:.80}."
+        )
+    return tuple(dict.fromkeys(map(str, listed)))
 
 
 def checked_reward(agent: str, value: Any) -> float:

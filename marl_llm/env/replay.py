@@ -1,22 +1,25 @@
-"""Forks a mutable environment by replaying its seed and replies, since `deepcopy` resets many of them."""
+"""Forks a mutable environment by `copy_for_fork`, or else by replay: `deepcopy` resets many of them."""
 
+import asyncio
 import contextlib
+import copy
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from marl_llm.env.drivers import Driver, driver_for
-from marl_llm.env.game import Environment, View
+from marl_llm.env.game import Environment, View, no_script
+from marl_llm.env.generators import GlobalGenerators, fingerprint, seed_globals
 from marl_llm.env.origin import with_origin
 from marl_llm.errors import InputError
 from marl_llm.types import Split
-from marl_llm.utils.aio import ResourcePool, Worker
+from marl_llm.utils.aio import ResourcePool, Worker, restart_clock
+from marl_llm.utils.seeding import derive_seed
 
-# One at a time, since many environments seed and use the global generators in reset.
-_resetting = ResourcePool([None])
+_generators = ResourcePool([None])  # the global ones, which one instance has at a time
 _THREADS = 128
 
 
@@ -26,6 +29,15 @@ class _EnvThread(Worker):
     def __init__(self) -> None:
         super().__init__()
         self.turns = ResourcePool([None])
+
+
+class _Instance(NamedTuple):
+    """A live environment."""
+
+    thread: _EnvThread
+    driver: Driver
+    generators: GlobalGenerators
+    serial: bool  # it began when the environment's steps already ran one at a time
 
 
 class ReplayEnvironment(Environment):
@@ -40,13 +52,17 @@ class ReplayEnvironment(Environment):
         agents = driver_for(sample).agents()
         each_reply = bool(getattr(sample, "metadata", {}).get("rewards_each_reply"))
         super().__init__(agents, each_reply, str, getattr(sample, "problem_count", lambda split: None))
+        # Asked of the class, since a wrapper would pass on the inner environment's.
+        self.can_fork = callable(getattr(type(sample), "copy_for_fork", None))
+        self._draws_globally = False  # in its steps, which then run one at a time
+        self._side_by_side = 0  # steps that are running without generators of their own
         self._create = create
         self._threads: deque[_EnvThread] = deque()
 
     async def begin(self, seed: int, split: Split) -> "ReplayGame":
         async with self.reserve() as thread:
-            driver, view = await self.reset(thread, seed, split)
-        return ReplayGame(self, seed, split, (view,), (), view, spare=[(thread, driver)])
+            instance, view = await self.reset(thread, seed, split)
+        return ReplayGame(self, seed, split, (view,), (), view, spare=[instance])
 
     def close(self) -> None:
         """Waits for the instances that are being closed."""
@@ -68,15 +84,45 @@ class ReplayEnvironment(Environment):
         self._threads.append(thread := oldest if oldest and not oldest.stuck else _EnvThread())
         return thread
 
-    async def reset(self, thread: _EnvThread, seed: int, split: Split) -> tuple[Driver, View]:
-        def build() -> tuple[Driver, View]:
+    async def reset(self, thread: _EnvThread, seed: int, split: Split) -> tuple[_Instance, View]:
+        generators = GlobalGenerators()
+
+        def build() -> tuple[_Instance, View]:
             driver = driver_for(self._create())
             weakref.finalize(driver, thread.submit, driver.env.close)
+            seed_globals(derive_seed(seed, split))
             view, origin = with_origin(lambda: driver.reset(seed, split))
-            return driver, replace(view, origin=origin)
+            return _Instance(thread, driver, generators, serial), replace(view, origin=origin)
 
-        async with _resetting.lend():
-            return await thread.run(build)
+        if serial := self._draws_globally:
+            await self.settle()
+        async with _generators.lend():
+            return await thread.run(generators.using, build)
+
+    async def settle(self) -> None:
+        """Waits for the steps that run side by side, which may draw from the global generators."""
+        while self._side_by_side:
+            await asyncio.sleep(0.001)
+
+    def is_spoilt(self, instance: _Instance) -> bool:
+        """Whether other instances may have drawn from the generators of `instance`."""
+        return self._draws_globally and not instance.serial
+
+    async def step(self, instance: _Instance, replies: Mapping[str, str]) -> View | None:
+        """Steps `instance`; None if it is spoilt."""
+        thread, driver, generators, serial = instance
+        async with _generators.lend():
+            if self._draws_globally:
+                return await thread.run(generators.using, driver.step, replies) if serial else None
+            before = fingerprint()
+            self._side_by_side += 1
+        try:
+            view = await thread.run(driver.step, replies)
+            async with _generators.lend():
+                self._draws_globally |= fingerprint() != before
+        finally:
+            self._side_by_side -= 1
+        return None if self._draws_globally else view
 
 
 @dataclass(frozen=True)
@@ -90,34 +136,50 @@ class ReplayGame:
     steps: tuple[Mapping[str, str], ...]
     view: View
     held: Mapping[str, str] = field(default_factory=dict)  # replies that wait for the rest of a joint action
-    spare: list[tuple[_EnvThread, Driver]] = field(default_factory=list)  # a live copy, for the first fork
+    spare: list[_Instance] = field(default_factory=list)  # a live one, for the first fork or to copy
 
-    async def step(self, reply: str) -> "ReplayGame":
+    async def step(self, reply: str | None) -> "ReplayGame":
+        if reply is None:
+            raise no_script(self.view)
         agent, *others = self.view.prompts
         held = {**self.held, agent: reply}
         if others:
             prompts = {other: self.view.prompts[other] for other in others}
             view = replace(self.view, prompts=prompts, rewards={}, reply_infos={}, pending=True)
             return replace(self, held=held, view=view)
-        last_thread, driver = self.spare.pop() if self.spare else (None, None)
-        async with self.environment.reserve(last_thread) as thread:
-            if driver is None or thread is not last_thread:
-                driver, first = await self.environment.reset(thread, self.seed, self.split)
-                await thread.run(self._replay, driver, first)
-            view = await thread.run(driver.step, held)
-        spare = [(thread, driver)] if view.prompts else []
+        environment, after = self.environment, None
+        while after is None:
+            live = (self.spare[0] if environment.can_fork else self.spare.pop()) if self.spare else None
+            async with environment.reserve(live.thread if live else None) as thread:
+                instance = await self._instance(thread, live)
+                after = await environment.step(instance, held) if instance else None
+        spare = [instance] if instance and after.prompts else []
         return replace(
-            self, seen=(*self.seen, view), steps=(*self.steps, held), view=view, held={}, spare=spare
+            self, seen=(*self.seen, after), steps=(*self.steps, held), view=after, held={}, spare=spare
         )
 
-    def _replay(self, driver: Driver, view: View) -> None:
+    async def _instance(self, thread: _EnvThread, live: _Instance | None) -> _Instance | None:
+        """An instance at this moment that may be changed; None if a replay was spoilt."""
+        if live and live.thread is thread and not self.environment.is_spoilt(live):
+            if not self.environment.can_fork:
+                return live
+            return live._replace(
+                driver=await thread.run(live.driver.fork), generators=copy.copy(live.generators)
+            )
+        instance, first = await self.environment.reset(thread, self.seed, self.split)
         for count, expected in enumerate(self.seen):
-            if count:
-                view = driver.step(self.steps[count - 1])
-            if (view.prompts, view.rewards) != (expected.prompts, expected.rewards):
-                what = "prompts" if view.prompts != expected.prompts else "rewards"
-                raise InputError(
-                    f"The environment cannot be forked: seed {self.seed} and the same {count} replies "
-                    f"gave other {what}. Draw all randomness from a generator that reset(seed) creates, and "
-                    "share no state between instances."
-                )
+            view = await self.environment.step(instance, self.steps[count - 1]) if count else first
+            restart_clock()  # each step has the whole time limit, as when it was first played
+            if view is None:
+                return None
+            for what in ("prompts", "rewards", "choices"):
+                if getattr(view, what) != getattr(expected, what):
+                    await self.environment.settle()
+                    if self.environment.is_spoilt(instance):
+                        return None
+                    raise InputError(
+                        f"The environment cannot be forked: seed {self.seed} and the same {count} replies "
+                        f"gave other {what}. Draw all randomness from a generator that reset(seed) creates, "
+                        "and share no state between instances."
+                    )
+        return instance

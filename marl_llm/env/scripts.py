@@ -1,13 +1,8 @@
 """An environment's own perfect replies, for checking it and for playing beside a person."""
 
-from marl_llm.env.game import Game
+from marl_llm.env.game import Game, no_script
 from marl_llm.env.isolation.guard import GuardedGame
 from marl_llm.env.text_game import TextGame
-from marl_llm.errors import InputError
-
-
-class NoScript(InputError):
-    """The lack of a scripted reply. The message gives the reason."""
 
 
 def text_game(game: Game | None) -> TextGame | None:
@@ -18,12 +13,6 @@ def text_game(game: Game | None) -> TextGame | None:
 
 def scripted_reply(due: Game) -> str:
     """Returns the environment's scripted reply for the agent that is due."""
-    agent = next(iter(due.view.prompts))
     if not (game := text_game(due)):
-        raise NoScript(f"Nobody plays '{agent}': only a TextEnv can have a scripted_reply.")
-    try:
-        return game.env.scripted_reply(game.state, agent)
-    except NotImplementedError as error:
-        raise NoScript(f"Nobody plays '{agent}': {type(game.env).__name__} has no scripted_reply.") from error
-    except InputError as error:
-        raise NoScript(str(error)) from error
+        raise no_script(due.view)
+    return game.scripted_reply()

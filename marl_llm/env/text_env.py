@@ -14,7 +14,7 @@ from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
 from marl_llm.env.text_rules import State, TextRules
 from marl_llm.errors import InputError
-from marl_llm.types import Prompt, Reward
+from marl_llm.types import Reward
 from marl_llm.utils.aio import run_sync
 
 
@@ -61,9 +61,11 @@ class TextEnv(TextRules[State], AECEnv):
         self._show(self._game.view)
         self._accumulate_rewards()
 
-    def observe(self, agent: str) -> dict[str, Prompt]:
-        """Returns the prompt of `agent`, which is empty unless that agent is due."""
-        return {"prompt": self._game.view.prompts.get(agent, "")}
+    def observe(self, agent: str) -> dict[str, Any]:
+        """Returns the prompt of `agent`, which is empty unless that agent is due, and any `choices`."""
+        view = self._game.view
+        choices = {"choices": list(view.choices[agent])} if agent in view.choices else {}
+        return {"prompt": view.prompts.get(agent, ""), **choices}
 
     def observation_space(self, agent: str) -> Dict:
         return self._spaces[agent][0]

@@ -5,7 +5,16 @@ from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from marl_llm.env.game import Environment, View, checked_prompt, checked_reward, numbers_in, reply_info
+from marl_llm.env.game import (
+    Environment,
+    NoScript,
+    View,
+    checked_choices,
+    checked_prompt,
+    checked_reward,
+    numbers_in,
+    reply_info,
+)
 from marl_llm.env.origin import with_origin
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError
@@ -30,8 +39,22 @@ class TextGame:
         view = _view(env, state, _prompts(env, state, waiting))
         return cls(env, state, waiting, replace(view, origin=origin))
 
-    async def step(self, reply: str) -> "TextGame":
+    def scripted_reply(self) -> str:
+        """Returns the environment's own reply for the agent that is due, or raises NoScript."""
+        agent = self.waiting[0]
+        try:
+            return self.env.scripted_reply(self.state, agent)
+        except NotImplementedError as error:
+            raise NoScript(
+                f"Nobody plays '{agent}': {type(self.env).__name__} has no scripted_reply."
+            ) from error
+        except InputError as error:
+            raise NoScript(str(error)) from error
+
+    async def step(self, reply: str | None) -> "TextGame":
         """Applies `reply`. Blocking functions run on a thread, so a hang stops no other episode."""
+        if reply is None:
+            return replace(self, view=replace(self.view, scripted=await in_thread(self.scripted_reply)))
         result = await in_thread(self._advance, reply)
         return result if isinstance(result, TextGame) else await in_thread(self._after, reply, await result)
 
@@ -54,14 +77,16 @@ class TextGame:
         replied = self.replied | {agent}
         truncated = bool(result.truncated and not result.done)
         prompts: Mapping[str, Prompt] = {}
+        choices = None  # those of agents that were prompted from an earlier state
         if result.done or truncated:
             waiting = ()
         elif result.splice is not None:
-            waiting = self.waiting
+            waiting, choices = self.waiting, self.view.choices
             prompts = dict(self.view.prompts)
             prompts[agent] = _continued(prompts[agent], reply + result.splice, self.view.splice is not None)
         elif waiting and env.simultaneous:
             prompts = {other: self.view.prompts[other] for other in waiting}
+            choices = {other: own for other, own in self.view.choices.items() if other in waiting}
         else:
             waiting = waiting or _due(env, result.state)
             if replied.intersection(waiting):
@@ -69,7 +94,8 @@ class TextGame:
             truncated = env.max_turns is not None and turn >= env.max_turns
             prompts = {} if truncated else _prompts(env, result.state, waiting)
         view = replace(
-            _view(env, result.state, prompts),
+            _view(env, result.state, prompts, choices),
+            own_payoffs=isinstance(result.team, Mapping),
             rewards=_rewards(env, agent, result),
             turn=turn,
             truncated=truncated,
@@ -114,16 +140,27 @@ def _prompts(env: TextRules[Any], state: Any, waiting: tuple[str, ...]) -> dict[
     return {agent: checked_prompt(agent, env.prompt(state, agent)) for agent in agents}
 
 
-def _view(env: TextRules[Any], state: Any, prompts: Mapping[str, Prompt]) -> View:
+def _view(env: TextRules[Any], state: Any, prompts: Mapping[str, Prompt], choices: Any = None) -> View:
     pauses = {agent: env.pause_at(state, agent) for agent in prompts}
+    if choices is None:
+        # An environment from before this method may have data of that name.
+        listed = {agent: env.choices(state, agent) for agent in prompts} if _lists_choices(env) else {}
+        choices = {agent: checked_choices(agent, own) for agent, own in listed.items() if own is not None}
+    for agent in filter(pauses.get, choices):
+        raise InputError(f"'{agent}' has both choices and pause_at strings. A reply can have only one.")
     return View(
         prompts,
+        choices=choices,
         board=None if type(env).draw is TextRules.draw else str(env.draw(state)),
         pauses={
             agent: (own,) if isinstance(own, str) else tuple(own) for agent, own in pauses.items() if own
         },
         answer=env.reference_answer(state) if prompts else None,
     )
+
+
+def _lists_choices(env: TextRules[Any]) -> bool:
+    return callable(env.choices) and len(inspect.signature(env.choices).parameters) == 2
 
 
 def _continued(prompt: Prompt, text: str, again: bool) -> Prompt:
@@ -137,9 +174,16 @@ def _continued(prompt: Prompt, text: str, again: bool) -> Prompt:
 
 def _rewards(env: TextRules[Any], actor: str, result: Transition[Any]) -> dict[str, Reward]:
     local = result.local if isinstance(result.local, Mapping) else {actor: result.local}
-    if unknown := set(local) - set(env.possible_agents):
-        raise InputError(f"A local reward names {sorted(unknown)}; the agents are {env.possible_agents}.")
-    team = checked_reward(actor, result.team)
+    team = (
+        result.team if isinstance(result.team, Mapping) else dict.fromkeys(env.possible_agents, result.team)
+    )
+    for kind, rewards in ("team", team), ("local", local):
+        if unknown := set(rewards) - set(env.possible_agents):
+            raise InputError(
+                f"A {kind} reward names {sorted(unknown)}; the agents are {env.possible_agents}."
+            )
+    checked_reward(actor, team.get(actor, 0.0))  # a fault is named for the agent that replied
     return {
-        agent: Reward(team, checked_reward(agent, local.get(agent, 0.0))) for agent in env.possible_agents
+        agent: Reward(*(checked_reward(agent, own.get(agent, 0.0)) for own in (team, local)))
+        for agent in env.possible_agents
     }

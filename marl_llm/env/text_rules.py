@@ -15,19 +15,20 @@ class Transition(Generic[State]):
 
     Args:
         state: the next state.
-        team: a reward for every agent.
+        team: a reward for every agent, or a mapping from agents to their own payoffs. Either counts for all
+            of an agent's earlier replies.
         local: a reward for the agent that replied, or a mapping from agents to their rewards.
         done: the episode has ended by its rules.
         success: the episode is solved. The last transition's value counts.
         truncated: the episode has ended at a limit, and not by its rules.
-        info: stored with the reply. Its numbers are logged too.
+        info: stored with the reply. Its numbers are logged too, and `forfeit` counts as one.
         splice: text that joins the reply, untrained, after which the same agent writes on; see `pause_at`.
         events: the tool calls and delegations to record.
         answer: the team's answer, for majority votes. The last one given counts.
     """
 
     state: State
-    team: float = 0.0
+    team: float | Mapping[str, float] = 0.0
     local: float | Mapping[str, float] = 0.0
     done: bool = False
     success: bool = False
@@ -83,6 +84,15 @@ class TextRules(Generic[State]):
             state: the current state.
         """
         return self.possible_agents
+
+    def choices(self, state: State, agent: str) -> Sequence[str] | None:
+        """Returns the only replies that an agent may give, or None for free text.
+
+        Args:
+            state: the current state.
+            agent: the agent that is due.
+        """
+        return None
 
     def role(self, agent: str) -> str:
         """Returns an agent's role. Agents of one role share its settings and its policy.

@@ -51,18 +51,23 @@ def scored_sequence(decision: Decision, candidate: Candidate) -> ScoredSequence:
     mask = enumerate(candidate.completion.loss_mask, start=len(decision.prompt_ids))
     positions = tuple(position for position, sampled in mask if sampled)
     ids = decision.prompt_ids + candidate.completion.token_ids
-    return ScoredSequence(ids, positions, decision.temperature)
+    allowed = tuple(tokens for tokens in candidate.completion.allowed if len(tokens) > 1)
+    return ScoredSequence(ids, positions, decision.temperature, allowed)
 
 
 def rows_by_policy(
     episodes: Iterable[Episode], replayed: Iterable[Move] = ()
 ) -> dict[str, list[TrainSample]]:
-    """Returns, by policy, a row for each reply in `episodes` or `replayed` that has an advantage."""
+    """Returns, by policy, a row for each reply in `episodes` or `replayed` that has an advantage to learn."""
     rows = defaultdict(list)
     fresh = (move for episode in episodes for move in episode.moves())
     for moves, is_replayed in (fresh, False), (replayed, True):
         for decision, candidate in moves:
-            if candidate.advantage is not None:
+            if (
+                candidate.advantage is not None
+                and not decision.frozen
+                and any(candidate.completion.loss_mask)
+            ):
                 rows[decision.policy].append(TrainSample.of(decision, candidate, is_replayed))
     return rows
 

@@ -44,6 +44,37 @@ class GroupBaseline:
         """Loads what `state` returned."""
 
 
+class RoleBaseline(GroupBaseline):
+    """SPIRAL's role-conditioned advantage: a return, less the running mean of that agent's earlier ones."""
+
+    def __init__(self, algorithm: Algorithm) -> None:
+        super().__init__(algorithm)
+        self._means: dict[str, float] = {}
+
+    def compute_advantages(self, episodes: Sequence[Episode]) -> dict[str, float]:
+        returns, decay = self._algorithm.advantages(episodes), self._algorithm.settings.baseline_decay
+        for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
+            before = dict(self._means)
+            for decision, reply in trajectory.moves:
+                if reply in returns:
+                    mean, (own,) = before.get(decision.agent, 0.0), as_list(returns[reply])
+                    reply.advantage = own - mean
+                    self._means[decision.agent] = decay * mean + (1 - decay) * own
+        return {f"baseline/{agent}": mean for agent, mean in self._means.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"baseline/{agent}": torch.tensor(mean, dtype=torch.float64)
+            for agent, mean in self._means.items()
+        }
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        own = {
+            key.removeprefix("baseline/"): mean for key, mean in state.items() if key.startswith("baseline/")
+        }
+        self._means = {agent: mean.item() for agent, mean in own.items()}
+
+
 class Critic(GroupBaseline):
     """MARFT's central critic: a small value head on the frozen base model's last hidden state.
 
@@ -51,6 +82,7 @@ class Critic(GroupBaseline):
         algorithm: says which positions are valued, and turns the values into advantages.
         scorers: each policy's model. Hidden states of different models do not mix, so each has its own head.
         config: gives the seed of the heads and their optimizer's settings.
+        roles: the team's. In a game each has a value of its own.
         group: the learners that share the forward passes. Each trains an equal critic.
     """
 
@@ -59,33 +91,37 @@ class Critic(GroupBaseline):
         algorithm: Algorithm,
         scorers: Mapping[str, Scorer],
         config: Config,
+        roles: Sequence[str] = (),
         group: DataParallelGroup = SINGLE_LEARNER,
     ) -> None:
         super().__init__(algorithm)
         self._group = group
+        self._outputs = {role: number for number, role in enumerate(roles)} if algorithm.settings.game else {}
         self._settings = algorithm.settings.critic
         self._scorers = list({id(scorer): scorer for scorer in scorers.values()}.values())
         self._policies = [{policy for policy in scorers if scorers[policy] is one} for one in self._scorers]
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, "critic"))
-            self._heads = nn.ModuleList(_head(scorer) for scorer in self._scorers)
+            self._heads = nn.ModuleList(_head(scorer, len(self._outputs) or 1) for scorer in self._scorers)
         self._optimizer = Optimizer(dict(self._heads.named_parameters()), config.train)
 
     def compute_advantages(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """Values the replies of `episodes`, stores their advantages, and then trains the critic on them."""
         moves = [move for episode in episodes for move in episode.moves()]
+        moves = [move for move in moves if not (self._algorithm.settings.game and move.decision.frozen)]
         features = [
             self._features(scorer, [move for move in moves if move.decision.policy in policies])
             for scorer, policies in zip(self._scorers, self._policies, strict=True)
         ]
+        outputs = {reply: self._outputs.get(decision.role, 0) for decision, reply in moves}
         with torch.no_grad():
             for head, own in zip(self._heads, features, strict=True):
                 for candidate, hidden in own.items():
-                    candidate.values = head(hidden)[:, 0].tolist()
+                    candidate.values = head(hidden)[:, outputs[candidate]].tolist()
         raw = self._algorithm.advantages(episodes)
         self._algorithm.assign(episodes, standardize(raw, self._algorithm.settings.divide_by_std))
         trained = [{reply: own[reply] for reply in own if reply in raw} for own in features]
-        return self._fit(trained, raw) if raw else {}
+        return self._fit(trained, raw, outputs) if raw else {}
 
     def state(self) -> dict[str, Tensor]:
         return self._optimizer.state("critic")
@@ -104,7 +140,9 @@ class Critic(GroupBaseline):
             sequences[candidate] = replace(sequence, loss_positions=valued)
         return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float(), self._group)
 
-    def _fit(self, features: list[dict[Candidate, Tensor]], raw: Advantages) -> dict[str, float]:
+    def _fit(
+        self, features: list[dict[Candidate, Tensor]], raw: Advantages, outputs: Mapping[Candidate, int]
+    ) -> dict[str, float]:
         """Trains the heads towards the returns: the old values plus the `raw` advantages."""
         by_head = zip(self._heads, features, strict=True)
         inputs = [(head, torch.cat(list(own.values()))) for head, own in by_head if own]
@@ -112,9 +150,10 @@ class Critic(GroupBaseline):
         tensor = inputs[0][1].new_tensor
         old = torch.cat([tensor(reply.values) for reply in replies])
         returns = torch.cat([tensor(reply.values) + tensor(as_list(raw[reply])) for reply in replies])
+        columns = tensor([[outputs[reply]] for reply in replies for _ in reply.values]).long()
         losses = []
         for _ in range(self._settings.epochs):
-            values = torch.cat([head(hidden)[:, 0] for head, hidden in inputs])
+            values = torch.cat([head(hidden) for head, hidden in inputs]).gather(1, columns)[:, 0]
             loss = value_loss(values, old, returns, self._settings.clip).mean()
             loss.backward()
             losses.append(loss.item())
@@ -130,9 +169,9 @@ class Critic(GroupBaseline):
         }
 
 
-def _head(scorer: Scorer) -> nn.Module:
+def _head(scorer: Scorer, outputs: int) -> nn.Module:
     size = scorer.backbone.model.get_output_embeddings().weight.shape[1]
-    last = nn.Linear(512, 1, bias=False)
+    last = nn.Linear(512, outputs, bias=False)
     nn.init.zeros_(last.weight)  # random values would be noise in the first advantages
     return nn.Sequential(
         nn.LayerNorm(size, elementwise_affine=False),  # models differ a hundredfold in scale

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from marl_llm.algorithms import choose_algorithm
-from marl_llm.learning.critic import Critic, GroupBaseline
+from marl_llm.learning.critic import Critic, GroupBaseline, RoleBaseline
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.gradient import Objective
 from marl_llm.learning.learner import Learner
@@ -104,9 +104,11 @@ class LocalLearnerGroup:
             )
             for policy in learning
         ]
-        self._estimator = GroupBaseline(algorithm)
+        self._estimator = (RoleBaseline if algorithm.running_baseline else GroupBaseline)(algorithm)
         if algorithm.critic and with_critic:
-            self._estimator = Critic(algorithm, pool.scorers, config, data_parallel)
+            self._estimator = Critic(
+                algorithm, pool.scorers, config, list(pool.team_spec.roles), data_parallel
+            )
         idle_steps = config.supervised.steps + (settings.critic.warmup_steps if algorithm.critic else 0)
         sparse = config.recipes.sparse
         masks = {
@@ -139,7 +141,7 @@ class LocalLearnerGroup:
         return {policy.name: live[policy.name] for policy in self._own}
 
     def adapter_files(self) -> Adapters:
-        names = [policy.name for policy in self._own if policy.has_adapter]
+        names = [policy.name for policy in self._own if policy.has_adapter and not policy.spare]
         return {name: self.pool.scorers[name].backbone.adapter_files(name) for name in names}
 
     def state(self) -> dict[str, Tensor]:

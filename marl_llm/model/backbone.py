@@ -90,17 +90,20 @@ class Backbone:
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
 
-    def add_adapter(self, name: str, lora: LoraSettings, seed: int, earlier: str | None = None) -> None:
-        """Adds a trainable adapter for the policy `name`.
+    def add_adapter(
+        self, name: str, lora: LoraSettings, seed: int, earlier: str | None = None, trained: bool = True
+    ) -> None:
+        """Adds a new adapter for the policy `name`.
 
         Args:
             name: the policy.
             lora: its rank and layers.
             seed: draws its `down` matrices; `up` is zero.
             earlier: a resumed run's adapter_config.json, whose layers it takes.
+            trained: it gets a gradient.
         """
         try:
-            self._inject(name, self.targets.config(lora, earlier), seed, trained=True)
+            self._inject(name, self.targets.config(lora, earlier), seed, trained)
             adapted = [*self._adapters[name], *(EXPERT_TARGETS if self.adapts_experts else ())]
             for target in lora.targets if isinstance(lora.targets, list) else ():
                 if not any(f".{layer}".endswith(f".{target}") for layer in adapted):

@@ -1,14 +1,20 @@
 """Log-probs from hidden states, without ever holding all the logits."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from marl_llm.model.hardware import to_device
 from marl_llm.model.linear import project
+from marl_llm.model.trie import ScoredSequence
 
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
+_NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
 
 
 class Head(NamedTuple):
@@ -32,6 +38,40 @@ class Head(NamedTuple):
         if self.softcap:
             return (logits * (self.scale / self.softcap)).tanh_() * self.softcap
         return logits if self.scale == 1 else logits * self.scale
+
+
+def logprobs_of(
+    sequences: Sequence[ScoredSequence], hidden: Tensor, nodes: Sequence[int], head: Head, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the log-probs at the loss positions of `sequences`, which these `nodes` of `hidden` predict."""
+    temperatures = [sequence.temperature for sequence in sequences for _ in sequence.loss_positions]
+    targets = [sequence.ids[place] for sequence in sequences for place in sequence.loss_positions]
+    allowed = [own for s in sequences for own in s.allowed or [()] * len(s.loss_positions)]
+    free, listed = ([n for n, own in enumerate(allowed) if bool(own) == kind] for kind in (False, True))
+
+    def tensor(values: Sequence[float], dtype: type = np.int64) -> Tensor:
+        return to_device(np.array(values, dtype=dtype), hidden.device)
+
+    parts: list[Any] = []
+    if free:
+        # Candidates of one prompt predict their first token from one node, which needs the head only once.
+        distinct: dict[tuple[int, float], int] = {}
+        rows = [distinct.setdefault((nodes[n], temperatures[n]), len(distinct)) for n in free]
+        states = hidden.index_select(0, tensor([node for node, _ in distinct]))
+        own = tensor([temperature for _, temperature in distinct], np.float32)
+        parts.append(
+            token_logprobs(states, head, own, tensor(rows), tensor([targets[n] for n in free]), with_entropy)
+        )
+        if not listed:
+            return parts[0]
+    states = hidden.index_select(0, tensor([nodes[n] for n in listed]))
+    own = tensor([temperatures[n] for n in listed], np.float32)
+    parts.append(
+        choice_logprobs(states, head, own, [allowed[n] for n in listed], [targets[n] for n in listed])
+    )
+    order = tensor(np.argsort(free + listed).tolist())
+    logprobs, entropy = zip(*parts, strict=True)
+    return torch.cat(logprobs)[order], torch.cat(entropy)[order] if with_entropy else None
 
 
 def token_logprobs(
@@ -95,6 +135,34 @@ def token_logprobs(
         if with_entropy:
             entropy = entropy + (change * entropy_slope).sum(-1)
     return logprobs, entropy.index_select(0, rows) if with_entropy else None
+
+
+def restricted(logits: Tensor, allowed: Mapping[int, Sequence[int]]) -> Tensor:
+    """Returns `logits` in which each row of `allowed` gives all other tokens the probability 0."""
+    cells = np.array([(row, token) for row, tokens in allowed.items() for token in tokens], dtype=np.int64)
+    rows, tokens = to_device(cells, logits.device).T
+    barred = torch.zeros_like(logits, dtype=torch.bool).index_fill_(0, rows, True)
+    barred[rows, tokens] = False
+    return logits.masked_fill(barred, _NEVER)
+
+
+def choice_logprobs(
+    hidden: Tensor, head: Head, temperatures: Tensor, allowed: Sequence[Sequence[int]], targets: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Returns the log-probs of `targets` among the `allowed` tokens of each state, and the entropies."""
+    tokens = sorted(set().union(*allowed))
+    column = {token: number for number, token in enumerate(tokens)}
+    chosen, columns = (
+        to_device(np.array(own, dtype=np.int64), hidden.device)
+        for own in (tokens, [column[t] for t in targets])
+    )
+    bias = None if head.bias is None else head.bias[chosen]
+    logits = (
+        head._replace(weight=head.weight[chosen], bias=bias).logits(hidden, linear) / temperatures[:, None]
+    )
+    by_row = {row: [column[token] for token in own] for row, own in enumerate(allowed)}
+    logprobs = restricted(logits, by_row).log_softmax(-1)
+    return logprobs.gather(1, columns[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
 def _trained_head(head: Head, hidden: Tensor, temperatures: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

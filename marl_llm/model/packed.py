@@ -21,7 +21,7 @@ from marl_llm.model.backbone import Backbone
 from marl_llm.model.forward_cache import ForwardCache
 from marl_llm.model.fused_layers import Linear, fused_forwards
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
-from marl_llm.model.head import Head, token_logprobs
+from marl_llm.model.head import Head, logprobs_of
 from marl_llm.model.linear import project_thin
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.projection import Apply, MatrixProjection, Projection
@@ -126,23 +126,9 @@ class PackedModel:
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
         hidden, nodes, reused = self._hidden(adapter, sequences)
-        # Candidates of one prompt predict their first token from one node, which needs the head only once.
-        distinct: dict[tuple[int, float], int] = {}
-        temperatures = (sequence.temperature for sequence in sequences for _ in sequence.loss_positions)
-        rows = [distinct.setdefault(key, len(distinct)) for key in zip(nodes, temperatures, strict=True)]
-        targets = [sequence.ids[place] for sequence in sequences for place in sequence.loss_positions]
-
-        def tensor(values: Sequence[float], dtype: type = np.int64) -> Tensor:
-            return to_device(np.array(values, dtype=dtype), hidden.device)
-
         with self.backbone.autocast():
-            logprobs, entropy = token_logprobs(
-                hidden.index_select(0, tensor([node for node, _ in distinct])),
-                Head.of(self.backbone.model),
-                tensor([temperature for _, temperature in distinct], np.float32),
-                tensor(rows),
-                tensor(targets),
-                with_entropy,
+            logprobs, entropy = logprobs_of(
+                sequences, hidden, nodes, Head.of(self.backbone.model), with_entropy
             )
         return Scores(logprobs, entropy, len(hidden), reused)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.footprint import Footprint
 from marl_llm.model.hardware import Budget
+from marl_llm.model.head import restricted
 from marl_llm.model.scorer import Scores
 from marl_llm.model.trie import ScoredSequence
 
@@ -51,7 +52,11 @@ class PlainModel:
         with self.backbone.autocast(), self.backbone.checkpointing(size > self.budget.train_tokens, activate):
             logits = model(**inputs).logits[rows, columns].float()
         temperatures = tensor([sequence.temperature for sequence in sequences])[rows, None]
-        logprobs = (logits / temperatures).log_softmax(-1)
+        logits = logits / temperatures
+        allowed = (own for s in sequences for own in s.allowed or [()] * len(s.loss_positions))
+        if by_row := {row: own for row, own in enumerate(allowed) if own}:
+            logits = restricted(logits, by_row)
+        logprobs = logits.log_softmax(-1)
         targets = tensor(
             [[sequence.ids[place]] for sequence in sequences for place in sequence.loss_positions]
         )

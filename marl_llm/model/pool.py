@@ -130,12 +130,16 @@ class ModelPool:
             backbone.load_adapter(policy.name, policy.start, policy.trained)
             if with_reference:
                 backbone.load_adapter(reference_of(policy), policy.start, trained=False)
-        elif policy.trained:
+        elif policy.has_adapter:
             lora = config.lora.model_copy(update={"rank": policy.rank or config.lora.rank})
             backbone.add_adapter(
-                policy.name, lora, derive_seed(config.seed, "adapter", policy.name), policy.earlier
+                policy.name,
+                lora,
+                derive_seed(config.seed, "adapter", policy.name),
+                policy.earlier,
+                policy.trained,
             )
-            if remark := backbone.targets.remark(list(backbone.adapter(policy.name))):
+            if policy.trained and (remark := backbone.targets.remark(list(backbone.adapter(policy.name)))):
                 log.info("%s: %s.", policy.name, remark)
         if backbone.adapts_experts and config.sampling.backend == "vllm":
             raise InputError(

@@ -14,6 +14,9 @@ class ScoredSequence:
     ids: tuple[int, ...]
     loss_positions: tuple[int, ...]  # ascending, each at least 1
     temperature: float = 1.0
+    allowed: tuple[
+        tuple[int, ...], ...
+    ] = ()  # of a choice: the tokens that could stand at each loss position
 
     @property
     def inputs(self) -> tuple[int, ...]:

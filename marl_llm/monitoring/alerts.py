@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.monitoring.failures import FailureLimit
+from marl_llm.rollout.credit import are_own_payoffs
 from marl_llm.types import Episode
 from marl_llm.utils.seeding import derive_seed
 
@@ -64,6 +65,18 @@ class Alerts:
                     "same. If its reward comes later, set algorithm.lookahead=episode; if the problems are "
                     "always or never solved, change their difficulty.",
                 )
+
+    def check_payoffs(self, episodes: Sequence[Episode]) -> None:
+        """Warns if `episodes`, which are trained as a team's, turn out to be a game's."""
+        for episode in episodes:
+            for play in episode.trajectories:
+                payoffs = [reward.team for reward in play.rewards.values()]
+                if payoffs and are_own_payoffs(payoffs, episode.rewards_each_reply):
+                    self._once(
+                        ("game", ""),
+                        "The agents' payoffs differ, and the run trains them as one team. If they are "
+                        "opponents, start again with algorithm.game=true. If not, set it to false.",
+                    )
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> int:
         """Checks `episodes`, and returns the number whose first prompt was trained on."""

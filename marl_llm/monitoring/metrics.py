@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from statistics import fmean
 
 from marl_llm.algorithms.groups import all_equal
-from marl_llm.types import Candidate, Decision, Episode, TokenCount, Trajectory
+from marl_llm.types import Candidate, Completion, Decision, Episode, TokenCount, Trajectory
 
 _TASK_COUNTS = {
     "tool_calls": ("call", "created"),
@@ -63,7 +64,10 @@ def reply_metrics(episodes: Sequence[Episode], team_weight: float) -> dict[str, 
     return {
         f"{scope}/{name}": value
         for scope, groups in scopes.items()
-        for name, value in _measure(groups, team_weight).items()
+        # Where an opponent takes a trained role's seat at times, its replies are not the role's.
+        for name, value in _measure(
+            [g for g in groups if not g.decision.frozen] or groups, team_weight
+        ).items()
     }
 
 
@@ -81,7 +85,7 @@ def staleness_metrics(episodes: Sequence[Episode], step: int, trained: Collectio
         step - 1 - candidate.completion.version
         for episode in episodes
         for decision, candidate in episode.moves()
-        if decision.policy in trained
+        if decision.policy in trained and any(candidate.completion.loss_mask)
     ]
     return {"train/staleness": fmean(lags), "train/max_staleness": max(lags)} if lags else {}
 
@@ -106,18 +110,17 @@ def _measure(groups: list[Group], team_weight: float) -> dict[str, float]:
     rewards = [candidate.reward for candidate in candidates if candidate.reward]
     trajectories = {trajectory for group in groups for trajectory in group.trajectories}
     ties = []  # for each tied group, whether its episode went on to succeed
-    for group in groups:
+    compared = [group for group in groups if group.candidates[1:]] or groups
+    for group in compared:
         totals = [candidate.reward.total(team_weight) for candidate in group.candidates if candidate.reward]
         if totals and all_equal(totals):
             ties.append(all(trajectory.success for trajectory in group.trajectories))
-    logprobs = [
-        p for reply in completions for p, own in zip(reply.logprobs, reply.loss_mask, strict=True) if own
-    ]
+    logprobs = [p for reply in completions for p in _actions(reply)]
     metrics = {
         "success_rate": fmean(trajectory.success for trajectory in trajectories),
-        "tied_groups": len(ties) / len(groups),
-        "tied_all_right": sum(ties) / len(groups),
-        "tied_all_wrong": (len(ties) - sum(ties)) / len(groups),
+        "tied_groups": len(ties) / len(compared),
+        "tied_all_right": sum(ties) / len(compared),
+        "tied_all_wrong": (len(ties) - sum(ties)) / len(compared),
         "distinct_replies": fmean(
             len({reply.completion.text for reply in group.candidates}) for group in groups
         ),
@@ -131,6 +134,12 @@ def _measure(groups: list[Group], team_weight: float) -> dict[str, float]:
         metrics["team_reward"] = fmean(reward.team for reward in rewards)
         metrics["local_reward"] = fmean(reward.local for reward in rewards)
     return metrics
+
+
+def _actions(reply: Completion) -> list[float]:
+    """The log-prob of each sampled token, or of a whole choice."""
+    own = list(compress(reply.logprobs, reply.loss_mask))
+    return [sum(own)] if reply.allowed and own else own
 
 
 def _has_signal(candidate: Candidate) -> bool:

@@ -1,7 +1,7 @@
 """The figures of an evaluation: success with its interval, pass@k, majority vote and each role's return."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import comb
 from statistics import NormalDist, fmean
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from marl_llm.algorithms.groups import all_equal
 from marl_llm.errors import TrainingError
 from marl_llm.monitoring.metrics import outcome_metrics
+from marl_llm.rollout.credit import are_own_payoffs
 from marl_llm.types import Episode, Reward, Trajectory
 
 Plays = Sequence[Trajectory]  # the scored ones of one problem
@@ -38,13 +39,22 @@ def summarize(episodes: Sequence[Episode], samples: int, role_of: Mapping[str, s
         "pass_at": {str(k): pass_at(problems, k) for k in (1, samples)},
         **majority_metrics(problems),
         "roles": role_results([play for plays in problems for play in plays], role_of),
+        "game": any(
+            are_own_payoffs(
+                [play.rewards.get(agent, Reward()).team for agent in role_of], episode.rewards_each_reply
+            )
+            for episode in episodes
+            for play in episode.trajectories
+        ),
     }
     return result | {name: value for name, value in outcome_metrics(episodes).items() if name not in result}
 
 
-def validation_metrics(episodes: Sequence[Episode], samples: int) -> dict[str, float]:
+def validation_metrics(
+    episodes: Sequence[Episode], samples: int, role_of: Mapping[str, str], game: bool = False
+) -> dict[str, float]:
     """Those figures of `summarize` that are logged as scalars during training."""
-    metrics = outcome_metrics(episodes)
+    metrics = outcome_metrics(episodes) | role_metrics(episodes, role_of, game)
     if samples > 1 and (problems := scored_plays(episodes, samples)):
         metrics["success_rate"] = pass_at(problems, 1)
         metrics[f"pass_at_{samples}"] = pass_at(problems, samples)
@@ -52,14 +62,28 @@ def validation_metrics(episodes: Sequence[Episode], samples: int) -> dict[str, f
     return metrics
 
 
+def role_metrics(
+    episodes: Sequence[Episode], role_of: Mapping[str, str], game: bool = False
+) -> dict[str, float]:
+    """`role_results` as scalars, of all scored trajectories."""
+    plays = [play for plays in scored_plays(episodes, 1) for play in plays]
+    results = role_results(plays, role_of, game) if plays else {}
+    return {f"role/{role}/{name}": value for role, own in results.items() for name, value in own.items()}
+
+
 def scored_plays(episodes: Sequence[Episode], samples: int) -> list[Plays]:
     """By problem. A problem of which no play was scored is left out."""
+    return list(plays_by_problem(episodes, samples).values())
+
+
+def plays_by_problem(episodes: Sequence[Episode], samples: int) -> dict[int, list[Trajectory]]:
+    """`scored_plays`, by each problem's number."""
     problems: dict[int, list[Trajectory]] = defaultdict(list)
     for number, episode in enumerate(episodes):
         for play in episode.trajectories:
             if play.ending != "unscored":
                 problems[number // samples].append(play)
-    return list(problems.values())
+    return dict(problems)
 
 
 def pass_at(problems: Sequence[Plays], k: int) -> float:
@@ -92,8 +116,8 @@ def majority_metrics(problems: Sequence[Plays]) -> dict[str, float]:
     return {"majority_success_rate": fmean(map(success, problems))} if named and several else {}
 
 
-def role_results(plays: Plays, role_of: Mapping[str, str]) -> dict[str, dict[str, float]]:
-    """Each role's mean return and, unless all roles earned the same in every play, its share of wins."""
+def role_results(plays: Plays, role_of: Mapping[str, str], game: bool = False) -> dict[str, dict[str, float]]:
+    """Each role's mean return. In a `game`, or if returns ever differ, also its wins, draws and forfeits."""
     agents: dict[str, list[str]] = defaultdict(list)
     for agent, role in role_of.items():
         agents[role].append(agent)
@@ -105,11 +129,18 @@ def role_results(plays: Plays, role_of: Mapping[str, str]) -> dict[str, dict[str
         for play in plays
     ]
     results = {role: {"reward": fmean(each[role] for each in returns)} for role in agents}
-    if not all(all_equal(list(each.values())) for each in returns):
-        winners = list(map(_winner, returns))
-        for role in results:
-            results[role]["win_rate"] = winners.count(role) / len(winners)
+    if len(agents) > 1 and (game or not all(all_equal(list(each.values())) for each in returns)):
+        tops = [[role for role in each if all_equal([each[role], max(each.values())])] for each in returns]
+        for role, own in results.items():
+            own["win_rate"] = fmean(top == [role] for top in tops)
+            own["draw_rate"] = fmean(role in top and len(top) > 1 for top in tops)
+            own["forfeit_rate"] = fmean(forfeited(play, agents[role]) for play in plays)
     return results
+
+
+def forfeited(play: Trajectory, agents: Collection[str]) -> bool:
+    """Whether the environment reported a reply of one of `agents` as a forfeit."""
+    return any(decision.agent in agents and reply.info.get("forfeit") for decision, reply in play.moves)
 
 
 def wilson_interval(successes: float, trials: int) -> list[float]:
@@ -117,8 +148,3 @@ def wilson_interval(successes: float, trials: int) -> list[float]:
     centre = (successes + z**2 / 2) / (trials + z**2)
     half = z * (successes * (trials - successes) / trials + z**2 / 4) ** 0.5 / (trials + z**2)
     return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
-
-
-def _winner(returns: Mapping[str, float]) -> str | None:
-    first, second, *_ = sorted(returns, key=returns.__getitem__, reverse=True)
-    return None if all_equal([returns[first], returns[second]]) else first

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
-from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import RunFolder, files_in
 from marl_llm.runs.team_folder import TeamFolder, open_saved
@@ -27,11 +28,14 @@ class Policy:
     lr: float | None = None  # these two where they differ from train.lr and lora.rank
     rank: int | None = None
     earlier: str | None = None  # in a resumed run, its adapter_config.json: defaults may have changed since
+    spare: bool = (
+        False  # it has no role of its own, and is neither trained nor saved; see `TeamSpec.policies`
+    )
 
     @property
     def has_adapter(self) -> bool:
-        """Whether it has weights of its own to save, unlike the plain base model."""
-        return self.trained or self.start is not None
+        """Whether it has weights of its own, unlike the plain base model."""
+        return self.trained or self.start is not None or self.rank is not None
 
 
 def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
@@ -64,13 +68,13 @@ def _policy(config: Config, role: str) -> Policy:
     name = _policy_name(config, role)
     model = model_of(config, role)
     start = _starting_adapter(config, role, settings)
-    if _is_frozen(config, role):
+    if is_frozen(config, role):
         for key in ("lr", "rank"):
             if getattr(settings, key) is not None:
                 raise InputError(f"roles.{role}.{key}: this role is frozen. Leave the key out.")
         is_base = start is None and model == config.model.name
         name = FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}"
-        return Policy(name, model, trained=False, start=start, full=_is_full(start))
+        return Policy(name, model, trained=False, start=start, full=is_full(start))
     if settings.endpoint:
         raise InputError(
             f"roles.{role}.endpoint: such a role cannot be trained. List every role in `policies`, and this "
@@ -79,8 +83,8 @@ def _policy(config: Config, role: str) -> Policy:
     if settings.temperature == 0:
         raise InputError(f"roles.{role}.temperature: a trained role must explore. Set it above 0.")
     full = name in config.train.full if isinstance(config.train.full, list) else config.train.full
-    if start and _is_full(start) != full:
-        kind = "a whole model" if _is_full(start) else "a LoRA adapter"
+    if start and is_full(start) != full:
+        kind = "a whole model" if is_full(start) else "a LoRA adapter"
         raise InputError(f"train.full: '{role}' starts from {kind}, and must go on as one. Change this key.")
     if settings.rank and (start or full):
         reason = "trains all its weights" if full else "starts from an adapter, which keeps its own rank"
@@ -90,11 +94,13 @@ def _policy(config: Config, role: str) -> Policy:
     return Policy(name, model, True, start, full, lr, rank)
 
 
-def _is_frozen(config: Config, role: str) -> bool:
+def is_frozen(config: Config, role: str) -> bool:
+    """Whether `config` leaves `role` untrained."""
     return isinstance(config.policies, dict) and config.policies.get(role) == FROZEN
 
 
-def _is_full(adapter: Path | None) -> bool:
+def is_full(adapter: Path | None) -> bool:
+    """Whether the folder `adapter` has a whole model's weights."""
     return adapter is not None and files_in(adapter) == FULL_FILES
 
 
@@ -121,6 +127,14 @@ def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path
     if source is None:
         return None
     key = f"roles.{role}.start_from" if settings.start_from else "train.start_from"
+    return adapter_in(source, key, role, bool(settings.start_from))
+
+
+def adapter_in(source: str, key: str, role: str, any_role: bool) -> Path | None:
+    """Returns the weights of `role` in the run, team or adapter folder `source`, which `key` named.
+
+    With `any_role`, those of a run with one role serve whatever that role is called.
+    """
     path = Path(source).expanduser()
     if (path / files_in(path)[0]).is_file():
         return path
@@ -130,7 +144,7 @@ def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path
         )
     run = open_saved(path)
     theirs = run.policies()
-    if role not in theirs and not (settings.start_from and len(theirs) == 1):
+    if role not in theirs and not (any_role and len(theirs) == 1):
         raise InputError(f"{key}: the run {path} has no role '{role}'. {suggest(role, theirs)}")
     return run.saved_adapter(theirs.get(role) or next(iter(theirs.values())))
 
@@ -156,9 +170,9 @@ def saved_policies(
             if settings.endpoint:
                 raise InputError(f"roles.{role}: a server plays this role. Add roles.{role}.endpoint=null.")
             name = f"{role}:start_from"  # no saved policy's name has a colon
-        elif not base or _is_frozen(config, role):
+        elif not base or is_frozen(config, role):
             start = (locate or folder.saved_adapter)(name)
-        policies[role] = Policy(name, model_of(config, role), False, start, _is_full(start))
+        policies[role] = Policy(name, model_of(config, role), False, start, is_full(start))
     return _consistent(policies)
 
 

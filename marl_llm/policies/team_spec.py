@@ -15,7 +15,7 @@ class TeamSpec:
     """A team without its weights: each role's policy, and each base model's configuration and tokenizer."""
 
     config: Config
-    policies: Mapping[str, Policy]  # by role
+    policies: Mapping[str, Policy]  # by role, and the spare ones by their own names
     models: Mapping[str, ModelInfo]  # by name
 
     @classmethod
@@ -40,12 +40,20 @@ class TeamSpec:
                 )
         return cls(config, policies, models)
 
+    @property
+    def roles(self) -> dict[str, Policy]:
+        """Each role's own policy."""
+        return {role: policy for role, policy in self.policies.items() if not policy.spare}
+
     def resumed(self, files: Mapping[str, Mapping[str, bytes]]) -> "TeamSpec":
         """Returns the team whose new adapters are on the layers of those in a checkpoint's `files`."""
         stored = {
             name: own[ADAPTER_FILES[0]].decode() for name, own in files.items() if ADAPTER_FILES[0] in own
         }
-        policies = {role: replace(own, earlier=stored.get(own.name)) for role, own in self.policies.items()}
+        policies = {
+            role: replace(own, earlier=stored.get(own.name.rpartition(":")[2]))
+            for role, own in self.policies.items()
+        }
         return replace(self, policies=policies)
 
     def swapped(self) -> "TeamSpec":

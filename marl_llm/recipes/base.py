@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from marl_llm.algorithms.groups import Advantages
 from marl_llm.learning.group import LearnerGroup
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder
-from marl_llm.types import Episode, Move, SftBatch
+from marl_llm.types import Episode, Move, SamplerControl, SftBatch
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class Step:
     number: int  # from 1
     learners: LearnerGroup
     play: Callable[[RolloutRequest], list[Episode]]  # plays problems that the step does not train on
+    sampler: SamplerControl
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,18 @@ class Recipe:
         Args:
             step: the step's number, its learners, and a way to play more problems.
             folder: the run's folder, for any report.
+        """
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Returns what is to be checkpointed beside `state`."""
+        return {}
+
+    def restore(self, step: Step, tensors: Mapping[str, Tensor]) -> None:
+        """Is called on a resume, once `state` is back.
+
+        Args:
+            step: the checkpoint's step.
+            tensors: what `tensors` returned then.
         """
 
 

@@ -14,6 +14,7 @@ _CLASSES = {
     "dots": "Dots",
     "progsearch": "Progsearch",
     "uft": "Uft",
+    "self_play": "SelfPlay",
     "relift": "Relift",
     "l2t": "L2t",
     "sparse": "Sparse",

@@ -1,5 +1,6 @@
 """Adds up the environment's rewards into the return of a reply or of a whole trajectory."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.types import Move, Reward
@@ -35,3 +36,11 @@ def sum_rewards(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
                 reward = Reward(before.team + reward.team, before.local + reward.local)
             totals[agent] = reward
     return totals
+
+
+def are_own_payoffs(payoffs: Sequence[float], each_reply: bool) -> bool:
+    """Whether the agents' team rewards for one episode are those of a game, and not of one team.
+
+    Where each reply is rewarded they differ in a team too, so only a gain beside a loss counts.
+    """
+    return min(payoffs) < 0 < max(payoffs) if each_reply else not math.isclose(min(payoffs), max(payoffs))

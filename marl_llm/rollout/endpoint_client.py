@@ -5,9 +5,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from marl_llm.config.schema import EndpointSettings
+from marl_llm.config.roles import EndpointSettings
 from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.thinking import visible_text
 from marl_llm.errors import InputError
+from marl_llm.rollout.choices import named_choice
 from marl_llm.rollout.drafts import BLANK, Draft
 from marl_llm.rollout.openai_client import EndpointError, chat
 from marl_llm.rollout.role_client import Encoded, RoleClient
@@ -50,6 +52,17 @@ class EndpointClient(RoleClient):
         except* EndpointError as errors:
             raise Failure(f"The endpoint of '{self.role}' failed: {errors.exceptions[0]}") from None
         return [task.result() for task in tasks]
+
+    async def choose(
+        self, sampler: Sampler, request: Request, prompt: Prompt, choices: Sequence[str]
+    ) -> list[Completion]:
+        """A server writes freely. A reply that names one choice becomes that; others stay as they are."""
+        replies = await self.sample(sampler, request, prompt)
+        named = (named_choice(visible_text("", reply.text), choices) for reply in replies)
+        return [
+            reply if own is None else replace(reply, text=own)
+            for reply, own in zip(replies, named, strict=True)
+        ]
 
     async def _ask(self, request: Request, prompt: Prompt, seed: int) -> Completion:
         options = {"temperature": request.temperature, "max_tokens": request.max_new_tokens}

@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from marl_llm.config.schema import EndpointSettings
+from marl_llm.config.roles import EndpointSettings
 from marl_llm.errors import InputError
 from marl_llm.types import Message
 

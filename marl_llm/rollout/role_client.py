@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
+from marl_llm.env.game import Game
+from marl_llm.env.thinking import opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import ChatTemplate, encode
+from marl_llm.rollout.choices import Choices, sample_choices
 from marl_llm.rollout.drafts import BLANK, Draft
 from marl_llm.types import Completion, Message, Prompt, Request, Sampler, Span
 
@@ -35,6 +39,7 @@ class RoleClient:
     top_p: float = 1.0
     top_k: int | None = None
     eos_ids: frozenset[int] = frozenset()
+    frozen: bool = False  # it is not trained, so it gives one reply where others give several
 
     @cached_property
     def chat(self) -> ChatTemplate:
@@ -80,6 +85,40 @@ class RoleClient:
             self.policy, ids, seeds, limit, self.temperature, stop, self.ignore_eos, self.top_p, self.top_k
         )
 
+    async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
+        """Samples the replies of `agent` in `game`, for which `request` was built."""
+        prompt, choices = game.view.prompts[agent], game.view.choices.get(agent)
+        return await (
+            self.choose(sampler, request, prompt, choices)
+            if choices
+            else self.sample(sampler, request, prompt)
+        )
+
+    async def choose(
+        self, sampler: Sampler, request: Request, prompt: Prompt, choices: Sequence[str]
+    ) -> list[Completion]:
+        """`sample`, where each reply is one of `choices`."""
+        return await sample_choices(sampler, request, self.encode_choices(request.prompt_ids, choices))
+
+    def encode_choices(self, prompt_ids: Sequence[int], choices: Sequence[str]) -> Choices:
+        """Tokenizes each of `choices` as a whole reply with no thinking, up to the token that ends it."""
+        thinks = opens_thinking(self.tokenizer.decode(prompt_ids[-8:]))
+        opening, end = (
+            self.encode_span(text, "hint").token_ids
+            for text in ("</think>\n" * thinks + self.chat.answer_opening, self.chat.end_of_turn)
+        )
+        encoded = {opening + self.encode_span(text, "tool").token_ids + end: text for text in choices}
+        ordered = sorted(encoded)
+        if (
+            len(encoded) < len(choices)
+            or any(b[: len(a)] == a for a, b in pairwise(ordered))
+            or not ordered[0]
+        ):
+            raise InputError(
+                f"The tokenizer of '{self.role}' cannot tell these choices apart: {choices!r:.200}"
+            )
+        return encoded
+
     async def sample(self, sampler: Sampler, request: Request, prompt: Prompt) -> list[Completion]:
         """Samples the replies to `request`. Only an endpoint needs the unencoded `prompt`.
 
@@ -88,6 +127,10 @@ class RoleClient:
         pauses = request.stop[len(self.stop) :]
         completions = await sampler.sample(request)
         return [self._with_pause(each, request, pauses) for each in completions] if pauses else completions
+
+    def heard(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
+        """Returns what the environment gets of `reply`."""
+        return visible_text(prompt, reply, pauses)
 
     def encode_span(self, text: str, source: Literal["tool", "hint"]) -> Completion:
         """Tokenizes `text` that the model did not write. A tool's output gets no special tokens."""

@@ -2,22 +2,25 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
-from marl_llm.config.schema import AlgorithmSettings, EvalSettings, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import AlgorithmSettings, EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.errors import InputError
+from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.lockstep import Lockstep
+from marl_llm.rollout.players import RULES, Player, RuleClient
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.strategies import RolloutStrategy, independent
 from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutContext, Tree
-from marl_llm.types import Episode, Sampler, SamplerControl, Split, Trajectory
+from marl_llm.types import Episode, Reward, Sampler, SamplerControl, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
 
@@ -33,6 +36,7 @@ class RolloutRequest:
     settings: AlgorithmSettings
     sampling: EvalSettings | None = None  # overrules how every role samples
     prefixes: Mapping[int, ForcedPrefix] = field(default_factory=dict)  # by index
+    seats: Mapping[int, Mapping[str, Player]] = field(default_factory=dict)  # by index and agent
 
     @classmethod
     def evaluation(cls, seeds: Sequence[int], split: Split, settings: EvalSettings) -> "RolloutRequest":
@@ -87,40 +91,67 @@ class LocalRolloutRunner:
         context = RolloutContext(
             self._environment, clients, self.sampler, config.env, self._lockstep, config.sampling.max_episodes
         )
-        return await play_episodes(context, request, on_episode)
+        seated: dict[tuple[str, int], RoleClient] = {}
+
+        def client_of(agent: str, player: Player) -> RoleClient:
+            if (agent, id(player)) not in seated:
+                role = self._environment.role(agent)
+                seated[agent, id(player)] = role_client(self._team_spec, role, request.sampling, player)
+            return seated[agent, id(player)]
+
+        seats = {
+            index: {agent: client_of(agent, player) for agent, player in request.seats.get(index, {}).items()}
+            for index, _ in request.problems
+        }
+        return await play_episodes(context, request, on_episode, seats)
 
 
 def role_clients(team_spec: TeamSpec, evaluation: EvalSettings | None = None) -> dict[str, RoleClient]:
     """Returns each role's client. With `evaluation`, all roles sample as it says, not as in training."""
-    sampling = team_spec.config.sampling
-    clients = {}
-    for role, policy in team_spec.policies.items():
-        own = team_spec.config.roles.get(role, RoleSettings())
-        model = team_spec.models[policy.model]
-        temperature = sampling.temperature if own.temperature is None else own.temperature
-        kind = partial(EndpointClient, endpoint=own.endpoint) if own.endpoint else RoleClient
-        clients[role] = kind(
-            role=role,
-            policy=policy.name,
-            tokenizer=model.tokenizer,
-            context=min(model.context, team_spec.config.model.context or model.context),
-            temperature=evaluation.temperature if evaluation else temperature,
-            top_p=evaluation.top_p if evaluation else 1.0,
-            top_k=evaluation.top_k if evaluation else None,
-            max_new_tokens=own.max_new_tokens or sampling.max_new_tokens,
-            ignore_eos=sampling.ignore_eos,
-            stop=tuple(own.stop),
-            system=own.system,
-            chat_template_args=own.chat_template_args,
-            eos_ids=model.eos_ids,
-        )
-    return clients
+    return {role: role_client(team_spec, role, evaluation) for role in team_spec.roles}
+
+
+def role_client(
+    team_spec: TeamSpec, role: str, evaluation: EvalSettings | None = None, player: Player | None = None
+) -> RoleClient:
+    """Returns the client of `role`, or of a `player` in its place."""
+    config, sampling = team_spec.config, team_spec.config.sampling
+    own = (player and player.settings) or config.roles.get(role, RoleSettings())
+    name = player.policy if player else team_spec.policies[role].name
+    policy = next(
+        (each for each in team_spec.policies.values() if each.name == name), team_spec.policies[role]
+    )
+    model = team_spec.models[policy.model]
+    temperature = sampling.temperature if own.temperature is None else own.temperature
+    kind: Any = partial(EndpointClient, endpoint=own.endpoint) if own.endpoint else RoleClient
+    return (RuleClient if name in RULES.values() else kind)(
+        role=role,
+        policy=name,
+        tokenizer=model.tokenizer,
+        context=min(model.context, config.model.context or model.context),
+        temperature=evaluation.temperature if evaluation else temperature,
+        top_p=evaluation.top_p if evaluation else 1.0,
+        top_k=evaluation.top_k if evaluation else None,
+        max_new_tokens=own.max_new_tokens or sampling.max_new_tokens,
+        ignore_eos=sampling.ignore_eos,
+        stop=tuple(own.stop),
+        system=own.system,
+        chat_template_args=own.chat_template_args,
+        eos_ids=model.eos_ids,
+        frozen=player is not None or is_frozen(config, role),
+    )
 
 
 async def play_episodes(
-    context: RolloutContext, request: RolloutRequest, on_episode: Callable[[], object] = lambda: None
+    context: RolloutContext,
+    request: RolloutRequest,
+    on_episode: Callable[[], object] = lambda: None,
+    seats: Mapping[int, Mapping[str, RoleClient]] | None = None,
 ) -> list[Episode]:
-    """Plays the problems of `request` concurrently, and returns an episode for each, in their order."""
+    """Plays the problems of `request` concurrently, and returns an episode for each, in their order.
+
+    `seats` has the clients of the request's own seats.
+    """
     barrier = Lockstep(context.lockstep)
     unplayed = iter(request.problems)
     episodes: dict[int, Episode] = {}
@@ -129,7 +160,14 @@ async def play_episodes(
     async def work() -> None:
         for index, seed in unplayed:
             prefix = request.prefixes.get(index)
-            tree = Tree(context, barrier, (*request.key, index), seed, request.split, prefix)
+            tree = Tree(
+                replace(context, seats=seats[index]) if seats else context,
+                barrier,
+                (*request.key, index),
+                seed,
+                request.split,
+                prefix,
+            )
             episodes[index] = await _play(tree, request.strategy, request.settings)
             errors.extend(tree.scoring_errors)
             on_episode()
@@ -155,16 +193,29 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
     else:
         episode.rewards_each_reply = tree.context.environment.rewards_each_reply
         episode.decisions = tree.decisions()
-        episode.trajectories = [_trajectory(end, episode.rewards_each_reply) for end in ends]
+        episode.trajectories = [_trajectory(end, tree.context) for end in ends]
     return episode
 
 
-def _trajectory(end: Node, each_reply: bool) -> Trajectory:
+def _trajectory(end: Node, context: RolloutContext) -> Trajectory:
     assert end.ending is not None
+    each_reply = context.environment.rewards_each_reply
     agents = dict.fromkeys(
         agent for decision, candidate in end.history for agent in (decision.agent, *candidate.rewards)
     )
     rewards = {agent: path_reward(end.history, agent, each_reply) for agent in agents}
     view = end.view
-    success = view.success and end.ending != "unscored"
+    success = view.success and end.ending != "unscored" and not _lost(rewards, context)
     return Trajectory([*end.history], end.ending, success, view.info, rewards, view.board, view.team_answer)
+
+
+def _lost(rewards: Mapping[str, Reward], context: RolloutContext) -> bool:
+    """Whether a frozen player won against the trained ones, so that the success is not theirs."""
+    ours, theirs = (
+        [own for agent, own in rewards.items() if context.client(agent).frozen == side]
+        for side in (False, True)
+    )
+    if not (ours and theirs):
+        return False
+    by_total = max(own.total() for own in ours) < 0 < max(own.total() for own in theirs)
+    return by_total or max(own.team for own in ours) <= 0 < max(own.team for own in theirs)

@@ -24,10 +24,11 @@ def lookahead(settings: AlgorithmSettings, rewards_each_reply: bool) -> Horizon:
 
 
 async def branching(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
-    """K candidates at every decision, and play goes on from one of them.
+    """K candidates at each decision of a trained agent, and play goes on from one of them.
 
     Lookahead follows candidate 0 of each later decision, so the chosen branch's continuation is already
-    there as the first candidate of the next group.
+    there as the first candidate of the next group. Where it runs to the episode's end, only `max_branches`
+    decisions get K candidates: the first, and a random sample of the others.
     """
     each_reply = tree.context.environment.rewards_each_reply
     horizon = lookahead(settings, each_reply)
@@ -39,7 +40,15 @@ async def branching(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
         return moves[0].candidate.reward
 
     (node,) = await tree.begin()
-    while children := await tree.expand(node, range(settings.group_size)):
+    most, taken = settings.max_branches if horizon == "episode" else None, 0
+    while True:
+        branches = not tree.is_frozen(node)
+        if branches and most and taken:
+            lot = random.Random(derive_seed(tree.key, node.path, "sample")).random()
+            branches = lot * _ahead(tree, node) < most - taken
+        if not (children := await tree.expand(node, range(settings.group_size if branches else 1))):
+            return [node]
+        taken += branches
         rewards = await tree.barrier.gather(map(score, children))
         scores = {
             child: reward.total(settings.team_weight)
@@ -48,11 +57,10 @@ async def branching(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
         }
         if not scores:
             node = children[0]
-        elif settings.branch == "best":
+        elif settings.branch == "best" and not settings.game:
             node = max(scores, key=scores.__getitem__)  # ties go to the lowest number
         else:
             node = random.Random(derive_seed(tree.key, node.path, "branch")).choice(list(scores))
-    return [node]
 
 
 async def independent(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
@@ -73,7 +81,9 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
         return await branch(node, room)
 
     async def branch(node: Node, room: int) -> list[Node]:
-        width = settings.group_size if room >= settings.group_size else 1
+        width = settings.group_size
+        if not 1 < width <= room:
+            return [await _play_on(tree, node, "episode", 0)]
         children = await tree.expand(node, range(width))
         ends = await tree.barrier.gather(
             finish_turn(child, number, node.view.turn, room // width) for number, child in enumerate(children)
@@ -90,6 +100,30 @@ def branched_turns(settings: AlgorithmSettings) -> int:
     """Returns in how many turns `joint` branches. A later reply has no sibling to be compared with."""
     most = settings.max_trajectories
     return max(1, sum(settings.group_size**turns <= most for turns in range(1, most.bit_length())))
+
+
+def replies_per_problem(
+    strategy: RolloutStrategy, settings: AlgorithmSettings, each_reply: bool, decisions: int, agents: int
+) -> int:
+    """Estimates how many replies a problem samples, if it has so many `decisions` of so many `agents`."""
+    size, horizon = settings.group_size, lookahead(settings, each_reply)
+    if strategy is joint:
+        widths = (size ** min(place // agents + 1, branched_turns(settings)) for place in range(decisions))
+        return sum(widths)
+    if strategy is not branching or horizon == "none":
+        return size * decisions
+    branched = min(decisions, settings.max_branches or decisions) if horizon == "episode" else decisions
+    return round(
+        decisions + branched * (size - 1) * ((decisions if horizon == "episode" else agents) + 1) / 2
+    )
+
+
+def _ahead(tree: Tree, node: Node) -> int:
+    """The decisions of trained agents from `node` on, as lookahead has played them."""
+    count = 0
+    while 0 in node.children:
+        count, node = count + (not tree.is_frozen(node)), node.children[0]
+    return count
 
 
 def _reached(node: Node, horizon: Horizon, turn: int) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.thinking import visible_text
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.credit import sum_rewards
 from marl_llm.rollout.drafts import BLANK, Draft
@@ -38,6 +37,11 @@ class RolloutContext:
     limits: EnvSettings
     lockstep: bool = True
     max_episodes: int = 256
+    seats: Mapping[str, RoleClient] = field(default_factory=dict)  # by agent, in place of its role's client
+
+    def client(self, agent: str) -> RoleClient:
+        """Returns the client that plays `agent`."""
+        return self.seats.get(agent) or self.clients[self.environment.role(agent)]
 
 
 @dataclass
@@ -140,23 +144,28 @@ class Tree:
         if node.ending is not None or self.failure:
             return []
         if missing := [number for number in wanted if number not in node.children]:
-            await self.barrier.gather(self._ask(node, agent, missing) for agent in node.view.prompts)
+            # A frozen agent is asked when its turn comes, since it may need fewer replies.
+            first, *others = node.view.prompts
+            asked = [first, *(agent for agent in others if not self.context.client(agent).frozen)]
+            await self.barrier.gather(self._ask(node, agent, missing) for agent in asked)
             if self.failure:
                 return []
             await self._apply(node, missing)
         return [node.children[number] for number in wanted]
 
-    def _client(self, agent: str) -> RoleClient:
-        return self.context.clients[self.context.environment.role(agent)]
+    def is_frozen(self, node: Node) -> bool:
+        """Whether the reply that is due at `node` is that of a player who is not trained."""
+        return any(self.context.client(agent).frozen for agent in list(node.view.prompts)[:1])
 
     def _encode(self, node: Node) -> bool:
         """Whether every prompt that is due fits its model's context."""
         for agent, prompt in node.view.prompts.items():
-            client = self._client(agent)
+            client = self.context.client(agent)
             if agent not in node.action.prompts:
                 node.action.prompts[agent] = client.encode(prompt)
             encoded = node.action.prompts[agent]
-            if not client.fits(len(encoded.ids)):
+            choices = client.encode_choices(encoded.ids, own) if (own := node.view.choices.get(agent)) else ()
+            if not client.fits(len(encoded.ids) + max(map(len, choices), default=1) - 1):
                 # A first prompt that only others' replies or tools made too long is no fault of the input.
                 said = sum(len(move.candidate.completion.token_ids) for move in node.history)
                 called = any(move.candidate.events for move in node.history)
@@ -176,12 +185,13 @@ class Tree:
 
     def _hint_draft(self, node: Node, agent: str) -> Draft:
         hint = node.action.hint if not node.history and agent == next(iter(node.view.prompts)) else ""
-        draft = BLANK + self._client(agent).encode_span(hint, "hint") if hint else BLANK
+        hint = "" if agent in node.view.choices else hint
+        draft = BLANK + self.context.client(agent).encode_span(hint, "hint") if hint else BLANK
         return draft if self._request(node, agent, draft, ()).max_new_tokens > 0 else BLANK
 
     def _request(self, node: Node, agent: str, draft: Draft, seeds: tuple[int, ...]) -> Request:
         pauses = node.view.pauses.get(agent, ())
-        request = self._client(agent).request(node.action.prompts[agent], seeds, pauses, draft)
+        request = self.context.client(agent).request(node.action.prompts[agent], seeds, pauses, draft)
         limit = min(request.max_new_tokens, node.action.allowance - draft.sampled)
         return replace(request, max_new_tokens=limit)
 
@@ -196,7 +206,7 @@ class Tree:
         if self.failure:  # only here has every branch come to rest, so timing cannot change the batch
             return []
         try:
-            pieces = await self._client(agent).sample(self.context.sampler, request, node.view.prompts[agent])
+            pieces = await self.context.client(agent).reply(self.context.sampler, request, node.game, agent)
         except Failure as failure:
             self.failure = self.failure or str(failure)
             return []
@@ -206,7 +216,7 @@ class Tree:
     async def _apply(self, node: Node, numbers: list[int]) -> None:
         """Steps the environment with each sampled reply, and adds the candidates and their child nodes."""
         agent, *others = node.view.prompts
-        client = self._client(agent)
+        client = self.context.client(agent)
         prompt = node.action.prompts[agent]
         view = node.view
         if node.decision is None:
@@ -216,9 +226,13 @@ class Tree:
             )
             node.decision.board = view.board
             node.decision.answer = view.answer
+            node.decision.choices = tuple(view.choices.get(agent, ())) or None
+            node.decision.frozen = client.frozen
         beginning = self._hint_draft(node, agent)
         drafts = [beginning + node.action.replies[agent, number] for number in numbers]
-        replies = [visible_text(prompt.text, draft.text, view.pauses.get(agent, ())) for draft in drafts]
+        replies = [draft.text for draft in drafts]
+        if agent not in view.choices:
+            replies = [client.heard(prompt.text, text, view.pauses.get(agent, ())) for text in replies]
         distinct = list(dict.fromkeys(replies))
         games = await self.barrier.gather(self._step(node.game, reply) for reply in distinct)
         finished = await self.barrier.gather(
@@ -243,7 +257,7 @@ class Tree:
             views.append(game.view)
             if draft.cut_off:
                 raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
-            longer = draft + self._client(agent).encode_span(game.view.splice, "tool")
+            longer = draft + self.context.client(agent).encode_span(game.view.splice, "tool")
             key = (*self.key, node.path, agent, number, len(views))
             now = replace(node, game=game)  # where the reply pauses may change with each piece
             pieces = await self._sample(now, agent, longer, key, (derive_seed(key),))

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder
 from marl_llm.utils.files import replacing, sync, writing
 
@@ -36,7 +36,7 @@ class Checkpoint:
     step: int
     adapters: Adapters
     state: Mapping[str, Tensor] = field(default_factory=dict)  # the learner's and the critic's
-    score: float | None = None  # of the best adapters, on validation
+    score: float | None = None  # the best adapters' success rate on validation
     notes: Mapping[str, Any] = field(default_factory=dict)  # plain data, such as the recipes' state
 
 
@@ -50,17 +50,30 @@ def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> Non
 
 
 def keep_if_best(
-    folder: RunFolder, step: int, metrics: Mapping[str, float], adapters: Callable[[], Adapters]
+    folder: RunFolder,
+    step: int,
+    metrics: Mapping[str, float],
+    adapters: Callable[[], Adapters],
+    best_by: str = "success_rate",
 ) -> None:
-    """Saves the adapters of `step` if its validation score is the best so far.
+    """Saves the adapters of `step` if its validation metric `best_by` is the highest so far.
 
-    Of equal scores the later wins, which suits an environment that never reports success.
+    A minus before the name asks for the lowest. Of equal values the later wins, which suits an environment
+    that never reports success.
     """
     if SCORE not in metrics:
         return
+    names = [tag.removeprefix("eval/") for tag in metrics]
+    if (name := best_by.removeprefix("-").removeprefix("eval/")) not in names:
+        raise InputError(f"eval.best_by: validation gave no metric '{name}'. {suggest(name, names)}")
+    value = metrics[f"eval/{name}"] * (-1 if best_by.startswith("-") else 1)
     best = newest_sound(folder.best)
-    if best is None or best.score is None or metrics[SCORE] >= best.score:
-        _write(folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE]))
+    by, highest = best.notes.get("best", ("success_rate", best.score)) if best else (best_by, None)
+    if by != best_by or highest is None or value >= highest:
+        notes = {} if best_by == "success_rate" else {"best": (best_by, value)}
+        _write(
+            folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes)
+        )
         _prune_best(folder)
 
 

@@ -5,7 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
-from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.redaction import WITHHELD
 
@@ -20,7 +21,9 @@ _ALWAYS: dict[str, str | None] = {
     "roles.*.lr": _TRAINING,
     "ray.*": "The team plays in this process, without Ray.",
     **dict.fromkeys(("train.start_from", "train.devices", "train.token_budget")),
-    **dict.fromkeys(("train.*", "algorithm.*", "supervised.*", "recipes.*", "eval.every"), _TRAINING),
+    **dict.fromkeys(
+        ("train.*", "algorithm.*", "supervised.*", "recipes.*", "eval.every", "eval.best_by"), _TRAINING
+    ),
     "env.levels.*": "Levels are for training. Give the arguments in env.args.",
 }
 IN_EVALUATION = _ALWAYS | {

@@ -22,6 +22,7 @@ def redact(config: Config) -> Config:
     """Returns `config` without placement keys, and with `WITHHELD` for whatever must not be published."""
     values = unplaced(config).model_dump()
     values["eval"]["problems"], values["env"]["levels"] = {}, {}
+    values["recipes"]["self_play"] = None  # its opponents may be local runs and servers
     for reference in references(values):
         if reference.slot == "start_from" and reference.kind == "model":
             reference.set(None)  # it lives on in the adapters

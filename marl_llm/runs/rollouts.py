@@ -35,6 +35,7 @@ SCHEMA = pa.schema(
         "policy": pa.string(),
         "policy_version": pa.int32(),
         "prompt": pa.string(),
+        "choices": pa.list_(pa.string()),
         "reply": pa.string(),
         "stop_reason": pa.string(),
         "team_reward": pa.float64(),
@@ -45,6 +46,7 @@ SCHEMA = pa.schema(
         "last": pa.bool_(),
         "success": pa.bool_(),
         "ending": pa.string(),
+        "payoffs": pa.string(),  # JSON
         "board": pa.string(),
         "final_board": pa.string(),
         "spans": pa.list_(pa.struct({"source": pa.string(), "length": pa.int32(), "text": pa.string()})),
@@ -131,6 +133,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "policy": decision.policy,
                 "policy_version": completion.version,
                 "prompt": decision.prompt,
+                "choices": decision.choices and list(map(_storable, decision.choices)),
                 "reply": _storable(completion.text),
                 "stop_reason": completion.stop_reason,
                 "team_reward": reward and reward.team,
@@ -141,6 +144,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "last": last,
                 "success": trajectory.success,
                 "ending": trajectory.ending,
+                "payoffs": _payoffs(trajectory) if last else None,
                 "board": _storable(decision.board),
                 "final_board": _storable(trajectory.board) if last else None,
                 "spans": list(map(_record, completion.spans)) or None,
@@ -150,6 +154,12 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "reply_ids": completion.token_ids,
                 "logprobs": completion.logprobs,
             }
+
+
+def _payoffs(trajectory: Trajectory) -> str | None:
+    """Each agent's team reward for the whole episode, unless they are all the same."""
+    payoffs = {agent: reward.team for agent, reward in trajectory.rewards.items()}
+    return json.dumps(payoffs) if len(set(payoffs.values())) > 1 else None
 
 
 def _record(parts: Span | Event) -> dict[str, Any]:

@@ -12,8 +12,11 @@ from marl_llm.model import hardware
 from marl_llm.model.footprint import Footprint, Weights
 from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.rollout.runner import role_clients
+from marl_llm.rollout.strategies import replies_per_problem
 from marl_llm.training.first_prompts import first_prompts
 from marl_llm.training.preflight import RunSpec
+from marl_llm.training.probe import probe
 from marl_llm.utils.aio import run_sync
 
 _TURNS_TO_SEARCH = 10
@@ -25,15 +28,33 @@ def describe(spec: RunSpec) -> str:
     """Returns the text of a dry run: settings, first prompts, placement and estimated memory."""
     config = spec.config
     team_spec = spec.team_spec
-    lines = ["# Settings", dump_config(config), "# Method", spec.summary(), ""]
+    lines = ["# Settings", dump_config(config), "# Method", spec.summary(), _cost(spec), ""]
     prompts = run_sync(first_prompts(team_spec, spec.environment, "train", _TURNS_TO_SEARCH))
-    for role in team_spec.policies:
+    for role in team_spec.roles:
         if role in prompts:
             lines += [f"# First prompt of {role} ({len(prompts[role].ids)} tokens)", prompts[role].text, ""]
         else:
             lines += [f"# {role} was not asked while the others gave stand-in replies", ""]
 
     return "\n".join([*lines, *_placement_and_memory(team_spec)])
+
+
+def _cost(spec: RunSpec) -> str:
+    config, environment, algorithm = spec.config, spec.environment, spec.algorithm
+    agents = run_sync(probe(config, environment)).agents
+    replies = replies_per_problem(
+        algorithm.strategy,
+        algorithm.settings,
+        environment.rewards_each_reply,
+        len(agents),
+        len(set(agents)) or 1,
+    )
+    longest = max(client.max_new_tokens for client in role_clients(spec.team_spec).values())
+    step = replies * config.train.episodes_per_step
+    return (
+        f"An episode of stand-in replies had {len(agents):,} decisions. At that length a step samples about "
+        f"{step:,} replies, and at most {step * longest:,} tokens."
+    )
 
 
 def _placement_and_memory(team_spec: TeamSpec) -> list[str]:

@@ -52,7 +52,7 @@ class _Evaluation:
         found = {
             "adapters": self.variant,
             "step": self.step,
-            "eval": self.config.eval.model_dump(exclude={"every"}),
+            "eval": self.config.eval.model_dump(exclude={"every", "best_by"}),
             "overrides": {key: value for key, value in self.changed.items() if value != []},
         }
         return json.loads(json.dumps(found, default=str))

@@ -37,10 +37,16 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
     for role, policy in policies.items():
         own = config.roles.get(role)
         model_key = f"roles.{role}.model" if own and own.model else "model.name"
+        model_key = (
+            f"recipes.self_play.model.{policy.model}"
+            if policy.spare and policy.model != config.model.name
+            else model_key
+        )
         if model_key not in found:
             found[model_key] = _model(policy.model)
         if policy.start:
             key = f"roles.{role}.start_from" if own and own.start_from else "train.start_from"
+            key = "recipes.self_play.others" if policy.spare else key
             found[key] = found.get(key, {}) | _files(policy.start / name for name in files_in(policy.start))
     for reference in references(config.model_dump()):
         if reference.kind != "model" and not reference.key.startswith("eval."):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Mapping
 
 from marl_llm.env.game import Environment, Game
@@ -14,12 +15,12 @@ from marl_llm.problems.unusable import report_unusable
 from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
+from marl_llm.training.probe import stand_in
 from marl_llm.types import Origin, Split
 
 log = logging.getLogger("marl_llm")
 MEASURED_PROBLEMS = 1000  # of a file's split; a longer file's other rows are measured when they are played
 _AT_ONCE = 32
-_PLACEHOLDER = "..."
 
 
 async def check_first_prompts(team_spec: TeamSpec, environment: Environment, split: Split) -> None:
@@ -71,11 +72,11 @@ async def _play_placeholders(
         if len(prompts) == len(clients):
             break
         try:
-            game = await game.step(_PLACEHOLDER)
+            game = await game.step(reply := stand_in(game, random.Random(0)))
         except ScoringError:
             break
         except Failure as failure:
-            message = f"The environment failed on the {problem} and the reply '{_PLACEHOLDER}': {failure}"
+            message = f"The environment failed on the {problem} and the reply '{reply}': {failure}"
             if not team_spec.config.env.max_failures:
                 raise TrainingError(message) from failure
             log.warning(message)

@@ -1,7 +1,8 @@
 """A team's models and its sampler in this process. `cluster/launch.py` starts the same parts on Ray."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from marl_llm.cluster.processes import start_ranks
 from marl_llm.config.schema import EvalSettings
@@ -10,6 +11,7 @@ from marl_llm.learning.group import LearnerGroup
 from marl_llm.model.hardware import learner_device, samples_with_learners_weights
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.rollout.players import Player
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
 from marl_llm.sampling.factory import open_sampler, shares_weights
 from marl_llm.types import Episode, Split
@@ -49,9 +51,14 @@ class LocalRuntime:
         split: Split,
         settings: EvalSettings,
         on_episode: Callable[[], object] = lambda: None,
+        seats: Mapping[str, Player] | None = None,
     ) -> list[Episode]:
-        """Plays the problems that `seeds` pick from `split` as an evaluation with these `settings`."""
+        """Plays the problems that `seeds` pick from `split` as an evaluation with these `settings`.
+
+        `seats` names the agents that are played by others than their roles' own policies.
+        """
         request = RolloutRequest.evaluation(seeds, split, settings)
+        request = replace(request, seats={index: seats or {} for index, _ in request.problems})
         try:
             return run_sync(self.runner(environment).play(request, on_episode))
         finally:

@@ -3,21 +3,23 @@
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from marl_llm.algorithms import Algorithm, choose_algorithm, dynamic_sampling, unread_keys
 from marl_llm.cluster.layout import check_placement
-from marl_llm.config.loading import dump_config
+from marl_llm.config.loading import dump_config, load_config
 from marl_llm.config.schema import Config, LoraSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.errors import InputError, NotOnThisMachine
+from marl_llm.policies.opponents import spare_policies
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout import strategies
 from marl_llm.training.evaluation import check_sampling, evaluation_seeds
 from marl_llm.training.first_prompts import check_first_prompts
+from marl_llm.training.probe import probe
 from marl_llm.utils.aio import run_sync
 
 if TYPE_CHECKING:
@@ -45,12 +47,14 @@ class RunSpec:
         if self.algorithm.strategy is strategies.joint:
             turns = strategies.branched_turns(settings)
             method += f", which branches and so trains in the first {turns} turns"
+        if settings.game:
+            method += f" for a game ({_game_defaults(self.algorithm)})"
         if settings.dynamic_sampling:
             method += f", dynamic sampling with up to {settings.max_refills} refills"
         if warm := self.config.supervised.steps:
             only = ", which is all that train.steps allows" if warm >= self.config.train.steps else ""
             method += f", after {warm} supervised steps{only}"
-        roles = ", ".join(f"{role} -> {policy.name}" for role, policy in self.team_spec.policies.items())
+        roles = ", ".join(f"{role} -> {policy.name}" for role, policy in self.team_spec.roles.items())
         return f"{method}; policies: {roles}"
 
 
@@ -66,6 +70,14 @@ def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
         log.warning("supervised.source has no effect, since supervised.steps is 0.")
     with contextlib.closing(start_environment(config.env)) as environment:
         team_spec = _checked_team(config, environment)
+        if (
+            config.algorithm.game is None
+            and environment.agents[1:]
+            and run_sync(probe(config, environment)).is_game
+        ):
+            # Only the team's copy, so that the run stores what it was given.
+            team_spec = replace(team_spec, config=load_config(config, {"algorithm.game": True}))
+            algorithm = choose_algorithm(team_spec.config.algorithm)
 
         # These import torch, which is slow, so the checks above come first.
         from marl_llm.learning.losses import choose_loss
@@ -87,9 +99,21 @@ def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
             yield RunSpec(config, environment, algorithm, team_spec, build_recipes(context))
 
 
+def _game_defaults(algorithm: Algorithm) -> str:
+    parts = ["each agent has its own payoff"]
+    if algorithm.strategy is strategies.branching:
+        parts.append("play goes on from a random reply and not the best")
+    if algorithm.critic:
+        parts.append("the critic has a value for each role")
+    elif not algorithm.settings.divide_by_std:
+        parts.append("advantages are not divided by their deviation")
+    return ", ".join(parts)
+
+
 def _checked_algorithm(config: Config) -> Algorithm:
     algorithm = choose_algorithm(config.algorithm)
-    if config.algorithm.group_size == 1 and not algorithm.critic and not config.algorithm.advantage:
+    needs_no_group = algorithm.critic or algorithm.running_baseline or config.algorithm.advantage
+    if config.algorithm.group_size == 1 and not needs_no_group:
         raise InputError(
             f"algorithm.group_size: {config.algorithm.name} compares replies, so give 2 or more."
         )
@@ -110,7 +134,7 @@ def _checked_team(config: Config, environment: Environment) -> TeamSpec:
     if config.lora != LoraSettings() and all(p.start or p.full for p in policies.values() if p.trained):
         log.warning("lora has no effect, since no trained role begins with a new adapter.")
     check_placement(config, sum(policy.trained for policy in distinct(policies)))
-    team_spec = TeamSpec.load(config, policies)
+    team_spec = TeamSpec.load(config, policies | spare_policies(config, policies))
     for info in team_spec.models.values():
         if info.quantized and config.train.ranks > 1:
             raise InputError(

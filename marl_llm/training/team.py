@@ -1,6 +1,7 @@
 """A trained team, for use outside training."""
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -8,15 +9,20 @@ from marl_llm.cluster.layout import check_placement
 from marl_llm.config.loading import Overrides, load_config
 from marl_llm.config.placement import unplaced
 from marl_llm.config.schema import Config, EvalSettings
-from marl_llm.env.game import checked_prompt
+from marl_llm.env.game import checked_choices, checked_prompt
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.splits import check_split
 from marl_llm.env.thinking import visible_text
 from marl_llm.errors import InputError, TrainingError, suggest
+from marl_llm.learning.passes import forward_each
+from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.policy import check_roles, saved_policies
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.rollout.runner import role_clients
+from marl_llm.rollout.choices import allowed_after
+from marl_llm.rollout.endpoint_client import EndpointClient
+from marl_llm.rollout.role_client import Encoded, RoleClient
+from marl_llm.rollout.runner import role_client
 from marl_llm.runs.overrides import IN_TEAM, overridden
 from marl_llm.runs.redaction import WITHHELD, withheld_keys
 from marl_llm.runs.team_folder import find_team
@@ -36,10 +42,16 @@ class Team:
     @property
     def roles(self) -> list[str]:
         """The names of the team's roles."""
-        return list(self._runtime.team_spec.policies)
+        return list(self._runtime.team_spec.roles)
 
     def reply(
-        self, role: str, prompt: Prompt | dict[str, Any], *, temperature: float = 0.0, seed: int = 0
+        self,
+        role: str,
+        prompt: Prompt | dict[str, Any],
+        *,
+        temperature: float = 0.0,
+        seed: int = 0,
+        choices: Sequence[str] | None = None,
     ) -> str:
         """Returns one role's reply, without its thinking.
 
@@ -48,21 +60,51 @@ class Team:
             prompt: a text, a list of chat messages, or an environment's observation.
             temperature: 0 takes the likeliest token.
             seed: fixes the reply at a temperature above 0.
+            choices: the only replies allowed; by default those of the observation, if it has any.
         """
-        if role not in self.roles:
-            raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
-        client = role_clients(self._runtime.team_spec, self._sampling(temperature))[role]
-        encoded = client.encode(asked := checked_prompt(role, prompt))
-        if not client.fits(len(encoded.ids)):
-            raise InputError(client.too_long(encoded))
+        client, asked, encoded, listed = self._prepared(role, prompt, temperature, choices)
+        sampler, request = self._runtime.sampler, client.request(encoded, (derive_seed(seed),))
         try:
-            request = client.request(encoded, (derive_seed(seed),))
-            (completion,) = run_sync(client.sample(self._runtime.sampler, request, asked))
+            if listed:
+                return run_sync(client.choose(sampler, request, asked, listed))[0].text
+            return visible_text(encoded.text, run_sync(client.sample(sampler, request, asked))[0].text)
         except Failure as failure:
             raise TrainingError(str(failure)) from None
         finally:
-            self._runtime.sampler.release()
-        return visible_text(encoded.text, completion.text)
+            sampler.release()
+
+    def probabilities(
+        self,
+        role: str,
+        prompt: Prompt | dict[str, Any],
+        choices: Sequence[str] | None = None,
+        *,
+        temperature: float = 1.0,
+    ) -> dict[str, float]:
+        """Returns how likely `reply` is to give each choice.
+
+        Args:
+            role: one of `roles`.
+            prompt: as for `reply`.
+            choices: as for `reply`.
+            temperature: above 0.
+        """
+        client, _, encoded, listed = self._prepared(role, prompt, temperature, choices)
+        if not listed or not temperature or isinstance(client, EndpointClient):
+            raise InputError("probabilities needs choices, a temperature above 0, and a local model.")
+        options, start = client.encode_choices(encoded.ids, listed), len(encoded.ids)
+        if len(options) == 1:
+            return dict.fromkeys(listed, 1.0)
+        sequences = {}
+        for ids, text in options.items():
+            allowed = {start + place: allowed_after(options, ids[:place]) for place in range(len(ids))}
+            allowed = {place: tokens for place, tokens in allowed.items() if len(tokens) > 1}
+            sequences[text] = ScoredSequence(
+                encoded.ids + ids, tuple(allowed), temperature, tuple(allowed.values())
+            )
+        scorer = self._runtime.pool.scorers[client.policy]
+        found = forward_each(scorer, sequences, lambda batch: scorer.score(client.policy, batch).logprobs)
+        return {text: found[text].sum().exp().item() for text in listed}
 
     def play(self, seed: int = 0, *, split: str = "test", temperature: float = 0.0) -> Episode:
         """Plays one episode of the run's environment, with one reply per decision.
@@ -82,6 +124,21 @@ class Team:
         if episode.failure:
             raise TrainingError(f"The environment failed on seed {seed}: {episode.failure}")
         return episode
+
+    def _prepared(
+        self, role: str, prompt: Any, temperature: float, choices: Sequence[str] | None
+    ) -> tuple[RoleClient, Prompt, Encoded, Sequence[str]]:
+        if role not in self.roles:
+            raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
+        client = role_client(self._runtime.team_spec, role, self._sampling(temperature))
+        encoded = client.encode(asked := checked_prompt(role, prompt))
+        if choices is None and isinstance(prompt, Mapping):
+            choices = prompt.get("choices")
+        listed = () if choices is None else checked_choices(role, choices)
+        longest = max(map(len, client.encode_choices(encoded.ids, listed))) if listed else 1
+        if not client.fits(len(encoded.ids) + longest - 1):
+            raise InputError(client.too_long(encoded))
+        return client, asked, encoded, listed
 
     def _sampling(self, temperature: float) -> EvalSettings:
         if not temperature >= 0:

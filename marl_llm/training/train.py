@@ -102,7 +102,7 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
         if resume and not done:
             resume_checks.check_untrained(folder, adapters)
         if not folder.is_set_up:
-            roles = {role: policy.name for role, policy in spec.team_spec.policies.items()}
+            roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
             folder.describe(roles, adapters, hardware)
         folder.write_config(resolved, inputs)
         folder.write_adapters(adapters)

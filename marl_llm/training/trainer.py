@@ -10,7 +10,7 @@ from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, staleness_metrics, token_metrics
-from marl_llm.monitoring.scores import validation_metrics
+from marl_llm.monitoring.scores import role_metrics, validation_metrics
 from marl_llm.policies.policy import distinct
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner
@@ -41,6 +41,8 @@ class Trainer:
         self._algorithm = spec.algorithm
         self._trained = [policy.name for policy in distinct(spec.team_spec.policies) if policy.trained]
         self._recipes = list(spec.recipes.values())
+        self._role_of = {agent: spec.environment.role(agent) for agent in spec.environment.agents}
+        self._is_game = bool(spec.algorithm.settings.game)
         self._tokens = 0
         self._refilled = 0  # the problems that dynamic sampling has added so far
         self.runner, self.learners = self._start(resources)
@@ -97,7 +99,12 @@ class Trainer:
     def record(self, logger: RunLogger, step: int, episodes: Sequence[Episode]) -> Metrics:
         """Writes the `episodes` of `step` to `logger`, and returns the metrics that describe them."""
         logger.episodes(step, episodes)
-        metrics = {f"train/{name}": value for name, value in outcome_metrics(episodes).items()}
+        outcomes = outcome_metrics(episodes)
+        if self._is_game:
+            outcomes |= role_metrics(episodes, self._role_of, game=True)
+        elif self.config.algorithm.game is None:
+            self.alerts.check_payoffs(episodes)
+        metrics = {f"train/{name}": value for name, value in outcomes.items()}
         metrics |= reply_metrics(episodes, self.config.algorithm.team_weight)
         self.alerts.after_training(episodes, metrics)
         return metrics
@@ -107,10 +114,10 @@ class Trainer:
         seeds = evaluation_seeds(self.spec.environment, self.config.eval, "validation")
         episodes = self._schedule.play(RolloutRequest.evaluation(seeds, "validation", self.config.eval))
         logger.validation(step, episodes)
-        metrics = validation_metrics(episodes, self.config.eval.samples)
+        metrics = validation_metrics(episodes, self.config.eval.samples, self._role_of, self._is_game)
         metrics["seen_prompts"] = self.alerts.after_evaluation(episodes)
         metrics = {f"eval/{name}": value for name, value in metrics.items()}
-        keep_if_best(self.folder, step, metrics, self.learners.adapter_files)
+        keep_if_best(self.folder, step, metrics, self.learners.adapter_files, self.config.eval.best_by)
         return metrics
 
     def save(self, step: int) -> None:
@@ -121,7 +128,10 @@ class Trainer:
             "recipes": {name: recipe.state for name, recipe in self.spec.recipes.items()},
             "imitated": sorted(self.alerts.imitated),
         }
-        checkpoint = Checkpoint(step, self.learners.adapter_files(), self.learners.state(), notes=notes)
+        state = self.learners.state()
+        for name, recipe in self.spec.recipes.items():
+            state |= {f"recipe/{name}/{key}": tensor for key, tensor in recipe.tensors().items()}
+        checkpoint = Checkpoint(step, self.learners.adapter_files(), state, notes=notes)
         save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
 
     @contextlib.contextmanager
@@ -139,6 +149,13 @@ class Trainer:
         self.learners.restore(checkpoint.state)
         for name, recipe in self.spec.recipes.items():
             recipe.state = checkpoint.notes["recipes"][name]
+            prefix = f"recipe/{name}/"
+            own = {
+                key.removeprefix(prefix): each
+                for key, each in checkpoint.state.items()
+                if key.startswith(prefix)
+            }
+            recipe.restore(self._step(checkpoint.step), own)
         self._tokens = checkpoint.notes["tokens"]
         self._refilled = checkpoint.notes.get("refilled", 0)
         self.alerts.imitated = set(checkpoint.notes["imitated"])
@@ -161,7 +178,7 @@ class Trainer:
         return runtime.runner(self.spec.environment), LocalLearnerGroup(runtime.pool, self._trained)
 
     def _step(self, number: int) -> Step:
-        return Step(number, self.learners, self._schedule.play)
+        return Step(number, self.learners, self._schedule.play, self.runner.sampler)
 
     def _collect(self, results: Iterable[RecipeResult]) -> Metrics:
         """Counts the recipes' tokens and imitated prompts, and returns their metrics."""

@@ -19,6 +19,7 @@ _SLICES = 20
 _Tasks = frozenset[weakref.ref[asyncio.Task[Any]]]
 _callers: ContextVar[_Tasks] = ContextVar("callers", default=frozenset())  # the tasks that await this code
 _untimed: dict[object, _Tasks] = {}  # the callers of each open `untimed` block
+_restarted: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
 
 
 def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -56,7 +57,15 @@ async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:
     while left and not task.done():
         await asyncio.wait([task], timeout=seconds / _SLICES)
         left -= not any(weakref.ref(task) in tasks for tasks in _untimed.copy().values())
+        if task in _restarted:
+            _restarted.discard(task)
+            left = _SLICES
     return task.done()
+
+
+def restart_clock() -> None:
+    """Gives the tasks that await this code their whole time limit again."""
+    _restarted.update(task for reference in _callers.get() if (task := reference()))
 
 
 def track_task() -> None:

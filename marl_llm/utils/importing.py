@@ -64,7 +64,12 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Imports `module`. If it is missing, raises InputError with how to install the `extra` that has it."""
+    """Imports an optional library. If it is missing, raises InputError with how to install it.
+
+    Args:
+        module: the name to import.
+        extra: the extra of marl-llm that has it.
+    """
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -19,6 +19,7 @@ def ranks():
     return [child for child in children if "marl_llm.cluster.processes" in " ".join(child.cmdline())]
 
 
+@pytest.mark.slow
 def test_two_ranks_give_one_learners_gradient_with_half_of_the_weights_each(quick, tmp_path):
     one = train(quick, SETTINGS, out=tmp_path / "one")
     two = train(quick, SETTINGS | {"train.shards": 2}, out=tmp_path / "two")

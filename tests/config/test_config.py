@@ -6,7 +6,7 @@ from marl_llm import Config, InputError, load_config
 from marl_llm.config.loading import dump_config, flatten, preset_names
 from marl_llm.config.paths import with_absolute_paths
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.schema import RoleSettings
+from marl_llm.config.roles import RoleSettings
 
 TEXT = "# é\n\ntrain:\n  lr: 1e-3\n\nroles:\n  driver: {stop: '1e5'}\neval:\n"
 
@@ -59,7 +59,7 @@ def test_presets_are_valid_and_change_something(name):
 
 def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    page = (docs / "configuration.md").read_text() + (docs / "recipes.md").read_text()
+    page = "".join((docs / f"{name}.md").read_text() for name in ("configuration", "recipes", "games"))
     every = load_config({"recipes": dict.fromkeys(RecipeSettings.model_fields, True)})
     keys = [*flatten(every.model_dump()), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
     assert [key for key in keys if f"`{key}`" not in page] == []

@@ -119,13 +119,15 @@ class DropsSeedZero(Relay):
         return random.Random(seed or None).getrandbits(64)
 
 
-class GlobalGenerator(Double):
+class SharedGenerator(Double):
+    shared = random.Random()
+
     def reset(self, *, seed=None, options=None):
-        random.seed(seed)
+        self.shared.seed(seed)
         return super().reset(seed=seed)
 
     def step(self, action):
-        return str(random.random()), *super().step(action)[1:]
+        return str(self.shared.random()), *super().step(action)[1:]
 
 
 class NeverAccumulates(Relay):

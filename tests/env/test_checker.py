@@ -55,7 +55,7 @@ def test_built_in_environments_raise_no_alarm(id, args):
         ("Endless", "ending", "No end after 20 replies"),
         ("ChangesState", "fork", "Forks share state"),
         ("KeepsStateOnSelf", "fork", "Forks share state"),
-        ("GlobalGenerator", "fork", "generator"),
+        ("SharedGenerator", "fork", "generator"),
         ("SeededWhenBuilt", "seed", "does not reproduce"),
         ("DropsSeedZero", "seed", "Train seed 0 does not reproduce"),
     ],

@@ -108,7 +108,7 @@ def test_a_step_changes_only_the_policies_with_a_signal(make_trainer, quick, pac
     def only(role):
         def edit(episodes):
             for decision, candidate in (move for episode in episodes for move in episode.moves()):
-                candidate.advantage *= decision.role == role
+                candidate.advantage = (candidate.advantage or 0) * (decision.role == role)
 
         return edit
 

@@ -48,9 +48,9 @@ def test_a_role_wins_only_above_every_other():
     returns = [(1, -1, 0), (1, 1, 0), (0, 0, 0), (-1, 2, 0)]
     plays = [episode(x=x, o=o, z=z) for x, o, z in returns]
     assert summarize(plays, 1, {"x": "x", "o": "o", "z": "z"})["roles"] == {
-        "x": {"reward": 0.25, "win_rate": 0.25},
-        "o": {"reward": 0.5, "win_rate": 0.25},
-        "z": {"reward": 0.0, "win_rate": 0.0},
+        "x": {"reward": 0.25, "win_rate": 0.25, "draw_rate": 0.5, "forfeit_rate": 0},
+        "o": {"reward": 0.5, "win_rate": 0.25, "draw_rate": 0.5, "forfeit_rate": 0},
+        "z": {"reward": 0.0, "win_rate": 0.0, "draw_rate": 0.25, "forfeit_rate": 0},
     }
 
 

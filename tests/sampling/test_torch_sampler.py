@@ -26,7 +26,10 @@ def test_the_tuned_sampler_writes_what_the_plain_one_does(tiny, family):
     requests, plain = mixed_requests(1), load_runtime(tiny(family), packed=False)
     expected, results = sample_all(plain, requests), sample_all(load_runtime(tiny(family)), requests)
     assert ids_of(results) == ids_of(expected)
-    assert {c.stop_reason for completions in results for c in completions} >= {"stop", "length"}
+    endings = (
+        {"length"} if family in ("gemma3", "gpt_oss") else {"stop", "length"}
+    )  # those write no stop string
+    assert {c.stop_reason for completions in results for c in completions} >= endings
     assert largest_gap(plain, requests, results) < 1e-4
     assert largest_gap(plain, requests[:4], expected[:4]) < 1e-4
 

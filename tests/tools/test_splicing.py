@@ -12,7 +12,7 @@ from toy_envs import Interrupted
 from marl_llm import make_env, train
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.learning.batch import TrainSample
-from marl_llm.model import packed
+from marl_llm.model import head
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.types import Span
@@ -115,13 +115,13 @@ def test_forced_calls_and_edits_keep_the_logprobs_and_carry_no_loss(
 
     # A head that sees which tokens the loss reads.
     targets = []
-    head = packed.token_logprobs
+    unwatched = head.token_logprobs
 
     def watching(hidden, weight, temperatures, rows, wanted, with_entropy):
         targets.extend(wanted.tolist() if torch.is_grad_enabled() else [])
-        return head(hidden, weight, temperatures, rows, wanted, with_entropy)
+        return unwatched(hidden, weight, temperatures, rows, wanted, with_entropy)
 
-    monkeypatch.setattr(packed, "token_logprobs", watching)
+    monkeypatch.setattr(head, "token_logprobs", watching)
     metrics = trainer.update(episodes, 1)
     print(preset, "logprob_gap", metrics["logprob_gap"])
     assert metrics["logprob_gap"] < 1e-4

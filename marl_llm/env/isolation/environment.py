@@ -138,13 +138,13 @@ class ProcessGame:
 
     environment: ProcessEnvironment
     before: "ProcessGame | None" = field(repr=False)
-    move: str | tuple[int, Split]  # the reply that led here, or the problem
+    move: str | tuple[int, Split] | None  # the reply that led here, or the problem
     failures: list[str]  # shared by an episode's games: how one of them failed on its own
     view: View = field(init=False, repr=False)
     _number: int = field(default_factory=_numbers.__next__)
     _processes: "weakref.WeakSet[EnvProcess]" = field(default_factory=weakref.WeakSet)
 
-    async def step(self, reply: str) -> "ProcessGame":
+    async def step(self, reply: str | None) -> "ProcessGame":
         return await self.environment.make(ProcessGame(self.environment, self, reply, self.failures))
 
     async def make_in(self, process: EnvProcess) -> View:

@@ -59,7 +59,7 @@ class GuardedGame:
     def view(self) -> View:
         return self.inner.view
 
-    async def step(self, reply: str) -> Game:
+    async def step(self, reply: str | None) -> Game:
         return await _in_time(lambda: self.inner.step(reply), self.timeout)
 
 

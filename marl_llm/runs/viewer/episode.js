@@ -109,7 +109,7 @@ function episodePane(episode, role, outcome) {
     });
     const end = path.at(-1);
     const ending = end.last
-      ? [board(end.final_board), el("p", {}, outcomeBadge(+end.success, 1), ` ${end.ending}`)]
+      ? [board(end.final_board), el("p", {}, outcomeBadge(+end.success, 1), ` ${end.ending}`), el("p", {}, end.payoffs ?? "")]
       : el("p", { class: "faint" }, "Play did not go on from here.");
     const heading = el(
       "h2",

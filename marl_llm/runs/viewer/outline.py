@@ -34,6 +34,8 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
                 if reply["last"]:
                     style = "green" if reply["success"] else "red"
                     yield f"{indent}   {_outcome(reply['success'], 1)} ({reply['ending']})", style
+                    if reply["payoffs"]:
+                        yield f"{indent}   {reply['payoffs']}".replace("\n", "\\n"), "bold"
                     yield from _block(indent, "final board", reply["final_board"], "")
                 if len(taken) == 1 and reply is taken[0]:
                     index = reply["next"]

@@ -3,6 +3,7 @@
 A reply carries every column of its row that does not belong to its prompt, so a new column reaches both.
 """
 
+import json
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
@@ -11,7 +12,7 @@ from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
 from marl_llm.runs.viewer.selection import Key
 
-_UNREAD = ("split", "problem_id", "info", "prompt_ids", "reply_ids", "logprobs")
+_UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "board", "lookahead")
 _OF_PLACE = ("step", "episode", "seed", "parent_decision", "parent_candidate")
 
@@ -58,6 +59,7 @@ def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
         )
         own = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
         own["tasks"] = _tasks(own.pop("events") or ())
+        own["payoffs"] = _payoffs(own["payoffs"], own.pop("info"), row["agent"])
         node["replies"].append({name: _finite(value) for name, value in own.items()})
     index = {parent: place for place, parent in enumerate(nodes)}
     for node in nodes.values():
@@ -83,6 +85,17 @@ def _tasks(events: Sequence[Row]) -> list[Row]:
         task |= {name: event[name] for name in ("kind", "agent", "executor", "state")}
         task["asked" if event["state"] == "created" else "output"] += event["text"]
     return list(tasks.values())
+
+
+def _payoffs(payoffs: str | None, info: str | None, agent: str) -> str | None:
+    """Describes the end of a game, after a last reply of `agent` with this `info`."""
+    if not payoffs:
+        return None
+    by_agent = json.loads(payoffs)
+    winners = [name for name, payoff in by_agent.items() if payoff == max(by_agent.values())]
+    result = f"{winners[0]} wins" if len(winners) == 1 else f"{' and '.join(winners)} draw"
+    forfeit = f", {agent} forfeits" if json.loads(info or "{}").get("forfeit") else ""
+    return f"{result}{forfeit}: " + ", ".join(f"{name} {payoff:+g}" for name, payoff in by_agent.items())
 
 
 def _finite(value: Any) -> Any:

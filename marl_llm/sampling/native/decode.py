@@ -47,7 +47,8 @@ class Decoder:
     def step(self, rows: Sequence[Row]) -> None:
         """Appends a token to every reply of `rows`. Each row has a place for the token that it reads."""
         replies = [row.replies for row in rows]
-        if self._recorder is None or not self._recorder.works:
+        among_choices = any(row[0].request.allowed for row in replies)  # their lists have no fixed shape
+        if self._recorder is None or not self._recorder.works or among_choices:
             draw = TokenDraw(replies)
             drawn, _ = self._eager(rows, draw, *self._describe(rows, len(rows)))
         else:

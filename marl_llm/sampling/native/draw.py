@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from marl_llm.errors import TrainingError
+from marl_llm.model.head import restricted
 from marl_llm.sampling.native.sequence import SequenceState
 
 _BLOCK = 128  # tokens; a draw picks a block and then a token in it, so no sum runs over the whole vocabulary
@@ -19,7 +20,7 @@ class TokenDraw:
     """One token for each reply, by inverting the cumulative distribution at a number from its own stream.
 
     Args:
-        rows: the replies that share each row of logits, and with it their temperature, top-k and top-p.
+        rows: the replies that share each row of logits, and with it their other settings.
         shape: pads `inputs` to so many rows and replies.
     """
 
@@ -35,12 +36,15 @@ class TokenDraw:
         # These decide which operations run. All else reaches them through `inputs`.
         self.greedy = any(not each.temperature for each in requests)
         self.truncated = any(each.top_k or each.top_p < 1 for each in requests)
+        self._allowed = {row: each.allowed for row, each in enumerate(requests) if each.allowed}
 
     def __call__(self, logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
         """Returns the tokens and their log-probs, [2, replies]. `settings` and `draws` are `inputs`."""
         temperature, top_p, top_k = settings.T[:, :, None]
         rows, uniform = draws[:, 0].long(), draws[:, 1:]
         logits = logits / temperature.masked_fill(temperature == 0, 1)
+        if self._allowed:
+            logits = restricted(logits, self._allowed)
         if self.truncated:
             logits = _truncated(logits, top_k, top_p)
         probs = logits.softmax(-1)

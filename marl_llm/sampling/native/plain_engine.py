@@ -50,8 +50,11 @@ class PlainEngine:
             return torch.tensor([reply.stop_reason is not None for reply in batch], device=ids.device)
 
         self.backbone.activate(policy)
-        for layer, pair in ({} if self._live else batch[0].version.adapter).items():
+        for layer, pair in batch[0].version.adapter.items():
             own = self.backbone.adapter(policy)[layer]
+            # A frozen adapter has later versions only where it stands for a past one of another policy.
+            if self._live and (own.down.requires_grad or not batch[0].version.number):
+                break
             own.down.copy_(pair.down)
             own.up.copy_(pair.up)
         limit = max(reply.request.max_new_tokens for reply in batch)

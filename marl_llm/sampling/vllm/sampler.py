@@ -143,6 +143,7 @@ class VllmSampler:
             max_tokens=request.max_new_tokens,
             stop=list(request.stop),
             stop_token_ids=[] if request.ignore_eos else sorted(self._team_spec.models[model].eos_ids),
+            **({"allowed_token_ids": list(request.allowed)} if request.allowed else {}),
         )
         task = asyncio.current_task()
         assert task is not None

@@ -1,0 +1,1 @@
+"""Games in which each agent has a payoff of its own."""

@@ -1,0 +1,94 @@
+"""The commands `crossplay` and `contributions`."""
+
+import io
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from marl_llm.cli.parameters import AsJson, Pairs, RunPath
+from marl_llm.cli.terminal import err, out, printable
+from marl_llm.utils.files import write_atomically
+
+_PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the first run."
+
+
+def crossplay(
+    players: Annotated[list[str], Argument(metavar="RUN...", help=_PLAYERS)],
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a heat map in this PNG file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play every player against, or with, every other, from every seat."""
+    from marl_llm.training import crossplay
+
+    pairs = [each for each in players if "=" in each and not os.path.exists(each.partition("@")[0])]
+    result = crossplay.crossplay([each for each in players if each not in pairs], pairs)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _show_crossplay(result)
+    if plot:
+        write_atomically(plot, heat_map(result))
+        err.print(printable(f"The heat map is in {plot}."))
+
+
+def contributions(run: RunPath, overrides: Pairs = None, as_json: AsJson = False) -> None:
+    """Measure what each role's training adds, by playing it untrained."""
+    from marl_llm.training import contributions
+
+    result = contributions.contributions(run, overrides or ())
+    if as_json:
+        print(json.dumps(result))
+        return
+    for measure in ("success_rate", "team_reward"):
+        own = result[measure]
+        table = Table("role", "lost without its training", "Shapley value", box=None)
+        for role, figures in own["roles"].items():
+            table.add_row(Text(printable(role)), *(_figure(**each) for each in figures.values()))
+        trained, untrained = (_figure(**own[key]) for key in ("trained", "untrained"))
+        out.print(f"{measure}: trained {trained}, untrained {untrained}", style="bold")
+        out.print(table)
+    out.print(f"With 95% intervals, over {result['problems_scored']} of {result['problems']} problems.")
+
+
+def heat_map(result: dict[str, Any]) -> bytes:
+    """Draws the rewards of a cross-play `result` as a PNG file."""
+    from matplotlib.figure import Figure
+
+    names, rewards = [name[-30:] for name in result["players"]], result["reward"]
+    figure = Figure(figsize=(3.5 + 0.7 * len(names), 2.5 + 0.7 * len(names)), layout="constrained")
+    axes, places = figure.subplots(), range(len(names))
+    largest = max(abs(value) for row in rewards for value in row) or 1
+    image = axes.imshow(rewards, cmap="RdBu", vmin=-1.6 * largest, vmax=1.6 * largest)  # pale behind the text
+    axes.set_xticks(places, names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(places, names, parse_math=False)
+    for row in places:
+        for column in places:
+            axes.text(column, row, f"{rewards[row][column]:z.2f}", ha="center", va="center")
+    figure.colorbar(image, label="the row's mean return")
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+    return buffer.getvalue()
+
+
+def _show_crossplay(result: dict[str, Any]) -> None:
+    names = [Text(printable(name)) for name in result["players"]]
+    table = Table("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits", box=None)
+    for row, name in enumerate(names):
+        for column, other in enumerate(names):
+            rates = (f"{result[key][row][column]:.1%}" for key in ("win_rate", "draw_rate", "forfeit_rate"))
+            table.add_row(
+                name, other, _figure(result["reward"][row][column], result["ci95"][row][column]), *rates
+            )
+    out.print(table)
+    temperature = result["settings"]["temperature"]
+    out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
+    if gain := round(result.get("own_partner_gain", 0), 3):
+        out.print(f"A run earns {gain:+} more with itself than with the other runs.")
+
+
+def _figure(mean: float, ci95: list[float] | None) -> str:
+    return f"{mean:z.3f}" + (f" ({ci95[0]:z.3f} to {ci95[1]:z.3f})" if ci95 else "")
