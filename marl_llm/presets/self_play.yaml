@@ -1,7 +1,8 @@
 # One policy learns Kuhn poker against itself. For another small zero-sum game with choices, add env={id: ...}.
-# The entropy bonus keeps the strategy mixed. Without the warm-up the first updates make one action certain.
+# The entropy bonus keeps the strategy mixed. If one action becomes nearly certain, gradients get tiny, and
+# the low clip keeps the earlier, large ones from slowing Adam down then.
 env: {id: kuhn_poker}
 policies: shared
-algorithm: {name: grpo, group_size: 4, game: true, entropy_bonus: 0.17}
-train: {steps: 150, episodes_per_step: 64, lr: 3.0e-4, schedule: linear, warmup_steps: 15}
+algorithm: {name: grpo, group_size: 4, game: true, entropy_bonus: 0.23}
+train: {steps: 150, episodes_per_step: 64, lr: 1.5e-4, schedule: linear, warmup_steps: 5, max_grad_norm: 0.1}
 eval: {every: 0, episodes: 500, temperature: 1.0}

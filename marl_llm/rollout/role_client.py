@@ -1,8 +1,8 @@
 """Applies a role's chat template and sampling settings: from a prompt to token ids to a reply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
@@ -102,7 +102,13 @@ class RoleClient:
 
     def encode_choices(self, prompt_ids: Sequence[int], choices: Sequence[str]) -> Choices:
         """Tokenizes each of `choices` as a whole reply with no thinking, up to the token that ends it."""
-        thinks = opens_thinking(self.tokenizer.decode(prompt_ids[-8:]))
+        return self._known_choices(opens_thinking(self.tokenizer.decode(prompt_ids[-8:])), tuple(choices))
+
+    @cached_property
+    def _known_choices(self) -> Callable[[bool, Sequence[str]], Choices]:
+        return lru_cache(256)(self._encode_choices)
+
+    def _encode_choices(self, thinks: bool, choices: Sequence[str]) -> Choices:
         opening, end = (
             self.encode_span(text, "hint").token_ids
             for text in ("</think>\n" * thinks + self.chat.answer_opening, self.chat.end_of_turn)

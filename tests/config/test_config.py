@@ -60,8 +60,9 @@ def test_presets_are_valid_and_change_something(name):
 def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
     page = "".join((docs / f"{name}.md").read_text() for name in ("configuration", "recipes", "games"))
-    every = load_config({"recipes": dict.fromkeys(RecipeSettings.model_fields, True)})
-    keys = [*flatten(every.model_dump()), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
+    every = load_config({"recipes": dict.fromkeys(RecipeSettings.model_fields, True)}).model_dump()
+    every["recipes"]["self_play"]["opponents"] = None  # its keys are the user's names
+    keys = [*flatten(every), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
     assert [key for key in keys if f"`{key}`" not in page] == []
 
 

@@ -25,11 +25,14 @@ from marl_llm.config.schema import EnvSettings, EvalSettings
 from marl_llm.env.isolation.environment import on_threads
 from marl_llm.learning.batch import TrainSample
 from marl_llm.model.backbone import LoraWeights
+from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.sampling.vllm.sampler import check_vllm, open_vllm_sampler
 from marl_llm.types import Request
+from marl_llm.utils.aio import run_sync
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="see scripts/test-vllm")]
 
@@ -174,6 +177,17 @@ def test_two_adapters_and_the_base_in_one_batch_match_the_learner(team):
         > 0.1
     )
     assert "vllm" not in sys.modules
+
+
+def test_choices_have_the_learners_probabilities(team):
+    choices = {(50, 2): "a", (50, 60, 2): "ab", (51, 2): "c"}
+    replies = run_sync(sample_choices(team.sampler, Request("a", SHORT, tuple(range(60)), 1, 1.6), choices))
+    assert {reply.text for reply in replies} == set(choices.values())
+    for reply in set(replies):
+        allowed = tuple(own for own in reply.allowed if len(own) > 1)
+        row = ScoredSequence(SHORT + reply.token_ids, (3, 4)[: len(allowed)], 1.6, allowed)
+        expected = team.pool.scorers["a"].score("a", [row]).logprobs.tolist()
+        assert reply.logprobs[: len(allowed)] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("sleep", [False, True])
