@@ -17,7 +17,7 @@ _ON_INTEL = any(word in str(cpu_features().get("cpu_name")) for word in ("Intel"
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiplies `x` [rows, in] by `weight` [out, in], and adds `bias`."""
-    # torch's default is MKL, which is the faster on Intel's processors, and much the slower on AMD's.
+    # torch's default is MKL, which is the faster on Intel's processors, but uses no AVX-512 on AMD's.
     return linear(x, weight, bias) if _ON_INTEL else by_onednn(x, weight, bias)
 
 
