@@ -1,6 +1,9 @@
 """Loads a base model's weights, quantised if need be, or only its shapes."""
 
+import contextlib
 import copy
+import logging
+import sys
 from typing import Any
 
 import torch
@@ -39,14 +42,32 @@ def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype, **opti
 
 def skeleton(info: ModelInfo) -> Any:
     """Returns the model's modules with no memory behind their weights."""
+    _import_bitsandbytes()
     with torch.device("meta"):
         return info.auto_class.from_config(copy.deepcopy(info.config))
 
 
 def check_libraries(info: ModelInfo) -> None:
     """Raises InputError if the model is to be quantised by a library that is not installed."""
+    _import_bitsandbytes()
     if info.quantized in BITSANDBYTES:
         require("bitsandbytes", "quantize")
+
+
+def _import_bitsandbytes() -> None:
+    """Imports it, if it is installed, before PEFT does so for any model.
+
+    On some CPUs its import fetches native code from the Hub through `kernels`, for layers that we never use.
+    """
+    if "bitsandbytes" in sys.modules:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    with contextlib.ExitStack() as undo, contextlib.suppress(ImportError):
+        if "kernels" in sys.modules:
+            undo.callback(sys.modules.update, kernels=sys.modules["kernels"])
+        undo.callback(sys.modules.pop, "kernels")
+        sys.modules["kernels"] = None  # type: ignore[assignment]
+        import bitsandbytes  # noqa: F401
 
 
 def _quantization(info: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:

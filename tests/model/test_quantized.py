@@ -1,5 +1,9 @@
 """Quantised base models, against bitsandbytes' layers under PEFT and the weights that they stand for."""
 
+import subprocess
+import sys
+from importlib.util import find_spec
+
 import pytest
 import torch
 from tiny_models import flat_gradient, largest_gap, load_runtime, mixed_requests, random_tree, sample_all
@@ -11,7 +15,7 @@ from marl_llm.model.loading import load_model
 from marl_llm.model.packed import PackedModel
 from marl_llm.policies.model_info import ModelInfo
 
-pytest.importorskip("bitsandbytes")
+pytestmark = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs the extra quantize")
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.1}
 
 
@@ -62,3 +66,16 @@ def test_a_quantised_checkpoint_needs_no_key_and_gives_the_same_run(quick, tiny,
 def test_a_quantised_run_overlaps_sampling_and_learning(quick, tiny, tmp_path, form):
     settings = {"model.name": tiny(**SIZES), "model.quantize": form, "train.max_staleness": 1}
     assert train(quick, settings, out=tmp_path).metrics["logprob_gap"][0] < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", [None, "nf4"])
+def test_training_a_local_model_opens_no_connection(quick, tmp_path, form):
+    quick["model"]["quantize"], quick["env"]["id"] = form, "plan_path"
+    script = f"""
+import os, sys
+sys.addaudithook(lambda event, _: event in ("socket.getaddrinfo", "socket.connect") and os._exit(9))
+import marl_llm
+marl_llm.train({quick!r}, ["train.steps=1"], out={str(tmp_path)!r})
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
