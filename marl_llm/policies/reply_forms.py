@@ -87,6 +87,9 @@ FORMS = (
             (rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", _json_call),
         ),
     ),
+    Form(
+        "[TOOL_CALLS]", rewrites=((r"\[TOOL_CALLS\]\s*(\[.*)", r"<tool_call>\1</tool_call>"),)
+    ),  # older ones
     Form("<|START_THINKING|>", thought=("<|START_THINKING|>", "<|END_THINKING|>")),  # Command
     Form(
         "<seed:think>",
@@ -112,6 +115,15 @@ FORMS = (
     ),
     _invocations("\uff5cDSML\uff5c ?", "calls|function_calls|tool_calls"),  # DeepSeek
     _invocations("atem:", "function_calls"),  # Muse
+    Form(  # MiniCPM
+        "<param name=",
+        rewrites=(
+            (rf'<function name="{_NAME}">', r"<tool_call><function=\1>"),
+            (rf'<param name="{_NAME}">(?:<!\[CDATA\[)?', r"<parameter=\1>"),
+            (r"(?:\]\]>)?</param>", "</parameter>"),
+            ("</function>", "</function></tool_call>"),
+        ),
+    ),
     Form(  # Inkling
         "<|content_thinking|>",
         rewrites=(

@@ -34,7 +34,8 @@ STOPS = (
 # These have no place for tools or for their output.
 WITHOUT_TOOLS = (
     r"cohere.*|deepseek_r1.*|deepseekv3.*|gemma3?(_training)?|idefics.*|llama3(_1_v2)?(_training)?|llava.*|phi3.*"
-    r"|phi4(_training)?|qwen2(_base|_5_vl)?(_training)?|smol.*|olmo3_think.*|mistral(_v[23])?(_training)?"
+    r"|phi4(_training)?|qwen2(_base|_5_vl)?(_training)?|smol(?!lm3).*|olmo3_think.*"
+    r"|mistral(_v[23])?(_training)?|tinyllama.*"
 )
 OWN_TOKENS = {
     "lfm2": ("<|tool_call_start|>", "<|tool_call_end|>"),
@@ -100,8 +101,9 @@ def test_a_thought_stays_hidden_and_a_call_runs_or_is_refused(name):
     try:
         written = client.write([SYSTEM, ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}])
     except ValueError:  # the template presents tools, but only the model knows how to call them
-        opening, closing = next(form.calls for form in client.chat._reader.forms if form.calls)
-        written = f"{opening}[walk(way={ARGUMENTS['way']!r}, steps=2)]{closing}<eos>"
+        written = f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call><eos>"
+        if tags := next((form.calls for form in client.chat._reader.forms if form.calls), None):
+            written = f"{tags[0]}[walk(way={ARGUMENTS['way']!r}, steps=2)]{tags[1]}<eos>"
     reply = heard(client, [SYSTEM, ASKED], written)
     assert TOOLBOX.parse(reply) == [ToolCall("walk", ARGUMENTS)]
     for said in (reply, "<tool_call>{oops</tool_call>", "<walk>far</walk>"):
@@ -158,6 +160,7 @@ def test_a_thought_that_goes_on_after_a_pause_ends_with_its_channel():
         ("gptoss", HARMONY + "commentary to=functions.walk <|constrain|>json<|message|>JSON", 1),
         ("gemma4", 2 * '<|tool_call>call:walk{way:<|"|>it\'s "east"\n<|"|>,steps:2}<tool_call|>', 2),
         ("mistral_large_4", "I walk.[TOOL_CALLS]walk[ARGS]JSON[TOOL_CALLS]walk[ARGS]JSON", 2),
+        ("mistral_nemo", "[TOOL_CALLS][" + ", ".join(2 * ['{"name": "walk", "arguments": JSON}']) + "]", 2),
         ("deepseekv3", DEEPSEEK.format("function", "walk\n```json\nJSON\n```"), 1),
         ("deepseekv3_v5", DEEPSEEK.format("walk", "JSON"), 1),
         ("olmo3_instruct", "<function_calls>PYTHON\nPYTHON</function_calls>", 2),
@@ -169,6 +172,16 @@ def test_calls_as_models_write_them_are_read(name, written, count):
     written = written.replace("PYTHON", f"walk(way={EAST.arguments['way']!r}, steps=2)")
     client = client_of(TEMPLATES[name], ["<|constrain|>"])
     assert TOOLBOX.parse(heard(client, [ASKED], f"{written}<eos>")) == [EAST] * count
+
+
+@needs_trl
+def test_an_argument_in_cdata_is_read_as_its_text():
+    written = (
+        '<function name="walk"><param name="way"><![CDATA[a < b\n& c]]></param>'
+        '<param name="steps">2</param></function><eos>'
+    )
+    calls = TOOLBOX.parse(heard(client_of(TEMPLATES["minicpm5"]), [ASKED], written))
+    assert calls == [ToolCall("walk", {"way": "a < b\n& c", "steps": 2})]
 
 
 @pytest.mark.parametrize(
