@@ -76,8 +76,9 @@ def evaluate(
     for name, own in result.get("problems", {}).items():
         out.print(printable(f"{name}: {_score(own)}"))
     out.print(_score(result), style="bold")
+    # Local rewards make a team's returns differ too, but there nobody wins.
+    rates = {"wins": "win_rate", "draws": "draw_rate", "forfeits": "forfeit_rate"} if result["game"] else {}
     for role, own in result["roles"].items():
-        rates = {"wins": "win_rate", "draws": "draw_rate", "forfeits": "forfeit_rate"}
         wins = "".join(f", {word} {own[key]:.1%}" for word, key in rates.items() if key in own)
         out.print(printable(f"{role}: mean reward {own['reward']:.3f}{wins}"))
 

@@ -129,3 +129,14 @@ except marl_llm.InputError:
     print("torch" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"
+
+
+@pytest.mark.parametrize(
+    ("env", "is_game"), [("{id: kuhn_poker}", True), ("{id: plan_path, args: {team: split, size: 4}}", False)]
+)
+def test_eval_prints_wins_only_for_a_game(command, config, tmp_path, env, is_game):
+    settings = (f"env={env}", "roles={}", "model.context=512", "train.steps=0", "eval.episodes=4")
+    assert command("train", config, *settings, "--out", tmp_path / "run")[0] == 0
+    roles = json.loads(command("eval", tmp_path / "run", "--json")[1])["roles"]
+    assert all("win_rate" in own for own in roles.values())
+    assert ("wins" in command("eval", tmp_path / "run")[1]) == is_game
