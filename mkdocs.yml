@@ -67,6 +67,7 @@ nav:
   - Tutorials:
       - first_run.md
       - first_environment.md
+      - first_program.md
       - notebooks.md
   - How-to guides:
       - Set up:
@@ -79,15 +80,18 @@ nav:
           - evaluation.md
           - sweeps.md
           - export.md
+          - serving.md
       - See what happened:
           - viewer.md
           - tensorboard.md
+          - trackers.md
           - rollouts.md
       - Bring your own task:
           - environments.md
           - checking.md
           - problems.md
           - tools.md
+          - programs.md
           - games.md
       - Change how it learns:
           - supervised.md

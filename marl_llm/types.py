@@ -85,6 +85,36 @@ class Completion:
         return [span.source == "sampled" for span in spans for _ in range(span.length)]
 
 
+class Call(NamedTuple):
+    """What a program's call asks of a reply, beside its prompt."""
+
+    name: str  # of the reply's random stream, within its trajectory
+    stop: Sequence[str] = ()
+    max_new_tokens: int | None = None
+
+
+class Reply(str):
+    """The text of a reply to a program's call, with what OpenAI's API says beside it."""
+
+    prompt_tokens = 0
+    tokens = 0
+    cut_off = False  # by the length limit, or with a `refusal` by the context
+    refusal = ""  # why there is no reply
+
+    @classmethod
+    def of(cls, text: str, completion: Completion, prompt_ids: Sequence[int]) -> "Reply":
+        reply = cls(text)
+        reply.prompt_tokens, reply.tokens = len(prompt_ids), len(completion.token_ids)
+        reply.cut_off = completion.stop_reason == "length"
+        return reply
+
+    @classmethod
+    def refusing(cls, reason: str, too_long: bool) -> "Reply":
+        reply = cls()
+        reply.refusal, reply.cut_off = reason, too_long
+        return reply
+
+
 @dataclass(eq=False)
 class Candidate:
     """One sampled reply to a decision's prompt, with its rewards and its advantage."""

@@ -4,6 +4,13 @@ import os
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose from more
+os.environ |= {  # no library may report to its makers
+    "LANGSMITH_TRACING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+}
 
 
 @pytest.fixture(scope="session")

@@ -1,27 +1,41 @@
-"""A chat-completions server on loopback, which answers from a script."""
+"""Chat-completions servers on loopback: one that answers from a script, and `marl-llm serve`."""
 
 import contextlib
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+def completion(content):
+    return {"choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
+
+
 @contextlib.contextmanager
 def chat_server(answer):
-    """`answer(request)` gives a text, an HTTP status, or None to hang. Yields the URL and the requests."""
+    """Yields the URL and the requests.
+
+    `answer(request)` gives a text, an HTTP status, None to hang, or a status with a body and headers.
+    """
     requests, closing = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append(request | {"path": self.path, "key": self.headers["Authorization"]})
+            requests.append(
+                request
+                | {"path": self.path, "key": self.headers["Authorization"], "headers": str(self.headers)}
+            )
             if (given := answer(request)) is None:
                 closing.wait(20)
                 return
-            body = json.dumps(
-                {"choices": [{"message": {"content": given}, "finish_reason": "stop"}]}
-            ).encode()
-            self.send_response(given if isinstance(given, int) else 200)
+            if not isinstance(given, tuple):
+                given = given if isinstance(given, int) else 200, completion(given), {}
+            body = json.dumps(given[1]).encode()
+            self.send_response(given[0])
+            for header in given[2].items():
+                self.send_header(*header)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -39,3 +53,16 @@ def chat_server(answer):
         finally:
             closing.set()
             server.shutdown()
+
+
+@contextlib.contextmanager
+def served(*arguments):
+    """Yields the URL of `marl-llm serve` with these arguments."""
+    command = [sys.executable, "-m", "marl_llm", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = process.stdout.readline().strip()
+            assert url
+            yield url
+        finally:
+            process.terminate()

@@ -5,6 +5,7 @@ import io
 import json
 import pkgutil
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 from scripted import by_trajectory, in_order, play
+from servers import served
 from toy_envs import Told
 
 from marl_llm import evaluate, load_config, make_env, train
@@ -75,6 +77,31 @@ def test_the_first_run(tmp_path, monkeypatch, command, tiny):
         assert status == 0, errors
     assert Path("episodes.html").exists()
     exec(*blocks(DOCS / "first_run.md", "python"), {})
+
+
+@pytest.mark.slow
+def test_the_first_program(tmp_path, monkeypatch, command, tiny, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("experiments").symlink_to(ROOT / "experiments")
+    runpy.run_path("experiments/programs/questions.py", run_name="__main__")
+    Path("questions.jsonl").write_text(capsys.readouterr().out)
+    *others, serve = commands(page := DOCS / "first_program.md")
+    small = [f"model.name={tiny()}", "train.steps=1", "train.episodes_per_step=2", "eval.episodes=2"]
+    for arguments in others:
+        status, _, errors = command(*arguments, *(small if arguments[0] == "train" else ()))
+        assert status == 0, errors
+    program, use = blocks(page, "python")
+    assert Path("experiments/programs/plain.py").read_text().endswith(program)
+    with served(serve[1]) as url:
+        exec(use.replace("http://127.0.0.1:8000/v1", url), {})
+    assert capsys.readouterr().out == "0.0\n"
+
+
+def test_a_tracker_from_a_file(printed_files, quick):
+    run = train(quick, ["trackers.own=csv_tracker.py:CsvTracker"], out="run")
+    rates = enumerate(run.metrics["train/success_rate"], 1)
+    assert (run.path / "success.csv").read_text().split() == [f"{step},{rate}" for step, rate in rates]
 
 
 def test_the_first_environment(printed_files, command, tiny):

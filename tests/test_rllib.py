@@ -38,7 +38,8 @@ def recorded(env, seed, reply):
 def test_rllib_accepts_it(id):
     if id in ("code", "math") and missing_sandbox():
         pytest.skip("needs the sandbox")
-    env = RLlibEnv({"id": id})
+    args = {"run": "programs:relay", "roles": ["first", "second"]} if id == "program" else {}
+    env = RLlibEnv({"id": id, "args": args})
     check_multiagent_environments(env)
     assert len(recorded(env, 0, lambda agent: "1")) > 0
 

@@ -42,7 +42,7 @@ def work(slot: Slot) -> None:
 
 
 def _train_and_test(slot: Slot) -> dict[str, Any]:
-    from marl_llm.monitoring.tensorboard import log_test_result
+    from marl_llm.monitoring.logger import log_test_result
     from marl_llm.training.evaluation import evaluate
     from marl_llm.training.train import train
 
@@ -59,7 +59,7 @@ def _train_and_test(slot: Slot) -> dict[str, Any]:
     train(config, out=slot.run.path, resume=True, on_step=on_step)
     gc.collect()  # the trainer's model, before the evaluation loads its own
     result = evaluate(slot.run.path, slot.record()["test"])
-    log_test_result(slot.run, config.train.steps, result)
+    log_test_result(slot.run, result)
     return result
 
 

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from marl_llm.cli import ablation, audit, check_env, commands, export, lineups, play, show, sparsity
+from marl_llm.cli import ablation, audit, check_env, commands, export, lineups, play, serve, show, sparsity
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 
@@ -26,6 +26,7 @@ app.command("check-env")(check_env.check_env)
 app.command("play")(play.play)
 app.command("show")(show.show)
 app.command("export")(export.export)
+app.command("serve")(serve.serve)
 app.command("audit")(audit.audit)
 app.command("sparsity")(sparsity.sparsity)
 app.command("sweep")(ablation.sweep)

@@ -18,6 +18,7 @@ from marl_llm.errors import InputError, suggest
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _MAX_FILE_BYTES = 1_000_000
+_PATTERNS = {"device": "auto, cpu, mps, cuda or cuda:N", "own": "file.py:Class or module:Class"}
 _PRESETS = files("marl_llm") / "presets"
 
 
@@ -162,7 +163,9 @@ def _overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             inner = section.get(parent)
             section[parent] = dict(inner) if isinstance(inner, Mapping) else {}
             section = section[parent]
-        if not (parents == ["recipes"] and value is True and section.get(last)):  # keep a recipe's keys
+        if not (
+            parents in (["recipes"], ["trackers"]) and value is True and section.get(last)
+        ):  # keep its keys
             section[last] = value
     return values
 
@@ -175,7 +178,7 @@ def _explain(errors: list[ErrorDetails]) -> str:
         if error["type"] == "extra_forbidden":
             problem = f"unknown key. {_suggest_key(path, section)}"
         elif error["type"] == "string_pattern_mismatch":
-            wanted = "auto, cpu, cuda or cuda:N" if path[-1] == "device" else "a URL such as http://host:8000"
+            wanted = _PATTERNS.get(path[-1], "a URL such as http://host:8000")
             problem = f"should be {wanted}, not {error['input']!r}."
         elif error["type"] == "missing":
             problem = "is missing."

@@ -12,7 +12,7 @@ from marl_llm.config.schema import Config
 from marl_llm.utils.importing import code_file
 
 DATA_ARGUMENTS = ("problems", "documents")  # of environments, at any depth
-_CODE_ARGUMENTS = ("id", "team", "grader", "tools", "advantage", "loss")
+_CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
 _MODEL_KEYS = ("name", "model", "start_from")
 
 Kind = Literal["model", "data", "code", "text"]
@@ -60,6 +60,7 @@ def references(values: dict[str, Any]) -> Iterator[Reference]:
     for key in ("id", "args", "levels"):
         yield from _walk(f"env.{key}", values["env"], key, "code" if key == "id" else "text")
     yield from _walk("eval.problems", values["eval"], "problems", "data")
+    yield from _walk("trackers.own", values["trackers"], "own", "code")
     if values["supervised"]["source"] != "scripted":
         yield Reference("supervised.source", "data", values["supervised"], "source")
     if values["recipes"]["sparse"]:

@@ -1,4 +1,4 @@
-"""The keys that say where the work is done, and not what is learned."""
+"""The keys that say where the work is done and reported, and not what is learned."""
 
 from collections.abc import Iterable
 
@@ -7,6 +7,7 @@ from marl_llm.config.schema import Config
 
 PLACEMENT = (
     "ray",
+    "trackers",
     "model.device",
     "env.isolation",
     "env.max_failures",

@@ -14,6 +14,7 @@ class EndpointSettings(Section):
     model: Text
     timeout: Positive = 120
     retries: Annotated[Whole, Field(le=20)] = 3
+    max_requests: Count = 32
 
 
 class RoleSettings(Section):

@@ -18,6 +18,7 @@ from marl_llm.config.fields import (
 )
 from marl_llm.config.recipes import RecipeSettings
 from marl_llm.config.roles import RoleSettings
+from marl_llm.config.trackers import TrackerSettings
 
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
@@ -228,3 +229,4 @@ class Config(Section):
     supervised: SupervisedSettings = SupervisedSettings()
     recipes: RecipeSettings = RecipeSettings()
     ray: RaySettings = RaySettings()
+    trackers: TrackerSettings = TrackerSettings()

@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.api_checks import check_api
 from marl_llm.env.game import Environment, Game, NoScript, View
+from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.env.watchdog import Stuck, Watchdog, users_line
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
@@ -113,6 +114,11 @@ class _Checker:
             # The second one shows randomness that is drawn when an environment is built.
             environment, twin = (open_environment(self.id, self.args) for _ in range(2))
             records = self._play_all(environment)
+            if environment.is_program:
+                self._check_repeats(twin, records)
+                for program in raw, environment, twin:
+                    program.close()
+                return
             for record in records:
                 self._check_seed(twin, record)
             if not self.report.has("seed"):  # or every fork would differ too
@@ -211,6 +217,19 @@ class _Checker:
                 "randomness from a generator made from the seed, which may be 0.",
             )
 
+    def _check_repeats(self, program: Environment, records: list[Record]) -> None:
+        """Notes whether a program can be forked. Most algorithms do not need that."""
+        what = "forking the program"
+        try:
+            for record in records:
+                game = self._begin(program, record.seed, record.split, what)
+                for reply in record.replies[:_FORKED_REPLIES]:
+                    if game.view.prompts:
+                        self._step(game, reply, what)
+                        game = self._step(game, reply, what)
+        except InputError as error:
+            self.report.notes.append(str(error))
+
     def _check_forks(self, environment: Environment, record: Record) -> None:
         """Checks that neither other episodes nor other replies to a prompt change an episode."""
         what = f"forking ({record.split} seed {record.seed})"
@@ -272,7 +291,11 @@ class _Checker:
 
 
 def _explain(error: BaseException) -> str:
-    text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    text = (
+        str(error)
+        if isinstance(error, InputError | ScoringError | Failure)
+        else f"{type(error).__name__}: {error}"
+    )
     return f"{text[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
 
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from marl_llm.errors import InputError
-from marl_llm.types import Event, Info, Prompt, Reward, Split
+from marl_llm.types import Call, Event, Info, Prompt, Reward, Split
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class View:
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent: the only replies allowed
     own_payoffs: bool = False  # the step that led here named each agent's payoff
     scripted: str | None = None  # see `Game.step`
+    call: Call | None = None  # of a program; its reply is a `Reply`
 
 
 class NoScript(InputError):
@@ -66,12 +67,14 @@ class Environment(ABC):
         rewards_each_reply: each reply gets a reward of its own, and not only the episode.
         role: gives an agent's role.
         problem_count: gives the number of a split's problems, or None if there is no fixed list.
+        is_program: each `begin` runs a user's program, which need not do the same again.
     """
 
     agents: list[str]
     rewards_each_reply: bool
     role: Callable[[str], str]
     problem_count: Callable[[Split], int | None]
+    is_program: bool = False
 
     @property
     def roles(self) -> list[str]:

@@ -36,6 +36,8 @@ def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = N
         return LevelledEnvironment(lambda own: open_environment(id, level_arguments(args, own)), levels)
     create = _factory(id, args)
     env = create()
+    if isinstance(env, Environment):
+        return env
     if not isinstance(env, TextEnv):
         return ReplayEnvironment(create, env)
     if not (agents := getattr(env, "possible_agents", None)) or isinstance(agents, str):

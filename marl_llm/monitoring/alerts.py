@@ -103,8 +103,8 @@ class Alerts:
                 self._once(
                     ("cut", role),
                     f"{cut[role] / replies[role]:.0%} of the replies of '{role}' were cut off at the length "
-                    f"limit. If that lasts, raise roles.{role}.max_new_tokens, or turn thinking off with "
-                    f"roles.{role}.chat_template_args.enable_thinking=false.",
+                    f"limit. If that lasts, raise roles.{role}.max_new_tokens (and a program's max_tokens), "
+                    f"or turn thinking off with roles.{role}.chat_template_args.enable_thinking=false.",
                 )
         endings = {trajectory.ending for episode in episodes for trajectory in episode.trajectories}
         for ending, message in _TRUNCATIONS.items():

@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from marl_llm.errors import TrainingError
 from marl_llm.types import Episode
+
+if TYPE_CHECKING:
+    from marl_llm.policies.policy import Policy
 
 log = logging.getLogger("marl_llm")
 WINDOW = 100
@@ -31,6 +35,19 @@ class FailureLimit:
             raise TrainingError(
                 f"The environment failed in {len(failed)} of the last {played} episodes, more than "
                 f"env.max_failures={self._max_share:g} allows. The first was {failed[0]}"
+            )
+
+
+def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) -> None:
+    """Raises TrainingError if the program that played `episodes` never called some trained policy."""
+    played = [episode for episode in episodes if not episode.failure]
+    called = {decision.policy for episode in played for decision in episode.decisions}
+    for role, policy in policies.items():
+        if played and policy.trained and policy.name not in called:
+            raise TrainingError(
+                f"The program made no call of '{role}' in the first step. It must give that name as `model`, "
+                "with the base_url and api_key that it gets. If it seldom needs the role, raise "
+                "train.episodes_per_step, or freeze the role under `policies`."
             )
 
 

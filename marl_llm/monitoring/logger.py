@@ -3,11 +3,13 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from marl_llm.errors import InputError
-from marl_llm.monitoring.tensorboard import TensorBoardLogger
+from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
+from marl_llm.monitoring.tracking import Tracking
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.reading import read_metrics
 from marl_llm.runs.rollouts import write_episodes
@@ -34,7 +36,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
 
 
 class RunLogger:
-    """Writes a run's episodes and metrics to its folder and to TensorBoard."""
+    """Writes a run's episodes and metrics to its folder, to TensorBoard and to its trackers."""
 
     def __init__(self, folder: RunFolder, done: int) -> None:
         """Drops whatever an earlier process recorded after step `done`."""
@@ -49,6 +51,7 @@ class RunLogger:
             for path in folder.path.glob(pattern):
                 path.unlink()
         self._tensorboard = TensorBoardLogger(folder, done)
+        self._tracking = Tracking(folder)
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
         write_episodes(self._folder.rollout(step), episodes, step)
@@ -62,6 +65,21 @@ class RunLogger:
         self._tensorboard.metrics(step, metrics)
         with writing(self._folder.metrics), self._folder.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
+        self._tracking.log(step, metrics)
 
-    def close(self) -> None:
+    def __enter__(self) -> "RunLogger":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._tensorboard.close()
+        self._tracking.close("stopped" if kind is KeyboardInterrupt else "failed" if kind else "finished")
+
+
+def log_test_result(folder: RunFolder, result: Mapping[str, Any]) -> None:
+    """Adds the `result` of a sweep's test to the last step of a run, in TensorBoard and its trackers."""
+    step = max((int(row["step"]) for row in read_metrics(folder)), default=0)
+    metrics = {f"test/{name}": result[name] for name in ("success_rate", "mean_turns")}
+    add_scalars(folder, step, metrics)
+    tracking = Tracking(folder)
+    tracking.log(step, metrics)
+    tracking.close("finished")

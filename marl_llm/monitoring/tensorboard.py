@@ -129,10 +129,11 @@ class TensorBoardLogger:
         self._run.add(text(f"episodes/{split}", "\n\n".join(blocks)), step)
 
 
-def log_test_result(folder: RunFolder, step: int, result: Mapping[str, Any]) -> None:
+def add_scalars(folder: RunFolder, step: int, metrics: Mapping[str, float]) -> None:
+    """Logs `metrics` for a run that has ended."""
     file = _EventFile.following(folder.path / "tensorboard")
-    for name in ("success_rate", "mean_turns"):
-        file.add(scalar(f"test/{name}", result[name]), step)
+    for tag, value in metrics.items():
+        file.add(scalar(tag, value), step)
     file.flush()
 
 

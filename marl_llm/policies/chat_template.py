@@ -18,6 +18,7 @@ from marl_llm.policies.messages import (
     in_parts,
     thought_of,
     with_arguments_as_text,
+    with_inline_calls,
     with_inline_thought,
     with_tool_calls,
     without_system,
@@ -86,6 +87,11 @@ class ChatTemplate:
         return "walk_to" in self._try([_USER], _TOOLS) or self._tools_in_system
 
     @property
+    def runs_tools(self) -> bool:
+        """Whether it presents tools, and a call in the model's own form can be read."""
+        return not self._calls_fault
+
+    @property
     def leaks_thoughts(self) -> bool:
         """Whether it has a form of thinking that other roles and graders would get to read."""
         return self._leaks_thoughts(self._parses)
@@ -128,6 +134,8 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         if not self._tokenizer.chat_template:
             return "".join(f"{message['content']}\n" for message in messages)
+        if any(each.get("tool_calls") for each in messages) and not self._takes_arguments:
+            messages = list(map(with_inline_calls, messages))
         if messages[0]["role"] == "system" and not self._has_system_role:
             messages = without_system(messages)
         if tools and self._tools_in_system:

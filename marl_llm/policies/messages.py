@@ -3,11 +3,15 @@
 import json
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from marl_llm.tools.calls import parse_calls
 from marl_llm.types import Message
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
+_TOOLS_INTRODUCTION = (
+    'To use a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. The tools:'
+)
 
 
 def thought_of(message: Message) -> str:
@@ -42,6 +46,31 @@ def with_arguments_as_text(message: Message) -> Message:
         for function in [call["function"]]
     ]
     return {**message, "tool_calls": calls} if calls else message
+
+
+def with_inline_calls(message: Message) -> Message:
+    """Moves any `tool_calls` to the content, in `<tool_call>`."""
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ())
+    content = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
+    """Describes `tools` in the system message, and writes calls and their results as ordinary turns."""
+    chat: list[dict[str, Any]] = []
+    for before, message in zip([{"role": ""}, *messages], messages, strict=False):
+        result = f"<tool_response>{message['content']}</tool_response>"
+        if message["role"] != "tool":
+            chat.append(dict(with_inline_calls(message)))
+        elif before["role"] == "tool":
+            chat[-1]["content"] += f"\n{result}"
+        else:
+            chat.append({"role": "user", "content": result})
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        given = f"{chat.pop(0)['content']}\n\n" if chat[0]["role"] == "system" else ""
+        chat.insert(0, {"role": "system", "content": f"{given}{_TOOLS_INTRODUCTION}\n{listed}"})
+    return list(chat)
 
 
 def with_tool_calls(reply: Message, outputs: Sequence[Message]) -> list[Message] | None:

@@ -16,6 +16,7 @@ class Row(dict[str, Any]):
     """One row of a problem file: a dict with lower-case keys, which also finds a key in any other case."""
 
     mapped: frozenset[str] = frozenset()  # the names on either side of `fields`
+    _names: tuple[str, ...] = ()  # as the file spells them
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Row":
@@ -25,7 +26,13 @@ class Row(dict[str, Any]):
             values: the fields, by name.
         """
         folded = cls({fold(key): value for key, value in values.items()})
-        return folded if len(folded) == len(values) else cls(values)  # 'a' and 'A' are two fields
+        row = folded if len(folded) == len(values) else cls(values)  # 'a' and 'A' are two fields
+        row._names = tuple(values)
+        return row
+
+    def as_written(self) -> dict[str, Any]:
+        """Returns the row as a plain dict, with the keys as its file spells them."""
+        return {name: self[name] for name in self._names or self}
 
     def __missing__(self, key: str) -> Any:
         if key not in self:

@@ -36,14 +36,21 @@ class EndpointClient(RoleClient):
         return True  # only the server knows its context
 
     def request(
-        self, prompt: Encoded, seeds: tuple[int, ...], pauses: Sequence[str] = (), draft: Draft = BLANK
+        self,
+        prompt: Encoded,
+        seeds: tuple[int, ...],
+        pauses: Sequence[str] = (),
+        draft: Draft = BLANK,
+        max_new_tokens: int | None = None,
     ) -> Request:
         if pauses or draft.pieces:
             raise InputError(
                 f"roles.{self.role}.endpoint: a server cannot go on from the middle of a reply, as tool "
                 "calls within one and hints need. Let a local model play this role."
             )
-        return RoleClient.request(replace(self, context=sys.maxsize), prompt, seeds)
+        return RoleClient.request(
+            replace(self, context=sys.maxsize), prompt, seeds, max_new_tokens=max_new_tokens
+        )
 
     async def sample(self, sampler: Sampler, request: Request, prompt: Prompt) -> list[Completion]:
         try:

@@ -28,6 +28,7 @@ class Judge(Section):
         timeout: seconds for one reply.
         retries: further tries after a failed request, and after a reply without scores.
         max_new_tokens: the longest reply.
+        max_requests: the most that `url` gets at once.
     """
 
     model: Text
@@ -35,6 +36,7 @@ class Judge(Section):
     timeout: Positive = 120
     retries: Whole = 2
     max_new_tokens: Count = 256
+    max_requests: Count = 32
 
     async def score(self, criteria: Sequence[str], material: Mapping[str, Any]) -> float:
         """Asks the model for a score from 0 to 1 on each criterion, and returns their mean.
@@ -61,7 +63,7 @@ class Judge(Section):
     async def _ask(self, messages: list[Message], temperature: float) -> str:
         if self.url is None:
             return await in_thread(self._generate, messages, temperature)
-        endpoint = EndpointSettings(**self.model_dump(include={"url", "model", "timeout", "retries"}))
+        endpoint = EndpointSettings(**self.model_dump(exclude={"max_new_tokens"}))
         try:
             text, _ = await chat(endpoint, messages, temperature=temperature, max_tokens=self.max_new_tokens)
             return text

@@ -10,9 +10,10 @@ from marl_llm.env.game import Game
 from marl_llm.env.thinking import opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import ChatTemplate, encode
+from marl_llm.policies.messages import with_tools_as_text
 from marl_llm.rollout.choices import Choices, sample_choices
 from marl_llm.rollout.drafts import BLANK, Draft
-from marl_llm.types import Completion, Message, Prompt, Request, Sampler, Span
+from marl_llm.types import Completion, Message, Prompt, Reply, Request, Sampler, Span
 
 
 class Encoded(NamedTuple):
@@ -67,8 +68,27 @@ class RoleClient:
             f"reply in a context of {self.context}. Shorten it, or use a model with a longer context."
         )
 
+    def refusal(self, prompt: Prompt) -> Reply | None:
+        """Returns what a program is told if the model cannot take `prompt`."""
+        try:
+            encoded = self.encode(prompt)
+        except InputError as error:
+            return Reply.refusing(str(error), too_long=False)
+        return None if self.fits(len(encoded.ids)) else Reply.refusing(self.overflow(encoded), too_long=True)
+
+    def overflow(self, prompt: Encoded) -> str:
+        """Returns the error message for a client whose `prompt` does not fit."""
+        return (
+            f"The maximum context length is {self.context} tokens, and the messages have {len(prompt.ids)}."
+        )
+
     def request(
-        self, prompt: Encoded, seeds: tuple[int, ...], pauses: Sequence[str] = (), draft: Draft = BLANK
+        self,
+        prompt: Encoded,
+        seeds: tuple[int, ...],
+        pauses: Sequence[str] = (),
+        draft: Draft = BLANK,
+        max_new_tokens: int | None = None,
     ) -> Request:
         """Builds the sampler's request. Its `max_new_tokens` is below 1 if there is no room.
 
@@ -77,22 +97,25 @@ class RoleClient:
             seeds: one for each reply.
             pauses: strings at which sampling stops, so that the environment can splice text in.
             draft: the part of the reply that is already written.
+            max_new_tokens: in place of the role's own limit.
         """
         ids = prompt.ids + draft.ids
         stop = (*self.stop, *pauses)
-        limit = min(self.max_new_tokens - draft.sampled, self.context - len(ids))
+        limit = min((max_new_tokens or self.max_new_tokens) - draft.sampled, self.context - len(ids))
         return Request(
             self.policy, ids, seeds, limit, self.temperature, stop, self.ignore_eos, self.top_p, self.top_k
         )
 
     async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
-        """Samples the replies of `agent` in `game`, for which `request` was built."""
+        """Samples the replies of `agent` in `game`, for which `request` was built.
+
+        A reply's text keeps the string that it paused at, though not a stop string.
+        """
         prompt, choices = game.view.prompts[agent], game.view.choices.get(agent)
-        return await (
-            self.choose(sampler, request, prompt, choices)
-            if choices
-            else self.sample(sampler, request, prompt)
-        )
+        if choices:
+            return await self.choose(sampler, request, prompt, choices)
+        completions, pauses = await self.sample(sampler, request, prompt), game.view.pauses.get(agent)
+        return [self._with_pause(each, request, pauses) for each in completions] if pauses else completions
 
     async def choose(
         self, sampler: Sampler, request: Request, prompt: Prompt, choices: Sequence[str]
@@ -126,13 +149,8 @@ class RoleClient:
         return encoded
 
     async def sample(self, sampler: Sampler, request: Request, prompt: Prompt) -> list[Completion]:
-        """Samples the replies to `request`. Only an endpoint needs the unencoded `prompt`.
-
-        A reply's text keeps the string that it paused at, though not one of the role's own stop strings.
-        """
-        pauses = request.stop[len(self.stop) :]
-        completions = await sampler.sample(request)
-        return [self._with_pause(each, request, pauses) for each in completions] if pauses else completions
+        """Samples the replies to `request`. Only an endpoint needs the unencoded `prompt`."""
+        return await sampler.sample(request)
 
     def heard(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
         """Returns what the environment gets of `reply`."""
@@ -150,9 +168,11 @@ class RoleClient:
 
     def render(self, prompt: Prompt) -> str:
         """Applies the chat template. The first message of `prompt` may list JSON schemas under `tools`."""
-        messages = self._messages(prompt)
+        messages, tools = self._messages(prompt), _tools(prompt)
+        if not isinstance(prompt, str) and prompt[0].get("tools_may_be_text") and not self.chat.runs_tools:
+            messages, tools = with_tools_as_text(messages, tools), ()
         try:
-            return self.chat.render(messages, _tools(prompt))
+            return self.chat.render(messages, tools)
         except ValueError as error:
             raise InputError(f"roles.{self.role}: {error}") from None
 
@@ -168,7 +188,7 @@ class RoleClient:
     def _messages(self, prompt: Prompt) -> list[Message]:
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         messages: list[Message] = [
-            {key: value for key, value in each.items() if key != "tools"}
+            {key: value for key, value in each.items() if key not in ("tools", "tools_may_be_text")}
             | {"content": self.text_of(each["content"])}
             for each in given
         ]

@@ -1,16 +1,13 @@
 """When batches are played: between updates, or during them."""
 
 import asyncio
-import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
 
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner
 from marl_llm.types import Episode, TokenCount
-from marl_llm.utils.aio import run_sync
+from marl_llm.utils.aio import BackgroundLoop, run_sync
 
-T = TypeVar("T")
 Played = tuple[list[Episode], dict[str, TokenCount]]
 
 
@@ -61,28 +58,21 @@ class AsyncSchedule(SyncSchedule):
         self._last = last
         self._playing = 0
         self._started: dict[int, Future[Played]] = {}
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop("rollouts")
 
     def step(self, step: int) -> Played:
         for coming in range(step, min(step + self._ahead, self._last) + 1):
             if coming not in self._started:
-                self._started[coming] = self._start(self._play(self._request_for(coming)))
+                self._started[coming] = self._loop.submit(self._play(self._request_for(coming)))
         return self._started.pop(step).result()
 
     def close(self) -> None:
         """Discards unfinished rollouts."""
-        self._start(_cancel_the_rest()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._loop.wait(_cancel_the_rest())
+        self._loop.close(wait=True)
 
     def play_now(self, request: RolloutRequest) -> Played:
-        return self._start(self._play(request)).result()
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
+        return self._loop.wait(self._play(request))
 
     async def _play(self, request: RolloutRequest) -> Played:
         self._playing += 1

@@ -20,6 +20,7 @@ from marl_llm.types import (
     Event,
     Move,
     Origin,
+    Reply,
     Request,
     Sampler,
     Split,
@@ -116,18 +117,27 @@ class Tree:
 
     async def begin(self, copies: int = 1) -> list[Node]:
         """Starts the problem, and returns `copies` roots, which are sampled independently."""
-        game = await self.context.environment.begin(self.seed, self.split)
-        self.origin = Origin(*game.view.origin) if game.view.origin else None
-        for reply in self._prefix.replies:
-            try:
-                game = await game.step(reply)
-            except ScoringError as error:
-                raise Failure(f"A hint could not be scored: {error}") from error
-            self._prefix_events += tuple(game.view.events)
-        for copy in range(copies):
+        if self.context.environment.is_program:
+            games = await self.barrier.gather(self._first_game() for _ in range(copies))
+        else:
+            games = [await self._first_game()] * copies
+        for copy, game in enumerate(games):
             action = self._joint_action((copy,), game, (), self._prefix.hint)
             self.roots.append(Node(game, (copy,), action, ending=self._ending(game, ())))
         return self.roots
+
+    async def _first_game(self) -> Game:
+        game = await self.context.environment.begin(self.seed, self.split)
+        self.origin = Origin(*game.view.origin) if game.view.origin else None
+        try:
+            for reply in self._prefix.replies:
+                game = await game.step(reply)
+                self._prefix_events += tuple(game.view.events)
+            return await self._past_refusals(game)
+        except ScoringError as error:
+            raise Failure(
+                f"A hint could not be scored: {error}" if self._prefix.replies else str(error)
+            ) from error
 
     def decisions(self) -> list[Decision]:
         """Returns all the tree's decisions, breadth first."""
@@ -179,7 +189,9 @@ class Tree:
         action = node.action
         if numbers := [number for number in numbers if (agent, number) not in action.replies]:
             key = (*self.key, action.path, agent)
-            seeds = tuple(derive_seed(key, number) for number in numbers)
+            # A program's calls may arrive in any order, so their place in the tree would not name them.
+            stream = (*self.key, node.path[0], call.name) if (call := node.view.call) else key
+            seeds = tuple(derive_seed(stream, number) for number in numbers)
             completions = await self._sample(node, agent, self._hint_draft(node, agent), key, seeds)
             action.replies |= zip(((agent, number) for number in numbers), completions, strict=False)
 
@@ -193,6 +205,9 @@ class Tree:
         pauses = node.view.pauses.get(agent, ())
         request = self.context.client(agent).request(node.action.prompts[agent], seeds, pauses, draft)
         limit = min(request.max_new_tokens, node.action.allowance - draft.sampled)
+        if call := node.view.call:
+            request = replace(request, stop=(*request.stop, *call.stop))
+            limit = min(limit, call.max_new_tokens or limit)
         return replace(request, max_new_tokens=limit)
 
     async def _sample(
@@ -233,6 +248,11 @@ class Tree:
         replies = [draft.text for draft in drafts]
         if agent not in view.choices:
             replies = [client.heard(prompt.text, text, view.pauses.get(agent, ())) for text in replies]
+        if view.call:
+            replies = [
+                Reply.of(text, draft.completion(), prompt.ids)
+                for text, draft in zip(replies, drafts, strict=True)
+            ]
         distinct = list(dict.fromkeys(replies))
         games = await self.barrier.gather(self._step(node.game, reply) for reply in distinct)
         finished = await self.barrier.gather(
@@ -276,12 +296,26 @@ class Tree:
     async def _step(self, game: Game, reply: str) -> Game | None:
         """Returns the state after `reply`; None if the environment failed or could not score it."""
         try:
-            return await game.step(reply)
+            return await self._past_refusals(await game.step(reply))
         except ScoringError as error:
             self.scoring_errors.append(str(error))
         except Failure as failure:
             self.failure = self.failure or str(failure)
         return None
+
+    async def _past_refusals(self, game: Game) -> Game:
+        """Tells a program of each call that its model cannot take, as a server would."""
+        while game.view.call and game.view.turn < self.context.limits.max_turns:
+            ((agent, prompt),) = game.view.prompts.items()
+            if (refusal := self.context.client(agent).refusal(prompt)) is None:
+                break
+            try:
+                game = await game.step(refusal)
+            except ScoringError:
+                if not refusal.cut_off:
+                    raise
+                break  # it ends as any episode does that outgrows the context
+        return game
 
     def _tokens_left(self, history: Sequence[Move]) -> int:
         if (limit := self.context.limits.max_tokens) is None:

@@ -1,4 +1,4 @@
-"""Overrides of a stored run's configuration, for `eval` and `load_team`: each is applied or refused."""
+"""Overrides of a stored run's configuration, for whatever plays it: each is applied or refused."""
 
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
@@ -19,6 +19,7 @@ _ALWAYS: dict[str, str | None] = {
     "lora.*": _ADAPTERS,
     "roles.*.rank": _ADAPTERS,
     "roles.*.lr": _TRAINING,
+    "trackers.*": _TRAINING,
     "ray.*": "The team plays in this process, without Ray.",
     **dict.fromkeys(("train.start_from", "train.devices", "train.token_budget")),
     **dict.fromkeys(
@@ -35,6 +36,12 @@ IN_TEAM = _ALWAYS | {
     **dict.fromkeys((*_TEMPERATURES, "eval.temperature"), "Give `temperature` to reply or play."),
     **dict.fromkeys(("eval.episodes", "eval.samples", "eval.problems.*"), "It is for `marl-llm eval`."),
 }
+IN_SERVER = IN_TEAM | {
+    **dict.fromkeys(("seed", "eval.seed"), "Give `seed` in a request."),
+    **dict.fromkeys(_TEMPERATURES, "Set eval.temperature."),
+    "eval.temperature": None,
+    "env.*": "A server plays no environment.",
+}
 
 
 def overridden(
@@ -48,7 +55,7 @@ def overridden(
         stored: the run's configuration.
         overrides: what the user gave.
         roles: the run's roles.
-        unused: `IN_EVALUATION` or `IN_TEAM`.
+        unused: `IN_EVALUATION`, `IN_TEAM` or `IN_SERVER`.
     """
     pairs = dict[str, Any]()
     for key, value in override_pairs(overrides):

@@ -10,6 +10,7 @@ from typing import Any
 
 from marl_llm.tools.tool import Tool
 
+Schemas = Mapping[str, Mapping[str, Any]]  # by tool, the JSON schema of its parameters
 NATIVE_TAG = "tool_call"
 MAX_CALLS = 64  # in one reply; the rest are not read
 _MAX_PYTHON = 200_000  # characters of calls in that form
@@ -47,27 +48,36 @@ def _tagged(text: str, *tags: str) -> Iterator[tuple[str, str]]:
 
 def parse_calls(reply: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
     """Returns the first `MAX_CALLS` calls in a reply, in any of the known formats."""
+    return _calls(reply, {name: tool.parameters for name, tool in tools.items()}, *tools)
+
+
+def native_calls(reply: str, schemas: Schemas) -> list[ToolCall]:
+    """`parse_calls` without simple tags, for tools of which only the `schemas` are known."""
+    return _calls(reply, schemas)
+
+
+def _calls(reply: str, schemas: Schemas, *simple_tags: str) -> list[ToolCall]:
     calls: list[ToolCall] = []
-    for tag, body in _tagged(reply, NATIVE_TAG, *tools):
-        calls += _native(body.strip(), tools) if tag == NATIVE_TAG else [_simple(tools[tag], body)]
+    for tag, body in _tagged(reply, NATIVE_TAG, *simple_tags):
+        calls += _native(body.strip(), schemas) if tag == NATIVE_TAG else [_simple(tag, schemas[tag], body)]
         if len(calls) >= MAX_CALLS:
             break
     # Llama and Mistral write bare JSON after a special token, which decoding may have dropped.
     return (calls or _from_json(_MARKER.sub("", reply, count=1)))[:MAX_CALLS]
 
 
-def _simple(tool: Tool, body: str) -> ToolCall:
+def _simple(tool: str, schema: Mapping[str, Any], body: str) -> ToolCall:
     """Reads a simple tag's body: a JSON object of the arguments, or the text of the first one."""
-    names = list(tool.parameters["properties"])
+    names = list(schema["properties"])
     value = _json(body)
     if isinstance(value, dict) and value.keys() <= set(names) and (value or not names):
-        return ToolCall(tool.name, value)
-    if len(tool.parameters.get("required", ())) > 1:
-        return ToolCall(tool.name, fault=f"give a JSON object with {', '.join(names)}")
-    return ToolCall(tool.name, {name: _typed(tool, name, body) for name in names[:1]})
+        return ToolCall(tool, value)
+    if len(schema.get("required", ())) > 1:
+        return ToolCall(tool, fault=f"give a JSON object with {', '.join(names)}")
+    return ToolCall(tool, {name: _typed(schema, name, body) for name in names[:1]})
 
 
-def _native(body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+def _native(body: str, schemas: Schemas) -> list[ToolCall]:
     """Reads a `<tool_call>` body: JSON, the XML of Qwen3-Coder or of GLM, or calls as in Python."""
     if function := re.match(r"<function=([^<>\n]{1,100})>", body):
         pairs = [part.partition("</parameter>")[0].partition(">") for part in body.split("<parameter=")[1:]]
@@ -79,7 +89,8 @@ def _native(body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
         fault = ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")
         return _from_json(body) or _from_python(body) or _from_python(body.replace("\n", "\\n")) or [fault]
     named = ((name.partition("</arg_key>")[0].strip(), text) for name, _, text in pairs)
-    return [ToolCall(function[1], {name: _typed(tools.get(function[1]), name, text) for name, text in named})]
+    schema = schemas.get(function[1], {})
+    return [ToolCall(function[1], {name: _typed(schema, name, text) for name, text in named})]
 
 
 class _JsonWords(ast.NodeTransformer):
@@ -118,9 +129,9 @@ def _from_json(text: str) -> list[ToolCall]:
     return calls
 
 
-def _typed(tool: Tool | None, name: str, text: str) -> Any:
+def _typed(parameters: Mapping[str, Any], name: str, text: str) -> Any:
     """Text stays text for a parameter that takes it, and is otherwise read as JSON if it can be."""
-    schema = tool.parameters["properties"].get(name, {}) if tool else {}
+    schema = parameters.get("properties", {}).get(name, {})
     if "string" in [option.get("type") for option in schema.get("anyOf", [schema])]:
         return text.strip("\n") if "\n" in text.strip() else text.strip()
     return text.strip() if (value := _json(text)) is None else value

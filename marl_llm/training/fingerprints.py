@@ -49,7 +49,7 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
             key = "recipes.self_play.others" if policy.spare else key
             found[key] = found.get(key, {}) | _files(policy.start / name for name in files_in(policy.start))
     for reference in references(config.model_dump()):
-        if reference.kind != "model" and not reference.key.startswith("eval."):
+        if reference.kind != "model" and not reference.key.startswith(("eval.", "trackers.")):
             found[reference.key] = found.get(reference.key, {}) | _contents(reference)
     return {key: files for key, files in found.items() if files}
 

@@ -31,7 +31,8 @@ async def check_first_prompts(team_spec: TeamSpec, environment: Environment, spl
                 f"roles.{role}: the model's chat template marks thinking in a way that cannot be told from "
                 "the reply. Give its tokenizer a response_template, or take another model."
             )
-    await _check_lengths(team_spec, environment, split)
+    if not environment.is_program:  # which is told of a long prompt itself, and may be costly to start
+        await _check_lengths(team_spec, environment, split)
     await first_prompts(team_spec, environment, split)
 
 

@@ -13,6 +13,7 @@ from marl_llm.config.schema import Config, LoraSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.errors import InputError, NotOnThisMachine
+from marl_llm.monitoring.trackers import find_trackers
 from marl_llm.policies.opponents import spare_policies
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -88,6 +89,7 @@ def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
 
         choose_loss(config.algorithm)
         try:
+            find_trackers(config.trackers)
             check_sampler(team_spec)
             for info in team_spec.models.values():
                 check_libraries(info)

@@ -1,14 +1,14 @@
 """A trained team, for use outside training."""
 
 import contextlib
+import secrets
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from os import PathLike
 from typing import Any
 
-from marl_llm.cluster.layout import check_placement
-from marl_llm.config.loading import Overrides, load_config
-from marl_llm.config.placement import unplaced
-from marl_llm.config.schema import Config, EvalSettings
+from marl_llm.config.loading import Overrides
+from marl_llm.config.schema import EvalSettings
 from marl_llm.env.game import checked_choices, checked_prompt
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
@@ -17,19 +17,16 @@ from marl_llm.env.thinking import visible_text
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.learning.passes import forward_each
 from marl_llm.model.trie import ScoredSequence
-from marl_llm.policies.policy import check_roles, saved_policies
+from marl_llm.policies.policy import check_roles
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.choices import allowed_after
 from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
-from marl_llm.rollout.runner import role_client
-from marl_llm.runs.overrides import IN_TEAM, overridden
-from marl_llm.runs.redaction import WITHHELD, withheld_keys
-from marl_llm.runs.team_folder import find_team
-from marl_llm.training.fingerprints import warn_of_moved_models
+from marl_llm.rollout.runner import RolloutRequest, role_client
+from marl_llm.runs.overrides import IN_TEAM
 from marl_llm.training.local import LocalRuntime
+from marl_llm.training.shared_runtime import SharedRuntime, check_supplied, load_runtime
 from marl_llm.types import Episode, Prompt
-from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
 
@@ -38,6 +35,8 @@ class Team:
 
     def __init__(self, runtime: LocalRuntime) -> None:
         self._runtime = runtime
+        self._shared = SharedRuntime(runtime)
+        self._clients = lru_cache(64)(partial(_client, runtime.team_spec))
 
     @property
     def roles(self) -> list[str]:
@@ -50,28 +49,60 @@ class Team:
         prompt: Prompt | dict[str, Any],
         *,
         temperature: float = 0.0,
-        seed: int = 0,
+        seed: int | None = None,
         choices: Sequence[str] | None = None,
+        max_new_tokens: int | None = None,
     ) -> str:
-        """Returns one role's reply, without its thinking.
+        """Returns one role's reply, without its thinking. Calls from several threads share batches.
 
         Args:
             role: one of `roles`.
             prompt: a text, a list of chat messages, or an environment's observation.
             temperature: 0 takes the likeliest token.
-            seed: fixes the reply at a temperature above 0.
+            seed: fixes the reply at a temperature above 0. Without one, each call draws anew.
             choices: the only replies allowed; by default those of the observation, if it has any.
+            max_new_tokens: in place of the role's own limit.
         """
+        return self._shared.wait(self._reply(role, prompt, temperature, seed, choices, max_new_tokens))
+
+    async def reply_async(
+        self,
+        role: str,
+        prompt: Prompt | dict[str, Any],
+        *,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        choices: Sequence[str] | None = None,
+        max_new_tokens: int | None = None,
+    ) -> str:
+        """`reply` as a coroutine, which leaves the caller's event loop free.
+
+        Args:
+            role: as for `reply`.
+            prompt: as for `reply`.
+            temperature: as for `reply`.
+            seed: as for `reply`.
+            choices: as for `reply`.
+            max_new_tokens: as for `reply`.
+        """
+        return await self._shared.run(self._reply(role, prompt, temperature, seed, choices, max_new_tokens))
+
+    async def _reply(
+        self, role: str, prompt: Any, temperature: float, seed: int | None, choices: Any, limit: int | None
+    ) -> str:
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InputError(f"max_new_tokens must be a whole number above 0, not {limit!r}.")
         client, asked, encoded, listed = self._prepared(role, prompt, temperature, choices)
-        sampler, request = self._runtime.sampler, client.request(encoded, (derive_seed(seed),))
+        if listed and limit:
+            raise InputError("max_new_tokens cannot cut a choice short. Leave it out.")
+        seeds = (derive_seed(secrets.randbits(63) if seed is None else seed),)
+        sampler, request = self._runtime.sampler, client.request(encoded, seeds, max_new_tokens=limit)
         try:
             if listed:
-                return run_sync(client.choose(sampler, request, asked, listed))[0].text
-            return visible_text(encoded.text, run_sync(client.sample(sampler, request, asked))[0].text)
+                return (await client.choose(sampler, request, asked, listed))[0].text
+            return visible_text(encoded.text, (await client.sample(sampler, request, asked))[0].text)
         except Failure as failure:
             raise TrainingError(str(failure)) from None
-        finally:
-            sampler.release()
 
     def probabilities(
         self,
@@ -103,7 +134,11 @@ class Team:
                 encoded.ids + ids, tuple(allowed), temperature, tuple(allowed.values())
             )
         scorer = self._runtime.pool.scorers[client.policy]
-        found = forward_each(scorer, sequences, lambda batch: scorer.score(client.policy, batch).logprobs)
+
+        async def score() -> Any:
+            return forward_each(scorer, sequences, lambda batch: scorer.score(client.policy, batch).logprobs)
+
+        found = self._shared.wait(score())
         return {text: found[text].sum().exp().item() for text in listed}
 
     def play(self, seed: int = 0, *, split: str = "test", temperature: float = 0.0) -> Episode:
@@ -115,12 +150,11 @@ class Team:
             temperature: 0 takes the likeliest token.
         """
         team_spec = self._runtime.team_spec
-        _check_supplied(team_spec.config, "env.")
+        check_supplied(team_spec.config, "env.")
         with contextlib.closing(start_environment(team_spec.config.env)) as environment:
             check_roles(environment.roles, team_spec.policies)
-            (episode,) = self._runtime.play(
-                environment, [seed], check_split(split), self._sampling(temperature)
-            )
+            request = RolloutRequest.evaluation([seed], check_split(split), _sampling(team_spec, temperature))
+            (episode,) = self._shared.wait(self._runtime.runner(environment).play(request))
         if episode.failure:
             raise TrainingError(f"The environment failed on seed {seed}: {episode.failure}")
         return episode
@@ -130,7 +164,7 @@ class Team:
     ) -> tuple[RoleClient, Prompt, Encoded, Sequence[str]]:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
-        client = role_client(self._runtime.team_spec, role, self._sampling(temperature))
+        client = self._clients(role, temperature)
         encoded = client.encode(asked := checked_prompt(role, prompt))
         if choices is None and isinstance(prompt, Mapping):
             choices = prompt.get("choices")
@@ -140,11 +174,15 @@ class Team:
             raise InputError(client.too_long(encoded))
         return client, asked, encoded, listed
 
-    def _sampling(self, temperature: float) -> EvalSettings:
-        if not temperature >= 0:
-            raise InputError(f"temperature must be 0 or more, not {temperature}.")
-        settings = self._runtime.team_spec.config.eval
-        return settings.model_copy(update={"temperature": temperature, "samples": 1})
+
+def _client(team_spec: TeamSpec, role: str, temperature: float) -> RoleClient:
+    return role_client(team_spec, role, _sampling(team_spec, temperature))
+
+
+def _sampling(team_spec: TeamSpec, temperature: float) -> EvalSettings:
+    if not temperature >= 0:
+        raise InputError(f"temperature must be 0 or more, not {temperature}.")
+    return team_spec.config.eval.model_copy(update={"temperature": temperature, "samples": 1})
 
 
 def load_team(source: str | PathLike[str], overrides: Overrides = ()) -> Team:
@@ -159,23 +197,4 @@ def load_team(source: str | PathLike[str], overrides: Overrides = ()) -> Team:
         overrides: changes to its configuration, such as `{"model.device": "cpu"}`, and any values that the
             export withheld.
     """
-    folder = find_team(source)
-    stored = folder.config()
-    stored = load_config(unplaced(stored), {"model.device": stored.model.device, "eval.problems": {}})
-    config, _ = overridden(stored, overrides, folder.policies(), IN_TEAM)
-    check_placement(config, trained_policies=0)
-    policies = saved_policies(folder, config)
-    if any(policy.model == WITHHELD for policy in policies.values()):
-        _check_supplied(config, "model.", "roles.")
-    team_spec = TeamSpec.load(config, policies)
-    warn_of_moved_models(folder, team_spec.models)
-    return Team(LocalRuntime(team_spec))
-
-
-def _check_supplied(config: Config, *sections: str) -> None:
-    """Raises InputError if a key in `sections` was withheld on export and has not been supplied."""
-    if keys := [key for key in withheld_keys(config) if key.startswith(sections)]:
-        raise InputError(
-            f"{', '.join(keys)}: an exported team brings no local files, problems or code. "
-            f"Supply your own: load_team(team, {dict.fromkeys(keys, '...')})."
-        )
+    return Team(load_runtime(source, overrides, IN_TEAM))

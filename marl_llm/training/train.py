@@ -110,12 +110,13 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
         rewind(folder, done, resolved.train.keep_checkpoints)
         log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
         log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
-        with contextlib.closing(RunLogger(folder, done)) as logger, _stop_on_signal() as stop:
-            trainer.alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
-            reached = run_steps(trainer, logger, done, stop, on_step)
-        if not trainer.is_finished(reached):
-            raise KeyboardInterrupt(f"Saved at step {reached}. Go on with --out {folder.path} --resume.")
-        trainer.finish(reached)
+        with RunLogger(folder, done) as logger:
+            with _stop_on_signal() as stop:
+                trainer.alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
+                reached = run_steps(trainer, logger, done, stop, on_step)
+            if not trainer.is_finished(reached):
+                raise KeyboardInterrupt(f"Saved at step {reached}. Go on with --out {folder.path} --resume.")
+            trainer.finish(reached)
     return Run(folder.path)
 
 

@@ -8,6 +8,7 @@ from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
 from marl_llm.monitoring.alerts import Alerts
+from marl_llm.monitoring.failures import check_called
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, staleness_metrics, token_metrics
 from marl_llm.monitoring.scores import role_metrics, validation_metrics
@@ -57,6 +58,8 @@ class Trainer:
         """Plays the problems of `step`, and returns their episodes with the sampler's metrics."""
         episodes, tokens = self._schedule.step(step)
         self.alerts.after_rollout(episodes)
+        if step == 1 and self.spec.environment.is_program:
+            check_called(episodes, self.spec.team_spec.policies)
         metrics = token_metrics(tokens)
         if episodes and self._algorithm.settings.dynamic_sampling:
             metrics = self._refill(step, episodes, metrics)

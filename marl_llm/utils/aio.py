@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 import threading
 import traceback
@@ -49,6 +50,69 @@ def _run_beside(coroutine: Coroutine[Any, Any, T]) -> T:
                 with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
                     task.get_loop().call_soon_threadsafe(task.cancel)
             raise
+
+
+class BackgroundLoop:
+    """An event loop on a thread of its own, which starts at its first use in each process.
+
+    Args:
+        name: of the thread.
+        threads: the most that its default executor has.
+    """
+
+    def __init__(self, name: str, threads: int | None = None) -> None:
+        self._name, self._threads = name, threads
+        self._loops: dict[int, asyncio.AbstractEventLoop] = {}
+        self._starting = threading.Lock()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if os.getpid() not in self._loops:
+                loop = self._loops[os.getpid()] = asyncio.new_event_loop()
+                loop.set_default_executor(ThreadPoolExecutor(self._threads))
+                self._thread = threading.Thread(
+                    target=_run_until_stopped, args=(loop,), name=self._name, daemon=True
+                )
+                self._thread.start()
+            return self._loops[os.getpid()]
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self.loop)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Awaits `work` from another loop. Cancelling this cancels it."""
+        return await asyncio.wrap_future(self.submit(work))
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        """Blocks until `work` is done. An interrupt cancels it."""
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def call_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """Calls `function` on the loop, unless that is closed. A finalizer may use it."""
+        if loop := self._loops.get(os.getpid()):
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(function, *args)
+
+    def close(self, wait: bool = False) -> None:
+        """Has the loop cancel its tasks and end. Do not `wait` for one that a user's code may block."""
+        if loop := self._loops.pop(os.getpid(), None):
+            loop.call_soon_threadsafe(loop.stop)
+            if wait:
+                self._thread.join()
+
+
+def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
+    loop.run_forever()
+    for task in (tasks := asyncio.all_tasks(loop)):
+        task.cancel()
+    if tasks:
+        loop.run_until_complete(asyncio.wait(tasks, timeout=5))
+    loop.close()
 
 
 async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:

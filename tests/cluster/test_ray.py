@@ -235,3 +235,16 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_run(quick, tmp_path
             agent.kill()
     assert alive(started) == []
     assert ending == signal.SIGKILL or list(tmp_path.glob("run/checkpoints/*"))
+
+
+def test_a_program_plays_on_rollout_workers(quick, tmp_path, two_nodes):
+    args = {"run": f"{os.path.dirname(__file__)}/../programs.py:relay", "roles": ["first", "second"]}
+    quick["env"], columns = (
+        {"id": "program", "args": args},
+        ["step", "seed", "decision", "reply", "team_reward"],
+    )
+    run = train(quick, {"ray": {"address": two_nodes, "rollout_workers": 1}}, out=tmp_path / "ray")
+    assert learned(run) == {"first", "second"} and run.metrics["logprob_gap"].max() < 1e-4
+    assert run.rollouts(columns=columns).equals(
+        train(quick, out=tmp_path / "alone").rollouts(columns=columns)
+    )

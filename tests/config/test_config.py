@@ -59,8 +59,10 @@ def test_presets_are_valid_and_change_something(name):
 
 def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    page = "".join((docs / f"{name}.md").read_text() for name in ("configuration", "recipes", "games"))
-    every = load_config({"recipes": dict.fromkeys(RecipeSettings.model_fields, True)}).model_dump()
+    names = "configuration", "recipes", "games", "trackers"
+    page = "".join((docs / f"{name}.md").read_text() for name in names)
+    recipes = dict.fromkeys(RecipeSettings.model_fields, True)
+    every = load_config({"recipes": recipes, "trackers": {"wandb": True, "mlflow": True}}).model_dump()
     every["recipes"]["self_play"]["opponents"] = None  # its keys are the user's names
     keys = [*flatten(every), *(f"roles.ROLE.{key}" for key in RoleSettings.model_fields)]
     assert [key for key in keys if f"`{key}`" not in page] == []

@@ -63,8 +63,10 @@ def environments():
     """Each one's arguments, and a digest of its first problems' prompts, from which their splits follow."""
     found = {}
     for name in env_names():
-        environment = open_environment(name, {})
         found |= parameters(f"env {name}", entry_points(group=ENTRY_POINT_GROUP)[name].load())
+        if name == "program":  # its problems are the user's
+            continue
+        environment = open_environment(name, {})
         for split in SPLITS:
             begin = partial(environment.begin, split=split)
             prompts = [run_sync(begin(problem_seed(split, 0, index))).view.prompts for index in range(5)]

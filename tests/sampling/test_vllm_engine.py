@@ -335,6 +335,11 @@ def test_training_against_a_server(quick, tmp_path, model, server):
     check_training(quick, tmp_path, model, {"server": server})
 
 
+def test_training_a_program(quick, tmp_path, model, server):
+    quick["env"] = {"id": "program", "args": {"run": "programs:relay", "roles": ["first", "second"]}}
+    check_training(quick, tmp_path, model, {"server": server})
+
+
 def test_two_runs_share_a_server_and_load_again_what_it_forgot(model, server):
     requests = [Request("a", LONG, (1,), 4, ignore_eos=True)]
     runs = [load_runtime(model, sampling={"backend": "vllm", "server": f"{server}/v1/"}) for _ in range(2)]

@@ -55,6 +55,7 @@ def _facts(environment: Environment) -> dict[str, Any]:
     return {
         "roles": {agent: environment.role(agent) for agent in environment.agents},
         "rewards_each_reply": environment.rewards_each_reply,
+        "is_program": environment.is_program,
         "problem_counts": {split: int(count) for split, count in counts.items() if count is not None},
     }
 

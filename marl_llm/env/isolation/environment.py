@@ -99,6 +99,7 @@ class ProcessEnvironment(Environment):
             raise TrainingError(f"The environment could not be built. {error}") from None
         roles, counts = facts["roles"], facts["problem_counts"]
         super().__init__(list(roles), facts["rewards_each_reply"], lambda a: roles.get(a, a), counts.get)
+        self.is_program = facts["is_program"]
 
     async def begin(self, seed: int, split: Split) -> "ProcessGame":
         return await self.make(ProcessGame(self, None, (seed, split), []))

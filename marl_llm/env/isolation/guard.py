@@ -34,7 +34,9 @@ class GuardedEnvironment(Environment):
     """Adds a time limit to each call. Its games raise only `Failure`, `ScoringError` and `InputError`."""
 
     def __init__(self, inner: Environment, timeout: float) -> None:
-        super().__init__(inner.agents, inner.rewards_each_reply, inner.role, inner.problem_count)
+        super().__init__(
+            inner.agents, inner.rewards_each_reply, inner.role, inner.problem_count, inner.is_program
+        )
         self._inner = inner
         self._timeout = timeout
 

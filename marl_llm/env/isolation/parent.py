@@ -26,7 +26,7 @@ from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS
 from marl_llm.env.isolation.guard import Failure, too_slow
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.types import Event, Reward
+from marl_llm.types import Call, Event, Reward
 from marl_llm.utils.process import ChildProcess
 
 log = logging.getLogger("marl_llm")
@@ -187,7 +187,8 @@ class EnvProcess:
             number, view = content
             rewards = {agent: Reward(*parts) for agent, parts in view["rewards"].items()}
             events = [Event(*parts) for parts in view["events"]]
-            self._pending.pop(number).set_result(View(**view | {"rewards": rewards, "events": events}))
+            typed = {"rewards": rewards, "events": events, "call": view["call"] and Call(*view["call"])}
+            self._pending.pop(number).set_result(View(**view | typed))
         elif kind == "error":
             number, name, message = content
             if name == "Hang":

@@ -71,7 +71,12 @@ class TorchSampler:
         if self._driver is None or self._driver.done():
             # It starts after the tasks that are ready now, so their requests join this batch.
             self._driver = loop.create_task(self._drive())
-        return await asyncio.gather(*(self._open[reply] for reply in replies))
+        try:
+            return await asyncio.gather(*(self._open[reply] for reply in replies))
+        except asyncio.CancelledError:
+            for reply in replies:
+                reply.abandoned = True
+            raise
 
     def counts(self) -> dict[str, TokenCount]:
         return {
@@ -91,7 +96,7 @@ class TorchSampler:
 
     async def _drive(self) -> None:
         try:
-            while any(not future.done() for future in self._open.values()):
+            while self._open:
                 for engine in self._distinct:
                     for reply in self._step(engine):
                         request, future = reply.request, self._open.pop(reply)
@@ -105,6 +110,7 @@ class TorchSampler:
             for future in self._open.values():
                 if not future.done():
                     future.set_exception(error)
+            self.release()
 
     def _step(self, engine: Engine) -> list[SequenceState]:
         try:

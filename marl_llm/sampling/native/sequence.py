@@ -32,6 +32,7 @@ class SequenceState:
     token_ids: list[int] = field(init=False)
     logprobs: list[float] = field(init=False)
     stop_reason: StopReason | None = field(init=False)
+    abandoned: bool = False  # nobody waits for it, so its next token is its last
 
     def __post_init__(self) -> None:
         self.restart()
@@ -50,7 +51,7 @@ class SequenceState:
             self.stop_reason = "eos"
         elif self.request.stop and self._reached_stop_string():
             self.stop_reason = "stop"
-        elif len(self.token_ids) >= self.request.max_new_tokens:
+        elif self.abandoned or len(self.token_ids) >= self.request.max_new_tokens:
             self.stop_reason = "length"
 
     def completion(self) -> Completion:

@@ -1,0 +1,162 @@
+"""One execution of a user's program: its calls so far, those that wait for a reply, and its result."""
+
+import asyncio
+import inspect
+import json
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, NamedTuple
+
+from marl_llm.env.isolation.guard import explain
+from marl_llm.errors import InputError
+from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.types import Reply
+from marl_llm.utils.aio import BackgroundLoop, in_thread
+from marl_llm.utils.seeding import derive_seed
+
+PATIENCE = 5.0  # seconds, before a blocked loop or a call that is not repeated counts as a fault
+
+
+class Waiting(NamedTuple):
+    """One reply that a call waits for."""
+
+    name: str  # by the call's content and occurrence, so it is the same in whichever order calls arrive
+    request: ChatRequest
+    number: int  # among the call's `n` replies
+
+
+class Ended(NamedTuple):
+    """What the program returned, or how it crashed."""
+
+    result: Any = None
+    crash: str = ""
+
+
+class Execution:
+    """Runs `program`, and holds its calls until they are answered. All methods run on the server's loop.
+
+    Args:
+        program: takes no arguments, and may return an awaitable.
+        loop: where an awaitable runs.
+        record: replies of an earlier execution, by name, with which the same calls are answered at once.
+    """
+
+    def __init__(self, program: Callable[[], Any], loop: BackgroundLoop, record: Mapping[str, Reply]) -> None:
+        self._loop = loop
+        self._replies = dict(record)
+        self._unasked = set(record)
+        self._waiting: dict[str, Waiting] = {}
+        self._occurrences: Counter[int] = Counter()
+        self._abandoned: dict[int, list[int]] = defaultdict(list)  # occurrences whose client left
+        self._changed = asyncio.Event()
+        self._ended: Ended | None = None
+        self._fault: InputError | None = None
+        self._coroutine: asyncio.Task[Any] | None = None
+        self._task = asyncio.create_task(self._run(program))
+
+    async def ask(self, request: ChatRequest, is_retry: bool) -> list[Reply]:
+        """Returns the replies to one of the program's calls, once `give` has had them all."""
+        await self._check_not_blocking()
+        content = [request.model, request.prompt, request.stop, request.max_new_tokens]
+        digest = derive_seed(json.dumps(content))
+        if self._abandoned[digest]:
+            occurrence = self._abandoned[digest].pop(0)
+        else:
+            self._occurrences[digest] += not (is_retry and self._occurrences[digest])
+            occurrence = self._occurrences[digest]
+        names = [f"{digest:x}-{occurrence}-{index}" for index in range(request.n)]
+        self._unasked.difference_update(names)
+        for index, name in enumerate(names):
+            if name not in self._replies:
+                self._waiting.setdefault(name, Waiting(name, request, index))
+        self._notify()
+        try:
+            while not all(name in self._replies for name in names):
+                if self._ended:
+                    raise ApiError("The episode is over.", code="episode_over")
+                await self._changed.wait()
+        except asyncio.CancelledError:
+            self._abandoned[digest].append(occurrence)
+            raise
+        replies = [self._replies[name] for name in names]
+        for reply in replies:
+            if reply.refusal:
+                raise ApiError(
+                    reply.refusal, "messages", "context_length_exceeded" if reply.cut_off else None
+                )
+        return replies
+
+    def give(self, name: str, reply: Reply) -> None:
+        self._replies[name] = reply
+        del self._waiting[name]
+        self._notify()
+
+    async def next(self, slowest: float) -> Waiting | Ended:
+        """Waits until the record is used up, and the program has ended or waits for another reply.
+
+        Args:
+            slowest: the most seconds that the recorded execution worked between two calls.
+        """
+        while not (self._ended or (self._waiting and not self._unasked)):
+            try:
+                # A new call may only have overtaken a recorded one that was made at the same time.
+                async with asyncio.timeout(PATIENCE + 3 * slowest if self._waiting else None):
+                    await self._changed.wait()
+            except TimeoutError:
+                break
+        if self._fault:
+            raise self._fault
+        if self._unasked and not (self._ended and self._ended.crash):
+            other = next(iter(self._waiting.values()), None)
+            instead = (
+                f"called '{other.request.model}' with {other.request.prompt!r:.300}" if other else "ended"
+            )
+            raise InputError(
+                f"The program does not repeat itself: given the same problem and replies, it {instead} in "
+                "place of a call that it made before. Keep clocks and unseeded random numbers out of its "
+                "prompts, or take an algorithm that forks no episode, such as algorithm.name=grpo."
+            )
+        return self._ended or next(iter(self._waiting.values()))
+
+    def end(self, ended: Ended | None = None) -> None:
+        """Refuses the program's calls from now on, and cancels it if it is a coroutine."""
+        self._ended = self._ended or ended or Ended(crash="The episode was abandoned.")
+        self._task.cancel()
+        self._notify()
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _run(self, program: Callable[[], Any]) -> None:
+        try:
+            result = await in_thread(program)
+            self.end(
+                await self._loop.run(self._awaited(result)) if inspect.isawaitable(result) else Ended(result)
+            )
+        except BaseException as error:
+            self.end(Ended(crash=explain(error)))
+
+    async def _awaited(self, result: Awaitable[Any]) -> Ended:
+        self._coroutine = asyncio.current_task()
+        try:
+            return Ended(await result)
+        except BaseException as error:  # SystemExit would end the loop
+            return Ended(crash=explain(error))
+
+    async def _check_not_blocking(self) -> None:
+        """A coroutine that waits in a blocking client holds up all others, for which its reply may wait."""
+
+        def is_running() -> bool:
+            return bool(self._coroutine) and asyncio.current_task(self._loop.loop) is self._coroutine
+
+        deadline = time.monotonic() + PATIENCE
+        while is_running() and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+        if is_running():
+            self._fault = InputError(
+                "The program is async, but waits for a reply in a blocking client, which stops all other "
+                "episodes. Use an async client, or make the program a plain function."
+            )
+            self.end()

@@ -1,0 +1,219 @@
+"""The environment `program`: a user's function plays an episode by calling our gateway."""
+
+import contextlib
+import inspect
+import logging
+import os
+import secrets
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field, validate_call
+
+from marl_llm.config.fields import Text
+from marl_llm.env.game import Environment, View, checked_reward, no_script
+from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.origin import with_origin
+from marl_llm.errors import InputError, ScoringError
+from marl_llm.gateway.execution import Ended, Execution
+from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.server import ChatServer
+from marl_llm.problems import load_problems
+from marl_llm.types import Call, Reply, Reward, Split
+from marl_llm.utils.aio import BackgroundLoop
+from marl_llm.utils.importing import import_callable
+
+log = logging.getLogger("marl_llm")
+_HOST = "127.0.0.1"
+_MAX_WARNINGS = 5
+
+
+class Program(Environment):
+    """Runs a program once for each trajectory. Each reply that it asks for is a decision.
+
+    Args:
+        run: `file.py:function` or `module:function`, which takes `problem`, `base_url` and `api_key`.
+        roles: the names that it gives as `model`.
+        problems: a problem file, whose rows it gets. Without one, it gets a `seed` and a `split`.
+        success_at: the reward, of every role, from which an episode is a success.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        run: Annotated[str, Field(pattern=r".:.")],
+        roles: Annotated[list[Text], Field(min_length=1)],
+        problems: Any = None,
+        success_at: Annotated[float, Field(allow_inf_nan=False)] = 1.0,
+    ) -> None:
+        if len(set(roles)) < len(roles):
+            raise InputError(f"env.args.roles names a role twice: {roles}.")
+        self._run = import_callable(run, "env.args.run")
+        try:
+            inspect.signature(self._run).bind("problem", "base_url", "api_key")
+        except TypeError as error:
+            raise InputError(
+                f"env.args.run: '{run}' must take (problem, base_url, api_key): {error}"
+            ) from None
+        self._problems = None if problems is None else load_problems(problems)
+        count = self._problems.count if self._problems else lambda split: None
+        super().__init__(roles, False, str, count, is_program=True)
+        self.success_at = success_at
+        self.gateway = Gateway(roles)
+
+    async def begin(self, seed: int, split: Split) -> "ProgramGame":
+        problem: dict[str, Any] = {"seed": seed, "split": split}
+        origin = None
+        if problems := self._problems:
+            problem, origin = with_origin(lambda: problems.pick(seed, split).as_written())
+        unstarted = ProgramGame(self, lambda *access: self._run(deepcopy(problem), *access), View({}))
+        try:
+            game = await self.gateway.loop.run(unstarted.advance(None))
+        except ScoringError as error:  # there is no reply to leave out
+            raise Failure(str(error)) from None
+        return replace(game, view=replace(game.view, origin=origin))
+
+    def close(self) -> None:
+        self.gateway.close()
+
+
+class Gateway:
+    """The `Backend` of a run's server. A key names one execution of the program, and expires with it."""
+
+    def __init__(self, roles: Sequence[str]) -> None:
+        self.roles = roles
+        self.loop = BackgroundLoop("gateway")
+        self._programs = BackgroundLoop("programs", threads=4096)  # so that none waits for another's thread
+        self._executions: dict[str, Execution] = {}
+        self._server: ChatServer | None = None
+        self._warned: set[str] = set()
+
+    def start(self, program: Callable[[str, str], Any], record: Mapping[str, Reply]) -> "Lease":
+        """Starts `program(base_url, api_key)`. Call it on `loop`."""
+        if self._server is None:
+            self._server = ChatServer(self, _HOST, 0)
+            self._serving = self.loop.submit(self._server.serve())
+            exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+            if exempt != "*" and _HOST not in exempt:  # or a cluster's proxy would get the calls
+                os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")
+        key = f"sk-{secrets.token_hex(16)}"
+        self._executions[key] = Execution(partial(program, self._server.url, key), self._programs, record)
+        lease = Lease(self._executions[key])
+        weakref.finalize(lease, self.loop.call_soon, self._end, key)
+        return lease
+
+    def authorize(self, key: str, host: str) -> None:
+        if key not in self._executions:
+            message = "This is not the api_key of a running episode. Use the one that the program is given."
+            raise ApiError(message, code="invalid_api_key", status=401)
+
+    async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
+        self.authorize(key, _HOST)
+        for name, changes in ("top_p", (request.top_p or 1) < 1), ("top_k", (request.top_k or 0) > 0):
+            if changes:
+                message = f"{name} would change the distribution that is trained. Leave it out."
+                raise ApiError(message, name, "unsupported_parameter")
+        if request.temperature is not None or request.seed is not None:
+            self._warn("The run's temperature and seed are used in place of those in the program's calls.")
+        return await self._executions[key].ask(request, is_retry)
+
+    def refused(self, error: ApiError) -> None:
+        if error.code not in ("episode_over", "invalid_api_key"):  # an abandoned program gets those
+            self._warn(f"A call of the program was refused: {error}")
+
+    def close(self) -> None:
+        if server := self._server:
+            for key in list(self._executions):
+                self.loop.call_soon(self._end, key)
+            server.stop()
+            with contextlib.suppress(TimeoutError):
+                self._serving.result(1.5)
+            self._server = None
+        self._programs.close()
+        self.loop.close()
+
+    def _end(self, key: str) -> None:
+        if execution := self._executions.pop(key, None):
+            execution.end()
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(message)
+            log.warning("%s", message)
+
+
+@dataclass(eq=False)
+class Lease:
+    """Keeps an execution alive. It ends when no game holds this any more."""
+
+    execution: Execution
+
+
+@dataclass(frozen=True)
+class ProgramGame:
+    """A program that waits for a reply. The first fork takes the live execution, and others replay it."""
+
+    environment: Program
+    program: Callable[[str, str], Any]
+    view: View
+    record: Mapping[str, Reply] = field(default_factory=dict)
+    asked: frozenset[str] = frozenset()  # in this turn, which ends when one of these roles is called again
+    slowest: float = 0.0  # seconds between two calls
+    live: list[Lease] = field(default_factory=list)
+
+    async def step(self, reply: str | None) -> "ProgramGame":
+        if reply is None:
+            raise no_script(self.view)
+        given = reply if isinstance(reply, Reply) else Reply(reply)
+        return await self.environment.gateway.loop.run(self.advance(given))
+
+    async def advance(self, reply: Reply | None) -> "ProgramGame":
+        """Gives `reply` to the call that is due, and runs to the next. It runs on the gateway's loop."""
+        given = {self.view.call.name: reply} if self.view.call and reply is not None else {}
+        record = {**self.record, **given}
+        if self.live:
+            lease = self.live.pop()
+            lease.execution.give(*given.popitem())
+        else:
+            lease = self.environment.gateway.start(self.program, record)
+        start = time.monotonic()
+        try:
+            event = await lease.execution.next(self.slowest)
+        except BaseException:
+            lease.execution.end()
+            raise
+        if isinstance(event, Ended):
+            return replace(self, view=self._last_view(event), record=record, live=[])
+        role, slowest = event.request.model, max(self.slowest, time.monotonic() - start)
+        again = role in self.asked and not event.number
+        call = Call(event.name, tuple(event.request.stop), event.request.max_new_tokens)
+        view = View({role: event.request.prompt}, turn=self.view.turn + again, call=call)
+        asked = frozenset({role} if again else {role, *self.asked})
+        return replace(self, view=view, record=record, asked=asked, slowest=slowest, live=[lease])
+
+    def _last_view(self, ended: Ended) -> View:
+        if ended.crash:
+            raise ScoringError(f"The program raised {ended.crash}")
+        roles, result = self.environment.agents, ended.result
+        by_role = dict(result) if isinstance(result, Mapping) else dict.fromkeys(roles, result)
+        success = None if "success" in roles else by_role.pop("success", None)
+        rewards = None
+        if by_role.keys() == set(roles) and not any(isinstance(own, str) for own in by_role.values()):
+            with contextlib.suppress(InputError):
+                rewards = {role: Reward(checked_reward(role, by_role[role])) for role in roles}
+        if rewards is None or success not in (None, True, False):
+            raise ScoringError(
+                f"The program returned {result!r:.80}. It must return a finite number, or a dict with one "
+                f"for each of {roles}."
+            )
+        if success is None:
+            success = all(reward.team >= self.environment.success_at for reward in rewards.values())
+        return View(
+            {}, rewards, self.view.turn, success=bool(success), own_payoffs=isinstance(result, Mapping)
+        )

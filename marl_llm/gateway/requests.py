@@ -1,0 +1,175 @@
+"""A request of OpenAI's chat API: what is accepted, what is refused, and the prompt that it makes."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from marl_llm.config.fields import Count, NonNegative, Positive, Text
+from marl_llm.types import Message
+
+MAX_REPLIES = 128
+# Fields that say nothing about the reply, and the values at which others change nothing.
+_LABELS = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_")
+_NEUTRAL: dict[str, Any] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+    "min_p": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "top_logprobs": 0,
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+
+
+class ApiError(Exception):
+    """An error for the client, with OpenAI's fields."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400):
+        super().__init__(message)
+        self.param, self.code, self.status = param, code, status
+
+
+class _Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class _Function(BaseModel):
+    name: Text
+    arguments: str | dict[str, Any] = ""
+
+
+class _ToolCall(BaseModel):
+    id: str = ""
+    function: _Function
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Annotated[
+        list[_Part],
+        BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v or []),
+    ] = []
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+class _Schema(BaseModel):
+    name: Text
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class _Tool(BaseModel):
+    type: Literal["function"]
+    function: _Schema
+
+
+class ChatRequest(BaseModel):
+    """The body of `POST /v1/chat/completions`. `model` names a role."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    model: str
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
+    n: Annotated[Count, Field(le=MAX_REPLIES)] = 1
+    stop: Annotated[
+        list[Annotated[Text, Field(max_length=256)]],
+        Field(max_length=16),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ] = []
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    temperature: NonNegative | None = None
+    top_p: Annotated[Positive, Field(le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 turn it off, as in vLLM
+    seed: int | None = None
+    stream: bool = False
+    stream_options: dict[str, Any] = {}
+
+    @classmethod
+    def read(cls, body: bytes, roles: Sequence[str]) -> "ChatRequest":
+        """Raises ApiError for a request that cannot be answered as it asks."""
+        try:
+            fields = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise ApiError(f"The request is not JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise ApiError("The request must be a JSON object.")
+        try:
+            request = cls.model_validate({name: value for name, value in fields.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(map(str, first["loc"]))
+            given = "" if first["type"] == "missing" else f", not {first['input']!r:.80}"
+            raise ApiError(f"{name}: {first['msg']}{given}.", name) from None
+        for name, value in (request.model_extra or {}).items():
+            if not name.startswith(_LABELS) and value != _NEUTRAL.get(name):
+                raise ApiError(f"{name:.80} is not supported. Leave it out.", name, "unsupported_parameter")
+        if request.model not in roles:
+            message = f"There is no role '{request.model:.80}'. Give one as `model`: {', '.join(roles)}."
+            raise ApiError(message, "model", "model_not_found", 404)
+        return request
+
+    @property
+    def max_new_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def schemas(self) -> dict[str, Mapping[str, Any]]:
+        """By name, the parameters of each tool that the reply may call."""
+        tools = self.tools if self.tool_choice == "auto" else ()
+        return {tool.function.name: tool.function.parameters or {} for tool in tools}
+
+    @cached_property
+    def prompt(self) -> list[Message]:
+        """The messages as chat templates take them."""
+        names = {call.id: call.function.name for each in self.messages for call in each.tool_calls or ()}
+        first, *rest = (_for_template(message, names) for message in self.messages)
+        tools = [_described(tool.function) for tool in self.tools if self.schemas]
+        if tools or names:
+            first |= {"tools": tools, "tools_may_be_text": True}
+        return [first, *rest]
+
+
+def _described(schema: _Schema) -> dict[str, Any]:
+    parameters = {"type": "object", "properties": {}, **(schema.parameters or {})}
+    function = {"name": schema.name, "description": schema.description or "", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _for_template(message: _Message, names: Mapping[str, str]) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": "".join(part.text for part in message.content),
+    }
+    if message.tool_calls:
+        result["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": _with_arguments(call.function)}
+            for call in message.tool_calls
+        ]
+    if message.role == "tool":
+        result |= {
+            "tool_call_id": message.tool_call_id or "",
+            "name": names.get(message.tool_call_id or "", ""),
+        }
+    return result
+
+
+def _with_arguments(function: _Function) -> dict[str, Any]:
+    arguments = function.arguments or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = ""
+    if not isinstance(arguments, dict):
+        raise ApiError(f"The arguments of a call of '{function.name:.80}' are no JSON object.", "messages")
+    return {"name": function.name, "arguments": arguments}

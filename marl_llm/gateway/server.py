@@ -1,0 +1,180 @@
+"""The HTTP server for OpenAI's chat API, behind both a run's gateway and `marl-llm serve`."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import socket
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import psutil
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from marl_llm.errors import InputError
+from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.responses import completion, events
+from marl_llm.types import Reply
+
+log = logging.getLogger("marl_llm")
+MAX_BYTES = 4 * 2**20
+_READ_SECONDS = 60
+_LEFT = 499  # nginx's status for a client that has gone
+
+
+class Backend(Protocol):
+    """What answers a server's requests."""
+
+    roles: Sequence[str]
+
+    def authorize(self, key: str, host: str) -> None:
+        """Raises ApiError unless a client with this key and `Host` header may ask."""
+
+    async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
+        """Returns `request.n` replies, or raises ApiError. It is cancelled if the client leaves."""
+
+    def refused(self, error: ApiError) -> None:
+        """Is told of each error that a client gets."""
+
+
+class ChatServer:
+    """Listens at once, and answers while `serve` runs.
+
+    Args:
+        backend: gives the replies.
+        host: the address to listen on.
+        port: 0 takes a free one.
+        max_queue: the replies that may be waiting or in progress; None for any number.
+    """
+
+    def __init__(self, backend: Backend, host: str, port: int, max_queue: int | None = None) -> None:
+        self._backend, self._max_queue, self._queued = backend, max_queue, 0
+        self._socket = _listen(host, port)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
+        routes = [
+            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{role:path}", self._models),
+        ]
+        handlers: Any = dict.fromkeys((ApiError, HTTPException, Exception), self._error)
+        self._uvicorn = uvicorn.Server(
+            uvicorn.Config(
+                Starlette(routes=routes, exception_handlers=handlers),
+                log_config=None,
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                backlog=4096,
+                timeout_keep_alive=120,  # above the clients' own, or one would reuse a closing connection
+                timeout_graceful_shutdown=1,
+            )
+        )
+
+    async def serve(self) -> None:
+        """Answers until `stop`, or on the main thread until SIGINT or SIGTERM."""
+        with self._socket:
+            await self._uvicorn.serve([self._socket])
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+    def _key(self, request: Request) -> str:
+        key = request.headers.get("authorization", "").partition(" ")[2].strip()
+        self._backend.authorize(key, request.url.hostname or "")
+        return key
+
+    async def _models(self, request: Request) -> Response:
+        self._key(request)
+        listed = {
+            role: {"id": role, "object": "model", "created": 0, "owned_by": "marl-llm"}
+            for role in self._backend.roles
+        }
+        if (role := request.path_params.get("role")) and role not in listed:
+            raise ApiError(f"There is no role '{role:.80}'.", "model", "model_not_found", 404)
+        return _json(listed[role] if role else {"object": "list", "data": list(listed.values())})
+
+    async def _chat(self, http: Request) -> Response:
+        key = self._key(http)
+        if "origin" in http.headers:
+            raise ApiError("Requests from web pages are refused.", status=403)
+        with contextlib.ExitStack() as places:
+            self._take_places(places, 1)
+            try:
+                request = ChatRequest.read(await _body(http), self._backend.roles)
+            except ClientDisconnect:
+                return Response(status_code=_LEFT)
+            if self._max_queue and request.n > self._max_queue:
+                raise ApiError(f"n is above the {self._max_queue} replies that the queue holds.", "n")
+            self._take_places(places, request.n - 1)
+            is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
+            work = asyncio.ensure_future(self._backend.answer(key, request, is_retry))
+            leaving = asyncio.ensure_future(http.receive())  # after the body, only a disconnect comes
+            places.callback(work.cancel)
+            places.callback(leaving.cancel)
+            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                return Response(status_code=_LEFT)
+        whole = completion(request, work.result())
+        if request.stream:
+            return Response("".join(events(request, whole)), media_type="text/event-stream")
+        return _json(whole)
+
+    def _take_places(self, places: contextlib.ExitStack, count: int) -> None:
+        if self._max_queue and self._queued + count > self._max_queue:
+            message = f"The queue of {self._max_queue} replies is full. Try again."
+            raise ApiError(message, code="rate_limit_exceeded", status=429)
+        self._queued += count
+        places.callback(lambda: setattr(self, "_queued", self._queued - count))
+
+    async def _error(self, request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            asked = f"{request.method} {request.url.path:.80}"
+            message = f"{asked} is not offered. Use POST /v1/chat/completions or GET /v1/models."
+            error = ApiError(message, status=error.status_code)
+        elif not isinstance(error, ApiError):
+            error = ApiError(f"{type(error).__name__}: {error}", status=500)
+        self._backend.refused(error)
+        kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+        return _json({"error": fields}, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+
+
+def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # Not JSONResponse, which fails on a lone surrogate.
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
+async def _body(request: Request) -> bytes:
+    too_large = ApiError(
+        f"A request may have {MAX_BYTES // 2**20} MiB.", code="request_too_large", status=413
+    )
+    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_READ_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(f"The request did not arrive in {_READ_SECONDS} s.", status=408) from None
+    return bytes(body)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if psutil.LINUX:  # a connection takes a file, or two if its client is in this process
+        process = psutil.Process()
+        process.rlimit(psutil.RLIMIT_NOFILE, (process.rlimit(psutil.RLIMIT_NOFILE)[1],) * 2)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host}, port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
+    return listener

@@ -1,0 +1,229 @@
+"""The environment `program`, with OpenAI's own client against the real gateway."""
+
+import asyncio
+import contextlib
+import gc
+import json
+import time
+
+import programs
+import pytest
+from finished_runs import adapters, learned
+from forcing import force
+from scripted import ScriptedSampler, by_trajectory, in_order, play
+
+from marl_llm import InputError, TrainingError, evaluate, train
+from marl_llm.env.isolation.guard import GuardedEnvironment
+from marl_llm.gateway import execution
+from marl_llm.gateway.program import Program
+
+ROLES = ["first", "second"]
+CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
+
+
+@pytest.fixture(autouse=True)
+def fresh(monkeypatch):
+    programs.seen.clear()
+    monkeypatch.setattr(execution, "PATIENCE", 1.0)
+
+
+def played(function, script, problem=None, timeout=30, **settings):
+    """One episode of a program, by default as a single trajectory."""
+    program = Program(run=f"programs:{function}", roles=ROLES)
+    if problem:
+        program._run = lambda _, *access: getattr(programs, function)(problem, *access)
+    with contextlib.closing(program):
+        settings = {"name": "grpo", "group_size": 1} | settings
+        return play(GuardedEnvironment(program, timeout), script, **settings)[0]
+
+
+def configured(quick, name, **args):
+    env = {
+        "id": "program",
+        "args": {"run": f"programs:{name}", "roles": ROLES, **args},
+        "isolation": "thread",
+    }
+    return quick | {"env": env}
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "flow_grpo", "at_grpo", "magrpo", "marft", "marft_token"])
+def test_each_algorithm_trains_both_roles(quick, tmp_path, algorithm):
+    run = train(configured(quick, "relay"), {"algorithm.name": algorithm}, out=tmp_path)
+    assert learned(run) == set(ROLES) and not run.metrics["train/failures"].any()
+    assert run.metrics.filter(like="logprob_gap").max().max() < 1e-4
+
+
+def test_isolation_changes_nothing_and_the_commands_work(quick, tmp_path, command):
+    config = configured(quick, "relay") | {"algorithm": {"name": "at_grpo"}}
+    config["env"]["args"]["run"] = f"{programs.__file__}:relay"
+    runs = [train(config, {"env.isolation": kind}, out=tmp_path / kind) for kind in ("thread", "process")]
+    assert adapters(runs[0]) == adapters(runs[1])
+    assert evaluate(runs[1].path)["episodes"] == 6
+    assert command("show", runs[1].path, "--html", tmp_path / "page.html")[0] == 0
+    assert command("check-env", "program", "run=programs:good", "roles=[first, second]")[0] == 0
+
+
+def test_a_reward_for_each_role_reaches_its_own_replies():
+    script = in_order("good", "bad", "bad", "good")
+    episode = played("good", script, group_size=2, divide_by_std=False)
+    moves = [
+        (move.decision.role, move.candidate.completion.text)
+        for own in episode.trajectories
+        for move in own.moves
+    ]
+    assert len(set(moves)) == 4
+    assert by_trajectory(episode) == [0.5 if text == "good" else -0.5 for _, text in moves]
+
+
+def test_at_grpo_forks_by_replaying():
+    episode = played("good", in_order("good", "bad", "bad", "bad", "good"), name="at_grpo", group_size=2)
+    first = episode.decisions[0]
+    assert [each.advantage > 0 for each in first.candidates] == [True, False]
+    second = episode.played()[1]
+    assert "good" in second.prompt and [each.reward.team for each in second.candidates] == [0, 1]
+
+
+def test_a_row_arrives_as_its_file_has_it(quick, tmp_path):
+    rows = [{"Question": f"q{n}", "nested": {"Key": [n]}} for n in range(30)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    config = configured(quick, "row", problems=str(tmp_path / "rows.jsonl"))
+    run = train(config, ["algorithm.name=grpo"], out=tmp_path / "run")
+    assert all(each in rows for each in programs.seen) and len(programs.seen) >= 24
+    assert run.rollouts()["problem_id"].nunique() == 6
+
+
+def test_equal_calls_at_once_and_n_are_separate_decisions():
+    episode = played("voting", in_order(*"vwxyz"))
+    assert [decision.role for decision in episode.decisions] == ["first"] * 3 + ["second"] * 2
+    assert sorted(programs.seen[0]) == list("vwxyz")
+
+
+@pytest.mark.parametrize("name", ["voting", "threads"])
+def test_calls_at_once_can_be_replayed(quick, tmp_path, name):
+    run = train(configured(quick, name), ["train.steps=1", "train.episodes_per_step=2"], out=tmp_path)
+    assert not run.metrics["train/failures"].any() and set(run.rollouts()["role"]) == set(ROLES)
+
+
+def test_a_streamed_tool_call_runs_and_stays_in_the_history():
+    episode = played("tools", in_order(f"Wait. {CALL}", "5"), {"tools": programs.TOOLS}, max_new_tokens=99)
+    (choice,) = programs.seen
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", "Wait.")
+    first, second = episode.decisions
+    assert first.candidates[0].completion.text == f"Wait. {CALL}" and '"name": "add"' in first.prompt
+    assert CALL in second.prompt and "total 5" in second.prompt
+
+
+@pytest.mark.parametrize(
+    ("reply", "content"),
+    [
+        (f"<think>{CALL}</think>No.", "No."),
+        ("<tool_call>{oops</tool_call>",) * 2,
+        (CALL.replace("add", "mul"),) * 2,
+    ],
+)
+def test_a_call_in_thinking_or_a_malformed_one_is_text(reply, content):
+    episode = played("tools", in_order(reply, "5"), {"tools": programs.TOOLS}, max_new_tokens=99)
+    assert (programs.seen[0].message.content, programs.seen[0].message.tool_calls) == (content, None)
+    assert episode.decisions[0].candidates[0].completion.text == reply
+
+
+def test_stop_strings_and_length_limits_reach_the_sampler(quick, tmp_path, monkeypatch):
+    force(monkeypatch, lambda prompt, seed: "xyz|more")
+    settings = {"algorithm.name": "flow_grpo", "sampling.max_new_tokens": 20, "train.episodes_per_step": 1}
+    train(configured(quick, "limits"), settings | {"train.steps": 1}, out=tmp_path)
+    stopped, *_, cut = (each for each in programs.seen if each.usage.completion_tokens)  # not the trials
+    assert (stopped.choices[0].message.content, stopped.choices[0].finish_reason) == ("xyz", "stop")
+    assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("xy", "length")
+    assert (cut.usage.prompt_tokens, cut.usage.completion_tokens) == (len("<u:Go>a:"), 2)
+
+
+def test_what_would_change_the_distribution_is_refused_by_name():
+    options = [
+        {"top_p": 0.5},
+        {"top_k": 3},
+        {"frequency_penalty": 1},
+        {"logit_bias": {"5": 9}},
+        {"tool_choice": "required"},
+        {"response_format": {"type": "json_object"}},
+    ]
+    harmless = {"top_p": 1, "presence_penalty": 0, "temperature": 0, "user": "me", "logprobs": False}
+    calls = [("first", "Go", each) for each in (*options, harmless)] + [
+        ("third", "Go", {}),
+        ("first", "x" * 5000, {}),
+    ]
+    episode = played("refusals", lambda *_: "ok", {"calls": calls})
+    *named, role, length = programs.seen
+    assert [(error.status_code, error.param) for error in named] == [(400, *each) for each in options]
+    assert role.status_code == 404 and "first, second" in role.message
+    assert (length.status_code, length.code) == (400, "context_length_exceeded")
+    assert len(episode.decisions) == 3 and not episode.failure
+
+
+def test_a_retry_is_the_same_decision():
+    class Slow(ScriptedSampler):
+        async def sample(self, request):
+            await asyncio.sleep(0.6)
+            return await super().sample(request)
+
+    episode = played("impatient", Slow(in_order("one", "two")))
+    assert programs.seen == ["one", "one"] and len(episode.decisions) == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("raise", "ZeroDivisionError"),
+        ("exit", "SystemExit"),
+        (None, "returned None"),
+        ("1", "returned '1'"),
+        (float("nan"), "returned nan"),
+        ({"first": 1}, "for each of"),
+    ],
+)
+def test_a_crash_or_a_missing_reward_is_unscored(result, message, caplog):
+    episode = played("faulty", lambda *_: "ok", {"result": result})
+    assert [each.reward for each in episode.decisions[0].candidates] == [None]
+    assert message in caplog.text and episode.trajectories[0].ending == "unscored"
+
+
+def test_a_program_that_hangs_fails_its_episode():
+    assert "step_timeout" in played("faulty", lambda *_: "ok", {"result": "hang"}, timeout=1).failure
+
+
+def test_an_endless_program_is_cut_off_and_its_key_expires():
+    episode = played("endless", lambda *_: "ok", limits={"max_turns": 3})
+    assert len(episode.decisions) == 3
+    gc.collect()
+    deadline = time.monotonic() + 10
+    while not programs.seen and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert programs.seen == ["ended"]
+
+
+def test_a_program_that_does_not_repeat_itself_needs_an_algorithm_without_forks():
+    with pytest.raises(InputError, match=r"does not repeat itself.*grpo"):
+        played("unrepeatable", lambda prompt, place: str(place), name="at_grpo", group_size=2)
+    assert not played("unrepeatable", lambda *_: "ok", group_size=2).failure
+
+
+def test_a_blocking_client_in_a_coroutine_is_named():
+    with pytest.raises(InputError, match="async client"):
+        played("blocking", lambda *_: "ok")
+
+
+def test_a_trained_role_that_is_never_called_ends_the_run(quick, tmp_path):
+    with pytest.raises(TrainingError, match="no call of 'second'"):
+        train(configured(quick, "one_role"), out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"run": "programs:odd"}, "must take"),
+        ({"run": "programs:gone"}, "no function"),
+        ({"roles": ["a", "a"]}, "twice"),
+    ],
+)
+def test_bad_arguments(quick, tmp_path, args, message):
+    with pytest.raises(InputError, match=message):
+        train(configured(quick, "relay", **args), out=tmp_path)

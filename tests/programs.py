@@ -1,0 +1,136 @@
+"""Programs that call the gateway in each way that people's do."""
+
+import asyncio
+import contextlib
+import json
+import ssl
+import sys
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "b": {}}}}}]
+seen = []
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default one is slow to build
+
+
+def connect(base_url, api_key, **options):
+    http = openai.DefaultHttpxClient(verify=_TLS)
+    return openai.OpenAI(base_url=base_url, api_key=api_key, http_client=http, **options)
+
+
+def ask(client, role, text, **options):
+    messages = [{"role": "user", "content": text}]
+    return client.chat.completions.create(model=role, messages=messages, **options).choices[0].message.content
+
+
+def odd(text):
+    return float(sum(text.encode()) % 2)
+
+
+def relay(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    return odd(ask(client, "second", "Heard: " + ask(client, "first", f"Say {problem.get('seed')}")))
+
+
+def good(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    first = ask(client, "first", "Begin")
+    return {"first": float(first == "good"), "second": float(ask(client, "second", first) == "good")}
+
+
+def row(problem, base_url, api_key):
+    seen.append(dict(problem))
+    problem.clear()
+    return relay(problem, base_url, api_key)
+
+
+async def voting(problem, base_url, api_key):
+    http = openai.DefaultAsyncHttpxClient(verify=_TLS)
+    create = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http).chat.completions.create
+    messages = [{"role": "user", "content": "Vote"}]
+    votes = await asyncio.gather(*(create(model="first", messages=messages) for _ in range(3)))
+    both = await create(model="second", messages=messages, n=2)
+    texts = [choice.message.content for reply in (*votes, both) for choice in reply.choices]
+    seen.append(texts)
+    return odd("".join(texts))
+
+
+def threads(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    with ThreadPoolExecutor(2) as pool:
+        return odd("".join(pool.map(lambda role: ask(client, role, "Go"), ["first", "second"])))
+
+
+def tools(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    messages = [{"role": "user", "content": "Add"}]
+    with client.chat.completions.stream(model="first", messages=messages, tools=problem["tools"]) as stream:
+        choice = stream.get_final_completion().choices[0]
+    seen.append(choice)
+    for call in choice.message.tool_calls or ():
+        function = {"name": call.function.name, "arguments": call.function.arguments}
+        total = sum(json.loads(call.function.arguments).values())
+        messages += [
+            {"role": "assistant", "content": None, "tool_calls": [{"id": call.id, "function": function}]},
+            {"role": "tool", "tool_call_id": call.id, "content": f"total {total}"},
+        ]
+    client.chat.completions.create(model="second", messages=messages, tools=problem["tools"])
+    return float(bool(choice.message.tool_calls))
+
+
+def limits(problem, base_url, api_key):
+    create = connect(base_url, api_key).chat.completions.create
+    messages = [{"role": "user", "content": "Go"}]
+    seen.append(create(model="first", messages=messages, stop="|"))
+    seen.append(create(model="second", messages=messages, max_completion_tokens=2))
+    return 1
+
+
+def refusals(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    for role, text, options in problem["calls"]:
+        try:
+            ask(client, role, text, extra_body=options)
+        except openai.APIStatusError as error:
+            seen.append(error)
+    return relay(problem, base_url, api_key)
+
+
+def impatient(problem, base_url, api_key):
+    client = connect(base_url, api_key, timeout=0.2, max_retries=20)
+    seen.append(ask(client, "first", "Go"))
+    seen.append(ask(client, "first", "Go", extra_headers={"x-stainless-retry-count": "1"}))
+    return 1
+
+
+def faulty(problem, base_url, api_key):
+    ask(connect(base_url, api_key), "first", "Go")
+    if problem["result"] == "exit":
+        sys.exit(3)
+    if problem["result"] == "hang":
+        time.sleep(5)
+    return 1 / 0 if problem["result"] == "raise" else problem["result"]
+
+
+def unrepeatable(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    return odd(ask(client, "first", str(uuid.uuid4())) + ask(client, "second", "Go"))
+
+
+async def blocking(problem, base_url, api_key):
+    return relay(problem, base_url, api_key)
+
+
+def one_role(problem, base_url, api_key):
+    return odd(ask(connect(base_url, api_key), "first", "Go"))
+
+
+def endless(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    with contextlib.suppress(openai.APIStatusError):
+        while True:
+            ask(client, "first", "Go")
+    seen.append("ended")
