@@ -119,7 +119,7 @@ def test_a_lone_column_keeps_its_punctuation(save):
         ("a.csv", "q,a\n", "holds no problems"),
         ("a.jsonl", "", "holds no problems"),
         ("a.jsonl", '{"a": "é"}\n'.encode() + b'{"a": "\x81"}', "line 2: not valid utf-8"),
-        ("a.jsonl.gz", gzip.compress(b'{"a": 1}')[:-6], "Cannot read"),
+        ("a.jsonl.gz", gzip.compress(b'{"a": 1}', mtime=0)[:-6], "Cannot read"),
         ("a.parquet", "version https://git-lfs", "not a Parquet file"),
         ("a.parquet", b"PAR1 cut short", "as Parquet"),
         ("a.xlsx", b"PK\x03\x04", "Save it as CSV"),
