@@ -11,6 +11,11 @@ def _not_a_boolean(value: Any) -> Any:
     return value
 
 
+def on_or_off(value: Any) -> Any:
+    """Reads an optional section: `true` turns it on with its defaults, and `false` off."""
+    return {} if value is True else None if value is False else value
+
+
 Number = BeforeValidator(_not_a_boolean)
 Count = Annotated[int, Field(ge=1), Number]
 Whole = Annotated[int, Field(ge=0), Number]

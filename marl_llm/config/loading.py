@@ -163,9 +163,8 @@ def _overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             inner = section.get(parent)
             section[parent] = dict(inner) if isinstance(inner, Mapping) else {}
             section = section[parent]
-        if not (
-            parents in (["recipes"], ["trackers"]) and value is True and section.get(last)
-        ):  # keep its keys
+        # Turning on a recipe or a tracker that is on already keeps its keys.
+        if not (parents in (["recipes"], ["trackers"]) and value is True and section.get(last)):
             section[last] = value
     return values
 

@@ -1,10 +1,10 @@
 """The keys under `recipes`. `docs/recipes.md` explains them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from marl_llm.config.fields import Count, NonNegative, Positive, Section, Share, Text, Whole
+from marl_llm.config.fields import Count, NonNegative, Positive, Section, Share, Text, Whole, on_or_off
 from marl_llm.config.roles import RoleSettings
 
 _OPPONENTS = ("current", "past", "base", "scripted", "random")
@@ -122,7 +122,4 @@ class RecipeSettings(Section):
     sparse: SparseSettings | None = None
     self_play: SelfPlaySettings | None = None
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _on_or_off(cls, value: Any) -> Any:
-        return {} if value is True else None if value is False else value
+    _on_or_off = field_validator("*", mode="before")(on_or_off)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from marl_llm.config.fields import Section, Text
+from marl_llm.config.fields import Section, Text, on_or_off
 
 
 class WandbSettings(Section):
@@ -31,10 +31,7 @@ class TrackerSettings(Section):
     mlflow: MlflowSettings | None = None
     own: list[Annotated[str, Field(pattern=r".:.")]] = []
 
-    @field_validator("wandb", "mlflow", mode="before")
-    @classmethod
-    def _on_or_off(cls, value: Any) -> Any:
-        return {} if value is True else None if value is False else value
+    _on_or_off = field_validator("wandb", "mlflow", mode="before")(on_or_off)
 
     @field_validator("own", mode="before")
     @classmethod

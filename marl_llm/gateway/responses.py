@@ -1,18 +1,15 @@
 """Replies in the form of OpenAI's chat API, whole or as a stream."""
 
 import json
-import re
 import time
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from marl_llm.gateway.requests import ChatRequest
-from marl_llm.tools.calls import native_calls
+from marl_llm.tools.calls import native_calls, text_beside_calls
 from marl_llm.types import Reply
 from marl_llm.utils.seeding import derive_seed
-
-_CALL = re.compile(r"<tool_call>.*?(?:</tool_call>|\Z)", re.DOTALL)
 
 
 def completion(request: ChatRequest, replies: Sequence[Reply]) -> dict[str, Any]:
@@ -54,7 +51,7 @@ def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
     calls = native_calls(reply, request.schemas) if request.schemas else []
     if calls and all(not call.fault and call.name in request.schemas for call in calls):
         ending = "tool_calls"
-        message["content"] = (_CALL.sub("", reply).strip() or None) if _CALL.search(reply) else None
+        message["content"] = text_beside_calls(reply) or None
         message["tool_calls"] = [
             {
                 # Some templates print it, so it follows from the chat. Mistral's must have nine characters.

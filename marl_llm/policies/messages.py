@@ -1,11 +1,10 @@
 """Chat messages in the other shapes that some chat templates need."""
 
 import json
-import re
 from collections.abc import Sequence
 from typing import Any
 
-from marl_llm.tools.calls import parse_calls
+from marl_llm.tools.calls import parse_calls, text_beside_calls
 from marl_llm.types import Message
 
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
@@ -83,9 +82,8 @@ def with_tool_calls(reply: Message, outputs: Sequence[Message]) -> list[Message]
         {"id": own, "type": "function", "function": {"name": call.name, "arguments": dict(call.arguments)}}
         for own, call in zip(ids, calls, strict=True)
     ]
-    rest = re.sub(r"<tool_call>.*?(?:</tool_call>|\Z)", "", reply["content"], flags=re.DOTALL)
     named = zip(outputs, calls, ids, strict=True)
     return [
-        {**reply, "content": rest.strip() if "<tool_call>" in reply["content"] else "", "tool_calls": listed},
+        {**reply, "content": text_beside_calls(reply["content"]), "tool_calls": listed},
         *({"name": call.name, "tool_call_id": own, **output} for output, call, own in named),
     ]

@@ -87,9 +87,8 @@ FORMS = (
             (rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\](.*?)(?=\[TOOL_CALLS\]|\Z)", _json_call),
         ),
     ),
-    Form(
-        "[TOOL_CALLS]", rewrites=((r"\[TOOL_CALLS\]\s*(\[.*)", r"<tool_call>\1</tool_call>"),)
-    ),  # older ones
+    # Older Mistral models write a JSON list of calls.
+    Form("[TOOL_CALLS]", rewrites=((r"\[TOOL_CALLS\]\s*(\[.*)", r"<tool_call>\1</tool_call>"),)),
     Form("<|START_THINKING|>", thought=("<|START_THINKING|>", "<|END_THINKING|>")),  # Command
     Form(
         "<seed:think>",

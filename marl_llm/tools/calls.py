@@ -56,6 +56,12 @@ def native_calls(reply: str, schemas: Schemas) -> list[ToolCall]:
     return _calls(reply, schemas)
 
 
+def text_beside_calls(reply: str) -> str:
+    """Returns what a reply with calls says outside them. One that is a bare JSON call says nothing."""
+    rest, count = re.subn(r"<tool_call>.*?(?:</tool_call>|\Z)", "", reply, flags=re.DOTALL)
+    return rest.strip() if count else ""
+
+
 def _calls(reply: str, schemas: Schemas, *simple_tags: str) -> list[ToolCall]:
     calls: list[ToolCall] = []
     for tag, body in _tagged(reply, NATIVE_TAG, *simple_tags):
