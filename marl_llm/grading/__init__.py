@@ -5,7 +5,8 @@ from marl_llm.grading.code.extract import code_blocks, compiles, python_block
 from marl_llm.grading.code.grade import Grade, grade_code
 from marl_llm.grading.math.answers import boxed, canonical_answer, final_answer, numeric_value
 from marl_llm.grading.math.grade import gold_answer, grade_math, same_answer
-from marl_llm.sandbox.run import Limits, require_sandbox, run_python
+from marl_llm.sandbox.limits import Limits
+from marl_llm.sandbox.run import require_sandbox, run_python
 
 __all__ = [
     "CallTest",

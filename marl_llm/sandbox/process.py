@@ -1,33 +1,32 @@
 """Starts one sandboxed process, sends it its job, and collects its output."""
 
 import contextlib
-import functools
 import marshal
 import os
 import selectors
-import site
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from marl_llm.errors import InputError, ScoringError
+from marl_llm.errors import ScoringError
+from marl_llm.sandbox import paths
+from marl_llm.sandbox.inside import folder
+from marl_llm.sandbox.limits import MB, Limits
+from marl_llm.sandbox.result import ProgramResult
 from marl_llm.utils.aio import Slots
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 SLOTS = Slots(CORES)  # held while a program is graded
-SETTING = "MARL_LLM_SANDBOX"
 
-_MB = 2**20
 _NOBODY = 65534
 _START_SECONDS = 60
 _ERROR_BYTES = 4096
-_BOOT = "import sys; sys.path.append({!r}); from inside import launch; launch.main({!r}, {}, {})"
+_BOOT = "import sys; sys.path.append({!r}); from inside import launch; launch.main({!r}, {}, {!r})"
 _ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "PYTHONHASHSEED": "0",  # sets print in the same order every time
@@ -37,93 +36,26 @@ _ENVIRONMENT = {
 }
 
 
-@dataclass(frozen=True)
-class Limits:
-    """The resources that a sandboxed program and all its children may use together.
-
-    Args:
-        seconds: CPU time, and as much again asleep. Waiting for a core does not count.
-        memory_mb: each process's address space, and the resident memory of all together.
-        processes: the processes and threads that are alive at once.
-        disk_mb: the size of all files together.
-        output_bytes: standard output and standard error together.
-    """
-
-    seconds: float = 10.0
-    memory_mb: int = 1024
-    processes: int = 16
-    disk_mb: int = 16
-    output_bytes: int = 4 * _MB
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            kinds = (int, float) if name == "seconds" else (int,)
-            if not isinstance(value, kinds) or not 0 < value < 2**31:
-                kind = "number" if name == "seconds" else "whole number"
-                raise InputError(f"The limit '{name}' must be a positive {kind}, not {value!r}.")
-
-    @property
-    def wall_seconds(self) -> float:
-        """The wall time after which a program is ended, however busy the machine is."""
-        return 10 * self.seconds + 10
-
-
-@dataclass(frozen=True)
-class ProgramResult:
-    """The output of a sandboxed program, and how it ended."""
-
-    stdout: str
-    stderr: str
-    ending: str  # ok, error, or the limit that it reached: time, memory or output
-    seconds: float = field(default=0.0, compare=False)  # on a core or asleep
-
-    @property
-    def ok(self) -> bool:
-        return self.ending == "ok"
-
-    @property
-    def timed_out(self) -> bool:
-        return self.ending == "time"
-
-    @property
-    def reached_limit(self) -> bool:
-        return self.ending in ("time", "memory", "output")
-
-    @property
-    def failure(self) -> str:
-        """Why the program failed, in one line; empty if it did not."""
-        if self.ending == "error":
-            return self.stderr.strip().rpartition("\n")[2][:200] or "exited with an error"
-        return "" if self.ok else f"{self.ending} limit reached"
-
-
-def protected() -> bool:
-    """Returns whether the sandbox is on. `MARL_LLM_SANDBOX=off` turns it off."""
-    setting = os.environ.get(SETTING) or "on"
-    if setting not in ("on", "off"):
-        raise InputError(f"{SETTING} must be 'on' or 'off', not '{setting}'.")
-    return setting == "on"
-
-
 class Process:
     """One sandboxed interpreter. Creating it starts the interpreter, so two can start side by side.
 
     Args:
         entry: the module of `inside` whose `main` is the job.
         limits: what the job may use.
+        tier: `namespaces`, `landlock` or `off`.
         channel: a file descriptor that the job inherits.
     """
 
-    def __init__(self, entry: str, limits: Limits, channel: int | None = None) -> None:
+    def __init__(self, entry: str, limits: Limits, tier: str, channel: int | None = None) -> None:
         self.limits = limits
-        self.protected = protected()
+        self._tier = tier
         with contextlib.ExitStack() as stack, _as_scoring_error():
-            folder = "/" if self.protected else stack.enter_context(tempfile.TemporaryDirectory())
+            self._folder = None if tier == "namespaces" else stack.enter_context(_job_folder())
             self.control, theirs = socket.socketpair()
             stack.enter_context(self.control).settimeout(_START_SECONDS)
             self.lines = stack.enter_context(self.control.makefile("rb"))
             with theirs:
-                boot = _BOOT.format(str(Path(__file__).parent), entry, theirs.fileno(), self.protected)
+                boot = _BOOT.format(str(Path(__file__).parent), entry, theirs.fileno(), tier)
                 loader = {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ}
                 self.child = subprocess.Popen(
                     [os.path.realpath(sys.executable), "-sSP", "-c", boot],
@@ -131,7 +63,7 @@ class Process:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     pass_fds=[theirs.fileno()] + ([] if channel is None else [channel]),
-                    cwd=folder,
+                    cwd="/",
                     env=_ENVIRONMENT | loader,
                     start_new_session=True,
                 )
@@ -140,7 +72,7 @@ class Process:
             assert self.child.stdout and self.child.stderr
             self._stdout = self.child.stdout.fileno()
             self._stderr = self.child.stderr.fileno()
-            if self.protected:  # the job may be another user, and /dev/stdout opens the pipe anew
+            if tier == "namespaces":  # the job may be another user, and /dev/stdout opens the pipe anew
                 os.fchmod(self._stdout, 0o622)
                 os.fchmod(self._stderr, 0o622)
             self._cleanup = stack.pop_all()
@@ -156,18 +88,20 @@ class Process:
         limits = self.limits
         with _as_scoring_error():
             self._expect(b"ready\n")
-            user, group = _map_users(self.child.pid) if self.protected else (0, 0)
+            user, group = _map_users(self.child.pid) if self._tier == "namespaces" else (0, 0)
             job = {
                 "arguments": arguments,
-                "visible": _visible(),
-                "packages": _packages(),
+                "folder": self._folder,
+                "visible": paths.visible(),
+                "packages": paths.packages(),
+                "landlock": 0 if self._tier == "off" else _landlock_version(),
                 "user": user,
                 "group": group,
                 "cpu_seconds": limits.seconds,
                 "may_idle": may_idle,
                 "wall_seconds": limits.wall_seconds,
-                "memory_bytes": limits.memory_mb * _MB,
-                "disk_bytes": limits.disk_mb * _MB + extra_disk,
+                "memory_bytes": limits.memory_mb * MB,
+                "disk_bytes": limits.disk_mb * MB + extra_disk,
                 "processes": limits.processes,
             }
             data = marshal.dumps(job)
@@ -227,6 +161,19 @@ class Process:
 
 
 @contextlib.contextmanager
+def _job_folder() -> Iterator[str]:
+    """A private folder on the machine's own file system. The job may write only to the two within it."""
+    top = os.path.abspath(tempfile.mkdtemp(prefix="marl-llm-sandbox-"))
+    try:
+        os.mkdir(f"{top}/work")
+        os.mkdir(f"{top}/tmp")
+        yield top
+    finally:
+        with contextlib.suppress(OSError):  # as a rule the supervisor has removed it
+            folder.remove(top)
+
+
+@contextlib.contextmanager
 def _as_scoring_error() -> Iterator[None]:
     try:
         yield
@@ -234,33 +181,36 @@ def _as_scoring_error() -> Iterator[None]:
         raise ScoringError(f"The sandbox did not start ({error}).") from error
 
 
+def _landlock_version() -> int:
+    from marl_llm.sandbox.inside import landlock  # it loads the C library, which Windows lacks
+
+    return landlock.version()
+
+
 def _map_users(pid: int) -> tuple[int, int]:
     """Gives the new user namespace its ids, and returns those that the job runs under."""
-    folder = Path(f"/proc/{pid}")
+    proc = Path(f"/proc/{pid}")
     user, group = os.geteuid(), os.getegid()
     if user == 0:
         # Root is exempt from the process limit, so its jobs run as nobody where that user exists.
         with contextlib.suppress(PermissionError):
             for name, own in (("uid_map", user), ("gid_map", group)):
-                (folder / name).write_text("".join(f"{id_} {id_} 1\n" for id_ in {own, _NOBODY}))
+                (proc / name).write_text("".join(f"{id_} {id_} 1\n" for id_ in {own, _NOBODY}))
             return _NOBODY, _NOBODY
-    (folder / "setgroups").write_text("deny")
-    (folder / "uid_map").write_text(f"{user} {user} 1")
-    (folder / "gid_map").write_text(f"{group} {group} 1")
+    try:
+        (proc / "setgroups").write_text("deny")
+        (proc / "uid_map").write_text(f"{user} {user} 1")
+        (proc / "gid_map").write_text(f"{group} {group} 1")
+    except OSError as error:
+        raise OSError(f"uid_map: {error.strerror}") from error
     return user, group
 
 
-@functools.cache
-def _packages() -> list[str]:
-    return [path for path in site.getsitepackages() if os.path.isdir(path)]
-
-
-@functools.cache
-def _visible() -> list[str]:
-    """Returns the paths that a job may read. A whole prefix, such as /usr or a venv, may hold data."""
-    system = [f"{top}/{name}" for top in ("", "/usr") for name in ("bin", "lib", "lib64")]
-    prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix)}
-    python = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)]
-    paths = {*system, *python, *_packages(), "/etc/ld.so.cache", os.path.realpath(sys.executable)}
-    found = sorted(filter(os.path.exists, paths))
-    return [path for path in found if not any(path.startswith(f"{other}/") for other in found)]
+def run_script(
+    source: str, stdin: str, limits: Limits, tier: str, whole_stderr: bool = True
+) -> ProgramResult:
+    """Runs a program in a new sandbox. The caller holds one of the `SLOTS`."""
+    program, data = source.encode(errors="replace"), stdin.encode(errors="replace")
+    with Process("script", limits, tier) as process:
+        process.start(program, data, extra_disk=len(program) + len(data))
+        return process.finish(whole_stderr)

@@ -1,19 +1,15 @@
 """Runs model-written Python in the sandbox, and checks that this machine has one."""
 
 import functools
-import sys
+import logging
 
-from marl_llm.errors import InputError, ScoringError
-from marl_llm.sandbox.process import SETTING, SLOTS, Limits, Process, ProgramResult, protected
+from marl_llm.errors import InputError
+from marl_llm.sandbox.limits import DEFAULT_LIMITS, Limits
+from marl_llm.sandbox.process import SLOTS, run_script
+from marl_llm.sandbox.result import ProgramResult
+from marl_llm.sandbox.tiers import SETTING, NoSandbox, Tier, choose_tier
 
-DEFAULT_LIMITS = Limits()
-_ADVICE = (
-    "It needs Linux 5.14 or newer with user namespaces. On Ubuntu 24.04 and later, allow them with "
-    "`sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`. Start a Docker container with "
-    "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt "
-    "systempaths=unconfined`. On other systems use a Linux virtual machine. To run model-written code "
-    f"unprotected, with access to your files and network, set {SETTING}=off."
-)
+log = logging.getLogger("marl_llm")
 
 
 def run_python(source: str, stdin: str = "", *, limits: Limits = DEFAULT_LIMITS) -> ProgramResult:
@@ -33,44 +29,42 @@ def run_python(source: str, stdin: str = "", *, limits: Limits = DEFAULT_LIMITS)
         InputError: this machine has no sandbox.
         ScoringError: the sandbox failed to start.
     """
-    require_sandbox()
+    tier = require_sandbox()
     with SLOTS:
-        return run_script(source, stdin, limits)
+        return run_script(source, stdin, limits, tier.name)
 
 
-def require_sandbox() -> None:
-    """Raises InputError, with advice, if the sandbox is on and this machine cannot provide it.
+def require_sandbox() -> Tier:
+    """Returns the sandbox's tier, and logs it once in each process.
 
-    Call it in an environment's constructor, so that such a machine is refused before a model loads.
+    Call it in an environment's constructor, so that a machine without a sandbox is refused before a model
+    loads.
+
+    Returns:
+        The tier's `name`, which is `namespaces`, `landlock` or `off`, and what it `lacks`.
+
+    Raises:
+        InputError: the sandbox is on, and this machine cannot provide it. The message says why.
     """
-    if protected() and (reason := missing_sandbox()):
-        raise InputError(f"Model-written code cannot be run here. {reason} {_ADVICE}")
+    try:
+        tier = choose_tier()
+    except NoSandbox as error:
+        raise InputError(
+            f"Model-written code cannot be run here. {error} To run it unprotected, with access to your "
+            f"files and network, set {SETTING}=off."
+        ) from None
+    _announce(tier)
+    return tier
 
 
 def missing_sandbox() -> str | None:
     """Returns why programs cannot be sandboxed on this machine, or None if they can."""
-    if not protected():
-        return f"{SETTING} is off."
-    if sys.platform != "linux":
-        return f"There is no sandbox for {sys.platform}."
     try:
-        _probe()
-    except ScoringError as error:
+        return f"{SETTING} is off." if choose_tier().name == "off" else None
+    except NoSandbox as error:
         return str(error)
-    return None
 
 
-@functools.cache  # remembers only a success
-def _probe() -> None:
-    with SLOTS:
-        run = run_script("import math, json", "", DEFAULT_LIMITS)
-    if not run.ok:
-        raise ScoringError(f"Python does not work in the sandbox ({run.failure}); can every user read it?")
-
-
-def run_script(source: str, stdin: str, limits: Limits, whole_stderr: bool = True) -> ProgramResult:
-    """Runs a program in a new sandbox. The caller holds one of the `SLOTS`."""
-    program, data = source.encode(errors="replace"), stdin.encode(errors="replace")
-    with Process("script", limits) as process:
-        process.start(program, data, extra_disk=len(program) + len(data))
-        return process.finish(whole_stderr)
+@functools.cache
+def _announce(tier: Tier) -> None:
+    log.log(logging.WARNING if tier.name == "off" or tier.fallback else logging.INFO, "%s", tier)

@@ -1,4 +1,4 @@
-"""Landlock alone, without the namespaces that would hide its work, and then as a part of the sandbox."""
+"""Landlock alone, without the namespaces that would hide its work, and then as a part of their tier."""
 
 import os
 import socket
@@ -6,15 +6,15 @@ import subprocess
 import sys
 
 import pytest
+from restricted import ordinary_user, run_restricted
 
-import marl_llm
 from marl_llm.grading import run_python
 from marl_llm.sandbox import inside
 from marl_llm.sandbox.inside import landlock
-from marl_llm.sandbox.run import missing_sandbox
 
-if missing_sandbox() or not landlock.version():
-    pytest.skip("needs the sandbox, and a kernel with Landlock", allow_module_level=True)
+if not landlock.version():
+    pytest.skip("needs a kernel with Landlock", allow_module_level=True)
+on_namespaces = pytest.mark.parametrize("tier", ["namespaces"], indirect=True)
 
 TRY = """
 def refused(action):
@@ -66,36 +66,19 @@ actions = lambda: os.listdir("/"), lambda: subprocess.run("./copy"), lambda: os.
 print(*map(refused, actions), os.path.exists({__file__!r}))
 """
 WITH_LANDLOCK = f"True True {landlock.version() >= 6} False\n"
+PRINTS_IT = f"run = run_python({ONLY_LANDLOCK!r})\nprint(run.stdout + run.failure, end='')"
 
 
-def graded_after(prelude, python=sys.executable, **options):
-    """Skips the package's `__init__`, so that any interpreter will do."""
-    script = (
-        "import sys\nsys.modules['marl_llm'] = package = type(sys)('marl_llm')\n"
-        f"package.__path__ = {marl_llm.__path__}\nfrom marl_llm.grading import run_python\n{prelude}\n"
-        "run = run_python(sys.argv[1])\nprint(run.stdout + run.failure, end='')"
-    )
-    return subprocess.check_output([python, "-c", script, ONLY_LANDLOCK], text=True, **options)
-
-
-def test_it_binds_programs_in_the_sandbox():
+@on_namespaces
+def test_it_binds_programs_in_the_sandbox(tier):
     assert run_python(ONLY_LANDLOCK).stdout == WITH_LANDLOCK
 
 
-def test_without_it_the_other_layers_stand():
-    hidden = (
-        "from marl_llm.sandbox.inside import jail, libc\njail._REFUSED = {'landlock': (444, 444)}\n"
-        "libc.call('prctl', 38, 1, 0, 0, 0)\njail._filter_system_calls()"
-    )
-    assert graded_after(hidden) == "False False False False\n"
+@on_namespaces
+def test_without_it_the_other_layers_stand(tier):
+    assert run_restricted("no-landlock", PRINTS_IT).stdout == "False False False False\n"
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="every other test here already runs as an ordinary user")
-def test_it_binds_an_ordinary_users_programs():
-    nobody = {"user": 65534, "group": 65534, "extra_groups": []}
-    usable = f"import sys; assert sys.version_info >= (3, 11); open({marl_llm.__file__!r})"
-    for python in sys.executable, "/usr/bin/python3":
-        if subprocess.run(["env", python, "-c", usable], capture_output=True, **nobody).returncode == 0:
-            assert graded_after("", python, **nobody) == WITH_LANDLOCK
-            return
-    pytest.skip("other users can read no Python here, or not this package")
+@on_namespaces
+def test_it_binds_an_ordinary_users_programs(tier):
+    assert run_restricted("", PRINTS_IT, **ordinary_user()).stdout == WITH_LANDLOCK

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.grading.code.cases import CallTest, Case, ScriptTest, StdinTest, Test, read_test
-from marl_llm.sandbox.process import SLOTS, Limits, Process, ProgramResult
-from marl_llm.sandbox.run import DEFAULT_LIMITS, require_sandbox, run_script
+from marl_llm.sandbox.limits import DEFAULT_LIMITS, Limits
+from marl_llm.sandbox.process import SLOTS, Process, run_script
+from marl_llm.sandbox.result import ProgramResult
+from marl_llm.sandbox.run import require_sandbox
 
 _MOST_OVERRUNS = 3  # tests on which a program may reach a limit
 _SHORTEST_SECONDS = 1  # with less, a test might end before it began
@@ -105,25 +107,25 @@ def grade_code(
     cases = list(map(read_test, [tests] if alone else tests))
     if not cases:
         raise InputError("There are no tests, so every program would pass. Give at least one.")
-    require_sandbox()
+    tier = require_sandbox().name
     distinct = list(dict.fromkeys(cases))
     imported = [case for case in distinct if not isinstance(case, StdinTest)]
     budget = _Budget(limits, total_seconds)
     outcomes: dict[Case, Outcome] = {}
     with SLOTS:
         while (left := imported[len(outcomes) :]) and not budget.spent:
-            outcomes.update(zip(left, _run_judged_tests(source, left, budget), strict=False))
+            outcomes.update(zip(left, _run_judged_tests(source, left, budget, tier), strict=False))
         for case in distinct:
             if isinstance(case, StdinTest) and not budget.spent:
-                outcomes[case] = _run_stdin_test(source, case, budget)
+                outcomes[case] = _run_stdin_test(source, case, budget, tier)
     return Grade(tuple(outcomes.get(case) or budget.skipped() for case in cases))
 
 
-def _run_stdin_test(source: str, case: StdinTest, budget: _Budget) -> Outcome:
+def _run_stdin_test(source: str, case: StdinTest, budget: _Budget, tier: str) -> Outcome:
     limits = budget.next_limits()
     # A right answer always fits, also with other spacing or more digits.
     room = min(limits.output_bytes + 4 * len(case.output), 2**31 - 1)
-    run = run_script(source, case.input, replace(limits, output_bytes=room), whole_stderr=False)
+    run = run_script(source, case.input, replace(limits, output_bytes=room), tier, whole_stderr=False)
     budget.charge(run.seconds, run.reached_limit)
     if not run.ok:
         return Outcome("crashed", run.failure)
@@ -146,9 +148,11 @@ def _same_word(got: str, expected: str) -> bool:
         return False
 
 
-def _run_judged_tests(source: str, tests: list[ScriptTest | CallTest], budget: _Budget) -> list[Outcome]:
+def _run_judged_tests(
+    source: str, tests: list[ScriptTest | CallTest], budget: _Budget, tier: str
+) -> list[Outcome]:
     """Returns the outcomes of as many tests as one start of the program survives, and at least one."""
-    judge, candidate = _run_pair(source, tests, budget.next_limits())
+    judge, candidate = _run_pair(source, tests, budget.next_limits(), tier)
     lines = [Outcome(*json.loads(line)) for line in judge.stdout.split("\n")[:-1]]
     if not lines:
         raise ScoringError(f"The tests did not start ({judge.failure}).")
@@ -168,7 +172,7 @@ def _run_judged_tests(source: str, tests: list[ScriptTest | CallTest], budget: _
 
 
 def _run_pair(
-    source: str, tests: list[ScriptTest | CallTest], limits: Limits
+    source: str, tests: list[ScriptTest | CallTest], limits: Limits, tier: str
 ) -> tuple[ProgramResult, ProgramResult]:
     """Runs the tests in one sandbox and the candidate in another."""
     program = source.encode(errors="replace")
@@ -177,8 +181,8 @@ def _run_pair(
     with (
         near,
         far,
-        Process("judge", limits, judge_end) as judge,
-        Process("serve", limits, candidate_end) as candidate,
+        Process("judge", limits, tier, judge_end) as judge,
+        Process("serve", limits, tier, candidate_end) as candidate,
     ):
         near.close()  # or neither would see the other hang up
         far.close()

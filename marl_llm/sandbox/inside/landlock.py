@@ -1,4 +1,4 @@
-"""Applies Landlock, with which the kernel refuses files, TCP and signals independently of the namespaces."""
+"""Applies Landlock, with which the kernel refuses files, TCP and signals. It needs no namespaces."""
 
 import os
 import struct
@@ -34,17 +34,17 @@ def restrict(readable: list[str], writable: list[str], abi: int) -> None:
     tcp = _TCP_BIND_AND_CONNECT if abi >= _TCP_SINCE else 0
     scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if abi >= _SCOPES_SINCE else 0
     handled = struct.pack("3Q", known, tcp, scopes)  # an older kernel accepts trailing zeros
-    ruleset = call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+    ruleset = call("syscall", _CREATE_RULESET, handled, len(handled), 0, label="Landlock")
     for path in readable:
         _allow(ruleset, path, _EXECUTE | _READ_FILE | _READ_FOLDER)
     for path in writable:
         _allow(ruleset, path, known & ~(_EXECUTE | _MAKE_DEVICE_OR_SOCKET))
-    call("syscall", _RESTRICT_SELF, ruleset, 0)
+    call("syscall", _RESTRICT_SELF, ruleset, 0, label="Landlock")
     os.close(ruleset)
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:
     place = os.open(path, os.O_PATH)
     rule = struct.pack("=Qi", rights if os.path.isdir(path) else rights & _OF_A_FILE, place)
-    call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+    call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0, label=f"Landlock on {path}")
     os.close(place)
