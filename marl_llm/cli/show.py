@@ -33,9 +33,10 @@ def show(
     megabytes: Annotated[float, Option(help="The most that a page's episodes may take.")] = 8,
     prompts: Annotated[bool, Option(help="Print the prompts.")] = True,
 ) -> None:
-    """Read episodes with every branch, spread from the first step to the last."""
+    """Read episodes with every branch: some of each outcome, from the first step to the last."""
     from marl_llm.runs.folder import RunFolder
     from marl_llm.runs.run import load_run
+    from marl_llm.runs.viewer.outcomes import tally
     from marl_llm.runs.viewer.outline import outline
     from marl_llm.runs.viewer.selection import select
     from marl_llm.runs.viewer.trees import in_run_order, read_trees
@@ -59,10 +60,12 @@ def show(
         err.print(viewer.summary)
         return
     selection = select(run, source, limit or _LIMIT, **filters)
-    trees = sorted(read_trees(run, selection.keys), key=in_run_order)
+    trees = sorted(read_trees(run, selection), key=in_run_order)
     for tree in trees:
         for text, style in outline(tree, role, prompts):
             out.print(printable(text), style=style or None)
         out.print()
     more = " For more: --limit, --step, --failed, or --html FILE." if len(trees) < selection.matching else ""
     err.print(f"{len(trees):,} of {selection.matching:,} matching episodes.{more}")
+    if len(trees) < (total := sum(row["episodes"] for row in selection.totals)):
+        err.print(printable(f"Over all {total:,} episodes: {tally(selection.outcomes)}."))

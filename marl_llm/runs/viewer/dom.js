@@ -6,13 +6,28 @@ function filled(element, attributes, children) {
     if (typeof value === "function") element.addEventListener(name, value);
     else if (value != null) element.setAttribute(name, value);
   }
-  element.append(...children.flat(Infinity).filter((child) => child != null && child !== false));
+  for (const child of children.flat(Infinity)) if (child != null && child !== false) element.append(child);
   return element;
+}
+
+function emptied(element) {
+  element.replaceChildren();
+  return element;
+}
+
+// Like replaceChildren, but children that stay are not moved, which would reset their scrolling and focus.
+function keepOnly(parent, children) {
+  const kept = new Set(children);
+  for (const child of [...parent.children]) if (!kept.has(child)) child.remove();
+  children.forEach((child, index) => parent.children[index] === child || parent.insertBefore(child, parent.children[index] ?? null));
 }
 
 const el = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
 const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const byId = (id) => document.getElementById(id);
+const distinct = (values) => [...new Set(values)];
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const classes = (flags) => Object.keys(flags).filter((name) => flags[name]).join(" ");
 
 // Controls, and characters that reorder or hide text. Joiners stay, since scripts and emoji need them.
@@ -33,10 +48,4 @@ function verbatim(text, kind) {
     return el("span", { class: part.startsWith("<") ? "marker" : "unseen" }, spelled(part));
   });
   return el("div", { class: `scroll ${kind}` }, el("pre", {}, parts));
-}
-
-function outcomeBadge(successes, trajectories) {
-  const kind = successes === trajectories ? "good" : successes ? "mixed" : "bad";
-  const one = successes ? "✓ success" : "✗ failure";
-  return el("span", { class: `badge ${kind}` }, trajectories > 1 ? `${successes} of ${trajectories} succeed` : one);
 }

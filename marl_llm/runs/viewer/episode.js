@@ -34,55 +34,49 @@ const REPLY_PARTS = [
     ),
 ];
 
-function replyCard(node, reply, number, current, follow) {
+function replyCard(node, reply, number, follow) {
   const alone = node.replies.length === 1;
   const head = [
     el("span", {}, alone ? "Reply" : `Reply ${number}`),
     reply.chosen && !alone && node.replies.some((other) => !other.chosen) && tag("taken", "taken"),
     reply.stop_reason === "length" && tag("cut off"),
   ];
+  const click = ({ target, currentTarget }) => {
+    const selecting = !getSelection().isCollapsed && currentTarget.contains(getSelection().anchorNode);
+    if (target.closest("button") || !(selecting || target.closest("summary"))) follow();
+  };
   return el(
     "div",
-    { class: classes({ reply: true, current: current && !alone, chosen: reply.chosen }) },
-    alone
-      ? el("div", { class: "head" }, head)
-      : el("button", { class: "head", type: "button", "aria-pressed": current, title: "Read this branch", click: follow }, head),
+    { class: classes({ reply: true, candidate: !alone, chosen: reply.chosen }), tabindex: -1, click: alone ? null : click },
+    alone ? el("div", { class: "head" }, head) : el("button", { class: "head", type: "button", title: "Read this branch" }, head),
     REPLY_PARTS.map((part) => part(reply, node)),
   );
 }
 
-// Goes on from the given replies along the branch that was taken, to an end with the wanted outcome if any.
-function completed(nodes, replies, outcome) {
-  const path = [...replies];
-  const reaches = (reply) => nodes[reply.next]?.replies.some((next) => next.chosen && reaches(next)) ?? reply.success === outcome;
-  for (let node = path.length ? nodes[path.at(-1).next] : nodes[0]; node; node = nodes[path.at(-1).next]) {
-    const taken = node.replies.filter((reply) => reply.chosen);
-    path.push((taken.length > 1 && taken.find(reaches)) || taken[0] || node.replies[0]);
-  }
-  return path;
-}
-
-function titleOf({ source, step }) {
-  return source.startsWith("test") ? spelled(source) : `${source}, step ${step}`;
-}
-
-function episodePane(episode, role, outcome) {
+// `follow(episode, path, elsewhere)` is called when the reader picks a reply, by its card or elsewhere.
+function episodePane(episode, role, follow) {
   const { nodes } = episode;
-  const agents = [...new Set(nodes.map((node) => node.agent))];
+  const agents = distinct(nodes.map((node) => node.agent));
   const board = (text) => text != null && drawBoard(text, nodes[0].board);
-  const pane = el("article", { "aria-label": titleOf(episode) });
+  const subtitle = el("small", { class: "faint", "data-passage": "title" }, subtitleOf(episode));
+  const heading = el("h2", {}, titleOf(episode), outcomeBadge(episode.outcomes), subtitle);
+  const element = el("article", { "aria-label": titleOf(episode) });
+  const sections = new Map(); // by node
+  let path = [];
 
-  function decision(node, path, depth, boardIsNew) {
-    const cards = node.replies.map((reply, number) =>
-      replyCard(node, reply, number, reply === path[depth], () => {
-        draw([...path.slice(0, depth), reply]);
-        pane.querySelector(`[data-depth="${depth}"] [aria-pressed="true"]`).focus({ preventScroll: true });
-      }),
-    );
+  // `drawnAt` is the decision above that shows this one's board, if any.
+  function decision(node, before, drawnAt) {
+    const index = nodes.indexOf(node);
+    const cards = node.replies.map((reply, number) => {
+      const card = replyCard(node, reply, number, () => follow(episode, [...before, reply], false));
+      filled(card.querySelector(".said"), { "data-passage": `${index}.${number}` }, []);
+      return card;
+    });
     const kind = `decision agent-${agents.indexOf(node.agent) % 4}${node.lookahead ? " lookahead" : ""}`;
+    const prompt = filled(verbatim(node.prompt, "prompt"), { "data-passage": index }, []);
     return el(
       "section",
-      { class: kind, "data-depth": depth },
+      { class: kind, "data-depth": before.length },
       el(
         "h3",
         {},
@@ -91,39 +85,55 @@ function episodePane(episode, role, outcome) {
         node.role !== node.agent && tag(spelled(`role ${node.role}`)),
         node.policy !== node.role && tag(spelled(`policy ${node.policy}`)),
         node.lookahead && tag("lookahead, not trained"),
+        drawnAt && tag(drawnAt.turn === node.turn ? "board unchanged" : `board unchanged since turn ${drawnAt.turn}`, "unchanged faint"),
       ),
-      el("div", { class: "asked" }, boardIsNew && board(node.board), verbatim(node.prompt, "prompt")),
+      el("div", { class: "asked" }, !drawnAt && board(node.board), prompt),
       el("div", { class: "replies" }, cards),
     );
   }
 
-  function draw(replies) {
-    const path = completed(nodes, replies, outcome);
-    const sections = [];
-    let drawn = null;
-    path.forEach((_, depth) => {
-      const node = nodes[depth ? path[depth - 1].next : 0];
-      if (role && node.role !== role) return;
-      sections.push(decision(node, path, depth, node.board !== drawn));
-      drawn = node.board;
+  function decisions() {
+    let drawnAt = null;
+    return path.flatMap((reply, depth) => {
+      const node = nodeAt(nodes, path, depth);
+      if (role && node.role !== role) return [];
+      const unchanged = node.board != null && node.board === drawnAt?.board;
+      if (!sections.has(node)) sections.set(node, decision(node, path.slice(0, depth), unchanged && drawnAt));
+      if (!unchanged) drawnAt = node;
+      sections.get(node).querySelectorAll(".candidate").forEach((card, number) => {
+        card.classList.toggle("current", node.replies[number] === reply);
+        card.firstChild.setAttribute("aria-pressed", node.replies[number] === reply);
+      });
+      return sections.get(node);
     });
-    const end = path.at(-1);
-    const ending = end.last
-      ? [board(end.final_board), el("p", {}, outcomeBadge(+end.success, 1), ` ${end.ending}`), el("p", {}, end.payoffs ?? "")]
-      : el("p", { class: "faint" }, "Play did not go on from here.");
-    const heading = el(
-      "h2",
-      {},
-      titleOf(episode),
-      outcomeBadge(episode.successes, episode.trajectories),
-      el("small", { class: "faint" }, `episode ${episode.episode}, seed ${episode.seed}`),
-    );
-    const scrolled = pane.querySelector(".map .scroll")?.scrollLeft;
-    pane.replaceChildren();
-    filled(pane, {}, [heading, drawMap(nodes, path, draw), sections, el("div", { class: "ending" }, ending)]);
-    pane.querySelector(".map .scroll")?.scrollTo(scrolled, 0);
   }
 
-  draw([]);
-  return pane;
+  function ending({ last, final_board, outcome, ending, payoffs }) {
+    const parts = last
+      ? [board(final_board), el("p", {}, outcomeBadge({ [outcome]: 1 }), ` ${ending}`), payoffs && el("p", {}, spelled(payoffs))]
+      : el("p", { class: "faint" }, "Play did not go on from here.");
+    return el("div", { class: "ending", tabindex: -1 }, parts);
+  }
+
+  function draw(replies) {
+    if (replies.at(-1) === path.at(-1)) return;
+    path = replies;
+    const scrolled = element.querySelector(".map .scroll")?.scrollLeft;
+    const map = drawMap(nodes, path, (to) => follow(episode, to, true));
+    const shown = decisions();
+    const absent = !shown.length && el("p", { class: "faint absent" }, spelled(`${role} has no decision on this branch.`));
+    keepOnly(element, [heading, map, ...shown, absent, ending(path.at(-1))].filter(Boolean));
+    element.querySelector(".map .scroll")?.scrollTo(scrolled, 0);
+  }
+
+  // The card of the path's reply at this depth, or what comes next if its role is hidden.
+  function cardAt(from) {
+    for (let depth = from; depth < path.length; depth++) {
+      const node = nodeAt(nodes, path, depth);
+      if (sections.has(node)) return sections.get(node).querySelectorAll(".reply")[node.replies.indexOf(path[depth])];
+    }
+    return element.lastChild;
+  }
+
+  return { element, draw, cardAt };
 }

@@ -33,12 +33,11 @@ function drawMap(nodes, path, follow) {
         for (let at = dot; at; at = at.parent) replies.unshift(at.reply);
         follow(replies);
       };
-      const title = svg("title", {}, spelled(`turn ${node.turn}, ${node.agent}: ${reply.reply.slice(0, 200)}`));
+      const title = svg("title", {}, spelled(`turn ${node.turn}, ${node.agent}: ${reply.reply.slice(0, 200)}`), reply.last && spelled(` (${reply.outcome})`));
       const shape = { cx: dot.x, cy: dot.y, r: Math.min(5.5, down / 2 - 0.5) };
       dots.push(svg("circle", { class: `${state} ${signOf(reply.advantage)}`, ...shape, click }, title));
-      if (reply.last && down >= 10) {
-        const end = { class: reply.success ? "good" : "bad", x: dot.x + 9, y: dot.y + 4 };
-        dots.push(svg("text", end, reply.success ? "✓" : "✗"));
+      if (SIGNS[reply.outcome] && down >= 10) {
+        dots.push(svg("text", { class: MOODS[reply.outcome], x: dot.x + 9, y: dot.y + 4 }, SIGNS[reply.outcome]));
       }
     }),
   );

@@ -1,9 +1,10 @@
 """An episode as lines of text, each with a Rich style."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from marl_llm.runs.rollouts import Row
+from marl_llm.runs.viewer.outcomes import FAILURE, SUCCESS, tally
 from marl_llm.runs.viewer.trees import EpisodeTree
 
 Line = tuple[str, str]
@@ -23,6 +24,8 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
                 yield indent + _heading(node), faint or "bold cyan"
                 if node["board"] != board:
                     yield from _block(indent, "board", board := node["board"], faint)
+                elif board is not None:
+                    yield f"{indent}   board unchanged", "dim"
                 if prompts:
                     yield from _block(indent, "prompt", node["prompt"], "dim")
             taken = [reply for reply in node["replies"] if reply["chosen"]] or node["replies"]
@@ -32,8 +35,8 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
                     yield f"{indent}{mark} reply {number}{_facts(reply, node)}", faint or "bold"
                     yield from _said(indent, reply, faint)
                 if reply["last"]:
-                    style = "green" if reply["success"] else "red"
-                    yield f"{indent}   {_outcome(reply['success'], 1)} ({reply['ending']})", style
+                    style = {SUCCESS: "green", FAILURE: "red"}.get(reply["outcome"], "")
+                    yield f"{indent}   {reply['outcome']} ({reply['ending']})".replace("\n", "\\n"), style
                     if reply["payoffs"]:
                         yield f"{indent}   {reply['payoffs']}".replace("\n", "\\n"), "bold"
                     yield from _block(indent, "final board", reply["final_board"], "")
@@ -44,14 +47,16 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
 
     step = "" if tree["source"].startswith("test") else f", step {tree['step']}"
     title = f"{tree['source']}{step}, episode {tree['episode']}, seed {tree['seed']}"
-    yield f"== {title}: {_outcome(tree['successes'], tree['trajectories'])} ==", "bold"
+    yield f"== {title}: {_outcomes(tree['outcomes'])} ==".replace("\n", "\\n"), "bold"
     yield from branch(0, "", None)
 
 
-def _outcome(successes: int, trajectories: int) -> str:
-    if trajectories > 1:
-        return f"{successes} of {trajectories} trajectories succeed"
-    return "success" if successes else "failure"
+def _outcomes(counts: Mapping[str, int]) -> str:
+    if (trajectories := sum(counts.values())) == 1:
+        return next(iter(counts))
+    if counts.keys() <= {SUCCESS, FAILURE}:
+        return f"{counts.get(SUCCESS, 0)} of {trajectories} trajectories succeed"
+    return tally(counts)
 
 
 def _heading(node: Row) -> str:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import html
 import json
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.resources import files
 from os import PathLike
@@ -13,12 +14,16 @@ from typing import Any
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.runs.reading import RunRecords
+from marl_llm.runs.viewer.outcomes import in_order
 from marl_llm.runs.viewer.selection import Selection
 from marl_llm.runs.viewer.trees import EpisodeTree, in_run_order, read_trees
 from marl_llm.utils.files import write_atomically
 
 _ASSETS = files("marl_llm.runs.viewer")
-_SCRIPTS = ("dom.js", "boards.js", "map.js", "episode.js", "app.js")
+_SCRIPTS = (
+    *("dom.js", "scrolling.js", "run.js", "outcomes.js", "boards.js", "map.js", "episode.js", "search.js"),
+    *("filters.js", "totals.js", "list.js", "address.js", "view.js", "actions.js", "app.js"),
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +37,7 @@ class Page:
     def of(cls, run: RunRecords, selection: Selection, role: str | None, megabytes: float) -> "Page":
         if not megabytes > 0:
             raise InputError(f"megabytes must be more than 0, not {megabytes}.")
-        trees = _fitting(run, selection, megabytes * 1e6)
+        trees, size = _fitting(run, selection, megabytes * 1e6)
         summary = f"{len(trees):,} of {selection.matching:,} matching episodes."
         if len(trees) < selection.matching:
             bound = "limit" if len(trees) == len(selection.keys) else "megabytes"
@@ -41,7 +46,12 @@ class Page:
         data = {
             "name": run.path.resolve().name,
             "about": [config.env.id, config.algorithm.name, config.model.name],
-            "summary": summary,
+            "path": _as_argument(run.path),
+            "scope": {name: list(map(str, values)) for name, values in selection.scope.items()},
+            "success": selection.success,
+            "totals": selection.totals,
+            "outcomes": list(in_order(selection.outcomes)),
+            "episode_bytes": size // max(len(trees), 1),
             "role": role,
             "episodes": sorted(trees, key=in_run_order),
         }
@@ -77,17 +87,25 @@ class Page:
         )
 
 
-def _fitting(run: RunRecords, selection: Selection, budget: float) -> list[EpisodeTree]:
-    """Stops at the first episode that does not fit: going on would favour short ones."""
+def _fitting(run: RunRecords, selection: Selection, budget: float) -> tuple[list[EpisodeTree], int]:
+    """The episodes and their size. It stops at the first that does not fit: going on favours short ones."""
     trees = []
     used = 0
-    for tree in read_trees(run, selection.keys):
+    for tree in read_trees(run, selection):
         if (size := len(_embedded(tree))) > budget:
             continue
-        if (used := used + size) > budget:
+        if used + size > budget:
             break
+        used += size
         trees.append(tree)
-    return trees
+    return trees, used
+
+
+def _as_argument(path: Path) -> str:
+    """Relative where it can be, since the page may be sent to others."""
+    with suppress(ValueError):
+        path = path.relative_to(Path.cwd())
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _embedded(data: Any) -> str:

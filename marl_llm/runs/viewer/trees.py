@@ -5,12 +5,14 @@ A reply carries every column of its row that does not belong to its prompt, so a
 
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
 
 from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
-from marl_llm.runs.viewer.selection import Key
+from marl_llm.runs.viewer.outcomes import in_order, outcome_of, winners
+from marl_llm.runs.viewer.selection import Key, Selection
 
 _UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "board", "lookahead")
@@ -23,15 +25,15 @@ class EpisodeTree(TypedDict):
     source: str
     step: int
     episode: int
-    seed: int
-    trajectories: int
-    successes: int
+    seed: str  # JavaScript would round a number above 2**53
+    outcomes: dict[str, int]  # how many trajectories had each
     nodes: list[Row]  # a prompt and its `replies`, the root first. A reply's `next` is an index here.
 
 
-def read_trees(run: RunRecords, keys: Sequence[Key]) -> Iterator[EpisodeTree]:
-    """In the order of `keys`. A file is read once, when its first episode is due."""
+def read_trees(run: RunRecords, selection: Selection) -> Iterator[EpisodeTree]:
+    """In the selection's order. A file is read once, when its first episode is due."""
     columns = [name for name in SCHEMA.names if name not in _UNREAD]
+    keys = selection.keys
     files = {source: run.files(source) for source in {key.source for key in keys}}
     unread: dict[tuple[str, int], list[int]] = {}
     for source, step, episode in keys:
@@ -42,14 +44,14 @@ def read_trees(run: RunRecords, keys: Sequence[Key]) -> Iterator[EpisodeTree]:
             for row in read_rows([path], columns, {"episode": episodes}).to_pylist():
                 rows.setdefault(key._replace(episode=row["episode"]), []).append(row)
         if key in rows:
-            yield _tree(key, rows.pop(key))
+            yield _tree(key, rows.pop(key), selection.game)
 
 
 def in_run_order(tree: EpisodeTree) -> tuple[bool, str, int, int]:
     return tree["source"].startswith("test"), tree["source"], tree["step"], tree["episode"]
 
 
-def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
+def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
     # Keyed by parent, so the K openings of independent trajectories become one prompt with K replies.
     nodes: dict[tuple[int | None, int | None], Row] = {}
     for row in rows:
@@ -58,6 +60,8 @@ def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
             {name: row[name] for name in _OF_PROMPT} | {"replies": []},
         )
         own = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
+        outcome = outcome_of(row["success"], row["ending"], row["payoffs"], game)
+        own["outcome"] = outcome if row["last"] else None
         own["tasks"] = _tasks(own.pop("events") or ())
         own["payoffs"] = _payoffs(own["payoffs"], own.pop("info"), row["agent"])
         node["replies"].append({name: _finite(value) for name, value in own.items()})
@@ -65,14 +69,13 @@ def _tree(key: Key, rows: list[Row]) -> EpisodeTree:
     for node in nodes.values():
         for reply in node["replies"]:
             reply["next"] = index.get((reply["decision"], reply["candidate"]))
-    ends = [row["success"] for row in rows if row["last"]]
+    ends = Counter(reply["outcome"] for node in nodes.values() for reply in node["replies"] if reply["last"])
     return EpisodeTree(
         source=key.source,
         step=key.step,
         episode=key.episode,
-        seed=rows[0]["seed"],
-        trajectories=len(ends),
-        successes=sum(ends),
+        seed=str(rows[0]["seed"]),
+        outcomes=in_order(ends),
         nodes=list(nodes.values()),
     )
 
@@ -92,8 +95,8 @@ def _payoffs(payoffs: str | None, info: str | None, agent: str) -> str | None:
     if not payoffs:
         return None
     by_agent = json.loads(payoffs)
-    winners = [name for name, payoff in by_agent.items() if payoff == max(by_agent.values())]
-    result = f"{winners[0]} wins" if len(winners) == 1 else f"{' and '.join(winners)} draw"
+    best = winners(by_agent)
+    result = f"{best[0]} wins" if len(best) == 1 else f"{' and '.join(best)} draw"
     forfeit = f", {agent} forfeits" if json.loads(info or "{}").get("forfeit") else ""
     return f"{result}{forfeit}: " + ", ".join(f"{name} {payoff:+g}" for name, payoff in by_agent.items())
 

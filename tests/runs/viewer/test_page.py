@@ -1,51 +1,16 @@
 """The page, in headless Chromium."""
 
 import math
-import shutil
 
 import pytest
+from browsing import texts
 from recorded import Echo, forked, once, record, saying
 from scripted import in_order, play
 from toy_envs import Told
 
 from marl_llm import make_env
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 HOSTILE = "</script><script>window.ran=1</script><img src=x onerror=window.ran=1><!-- $data &amp; \"'"
-
-
-@pytest.fixture(scope="module")
-def tab():
-    api = pytest.importorskip("playwright.sync_api")
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if program is None:
-        pytest.skip("needs Chromium")
-    with api.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=program, args=FLAGS).new_page()
-
-
-@pytest.fixture
-def visit(tab, tmp_path):
-    """Opens HTML from a file. Any error, and any request but the file's own, fails the test."""
-    seen, opened = [], []
-    listeners = {
-        "request": lambda request: seen.append(request.url),
-        "pageerror": lambda error: seen.append(str(error)),
-        "console": lambda message: seen.append(message.text),
-    }
-
-    def open_html(html):
-        (path := tmp_path / "page.html").write_text(html, encoding="utf-8")
-        opened.append(path.as_uri())
-        tab.goto(path.as_uri())
-        return tab
-
-    for event, listener in listeners.items():
-        tab.on(event, listener)
-    yield open_html
-    for event, listener in listeners.items():
-        tab.remove_listener(event, listener)
-    assert seen == opened
 
 
 @pytest.fixture(scope="session")
@@ -78,10 +43,6 @@ def runs(tmp_path_factory):
         "hostile": saved(once(Echo(), saying(HOSTILE + "\x1b[2J\u202e\u2066\0 é🙂"))),
         "odd": saved(odd),
     }
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
 
 
 def test_candidates_the_branch_taken_and_lookahead(runs, visit):

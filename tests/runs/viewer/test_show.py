@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from browsing import Walk
 from recorded import Echo, forked, once, record, saying
 from scripted import play
 
@@ -85,10 +86,51 @@ def test_showing_a_run_imports_none_of_its_code(command, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_terminal_gets_the_first_middle_and_last_step(command, long_run):
+def test_the_terminal_gets_the_ends_and_the_only_failure_with_the_true_totals(command, long_run):
     _, printed, note = command("show", long_run.path, "--source", "train")
-    assert re.findall(r"== train, step (\d+)", printed) == ["1", "20", "40"]
+    assert re.findall(r"== train, step (\d+)", printed) == ["1", "17", "40"]
     assert note.startswith("3 of 240 matching episodes. For more")
+    assert note.endswith("Over all 240 episodes: success in 239, failure in 1 of 240 trajectories.\n")
+
+
+def test_the_terminal_says_that_a_board_did_not_change(command, tmp_path):
+    run = record(tmp_path, [once(Walk(), saying("step"))])
+    lines = command("show", run.path, "--no-prompts")[1].splitlines()
+    assert [line.strip() for line in lines if line.startswith("   board")] == ["board", "board unchanged"] * 5
+
+
+@pytest.mark.parametrize("bound", [{"limit": 8}, {"megabytes": 0.012}])
+def test_a_small_page_has_each_outcome_of_the_last_validation(mostly_won, bound):
+    last = {
+        episode
+        for source, step, episode in held(mostly_won.show(**bound))
+        if (source, step) == ("validation", 30)
+    }
+    outcomes = mostly_won.outcomes("validation", step=30, episode=last)
+    assert set(outcomes["success"]) == {True, False}
+
+
+def test_every_failure_of_a_few_comes_with_its_first_play(mostly_won):
+    failed = mostly_won.outcomes("validation", step=30, success=False)["episode"]
+    pairs = {("validation", step, episode) for step in (10, 30) for episode in failed}
+    assert len(pairs) == 12 and pairs < set(held(mostly_won.show("validation", limit=40)))
+
+
+def test_each_way_of_ending_is_sampled(tmp_path):
+    episodes = once(Echo(), saying("no"), range(12))
+    episodes[4].trajectories[0].ending, episodes[7].trajectories[0].ending = "context", "unscored"
+    assert {("train", 1, 4), ("train", 1, 7)} < set(held(record(tmp_path, [episodes]).show(limit=3)))
+
+
+def test_damaged_metrics_hide_no_episode(command, tree):
+    (tree.path / "metrics.jsonl").write_text("{\n{\n")
+    code, printed, note = command("show", tree.path, "--no-prompts")
+    assert (code, printed) == (0, OUTLINE) and "metrics.jsonl, line 1" in note
+
+
+def test_a_page_does_not_name_the_folders_above_the_working_one(tree, monkeypatch):
+    monkeypatch.chdir(tree.path.parent)
+    assert '"path":"run"' in tree.show().html and str(tree.path.parent) not in tree.show().html
 
 
 def test_a_filter_looks_at_every_step(command, long_run):
@@ -99,8 +141,8 @@ def test_a_filter_looks_at_every_step(command, long_run):
 def test_a_bounded_page_keeps_the_ends_and_the_same_problems(long_run):
     page = long_run.show(limit=12)
     assert page.summary == "12 of 258 matching episodes. For the others, choose steps or raise limit."
-    assert {("train", 1, 0), ("train", 40, 0)} < set(held(page))
-    assert held(page)[6:] == [("validation", step, episode) for step in (10, 20, 40) for episode in (0, 1)]
+    assert {("train", 1, 5), ("train", 17, 5), ("train", 40, 5)} < set(held(page))
+    assert held(page)[6:] == [("validation", step, episode) for step in (10, 20, 40) for episode in (0, 5)]
     assert len(set(held(long_run.show()))) == 258
 
 
