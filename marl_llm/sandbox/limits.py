@@ -15,7 +15,7 @@ class Limits:
         seconds: CPU time, and as much again asleep. Waiting for a core does not count.
         memory_mb: each process's address space, and the resident memory of all together.
         processes: the processes and threads that are alive at once.
-        disk_mb: the size of all files together.
+        disk_mb: the size of all files that it writes, together.
         output_bytes: standard output and standard error together.
     """
 

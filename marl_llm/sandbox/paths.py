@@ -9,7 +9,8 @@ import sys
 @functools.cache
 def packages() -> list[str]:
     """Returns the folders of installed packages."""
-    return [path for path in site.getsitepackages() if os.path.isdir(path)]
+    own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []  # from `pip install --user`
+    return [path for path in (*own, *site.getsitepackages()) if os.path.isdir(path)]
 
 
 @functools.cache

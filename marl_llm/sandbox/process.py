@@ -1,7 +1,9 @@
 """Starts one sandboxed process, sends it its job, and collects its output."""
 
 import contextlib
+import io
 import marshal
+import mmap
 import os
 import selectors
 import socket
@@ -9,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +55,9 @@ class Process:
             self._folder = None if tier == "namespaces" else stack.enter_context(_job_folder())
             self.control, theirs = socket.socketpair()
             stack.enter_context(self.control).settimeout(_START_SECONDS)
-            self.lines = stack.enter_context(self.control.makefile("rb"))
+            self.lines = stack.enter_context(self.control.makefile("rb", buffering=0))  # `finish` reads on
             with theirs:
+                theirs.setblocking(True)  # whatever `socket.setdefaulttimeout` says
                 boot = _BOOT.format(str(Path(__file__).parent), entry, theirs.fileno(), tier)
                 loader = {key: os.environ[key] for key in ["LD_LIBRARY_PATH"] if key in os.environ}
                 self.child = subprocess.Popen(
@@ -83,9 +86,15 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
-    def start(self, *arguments: Any, extra_disk: int = 0, may_idle: bool = False) -> None:
-        """Starts the job with `arguments`. If it `may_idle`, its time asleep is not charged."""
+    def start(
+        self, *arguments: Any, extra_disk: int = 0, may_idle: bool = False, outputs: Sequence[str] = ()
+    ) -> None:
+        """Starts the job with `arguments`.
+
+        If it `may_idle`, its time asleep is not charged. `finish` gives back the files named in `outputs`.
+        """
         limits = self.limits
+        self._outputs = list(outputs)
         with _as_scoring_error():
             self._expect(b"ready\n")
             user, group = _map_users(self.child.pid) if self._tier == "namespaces" else (0, 0)
@@ -103,6 +112,8 @@ class Process:
                 "memory_bytes": limits.memory_mb * MB,
                 "disk_bytes": limits.disk_mb * MB + extra_disk,
                 "processes": limits.processes,
+                "outputs": self._outputs,
+                "outputs_bytes": limits.disk_mb * MB,
             }
             data = marshal.dumps(job)
             self.control.sendall(b"%d\n%b" % (len(data), data))
@@ -113,13 +124,14 @@ class Process:
 
         Without `whole_stderr`, only the end of standard error is kept, and it does not count as output.
         """
-        stdout, stderr = bytearray(), bytearray()
+        stdout, stderr, report = bytearray(), bytearray(), bytearray()
         most = self.limits.output_bytes
         deadline = time.monotonic() + self.limits.wall_seconds + 5
         ending = ""
         with selectors.DefaultSelector() as selector:
             selector.register(self._stdout, selectors.EVENT_READ, stdout)
             selector.register(self._stderr, selectors.EVENT_READ, stderr)
+            selector.register(self.control, selectors.EVENT_READ, report)
             while selector.get_map() and not ending:
                 for key, _ in selector.select(deadline - time.monotonic()):
                     if chunk := os.read(key.fd, 65536):
@@ -132,17 +144,27 @@ class Process:
                     ending = "output"
                 elif time.monotonic() > deadline:
                     ending = "time"
-        seconds = self.limits.seconds  # if the supervisor is not asked, or has died
-        if not ending:
-            ending, *used = self.lines.readline().decode().split() or ["error"]
-            seconds = float(used[0]) if used else seconds
         out, err = (stream[:most].decode(errors="replace") for stream in (stdout, stderr))
-        return ProgramResult(out, err, ending, seconds)
+        if ending:
+            return ProgramResult(out, err, ending, self.limits.seconds)
+        return ProgramResult(out, err, *self._read_report(io.BytesIO(report)))
 
     def hang_up(self) -> None:
         """Tells the supervisor to end the job."""
         with contextlib.suppress(OSError):
             self.control.shutdown(socket.SHUT_WR)
+
+    def _read_report(self, report: io.BytesIO) -> tuple[str, float, dict[str, bytes]]:
+        """Returns the ending, the seconds and the files. A supervisor that was killed has cut it short."""
+        if (line := report.readline()).endswith(b"\n"):
+            ending, seconds, *words = line.decode().split()
+            sizes = {
+                name: int(word) for name, word in zip(self._outputs, words, strict=False) if word != "-1"
+            }
+            files = {name: report.read(size) for name, size in sizes.items()}
+            if sum(map(len, files.values())) == sum(sizes.values()):
+                return ending, float(seconds), files
+        return "error", self.limits.seconds, {}
 
     def _expect(self, line: bytes) -> None:
         if self.lines.readline() != line:
@@ -207,10 +229,19 @@ def _map_users(pid: int) -> tuple[int, int]:
 
 
 def run_script(
-    source: str, stdin: str, limits: Limits, tier: str, whole_stderr: bool = True
+    source: str,
+    stdin: str,
+    limits: Limits,
+    tier: str,
+    whole_stderr: bool = True,
+    files: Mapping[str, bytes] | None = None,
+    outputs: Sequence[str] = (),
 ) -> ProgramResult:
     """Runs a program in a new sandbox. The caller holds one of the `SLOTS`."""
     program, data = source.encode(errors="replace"), stdin.encode(errors="replace")
+    given = dict(files or {})
+    # What the program is given takes none of its own room, though a file fills whole pages.
+    taken = sum(len(content) + mmap.PAGESIZE for content in (program, data, *given.values()))
     with Process("script", limits, tier) as process:
-        process.start(program, data, extra_disk=len(program) + len(data))
+        process.start(program, data, given, extra_disk=taken, outputs=outputs)
         return process.finish(whole_stderr)

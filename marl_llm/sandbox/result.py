@@ -11,6 +11,7 @@ class ProgramResult:
     stderr: str
     ending: str  # ok, error, or the limit that it reached: time, memory, disk or output
     seconds: float = field(default=0.0, compare=False)  # on a core or asleep
+    files: dict[str, bytes] = field(default_factory=dict, hash=False, repr=False)  # of those asked for
 
     @property
     def ok(self) -> bool:

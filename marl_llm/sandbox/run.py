@@ -2,8 +2,10 @@
 
 import functools
 import logging
+from collections.abc import Iterable, Mapping
 
 from marl_llm.errors import InputError
+from marl_llm.sandbox.files import checked_files, checked_names
 from marl_llm.sandbox.limits import DEFAULT_LIMITS, Limits
 from marl_llm.sandbox.process import SLOTS, run_script
 from marl_llm.sandbox.result import ProgramResult
@@ -12,7 +14,14 @@ from marl_llm.sandbox.tiers import SETTING, NoSandbox, Tier, choose_tier
 log = logging.getLogger("marl_llm")
 
 
-def run_python(source: str, stdin: str = "", *, limits: Limits = DEFAULT_LIMITS) -> ProgramResult:
+def run_python(
+    source: str,
+    stdin: str = "",
+    *,
+    limits: Limits = DEFAULT_LIMITS,
+    files: Mapping[str, bytes] | None = None,
+    outputs: Iterable[str] = (),
+) -> ProgramResult:
     """Runs a program in the sandbox, to its end or to a limit.
 
     Any thread may call it. One program for each core runs at a time, and other callers wait.
@@ -21,17 +30,22 @@ def run_python(source: str, stdin: str = "", *, limits: Limits = DEFAULT_LIMITS)
         source: the program.
         stdin: its standard input.
         limits: what it may use.
+        files: the files that it finds in its folder, by name. Together they hold at most `limits.disk_mb`.
+        outputs: the names of the files to read back from there, under the same limit.
 
     Returns:
-        Its `stdout` and `stderr`, and how it ended: `ok`, `timed_out`, `ending` and `failure`.
+        Its `stdout` and `stderr`, and how it ended: `ok`, `timed_out`, `ending` and `failure`. Its `files`
+            hold those of the `outputs` that it left as regular files, unless it reached a limit.
 
     Raises:
-        InputError: this machine has no sandbox.
+        InputError: `files` or `outputs` is invalid or too large, or this machine has no sandbox.
         ScoringError: the sandbox failed to start.
     """
+    given = checked_files({} if files is None else files, limits)
+    wanted = checked_names(outputs, "outputs")
     tier = require_sandbox()
     with SLOTS:
-        return run_script(source, stdin, limits, tier.name)
+        return run_script(source, stdin, limits, tier.name, files=given, outputs=wanted)
 
 
 def require_sandbox() -> Tier:

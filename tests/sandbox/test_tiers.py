@@ -115,7 +115,7 @@ def test_bad_settings_are_named(monkeypatch):
 @pytest.mark.parametrize(
     ("machine", "tests"),
     [
-        ("docker", "sandbox/test_sandbox.py sandbox/test_landlock_tier.py"),
+        ("docker", "sandbox/test_sandbox.py sandbox/test_landlock_tier.py sandbox/test_files.py"),
         ("ubuntu", "sandbox/test_sandbox.py"),
         ("docker", "grading/test_grade_code.py envs/test_code_env.py env/test_sandbox_time.py"),
     ],

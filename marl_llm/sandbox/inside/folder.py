@@ -10,6 +10,19 @@ DEVICES = ["/dev/null", "/dev/zero", "/dev/urandom"]  # all else that a job may 
 MOST_FILES = 1024
 
 
+def read_back(name: str, most_bytes: int) -> bytes | None:
+    """Returns up to `most_bytes` of a file in the current folder; None unless it is regular and readable."""
+    try:
+        if not stat.S_ISREG(os.lstat(name).st_mode):
+            return None
+        # With the sandbox off, a process may be left that swaps the file.
+        with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            status = os.fstat(file.fileno())
+            return file.read(min(status.st_size, most_bytes)) if stat.S_ISREG(status.st_mode) else None
+    except OSError:
+        return None
+
+
 def remove(top: str) -> None:
     """Removes a folder however deep it is, and whatever its modes. `shutil.rmtree` fails on both."""
     left, moved = [top], 0

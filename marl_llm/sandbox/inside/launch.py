@@ -1,7 +1,7 @@
 """Starts a job on a tier, under a supervisor.
 
-The lines sent on the control socket are `ready`, `started`, and then how the job ended and the seconds that
-it used.
+The lines sent on the control socket are `ready`, `started`, and then how the job ended, the seconds that it
+used, and the size of each file that was asked for, or -1. The contents of those files follow.
 """
 
 import marshal
@@ -51,14 +51,31 @@ def _tier(name: str) -> Tier:
 def _see_through(program: int, control: int, job: dict, tier: Tier) -> None:
     """Supervises the job, reports on it, and leaves nothing of it."""
     try:
-        tier.attach(program, job)
-        os.write(control, b"started\n")
-        ending, seconds = supervise(program, control, job, tier)
-        os.write(control, f"{ending} {seconds}\n".encode())
+        try:
+            tier.attach(program, job)
+            os.write(control, b"started\n")
+            ending, seconds = supervise(program, control, job, tier)
+        finally:
+            tier.end(program)
+        _report(control, ending, seconds, job)
     finally:
-        tier.end(program)
         if job["folder"]:  # the caller may have been killed
             folder.remove(job["folder"])
+
+
+def _report(control: int, ending: str, seconds: float, job: dict) -> None:
+    contents: list[bytes | None] = []
+    room = job["outputs_bytes"]
+    for name in job["outputs"] if ending in ("ok", "error") else []:  # at a limit, a file may be half written
+        contents.append(folder.read_back(name, room + 1))
+        room -= len(contents[-1] or b"")
+        if room < 0:  # as hard links and holes can, within the limit on disk
+            ending, contents = "disk", []
+            break
+    sizes = [-1 if content is None else len(content) for content in contents]
+    with open(control, "wb", closefd=False) as stream:
+        stream.write(" ".join(map(str, [ending, seconds, *sizes])).encode() + b"\n")
+        stream.writelines(filter(None, contents))
 
 
 def _limit(job: dict) -> None:

@@ -4,6 +4,7 @@ The supervisor is process 1 of the new namespace, so when it exits the kernel ki
 job started.
 """
 
+import _signal  # `signal` takes milliseconds to import
 import os
 import resource
 import stat
@@ -68,10 +69,26 @@ class NamespaceTier(Tier):
         lower_limit(resource.RLIMIT_NPROC, job["processes"] + self._own_processes)
 
     def usage(self) -> Usage:
-        return Usage([pid for pid in all_processes() if pid != 1])
+        return Usage(self._processes())
 
     def end(self, program: int) -> None:
-        """Leaves it to the kernel."""
+        try:
+            while True:
+                for pid in self._processes():
+                    _kill(pid)
+                os.wait()
+        except ChildProcessError:  # none is left
+            return
+
+    def _processes(self) -> list[int]:
+        return [pid for pid in all_processes() if pid != 1]
+
+
+def _kill(pid: int) -> None:
+    try:
+        os.kill(pid, _signal.SIGKILL)
+    except ProcessLookupError:
+        return
 
 
 def _change_root(visible: list[str], disk_bytes: int) -> None:

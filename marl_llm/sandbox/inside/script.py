@@ -5,12 +5,15 @@ import site
 import sys
 
 
-def main(source: bytes, stdin: bytes) -> None:
+def main(source: bytes, stdin: bytes, files: dict[str, bytes]) -> None:
     with open("input", "wb") as file:
         file.write(stdin)
     with open("input", "rb") as file:
         os.dup2(file.fileno(), 0)
     os.remove("input")
+    for name in list(files):
+        with open(name, "wb") as file:
+            file.write(files.pop(name))  # which frees the memory for the program
     try:
         load(source, "__main__")
     except Exception as error:
