@@ -11,6 +11,7 @@ EXPECTED = (
     "needs the labelled GSM8K solutions",
     "needs the public",
     "needs LaTeX",
+    "needs user namespaces, to mount",
     "this kernel's Landlock is older",
     "already runs as an ordinary user",
     "other users can read no Python here",

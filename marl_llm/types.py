@@ -15,6 +15,7 @@ Info = Mapping[str, float | bool | str]
 StopReason = Literal["eos", "stop", "length"]
 Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "unscored"]
 
+MAX_CHARACTERS = 4_000_000  # of an observation or a reply; about a million tokens
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 FULL_FILES = ("config.json", "model.safetensors")  # in an adapter's place, for a policy with its own weights
 

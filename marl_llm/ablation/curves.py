@@ -56,7 +56,7 @@ def draw(report: Report, curves: pd.DataFrame, metric: str) -> Figure:
     for (name, variant), (marker, colour) in zip(report.variants.items(), styles, strict=False):
         own = curves[curves["variant"] == name]
         note = ""
-        is_level = variant["seeds"] and not variant["sampled_tokens"] and metric in _TITLES
+        is_level = variant["sampled_tokens"] == 0 and metric in _TITLES
         for ax, x in zip(axes, _AXES, strict=True):
             if is_level:
                 line, note = ax.axhline(variant["success_rate"], color=colour, ls="--", lw=1.2), ", test"

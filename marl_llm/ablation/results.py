@@ -1,5 +1,6 @@
 """A sweep's numbers: means over seeds with Student's t intervals, and differences paired by seed."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -8,11 +9,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 from scipy import stats
 
-from marl_llm.ablation.store import Slot, SweepFolder
+from marl_llm.ablation.store import Settings, Slot, SweepFolder
 from marl_llm.ablation.tables import Report
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.reading import read_metrics
 
+log = logging.getLogger("marl_llm")
 Result = Mapping[str, Any]  # of one run's test, as `evaluate` gives it
 COSTS = {"sampled_tokens": "train/spent_tokens", "seconds": "time/step"}
 LEFT_OUT = ("failures", "unscored")  # episodes that a success rate does not count
@@ -56,9 +58,9 @@ def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, dic
             status, reason = slot.status(variant["settings"])
             row = {"variant": name, "seed": seed, "status": status, "reason": reason}
             if status == "finished":
-                metrics[name].append(_with_costs(pd.DataFrame(read_metrics(slot.run))))
+                metrics[name].append(_with_costs(_whole_metrics(slot, variant["settings"])))
                 results[name][seed] = slot.record()["result"]
-                row |= _measures(results[name][seed], metrics[name][-1])
+                row |= _measures(results[name][seed], metrics[name][-1], variant["settings"])
             rows[name].append(row)
     variants = {
         name: _summary(own, results[name], None if name == baseline else results[baseline])
@@ -68,6 +70,23 @@ def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, dic
     return Report(folder.path, baseline, variants, runs), metrics
 
 
+def _whole_metrics(slot: Slot, settings: Settings) -> pd.DataFrame:
+    """Returns a finished run's metrics, or none if some are lost: its costs would look too low."""
+    try:
+        rows = read_metrics(slot.run)
+    except InputError as error:
+        log.warning("%s", error)
+        rows = []
+    tested = slot.record()["result"].get("settings", {}).get("step") or 0
+    last = max(tested, *slot.run.checkpoints(), len(rows), min(settings.get("train.steps", 0), 1))
+    if [row["step"] for row in rows] == list(range(1, last + 1)):
+        return pd.DataFrame(rows)
+    log.warning(
+        "%s is missing or lacks steps, so its variant has no tokens, minutes or curve.", slot.run.metrics
+    )
+    return pd.DataFrame()
+
+
 def _with_costs(metrics: pd.DataFrame) -> pd.DataFrame:
     """Adds each step's tokens, including those that recipes imitate or sample for a search."""
     if (so_far := metrics.get("train/tokens_so_far")) is None:
@@ -75,7 +94,9 @@ def _with_costs(metrics: pd.DataFrame) -> pd.DataFrame:
     return metrics.assign(**{COSTS["sampled_tokens"]: so_far - so_far.shift(fill_value=0)})
 
 
-def _measures(result: Result, metrics: pd.DataFrame) -> dict[str, Any]:
+def _measures(result: Result, metrics: pd.DataFrame, settings: Settings) -> dict[str, Any]:
+    costs = {name: float(metrics[tag].sum()) if tag in metrics else 0.0 for name, tag in COSTS.items()}
+    costs = {"steps": len(metrics), **costs}
     return {
         **{key: result[key] for key in ("success_rate", "episodes", "mean_turns")},
         **dict(zip(("ci95_low", "ci95_high"), result["ci95"], strict=True)),
@@ -92,8 +113,7 @@ def _measures(result: Result, metrics: pd.DataFrame) -> dict[str, Any]:
             for key, value in own.items()
             if result.get("game")
         },
-        "steps": len(metrics),
-        **{name: float(metrics[tag].sum()) if tag in metrics else 0.0 for name, tag in COSTS.items()},
+        **(dict.fromkeys(costs) if metrics.empty and settings.get("train.steps") else costs),
     }
 
 
@@ -109,6 +129,7 @@ def _summary(
     rows: list[dict[str, Any]], results: Mapping[int, Result], baseline: Mapping[int, Result] | None
 ) -> dict[str, Any]:
     finished = [row for row in rows if row["seed"] in results]
+    costs = {name: [row[name] for row in finished] for name in COSTS}
     difference = None
     if baseline is not None:
         paired = [
@@ -124,7 +145,7 @@ def _summary(
     return {
         **_over_seeds(results),
         "difference": difference,
-        **{name: fmean(row[name] for row in finished) if finished else None for name in COSTS},
+        **{name: fmean(own) if own and None not in own else None for name, own in costs.items()},
         "game": any(result.get("game") for result in results.values()),
         "roles": _roles(list(results.values())),
         "benchmarks": {name: _over_seeds(own) for name, own in benchmarks.items()},

@@ -42,7 +42,10 @@ class Slot:
 
     @property
     def has_trained(self) -> bool:
-        return bool(self.run.checkpoints() or (self.run.metrics.exists() and self.run.metrics.stat().st_size))
+        """Whether the run may hold trained weights. Without its metrics, any adapters may be such."""
+        run = self.run
+        logged = run.metrics.stat().st_size if run.metrics.exists() else (run.path / "adapters").exists()
+        return bool(logged or run.checkpoints() or run.best() or run.rollouts())
 
     def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
         return self.run.path.with_suffix(suffix)

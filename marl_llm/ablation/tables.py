@@ -143,8 +143,9 @@ def _cells(report: Report) -> list[list[str]]:
                 compared[0] += f" ({difference['seeds']} paired)"
         counts = [_NONE] * 4
         if variant["seeds"]:
-            counts = [f"{variant[key]:,.0f}" for key in ("failures", "unscored", "sampled_tokens")]
-            counts.append(f"{variant['seconds'] / 60:.1f}")
+            counts[:2] = [f"{variant[key]:,.0f}" for key in ("failures", "unscored")]
+        if variant["seconds"] is not None:
+            counts[2:] = f"{variant['sampled_tokens']:,.0f}", f"{variant['seconds'] / 60:.1f}"
         each = [_benchmark_cell(variant["benchmarks"].get(benchmark)) for benchmark in benchmarks]
         success = _percent(variant["success_rate"], variant, ".1f")
         rows.append([name, seed_count(variant), *each, *success, *compared, *counts])
@@ -207,6 +208,11 @@ def _caption(report: Report) -> str:
         f"Differences are from {report.baseline}, in points, paired by seed.",
         "Failed and unscored episodes, summed over seeds, count in no rate.",
         "Tokens, sampled or imitated, and minutes are those of a run's own training.",
+        *(
+            f"Those of {name} are unknown, since a run's metrics.jsonl is missing or lacks steps."
+            for name, variant in report.variants.items()
+            if variant["seeds"] and variant["seconds"] is None
+        ),
     ]
     return " ".join(sentences)
 

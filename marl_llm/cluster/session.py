@@ -4,13 +4,17 @@ import contextlib
 import importlib
 import logging
 import os
+import re
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.utils.importing import require
+from marl_llm.utils.process import if_killed
 
 log = logging.getLogger("marl_llm")
 ray: Any = require("ray", "ray")
@@ -52,7 +56,19 @@ def connect(address: str | None, cpus: int = 1, gpus: int | None = None) -> Iter
             ray.init(
                 "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
             )
+            # They would outlive us by a minute, trying to report to the control store, which dies with us.
+            undo.enter_context(if_killed("sh", "-c", 'kill -s KILL "$@"', "sh", *_agents()))
         yield
+
+
+def _agents() -> list[int]:
+    """Returns the process ids of the agents of the Ray node that this process has started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if re.search(r"ray::\w+Agent|/ray/\S*agent(/main)?\.py", " ".join(process.cmdline()[:3])):
+                found.append(process.pid)
+    return found
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ def on_or_off(value: Any) -> Any:
 
 
 Number = BeforeValidator(_not_a_boolean)
+RoleName = Annotated[str, Field(coerce_numbers_to_str=True)]  # PettingZoo's agents may be numbers
 Count = Annotated[int, Field(ge=1), Number]
 Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0), Number]

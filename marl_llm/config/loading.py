@@ -162,6 +162,8 @@ def _overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
         for parent in parents:
             inner = section.get(parent)
             section[parent] = dict(inner) if isinstance(inner, Mapping) else {}
+            if parents[0] in ("roles", "policies") and section is values:  # `roles.0` means the key 0 too
+                section[parent] = {str(role): own for role, own in section[parent].items()}
             section = section[parent]
         # Turning on a recipe or a tracker that is on already keeps its keys.
         if not (parents in (["recipes"], ["trackers"]) and value is True and section.get(last)):

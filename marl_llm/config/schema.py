@@ -10,6 +10,7 @@ from marl_llm.config.fields import (
     NonNegative,
     Number,
     Positive,
+    RoleName,
     Section,
     Share,
     Text,
@@ -155,6 +156,7 @@ class TrainSettings(Section):
     max_grad_norm: Positive = 1.0
     token_budget: Count | None = None
     checkpoint_every: Whole = 20
+    checkpoint_minutes: Positive | None = None
     keep_checkpoints: Count = 2
     max_staleness: Whole = 0
     devices: Devices | None = None
@@ -220,12 +222,12 @@ class Config(Section):
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     env: EnvSettings = EnvSettings()
-    policies: Literal["shared", "per_role"] | dict[str, str] = "per_role"
+    policies: Literal["shared", "per_role"] | dict[RoleName, str] = "per_role"
     algorithm: AlgorithmSettings = AlgorithmSettings()
     sampling: SamplingSettings = SamplingSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
-    roles: dict[str, RoleSettings] = {}
+    roles: dict[RoleName, RoleSettings] = {}
     supervised: SupervisedSettings = SupervisedSettings()
     recipes: RecipeSettings = RecipeSettings()
     ray: RaySettings = RaySettings()

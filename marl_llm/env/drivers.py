@@ -9,7 +9,16 @@ import gymnasium
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
-from marl_llm.env.game import View, checked_choices, checked_prompt, checked_reward, numbers_in, reply_info
+from marl_llm.env.game import (
+    View,
+    checked_choices,
+    checked_flag,
+    checked_names,
+    checked_prompt,
+    checked_reward,
+    numbers_in,
+    reply_info,
+)
 from marl_llm.errors import InputError
 from marl_llm.types import Reward, Split
 
@@ -31,7 +40,8 @@ class Driver:
     def agents(self) -> list[str]:
         if not getattr(self.env, "possible_agents", None):
             raise InputError(f"{type(self.env).__name__} must list its agents in 'possible_agents'.")
-        return [str(agent) for agent in self.env.possible_agents]
+        names = list(map(str, self.env.possible_agents))
+        return checked_names(f"The possible_agents of {type(self.env).__name__}", names)
 
     def reset(self, seed: int, split: Split) -> View:
         raise NotImplementedError
@@ -97,11 +107,17 @@ class Driver:
             rewards={str(agent): Reward(checked_reward(agent, value)) for agent, value in rewards.items()},
             turn=self._turn,
             truncated=self._truncated and not observations,
-            success=any(agent_info.get("success") for agent_info in self._infos.values()),
+            success=self._is_success(over=not observations),
             info={key: sum(values) / len(values) for key, values in info.items()},
             team_answer=str(answers[-1]) if answers else None,
             reply_infos=reply_infos,
         )
+
+    def _is_success(self, over: bool) -> bool:
+        """Until the episode is `over`, NaN may stand for an outcome that is still open."""
+        given = [own["success"] for own in self._infos.values() if "success" in own]
+        flags = [checked_flag("success", each) for each in given if over or each == each]
+        return any(flags)
 
     def _note(self, infos: Mapping[Any, Any] | None) -> None:
         self._infos |= {

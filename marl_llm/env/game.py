@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from marl_llm.errors import InputError
-from marl_llm.types import Call, Event, Info, Prompt, Reward, Split
+from marl_llm.types import MAX_CHARACTERS, Call, Event, Info, Prompt, Reward, Split
 
 
 @dataclass(frozen=True)
@@ -132,6 +132,38 @@ def checked_reward(agent: str, value: Any) -> float:
             f"The environment gave '{agent}' the reward {value!r}. Rewards must be finite numbers."
         )
     return number
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    """Returns `value` as a truth value. To Python, NaN and the text "False" would both be true."""
+    if not np.all(value == value) or (isinstance(value, str) and value.lower() in ("false", "nan", "0")):
+        raise InputError(f"The environment gave `{name}` as {value!r:.80}. It must be true or false.")
+    return bool(value)
+
+
+def checked_names(kind: str, names: Sequence[Any]) -> list[str]:
+    """Returns the `names` of agents, which must be distinct strings."""
+    for name in names:
+        if not isinstance(name, str):
+            raise InputError(f"{kind} must be strings, such as '{name!s:.40}', not {name!r:.40}.")
+        if names.count(name) > 1:
+            raise InputError(f"{kind} name '{name}' twice. Give each agent a name of its own.")
+    return list(map(str, names))
+
+
+def characters_in(value: Any) -> int:
+    """Counts the characters of all strings in `value`, at any depth of mappings and lists."""
+    if isinstance(value, str):
+        return len(value)
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return sum(map(characters_in, parts))
+
+
+def too_large(name: str, value: Any) -> str | None:
+    """Returns the error message if `value` has more text than the limit."""
+    if (size := characters_in(value)) <= MAX_CHARACTERS:
+        return None
+    return f"{name} has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
 
 
 def reply_info(info: Mapping[str, Any]) -> Info:

@@ -10,6 +10,8 @@ from marl_llm.env.game import (
     NoScript,
     View,
     checked_choices,
+    checked_flag,
+    checked_names,
     checked_prompt,
     checked_reward,
     numbers_in,
@@ -73,6 +75,8 @@ class TextGame:
             raise InputError(f"{type(env).__name__}.advance: `splice` must be text, and `events` Events.")
         if isinstance(result.success, str):
             raise InputError(f"{type(env).__name__}.advance: `success` must be true or false, not text.")
+        for name in "success", "done", "truncated":
+            checked_flag(name, getattr(result, name))
 
         replied = self.replied | {agent}
         truncated = bool(result.truncated and not result.done)
@@ -114,7 +118,9 @@ class TextEnvironment(Environment):
 
     def __init__(self, env: TextRules[Any]) -> None:
         each_reply = bool(env.metadata.get("rewards_each_reply"))
-        super().__init__(list(env.possible_agents), each_reply, env.role, env.problem_count)
+        agents = checked_names(f"The possible_agents of {type(env).__name__}", list(env.possible_agents))
+        checked_names(f"The roles of {type(env).__name__}", list(dict.fromkeys(map(env.role, agents))))
+        super().__init__(agents, each_reply, env.role, env.problem_count)
         self.env = env
 
     async def begin(self, seed: int, split: Split) -> TextGame:

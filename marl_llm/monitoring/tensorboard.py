@@ -23,6 +23,7 @@ from marl_llm.errors import TrainingError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode
 from marl_llm.utils.files import writing
+from marl_llm.utils.seeding import with_digest
 
 _PREFIX = "events.out.tfevents."
 _SAMPLE_EVERY = 10
@@ -78,7 +79,7 @@ class TensorBoardLogger:
         _write_settings(path, "/".join(folder.path.resolve().parts[-3:]), flatten(config.model_dump()))
         self._run = _EventFile.following(path, done + 1)
         self._roles = {
-            role: _EventFile.following(path / f"role-{quote(role, safe='')[:200]}", done + 1)
+            role: _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)
             for role in (folder.policies() if config.train.steps else ())
         }
         self._flush()
@@ -127,6 +128,11 @@ class TensorBoardLogger:
             for success, episode in sorted(firsts.items(), reverse=True)
         ]
         self._run.add(text(f"episodes/{split}", "\n\n".join(blocks)), step)
+
+
+def _folder_name(role: str) -> str:
+    quoted = quote(role, safe="")
+    return quoted if len(quoted) <= 200 else with_digest(quoted, role)
 
 
 def add_scalars(folder: RunFolder, step: int, metrics: Mapping[str, float]) -> None:

@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from marl_llm.config.trackers import MlflowSettings, TrackerSettings, WandbSettings
 from marl_llm.utils.importing import import_callable, require
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, with_digest
 
 
 @dataclass(frozen=True)
@@ -125,4 +125,6 @@ class Mlflow:
 
 
 def _mlflow_name(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:240]
+    """Replaces each character that MLflow refuses by its code, so that different names stay different."""
+    allowed = re.sub(r"[^\w./ -]", lambda found: f"_{ord(found[0]):x}_", name.replace("@", "_at_"))
+    return allowed if len(allowed) <= 240 else with_digest(allowed, name)

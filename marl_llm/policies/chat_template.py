@@ -27,6 +27,8 @@ from marl_llm.policies.reply_forms import ReplyReader
 from marl_llm.tools.calls import parse_calls
 from marl_llm.types import Message
 
+PIECE = 100_000  # characters
+_CUT_TOKENS = 32  # more than a cut between two pieces can add
 _ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
 _REFUSALS = (TemplateError, TypeError, ValueError, AttributeError)
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
@@ -53,6 +55,19 @@ def encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
     """Tokenizes `text`, from any thread."""
     with _ENCODING:
         return tokenizer.encode(text, verbose=False, **options)
+
+
+def encode_within(tokenizer: Any, text: str, context: int, **options: bool) -> list[int]:
+    """`encode`, except that a text far beyond `context` tokens gives only its start, which is too long too.
+
+    A tokenizer takes some 300 bytes of memory for each character, so a long text is measured in pieces first.
+    """
+    start: list[int] = []
+    for count, first in enumerate(range(0, len(text) if len(text) > max(context, PIECE) else 0, PIECE), 1):
+        start += encode(tokenizer, text[first : first + PIECE], **options)
+        if len(start) > context + count * _CUT_TOKENS:
+            return start
+    return encode(tokenizer, text, **options)
 
 
 class ChatTemplate:

@@ -1,6 +1,7 @@
 """Which policy plays which role."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import combinations
@@ -12,6 +13,7 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import RunFolder, files_in
 from marl_llm.runs.team_folder import TeamFolder, open_saved
 from marl_llm.types import FULL_FILES
+from marl_llm.utils.seeding import with_digest
 
 FROZEN = "frozen"
 
@@ -41,7 +43,7 @@ class Policy:
 def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
     """Returns the policy of each of the environment's `roles`, as `config` assigns them."""
     _check_named_roles(config, roles)
-    policies = _consistent({role: _policy(config, role) for role in roles})
+    policies = _consistent({role: _policy(config, role, own) for role, own in _own_names(roles).items()})
     if config.train.start_from and all(config.roles.get(role, RoleSettings()).start_from for role in roles):
         raise InputError(
             "train.start_from would reach no role, since each has its own. Leave it out, or add "
@@ -63,9 +65,19 @@ def model_of(config: Config, role: str) -> str:
     return config.roles.get(role, RoleSettings()).model or config.model.name
 
 
-def _policy(config: Config, role: str) -> Policy:
+def _own_names(roles: list[str]) -> dict[str, str]:
+    """Returns a folder name for each role. Names that would be alike, or too long, get a digest."""
+    names = {role: folder_name(role) for role in roles}
+    counts = Counter(name.casefold() for name in names.values())
+    return {
+        role: name if counts[name.casefold()] == 1 and len(name.encode()) <= 245 else with_digest(name, role)
+        for role, name in names.items()
+    }
+
+
+def _policy(config: Config, role: str, own_name: str) -> Policy:
     settings = config.roles.get(role, RoleSettings())
-    name = _policy_name(config, role)
+    name = _policy_name(config, role, own_name)
     model = model_of(config, role)
     start = _starting_adapter(config, role, settings)
     if is_frozen(config, role):
@@ -73,7 +85,7 @@ def _policy(config: Config, role: str) -> Policy:
             if getattr(settings, key) is not None:
                 raise InputError(f"roles.{role}.{key}: this role is frozen. Leave the key out.")
         is_base = start is None and model == config.model.name
-        name = FROZEN if is_base else f"{FROZEN}-{_folder_name(role)}"
+        name = FROZEN if is_base else f"{FROZEN}-{own_name}"
         return Policy(name, model, trained=False, start=start, full=is_full(start))
     if settings.endpoint:
         raise InputError(
@@ -104,20 +116,21 @@ def is_full(adapter: Path | None) -> bool:
     return adapter is not None and files_in(adapter) == FULL_FILES
 
 
-def _policy_name(config: Config, role: str) -> str:
+def _policy_name(config: Config, role: str, own_name: str) -> str:
     if config.policies == "shared":
         return "shared"
     if config.policies == "per_role":
-        return _folder_name(role)
+        return own_name
     if role not in config.policies:
         raise InputError(f"policies: the role '{role}' is missing. Give it a policy name, or '{FROZEN}'.")
     name = config.policies[role]
-    if name != _folder_name(name):
+    if name != folder_name(name):
         raise InputError(f"policies.{role}: '{name}' cannot name a folder. Use letters, digits, '_' and '-'.")
     return name
 
 
-def _folder_name(name: str) -> str:
+def folder_name(name: str) -> str:
+    """Returns `name` with only the characters that every file system takes."""
     return re.sub(r"[^\w. -]|^[. ]|^$", "_", name)[:100]
 
 

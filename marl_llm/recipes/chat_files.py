@@ -7,6 +7,7 @@ from typing import Any
 
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, suggest
+from marl_llm.policies.chat_template import PIECE
 from marl_llm.problems import load_problems
 from marl_llm.recipes.chat_layouts import is_taught, messages_of
 from marl_llm.recipes.demonstrations import Demonstration, Reply, example_of
@@ -63,6 +64,7 @@ def _reply(client: RoleClient, messages: list[Message], tags: Sequence[str]) -> 
     parts = [client.encode_span(text, "tool" if number % 2 else "hint") for number, text in enumerate(texts)]
     example = example_of(client, prompt, parts, with_end=False)
     if not client.fits(len(example.ids) - 1):
-        raise ValueError(f"its {len(example.ids)} tokens do not fit a context of {client.context}.")
+        more = " or more" * any(len(text) > PIECE for text in (prompt.text, *texts))
+        raise ValueError(f"its {len(example.ids)}{more} tokens do not fit a context of {client.context}.")
     texts[-1] = texts[-1].removesuffix(client.chat.end_of_turn)
     return Reply(client.role, 0, prompt, texts[::2], example)

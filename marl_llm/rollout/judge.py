@@ -12,6 +12,7 @@ from marl_llm.config.fields import Count, Positive, Section, Text, Url, Whole
 from marl_llm.config.roles import EndpointSettings
 from marl_llm.env.thinking import without_thinking
 from marl_llm.errors import ScoringError
+from marl_llm.policies.chat_template import encode_within
 from marl_llm.rollout.openai_client import EndpointError, chat
 from marl_llm.types import Message
 from marl_llm.utils.aio import in_thread
@@ -74,10 +75,14 @@ class Judge(Section):
         with _one_at_a_time:
             sampling = {"temperature": temperature} if temperature else {}
             limits = {"max_new_tokens": self.max_new_tokens, "max_time": self.timeout}
-            tokenizer, model = _load(self.model)
-            inputs = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, enable_thinking=False, return_tensors="pt"
+            info, model = _load(self.model)
+            tokenizer = info.tokenizer
+            text = tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, enable_thinking=False, tokenize=False
             )
+            if len(encode_within(tokenizer, text, info.context, add_special_tokens=False)) >= info.context:
+                raise ScoringError(f"The judge's prompt does not fit its context of {info.context} tokens.")
+            inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")
             ids = model.generate(**inputs.to(model.device), do_sample=bool(sampling), **sampling, **limits)
             return tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
@@ -87,7 +92,7 @@ def _load(name: str) -> tuple[Any, Any]:
     from marl_llm.policies.model_info import ModelInfo
 
     info = ModelInfo.load(name, "env.args.judge.model")
-    return info.tokenizer, info.auto_class.from_pretrained(name, device_map="auto")
+    return info, info.auto_class.from_pretrained(name, device_map="auto")
 
 
 def _scores(reply: str, criteria: Sequence[str]) -> list[float] | None:

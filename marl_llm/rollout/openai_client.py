@@ -13,6 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from marl_llm.config.roles import EndpointSettings
+from marl_llm.env.game import too_large
 from marl_llm.errors import InputError
 from marl_llm.types import Message
 from marl_llm.utils.aio import BackgroundLoop, track_task, untimed
@@ -114,6 +115,8 @@ class _Server:
             choice = json.loads(response.content)["choices"][0]
             # It is null if the model only thought, or declined.
             if isinstance(text := choice["message"].get("content") or "", str):
+                if fault := too_large("its reply", text):
+                    raise EndpointError(fault)
                 return text, str(choice.get("finish_reason"))
         raise _TransientError(f"no chat completion in {response.text[:200]!r}")
 

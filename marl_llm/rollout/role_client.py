@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from marl_llm.env.game import Game
 from marl_llm.env.thinking import opens_thinking, visible_text
 from marl_llm.errors import InputError
-from marl_llm.policies.chat_template import ChatTemplate, encode
+from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
 from marl_llm.policies.messages import with_tools_as_text
 from marl_llm.rollout.choices import Choices, sample_choices
 from marl_llm.rollout.drafts import BLANK, Draft
@@ -20,7 +20,12 @@ class Encoded(NamedTuple):
     """A prompt after the chat template, as text and as token ids."""
 
     text: str
-    ids: tuple[int, ...]
+    ids: tuple[int, ...]  # of a text far beyond the context, only the first
+
+    @property
+    def size(self) -> str:
+        """The number of tokens, for the message that there are too many."""
+        return f"{'at least ' * (len(self.text) > PIECE)}{len(self.ids)}"
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,8 @@ class RoleClient:
     def encode(self, prompt: Prompt) -> Encoded:
         """Applies the chat template to `prompt`, and tokenizes it."""
         text = _without_surrogates(self.render(prompt))
-        ids = encode(
-            self.tokenizer, text, add_special_tokens=not self.tokenizer.chat_template
-        )  # that has a BOS
+        own_start = not self.tokenizer.chat_template  # a template has its BOS
+        ids = encode_within(self.tokenizer, text, self.context, add_special_tokens=own_start)
         if not ids:
             raise InputError(f"The prompt of '{self.role}' has no tokens. Give it some text.")
         return Encoded(text, tuple(ids))
@@ -64,7 +68,7 @@ class RoleClient:
     def too_long(self, prompt: Encoded) -> str:
         """Returns the error message for a first `prompt` that does not fit."""
         return (
-            f"The first prompt of '{self.role}' has {len(prompt.ids)} tokens, which leaves no room for a "
+            f"The first prompt of '{self.role}' has {prompt.size} tokens, which leaves no room for a "
             f"reply in a context of {self.context}. Shorten it, or use a model with a longer context."
         )
 
@@ -78,9 +82,7 @@ class RoleClient:
 
     def overflow(self, prompt: Encoded) -> str:
         """Returns the error message for a client whose `prompt` does not fit."""
-        return (
-            f"The maximum context length is {self.context} tokens, and the messages have {len(prompt.ids)}."
-        )
+        return f"The maximum context length is {self.context} tokens, and the messages have {prompt.size}."
 
     def request(
         self,
@@ -158,9 +160,10 @@ class RoleClient:
 
     def encode_span(self, text: str, source: Literal["tool", "hint"]) -> Completion:
         """Tokenizes `text` that the model did not write. A tool's output gets no special tokens."""
-        ids = encode(
+        ids = encode_within(
             self.tokenizer,
             _without_surrogates(text),
+            self.context,
             add_special_tokens=False,
             split_special_tokens=source == "tool",
         )

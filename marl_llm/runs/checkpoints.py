@@ -7,11 +7,13 @@ import contextlib
 import json
 import logging
 import math
+import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -43,6 +45,7 @@ class Checkpoint:
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
     """Writes `checkpoint` and the run's `adapters/`, and removes all but the last `keep` checkpoints."""
     with writing(folder.metrics):
+        folder.metrics.touch()
         sync(folder.metrics)  # after a power cut, no checkpoint may be ahead of the metrics
     _write(folder.checkpoint(checkpoint.step), checkpoint)
     folder.write_adapters(checkpoint.adapters)
@@ -77,12 +80,48 @@ def keep_if_best(
         _prune_best(folder)
 
 
-def rewind(folder: RunFolder, done: int, keep: int) -> None:
-    """Removes the checkpoints and best adapters after step `done`, for a resume."""
-    for step, path in (*folder.best().items(), *folder.checkpoints().items()):
-        if step > done:
-            path.unlink()
+def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
+    """Puts a run's weights back to step `done` and its `adapters`, for a resume.
+
+    Later checkpoints and best adapters, and `adapters/` if it holds others, move to `superseded/`.
+    """
+    later = [path for step, path in (*folder.best().items(), *folder.checkpoints().items()) if step > done]
+    for policy, files in adapters.items() if done else ():
+        weights = folder.adapter(policy) / folder.files_of(policy)[1]
+        if weights.is_file() and weights.read_bytes() != files[weights.name]:
+            later.append(weights.parent)
+    if later:
+        places = (folder.path / "superseded" / str(number) for number in count(1))
+        place = next(path for path in places if not path.exists())
+        with writing(place):
+            for path in later:
+                target = place / path.relative_to(folder.path)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+        log.warning(
+            "The run goes back to step %d. Weights that are not of that step are now in %s.", done, place
+        )
     _prune(folder, keep)
+
+
+def dump_checkpoint(checkpoint: Checkpoint, file: IO[bytes]) -> None:
+    """Writes `checkpoint` over a temporary `file` of this process, quickly: no checksum, and no sync."""
+    file.seek(0)
+    layout = {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.state.items()}
+    pickle.dump((replace(checkpoint, state={}), layout), file)
+    for tensor in checkpoint.state.values():
+        file.write(_as_bytes(tensor.detach().cpu()))
+    file.flush()
+
+
+def load_checkpoint(file: IO[bytes]) -> Checkpoint:
+    """Reads what `dump_checkpoint` wrote."""
+    file.seek(0)
+    checkpoint, layout = pickle.load(file)
+    state = {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in layout.items()}
+    for tensor in state.values():
+        file.readinto(_as_bytes(tensor))  # type: ignore[attr-defined]
+    return replace(checkpoint, state=state)
 
 
 def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None:
@@ -92,7 +131,7 @@ def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None
             return _read(step, path)
         except InputError:
             raise
-        except (SafetensorError, ValueError) as error:
+        except (SafetensorError, ValueError, TypeError, AttributeError) as error:
             log.warning("%s is damaged (%s), and is passed over.", path, error)
         except (OSError, RuntimeError) as error:
             if step not in listing():  # pruned just now by the process that trains
@@ -147,6 +186,10 @@ def _as_tensor(content: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
 
 
+def _as_bytes(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
 def _read(step: int, path: Path) -> Checkpoint:
     with safe_open(path, "pt") as file:
         tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
@@ -167,5 +210,5 @@ def _checksum(tensors: Mapping[str, Tensor], score: float | None) -> str:
     digest = blake2b(json.dumps(score).encode(), digest_size=16)
     for name in sorted(tensors):
         digest.update(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode())
-        digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(_as_bytes(tensors[name]))
     return digest.hexdigest()

@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from marl_llm.config.loading import Overrides, dump_config, load_config
+from marl_llm.config.loading import Overrides, dump_config, load_config, read_yaml
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
@@ -23,6 +23,8 @@ Adapters = Mapping[str, Mapping[str, bytes]]  # by policy, the files of a PEFT f
 Fingerprints = dict[str, dict[str, str]]  # by configuration key, a digest of each file that it names
 
 FORMAT_VERSION = 1
+# Every release writes these late in the file: the first when keys are sorted, the second otherwise.
+_ALWAYS_STORED = ("train.weight_decay", "ray.data_parallel")
 _PACKAGES = ("marl-llm", "torch", "transformers", "peft", "pettingzoo", "gymnasium", "numpy")
 
 
@@ -103,8 +105,9 @@ class RunFolder:
                 write_atomically(self.adapter(policy) / name, content)
 
     def config(self, overrides: Overrides = ()) -> Config:
+        path = self.path / "config.yaml"
         try:
-            stored = load_config(self.path / "config.yaml")
+            stored = load_config(_whole(read_yaml(path), path))
         except InputError as error:
             hint = " If a newer marl-llm wrote it, upgrade." if "unknown key" in str(error) else ""
             raise InputError(f"The configuration of {self.path}: {error}{hint}") from None
@@ -161,6 +164,16 @@ class RunFolder:
             "full": [policy for policy, files in adapters.items() if FULL_FILES[1] in files],
         }
         write_atomically(self.path / "run.json", json.dumps(description, indent=2).encode())
+
+
+def _whole(values: Any, path: Path) -> dict[str, Any]:
+    """Refuses a stored configuration that was cut off, since defaults would stand in for the rest."""
+    for key in _ALWAYS_STORED:
+        section, _, name = key.partition(".")
+        own = values.get(section) if isinstance(values, dict) else None
+        if not isinstance(own, dict) or own.get(name) is None:
+            raise InputError(f"{path} is empty or cut off: it lacks {key}. Restore it.")
+    return values
 
 
 def files_in(adapter: Path) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """A run's records as pandas frames. It works while the run is still training."""
 
 import json
+import logging
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.rollouts import read_rows
 
+log = logging.getLogger("marl_llm")
 Numbers = int | Iterable[int] | None
 
 
@@ -31,7 +33,10 @@ class RunRecords:
     @property
     def metrics(self) -> pd.DataFrame:
         """The logged metrics, with one row per step."""
-        rows = read_metrics(RunFolder(self.path))
+        folder = RunFolder(self.path)
+        if not folder.metrics.exists() and folder.is_set_up:
+            log.warning("%s is missing, so the run shows no metrics.", folder.metrics)
+        rows = read_metrics(folder)
         return pd.DataFrame(rows) if rows else pd.DataFrame({"step": []})
 
     @property
@@ -120,12 +125,16 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
     lines = folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else []
     rows = []
     for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
-            rows += [json.loads(line)] if line.strip() else []
-        except ValueError:
+            row = json.loads(line)
+            operator.index(row["step"])
+            rows.append(row)
+        except (ValueError, TypeError, KeyError):
             if number < len(lines):
                 raise InputError(
-                    f"{folder.metrics}, line {number}: not JSON. Mend or remove the line."
+                    f"{folder.metrics}, line {number}: not JSON with a step. Mend or remove the line."
                 ) from None
     return rows
 

@@ -1,6 +1,7 @@
 """Episodes as a table, one row per candidate reply. `docs/rollouts.md` explains the columns."""
 
 import json
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +15,9 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.types import Episode, Event, Span, Trajectory
 from marl_llm.utils.files import write_atomically
 
+log = logging.getLogger("marl_llm")
 Row = dict[str, Any]
+_PARQUET = ds.ParquetFileFormat(page_checksum_verification=True)
 _EVENT = pa.struct(
     dict.fromkeys(Event._fields, pa.string()) | {"names": pa.list_(pa.string()), "limit": pa.int32()}
 )
@@ -66,7 +69,7 @@ def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
         for row in _rows(episode)
     ]
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd")
+    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd", write_page_checksum=True)
     write_atomically(path, buffer.getvalue().to_pybytes())
 
 
@@ -85,18 +88,23 @@ def read_rows(
     tables = [SCHEMA.empty_table().select(names)]
     for path in paths:
         try:
-            tables.append(ds.dataset(str(path), SCHEMA, "parquet").to_table(names, matches))
+            tables.append(ds.dataset(str(path), SCHEMA, _PARQUET).to_table(names, matches))
+            tables[-1].validate(full=True)
         except FileNotFoundError:
             pass  # a resume has just dropped this step
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"{path} is damaged or not ours: {error} Restore or remove it.") from None
+        except (OSError, ValueError, pa.ArrowException) as error:
+            reason = " ".join(str(error).rpartition("': ")[2].split()).rstrip(".")
+            raise InputError(f"{path} is damaged or not ours ({reason}). Restore or remove it.") from None
     return pa.concat_tables(tables)
 
 
 def read_first_prompts(paths: Iterable[Path]) -> Iterator[str]:
-    """The prompts that episodes began with."""
+    """The prompts that episodes began with. They serve only a warning, so a damaged file is passed over."""
     for path in paths:
-        yield from read_rows([path], ["prompt"], {"decision": [0]})["prompt"].to_pylist()
+        try:
+            yield from read_rows([path], ["prompt"], {"decision": [0]})["prompt"].to_pylist()
+        except InputError as error:
+            log.warning("%s Meanwhile its prompts do not count as trained on.", error)
 
 
 def _rows(episode: Episode) -> Iterator[dict[str, Any]]:

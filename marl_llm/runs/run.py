@@ -32,7 +32,7 @@ class Run(RunRecords):
             seed: only the problems with these seeds.
             role: hides what the other roles read and said.
             success: only episodes that have a trajectory with this outcome.
-            limit: the most episodes, spread from the first step to the last.
+            limit: the most episodes: some of each outcome, from the first step to the last.
             megabytes: the most space that the episodes may take.
         """
         RunFolder(self.path).check_role(role)

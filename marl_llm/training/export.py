@@ -1,5 +1,6 @@
 """Turns a run into a team to publish. It reads files only: no model and no environment is loaded."""
 
+import glob
 import json
 import logging
 import os
@@ -9,6 +10,8 @@ from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from marl_llm.config.loading import dump_config
 from marl_llm.errors import TrainingError
@@ -20,6 +23,7 @@ from marl_llm.runs.steps import adapters_at
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.training.fingerprints import revisions
 from marl_llm.utils.files import sync
+from marl_llm.utils.process import if_killed
 
 log = logging.getLogger("marl_llm")
 
@@ -74,13 +78,18 @@ def _without_paths(value: Any) -> Any:
 def _write_folder(target: Path, files: Mapping[str, bytes]) -> None:
     """Writes all of `files` to `target`, or none of them."""
     target = target.resolve()
-    partial = target.with_name(f".{target.name[:100]}.{os.getpid()}.exporting")
+    stem = f".{target.name[:60]}"
+    partial = target.with_name(f"{stem}.{os.getpid()}.exporting")
+    for left in target.parent.glob(f"{glob.escape(stem)}.*.exporting"):  # after a power cut, say
+        if (owner := left.name.split(".")[-2]).isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(left, ignore_errors=True)
     try:
-        for name, content in files.items():
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).write_bytes(content)
-            sync(partial / name)
-        partial.rename(target)  # which fails unless the target is absent or empty
+        with if_killed("rm", "-rf", "--", partial):
+            for name, content in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
+                sync(partial / name)
+            partial.rename(target)  # which fails unless the target is absent or empty
     except OSError as error:
         raise TrainingError(
             f"Cannot write {target}: {error.strerror or error}. Nothing was exported."

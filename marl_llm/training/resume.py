@@ -6,10 +6,11 @@ from typing import Any
 
 import yaml
 
-from marl_llm.config.loading import dump_config, flatten
+from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.placement import PLACEMENT
 from marl_llm.config.schema import Config, old_ratio_name
 from marl_llm.errors import InputError
+from marl_llm.policies.policy import folder_name
 from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder
 from marl_llm.training.fingerprints import decides_learning
 
@@ -21,6 +22,7 @@ MAY_CHANGE = (
     "train.max_staleness",
     "sampling.backend",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
     "env.step_timeout",
     "eval",
@@ -33,6 +35,18 @@ def check_keys(folder: RunFolder, config: Config) -> None:
         changes = _changes(folder, config)
         files = folder.inputs()
         _refuse(folder, [text for key, text in changes.items() if key not in files])
+    elif folder.checkpoints() or folder.best() or (folder.path / "adapters").exists():
+        raise InputError(
+            f"--resume: {folder.path} has weights, but no config.yaml to compare the settings with. Restore "
+            f"it, or begin a new run from its adapters with train.start_from={folder.path}."
+        )
+
+
+def with_stored_policies(folder: RunFolder, config: Config) -> Config:
+    """Returns `config` with the run's policies, if 0.1.0 gave roles with similar names one adapter."""
+    stored = folder.policies()
+    share = len(set(stored.values())) < len(stored) and stored == {role: folder_name(role) for role in stored}
+    return load_config(config, {"policies": stored}) if share and config.policies == "per_role" else config
 
 
 def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> None:
@@ -76,9 +90,24 @@ def check_step(folder: RunFolder, config: Config, done: int) -> None:
         )
 
 
+def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, float] | None:
+    """Refuses a damaged `metrics.jsonl`, and warns if it lacks steps up to `done`.
+
+    Returns the checkpoint's `unlogged` metrics, unless they have been logged since.
+    """
+    from marl_llm.runs.reading import read_metrics  # imports pandas
+
+    lacking = set(range(1, done + 1)) - {row["step"] for row in read_metrics(folder)}
+    if lost := lacking - ({done} if unlogged else set()):
+        log.warning(
+            "%s lacks %d of the first %d steps, and goes on without them.", folder.metrics, len(lost), done
+        )
+    return unlogged if done in lacking else None
+
+
 def check_untrained(folder: RunFolder, starting: Adapters) -> None:
     """Refuses to start over, as a resume without a checkpoint does, if that would lose trained adapters."""
-    for policy, files in starting.items() if folder.is_set_up and folder.metrics.exists() else ():
+    for policy, files in starting.items():
         weights = folder.adapter(policy) / folder.files_of(policy)[1]
         if weights.is_file() and _differ(weights.read_bytes(), files[weights.name]):
             raise InputError(
@@ -94,8 +123,8 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
 
     try:
         theirs, ours = load(stored), load(fresh)
-    except SafetensorError:
-        return False
+    except SafetensorError:  # damaged weights may be trained ones
+        return True
     return any(
         name not in ours or not own.bfloat16().equal(ours[name].bfloat16()) for name, own in theirs.items()
     )
@@ -103,7 +132,7 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
 
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     """Returns a sentence for each changed key that a resume may not change."""
-    before, now = (_stored(each) for each in (folder.config(), config))
+    before, now = _stored(with_stored_policies(folder, folder.config())), _stored(config)
     if before["model.dtype"] == "auto" and config.model.dtype == folder.description()["hardware"]["dtype"]:
         before["model.dtype"] = config.model.dtype
     free = tuple(f"{key}." for key in MAY_CHANGE)

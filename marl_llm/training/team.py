@@ -9,7 +9,7 @@ from typing import Any
 
 from marl_llm.config.loading import Overrides
 from marl_llm.config.schema import EvalSettings
-from marl_llm.env.game import checked_choices, checked_prompt
+from marl_llm.env.game import checked_choices, checked_prompt, too_large
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.splits import check_split
@@ -165,7 +165,10 @@ class Team:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
         client = self._clients(role, temperature)
-        encoded = client.encode(asked := checked_prompt(role, prompt))
+        asked = checked_prompt(role, prompt)
+        if fault := too_large(f"The prompt of '{role}'", asked):
+            raise InputError(fault)
+        encoded = client.encode(asked)
         if choices is None and isinstance(prompt, Mapping):
             choices = prompt.get("choices")
         listed = () if choices is None else checked_choices(role, choices)

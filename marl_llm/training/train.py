@@ -2,9 +2,7 @@
 
 import contextlib
 import logging
-import signal
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from itertools import count
@@ -20,6 +18,7 @@ from marl_llm.runs.folder import RunFolder
 from marl_llm.training import resume as resume_checks
 from marl_llm.training.fingerprints import fingerprints
 from marl_llm.training.preflight import RunSpec, preflight
+from marl_llm.utils.files import naming_a_full_disk
 
 if TYPE_CHECKING:
     from marl_llm.runs.run import Run
@@ -51,18 +50,19 @@ def train(
     Raises:
         InputError: the configuration, or something that it names, is wrong.
         TrainingError: the run cannot go on, for example after a loss that is not finite.
-        KeyboardInterrupt: after SIGINT or SIGTERM, once the step is finished and saved. A second signal
-            does not wait.
+        KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT, which also lets
+            the step under way finish. A second SIGINT does not wait.
     """
     resolved = with_absolute_paths(load_config(config, overrides))
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to go on with.")
     folder = RunFolder(_new_folder(resolved) if out is None else Path(out).expanduser())
     if resume := resume and folder.exists:
-        resume_checks.check_keys(RunFolder.open(folder.path), resolved)
+        resolved = resume_checks.with_stored_policies(RunFolder.open(folder.path), resolved)
+        resume_checks.check_keys(folder, resolved)
     else:
         folder.check_unused()
-    with preflight(resolved) as spec:
+    with naming_a_full_disk(folder.path), preflight(resolved) as spec:
         return _train(spec, folder, resume, on_step)
 
 
@@ -77,17 +77,22 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
     from marl_llm.runs.rollouts import read_first_prompts
     from marl_llm.runs.run import Run
     from marl_llm.training.loop import run_steps
+    from marl_llm.training.saving import UNLOGGED
     from marl_llm.training.trainer import Trainer
 
     with contextlib.ExitStack() as resources:
         checkpoint = None
         done = 0
+        unlogged = None
         if resume:
             resources.enter_context(locked(folder))
             resume_checks.check_inputs(folder, resolved, inputs)
             checkpoint = newest_sound(folder.checkpoints)
             done = checkpoint.step if checkpoint else 0
             resume_checks.check_step(folder, resolved, done)
+            unlogged = resume_checks.check_metrics(
+                folder, done, checkpoint and checkpoint.notes.get(UNLOGGED)
+            )
         if checkpoint:
             spec = replace(spec, team_spec=spec.team_spec.resumed(checkpoint.adapters))
         trainer = Trainer(spec, folder, resources)
@@ -105,18 +110,14 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
             roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
             folder.describe(roles, adapters, hardware)
         folder.write_config(resolved, inputs)
-        folder.write_adapters(adapters)
-        del adapters
-        rewind(folder, done, resolved.train.keep_checkpoints)
+        rewind(folder, done, adapters, resolved.train.keep_checkpoints)
         log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
         log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
         with RunLogger(folder, done) as logger:
-            with _stop_on_signal() as stop:
-                trainer.alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
-                reached = run_steps(trainer, logger, done, stop, on_step)
-            if not trainer.is_finished(reached):
-                raise KeyboardInterrupt(f"Saved at step {reached}. Go on with --out {folder.path} --resume.")
-            trainer.finish(reached)
+            folder.write_adapters(adapters)
+            del adapters
+            trainer.alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
+            trainer.finish(run_steps(trainer, logger, done, unlogged, on_step))
     return Run(folder.path)
 
 
@@ -124,23 +125,3 @@ def _new_folder(config: Config) -> Path:
     stem = f"{config.algorithm.name}-{datetime.now():%Y%m%d-%H%M%S}"
     paths = (Path("runs", f"{stem}-{number}" if number else stem) for number in count())
     return next(path for path in paths if not path.exists())
-
-
-@contextlib.contextmanager
-def _stop_on_signal() -> Iterator[threading.Event]:
-    """Yields an event that the first SIGINT or SIGTERM sets. The second raises KeyboardInterrupt."""
-    stop = threading.Event()
-
-    def request_stop(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt("Stopped without saving the last steps.")
-        stop.set()
-        log.info("Stopping after this step. Interrupt again to stop at once.")
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, request_stop) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
 from marl_llm.env.splits import problem_seed
@@ -16,7 +16,7 @@ from marl_llm.policies.policy import distinct
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner
 from marl_llm.rollout.schedule import AsyncSchedule, SyncSchedule
-from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
+from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training.evaluation import evaluation_seeds
 from marl_llm.training.local import LocalRuntime, launch_sharded
@@ -123,8 +123,8 @@ class Trainer:
         keep_if_best(self.folder, step, metrics, self.learners.adapter_files, self.config.eval.best_by)
         return metrics
 
-    def save(self, step: int) -> None:
-        """Writes the checkpoint of `step`."""
+    def checkpoint(self, step: int) -> Checkpoint:
+        """Returns the checkpoint of `step`. Its tensors are the live ones, which the next update changes."""
         notes = {
             "tokens": self._tokens,
             "refilled": self._refilled,
@@ -134,18 +134,7 @@ class Trainer:
         state = self.learners.state()
         for name, recipe in self.spec.recipes.items():
             state |= {f"recipe/{name}/{key}": tensor for key, tensor in recipe.tensors().items()}
-        checkpoint = Checkpoint(step, self.learners.adapter_files(), state, notes=notes)
-        save_checkpoint(self.folder, checkpoint, self.config.train.keep_checkpoints)
-
-    @contextlib.contextmanager
-    def saving_on_failure(self, done: int) -> Iterator[None]:
-        """Saves step `done` if the block raises. The block must change no weights."""
-        try:
-            yield
-        except Exception:
-            if done:
-                self.save(done)
-            raise
+        return Checkpoint(step, self.learners.adapter_files(), state, notes=notes)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Puts the learners, the recipes and the samplers back to `checkpoint`."""

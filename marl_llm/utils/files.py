@@ -1,6 +1,7 @@
 """Atomic file writes, which leave either the old file or the whole new one."""
 
 import contextlib
+import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,18 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write {path}: {error.strerror or error}. What was saved before is intact; "
             "mend the cause, then go on with --resume."
         ) from error
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    """`writing` for a long block, in which a library may write too. It takes only a lack of space."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        with writing(error.filename or path):
+            raise
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from subprocess import DEVNULL, PIPE
 from typing import IO, Any, cast
 
@@ -66,6 +66,20 @@ class ChildProcess(subprocess.Popen[Any]):
                 os.killpg(self._supervisor.pid, signal.SIGKILL)
         self.kill()  # in case it has left the group
         self.wait()
+
+
+@contextlib.contextmanager
+def if_killed(*command: Any) -> Iterator[None]:
+    """Has `command` run if this process dies within the block, even by SIGKILL. It needs a POSIX shell."""
+    if os.name != "posix":
+        yield
+        return
+    shell = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read _ || exec "$@"', "sh", *map(str, command)]
+    with subprocess.Popen(shell, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as waiting:
+        try:
+            yield
+        finally:
+            waiting.kill()
 
 
 if hasattr(os, "register_at_fork"):  # a fork's copies of the pipes would hide our death

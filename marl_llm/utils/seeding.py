@@ -10,3 +10,8 @@ def derive_seed(*key: object) -> int:
         *key: numbers, strings and tuples of them.
     """
     return int.from_bytes(blake2b(repr(key).encode(), digest_size=8).digest(), "big") >> 1
+
+
+def with_digest(short: str, name: str) -> str:
+    """Returns the start of `short`, a lossy form of `name`, with a digest that tells it from other names'."""
+    return f"{short[:50]}-{derive_seed(name) % 2**32:08x}"

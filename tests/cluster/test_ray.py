@@ -1,6 +1,5 @@
 """Real Ray clusters on this machine, on loopback."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -219,7 +218,7 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_run(quick, tmp_path
                 time.sleep(0.05)
             started = psutil.Process(run.pid).children(recursive=True)
             assert actors("RolloutWorker", run.pid)
-            agents = [process for process in started if "Agent" in process.name()]
+            assert len([process for process in started if "Agent" in process.name()]) == 2
             sockets = [found for process in started for found in process.net_connections()]
             hosts = {end.ip.removeprefix("::ffff:") for s in sockets for end in (s.laddr, s.raddr) if end}
             assert hosts <= {"127.0.0.1", "::1"} and hosts
@@ -230,9 +229,6 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_run(quick, tmp_path
             assert run.wait(120) == {None: 0, signal.SIGKILL: -9}.get(ending, 130)
         finally:
             run.kill()
-    for agent in agents if ending == signal.SIGKILL else ():  # Ray's own, which take a minute to notice
-        with contextlib.suppress(psutil.NoSuchProcess):
-            agent.kill()
     assert alive(started) == []
     assert ending == signal.SIGKILL or list(tmp_path.glob("run/checkpoints/*"))
 

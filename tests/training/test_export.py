@@ -151,7 +151,9 @@ def test_a_teams_own_settings_import_nothing(home, tiny, tmp_path, key):
         else {"id": "workflow", "args": {"grader": f"{team}/code.py:f"}}
     )
     placed = {"backend": "vllm", "engine_args": {"trust_remote_code": True}}
-    (team / "config.yaml").write_text(yaml.safe_dump({"env": env, "sampling": placed}))
+    (team / "config.yaml").write_text(
+        yaml.safe_dump(load_config({"env": env, "sampling": placed}).model_dump())
+    )
     loaded = load_team(team, {"model.name": tiny()})
     assert loaded._runtime.team_spec.config.sampling == load_config({}).sampling
     with pytest.raises(InputError, match=f"{key}: an exported team"):

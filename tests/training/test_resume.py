@@ -178,9 +178,9 @@ def test_the_best_follows_a_resume_to_any_kept_checkpoint(tmp_path):
             save_checkpoint(folder, Checkpoint(step, files), keep=2)
     assert (list(folder.checkpoints()), list(folder.best())) == ([6, 8], [3, 7, 9])
     for done, best, score in ((8, 7, 0.6), (6, 3, 0.5)):
-        rewind(folder, done, keep=2)
+        rewind(folder, done, {}, keep=2)
         assert newest_sound(folder.best) == Checkpoint(best, {"a": {"weights": bytes([best])}}, score=score)
-    rewind(folder, 0, keep=2)
+    rewind(folder, 0, {}, keep=2)
     assert newest_sound(folder.best) is None
 
 

@@ -6,6 +6,7 @@ environment's classes.
 
 import asyncio
 import contextlib
+import errno
 import faulthandler
 import json
 import logging
@@ -82,6 +83,21 @@ def _not_text(value: object) -> None:
     raise InputError(f"A prompt holds {value!r:.80}, which is not text. Only text models train.")
 
 
+def _is_exhausted(error: BaseException | None) -> bool:
+    """Whether `error` came from a lack of file handles, threads or memory, which a new process has again."""
+    while error:
+        if isinstance(error, OSError) and error.errno == errno.EMFILE:
+            return True
+        if isinstance(error, MemoryError) or str(error) == "can't start new thread":
+            return True
+        error = error.__cause__ or error.__context__
+    try:  # libraries have errors of their own for it, such as SQLite's
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as probe:
+        return probe.errno == errno.EMFILE
+    return False
+
+
 class _Games:
     """Serves the parent's calls. A game is kept as its task, so a step may arrive before the game exists."""
 
@@ -134,7 +150,11 @@ class _Games:
                 raise Failure("Its process was replaced, and the same seed and replies gave other prompts.")
             return game
         except Exception as error:
-            if expected is None:
+            if expected is None and _is_exhausted(error):
+                self._parent.send(
+                    "exhausted", number, str(error) if type(error) is Failure else explain(error)
+                )
+            elif expected is None:
                 kind = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), None)
                 self._parent.send("error", number, kind or "Failure", str(error) if kind else explain(error))
             return error

@@ -1,6 +1,7 @@
 """An environment whose games live in a child process, so that a crash or a hang costs one episode."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import os
@@ -12,7 +13,7 @@ from dataclasses import dataclass, field
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, View
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
-from marl_llm.env.isolation.parent import EnvProcess, ProcessLost, ProcessSpec
+from marl_llm.env.isolation.parent import EnvProcess, Exhausted, ProcessLost, ProcessSpec
 from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Split
@@ -90,6 +91,7 @@ class ProcessEnvironment(Environment):
 
     def __init__(self, spec: ProcessSpec) -> None:
         self._started: weakref.WeakSet[EnvProcess] = weakref.WeakSet()
+        self._has_leaked = False
         self._shared = _Slot(spec, self._started)
         self._alone = ResourcePool(_Slot(spec, self._started) for _ in range(_RETRY_PROCESSES))
         weakref.finalize(self, _stop, self._started)
@@ -112,7 +114,10 @@ class ProcessEnvironment(Environment):
     async def make(self, game: "ProcessGame") -> "ProcessGame":
         try:
             game.view = await game.make_in(self._shared.process())
-        except ProcessLost:
+        except ProcessLost as error:
+            if isinstance(error, Exhausted) and not self._has_leaked:
+                self._has_leaked = True
+                log.warning("The environment seems to leak, so its process is replaced as needed: %s", error)
             game.view = await self._make_alone(game)
         return game
 
@@ -121,6 +126,8 @@ class ProcessEnvironment(Environment):
             try:
                 if game.failures:  # spares a process and a time limit for each further branch
                     raise Failure(game.failures[0])
+                with contextlib.suppress(Exhausted):  # by this slot's earlier calls, perhaps
+                    return await game.make_in(slot.process())
                 return await game.make_in(slot.process())
             except Failure as failure:
                 game.failures.append(str(failure))

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from marl_llm.env.game import Environment, Game, View
+from marl_llm.env.game import Environment, Game, View, too_large
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Split
@@ -69,13 +69,15 @@ async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
     async def work() -> Game:
         track_task()
         try:
-            return GuardedGame(await call(), timeout)
+            game = await call()
         except (InputError, ScoringError):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if task.cancelling():
                 raise asyncio.CancelledError from error
             raise Failure(explain(error)) from error
+        _check_size(game.view)
+        return GuardedGame(game, timeout)
 
     task = asyncio.create_task(work())
     try:
@@ -85,3 +87,20 @@ async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
     finally:
         if task.cancel():
             await asyncio.wait([task], timeout=1)  # it may refuse to end
+
+
+def _check_size(view: View) -> None:
+    """Refuses oversized text before it is sent to another process, tokenized or stored."""
+    parts = {f"The observation of '{agent}'": prompt for agent, prompt in view.prompts.items()}
+    others = {
+        "The list of choices": view.choices,
+        "The spliced text": view.splice,
+        "The drawn state": view.board,
+        "The info": view.reply_infos,
+        "The text of the events": view.events,
+        "The scripted reply": view.scripted,
+        "The answer": (view.answer, view.team_answer),
+    }
+    for name, part in (parts | others).items():
+        if fault := too_large(name, part):
+            raise Failure(fault)

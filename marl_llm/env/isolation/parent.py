@@ -44,6 +44,10 @@ class ProcessLost(Failure):
     """The death or freeze of a process. Any of the calls that it was running may be the cause."""
 
 
+class Exhausted(ProcessLost):
+    """A lack of file handles, threads or memory. Earlier calls in the same process may have leaked them."""
+
+
 @dataclass(frozen=True)
 class ProcessSpec:
     """The settings of an environment process, fixed once so that a replacement equals the first."""
@@ -189,6 +193,9 @@ class EnvProcess:
             events = [Event(*parts) for parts in view["events"]]
             typed = {"rewards": rewards, "events": events, "call": view["call"] and Call(*view["call"])}
             self._pending.pop(number).set_result(View(**view | typed))
+        elif kind == "exhausted":
+            self.usable = False
+            self._pending.pop(content[0]).set_exception(Exhausted(content[1]))
         elif kind == "error":
             number, name, message = content
             if name == "Hang":
