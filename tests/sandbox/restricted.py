@@ -68,12 +68,15 @@ def _restrict(names):
     library, is_root = libseccomp(), os.geteuid() == 0
     library.seccomp_init.restype = ctypes.c_void_p
     rules = ctypes.c_void_p(library.seccomp_init(_ALLOW))
-    assert library.seccomp_attr_set(rules, _NO_NEW_PRIVS, not is_root) == 0
     for name in names:
         for call, error in FAILURES[name].items():
             number = library.seccomp_syscall_resolve_name(call.encode())
             assert library.seccomp_rule_add(rules, _ERRNO | error, number, 0) == 0
-    assert library.seccomp_load(rules) == 0
+    # Without no_new_privs if that is allowed, as in Docker, so that the sandbox must set it.
+    library.seccomp_attr_set(rules, _NO_NEW_PRIVS, 0)
+    if library.seccomp_load(rules):
+        library.seccomp_attr_set(rules, _NO_NEW_PRIVS, 1)
+        assert library.seccomp_load(rules) == 0
     for name in CAPABILITIES.keys() & names if is_root else ():
         for capability in set(range(64)) - CAPABILITIES[name]:
             ctypes.CDLL(None).prctl(_PR_CAPBSET_DROP, capability, 0, 0, 0)

@@ -4,6 +4,7 @@ Each program aims only at a file, a listener or a process that its test made, an
 """
 
 import ctypes
+import errno
 import os
 import resource
 import socket
@@ -19,6 +20,7 @@ from restricted import libseccomp
 from marl_llm.grading import Limits, run_python
 from marl_llm.sandbox import paths
 from marl_llm.sandbox.inside import landlock
+from marl_llm.sandbox.inside.landlock_tier import LandlockTier
 
 pytestmark = [pytest.mark.parametrize("tier", ["landlock"], indirect=True), pytest.mark.usefixtures("tier")]
 slow = pytest.mark.slow
@@ -44,6 +46,14 @@ def not_refused(attempts, **names):
     run = run_python(TRIES.format(attempts=attempts, names=names))
     assert run.ok, run.stderr
     return run.stdout.splitlines()
+
+
+def wait_for(running, found):
+    """Returns what `found` gives, once that is true. It fails if the program ends first."""
+    while not (result := found()):
+        assert not running.done()
+        time.sleep(0.01)
+    return result
 
 
 def number(call):
@@ -149,6 +159,15 @@ def test_another_process_is_out_of_reach(each_version, bystander):
     ]
     assert not_refused(attempts, pid=bystander) == []
     assert resource.prlimit(bystander, resource.RLIMIT_NOFILE) == resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def test_a_signal_to_every_process_is_refused():
+    """Only the supervisor's decision is asked for. No signal is sent."""
+    supervisor = LandlockTier()
+    supervisor.prepare()
+    supervisor._group = 2**22  # above every process id
+    decisions = [supervisor._decide(number("kill"), target) for target in (-1, -(2**22))]
+    assert decisions == [errno.EPERM, 0]
 
 
 def test_no_socket_is_in_reach(each_version, tmp_path, monkeypatch):
@@ -280,9 +299,8 @@ def test_the_program_ends_when_its_supervisor_is_killed(job_folders):
     source = "import os, time\nos.fork()\nopen(f'{os.getpid()}.pid', 'w')\ntime.sleep(20)\nprint('survived')"
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(run_python, source, limits=Limits(seconds=30))
-        while len(pids := {int(path.stem) for path in job_folders.glob("*/work/*.pid")}) < 2:
-            assert not running.done()
-            time.sleep(0.01)
+        wait_for(running, lambda: len(list(job_folders.glob("*/work/*.pid"))) == 2)
+        pids = {int(path.stem) for path in job_folders.glob("*/work/*.pid")}
         (supervisor,) = [one for one in psutil.Process().children() if {p.pid for p in one.children()} & pids]
         supervisor.kill()
         assert (running.result().ending, running.result().stdout) == ("error", "")
@@ -302,6 +320,36 @@ def test_deleted_files_count_as_disk(how):
         "time.sleep(5)"
     )
     assert run_python(source, limits=Limits(disk_mb=1)).ending == "disk"
+
+
+@slow
+def test_nothing_moves_while_the_supervisor_measures(job_folders):
+    """Or a program could hide a folder by renaming it faster than it is listed."""
+    source = """
+import os, threading, time
+def after_go(action, *arguments):
+    while not os.path.exists("go"): time.sleep(0.01)
+    action(*arguments)
+for move in "link", "rename":
+    threading.Thread(target=after_go, args=[getattr(os, move), move, "moved-" + move]).start()
+open(f"{os.getpid()}.pid", "w")
+after_go(time.sleep, 0.2)
+print([name for name in os.listdir() if name.startswith("moved")])
+open("tried", "w")
+"""
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run_python, source, files={"link": b"", "rename": b""})
+        folder = wait_for(running, lambda: list(job_folders.glob("*/work/*.pid")))[0].parent
+        supervisor = psutil.Process(int(next(folder.glob("*.pid")).stem)).parent()
+        assert supervisor.ppid() == os.getpid()
+        supervisor.suspend()  # as if it were busy measuring
+        try:
+            wait_for(running, lambda: supervisor.status() == psutil.STATUS_STOPPED)
+            (folder / "go").touch()
+            wait_for(running, (folder / "tried").exists)
+        finally:
+            supervisor.resume()
+        assert (running.result().stdout, running.result().stderr) == ("[]\n", "")
 
 
 @slow

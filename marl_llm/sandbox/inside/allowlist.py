@@ -11,7 +11,9 @@ from .seccomp import ALLOW, NOTIFY, REFUSE, Rule, fail, if_argument, if_number_f
 
 FORKS = ("clone", "fork", "vfork")
 SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")  # the target comes first
-SUPERVISED = dict.fromkeys(FORKS + SIGNALS, NOTIFY)
+# These wait while the supervisor measures the job's files, or a folder could move out of its way.
+MOVES = ("rename", "renameat", "renameat2", "link", "linkat")
+SUPERVISED = dict.fromkeys(FORKS + SIGNALS + MOVES, NOTIFY)
 
 _ON_OPEN_FILES = """
     read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close dup dup2 dup3 pipe
@@ -19,10 +21,7 @@ _ON_OPEN_FILES = """
     sendto recvfrom shutdown getsockname getpeername getsockopt
     poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
 """
-_CHECKED_BY_LANDLOCK = """
-    creat mkdir mkdirat mknod mknodat rmdir unlink unlinkat rename renameat renameat2 link linkat symlink
-    symlinkat execve
-"""
+_CHECKED_BY_LANDLOCK = "creat mkdir mkdirat mknod mknodat rmdir unlink unlinkat symlink symlinkat execve"
 _LOOKUPS = "stat lstat newfstatat statx statfs access faccessat readlink readlinkat getcwd chdir"
 _ON_ITSELF = """
     brk mmap munmap mremap mprotect madvise msync membarrier umask exit exit_group wait4 waitid

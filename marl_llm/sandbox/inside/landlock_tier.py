@@ -26,6 +26,7 @@ class LandlockTier(Tier):
     def prepare(self) -> None:
         machine = seccomp.this_machine()
         self._forks = {seccomp.number(name, machine) for name in allowlist.FORKS}
+        self._moves = {seccomp.number(name, machine) for name in allowlist.MOVES}
         self._kill = seccomp.number("kill", machine)
         self._clone = seccomp.number("clone", machine)
         self._has_forked = False
@@ -75,7 +76,9 @@ class LandlockTier(Tier):
         return disk.is_over(self._job["folder"], self._processes(), self._job["disk_bytes"])
 
     def _decide(self, number: int, argument: int) -> int:
-        """Returns the errno with which a fork or a signal fails, or 0 to let it through."""
+        """Returns the errno with which a supervised call fails, or 0 to let it through."""
+        if number in self._moves:  # Landlock checks where to
+            return 0
         if number in self._forks:
             if sum(len(threads(pid)) for pid in self._processes()) >= self._job["processes"]:
                 return errno.EAGAIN

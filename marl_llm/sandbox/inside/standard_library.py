@@ -17,7 +17,7 @@ _SEMAPHORE_BYTES = 256  # more than any C library's sem_t
 def adapt() -> None:
     """Replaces the parts that would fail."""
     vars(_multiprocessing)["SemLock"] = _AnonymousSemLock
-    for name in ("fork", "kill", "killpg"):
+    for name in ("fork", "kill", "killpg", "rename", "replace", "link"):
         setattr(os, name, _retried(getattr(os, name)))
 
 
@@ -38,10 +38,10 @@ class _AnonymousSemLock(_multiprocessing.SemLock):
 def _retried(function: "Callable[..., Any]") -> "Callable[..., Any]":
     """A signal can interrupt a call that waits for the supervisor, which has then not been made."""
 
-    def retry(*arguments: int) -> "Any":
+    def retry(*arguments: object, **options: object) -> "Any":
         while True:
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             except InterruptedError:
                 continue
 
