@@ -118,7 +118,7 @@ def _run(jobs: list[Job], pool: JobPool) -> None:
                 running -= 1
                 end(job, error)
     except KeyboardInterrupt:
-        log.info("Stopping once the runs have saved their step. Interrupt again to stop at once.")
+        log.info("Stopping once the runs have saved. Interrupt again to stop at once.")
         raise
     finally:
         pool.stop()

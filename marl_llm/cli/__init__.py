@@ -9,6 +9,7 @@ import typer
 from marl_llm.cli import ablation, audit, check_env, commands, export, lineups, play, serve, show, sparsity
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
+from marl_llm.utils.files import NO_SPACE
 
 app = typer.Typer(
     help="Train teams of language-model agents with reinforcement learning.",
@@ -46,6 +47,13 @@ def main(args: list[str] | None = None) -> None:
     except (InputError, TrainingError) as error:
         err.print(f"Error: {printable(str(error))}", style="red")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise
+        err.print(
+            printable(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}."), style="red"
+        )
+        sys.exit(1)
     finally:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)

@@ -1,5 +1,6 @@
 """Matrix products, each by the kernel that is the fastest for its shape."""
 
+import os
 import platform
 
 import torch
@@ -13,6 +14,10 @@ _TINY = 2**14  # numbers in a weight; up to here a call to oneDNN costs more tha
 _ON_X86 = platform.machine() in ("x86_64", "AMD64")
 _ONEDNN_LINEAR = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _ON_X86 else None  # private
 _ON_INTEL = any(word in str(cpu_features().get("cpu_name")) for word in ("Intel", "Xeon"))
+# oneDNN and torch each keep the kernels of 1,024 shapes, at some 100 KB a shape. New numbers of rows never
+# stop coming, so memory would creep for thousands of steps. Both read these at their first product.
+for _cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+    os.environ.setdefault(_cache, "128")
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

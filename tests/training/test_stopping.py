@@ -213,22 +213,47 @@ def test_a_killed_export_leaves_nothing(quick, tmp_path):
 
 
 FILLING = """
-import os, shutil, sys, tempfile
+import contextlib, itertools, os, shutil, sys, tempfile
 from test_stopping import forked
 import marl_llm
+
 config, disk, log = sys.argv[1:]
+marl_llm.train(config, out=f"{log}.whole")
+
+def fill():
+    with contextlib.suppress(OSError), open(f"{disk}/filler", "wb", buffering=0) as filler:
+        while filler.write(bytes(2**16)):
+            pass
+
+def fill_before_write(number):
+    writes = itertools.count()
+    def hook(name, args):
+        if name == "open" and str(args[0]).startswith(f"{disk}/run") and args[2] & (os.O_WRONLY | os.O_RDWR):
+            if next(writes) == number:
+                fill()
+    sys.addaudithook(hook)
+
+def check(arguments, prepare):
+    code, said = forked(arguments, log, prepare), " ".join(open(log).read().split())
+    assert "Traceback" not in said and (not code or "No space left" in said), (arguments, code, said)
+    return code
+
+def use_it_for_temporary_files():
+    tempfile.tempdir = disk
+
 train = ["train", config, "--out", f"{disk}/run"]
-marl_llm.train(config, out=f"{disk}/run")
-needed = shutil.disk_usage(disk).used
-for free in range(0, needed, needed // 24):
+for number in itertools.count():
     shutil.rmtree(f"{disk}/run", ignore_errors=True)
-    with open(f"{disk}/filler", "wb") as filler:
-        filler.write(bytes(shutil.disk_usage(disk).free - free))
-    tempfile.tempdir = None
-    code, said = forked(train, log), " ".join(open(log).read().split())
-    assert code in (1, 2) and "Traceback" not in said and "No space left" in said, (free, code, said)
+    code = check(train, lambda: (use_it_for_temporary_files(), fill_before_write(number)))
+    if not os.path.exists(f"{disk}/filler"):
+        break
     os.remove(f"{disk}/filler")
     assert forked([*train, "--resume"], log) == 0, open(log).read()
+assert number > 20
+fill()
+for arguments in ["list"], ["eval", f"{disk}/run", "--json"], ["show", f"{disk}/run"]:
+    assert check(arguments, lambda: setattr(sys, "stdout", open(f"{disk}/output", "w", buffering=1)))
+assert check(["eval", f"{disk}/run", "--step", "best"], use_it_for_temporary_files)
 """
 
 
