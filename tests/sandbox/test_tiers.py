@@ -122,7 +122,17 @@ def test_bad_settings_are_named(monkeypatch):
 )
 def test_other_tests_pass_where_namespaces_are_denied(automatic, machine, tests, tmp_path):
     paths = [f"tests/{name}" for name in tests.split()]
-    options = ["-q", "-rs", "-m", "", "-k", "not namespaces", "-pno:cacheprovider", f"--basetemp={tmp_path}"]
+    marks = "" if tests.startswith("sandbox/") else "not slow"  # the others' slow tests take minutes
+    options = [
+        "-q",
+        "-rs",
+        "-m",
+        marks,
+        "-k",
+        "not namespaces",
+        "-pno:cacheprovider",
+        f"--basetemp={tmp_path}",
+    ]
     pytest_there = [*command(machine), "-m", "pytest", *options, *paths]
     done = subprocess.run(pytest_there, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "no sandbox" not in done.stdout, done.stdout[-5000:]
