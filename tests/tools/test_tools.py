@@ -7,6 +7,7 @@ import pytest
 from tiny_models import tiny_tokenizer
 
 from marl_llm import InputError
+from marl_llm.grading import require_sandbox
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search
@@ -88,7 +89,7 @@ def test_python_runs_in_the_sandbox(tmp_path):
     assert [text.partition(":")[0] for text in found] == [
         "42",
         "ZeroDivisionError",
-        "FileNotFoundError",
+        "FileNotFoundError" if require_sandbox().name == "namespaces" else "PermissionError",
         "time limit reached",
     ]
 
