@@ -49,6 +49,7 @@ class ModelSettings(Section):
     quantize: Literal["nf4", "int8"] | None = None
     packed: bool = True
     context: Count | None = None
+    image_args: dict[str, Any] = {}
 
 
 class LoraSettings(Section):
