@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -152,6 +152,10 @@ def _check_settings(config: Config, test: dict[str, Any]) -> None:
         policies = spec.team_spec.policies
     try:
         tested, _ = overridden(standalone(config), test, policies, IN_EVALUATION)
+        if tested.kvcomm:
+            from marl_llm.sampling.kvcomm.sampler import check_kvcomm  # imports torch
+
+            check_kvcomm(replace(spec.team_spec, config=tested))
         for settings in benchmarks(with_absolute_paths(tested)).values():
             environment = open_environment(settings.id, settings.args)
             check_roles(environment.roles, policies)

@@ -76,6 +76,11 @@ def evaluate(
     for name, own in result.get("problems", {}).items():
         out.print(printable(f"{name}: {_score(own)}"))
     out.print(_score(result), style="bold")
+    if reuse := result.get("kvcomm"):
+        out.print(
+            f"KVCOMM reused {reuse['share_of_tokens']:.1%} of the prompts' tokens, "
+            f"in {reuse['reused_calls']} of {reuse['calls']} calls"
+        )
     # Local rewards make a team's returns differ too, but there nobody wins.
     rates = {"wins": "win_rate", "draws": "draw_rate", "forfeits": "forfeit_rate"} if result["game"] else {}
     for role, own in result["roles"].items():

@@ -165,8 +165,9 @@ def _overridden(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
             if parents[0] in ("roles", "policies") and section is values:  # `roles.0` means the key 0 too
                 section[parent] = {str(role): own for role, own in section[parent].items()}
             section = section[parent]
-        # Turning on a recipe or a tracker that is on already keeps its keys.
-        if not (parents in (["recipes"], ["trackers"]) and value is True and section.get(last)):
+        # Turning on a section that is on already keeps its keys.
+        is_optional = parents in (["recipes"], ["trackers"]) or key == "kvcomm"
+        if not (is_optional and value is True and section.get(last)):
             section[last] = value
     return values
 

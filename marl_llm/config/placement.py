@@ -25,8 +25,11 @@ PLACEMENT = (
 
 
 def unplaced(config: Config) -> Config:
-    """Returns `config` with default placement, so that it runs on any machine, with or without vLLM."""
-    return _with_defaults(config, (*PLACEMENT, "sampling.backend"))
+    """Returns `config` with default placement, so that it runs on any machine, with or without vLLM.
+
+    It also turns `kvcomm` off, which only a caller may turn on.
+    """
+    return _with_defaults(config, (*PLACEMENT, "sampling.backend", "kvcomm"))
 
 
 def standalone(config: Config) -> Config:

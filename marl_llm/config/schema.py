@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from marl_llm.config.fields import (
     Count,
@@ -16,7 +16,9 @@ from marl_llm.config.fields import (
     Text,
     Url,
     Whole,
+    on_or_off,
 )
+from marl_llm.config.kvcomm import KvcommSettings
 from marl_llm.config.recipes import RecipeSettings
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.trackers import TrackerSettings
@@ -233,3 +235,6 @@ class Config(Section):
     recipes: RecipeSettings = RecipeSettings()
     ray: RaySettings = RaySettings()
     trackers: TrackerSettings = TrackerSettings()
+    kvcomm: KvcommSettings | None = None
+
+    _on_or_off = field_validator("kvcomm", mode="before")(on_or_off)

@@ -15,6 +15,7 @@ from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.endpoint_client import EndpointClient
+from marl_llm.rollout.kvcomm_client import KvcommClient
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.players import RULES, Player, RuleClient
 from marl_llm.rollout.role_client import RoleClient
@@ -123,7 +124,11 @@ def role_client(
     )
     model = team_spec.models[policy.model]
     temperature = sampling.temperature if own.temperature is None else own.temperature
-    kind: Any = partial(EndpointClient, endpoint=own.endpoint) if own.endpoint else RoleClient
+    kind: Any = RoleClient
+    if own.endpoint:
+        kind = partial(EndpointClient, endpoint=own.endpoint)
+    elif config.kvcomm:
+        kind = partial(KvcommClient, min_tokens=config.kvcomm.min_tokens)
     return (RuleClient if name in RULES.values() else kind)(
         role=role,
         policy=name,

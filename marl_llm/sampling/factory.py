@@ -10,6 +10,7 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.sampling.kvcomm.sampler import KvcommSampler, check_kvcomm, kvcomm_engines
 from marl_llm.sampling.native.full_weight_engine import FullWeightEngine
 from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.plain_engine import PlainEngine
@@ -29,6 +30,7 @@ def shares_weights(config: Config) -> bool:
 
 def check_sampler(team_spec: TeamSpec) -> None:
     """Raises InputError for sampler settings that would fail later. It loads no weights."""
+    check_kvcomm(team_spec)
     if team_spec.config.sampling.backend == "vllm":
         check_vllm(team_spec)
 
@@ -66,12 +68,15 @@ def native_sampler(pool: ModelPool, live: bool) -> TorchSampler:
     engines: dict[int, Engine] = {}
     if pool.device.type in _SELF_CHECKED:
         _check_packed_path(pool)
+    settings = pool.team_spec.config.kvcomm
+    reusing = kvcomm_engines(pool, settings) if settings else {}
     for policy in pool.policies:
         model = pool.sampling_models[policy.name]
         if id(model) not in engines:
-            engine = _engine(model, live)
+            engine = reusing.get(model) or _engine(model, live)
             engines[id(model)] = FullWeightEngine(engine) if policy.full and not live else engine
-    return TorchSampler({name: engines[id(model)] for name, model in pool.sampling_models.items()}, live)
+    by_policy = {name: engines[id(model)] for name, model in pool.sampling_models.items()}
+    return KvcommSampler(by_policy, live, [*reusing.values()]) if reusing else TorchSampler(by_policy, live)
 
 
 def _engine(model: PackedModel | PlainModel, live: bool) -> Engine:

@@ -176,6 +176,7 @@ def _score(
     from marl_llm.policies.team_spec import TeamSpec
     from marl_llm.runs.checkpoints import newest_notes
     from marl_llm.runs.rollouts import read_first_prompts
+    from marl_llm.sampling.kvcomm.reuse import Reuse
     from marl_llm.training.first_prompts import check_first_prompts
     from marl_llm.training.local import LocalRuntime
 
@@ -191,6 +192,7 @@ def _score(
     total = config.eval.samples * sum(map(len, seeds.values()))
     played: list[Episode] = []
     results: dict[str, dict[str, Any]] = {}
+    reused = Reuse()
     for name, environment in environments.items():
         episodes = runtime.play(environment, seeds[name], "test", config.eval, lambda: on_episode(total))
         played += episodes
@@ -201,7 +203,17 @@ def _score(
             "seen_prompts": seen,
             "settings": evaluation.settings(),
         }
+        if reuse := runtime.reuse():
+            reused += reuse
+            results[name]["kvcomm"] = reuse.summary()
         results[name] |= _save(evaluation, name, episodes, results[name])
+    if config.kvcomm and not reused.reused_calls:
+        log.warning(
+            "kvcomm reused nothing. It needs a message, or a part of one, of at least %d tokens "
+            "(kvcomm.min_tokens) that is read behind different prefixes%s.",
+            config.kvcomm.min_tokens,
+            ", and two earlier ones as anchors" if config.kvcomm.offsets else "",
+        )
     if not config.eval.problems:
         return results[""]
     sizes = [own["problems_available"] for own in results.values()]
@@ -209,6 +221,7 @@ def _score(
         "problems_available": None if None in sizes else sum(sizes),
         "settings": evaluation.settings(),
         "problems": results,
+        **({"kvcomm": reused.summary()} if config.kvcomm else {}),
     }
 
 

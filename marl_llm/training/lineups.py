@@ -36,6 +36,7 @@ class Lineups:
         unused: dict[str, str | None] = {
             "*.start_from": "Name the run itself.",
             "eval.problems*": "Set env.args.problems.",
+            "kvcomm.*": "Line-ups are compared on the exact path. It is for `marl-llm eval`.",
         }
         unused |= {key: why for key, why in IN_EVALUATION.items() if key != "train.start_from"}
         self.config, _ = overridden(standalone(folder.config()), overrides, folder.policies(), unused)

@@ -14,6 +14,8 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.players import Player
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
 from marl_llm.sampling.factory import open_sampler, shares_weights
+from marl_llm.sampling.kvcomm.reuse import Reuse
+from marl_llm.sampling.kvcomm.sampler import KvcommSampler, check_kvcomm
 from marl_llm.types import Episode, Split
 from marl_llm.utils.aio import run_sync
 
@@ -27,6 +29,7 @@ class LocalRuntime:
     """
 
     def __init__(self, team_spec: TeamSpec, overlap: bool = False) -> None:
+        check_kvcomm(team_spec)
         self.team_spec = team_spec
         device = learner_device(team_spec.config)
         shared = shares_weights(team_spec.config)
@@ -39,6 +42,10 @@ class LocalRuntime:
         """Gives the sampler every policy's current weights, numbered `version`."""
         for policy, adapter in self.pool.adapters().items():
             self.sampler.publish(policy, adapter, version)
+
+    def reuse(self) -> Reuse | None:
+        """Returns what KVCOMM reused since the last call; None if it is off."""
+        return self.sampler.reuse() if isinstance(self.sampler, KvcommSampler) else None
 
     def runner(self, environment: Environment) -> LocalRolloutRunner:
         """Returns a runner that plays `environment` with this team."""

@@ -66,6 +66,11 @@ def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
     Unless the run is `for_here`, a library or a GPU that this machine lacks is only warned of.
     """
     dump_config(config)  # refuses what a run could not store
+    if config.kvcomm:
+        raise InputError(
+            "kvcomm: it is approximate, so the learner would score other log-probs than were sampled. Leave "
+            "it out of training, and give it to eval, serve or load_team, or under a sweep's `test`."
+        )
     algorithm = _checked_algorithm(config)
     if config.supervised.source != "scripted" and not config.supervised.steps:
         log.warning("supervised.source has no effect, since supervised.steps is 0.")

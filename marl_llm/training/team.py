@@ -120,6 +120,10 @@ class Team:
             choices: as for `reply`.
             temperature: above 0.
         """
+        if self._runtime.team_spec.config.kvcomm:
+            raise InputError(
+                "probabilities are exact, unlike replies under kvcomm. Load the team without it."
+            )
         client, _, encoded, listed = self._prepared(role, prompt, temperature, choices)
         if not listed or not temperature or isinstance(client, EndpointClient):
             raise InputError("probabilities needs choices, a temperature above 0, and a local model.")

@@ -1,0 +1,155 @@
+"""The engines that sample with KVCOMM: one that reuses texts, beside an exact one for all other prompts."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from marl_llm.model.forward_cache import NOT_KEPT
+from marl_llm.model.hardware import to_device
+from marl_llm.model.packed import PackedModel
+from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
+from marl_llm.sampling.kvcomm.pool import Estimate, Reader, Reading, TextPool
+from marl_llm.sampling.kvcomm.reuse import Reuse
+from marl_llm.sampling.kvcomm.rotation import Rope
+from marl_llm.sampling.native.decode import Decoder
+from marl_llm.sampling.native.kv_cache import KvCache
+from marl_llm.sampling.native.paged_engine import PagedEngine
+from marl_llm.sampling.native.prefill import Prompt, prefill
+from marl_llm.sampling.native.scheduler import Row
+from marl_llm.sampling.native.sequence import SequenceState, Version
+
+
+class KvcommEngine:
+    """Sends prompts with slots to a `ReusingEngine`, and all others to an exact engine.
+
+    Each has its own cache, of half the budget, so no exact prompt can read an estimate. `clear` empties the
+    caches, and leaves `texts` as it is.
+    """
+
+    def __init__(self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool) -> None:
+        self.backbone = model.backbone
+        self.budget = replace(model.budget, cache_tokens=max(model.budget.cache_tokens // 2, 1))
+        self.computed: Counter[str] = Counter()
+        self.texts = texts
+        self._exact = PagedEngine(model)
+        self._reusing = ReusingEngine(model, ropes, texts)
+        for engine in self._exact, self._reusing:
+            engine.budget, engine.computed = self.budget, self.computed
+
+    def submit(self, reply: SequenceState) -> None:
+        (self._reusing if isinstance(reply.request, SlottedRequest) else self._exact).submit(reply)
+
+    def step(self) -> list[SequenceState]:
+        return self._exact.step() + self._reusing.step()
+
+    def clear(self) -> None:
+        self._exact.clear()
+        self._reusing.clear()
+
+    def reuse(self) -> Reuse:
+        """Returns the calls and tokens that were reused since it was last called."""
+        counted, self._reusing.reuse = self._reusing.reuse, Reuse()
+        return counted
+
+
+class ReusingEngine(PagedEngine):
+    """A `PagedEngine` for `SlottedRequest`s, whose prefill takes the slots that it can from `texts`.
+
+    All other tokens are computed, and attend to the estimated keys and values before them.
+    """
+
+    def __init__(self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool) -> None:
+        super().__init__(model)
+        self.reuse = Reuse()
+        self._ropes = ropes
+        self._texts = texts
+
+    def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]]) -> None:
+        # What is to be copied may not be computed yet, so until then it is read where it comes from.
+        sources, targets = cache.copied_slots(self._scheduler.copies)
+        origins = np.arange((self._scheduler.pool.highest + 1) * cache.page_size)
+        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
+            origins[target] = origins[source]
+        waiting: dict[Version, list[Prompt]] = {}  # to be computed together
+
+        def compute() -> None:
+            while waiting:
+                version, prompts = waiting.popitem()
+                apply = decoder.stack.only(decoder.numbers[version])
+                self.computed[version.policy] += prefill(self._model, cache, prompts, apply)
+
+        for row, stored in admitted:
+            places = origins[cache.slots_of(row.pages, row.length)]
+            readings = _readings(row, stored)
+            estimates, recorded = self._plan(readings)
+            for slot, estimate in estimates.items():
+                self._write(cache, places, slot, estimate, stored)
+            waiting.setdefault(row.version, []).extend(_between(row, places, stored, list(estimates)))
+            if estimates and not row.replies[0].token_ids:  # or else it was preempted, and is counted already
+                self.reuse.reused_calls += 1
+                self.reuse.reused_tokens += sum(slot.end - max(slot.start, stored) for slot in estimates)
+            if recorded:
+                compute()  # the next rows may read the same texts
+                for slot in recorded:
+                    self._texts.record(readings[slot], self._read(cache, places, slot))
+        compute()
+        cache.copy(origins[targets], targets)
+
+    def _plan(self, readings: Mapping[Slot, Reading]) -> tuple[dict[Slot, Estimate], list[Slot]]:
+        """The estimates of the slots that are reused, and the slots to record once they are computed."""
+        found = {slot: self._texts.estimate(reading) for slot, reading in readings.items()}
+        missing = [slot for slot, estimate in found.items() if estimate is None]
+        if any(readings[slot].tokens in self._texts for slot in missing):
+            return {}, missing  # an offset is taken from a prompt that is computed whole
+        estimates = {slot: estimate for slot, estimate in found.items() if estimate is not None}
+        for estimate in estimates.values():
+            for anchor in estimate.used:
+                anchor.uses += 1
+        return estimates, missing
+
+    def _write(self, cache: KvCache, places: np.ndarray, slot: Slot, estimate: Estimate, stored: int) -> None:
+        """Puts `estimate` into the cache, but for its first tokens if the cache has those."""
+        start = max(slot.start, stored)
+        index = to_device(places[start : slot.end], cache.device)
+        for layer, rope in self._ropes.items():
+            kv = estimate.layer(layer)[start - slot.start :]
+            kv[:, 0] = rope.moved(kv[:, 0], slot.start)
+            cache.layers[layer].index_copy_(0, index, kv.to(cache.dtype))
+
+    def _read(self, cache: KvCache, places: np.ndarray, slot: Slot) -> dict[int, Tensor]:
+        """A copy of the keys and values of `slot`, moved to position 0."""
+        index = to_device(places[slot.start : slot.end], cache.device)
+        kv = {layer: cache.layers[layer].index_select(0, index) for layer in self._ropes}
+        for layer, rope in self._ropes.items():
+            kv[layer][:, 0] = rope.moved(kv[layer][:, 0], -slot.start)
+        return kv
+
+
+def _readings(row: Row, stored: int) -> dict[Slot, Reading]:
+    """The slots of `row` that go beyond its first `stored` tokens."""
+    request = row.replies[0].request
+    assert isinstance(request, SlottedRequest)
+    ids = request.prompt_ids
+    return {
+        slot: Reading(
+            ids[slot.start : slot.end],
+            Reader(row.version, request.role, slot.place),
+            hash((row.version, ids[: slot.start])),
+        )
+        for slot in request.slots
+        if slot.end > stored
+    }
+
+
+def _between(row: Row, places: np.ndarray, stored: int, reused: list[Slot]) -> list[Prompt]:
+    """The runs of tokens that are left to compute, before, between and after the `reused` slots."""
+    tokens = row.history()
+    starts = [stored, *(slot.end for slot in reused)]
+    ends = [*(max(slot.start, stored) for slot in reused), len(tokens)]
+    return [
+        Prompt(tokens[:end], places[:end], [NOT_KEPT] * end, start)
+        for start, end in zip(starts, ends, strict=True)
+    ]

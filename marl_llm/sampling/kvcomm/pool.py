@@ -1,0 +1,192 @@
+"""The texts that roles have read, and the anchors among them, within a limit of bytes."""
+
+import logging
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+
+from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm.sampling.kvcomm.estimate import (
+    Distance,
+    Kv,
+    anchor_weights,
+    corrected,
+    distance,
+    heaviest,
+    is_shareable,
+    token_weights,
+)
+
+log = logging.getLogger("marl_llm")
+_OLDEST = 5  # of so many anchors, the least used is dropped
+_REMEMBERED_DROPS = 4096
+
+
+class Reader(NamedTuple):
+    """Who reads a text, and where in its prompt."""
+
+    version: Hashable  # of its policy
+    role: str
+    place: tuple[int, int]
+
+
+class Reading(NamedTuple):
+    """One text in one prompt."""
+
+    tokens: tuple[int, ...]
+    reader: Reader
+    context: int  # a hash of the reader's version and of all the tokens before the text
+
+
+class Offset(NamedTuple):
+    """A reader's keys and values of a text, minus the text's base."""
+
+    kv: Kv
+    context: int
+
+
+@dataclass(eq=False)
+class StoredText:
+    """A text with its base, which is what its first reader computed. With offsets it is an anchor."""
+
+    first: Reading
+    base: Kv  # like the offsets, as if the text began at position 0
+    offsets: dict[Reader, Offset] = field(default_factory=dict)
+    uses: int = 0  # as an anchor
+    distances: "WeakKeyDictionary[StoredText, Distance]" = field(default_factory=WeakKeyDictionary)
+
+    def __post_init__(self) -> None:
+        self._base_bytes = sum(layer.nbytes for layer in self.base.values())
+
+    @property
+    def nbytes(self) -> int:
+        compared = sum(own.by_token.nbytes for own in self.distances.values())
+        return self._base_bytes * (1 + len(self.offsets)) + compared
+
+
+class Estimate(NamedTuple):
+    """What a reader's keys and values of a text are made from."""
+
+    base: Kv
+    offsets: Sequence[Kv] = ()
+    weights: Sequence[Tensor] = ()  # of each offset, [tokens, 2]
+    used: Sequence[StoredText] = ()  # the anchors that count as used if it is taken
+
+    def layer(self, number: int) -> Tensor:
+        """Returns the keys and values of a layer, as if the text began at position 0."""
+        return corrected(self.base[number], [offset[number] for offset in self.offsets], self.weights)
+
+
+class TextPool:
+    """Keeps bases and anchors. Anchors may take half of `max_bytes`, so that new texts always have room.
+
+    An offset is a difference between two readers, so an anchor serves only texts with the same first reader.
+    """
+
+    def __init__(self, settings: KvcommSettings, max_bytes: int) -> None:
+        self._settings = settings
+        self._max_bytes = max_bytes
+        self._texts: OrderedDict[tuple[int, ...], StoredText] = OrderedDict()  # least recently read first
+        self.anchors: list[StoredText] = []  # oldest first
+        self._dropped: deque[int] = deque(maxlen=_REMEMBERED_DROPS)  # hashes of texts
+        self._warned = False
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all its tensors."""
+        return sum(text.nbytes for text in self._texts.values())
+
+    def __contains__(self, tokens: tuple[int, ...]) -> bool:
+        return tokens in self._texts
+
+    def estimate(self, reading: Reading) -> Estimate | None:
+        """Returns the estimate for `reading`; None if its text is new, or fails the entropy test."""
+        if (text := self._texts.get(reading.tokens)) is None:
+            return None
+        self._texts.move_to_end(reading.tokens)
+        if reading.context == text.first.context or not self._settings.offsets:
+            return Estimate(text.base)
+        if (own := text.offsets.get(reading.reader)) and own.context == reading.context:
+            whole = next(iter(text.base.values())).new_ones(len(reading.tokens), 2)
+            return Estimate(text.base, [own.kv], [whole])
+        return self._from_anchors(text, reading.reader)
+
+    def record(self, reading: Reading, kv: Kv) -> None:
+        """Keeps the computed `kv` of `reading`: as the base of a new text, or else as an offset."""
+        if (text := self._texts.get(reading.tokens)) is None:
+            if hash(reading.tokens) in self._dropped:
+                self._warn("a text was dropped before it was read again")
+            text = self._texts[reading.tokens] = StoredText(reading, kv)
+        elif self._settings.offsets:
+            if not text.offsets:
+                self.anchors.append(text)
+            offset = {layer: own - text.base[layer] for layer, own in kv.items()}
+            text.offsets[reading.reader] = Offset(offset, reading.context)
+            self._trim_anchors(text)
+        self._trim_texts()
+
+    def _from_anchors(self, text: StoredText, reader: Reader) -> Estimate | None:
+        anchors = [
+            anchor
+            for anchor in self._pool_of(text)
+            if reader in anchor.offsets and len(anchor.first.tokens) >= len(text.first.tokens)
+        ]
+        if len(anchors) < 2:
+            return None
+        for anchor in anchors:
+            if anchor not in text.distances:  # they are the same for all readers
+                text.distances[anchor] = distance(text.base, anchor.base)
+        distances = [text.distances[anchor] for anchor in anchors]
+        self._trim_texts()
+        weights = anchor_weights([own.total for own in distances])
+        if not is_shareable(weights, self._settings.gamma):
+            return None
+        offsets = [anchor.offsets[reader].kv for anchor in anchors]
+        used = [anchors[number] for number in heaviest(weights)]
+        return Estimate(text.base, offsets, token_weights(distances).unbind(), used)
+
+    def _pool_of(self, text: StoredText) -> list[StoredText]:
+        return [anchor for anchor in self.anchors if anchor.first.reader == text.first.reader]
+
+    def _trim_anchors(self, newest: StoredText) -> None:
+        """Drops anchors down to their limits. The `newest` goes last, since it has had no time to be used."""
+        if len(pool := self._pool_of(newest)) > self._settings.anchors:
+            self._drop(_least_used(pool, newest))
+        while sum(anchor.nbytes for anchor in self.anchors) > self._max_bytes // 2:
+            if len(self.anchors) <= 2:
+                self._warn("half of it holds fewer than two anchors")
+            if len(self.anchors) == 1:
+                self.anchors.pop().offsets.clear()
+            else:
+                self._drop(_least_used(self.anchors, newest))
+
+    def _trim_texts(self) -> None:
+        excess = self.nbytes - self._max_bytes
+        for text in sorted(self._texts.values(), key=lambda own: bool(own.offsets)) if excess > 0 else ():
+            if excess <= 0:
+                return
+            excess -= text.nbytes
+            self._dropped.append(hash(text.first.tokens))
+            self._drop(text)
+
+    def _drop(self, text: StoredText) -> None:
+        del self._texts[text.first.tokens]
+        if text.offsets:
+            self.anchors.remove(text)
+
+    def _warn(self, reason: str) -> None:
+        if not self._warned:
+            log.warning(
+                "kvcomm.max_bytes: %s, so less is reused. Raise it, or play fewer episodes at a time with "
+                "sampling.max_episodes.",
+                reason,
+            )
+        self._warned = True
+
+
+def _least_used(anchors: Sequence[StoredText], spared: StoredText) -> StoredText:
+    return min([anchor for anchor in anchors if anchor is not spared][:_OLDEST], key=lambda own: own.uses)
