@@ -5,10 +5,13 @@ python benchmarks/program.py [KEY=VALUE ...]
 
 import json
 import logging
+import os
 import random
+import ssl
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 from openai import OpenAI
@@ -16,7 +19,8 @@ from openai import OpenAI
 from marl_llm import TextEnv, Transition, import_callable, load_problems, train
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "experiments" / "programs"
-STEPS, ROUNDS = 3, 2
+STEPS, ROUNDS = 4, 2
+BY_FOLDER = "with SSL_CERT_DIR"  # a client then reads a certificate only when it needs one
 CLIENT = OpenAI(api_key="unset")
 play = import_callable(f"{EXAMPLES}/plain.py:play", "play")
 
@@ -55,7 +59,8 @@ def main(folder, overrides):
     (problems := folder / "questions.jsonl").write_text(
         "\n".join(json.dumps(question(rng)) for _ in range(500))
     )
-    runs = {"program": f"{EXAMPLES}/plain.py:run", "program with one client": f"{__file__}:with_one_client"}
+    runs = {"program": f"{EXAMPLES}/plain.py:run", "with one client": f"{__file__}:with_one_client"}
+    runs[BY_FOLDER] = runs["program"]
     forms = {"TextEnv": {"id": f"{__file__}:Plain", "args": {}}} | {
         name: {"id": "program", "args": {"run": run, "roles": ["scout", "chief"]}}
         for name, run in runs.items()
@@ -72,7 +77,12 @@ def main(folder, overrides):
         for number in range(ROUNDS):
             for name, env in forms.items():
                 settings = [f"env={json.dumps(env)}", *shared, f"algorithm.name={algorithm}", *overrides]
-                run = train(EXAMPLES / "team.yaml", settings, out=folder / f"{algorithm}{name}{number}")
+                by_folder = {
+                    "SSL_CERT_FILE": "",
+                    "SSL_CERT_DIR": ssl.get_default_verify_paths().openssl_capath,
+                }
+                with patch.dict(os.environ, by_folder if name == BY_FOLDER else {}):
+                    run = train(EXAMPLES / "team.yaml", settings, out=folder / f"{algorithm}{name}{number}")
                 steps[name].append(run.metrics[["time/step", "time/rollout", "train/sampled_tokens"]][1:])
         medians = pd.DataFrame({name: pd.concat(own).median() for name, own in steps.items()}).T
         ratios = (medians / medians.loc["TextEnv"]).add_suffix(" ratio")

@@ -4,9 +4,14 @@ An `Episode` holds `Decision`s (a prompt each), a decision holds `Candidate`s (a
 `Trajectory` is one path through them. This module imports nothing else of the package.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import base64
+import io
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Split = Literal["train", "validation", "test"]
 Message = Mapping[str, Any]  # role and content; the content is text or a list of parts
@@ -18,6 +23,67 @@ Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limi
 MAX_CHARACTERS = 4_000_000  # of an observation or a reply; about a million tokens
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 FULL_FILES = ("config.json", "model.safetensors")  # in an adapter's place, for a policy with its own weights
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """A picture in a chat message. Equal pixels make equal pictures."""
+
+    digest: str  # of the pixels
+    data: bytes = field(compare=False)  # a PNG or JPEG file, in RGB
+
+    @property
+    def format(self) -> str:
+        return "png" if self.data.startswith(b"\x89PNG") else "jpeg"
+
+    @property
+    def url(self) -> str:
+        """The file as a `data:` URL."""
+        return f"data:image/{self.format};base64,{base64.b64encode(self.data).decode()}"
+
+    def open(self) -> "Image":
+        """Returns it as a Pillow image."""
+        from PIL import Image
+
+        return Image.open(io.BytesIO(self.data)).convert("RGB")
+
+    def __repr__(self) -> str:
+        return f"[picture {self.digest[:16]}]"
+
+
+class PictureToken(int):
+    """A token of a picture in a prompt, in place of the `placeholder` id that all pictures share.
+
+    Its value is negative, and follows from the picture's pixels and the token's `index` in it. So whatever
+    compares ids, such as a trie or a prefix cache, tells pictures apart, and ids carry their pictures along.
+    """
+
+    picture: Picture
+    index: int
+    placeholder: int
+
+    def __new__(cls, picture: Picture, index: int, placeholder: int) -> "PictureToken":
+        token = super().__new__(cls, -1 - (int(picture.digest[:16], 16) >> 2) - index)
+        token.picture, token.index, token.placeholder = picture, index, placeholder
+        return token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PictureToken, (self.picture, self.index, self.placeholder)
+
+    @staticmethod
+    def among(ids: Iterable[int]) -> list["PictureToken"]:
+        """Returns those of `ids` that belong to a picture."""
+        return [token for token in ids if isinstance(token, PictureToken)]
+
+    @staticmethod
+    def pictures(ids: Iterable[int]) -> list[Picture]:
+        """Returns the pictures in `ids`, in order."""
+        return [token.picture for token in PictureToken.among(ids) if not token.index]
+
+    @staticmethod
+    def plain(ids: Iterable[int]) -> list[int]:
+        """Returns `ids` as the tokenizer knows them."""
+        return [token.placeholder if isinstance(token, PictureToken) else token for token in ids]
 
 
 class Reward(NamedTuple):
@@ -147,6 +213,7 @@ class Decision:
     answer: str | None = None  # the right one, for rewards that need it; never in a prompt that is sampled
     choices: tuple[str, ...] | None = None  # the only replies allowed
     frozen: bool = False  # by a player that is not trained
+    pictures: tuple[Picture, ...] = ()  # in the prompt, in order
 
 
 class Move(NamedTuple):

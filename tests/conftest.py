@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 
 import pytest
@@ -26,6 +27,16 @@ def tiny(tmp_path_factory):
         return saved[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """Gives the folder of a small model that takes pictures: seeing("gemma3")."""
+    from tiny_vision import save_seeing_model
+
+    return functools.cache(
+        lambda family="idefics3": save_seeing_model(tmp_path_factory.mktemp(family), family)
+    )
 
 
 @pytest.fixture

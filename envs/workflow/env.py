@@ -31,6 +31,7 @@ class Workflow(TextEnv[WorkflowState]):
         grader: `math`, `code`, `exact`, or `file.py:function` for a function of the reply and the row.
         problems: files or data sets of problems. Without them, `math` and `code` generate their own.
         fields: maps our field names to those of the files.
+        images: the field that holds a problem's pictures, which every role sees before the question.
     """
 
     metadata: dict[str, Any] = {**TextEnv.metadata, "name": "workflow_v0"}  # noqa: RUF012
@@ -46,6 +47,7 @@ class Workflow(TextEnv[WorkflowState]):
         grader: str = "math",
         problems: Source | None = None,
         fields: Fields | None = None,
+        images: str | None = None,
     ) -> None:
         default = {"reasoner": "Think briefly.", "actor": "Give the answer."}
         self.profiles = default if roles is None else roles
@@ -59,7 +61,7 @@ class Workflow(TextEnv[WorkflowState]):
         for role in (role for layer in self.layers for role in layer):
             self.ancestors[role] = parents[role].union(*(self.ancestors[parent] for parent in parents[role]))
         self.graded = _graded(graded, parents)
-        self.grader = choose_grader(grader, problems, fields)
+        self.grader = choose_grader(grader, problems, fields, images)
 
     def start(self, seed: int, split: Split) -> WorkflowState:
         return WorkflowState(self.grader.pick(seed, split), {})
@@ -72,9 +74,13 @@ class Workflow(TextEnv[WorkflowState]):
 
     def prompt(self, state: WorkflowState, agent: str) -> Prompt:
         seen = [f"{role}: {reply}" for role, reply in state.replies.items() if role in self.ancestors[agent]]
+        text = "\n\n".join([state.problem.question, *seen])
+        parts = [{"type": "image", "image": image} for image in state.problem.images]
+        # Data sets mark a picture's place so.
+        asked = [*parts, {"type": "text", "text": text.replace("<image>", "", len(parts)).strip()}]
         return [
             {"role": "system", "content": f"You are the {agent}. {self.profiles[agent]}".strip()},
-            {"role": "user", "content": "\n\n".join([state.problem.question, *seen])},
+            {"role": "user", "content": asked if parts else text},
         ]
 
     def advance(self, state: WorkflowState, agent: str, reply: str) -> Transition[WorkflowState]:

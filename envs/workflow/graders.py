@@ -1,14 +1,15 @@
 """The graders of the `workflow` environment, each with the problems that it grades."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from marl_llm import Split, import_callable, suggest
 from marl_llm.grading import canonical_answer, final_answer, grade_math, require_sandbox
-from marl_llm.problems import Fields, Row, Source, load_problems
+from marl_llm.problems import Fields, Row, Source, image_key, load_problems
 from marl_llm_envs.code.generator import generate_task
 from marl_llm_envs.code.grading import grade_reply
 from marl_llm_envs.code.rows import Task, parse_task, task_statement
@@ -31,6 +32,7 @@ class Problem:
     grade: Callable[[str], float]  # 1 or more is a success
     solution: str | None = None
     answer_in: Callable[[str], str | None] = lambda reply: None  # for majority votes
+    images: Sequence[Path | bytes] = ()
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Grader:
     count: Callable[[Split], int | None]
 
 
-def choose_grader(name: str, problems: Source | None, fields: Fields | None) -> Grader:
+def choose_grader(
+    name: str, problems: Source | None, fields: Fields | None, images: str | None = None
+) -> Grader:
     """Returns the built-in grader or the `file.py:function` of that name, with its problems."""
     generate_math = partial(generate_question, steps=1, largest=20, operations="+-")
     # How to read a row, what makes two problems the same, how to grade one, and how to generate one.
@@ -59,11 +63,24 @@ def choose_grader(name: str, problems: Source | None, fields: Fields | None) -> 
     parse, content, with_grader, generate = kinds[name]
     if name == "code":
         require_sandbox()
+    if problems is not None and images:
+        pairs = load_problems(
+            problems,
+            fields=fields,
+            parse=lambda row: (parse(row), row.images(images)),
+            content=lambda pair: " ".join([content(pair[0]), *map(image_key, pair[1])]),
+        )
+
+        def pick(seed: int, split: Split) -> Problem:
+            parsed, own = pairs.pick(seed, split)
+            return replace(with_grader(parsed), images=own)
+
+        return Grader(pick, pairs.count)
     if problems is not None:
         loaded = load_problems(problems, fields=fields, parse=parse, content=content)
         return Grader(lambda seed, split: with_grader(loaded.pick(seed, split)), loaded.count)
-    if generate is None or fields:
-        raise ValueError("this grader, and 'fields', need a file: give 'problems'")
+    if generate is None or fields or images:
+        raise ValueError("this grader, 'fields' and 'images' need a file: give 'problems'")
     return Grader(lambda seed, split: with_grader(generate(seed, split)), lambda split: None)
 
 

@@ -13,6 +13,7 @@ from marl_llm.cli.parameters import EnvArguments, EnvName
 from marl_llm.cli.terminal import err, out, printable
 from marl_llm.config.loading import parse_overrides
 from marl_llm.env.game import Game, NoScript
+from marl_llm.env.pictures import text_with_labels
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import check_split
@@ -112,7 +113,7 @@ def _read_reply(agent: str) -> str | None:
 def _as_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"[{message['role']}]\n{message['content']}" for message in prompt)
+    return "\n".join(f"[{message['role']}]\n{text_with_labels(message['content'])}" for message in prompt)
 
 
 def _draw(game: Game, wanted: bool) -> None:

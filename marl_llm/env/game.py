@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from marl_llm.env.pictures import with_pictures
 from marl_llm.errors import InputError
 from marl_llm.types import MAX_CHARACTERS, Call, Event, Info, Prompt, Reward, Split
 
@@ -103,7 +104,7 @@ def checked_prompt(agent: str, observation: Any) -> Prompt:
         and prompt
         and all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in prompt)
     ):
-        return [dict(message) for message in prompt]
+        return [{**message, "content": with_pictures(message["content"])} for message in prompt]
     raise InputError(
         f"The observation of '{agent}' is not text: {observation!r:.80}. Give a string, or a dict whose "
         "'prompt' is a string or a list of messages with 'role' and 'content'."

@@ -59,7 +59,7 @@ class Execution:
         """Returns the replies to one of the program's calls, once `give` has had them all."""
         await self._check_not_blocking()
         content = [request.model, request.prompt, request.stop, request.max_new_tokens]
-        digest = derive_seed(json.dumps(content))
+        digest = derive_seed(json.dumps(content, default=repr))
         if self._abandoned[digest]:
             occurrence = self._abandoned[digest].pop(0)
         else:

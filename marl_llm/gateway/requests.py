@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from marl_llm.config.fields import Count, NonNegative, Positive, Text
-from marl_llm.types import Message
+from marl_llm.env.pictures import picture_of
+from marl_llm.types import Message, Picture
 
 MAX_REPLIES = 128
 # Fields that say nothing about the reply, and the values at which others change nothing.
@@ -39,6 +40,19 @@ class _Part(BaseModel):
     text: str
 
 
+def _sent_picture(image_url: Any) -> Picture:
+    """A client may send a picture, but not name a file or an address for the server to read."""
+    url = image_url.get("url") if isinstance(image_url, dict) else image_url
+    if not (isinstance(url, str) and url.startswith("data:")):
+        raise ValueError("should be a data: URL that holds the picture")
+    return picture_of(url)
+
+
+class _ImagePart(BaseModel):
+    type: Literal["image_url"]
+    image_url: Annotated[Any, AfterValidator(_sent_picture)]
+
+
 class _Function(BaseModel):
     name: Text
     arguments: str | dict[str, Any] = ""
@@ -52,7 +66,7 @@ class _ToolCall(BaseModel):
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[_Part],
+        list[Annotated[_Part | _ImagePart, Field(discriminator="type")]],
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v or []),
     ] = []
     tool_calls: list[_ToolCall] | None = None
@@ -147,9 +161,16 @@ def _described(schema: _Schema) -> dict[str, Any]:
 
 
 def _for_template(message: _Message, names: Mapping[str, str]) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": part.text}
+        if isinstance(part, _Part)
+        else {"type": "image", "image": part.image_url}
+        for part in message.content
+    ]
+    is_one_text = len(parts) < 2 and all("text" in part for part in parts)
     result: dict[str, Any] = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "".join(part.text for part in message.content),
+        "content": "".join(part["text"] for part in parts) if is_one_text else parts,
     }
     if message.tool_calls:
         result["tool_calls"] = [

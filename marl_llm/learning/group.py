@@ -112,7 +112,9 @@ class LocalLearnerGroup:
         idle_steps = config.supervised.steps + (settings.critic.warmup_steps if algorithm.critic else 0)
         sparse = config.recipes.sparse
         masks = {
-            name: load_mask(sparse.mask, name, pool.scorers[name].backbone.parameters(name), sparse.tolerance)
+            name: load_mask(
+                sparse.mask, name, pool.scorers[name].backbone.trained_parameters(name), sparse.tolerance
+            )
             for name in (policy.name for policy in learning if policy.full)
             if sparse and sparse.mask
         }

@@ -43,7 +43,9 @@ class Learner:
         self._config = config
         self._rates = rates
         self._idle_steps = idle_steps
-        parameters = {each.policy: each.scorer.backbone.parameters(each.policy) for each in objectives}
+        parameters = {
+            each.policy: each.scorer.backbone.trained_parameters(each.policy) for each in objectives
+        }
         # A supervised gradient is of another size, and would spoil the other optimizer's moments.
         self._optimizers, self._sft_optimizers = (
             {policy: Optimizer(own, config.train, masks.get(policy)) for policy, own in parameters.items()}

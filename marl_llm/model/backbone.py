@@ -5,7 +5,7 @@ import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from marl_llm.errors import InputError
 from marl_llm.model.loading import load_model
 from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
 from marl_llm.model.targets import EXPERT_TARGETS, Targets
+from marl_llm.model.vision import Vision, has_pictures
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
 
@@ -83,6 +84,7 @@ class Backbone:
         self.targets = Targets(self.model)
         self.decoder_name = self.targets.decoder_name
         self.decoder = self.model.get_submodule(self.decoder_name)
+        self._vision = Vision(self.model, info.pictures) if info.pictures else None
         self._peft: Any = None
         self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
         self._adapters: dict[str, Adapter] = {}
@@ -125,6 +127,23 @@ class Backbone:
         """Whether an adapter changes weights that are in no linear layer, which only PEFT can apply."""
         return any(isinstance(layer, ParamWrapper) for layer in self.lora_layers().values())
 
+    @property
+    def vision(self) -> Vision:
+        """The vision tower of a model that takes pictures. It must be the same for every policy."""
+        assert self._vision is not None
+        if self.root:
+            raise InputError("train.shards: a sharded learner takes no pictures. Use ray.data_parallel.")
+        for name, adapter in self._adapters.items():
+            if not all(layer.startswith(f"{self.decoder_name}.") for layer in adapter):
+                raise InputError(
+                    f"The adapter of '{name}' changes the vision tower, so it takes no pictures."
+                )
+        return self._vision
+
+    def stock_inputs(self, sequences: Sequence[Sequence[int]], ids: Tensor) -> dict[str, Any]:
+        """Returns the stock model's arguments for `sequences`, which `ids` holds padded."""
+        return self.vision.arguments(sequences, ids) if has_pictures(sequences) else {"input_ids": ids}
+
     def load_adapter(self, name: str, folder: Path, trained: bool) -> None:
         """Loads the PEFT adapter in `folder` for the policy `name`, frozen unless `trained`."""
         try:
@@ -149,7 +168,8 @@ class Backbone:
     def own(self, name: str, folder: Path | None, trained: bool) -> None:
         """Makes the base weights themselves the policy `name`'s, loading them from `folder` if given."""
         self.owner = name
-        self.model.requires_grad_(trained)
+        for part in (self.decoder, self.model.get_output_embeddings()) if self._vision else (self.model,):
+            part.requires_grad_(trained)
         if folder is None:
             return
         try:
@@ -168,7 +188,8 @@ class Backbone:
         """Returns a copy for another thread, with its own modules and the same frozen weights."""
         base = [p for name, p in self.model.named_parameters() if "lora_" not in name and not p.requires_grad]
         int8_weights = [module.state for module in self.model.modules() if hasattr(module, "state")]
-        return copy.deepcopy(self, {id(shared): shared for shared in (self.info, *base, *int8_weights)})
+        shared = (self.info, self._vision, *base, *int8_weights)
+        return copy.deepcopy(self, {id(each): each for each in shared})
 
     def adapter_files(self, name: str) -> dict[str, bytes]:
         """Returns the files of the policy `name`: a PEFT adapter folder's, or a whole model's."""
@@ -189,9 +210,11 @@ class Backbone:
 
     def published(self, name: str) -> PolicyWeights:
         """Returns the live parameters of the policy `name` that a sampler needs beyond the base model."""
-        if name == self.owner:
-            return {key: value for key, value in self.parameters(name).items() if value.requires_grad}
-        return self.adapter(name)
+        return self.trained_parameters(name) if name == self.owner else self.adapter(name)
+
+    def trained_parameters(self, name: str) -> dict[str, Tensor]:
+        """Returns those `parameters` that get a gradient, which a vision tower does not."""
+        return {key: value for key, value in self.parameters(name).items() if value.requires_grad}
 
     def parameters(self, name: str) -> dict[str, Tensor]:
         """Returns the parameters of the policy `name`, under the keys that checkpoints use."""

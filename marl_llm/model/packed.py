@@ -1,6 +1,7 @@
 """The packed path: a stock model run on one row of tokens, with tree attention and per-token adapters."""
 
-from collections.abc import Collection, Iterator, Sequence
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -28,6 +29,10 @@ from marl_llm.model.projection import Apply, MatrixProjection, Projection
 from marl_llm.model.recurrent import Paths, recurrent_layers
 from marl_llm.model.scorer import Scores
 from marl_llm.model.trie import ScoredSequence, Trie, cut_by_paths, cut_into_packs
+from marl_llm.model.vision import has_pictures
+from marl_llm.types import PictureToken
+
+log = logging.getLogger("marl_llm")
 
 
 def _attention(
@@ -49,6 +54,7 @@ class PackedModel:
         self.shapes: dict[int, LayerShape] = {}  # by attention layer, as the trial finds them
         self.projections: list[Projection] = []
         self.forward_cache = ForwardCache((), (), 0)
+        self.plain: PlainModel | None = None  # once set, it does all the work
         self._apply: Apply | None = None
         self._paths: Paths | None = None
         self._stock_attention = backbone.decoder.config._attn_implementation
@@ -68,6 +74,15 @@ class PackedModel:
             del module.forward
         self.backbone.decoder.set_attn_implementation(self._stock_attention)
         return PlainModel(self.backbone, self.budget)
+
+    def plain_for(self, sequences: Iterable[Sequence[int]]) -> PlainModel | None:
+        """Returns `plain`, which is set for good if `sequences` hold pictures that this path cannot take."""
+        pictures = self.backbone.info.pictures
+        if not self.plain and pictures and pictures.why_not_packed and has_pictures(sequences):
+            name = self.backbone.info.name
+            log.warning("With pictures, '%s' takes the slower plain path: %s.", name, pictures.why_not_packed)
+            self.plain = self.unpack()
+        return self.plain
 
     @contextmanager
     def unpacked(self) -> Iterator[PlainModel]:
@@ -92,7 +107,14 @@ class PackedModel:
         kept = [one for one in matrices if last not in next(iter(one.sizes))]
         self.forward_cache = ForwardCache(kept, policies, tokens)
 
-    def run(self, tokens: Tensor, positions: Tensor, attend: Attend, apply: Apply) -> Tensor:
+    def run(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        apply: Apply,
+        pictures: Sequence[PictureToken] = (),
+    ) -> Tensor:
         """Runs the decoder on one row, and returns each token's last hidden state: [tokens, hidden].
 
         Args:
@@ -100,8 +122,9 @@ class PackedModel:
             positions: each token's position in its own sequence.
             attend: computes each layer's attention.
             apply: computes each linear layer, with the tokens' adapters.
+            pictures: those of the tokens that belong to pictures.
         """
-        return self.call(apply, tokens[None], position_ids=positions[None], attend=attend)[0]
+        return self.call(apply, tokens[None], None, pictures, position_ids=positions[None], attend=attend)[0]
 
     def run_tree(self, trie: Trie, attend: Attend, apply: Apply) -> Tensor:
         """`run`, for the nodes of `trie`. Past the token budget the backward pass recomputes each layer."""
@@ -110,21 +133,38 @@ class PackedModel:
         paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
         route = partial(self._route, apply, paths)
         with self.backbone.checkpointing(len(trie) > self.budget.train_tokens, route):
-            return self.call(apply, tokens[None], paths, position_ids=positions[None], attend=attend)[0]
+            pictures = PictureToken.among(trie.tokens)
+            return self.call(
+                apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend
+            )[0]
 
-    def call(self, apply: Apply, ids: Tensor, paths: Paths | None = None, **arguments: Any) -> Tensor:
+    def call(
+        self,
+        apply: Apply,
+        ids: Tensor,
+        paths: Paths | None = None,
+        pictures: Sequence[PictureToken] = (),
+        **arguments: Any,
+    ) -> Tensor:
         """Returns the decoder's last hidden states for `ids` [rows, tokens] and its other `arguments`."""
         self._route(apply, paths)
+        decoder = self.backbone.decoder
+        if pictures:
+            arguments["inputs_embeds"] = self.backbone.vision.embeddings(decoder, ids, pictures)
         with self.backbone.autocast():
-            return self.backbone.decoder(ids, **{"use_cache": False} | arguments).last_hidden_state
+            return decoder(None if pictures else ids, **{"use_cache": False} | arguments).last_hidden_state
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
+        if plain := self.plain_for(sequence.ids for sequence in sequences):
+            return plain.split(sequences)
         cut = cut_by_paths if self.backbone.info.recurrent_layers else cut_into_packs
         return cut(sequences, self.budget.train_tokens)
 
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
+        if plain := self.plain_for(sequence.ids for sequence in sequences):
+            return plain.score(adapter, sequences, with_entropy)
         hidden, nodes, reused = self._hidden(adapter, sequences)
         with self.backbone.autocast():
             logprobs, entropy = logprobs_of(
@@ -133,6 +173,8 @@ class PackedModel:
         return Scores(logprobs, entropy, len(hidden), reused)
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
+        if plain := self.plain_for(sequence.ids for sequence in sequences):
+            return plain.features(sequences)
         hidden, nodes, _ = self._hidden(None, sequences)
         return hidden[nodes]
 

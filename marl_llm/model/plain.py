@@ -70,12 +70,17 @@ class PlainModel:
 
     def _pad(self, sequences: Sequence[ScoredSequence]) -> tuple[dict[str, Any], Tensor, Tensor]:
         """The model's arguments, and the row and column that predict each scored token."""
-        ids, mask = padded([sequence.inputs for sequence in sequences], "right", self.backbone.device)
+        inputs = [sequence.inputs for sequence in sequences]
+        ids, mask = padded(inputs, "right", self.backbone.device)
         cells = [
             (row, place - 1) for row, sequence in enumerate(sequences) for place in sequence.loss_positions
         ]
         rows, columns = torch.tensor(cells, device=ids.device).T
-        return {"input_ids": ids, "attention_mask": mask, "use_cache": False}, rows, columns
+        return (
+            self.backbone.stock_inputs(inputs, ids) | {"attention_mask": mask, "use_cache": False},
+            rows,
+            columns,
+        )
 
 
 def padded(sequences: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from jinja2 import TemplateError
 
 from marl_llm.env.thinking import opens_thinking, visible_text
 from marl_llm.policies.messages import (
+    PICTURE,
     THOUGHT_KEYS,
     in_parts,
     thought_of,
@@ -25,11 +26,11 @@ from marl_llm.policies.messages import (
 )
 from marl_llm.policies.reply_forms import ReplyReader
 from marl_llm.tools.calls import parse_calls
-from marl_llm.types import Message
+from marl_llm.types import Message, PictureToken
 
 PIECE = 100_000  # characters
 _CUT_TOKENS = 32  # more than a cut between two pieces can add
-_ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
+ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
 _REFUSALS = (TemplateError, TypeError, ValueError, AttributeError)
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
 
@@ -53,7 +54,7 @@ Tools = Sequence[Mapping[str, Any]]
 
 def encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
     """Tokenizes `text`, from any thread."""
-    with _ENCODING:
+    with ENCODING:
         return tokenizer.encode(text, verbose=False, **options)
 
 
@@ -168,7 +169,12 @@ class ChatTemplate:
     def _apply(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         if any(each.get("tool_calls") for each in messages) and self._takes_arguments == "text":
             messages = list(map(with_arguments_as_text, messages))
-        return self._raw(in_parts(messages) if self._needs_parts else messages, tools, add_generation_prompt)
+        return self._raw(self._shaped(messages), tools, add_generation_prompt)
+
+    def _shaped(self, messages: Sequence[Message]) -> list[Message]:
+        return [
+            in_parts(each) if self._needs_parts or PICTURE in each["content"] else each for each in messages
+        ]
 
     def _raw(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
         arguments = {**self._arguments, **({"tools": list(tools)} if tools else {})}
@@ -178,9 +184,7 @@ class ChatTemplate:
 
     def _try(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
         try:
-            return self._raw(
-                in_parts(messages) if self._needs_parts else messages, tools, add_generation_prompt
-            )
+            return self._raw(self._shaped(messages), tools, add_generation_prompt)
         except _REFUSALS:
             return ""
 
@@ -317,7 +321,7 @@ class ChatTemplate:
         if not parse:
             return self._reader(ids)
         try:
-            message = self._tokenizer.parse_response(list(ids), prefix=list(prompt_ids))
+            message = self._tokenizer.parse_response(list(ids), prefix=PictureToken.plain(prompt_ids))
         except ValueError:  # such as a call that was cut off
             return ""
         calls = (json.dumps(call.get("function", call)) for call in message.get("tool_calls") or ())

@@ -1,12 +1,14 @@
 """Chat messages in the other shapes that some chat templates need."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
 from marl_llm.tools.calls import parse_calls, text_beside_calls
 from marl_llm.types import Message
 
+PICTURE = f"\ufffc{secrets.token_hex(8)}"  # a picture's place while content is a string; no text has it
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
 _TOOLS_INTRODUCTION = (
     'To use a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. The tools:'
@@ -32,9 +34,13 @@ def without_system(messages: Sequence[Message]) -> list[Message]:
     return [{**rest[0], "content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
 
 
-def in_parts(messages: Sequence[Message]) -> list[Message]:
-    """Makes each content a list of one text part."""
-    return [{**each, "content": [{"type": "text", "text": each["content"]}]} for each in messages]
+def in_parts(message: Message) -> Message:
+    """Makes the content a list of parts, with an image part for each `PICTURE` in it."""
+    first, *rest = message["content"].split(PICTURE)
+    parts = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+    return {**message, "content": parts}
 
 
 def with_arguments_as_text(message: Message) -> Message:

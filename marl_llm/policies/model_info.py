@@ -1,12 +1,13 @@
 """A base model's configuration and tokenizer, which load without its weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import ChatTemplate
+from marl_llm.policies.picture_processor import FAMILIES, PictureProcessor
 from marl_llm.types import Completion, Request, StopReason
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
@@ -22,6 +23,7 @@ class ModelInfo:
     config: Any
     tokenizer: Any
     quantize: str | None = None  # the format that its weights are brought to when they load
+    image_args: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def load(cls, name: str, key: str = "model.name", quantize: str | None = None) -> "ModelInfo":
@@ -59,6 +61,12 @@ class ModelInfo:
             if reads_images and not self.config.is_encoder_decoder
             else None
         )
+
+    @cached_property
+    def pictures(self) -> PictureProcessor | None:
+        """How it takes pictures; None if it takes none."""
+        sees = self.config.model_type in FAMILIES
+        return PictureProcessor(self.name, self.config, self.tokenizer, self.image_args) if sees else None
 
     @cached_property
     def text_config(self) -> Any:

@@ -32,6 +32,12 @@ class TeamSpec:
             )
             for name, key in keys.items()
         }
+        if arguments := config.model.image_args:
+            models = {name: replace(info, image_args=arguments) for name, info in models.items()}
+            if not (processors := [info.pictures for info in models.values() if info.pictures]):
+                raise InputError("model.image_args: no model of the team takes pictures. Leave the key out.")
+            for processor in processors:
+                processor.check_arguments()
         for policy in policies.values():
             if policy.full and (form := models[policy.model].quantized):
                 raise InputError(

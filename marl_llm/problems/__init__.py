@@ -2,6 +2,7 @@
 
 from marl_llm.problems.decimals import number_text
 from marl_llm.problems.fields import Fields, Row, decode_cell
+from marl_llm.problems.images import image_key
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
 from marl_llm.problems.splitting import Problems
@@ -14,6 +15,7 @@ __all__ = [
     "Row",
     "Source",
     "decode_cell",
+    "image_key",
     "load_problems",
     "load_text_problems",
     "number_text",

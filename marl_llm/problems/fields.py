@@ -4,9 +4,11 @@ import ast
 import json
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from marl_llm.errors import InputError
+from marl_llm.problems.images import image_sources
 
 Fields = Mapping[str, str | list[str]]  # from our name of a field to the file's, or to several to be joined
 Renames = tuple[tuple[str, tuple[str, ...]], ...]  # the same, hashable
@@ -16,6 +18,7 @@ class Row(dict[str, Any]):
     """One row of a problem file: a dict with lower-case keys, which also finds a key in any other case."""
 
     mapped: frozenset[str] = frozenset()  # the names on either side of `fields`
+    folder: Path = Path()  # that relative paths in it start from: its file's, or the working folder
     _names: tuple[str, ...] = ()  # as the file spells them
 
     @classmethod
@@ -63,6 +66,17 @@ class Row(dict[str, Any]):
             value = inner[part]
         return value
 
+    def images(self, name: str) -> list[Path | bytes]:
+        """Returns a field's pictures, each as a path or a file's bytes, for image parts or `load_image`.
+
+        Args:
+            name: a field with one picture or a list: paths, `data:` URLs, or bytes as data sets hold them.
+
+        Raises:
+            ValueError: a file is missing.
+        """
+        return image_sources(decode_cell(self.lookup(name)), self.folder)
+
 
 def fold(key: object) -> str:
     return str(key).strip().lower()
@@ -100,6 +114,7 @@ def renamed(row: Row, renames: Renames) -> Row:
     if not renames:
         return row
     result = Row(row)
+    result.folder = row.folder
     result.update(Row.of({ours: _joined(row, theirs) for ours, theirs in renames}))
     result.mapped = frozenset(fold(name) for ours, theirs in renames for name in (ours, *theirs))
     return result

@@ -165,6 +165,9 @@ def _rows(one: Input, max_bytes: int) -> tuple[Listing, list[Row]]:
         if not isinstance(value, dict) or not value:
             raise InputError(f"{one.name}, {place}: expected an object with fields, not {value!r:.60}.")
     rows = [Row.of(value) for _, value in placed]
+    folder = Path() if hub.is_data_set(one.name) else Path(one.name).absolute().parent
+    for row in rows:
+        row.folder = folder
     return Listing(one.name, [place for place, _ in placed], own_ids(rows)), rows
 
 

@@ -8,6 +8,7 @@ from pydantic import validate_call
 
 from marl_llm.env.game import Game
 from marl_llm.env.origin import report_origin
+from marl_llm.env.pictures import pictures_in, text_with_labels
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.text_env import TextEnv
@@ -60,8 +61,7 @@ class Chain(TextEnv[Game]):
 
     def prompt(self, state: Game, agent: str) -> Prompt:
         tags = ", ".join(f"<{name}>" for name in self.team.agents)
-        asked = state.view.prompts[_next_agent(state)]
-        texts = [asked] if isinstance(asked, str) else [str(message["content"]) for message in asked]
+        texts = _texts_due(state)
         return [
             {"role": "system", "content": f"Play each of {tags}."},
             {"role": "user", "content": "\n".join(texts)},
@@ -83,8 +83,7 @@ class Chain(TextEnv[Game]):
             return replace(ended, info=view.info, events=view.events, answer=view.team_answer)
         seen = view.splice
         if seen is None and (self._always or view.events or view.turn > state.view.turn):
-            asked = view.prompts[_next_agent(game)]
-            seen = asked if isinstance(asked, str) else str(asked[-1]["content"])
+            seen = _texts_due(game)[-1]
         return Transition(
             game, splice=f"<observation>{seen}</observation>" if seen else "", events=view.events
         )
@@ -111,6 +110,15 @@ def in_tags(team: Game, piece: str) -> str:
     return (
         _opening_tag(team) + piece + ("" if pauses and piece.endswith(pauses) else f"</{_next_agent(team)}>")
     )
+
+
+def _texts_due(team: Game) -> list[str]:
+    asked = team.view.prompts[_next_agent(team)]
+    if any(pictures_in(asked)):
+        raise InputError(
+            "chain_of_agents: observations become part of a reply, so they cannot hold pictures."
+        )
+    return [asked] if isinstance(asked, str) else [text_with_labels(message["content"]) for message in asked]
 
 
 def _next_agent(team: Game) -> str:

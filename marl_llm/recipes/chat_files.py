@@ -3,12 +3,11 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies.chat_template import PIECE
-from marl_llm.problems import load_problems
+from marl_llm.problems import Row, load_problems
 from marl_llm.recipes.chat_layouts import is_taught, messages_of
 from marl_llm.recipes.demonstrations import Demonstration, Reply, example_of
 from marl_llm.rollout.role_client import RoleClient
@@ -27,7 +26,7 @@ def read_chats(source: str, clients: Mapping[str, RoleClient], tags: Sequence[st
     """
     without_tools = set()
 
-    def parse(row: Mapping[str, Any]) -> Demonstration:
+    def parse(row: Row) -> Demonstration:
         role = row.get("role") or (next(iter(clients)) if len(clients) == 1 else row["role"])
         if role not in clients:
             raise ValueError(f"'{role}' is no trained role. {suggest(role, clients)}")

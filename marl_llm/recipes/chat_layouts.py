@@ -4,7 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from marl_llm.policies.messages import THOUGHT_KEYS
+from marl_llm.env.pictures import picture_of
+from marl_llm.policies.messages import PICTURE, THOUGHT_KEYS, in_parts
+from marl_llm.problems.fields import Row
+from marl_llm.problems.images import image_sources
 from marl_llm.problems.text import FileError
 from marl_llm.types import Message
 
@@ -12,14 +15,19 @@ _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_c
 _ROLES |= {"observation": "tool", "function": "tool"}
 
 
-def messages_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
+def messages_of(row: Row) -> list[dict[str, Any]]:
     """Returns the chat in `row`, with any tools under `tools` in its first message. Raises ValueError."""
     turns = _turns(row)
     if not isinstance(turns, list) or not all(
         isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns
     ):
         raise ValueError("a chat must list objects with 'role' and 'content', or with 'from' and 'value'.")
-    messages = [_message(_without_nulls(turn)) for turn in turns]
+    has_places = "<image>" in (text := repr(turns)) or "'image'" in text
+    listed = [
+        image for name in ("images", "image") if has_places and name in row for image in row.images(name)
+    ]
+    placed: list[Any] = []
+    messages = [_message(_without_nulls(turn), row, listed, placed) for turn in turns]
     messages = [each for each in messages if each["role"] != "system" or each["content"]]
     if row.get("system") and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": row["system"]})
@@ -27,8 +35,12 @@ def messages_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
         if not (message["content"].strip() or message.get("tool_calls") or message["role"] == "tool"):
             raise FileError(f"message {number}, of the {message['role']}, has no content.")
     if messages and (tools := _without_nulls(_parsed(row.get("tools") or [], "tools"))):
-        listed = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-        messages[0] = {**messages[0], "tools": listed}
+        schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        messages[0] = {**messages[0], "tools": schemas}
+    pictures = iter(placed)
+    for message in (each for each in messages if PICTURE in each["content"]):
+        parts = in_parts(message)["content"]
+        message["content"] = [part if "text" in part else part | {"image": next(pictures)} for part in parts]
     return messages
 
 
@@ -61,7 +73,8 @@ def _turns(row: Mapping[str, Any]) -> Any:
     ]
 
 
-def _message(turn: dict[str, Any]) -> dict[str, Any]:
+def _message(turn: dict[str, Any], row: Row, listed: list[Any], placed: list[Any]) -> dict[str, Any]:
+    """Writes `PICTURE` for each image, and adds it to `placed`. A bare place takes the next of `listed`."""
     role, content = (
         str(turn.pop("role", None) or turn.pop("from")).lower(),
         turn.pop("content", turn.pop("value", "")),
@@ -83,7 +96,15 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
         elif kind in THOUGHT_KEYS:
             turn["reasoning_content"] = turn.get("reasoning_content", "") + value
         elif kind == "text" and isinstance(value, str | int | float):
-            texts.append(str(value))
+            first, *rest = str(value).split("<image>", len(listed))
+            placed += [picture_of(listed.pop(0)) for _ in rest]
+            texts.append(PICTURE.join([first, *rest]))
+        elif kind in ("image", "image_url"):
+            given = value.get("url", value) if isinstance(value, dict) else value or part.get("path")
+            if not (given or listed):
+                raise ValueError("a message has an image part, and the row no picture for it in 'images'.")
+            placed += map(picture_of, image_sources(given, row.folder) or [listed.pop(0)])
+            texts.append(PICTURE)
         else:
             raise ValueError(f"a message has a part that is not text: {part!r:.80}.")
     own = {"tool_calls": [_call(number, call) for number, call in enumerate(calls)]} if calls else {}

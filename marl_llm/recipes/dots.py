@@ -110,6 +110,8 @@ class Dots(Recipe):
     def _stored(self, episode: Episode) -> list[dict[str, Any]]:
         """Returns the decisions of `episode` as plain data for the buffer; none if all advantages are 0."""
         decisions = [decision for decision in episode.played() if decision.role in self._roles]
+        if self._replays and any(each.pictures for each in decisions):
+            raise InputError("recipes.dots: its buffer keeps no pictures. Set recipes.dots.fresh=1.")
         if not any(np.any(reply.advantage or 0) for each in decisions for reply in each.candidates):
             return []
         return [

@@ -7,19 +7,21 @@ from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.game import Game
+from marl_llm.env.pictures import PARTS, pictures_in
 from marl_llm.env.thinking import opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
-from marl_llm.policies.messages import with_tools_as_text
+from marl_llm.policies.messages import PICTURE, with_tools_as_text
+from marl_llm.policies.picture_processor import FAMILIES, PictureProcessor
 from marl_llm.rollout.choices import Choices, sample_choices
 from marl_llm.rollout.drafts import BLANK, Draft
-from marl_llm.types import Completion, Message, Prompt, Reply, Request, Sampler, Span
+from marl_llm.types import Completion, Message, Picture, PictureToken, Prompt, Reply, Request, Sampler, Span
 
 
 class Encoded(NamedTuple):
     """A prompt after the chat template, as text and as token ids."""
 
-    text: str
+    text: str  # with a label for each picture
     ids: tuple[int, ...]  # of a text far beyond the context, only the first
 
     @property
@@ -46,15 +48,27 @@ class RoleClient:
     top_k: int | None = None
     eos_ids: frozenset[int] = frozenset()
     frozen: bool = False  # it is not trained, so it gives one reply where others give several
+    pictures: PictureProcessor | None = None  # of a model that takes them
 
     @cached_property
     def chat(self) -> ChatTemplate:
         """The model's chat template, with this role's arguments."""
         return ChatTemplate(self.tokenizer, self.eos_ids, self.chat_template_args)
 
+    @cached_property
+    def _picture_chat(self) -> ChatTemplate:
+        return ChatTemplate(self._processor().tokenizer, self.eos_ids, self.chat_template_args)
+
     def encode(self, prompt: Prompt) -> Encoded:
         """Applies the chat template to `prompt`, and tokenizes it."""
         text = _without_surrogates(self.render(prompt))
+        if pictures := self._pictures_in(prompt):
+            processor = self._processor()
+            expanded = processor.filled(text, list(map(processor.expansion, pictures)))
+            ids = encode_within(self.tokenizer, expanded, self.context, add_special_tokens=False)
+            return Encoded(
+                processor.filled(text, list(map(str, pictures))), tuple(processor.keyed(ids, pictures))
+            )
         own_start = not self.tokenizer.chat_template  # a template has its BOS
         ids = encode_within(self.tokenizer, text, self.context, add_special_tokens=own_start)
         if not ids:
@@ -127,7 +141,9 @@ class RoleClient:
 
     def encode_choices(self, prompt_ids: Sequence[int], choices: Sequence[str]) -> Choices:
         """Tokenizes each of `choices` as a whole reply with no thinking, up to the token that ends it."""
-        return self._known_choices(opens_thinking(self.tokenizer.decode(prompt_ids[-8:])), tuple(choices))
+        return self._known_choices(
+            opens_thinking(self.tokenizer.decode(PictureToken.plain(prompt_ids[-8:]))), tuple(choices)
+        )
 
     @cached_property
     def _known_choices(self) -> Callable[[bool, Sequence[str]], Choices]:
@@ -167,21 +183,40 @@ class RoleClient:
             add_special_tokens=False,
             split_special_tokens=source == "tool",
         )
+        if self.pictures:  # only a picture may put its placeholder in a sequence
+            ids = [token for token in ids if token != self.pictures.placeholder]
         return Completion(tuple(ids), (0.0,) * len(ids), text, "length", 0, (Span(source, len(ids), text),))
 
     def render(self, prompt: Prompt) -> str:
         """Applies the chat template. The first message of `prompt` may list JSON schemas under `tools`."""
+        chat = self._chat_for(prompt)
         messages, tools = self._messages(prompt), _tools(prompt)
-        if not isinstance(prompt, str) and prompt[0].get("tools_may_be_text") and not self.chat.runs_tools:
+        if not isinstance(prompt, str) and prompt[0].get("tools_may_be_text") and not chat.runs_tools:
             messages, tools = with_tools_as_text(messages, tools), ()
+        if self.pictures:
+            messages, tools = self.pictures.escaped((messages, tools))
         try:
-            return self.chat.render(messages, tools)
+            return chat.render(messages, tools)
         except ValueError as error:
             raise InputError(f"roles.{self.role}: {error}") from None
 
     def write(self, messages: list[Message]) -> str:
         """Returns what the model would write for the last of `messages`, with the token that ends it."""
-        return self.chat.write(self._messages(messages), _tools(messages))
+        return self._chat_for(messages).write(self._messages(messages), _tools(messages))
+
+    def _pictures_in(self, prompt: Prompt) -> list[Picture]:
+        return list(pictures_in(prompt))
+
+    def _chat_for(self, prompt: Prompt) -> ChatTemplate:
+        return self._picture_chat if self._pictures_in(prompt) else self.chat
+
+    def _processor(self) -> PictureProcessor:
+        if self.pictures is None:
+            raise InputError(
+                f"A message to '{self.role}' holds a picture, which its model does not take. Give it one of "
+                f"the types {', '.join(FAMILIES)}, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
+        return self.pictures
 
     def _with_pause(self, completion: Completion, request: Request, pauses: Sequence[str]) -> Completion:
         whole = self.chat.read(completion.token_ids, request.prompt_ids)
@@ -203,14 +238,15 @@ class RoleClient:
         return [{"role": "system", "content": system}, *messages]
 
     def text_of(self, content: Any) -> str:
-        """Returns a message's `content` as one string. Parts that are not text raise InputError."""
-        if isinstance(content, str):
-            return content
-        if isinstance(content, list) and all(
-            isinstance(part, Mapping) and "text" in part for part in content
-        ):
-            return "".join(part["text"] for part in content)
-        raise InputError(f"A message to '{self.role}' is not text: {content!r:.80}. Only text models train.")
+        """Returns a message's `content` as one string, with `PICTURE` for each picture."""
+        parts = [{"text": content}] if isinstance(content, str) else content
+        if isinstance(parts, list) and all(isinstance(part, Mapping) for part in parts):
+            texts = [
+                PICTURE if isinstance(part.get("image"), Picture) else part.get("text") for part in parts
+            ]
+            if all(isinstance(text, str) for text in texts):
+                return "".join(texts)
+        raise InputError(f"A message to '{self.role}' is not text: {content!r:.80}. {PARTS}")
 
 
 def _tools(prompt: Prompt) -> Sequence[Mapping[str, Any]]:

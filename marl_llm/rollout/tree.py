@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.pictures import BadPicture, pictures_in
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.credit import sum_rewards
 from marl_llm.rollout.drafts import BLANK, Draft
@@ -172,7 +173,11 @@ class Tree:
         for agent, prompt in node.view.prompts.items():
             client = self.context.client(agent)
             if agent not in node.action.prompts:
-                node.action.prompts[agent] = client.encode(prompt)
+                try:
+                    node.action.prompts[agent] = client.encode(prompt)
+                except BadPicture as error:
+                    self.failure = self.failure or str(error)
+                    return False
             encoded = node.action.prompts[agent]
             choices = client.encode_choices(encoded.ids, own) if (own := node.view.choices.get(agent)) else ()
             if not client.fits(len(encoded.ids) + max(map(len, choices), default=1) - 1):
@@ -243,6 +248,7 @@ class Tree:
             node.decision.answer = view.answer
             node.decision.choices = tuple(view.choices.get(agent, ())) or None
             node.decision.frozen = client.frozen
+            node.decision.pictures = tuple(pictures_in(view.prompts[agent]))
         beginning = self._hint_draft(node, agent)
         drafts = [beginning + node.action.replies[agent, number] for number in numbers]
         replies = [draft.text for draft in drafts]

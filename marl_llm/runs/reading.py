@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL.Image import Image
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder, numbered
+from marl_llm.runs.pictures import read_picture
 from marl_llm.runs.rollouts import read_rows
 
 log = logging.getLogger("marl_llm")
@@ -115,6 +117,14 @@ class RunRecords:
         wanted = _wanted(episode, seed, success) | {"last": [True]}
         frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
         return frame.assign(turns=frame.pop("turn") + 1)
+
+    def picture(self, digest: str) -> Image:
+        """Returns a picture that a prompt held, as a Pillow image, which a notebook displays.
+
+        Args:
+            digest: an entry of the rollouts' column `pictures`.
+        """
+        return read_picture(self.path, digest).open()
 
     def __fspath__(self) -> str:
         return str(self.path)

@@ -12,7 +12,8 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from marl_llm.errors import InputError, suggest
-from marl_llm.types import Episode, Event, Span, Trajectory
+from marl_llm.runs.pictures import store_pictures
+from marl_llm.types import Episode, Event, PictureToken, Span, Trajectory
 from marl_llm.utils.files import write_atomically
 
 log = logging.getLogger("marl_llm")
@@ -38,6 +39,7 @@ SCHEMA = pa.schema(
         "policy": pa.string(),
         "policy_version": pa.int32(),
         "prompt": pa.string(),
+        "pictures": pa.list_(pa.string()),  # digests
         "choices": pa.list_(pa.string()),
         "reply": pa.string(),
         "stop_reason": pa.string(),
@@ -63,6 +65,9 @@ SCHEMA = pa.schema(
 
 
 def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
+    """Writes `episodes` to `path`, in a folder of a run, and their pictures to that run's own."""
+    decisions = (decision for episode in episodes for decision in episode.decisions)
+    store_pictures(path.parent.parent, (picture for decision in decisions for picture in decision.pictures))
     rows = [
         {"step": step, "episode": number, **row}
         for number, episode in enumerate(episodes)
@@ -121,6 +126,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
     }
     for number, decision in enumerate(episode.decisions):
         parent = places[decision.parent] if decision.parent else (None, None)
+        prompt_ids = PictureToken.plain(decision.prompt_ids) if decision.pictures else decision.prompt_ids
         for index, candidate in enumerate(decision.candidates):
             completion = candidate.completion
             reward = candidate.reward
@@ -141,6 +147,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "policy": decision.policy,
                 "policy_version": completion.version,
                 "prompt": decision.prompt,
+                "pictures": [picture.digest for picture in decision.pictures] or None,
                 "choices": decision.choices and list(map(_storable, decision.choices)),
                 "reply": _storable(completion.text),
                 "stop_reason": completion.stop_reason,
@@ -158,7 +165,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "spans": list(map(_record, completion.spans)) or None,
                 "events": list(map(_record, candidate.events)) or None,
                 "info": json.dumps(candidate.info),
-                "prompt_ids": decision.prompt_ids,
+                "prompt_ids": prompt_ids,
                 "reply_ids": completion.token_ids,
                 "logprobs": completion.logprobs,
             }

@@ -5,6 +5,7 @@ environment's classes.
 """
 
 import asyncio
+import base64
 import contextlib
 import errno
 import faulthandler
@@ -18,10 +19,13 @@ from typing import Any
 
 from marl_llm.env.game import Environment, Game
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
+from marl_llm.env.pictures import PARTS, known_picture
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, ScoringError
+from marl_llm.types import Picture
 
+_PICTURE = "marl_llm.picture"
 ERRORS = {kind.__name__: kind for kind in (InputError, ScoringError, Hang, Failure)}
 DUMP_STACKS = getattr(signal, "SIGUSR1", signal.SIGABRT)
 HEARTBEATS = 20  # messages that it sends within one time limit
@@ -70,7 +74,7 @@ class _Parent(logging.Handler):
         self._writing = threading.Lock()
 
     def send(self, *message: Any) -> None:
-        line = json.dumps(message, default=_not_text).encode() + b"\n"
+        line = json.dumps(message, default=_as_json).encode() + b"\n"
         with self._writing, contextlib.suppress(BrokenPipeError):
             while line:
                 line = line[os.write(self._descriptor, line) :]
@@ -79,8 +83,22 @@ class _Parent(logging.Handler):
         self.send("log", record.levelno, record.getMessage())
 
 
-def _not_text(value: object) -> None:
-    raise InputError(f"A prompt holds {value!r:.80}, which is not text. Only text models train.")
+def _as_json(value: object) -> dict[str, list[str]]:
+    if isinstance(value, Picture):
+        return {_PICTURE: [value.digest, base64.b64encode(value.data).decode()]}
+    raise InputError(f"A prompt holds {value!r:.80}, which is not text. {PARTS}")
+
+
+def from_json(line: str | bytes | bytearray) -> Any:
+    """Reads one of the child's answers."""
+
+    def with_picture(found: dict[str, Any]) -> Any:
+        if _PICTURE not in found:
+            return found
+        digest, data = found[_PICTURE]
+        return known_picture(digest, base64.b64decode(data))
+
+    return json.loads(line, object_hook=with_picture)
 
 
 def _is_exhausted(error: BaseException | None) -> bool:
@@ -146,7 +164,7 @@ class _Games:
             game = await (before.step(move) if before else self._environment.begin(*move))
             if expected is None:
                 self._parent.send("view", number, vars(game.view))
-            elif json.loads(json.dumps(game.view.prompts, default=_not_text)) != expected:
+            elif from_json(json.dumps(game.view.prompts, default=_as_json)) != expected:
                 raise Failure("Its process was replaced, and the same seed and replies gave other prompts.")
             return game
         except Exception as error:

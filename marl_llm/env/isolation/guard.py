@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from marl_llm.env.game import Environment, Game, View, too_large
+from marl_llm.env.pictures import BadPicture
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Split
@@ -70,6 +71,8 @@ async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
         track_task()
         try:
             game = await call()
+        except BadPicture as error:
+            raise Failure(str(error)) from error
         except (InputError, ScoringError):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import logging
 import os
 import re
@@ -22,7 +21,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from marl_llm.env.game import View
-from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS
+from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS, from_json
 from marl_llm.env.isolation.guard import Failure, too_slow
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, TrainingError
@@ -169,7 +168,7 @@ class EnvProcess:
                     unread += chunk
                     if b"\n" in chunk:
                         *lines, unread = unread.split(b"\n")
-                        yield from map(json.loads, lines)
+                        yield from map(from_json, lines)
                     continue
                 if self._child.poll() is not None:  # something that it forked holds the pipe open
                     raise ProcessLost(self._death())

@@ -8,6 +8,11 @@ const tag = (text, kind = "") => el("span", { class: `badge ${kind}` }, text);
 const piece = ({ source, text }) =>
   source === "sampled" ? verbatim(text, "") : el("div", { class: "given" }, tag(`${source}, not sampled`), verbatim(text, ""));
 
+function figure(digest) {
+  const [label, url] = [`[picture ${digest.slice(0, 16)}]`, run.pictures[digest]];
+  return el("figure", {}, url ? el("img", { src: url, alt: label }) : tag("file lost", "bad"), el("figcaption", { class: "faint" }, label));
+}
+
 function taskLine({ kind, agent, executor, state, asked, output }) {
   const mood = { completed: "good", error: "bad", canceled: "mixed" }[state] ?? "";
   const summary = [spelled(`${agent} ${kind === "call" ? "calls" : "delegates to"} ${executor} `), tag(spelled(state), mood)];
@@ -87,6 +92,7 @@ function episodePane(episode, role, follow) {
         node.lookahead && tag("lookahead, not trained"),
         drawnAt && tag(drawnAt.turn === node.turn ? "board unchanged" : `board unchanged since turn ${drawnAt.turn}`, "unchanged faint"),
       ),
+      node.pictures && el("div", { class: "pictures" }, node.pictures.map(figure)),
       el("div", { class: "asked" }, !drawnAt && board(node.board), prompt),
       el("div", { class: "replies" }, cards),
     );

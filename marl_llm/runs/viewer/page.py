@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import html
+import io
 import json
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,8 +18,11 @@ from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.viewer.outcomes import in_order
 from marl_llm.runs.viewer.selection import Selection
 from marl_llm.runs.viewer.trees import EpisodeTree, in_run_order, read_trees
+from marl_llm.types import Picture
 from marl_llm.utils.files import write_atomically
 
+Thumbnails = dict[str, str | None]  # data URLs by digest; None if the file is lost
+_THUMBNAIL = 512  # pixels
 _ASSETS = files("marl_llm.runs.viewer")
 _SCRIPTS = (
     *("dom.js", "scrolling.js", "run.js", "outcomes.js", "boards.js", "map.js", "episode.js", "search.js"),
@@ -37,7 +41,7 @@ class Page:
     def of(cls, run: RunRecords, selection: Selection, role: str | None, megabytes: float) -> "Page":
         if not megabytes > 0:
             raise InputError(f"megabytes must be more than 0, not {megabytes}.")
-        trees, size = _fitting(run, selection, megabytes * 1e6)
+        trees, pictures, size = _fitting(run, selection, megabytes * 1e6)
         summary = f"{len(trees):,} of {selection.matching:,} matching episodes."
         if len(trees) < selection.matching:
             bound = "limit" if len(trees) == len(selection.keys) else "megabytes"
@@ -53,11 +57,14 @@ class Page:
             "outcomes": list(in_order(selection.outcomes)),
             "episode_bytes": size // max(len(trees), 1),
             "role": role,
+            "pictures": pictures,
             "episodes": sorted(trees, key=in_run_order),
         }
         script = "".join(_asset(name) for name in _SCRIPTS)
         style = _asset("page.css")
-        policy = f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'"
+        policy = (
+            f"default-src 'none'; img-src data:; script-src '{_digest(script)}'; style-src '{_digest(style)}'"
+        )
         page = Template(_asset("page.html"))
         return cls(page.substitute(policy=policy, style=style, data=_embedded(data), script=script), summary)
 
@@ -87,18 +94,34 @@ class Page:
         )
 
 
-def _fitting(run: RunRecords, selection: Selection, budget: float) -> tuple[list[EpisodeTree], int]:
-    """The episodes and their size. It stops at the first that does not fit: going on favours short ones."""
+def _fitting(
+    run: RunRecords, selection: Selection, budget: float
+) -> tuple[list[EpisodeTree], Thumbnails, int]:
+    """The episodes, their pictures and their size. Going on after one misfit would favour short ones."""
     trees = []
+    pictures: Thumbnails = {}
     used = 0
     for tree in read_trees(run, selection):
-        if (size := len(_embedded(tree))) > budget:
+        digests = {digest for node in tree["nodes"] for digest in node["pictures"] or ()}
+        new = {digest: _thumbnail(run, digest) for digest in sorted(digests - pictures.keys())}
+        if (size := len(_embedded(tree)) + sum(len(url or "") for url in new.values())) > budget:
             continue
         if used + size > budget:
             break
         used += size
         trees.append(tree)
-    return trees, used
+        pictures |= new
+    return trees, pictures, used
+
+
+def _thumbnail(run: RunRecords, digest: str) -> str | None:
+    try:
+        image = run.picture(digest)
+    except InputError:
+        return None
+    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    return Picture(digest, buffer.getvalue()).url
 
 
 def _as_argument(path: Path) -> str:

@@ -15,7 +15,7 @@ from marl_llm.runs.viewer.outcomes import in_order, outcome_of, winners
 from marl_llm.runs.viewer.selection import Key, Selection
 
 _UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs")
-_OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "board", "lookahead")
+_OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "pictures", "board", "lookahead")
 _OF_PLACE = ("step", "episode", "seed", "parent_decision", "parent_candidate")
 
 

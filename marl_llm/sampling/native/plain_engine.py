@@ -36,7 +36,8 @@ class PlainEngine:
             return []
         batch = self._next_batch()
         policy = batch[0].version.policy
-        ids, mask = padded([reply.request.prompt_ids for reply in batch], "left", self.backbone.device)
+        prompts = [reply.request.prompt_ids for reply in batch]
+        ids, mask = padded(prompts, "left", self.backbone.device)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             live = [row for row, reply in enumerate(batch) if not reply.stop_reason]
@@ -59,7 +60,7 @@ class PlainEngine:
             own.up.copy_(pair.up)
         limit = max(reply.request.max_new_tokens for reply in batch)
         written = self.backbone.model.generate(
-            input_ids=ids,
+            **self.backbone.stock_inputs(prompts, ids),
             attention_mask=mask,
             generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, pad_token_id=0),
             logits_processor=[choose],

@@ -11,6 +11,7 @@ from marl_llm.model.hardware import to_device
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.projection import Apply
 from marl_llm.sampling.native.kv_cache import KvCache
+from marl_llm.types import PictureToken
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def prefill(model: PackedModel, cache: KvCache, prompts: Sequence[Prompt], apply
 def _run(
     model: PackedModel, cache: KvCache, prompts: Sequence[Prompt], apply: Apply, new: np.ndarray
 ) -> None:
-    _, positions, _, nodes, owners = new
+    tokens, positions, _, nodes, owners = new
 
     def visible(start: int, end: int, window: int | None) -> tuple[np.ndarray, np.ndarray]:
         queries = {owner: np.flatnonzero(owners[start:end] == owner) for owner in set(owners[start:end])}
@@ -64,4 +65,6 @@ def _run(
         cache.write(layer, on_device[2], key, value)
         return blocks(layer, query, cache.keys[layer], cache.values[layer], weighting)
 
-    model.run(on_device[0], on_device[1], attend, model.forward_cache.recording(apply, nodes.tolist()))
+    pictures = PictureToken.among(prompts[owners[n]].tokens[positions[n]] for n in np.flatnonzero(tokens < 0))
+    recording = model.forward_cache.recording(apply, nodes.tolist())
+    model.run(on_device[0], on_device[1], attend, recording, pictures)

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import ADAPTER_CONFIG, ADAPTER_WEIGHTS, LoraWeights
+from marl_llm.types import Picture
 
 
 class Generated(NamedTuple):
@@ -21,6 +22,26 @@ class Generated(NamedTuple):
     logprobs: list[float]
     stopped: bool  # by a token or a string, not by its length
     cached: int  # prompt tokens that the prefix cache held
+
+
+class PicturePrompt(NamedTuple):
+    """A prompt with pictures. vLLM expands each picture's marker itself."""
+
+    ids: list[int]  # with those markers
+    pictures: Sequence[Picture]
+    expanded: list[int]  # what the learner will read
+
+    def check(self, theirs: Sequence[int]) -> None:
+        """Raises TrainingError unless vLLM expanded the prompt as we do."""
+        if list(theirs) != self.expanded:
+            raise TrainingError(
+                f"vLLM made other tokens of a prompt with pictures than we did: {len(theirs)} against "
+                f"{len(self.expanded)}. Give a server model.image_args as --mm-processor-kwargs, or set "
+                "sampling.backend=torch."
+            )
+
+
+VllmPrompt = list[int] | PicturePrompt
 
 
 class VllmEngine(Protocol):
@@ -33,7 +54,7 @@ class VllmEngine(Protocol):
     async def unload(self, adapter: Path) -> None: ...
 
     async def generate(
-        self, adapter: Path | None, prompt: list[int], options: dict[str, Any]
+        self, adapter: Path | None, prompt: VllmPrompt, options: dict[str, Any]
     ) -> Generated: ...
 
     async def sleep(self) -> None: ...

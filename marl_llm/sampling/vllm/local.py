@@ -17,7 +17,7 @@ import torch
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.sampling.vllm import worker
-from marl_llm.sampling.vllm.engine import Generated
+from marl_llm.sampling.vllm.engine import Generated, PicturePrompt, VllmPrompt
 from marl_llm.utils.process import ChildProcess
 
 _SECONDS_TO_END = 20
@@ -64,8 +64,13 @@ class LocalEngine:
     async def unload(self, adapter: Path) -> None:
         await self.call("unload", adapter)
 
-    async def generate(self, adapter: Path | None, prompt: list[int], options: dict[str, Any]) -> Generated:
-        return Generated(*await self.call("generate", adapter, prompt, options))
+    async def generate(self, adapter: Path | None, prompt: VllmPrompt, options: dict[str, Any]) -> Generated:
+        if not isinstance(prompt, PicturePrompt):
+            return Generated(*await self.call("generate", adapter, prompt, options))
+        files = [(picture.digest, picture.data) for picture in prompt.pictures]
+        *reply, expanded = await self.call("generate", adapter, prompt.ids, options, files)
+        prompt.check(expanded)
+        return Generated(*reply)
 
     async def sleep(self) -> None:
         await self.call("sleep")

@@ -18,10 +18,17 @@ from marl_llm.model.backbone import LoraWeights
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import settings
 from marl_llm.sampling.vllm.adapters import Adapters, AdapterVersion
-from marl_llm.sampling.vllm.engine import Generated, sampling_options, unique_name, write_adapter
+from marl_llm.sampling.vllm.engine import (
+    Generated,
+    PicturePrompt,
+    VllmPrompt,
+    sampling_options,
+    unique_name,
+    write_adapter,
+)
 from marl_llm.sampling.vllm.local import LocalEngine
 from marl_llm.sampling.vllm.server import ServerEngine
-from marl_llm.types import Completion, Request, Sampler, StopReason, TokenCount
+from marl_llm.types import Completion, PictureToken, Request, Sampler, StopReason, TokenCount
 
 T = TypeVar("T")
 _CONNECTIONS = 512  # to a server; many systems allow a process 1,024 open files
@@ -135,7 +142,11 @@ class VllmSampler:
         model = self._models[request.policy]
         version = self._newest[request.policy]
         adapters = self.adapters[model]
-        prompt = list(request.prompt_ids)
+        processor = self._team_spec.models[model].pictures
+        prompt: VllmPrompt = list(request.prompt_ids)
+        if processor and (pictures := PictureToken.pictures(request.prompt_ids)):
+            ids = request.prompt_ids
+            prompt = PicturePrompt(processor.unexpanded(ids), pictures, PictureToken.plain(ids))
         options = sampling_options(
             temperature=request.temperature,
             top_p=request.top_p,
@@ -144,6 +155,9 @@ class VllmSampler:
             stop=list(request.stop),
             stop_token_ids=[] if request.ignore_eos else sorted(self._team_spec.models[model].eos_ids),
             **({"allowed_token_ids": list(request.allowed)} if request.allowed else {}),
+            **(
+                {"logit_bias": {processor.placeholder: -100.0}} if processor else {}
+            ),  # the most that it takes
         )
         task = asyncio.current_task()
         assert task is not None
@@ -163,7 +177,7 @@ class VllmSampler:
         replies = [task.result() for task in tasks]
         count = self._counts[request.policy]
         for reply in replies:
-            tokens = len(prompt) + len(reply.token_ids) - 1
+            tokens = len(request.prompt_ids) + len(reply.token_ids) - 1
             count.represented += tokens
             count.computed += tokens - reply.cached
         return version.number, replies

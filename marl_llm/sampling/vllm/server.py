@@ -10,16 +10,25 @@ from typing import Any
 
 import httpx
 import torch
-from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.model.backbone import LoraWeights
+from marl_llm.model.loading import skeleton
+from marl_llm.model.targets import Targets
 from marl_llm.policies.model_info import ModelInfo
-from marl_llm.sampling.vllm.engine import Generated, sampling_options, unique_name, write_adapter
+from marl_llm.sampling.vllm.engine import (
+    Generated,
+    PicturePrompt,
+    VllmPrompt,
+    sampling_options,
+    unique_name,
+    write_adapter,
+)
 
 _TIMEOUT = httpx.Timeout(1800, connect=10)  # a long reply may also wait in the server's queue
 _BRIEF = httpx.Timeout(30, connect=5)
+_TOKENS_ROUTE = "/inference/v1/generate"
 _PAUSES = (0.5, 2, 5, 15, 30, 60, 60)  # between attempts: in all, about as long as a server takes to restart
 _BUSY = (429, 502, 503, 504)
 _SECONDS_TO_ABORT = 1.0
@@ -68,16 +77,28 @@ class ServerEngine:
         with contextlib.suppress(TrainingError):  # a server that is down has forgotten it already
             await self._send("unload_lora_adapter", {"lora_name": adapter.name}, retry=False)
 
-    async def generate(self, adapter: Path | None, prompt: list[int], options: dict[str, Any]) -> Generated:
-        name = adapter.name if adapter else self._model
-        body = options | {"model": name, "prompt": prompt, "return_token_ids": True}
-        response = await self._send("completions", body)
+    async def generate(self, adapter: Path | None, prompt: VllmPrompt, options: dict[str, Any]) -> Generated:
+        body: dict[str, Any] = {"model": adapter.name if adapter else self._model, "return_token_ids": True}
+        if isinstance(prompt, PicturePrompt):  # which the completions API does not take
+            parts = [{"type": "image_url", "url": each.url, "uuid": each.digest} for each in prompt.pictures]
+            route, body = _TOKENS_ROUTE, body | {"token_ids": prompt.ids, "content_parts": parts}
+            body["sampling_params"] = options
+        else:
+            route, body = "completions", body | options | {"prompt": prompt}
+        response = await self._send(route, body)
         if adapter and response.status_code == 404:  # the server has restarted
             await self.load(adapter)
-            response = await self._send("completions", body)
+            response = await self._send(route, body)
+        if route == _TOKENS_ROUTE and response.status_code == 404:
+            raise TrainingError(
+                f"{self._url} takes no pictures among tokens. Start it with --enable-scale-out."
+            )
         answer = self._require_success(response).json()
         (reply,) = answer["choices"]
         ids = reply["token_ids"]
+        if isinstance(prompt, PicturePrompt):
+            prompt.check(answer["prompt_token_ids"])
+            reply["logprobs"]["token_logprobs"] = [each["logprob"] for each in reply["logprobs"]["content"]]
         stopped = reply["finish_reason"] == "stop"
         if not stopped and len(ids) < options["max_tokens"]:
             raise TrainingError(
@@ -121,9 +142,7 @@ class ServerEngine:
             )
 
     async def _check_adapters(self, info: ModelInfo, rank: int) -> None:
-        with torch.device("meta"):
-            modules = AutoModelForCausalLM.from_config(info.config).named_modules()
-        name, layer = next(pair for pair in modules if isinstance(pair[1], torch.nn.Linear | Conv1D))
+        name, layer = next(iter(Targets(skeleton(info)).linear.items()))
         outputs, inputs = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).shape
         blank = self.folder / unique_name("check")
         zeros = LoraWeights(torch.zeros(rank, inputs), torch.zeros(outputs, rank), 1.0)
@@ -163,7 +182,7 @@ class ServerEngine:
             client = self._idle.pop() if self._idle else httpx.AsyncClient(verify=self._certificates)
             try:
                 method = "POST" if body else "GET"
-                url = f"{self._url}/v1/{route}"
+                url = self._url + (route if route.startswith("/") else f"/v1/{route}")
                 answer = await client.request(method, url, json=body, headers=self._headers, timeout=timeout)
             except asyncio.CancelledError:
                 self._cancelled_at = time.monotonic()

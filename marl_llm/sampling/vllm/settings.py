@@ -104,6 +104,8 @@ def engine_arguments(
     arguments = {}
     for name, info in team_spec.models.items():
         own = common | {"model": name, "max_model_len": context_of(config, info)}
+        if info.pictures and info.image_args:
+            own["mm_processor_kwargs"] = dict(info.image_args)
         if placement.gpus:
             own["gpu_memory_utilization"] = round(memory * sizes[name] / sum(sizes.values()), 3)
         if adapted := sum(p.has_adapter and p.model == name for p in distinct(team_spec.policies)):

@@ -5,11 +5,13 @@ outlives the Ctrl-C that asks for a checkpoint, and does not compete with the le
 """
 
 import asyncio
+import io
 import itertools
 import os
 import pickle
 import socket
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -61,12 +63,28 @@ class Calls:
     async def batch_tokens(self) -> int:
         return self.llm.vllm_config.scheduler_config.max_num_batched_tokens
 
-    async def generate(self, adapter: Path | None, prompt: list[int], options: dict[str, Any]) -> Any:
+    async def generate(
+        self,
+        adapter: Path | None,
+        prompt: list[int],
+        options: dict[str, Any],
+        pictures: Sequence[tuple[str, bytes]] = (),
+    ) -> Any:
+        """With `pictures`, by digest and file, it also returns the prompt as vLLM expanded it."""
+        from PIL import Image
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         final = RequestOutputKind.FINAL_ONLY
+        inputs: Any = {"type": "token", "prompt_token_ids": prompt}
+        if pictures:
+            raw = {
+                "prompt_token_ids": prompt,
+                "multi_modal_data": {"image": [Image.open(io.BytesIO(data)) for _, data in pictures]},
+                "multi_modal_uuids": {"image": [digest for digest, _ in pictures]},
+            }
+            (inputs,) = await self.llm.renderer.render_cmpl_async([raw])
         outputs = self.llm.generate(
-            {"type": "token", "prompt_token_ids": prompt},
+            inputs,
             SamplingParams(**options, detokenize=bool(options.get("stop")), output_kind=final),
             str(next(self._numbers)),
             lora_request=self._adapters[adapter] if adapter else None,
@@ -77,7 +95,8 @@ class Calls:
             raise RuntimeError(f"a reply ended with '{reply.finish_reason}'")
         ids = list(reply.token_ids)
         logprobs = [reply.logprobs[place][token].logprob for place, token in enumerate(ids)]
-        return ids, logprobs, reply.finish_reason == "stop", result.num_cached_tokens or 0
+        generated = ids, logprobs, reply.finish_reason == "stop", result.num_cached_tokens or 0
+        return (*generated, list(result.prompt_token_ids)) if pictures else generated
 
     async def sleep(self) -> None:
         await self.llm.sleep(level=1)  # keeps the weights in main memory; level 2 would lose them

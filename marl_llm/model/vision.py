@@ -1,0 +1,105 @@
+"""A model's frozen vision tower, which encodes each picture once for all policies."""
+
+import inspect
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+from marl_llm.policies.picture_processor import PictureProcessor
+from marl_llm.types import Picture, PictureToken
+
+CACHE_BYTES = 2**30
+_NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
+
+
+def has_pictures(sequences: Iterable[Sequence[int]]) -> bool:
+    """Whether any of the `sequences` of ids holds a picture."""
+    return any(min(ids) < 0 for ids in sequences)
+
+
+class _Encoded(NamedTuple):
+    """What the decoder needs of one picture."""
+
+    kind: type[ModelOutput]
+    features: Any  # the tower's `pooler_output`: one tensor, or one for each tile
+    deepstack: Sequence[Sequence[Tensor]] | None  # what Qwen3-VL adds to its first layers
+    grid: Tensor | None  # from which Qwen-VL's positions follow
+    rows: Tensor  # `features` as [tokens, hidden]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes * (2 + len(self.deepstack or ()))
+
+
+class Vision:
+    """Encodes pictures with the tower of `model`, and keeps the most recently used results.
+
+    It also makes the model give the placeholder no probability: a reply cannot hold a picture.
+    """
+
+    def __init__(self, model: Any, processor: PictureProcessor) -> None:
+        self.processor = processor
+        self.encoded = 0  # pictures that went through the tower
+        self._model = model.base_model
+        self._cache: OrderedDict[str, _Encoded] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+        head = model.get_output_embeddings()
+        if processor.placeholder < len(head.weight):
+            bias = torch.zeros(len(head.weight), dtype=head.weight.dtype, device=head.weight.device)
+            bias[processor.placeholder] = _NEVER
+            del head.bias
+            head.register_buffer("bias", bias, persistent=False)
+
+    def embeddings(self, decoder: Any, ids: Tensor, tokens: Sequence[PictureToken]) -> Tensor:
+        """Returns what `decoder` reads for `ids`, of which the negative ones are these `tokens`."""
+        encoded = {picture: self._encode(picture).rows for picture in {token.picture for token in tokens}}
+        rows = torch.stack([encoded[token.picture][token.index] for token in tokens])
+        embedded = decoder.get_input_embeddings()(ids.clamp(min=0))
+        return embedded.masked_scatter((ids < 0)[..., None], rows.to(embedded.dtype))
+
+    def arguments(self, sequences: Sequence[Sequence[int]], ids: Tensor) -> dict[str, Any]:
+        """Returns the stock model's arguments for `sequences`, which `ids` holds padded."""
+        encoded = [self._encode(picture) for own in sequences for picture in PictureToken.pictures(own)]
+        first, is_picture = encoded[0], ids < 0
+        parts = [part for one in encoded for part in one.features]
+        fields = {"pooler_output": torch.stack(parts) if isinstance(first.features, Tensor) else parts}
+        if first.deepstack is not None:
+            layers = zip(*(one.deepstack or () for one in encoded), strict=True)
+            fields["deepstack_features"] = [[part for own in layer for part in own] for layer in layers]
+        taken = inspect.signature(self._model.forward).parameters
+        return {
+            "input_ids": ids.masked_fill(is_picture, self.processor.placeholder),
+            "mm_encoder_outputs": {"image": first.kind(**fields)},
+            **{name: is_picture.long() for name in ("token_type_ids", "mm_token_type_ids") if name in taken},
+            **({} if first.grid is None else {"image_grid_thw": torch.cat([one.grid for one in encoded])}),  # type: ignore[misc]
+        }
+
+    def _encode(self, picture: Picture) -> _Encoded:
+        with self._lock:
+            if picture.digest not in self._cache:
+                self._cache[picture.digest] = new = self._through_tower(picture)
+                self._bytes += new.nbytes
+                self.encoded += 1
+                while self._bytes > CACHE_BYTES and len(self._cache) > 1:
+                    self._bytes -= self._cache.popitem(last=False)[1].nbytes
+            self._cache.move_to_end(picture.digest)
+            return self._cache[picture.digest]
+
+    def _through_tower(self, picture: Picture) -> _Encoded:
+        """Each picture goes alone, and in the weights' own format, so the result depends on nothing else."""
+        device, taken = self._model.device, inspect.signature(self._model.get_image_features).parameters
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+            inputs = {
+                name: own.to(device) for name, own in self.processor.inputs(picture).items() if name in taken
+            }
+            inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
+            output = self._model.get_image_features(**inputs, return_dict=True)
+            rows = torch.cat([part.flatten(0, -2) for part in output.pooler_output])
+        deepstack = getattr(output, "deepstack_features", None)
+        return _Encoded(type(output), output.pooler_output, deepstack, inputs.get("image_grid_thw"), rows)
