@@ -173,7 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("--split", choices=["test", "validation"], default="test")
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--json", type=Path, help="also write the figures here")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     torch.set_num_threads(1)
     figures = benchmark(args.run, args.overrides, args.episodes, args.split, args.methods)
     text = json.dumps({"machine": describe_machine("cpu"), "episodes": args.episodes, **figures}, indent=2)
