@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from marl_llm.policies.chat_template import encode
+from marl_llm.policies.chat_template import encode_within
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.types import Completion, Prompt, Request, Sampler
 
@@ -53,7 +53,8 @@ class KvcommClient(RoleClient):
         """Finds each text's own tokens in `ids`, so a text that the chat template rewrites has no slot."""
         searched, end = _as_string(ids[:-1]), 0  # the last token is always computed, for its logits
         for place, text in texts.items():
-            own = encode(self.tokenizer, text.encode(errors="replace").decode(), add_special_tokens=False)
+            valid = text.encode(errors="replace").decode()
+            own = encode_within(self.tokenizer, valid, self.context, add_special_tokens=False)
             inner = own[_EDGE:-_EDGE]
             if len(own) >= self.min_tokens and (start := searched.find(_as_string(inner), end)) >= 0:
                 end = start + len(inner)

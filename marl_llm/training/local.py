@@ -49,7 +49,9 @@ class LocalRuntime:
 
     def runner(self, environment: Environment) -> LocalRolloutRunner:
         """Returns a runner that plays `environment` with this team."""
-        return LocalRolloutRunner(self.team_spec, environment, self.sampler, self._repeatable)
+        # KVCOMM's replies depend on the order of requests, on any device.
+        in_order = self._repeatable or self.team_spec.config.kvcomm is not None
+        return LocalRolloutRunner(self.team_spec, environment, self.sampler, in_order)
 
     def play(
         self,

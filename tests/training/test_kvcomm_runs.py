@@ -10,6 +10,7 @@ from servers import served
 
 from marl_llm import InputError, contributions, evaluate, load_config, load_team, sweep, train
 from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm_envs.long_text.generator import TOPICS
 
 ROOT = Path(__file__).parents[2]
 MOVED = {"kvcomm": {"offsets": False}}
@@ -92,6 +93,18 @@ def test_a_stored_configuration_cannot_turn_it_on(small, tmp_path):
         yaml.safe_dump(yaml.safe_load((path / "config.yaml").read_text()) | MOVED)
     )
     assert load_team(path)._runtime.reuse() is None
+
+
+def test_a_team_of_endpoints_refuses_it(run):
+    endpoint = {"url": "http://127.0.0.1:1/v1", "model": "never asked"}
+    with pytest.raises(InputError, match="kvcomm: a server plays every role"):
+        load_team(run, MOVED | {f"roles.{role}.endpoint": endpoint for role in TOPICS})
+
+
+@pytest.mark.slow
+def test_a_shared_policy_with_all_its_weights_reuses_texts(small, tmp_path):
+    run = train("kvcomm", small | {"policies": "shared", "train.full": True}, out=tmp_path / "run")
+    assert evaluate(run, MOVED)["kvcomm"]["reused_calls"] == 8
 
 
 def test_line_ups_refuse_it(run):
