@@ -81,6 +81,7 @@ nav:
           - sweeps.md
           - export.md
           - serving.md
+          - kvcomm.md
       - See what happened:
           - viewer.md
           - tensorboard.md
@@ -91,6 +92,7 @@ nav:
           - checking.md
           - problems.md
           - tools.md
+          - pictures.md
           - programs.md
           - games.md
       - Change how it learns:
@@ -130,6 +132,7 @@ nav:
           - Word problems: envs/word_problems.md
           - Workflow: envs/workflow.md
           - Teams with tools: envs/tool_teams.md
+          - Visual-ARFT: envs/visual_arft.md
           - Games and other libraries: envs/games.md
       - Graders:
           - grading_math.md

@@ -132,7 +132,7 @@ class VisualArft(TextEnv[Inspection]):
                 }
             ]
         rules = _SEARCH if task.damage is None else _CODING
-        messages: list[Message] = [{"role": "user", "content": [_text(rules), picture, _text(task.question)]}]
+        messages: list[Message] = [{"role": "user", "content": [_text(f"{rules}\n{task.question}"), picture]}]
         for reply, result in state.steps:
             messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": result}]
         return messages
@@ -168,10 +168,13 @@ class VisualArft(TextEnv[Inspection]):
             raise NotImplementedError
         elif kind == "code":
             lines = ["from PIL import Image, ImageOps", "i = Image.open('in.png')"]
-            text = "\n".join([*lines, *(f"i = {DAMAGES[name][1]}" for name in damage), "i.save('out.png')"])
+            text = "\n".join(
+                [*lines, *(f"i = {DAMAGES[name].repair}" for name in damage), "i.save('out.png')"]
+            )
         else:
             text = task.queries[state.count("search")] if kind == "search" else task.answers[0]
-        thought = {"problem": "Look.", "code": "Repair.", "search": "Search.", "answer": "Read."}[kind]
+        seen = " and ".join(DAMAGES[name].looks for name in damage if name in DAMAGES) or "clear"
+        thought = f"The image is {seen}." if kind == "problem" and not self.problems else f"Now the {kind}."
         return f"<think>{thought}</think><{kind}>{text}</{kind}>"
 
     def _expected(self, state: Inspection) -> str | None:

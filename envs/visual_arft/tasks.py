@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -16,12 +16,22 @@ from marl_llm_envs.common.question_rows import text_field
 from marl_llm_envs.tool_use.fact_questions import generate_inquiry
 from marl_llm_envs.visual_arft.actions import DAMAGE_NAMES, Action, read_action
 
-# How each kind of generated damage is done, and the Python that undoes it on the picture `i`.
-DAMAGES: dict[str, tuple[Callable[[Image.Image], Image.Image], str]] = {
-    "rotation90": (lambda image: image.rotate(90), "i.rotate(270)"),
-    "rotation180": (lambda image: image.rotate(180), "i.rotate(180)"),
-    "dark": (lambda image: image.point(lambda value: value // 255), "ImageOps.autocontrast(i)"),
-    "overexposure": (lambda image: image.point(lambda value: 254 + value // 255), "ImageOps.autocontrast(i)"),
+
+class Damage(NamedTuple):
+    """A kind of generated damage."""
+
+    apply: Callable[[Image.Image], Image.Image]
+    repair: str  # Python that undoes it on the picture `i`
+    looks: str  # for a scripted thought
+
+
+DAMAGES = {
+    "rotation90": Damage(lambda image: image.rotate(90), "i.rotate(270)", "vertical"),
+    "rotation180": Damage(lambda image: image.rotate(180), "i.rotate(180)", "upside down"),
+    "dark": Damage(lambda image: image.point(lambda v: v // 255), "ImageOps.autocontrast(i)", "black"),
+    "overexposure": Damage(
+        lambda image: image.point(lambda v: 254 + v // 255), "ImageOps.autocontrast(i)", "blank"
+    ),
 }
 _BOX = re.compile(r"\[(\d+), *(\d+), *(\d+), *(\d+)\]")
 _SIDE = 256
@@ -52,7 +62,7 @@ def coding_task(seed: int, split: Split, damages: Sequence[frozenset[str]]) -> T
     damage = damages[seed % len(damages)]
     picture = clean = _drawn(answer, random.Random(derive_seed("drawing", answer)))
     for name in sorted(damage - {"none"}):
-        picture = DAMAGES[name][0](picture)
+        picture = DAMAGES[name].apply(picture)
     return Task(picture, "What word is written?", (answer,), damage, clean)
 
 

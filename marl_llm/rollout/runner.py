@@ -143,6 +143,7 @@ def role_client(
         system=own.system,
         chat_template_args=own.chat_template_args,
         eos_ids=model.eos_ids,
+        pictures=model.pictures,
         frozen=player is not None or is_frozen(config, role),
     )
 

@@ -16,6 +16,7 @@ from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.plain_engine import PlainEngine
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
 from marl_llm.sampling.native.self_check import disagreement
+from marl_llm.sampling.native.switching_engine import SwitchingEngine
 from marl_llm.sampling.vllm.sampler import check_vllm, open_vllm_sampler
 from marl_llm.types import Sampler
 
@@ -74,6 +75,9 @@ def native_sampler(pool: ModelPool, live: bool) -> TorchSampler:
         model = pool.sampling_models[policy.name]
         if id(model) not in engines:
             engine = reusing.get(model) or _engine(model, live)
+            pictures = model.backbone.info.pictures
+            if isinstance(model, PackedModel) and pictures and pictures.why_not_packed:
+                engine = SwitchingEngine(engine, model, live)
             engines[id(model)] = FullWeightEngine(engine) if policy.full and not live else engine
     by_policy = {name: engines[id(model)] for name, model in pool.sampling_models.items()}
     return KvcommSampler(by_policy, live, [*reusing.values()]) if reusing else TorchSampler(by_policy, live)

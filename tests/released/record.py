@@ -70,7 +70,9 @@ def environments():
         for split in SPLITS:
             begin = partial(environment.begin, split=split)
             prompts = [run_sync(begin(problem_seed(split, 0, index))).view.prompts for index in range(5)]
-            found[f"env {name} {split}"] = hashlib.sha256(json.dumps(prompts).encode()).hexdigest()[:12]
+            found[f"env {name} {split}"] = hashlib.sha256(
+                json.dumps(prompts, default=repr).encode()
+            ).hexdigest()[:12]
     return found
 
 

@@ -23,7 +23,9 @@ def visit(tab, tmp_path):
     """Opens HTML from a new file. Any error, and any request but for those files, fails the test."""
     seen, opened = [], []
     listeners = {
-        "request": lambda request: seen.append(request.url.partition("#")[0]),
+        "request": lambda request: (
+            request.url.startswith("data:") or seen.append(request.url.partition("#")[0])
+        ),
         "pageerror": lambda error: seen.append(str(error)),
         "console": lambda message: seen.append(message.text),
     }

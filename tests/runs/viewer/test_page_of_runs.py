@@ -120,3 +120,19 @@ def test_a_program_shows_each_call_with_the_tool_result_that_it_passed_on(traine
         ]
         assert ("total 5" in texts(page, ".prompt")[1]) == (outcome == "success")
     assert int(totals(page)["success"][0]) == run.outcomes()["success"].sum()
+
+
+@pytest.mark.parametrize("width", [1280, 380])
+def test_pictures_show_above_their_prompts_and_a_lost_one_says_so(trained, visit, seeing, width):
+    run = trained(
+        "toy_pictures:Looking", {"turns": 1}, **{"model.name": seeing(), "sampling.max_new_tokens": 3}
+    )
+    (digest,) = run.rollouts("validation")["pictures"][0]
+    page = visit(run.show("validation").html, width=width)
+    shown = page.locator(".pictures img")
+    assert (
+        shown.evaluate_all("all => all.map(img => [img.naturalWidth, img.naturalHeight])") == [[24, 16]] * 2
+    )
+    assert is_seen(shown.first) and f"[picture {digest[:16]}]" in page.locator(".prompt").first.inner_text()
+    (run.path / "pictures" / f"{digest}.png").unlink()
+    assert visit(run.show("validation").html).locator(".pictures .badge").first.inner_text() == "file lost"
