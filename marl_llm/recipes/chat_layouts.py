@@ -87,6 +87,7 @@ def _message(turn: dict[str, Any], row: Row, listed: list[Any], placed: list[Any
             {"type": "tool_call", "value": content},
         ]
     texts = []
+    is_reply = _ROLES.get(role, role) == "assistant"
     for part in content if isinstance(content, list) else [{"text": content}]:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type", "text")
@@ -96,10 +97,10 @@ def _message(turn: dict[str, Any], row: Row, listed: list[Any], placed: list[Any
         elif kind in THOUGHT_KEYS:
             turn["reasoning_content"] = turn.get("reasoning_content", "") + value
         elif kind == "text" and isinstance(value, str | int | float):
-            first, *rest = str(value).split("<image>", len(listed))
+            first, *rest = str(value).split("<image>", 0 if is_reply else len(listed))
             placed += [picture_of(listed.pop(0)) for _ in rest]
             texts.append(PICTURE.join([first, *rest]))
-        elif kind in ("image", "image_url"):
+        elif kind in ("image", "image_url") and not is_reply:
             given = value.get("url", value) if isinstance(value, dict) else value or part.get("path")
             if not (given or listed):
                 raise ValueError("a message has an image part, and the row no picture for it in 'images'.")

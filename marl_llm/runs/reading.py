@@ -6,16 +6,18 @@ import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
-from PIL.Image import Image
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.pictures import read_picture
 from marl_llm.runs.rollouts import read_rows
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 log = logging.getLogger("marl_llm")
 Numbers = int | Iterable[int] | None
@@ -118,7 +120,7 @@ class RunRecords:
         frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
         return frame.assign(turns=frame.pop("turn") + 1)
 
-    def picture(self, digest: str) -> Image:
+    def picture(self, digest: str) -> "Image":
         """Returns a picture that a prompt held, as a Pillow image, which a notebook displays.
 
         Args:

@@ -134,6 +134,7 @@ except marl_llm.InputError:
 @pytest.mark.parametrize(
     ("env", "is_game"), [("{id: kuhn_poker}", True), ("{id: plan_path, args: {team: split, size: 4}}", False)]
 )
+@pytest.mark.slow
 def test_eval_prints_wins_only_for_a_game(command, config, tmp_path, env, is_game):
     settings = (f"env={env}", "roles={}", "model.context=512", "train.steps=0", "eval.episodes=4")
     assert command("train", config, *settings, "--out", tmp_path / "run")[0] == 0

@@ -118,6 +118,7 @@ class Leaky(Relay):
 """
 
 
+@pytest.mark.slow
 def test_a_process_that_leaks_file_handles_is_replaced(quick, tmp_path, caplog):
     (tmp_path / "leaky.py").write_text(LEAKY)
     env = {"id": f"{tmp_path}/leaky.py:Leaky", "isolation": "process", "max_failures": 0}

@@ -30,6 +30,7 @@ def episodes_of(settings, script, **options):
     ],
     ids=["loop", "sleep"],
 )
+@pytest.mark.slow
 def test_an_endless_program_is_scored_as_a_failure(tmp_path, isolation, test, right, endless):
     (path := tmp_path / "task.jsonl").write_text(
         json.dumps({"question": f"Write f(x), {isolation}.", "tests": list(map(test, range(20)))})

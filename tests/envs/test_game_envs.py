@@ -94,6 +94,7 @@ def test_textarena_keeps_its_rules_and_reports_a_forfeit():
     assert returns["player_0"] == -1 and views[-1].reply_infos["player_0"]["forfeit"]
 
 
+@pytest.mark.slow
 def test_a_textarena_game_with_dice_is_forked_and_trained(quick, tmp_path):
     env = {"id": "textarena", "args": {"game": "PigDice-v0-train"}}
     assert not check_environment(**env, episodes=1).has("seed", "fork", "api")

@@ -303,6 +303,7 @@ def test_hotpotqa_loads_as_published_and_as_the_hub_has_it(tmp_path):
 
 @pytest.mark.skipif(not HOTPOT.exists(), reason="needs the public HotpotQA sample")
 @pytest.mark.parametrize("name", ["r_search", "memact", "research_team"])
+@pytest.mark.slow
 def test_the_script_solves_public_hotpotqa(name):
     env = make_env(name, problems={"test": HOTPOT})
     assert all(

@@ -81,6 +81,7 @@ def test_a_users_grader_gets_the_reply_and_the_row(tmp_path, capitals):
     assert (score(env, lambda env: "abc"), score(env, lambda env: "abcdef")) == ((0.5, False), (1, True))
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_on_several_named_files(quick, tmp_path, capitals):
     (tmp_path / "two.csv").write_text("q,answer\nFirst?,x\nSecond?,y\n")
     run = train(

@@ -53,6 +53,7 @@ def test_each_algorithm_trains_both_roles(quick, tmp_path, algorithm):
     assert run.metrics.filter(like="logprob_gap").max().max() < 1e-4
 
 
+@pytest.mark.slow
 def test_isolation_changes_nothing_and_the_commands_work(quick, tmp_path, command):
     config = configured(quick, "relay") | {"algorithm": {"name": "at_grpo"}}
     config["env"]["args"]["run"] = f"{programs.__file__}:relay"

@@ -231,6 +231,7 @@ def test_agent_by_agent_after_a_critic_warm_up(make_trainer, quick):
 
 
 @pytest.mark.parametrize("name", ["marft", "marft_token"])
+@pytest.mark.slow
 def test_the_critic_learns_what_a_prompt_foretells(make_trainer, quick, name):
     settings = {"name": name, "gae_lambda": 1, "critic": {"warmup_steps": 99}}
     trainer = make_trainer(

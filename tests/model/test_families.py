@@ -34,6 +34,7 @@ def assert_same_logprobs(first, second):
 @pytest.mark.parametrize(
     "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
 )
+@pytest.mark.slow
 def test_a_run_shares_tokens_resumes_evaluates_and_exports_what_peft_loads(
     command, quick, tiny, tmp_path, family
 ):

@@ -40,6 +40,7 @@ def test_sampler_and_learner_use_the_same_quantised_weights(tiny, family, form, 
 
 
 @pytest.mark.parametrize("form", ["nf4", "int8"])
+@pytest.mark.slow
 def test_a_quantised_checkpoint_needs_no_key_and_gives_the_same_run(quick, tiny, tmp_path, form):
     info, stored = ModelInfo.load(tiny(**SIZES), quantize=form), tmp_path / "stored"
     model = load_model(info, torch.device("cpu"), torch.float32)

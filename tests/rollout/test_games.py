@@ -60,6 +60,7 @@ def test_a_game_goes_on_from_any_reply_and_a_team_from_the_best():
         for name in ALGORITHMS
     ],
 )
+@pytest.mark.slow
 def test_every_algorithm_learns_a_game_that_the_first_moves_decide(quick, tmp_path, name):
     settings = GAME | {"algorithm.name": name, "train.steps": 8, "train.episodes_per_step": 6}
     team = load_team(train(quick, settings, out=tmp_path))
@@ -161,6 +162,7 @@ def test_a_short_episode_branches_everywhere():
     assert by_trajectory(default) == by_trajectory(unbounded) and all(by_trajectory(default))
 
 
+@pytest.mark.slow
 def test_magrpo_plays_400_turns():
     episode = long_episode(400, name="magrpo", group_size=2, max_trajectories=2)
     assert [trajectory.rewards["a"].team for trajectory in episode.trajectories] == [0, 1]

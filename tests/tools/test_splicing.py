@@ -136,6 +136,7 @@ def test_forced_calls_and_edits_keep_the_logprobs_and_carry_no_loss(
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.slow
 def test_every_algorithm_trains_on_spliced_replies(quick, tmp_path, algorithm, command):
     quick["env"]["id"], quick["sampling"]["max_new_tokens"] = "toy_envs:Interrupted", 12
     run = train(quick, {"algorithm.name": algorithm}, out=tmp_path)

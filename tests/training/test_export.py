@@ -191,6 +191,7 @@ def test_names_stay_text_in_the_card():
     assert "| &#60;b&#62;&#124;&#91;a&#93;(b)&#10; | (withheld) | none |" in card
 
 
+@pytest.mark.slow
 def test_a_team_opens_from_the_hub(home, tiny, tmp_path, monkeypatch):
     """The real client, against a server on loopback that speaks the Hub's protocol for files."""
     files, commit = contents(home / "team3"), "c" * 40

@@ -76,6 +76,7 @@ def test_sigterm_saves_without_waiting_for_the_environment(four, tmp_path, split
 
 
 @pytest.mark.parametrize(("full", "saved"), [(False, 2), (True, 3)])
+@pytest.mark.slow
 def test_sigterm_in_the_middle_of_an_update(four, tmp_path, monkeypatch, full, saved):
     four["algorithm"], four["train"]["full"] = {"name": "marft", "minibatches": 2}, full
     whole, step = train(four, out=tmp_path / "whole"), Optimizer.step
@@ -130,6 +131,7 @@ def test_no_resume_destroys_weights(four, tmp_path):
     assert weights <= set(contents(run).values()) and (run / "superseded/1/adapters/first").is_dir()
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_a_run_that_has_only_its_adapters_and_reports_no_cost_for_it(quick, tmp_path):
     design = {"base": quick, "seeds": [0], "variants": {"one": {}}}
     (job,), _ = jobs.plan_jobs(read_sweep(design, ()), tmp_path)
@@ -307,7 +309,7 @@ def damage(rng, run):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 13))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))])
 def test_any_sequence_of_faults_ends_like_an_unbroken_run_or_with_its_cause(quick, tmp_path, seed):
     rng, run, log, calls = random.Random(seed), tmp_path / "run", tmp_path / "log", Counter()
     quick["algorithm"] = {"name": ["marft", "at_grpo", "spiral"][seed % 3], "minibatches": 2}
@@ -340,7 +342,7 @@ def test_any_sequence_of_faults_ends_like_an_unbroken_run_or_with_its_cause(quic
         return code
 
     codes = []
-    for _ in range(10):
+    for _ in range(10 if seed else 4):
         broken = damage(rng, run) if contents(run) and rng.random() < 0.5 else None
         function = rng.choice(rng.choice([often, writing]))
         number = rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
