@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from marl_llm.env.api_checks import check_api
 from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.pictures import text_with_labels
+from marl_llm.env.pictures import texts_of
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
@@ -88,11 +88,7 @@ def _allowed(game: Game, player: str, reply: str, seed: int = 0) -> str:
 
 def _echo(game: Game) -> str:
     prompt = next(iter(game.view.prompts.values()))
-    return (
-        prompt
-        if isinstance(prompt, str)
-        else "\n".join(text_with_labels(message["content"]) for message in prompt)
-    )
+    return "\n".join(texts_of(prompt))
 
 
 @dataclass

@@ -108,6 +108,11 @@ def text_with_labels(content: Any) -> str:
     return "".join(map(str, parts))
 
 
+def texts_of(prompt: Prompt) -> list[str]:
+    """Returns the text of each message of `prompt`, with a label in each picture's place."""
+    return [prompt] if isinstance(prompt, str) else [text_with_labels(each["content"]) for each in prompt]
+
+
 def _source_in(part: Mapping[str, Any]) -> Any:
     return next(
         (part[key] for key in ("image", "image_url", "path", "url") if part.get(key) is not None), None

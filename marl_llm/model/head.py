@@ -14,7 +14,7 @@ from marl_llm.model.linear import project
 from marl_llm.model.trie import ScoredSequence
 
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
-_NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
+NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
 
 
 class Head(NamedTuple):
@@ -143,7 +143,7 @@ def restricted(logits: Tensor, allowed: Mapping[int, Sequence[int]]) -> Tensor:
     rows, tokens = to_device(cells, logits.device).T
     barred = torch.zeros_like(logits, dtype=torch.bool).index_fill_(0, rows, True)
     barred[rows, tokens] = False
-    return logits.masked_fill(barred, _NEVER)
+    return logits.masked_fill(barred, NEVER)
 
 
 def choice_logprobs(

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
+from marl_llm.model.head import NEVER
 from marl_llm.policies.picture_processor import PictureProcessor
 from marl_llm.types import Picture, PictureToken
 
 CACHE_BYTES = 2**30
-_NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
 
 
 def has_pictures(sequences: Iterable[Sequence[int]]) -> bool:
@@ -52,7 +52,7 @@ class Vision:
         head = model.get_output_embeddings()
         if processor.placeholder < len(head.weight):
             bias = torch.zeros(len(head.weight), dtype=head.weight.dtype, device=head.weight.device)
-            bias[processor.placeholder] = _NEVER
+            bias[processor.placeholder] = NEVER
             del head.bias
             head.register_buffer("bias", bias, persistent=False)
 

@@ -8,7 +8,7 @@ from pydantic import validate_call
 
 from marl_llm.env.game import Game
 from marl_llm.env.origin import report_origin
-from marl_llm.env.pictures import pictures_in, text_with_labels
+from marl_llm.env.pictures import pictures_in, texts_of
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.text_env import TextEnv
@@ -118,7 +118,7 @@ def _texts_due(team: Game) -> list[str]:
         raise InputError(
             "chain_of_agents: observations become part of a reply, so they cannot hold pictures."
         )
-    return [asked] if isinstance(asked, str) else [text_with_labels(message["content"]) for message in asked]
+    return texts_of(asked)
 
 
 def _next_agent(team: Game) -> str:

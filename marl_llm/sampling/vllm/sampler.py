@@ -155,9 +155,8 @@ class VllmSampler:
             stop=list(request.stop),
             stop_token_ids=[] if request.ignore_eos else sorted(self._team_spec.models[model].eos_ids),
             **({"allowed_token_ids": list(request.allowed)} if request.allowed else {}),
-            **(
-                {"logit_bias": {processor.placeholder: -100.0}} if processor else {}
-            ),  # the most that it takes
+            # The lowest bias that vLLM takes.
+            **({"logit_bias": {processor.placeholder: -100.0}} if processor else {}),
         )
         task = asyncio.current_task()
         assert task is not None
