@@ -24,4 +24,4 @@ variants:
     roles.planner.start_from: variant:at_grpo_per_role/tool
   # per_step gives MARFT the local rewards that the other methods get. Summed over a reply of up to 2,048
   # tokens, its ratio would leave the clip range at once, so it is divided by their number.
-  marft: {algorithm.name: marft, algorithm.credit: per_step, algorithm.ratio: token}
+  marft: {algorithm.name: marft, algorithm.credit: per_step, algorithm.ratio: sequence_mean}
