@@ -28,7 +28,10 @@ def choose_metric(metrics: Metrics, wanted: str | None) -> str:
 
 
 def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
-    """A row for each step at which all of a variant's finished runs logged `metric`. Costs are means too."""
+    """A row for each step at which all of a variant's finished runs logged `metric`. Costs are means too.
+
+    Runs that end at different steps, as under a budget of tokens, get one more row: the mean of their last.
+    """
     bounds = (0.0, 1.0) if metric.endswith("success_rate") else (-math.inf, math.inf)
     rows = []
     for name, runs in metrics.items():
@@ -38,13 +41,19 @@ def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
             run.assign(**{cost: run[tag].cumsum() for cost, tag in COSTS.items()})[["step", metric, *COSTS]]
             for run in runs
         ]
-        for step, seeds in pd.concat(frames).dropna().groupby("step"):
+        logged = pd.concat(frames, keys=range(len(runs))).dropna()
+        points = [seeds for _, seeds in logged.groupby("step")]
+        if len({run["step"].max() for run in runs}) > 1:
+            last = logged.groupby(level=0).tail(1)
+            points += [last] if last["step"].nunique() > 1 else []
+        for seeds in points:
             if len(seeds) == len(runs):
                 count, mean, interval = estimate(list(seeds[metric]), *bounds)
-                costs = seeds["sampled_tokens"].mean(), seeds["seconds"].mean() / 60
+                costs = seeds["step"].mean(), seeds["sampled_tokens"].mean(), seeds["seconds"].mean() / 60
                 low, high = interval if interval and count > 1 else (math.nan, math.nan)
-                rows.append([name, count, step, *costs, mean, low, high])
-    return pd.DataFrame(rows, columns=["variant", "seeds", *_AXES, "mean", "ci95_low", "ci95_high"])
+                rows.append([name, count, *costs, mean, low, high])
+    table = pd.DataFrame(rows, columns=["variant", "seeds", *_AXES, "mean", "ci95_low", "ci95_high"])
+    return table.assign(step=pd.to_numeric(table["step"], downcast="integer"))
 
 
 def draw(report: Report, curves: pd.DataFrame, metric: str) -> Figure:
