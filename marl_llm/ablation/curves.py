@@ -43,9 +43,9 @@ def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
         ]
         logged = pd.concat(frames, keys=range(len(runs))).dropna()
         points = [seeds for _, seeds in logged.groupby("step")]
-        if len({run["step"].max() for run in runs}) > 1:
-            last = logged.groupby(level=0).tail(1)
-            points += [last] if last["step"].nunique() > 1 else []
+        last = logged.groupby(level=0).tail(1)
+        if len({run["step"].max() for run in runs}) > 1 and last["step"].nunique() > 1:
+            points.append(last)
         for seeds in points:
             if len(seeds) == len(runs):
                 count, mean, interval = estimate(list(seeds[metric]), *bounds)
