@@ -37,7 +37,7 @@ def train(
         return
     try:
         with progress_bar() as bar:
-            on_step = TrainingProgress(bar, settings.train.steps)
+            on_step = TrainingProgress(bar, settings.train)
             run = run_training(settings, out=folder, resume=resume, on_step=on_step)
     except KeyboardInterrupt as interrupt:
         err.print(printable(str(interrupt) or "Stopped."))

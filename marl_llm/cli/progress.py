@@ -1,10 +1,12 @@
 """A progress bar with the time left; where there is no terminal, a line per step."""
 
+import math
 from datetime import timedelta
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from marl_llm.cli.terminal import err, printable
+from marl_llm.config.schema import TrainSettings
 from marl_llm.monitoring.failures import left_out
 
 
@@ -26,17 +28,20 @@ def progress_bar() -> Progress:
 class TrainingProgress:
     """The `on_step` callback that advances the bar, and prints a line for each step."""
 
-    def __init__(self, bar: Progress, steps: int) -> None:
+    def __init__(self, bar: Progress, train: TrainSettings) -> None:
         self._bar = bar
-        self._steps = steps
-        self._task = bar.add_task("starting", total=steps)
+        self._train = train
+        self._task = bar.add_task("starting", total=train.steps)
         self._seconds: list[float] = []
 
     def __call__(self, step: int, metrics: dict[str, float]) -> None:
         if not self._seconds:
             self._bar.reset(self._task, completed=step - 1)  # a resumed run has a head start
         self._seconds = [*self._seconds[-19:], metrics["time/step"]]
-        self._bar.update(self._task, completed=step, description="training")
+        last = self._train.steps
+        if self._train.max_tokens and (tokens := metrics["train/tokens_so_far"]):
+            last = min(last, max(step, math.ceil(step * self._train.max_tokens / tokens)))
+        self._bar.update(self._task, completed=step, total=last, description="training")
         rewards = [
             f"{tag.split('/')[1]} {value + metrics[tag.removesuffix('team_reward') + 'local_reward']:.2f}"
             for tag, value in metrics.items()
@@ -49,14 +54,14 @@ class TrainingProgress:
         ]
         players = _players(metrics, "train/")
         parts = {"reward": players or rewards, "supervised loss": losses}
-        line = f"step {step}/{self._steps}" + "".join(
+        line = f"step {step}/{self._train.steps}" + "".join(
             f"  {name}: {', '.join(own)}" for name, own in parts.items() if own
         )
         if "train/success_rate" in metrics:
             success = "" if players else f" success {metrics['train/success_rate']:.0%}"
             line += f" {success} ({left_out(metrics, 'train/')})"
         if self._bar.disable:
-            left = (self._steps - step) * sum(self._seconds) / len(self._seconds)
+            left = (last - step) * sum(self._seconds) / len(self._seconds)
             line += f"  {timedelta(seconds=round(left))} left"
         err.print(printable(line))
         if "eval/success_rate" in metrics:
