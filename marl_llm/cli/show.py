@@ -31,7 +31,7 @@ def show(
         int | None, Option(min=1, help="Episodes at most; by default 3, or 300 on a page.")
     ] = None,
     megabytes: Annotated[float, Option(help="The most that a page's episodes may take.")] = 8,
-    prompts: Annotated[bool, Option(help="Print the prompts.")] = True,
+    prompts: Annotated[bool, Option(help="Show the prompts.")] = True,
 ) -> None:
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
     from marl_llm.runs.folder import RunFolder
@@ -55,7 +55,7 @@ def show(
         if page.suffix.lower() not in (".html", ".htm") and page.is_file():
             raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
         filters |= {"limit": limit} if limit else {}
-        viewer = run.show(source, role=role, megabytes=megabytes, **filters)
+        viewer = run.show(source, role=role, megabytes=megabytes, prompts=prompts, **filters)
         out.print(printable(str(viewer.save(page))))
         err.print(viewer.summary)
         return

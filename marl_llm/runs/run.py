@@ -22,6 +22,7 @@ class Run(RunRecords):
         success: bool | None = None,
         limit: int = 300,
         megabytes: float = 8,
+        prompts: bool = True,
     ) -> Page:
         """Returns the episode viewer, which a notebook displays and `save` writes to a file.
 
@@ -34,11 +35,13 @@ class Run(RunRecords):
             success: only episodes that have a trajectory with this outcome.
             limit: the most episodes: some of each outcome, from the first step to the last.
             megabytes: the most space that the episodes may take.
+            prompts: false leaves the prompts and their pictures out.
         """
         RunFolder(self.path).check_role(role)
         given = {"step": step, "episode": episode, "seed": seed}
         filters = {name: whole_numbers(name, numbers) for name, numbers in given.items()}
-        return Page.of(self, select(self, source, limit, success=success, **filters), role, megabytes)
+        selection = select(self, source, limit, success=success, **filters)
+        return Page.of(self, selection, role, megabytes, prompts)
 
 
 def load_run(path: str | PathLike[str]) -> Run:

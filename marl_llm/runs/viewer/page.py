@@ -38,10 +38,12 @@ class Page:
     summary: str  # what it holds, and what was left out
 
     @classmethod
-    def of(cls, run: RunRecords, selection: Selection, role: str | None, megabytes: float) -> "Page":
+    def of(
+        cls, run: RunRecords, selection: Selection, role: str | None, megabytes: float, prompts: bool
+    ) -> "Page":
         if not megabytes > 0:
             raise InputError(f"megabytes must be more than 0, not {megabytes}.")
-        trees, pictures, size = _fitting(run, selection, megabytes * 1e6)
+        trees, pictures, size = _fitting(run, selection, megabytes * 1e6, prompts)
         summary = f"{len(trees):,} of {selection.matching:,} matching episodes."
         if len(trees) < selection.matching:
             bound = "limit" if len(trees) == len(selection.keys) else "megabytes"
@@ -95,13 +97,15 @@ class Page:
 
 
 def _fitting(
-    run: RunRecords, selection: Selection, budget: float
+    run: RunRecords, selection: Selection, budget: float, prompts: bool
 ) -> tuple[list[EpisodeTree], Thumbnails, int]:
     """The episodes, their pictures and their size. Going on after one misfit would favour short ones."""
     trees = []
     pictures: Thumbnails = {}
     used = 0
     for tree in read_trees(run, selection):
+        for node in () if prompts else tree["nodes"]:
+            node |= {"prompt": "", "pictures": None}
         digests = {digest for node in tree["nodes"] for digest in node["pictures"] or ()}
         new = {digest: _thumbnail(run, digest) for digest in sorted(digests - pictures.keys())}
         if (size := len(_embedded(tree)) + sum(len(url or "") for url in new.values())) > budget:

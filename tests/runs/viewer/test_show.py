@@ -58,6 +58,17 @@ def test_the_outline_has_every_branch(command, tree):
     assert command("show", tree.path, "--no-prompts") == (0, OUTLINE, "1 of 1 matching episodes.\n")
 
 
+def test_a_page_without_prompts_holds_none_but_all_else(command, tree, tmp_path):
+    def nodes(*flags):
+        assert command("show", tree.path, "--html", tmp_path / "page.html", *flags)[0] == 0
+        data = re.search(r'type="application/json">(.*?)</script>', (tmp_path / "page.html").read_text())[1]
+        return json.loads(data)["episodes"][0]["nodes"]
+
+    whole = nodes()
+    assert all(node["prompt"] for node in whole)
+    assert nodes("--no-prompts") == [node | {"prompt": ""} for node in whole]
+
+
 def test_one_role_with_its_prompts(command, tree):
     printed = command("show", tree.path, "--role", "receiver")[1]
     assert "receiver reads problem 5 a" in printed and "receiver reads problem 5 b" in printed
