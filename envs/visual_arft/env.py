@@ -173,8 +173,11 @@ class VisualArft(TextEnv[Inspection]):
             )
         else:
             text = task.queries[state.count("search")] if kind == "search" else task.answers[0]
-        seen = " and ".join(DAMAGES[name].looks for name in damage if name in DAMAGES) or "clear"
-        thought = f"The image is {seen}." if kind == "problem" and not self.problems else f"Now the {kind}."
+        thought = f"Now the {kind}."
+        if kind == "problem" and not self.problems:
+            # After "Word:" a small model looks at the picture. After "The image is" it hardly does.
+            seen = " and ".join(DAMAGES[name].looks for name in damage) or "clear"
+            thought = f"Word: {seen}, so {' and '.join(damage) or 'none'}."
         return f"<think>{thought}</think><{kind}>{text}</{kind}>"
 
     def _expected(self, state: Inspection) -> str | None:
