@@ -13,7 +13,8 @@ from marl_llm import evaluate, load_run, load_team, report, sweep, train
 from marl_llm.sandbox.run import missing_sandbox
 
 RELEASED = Path(__file__).parent / "released"
-each_release = pytest.mark.parametrize("name", [path.stem for path in sorted(RELEASED.glob("*.zip"))])
+NAMES = [path.stem for path in sorted(RELEASED.glob("*.zip"))]
+each_release = pytest.mark.parametrize("name", NAMES)
 
 
 @each_release
@@ -64,3 +65,21 @@ def test_stored_files_open_and_train_on(name, tmp_path):
         run.config, ["train.steps=3"], out=run.path, resume=True, on_step=lambda step, _: steps.append(step)
     )
     assert steps == [3] and all(now != before[policy] for policy, now in adapters(run).items())
+
+
+@pytest.mark.parametrize("kind", ["game", "pictures"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "0.1.0"])
+def test_runs_with_opponents_or_pictures_open_and_train_on(name, kind, tmp_path):
+    unzip(f"{name}.zip", tmp_path)
+    run = load_run(tmp_path / "runs" / kind)
+    columns = ["seed", "role", "prompt", "reply", "pictures"]
+    recorded = run.rollouts("test-trained", columns=columns).astype(str)
+    evaluate(run)
+    assert len(recorded) and run.rollouts("test-trained", columns=columns).astype(str).equals(recorded)
+    digests = {digest for own in run.rollouts()["pictures"].dropna() for digest in own}
+    assert bool(digests) == (kind == "pictures") and all(run.picture(digest).width for digest in digests)
+
+    unbroken = train(run.config, ["train.steps=3"], out=tmp_path / "unbroken")
+    train(run.config, ["train.steps=3"], out=run.path, resume=True)
+    last = [each.rollouts(step=3, columns=columns).astype(str) for each in (run, unbroken)]
+    assert len(last[0]) and last[0].equals(last[1])
