@@ -1,5 +1,6 @@
 # An agent names what is wrong with the picture of a made-up word, repairs it with code, and reads the word.
-# A warm start shows the form. Each picture is one tile of 384 pixels, which is 36 tokens.
+# A warm start shows the form, and begins to tell the kinds of damage apart.
+# Each picture is one tile of 384 pixels, which is 36 tokens.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   image_args: {do_image_splitting: false, size: {longest_edge: 384}, max_image_size: {longest_edge: 384}}
