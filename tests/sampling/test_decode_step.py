@@ -61,14 +61,22 @@ def attend_by_block_mask(query, keys, values, block_mask, scale, score_mod=None,
     scores = (score_mod(scores, 0, 0, 0, 0) if score_mod else scores).masked_fill(
         ~mask[:, None, None], -torch.inf
     )
-    output = scores.softmax(-1) @ values
+    output = scores.softmax(-1) @ values.where(in_block[:, None, :, None], 0)  # other blocks are never read
     return (output, SimpleNamespace(lse=scores.logsumexp(-1))) if return_aux else output
 
 
 @pytest.fixture
 def sample_graphed(tiny, monkeypatch):
+    allocate = KvCache.__init__
+
+    def allocate_nans(cache, *arguments):  # the worst that unused memory can hold
+        allocate(cache, *arguments)
+        for layer in cache.layers.values():
+            layer.fill_(torch.nan)
+
     def sample(recorder, requests, kernel=attend_by_block_mask, family="qwen3"):
         with monkeypatch.context() as patch:
+            patch.setattr(KvCache, "__init__", allocate_nans)
             patch.setattr(graphs, "recorder", lambda device: recorder)
             if kernel:
                 patch.setattr(paged_attention, "flex_kernel", lambda: kernel)
