@@ -12,7 +12,7 @@ from marl_llm.env.isolation.environment import start_environment
 WAIT = 0.5  # seconds a call
 
 
-def lookup(query: str) -> str:
+def search(query: str) -> str:
     time.sleep(WAIT)
     return "nothing"
 
@@ -20,7 +20,7 @@ def lookup(query: str) -> str:
 async def seconds(environment, workers: int) -> float:
     """Each worker makes two calls, one after the other. No model is involved."""
     start, game = time.perf_counter(), await environment.begin(0, "train")
-    calls = ["<lookup>x</lookup>"] * 2 * workers
+    calls = ["<search>x</search>"] * 2 * workers
     for reply in ["<delegate>x</delegate>" * workers, *calls, *["done"] * workers, "<answer>x</answer>", "x"]:
         game = await game.step(reply)
     assert not game.view.prompts
@@ -28,7 +28,7 @@ async def seconds(environment, workers: int) -> float:
 
 
 if __name__ == "__main__":
-    team = start_environment(EnvSettings(id="research_team", args={"tools": [f"{__file__}:lookup"]}))
+    team = start_environment(EnvSettings(id="research_team", args={"tools": [f"{__file__}:search"]}))
     one, four = (asyncio.run(seconds(team, workers)) for workers in (1, 4))
     team.close()
     print(f"one worker {one:.2f} s, four workers {four:.2f} s: {four / one:.2f}x")

@@ -1,15 +1,19 @@
 """The benchmark's parts, on a small model of the kind that it builds for a GPU. Nothing here is timed."""
 
+import importlib
 import json
+import runpy
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(BENCHMARKS)
     from step import Bench
     from workloads import SMALL, write_random_model
 
@@ -42,3 +46,20 @@ def test_the_episode_case_has_uneven_replies_and_learns_from_them_on_random_weig
     result = bench.dialogue()
     assert 4 * 128 < result["sampled_tokens"] < 12 * 128  # of 128 replies, which may have 16 tokens
     assert result["tied"] < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", sorted(BENCHMARKS.glob("*.py")), ids=lambda script: script.stem)
+def test_every_benchmark_imports(script, monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    assert Path(importlib.import_module(script.stem).__file__) == script
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [("batching", "of ideal"), ("isolation", "process: start"), ("workers", "four workers")],
+)
+def test_the_short_benchmarks_run_to_their_end(name, result, capsys):
+    runpy.run_path(str(BENCHMARKS / f"{name}.py"), run_name="__main__")
+    assert result in capsys.readouterr().out
