@@ -3,6 +3,8 @@
 import logging
 import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -32,6 +34,19 @@ app.command("audit")(audit.audit)
 app.command("sparsity")(sparsity.sparsity)
 app.command("sweep")(ablation.sweep)
 app.command("report")(ablation.report)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"marl-llm {version('marl-llm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main(args: list[str] | None = None) -> None:

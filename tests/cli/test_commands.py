@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -141,3 +142,7 @@ def test_eval_prints_wins_only_for_a_game(command, config, tmp_path, env, is_gam
     roles = json.loads(command("eval", tmp_path / "run", "--json")[1])["roles"]
     assert all("win_rate" in own for own in roles.values())
     assert ("wins" in command("eval", tmp_path / "run")[1]) == is_game
+
+
+def test_version_is_the_installed_one(command):
+    assert command("--version") == (0, f"marl-llm {version('marl-llm')}\n", "")
