@@ -55,12 +55,14 @@ def two_nodes():
 
     from marl_llm.cluster.session import keeping_to_this_machine
 
+    handler = signal.getsignal(signal.SIGTERM)
     with keeping_to_this_machine():
         node = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": 2**27}
         cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         cluster.add_node(**node)
         yield cluster.address
         cluster.shutdown()
+    signal.signal(signal.SIGTERM, handler)  # Ray would keep it for the tests that follow
 
 
 def actors(kind, root=None):

@@ -189,6 +189,9 @@ def forked(arguments, log, prepare=lambda: None):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     code = 99  # a traceback
     try:
+        # As in a new process, whatever an earlier test or the shell has set.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.stdout = sys.stderr = open(log, "w", buffering=1)  # noqa: SIM115
         prepare()
         main(list(map(str, arguments)))
