@@ -29,6 +29,22 @@ class AdapterStack:
                         present[0].up.device
                     )
 
+    def refill(self, other: "AdapterStack") -> bool:
+        """Makes what `by_row` has returned apply the adapters of `other`. False if they do not fit."""
+        projections = self._factors.keys() | other._factors.keys()
+        pairs = {(self._ranks.get(each, ()), other._ranks.get(each, ())) for each in projections}
+        # Projections that share their owners here must do so there.
+        if len(dict(pairs)) < len(pairs) or any(sum(new) > sum(own) for own, new in pairs):
+            return False
+        for own, new in pairs:
+            self._owners[own].fill_(-1)
+            if new:
+                self._owners[own][: sum(new)] = other._owners[new]
+        for projection, factors in other._factors.items():
+            for target, source in zip(self._factors[projection], factors, strict=True):
+                target[: len(source)] = source
+        return True
+
     def by_row(self, numbers: Tensor, dtype: torch.dtype) -> Apply:
         """Gives each row the adapter that `numbers` [rows] names, in as many operations for any of them."""
         masks = {ranks: (owners == numbers[:, None]).to(dtype) for ranks, owners in self._owners.items()}

@@ -67,24 +67,6 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, we
     return scores.float().softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
 
 
-def flex(
-    kernel: Any, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting, **options: Any
-) -> Tensor:
-    """`masked_attention` by FlexAttention's `kernel`, whose `options` include the block mask."""
-    scale, _, softcap, sinks = weighting
-    if softcap is not None:
-        options["score_mod"] = _capping(softcap)
-    if sinks is None:
-        return kernel(query, key, value, scale=scale, **options)
-    output, extra = kernel(query, key, value, scale=scale, return_aux=AuxRequest(lse=True), **options)
-    return output * torch.sigmoid(extra.lse - sinks)[..., None].to(output.dtype)
-
-
-@cache
-def _capping(softcap: float) -> Callable[..., Tensor]:
-    return lambda score, batch, head, query, key: (score / softcap).tanh() * softcap
-
-
 def by_head(weighting: Weighting) -> Weighting:
     """Shapes the sinks for queries that are [rows, heads, tokens, dim]."""
     return weighting if weighting.sinks is None else weighting._replace(sinks=weighting.sinks[:, None])
@@ -193,9 +175,23 @@ class SparseAttention:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
         if weighting.window not in self._masks:
             self._masks[weighting.window] = block_mask(self._trie, weighting.window, query.device)
-        kernel, mask = _compiled() if query.is_cuda else flex_attention, self._masks[weighting.window]
-        output = flex(kernel, query, key, value, by_head(weighting), block_mask=mask, enable_gqa=True)
+        scale, _, softcap, sinks = by_head(weighting)
+        kernel = _compiled() if query.is_cuda else flex_attention
+        capping = None if softcap is None else _capping(softcap, query.shape[1], query.device)
+        options: Any = {"block_mask": self._masks[weighting.window], "scale": scale, "enable_gqa": True}
+        if sinks is None:
+            output = kernel(query, key, value, capping, **options)
+        else:
+            output, extra = kernel(query, key, value, capping, return_aux=AuxRequest(lse=True), **options)
+            output = output * torch.sigmoid(extra.lse - sinks)[..., None].to(output.dtype)
         return rearrange(output, "1 heads tokens dim -> 1 tokens heads dim")
+
+
+@cache
+def _capping(softcap: float, heads: int, device: torch.device) -> Callable[..., Tensor]:
+    # A Python float would be compiled as a symbol, which FlexAttention refuses.
+    caps = torch.full((heads,), softcap, device=device)
+    return lambda score, batch, head, query, key: (score / caps[head]).tanh() * caps[head]
 
 
 def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMask:
@@ -237,6 +233,8 @@ def _listed(blocks: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
 
 @cache
 def _compiled() -> Any:
+    # Each kind of layer takes a few compilations. Past the limit it would hold all scores in memory.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
     return torch.compile(flex_attention, dynamic=True)
 
 

@@ -88,6 +88,7 @@ class Backbone:
         self._peft: Any = None
         self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
         self._adapters: dict[str, Adapter] = {}
+        self._by_key: dict[str, dict[str, Tensor]] = {}
         self._trained: set[str] = set()
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
@@ -299,9 +300,13 @@ class Backbone:
                 parameter.requires_grad_(name in self._trained)
 
     def _state(self, name: str) -> dict[str, Tensor]:
-        return get_peft_model_state_dict(
-            self._peft, adapter_name=self._slots[name], save_embedding_layers=False
-        )
+        """The adapter's weights under PEFT's keys, which take long to find and are wanted at every step."""
+        if name not in self._by_key:
+            every = self._peft.state_dict(keep_vars=True)
+            self._by_key[name] = get_peft_model_state_dict(
+                self._peft, every, self._slots[name], save_embedding_layers=False
+            )
+        return {key: parameter.detach() for key, parameter in self._by_key[name].items()}
 
 
 def _require_plain_lora(config: Any) -> None:

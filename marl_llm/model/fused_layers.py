@@ -1,6 +1,6 @@
 """Attention, MLP and norm layers that take fewer operations, and keep less for the backward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from marl_llm.model.attention import Attend, Weighting
 from marl_llm.model.backbone import Backbone
+from marl_llm.model.hardware import layer_kernels
 
 # The families whose attention, MLP and norm are written as the functions below assume.
 _KINDS = {
@@ -51,23 +52,35 @@ def _rotary_attention(
     attend: Attend,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    heads = qkv(hidden_states).contiguous().unflatten(2, (-1, layer.head_dim)).transpose(1, 2)
-    key_heads = heads.shape[1] // (layer.num_key_value_groups + 2)
-    sizes = [heads.shape[1] - 2 * key_heads, key_heads]
-    query_key, value = heads.split_with_sizes([sum(sizes), key_heads], 1)
-    if hasattr(layer, "q_norm"):
+    heads = qkv(hidden_states).contiguous().unflatten(2, (-1, layer.head_dim))
+    key_heads = heads.shape[2] // (layer.num_key_value_groups + 2)
+    sizes = [heads.shape[2] - 2 * key_heads, key_heads]
+    norms = (layer.q_norm, layer.k_norm) if hasattr(layer, "q_norm") else ()
+    trains_norms = torch.is_grad_enabled() and any(norm.weight.requires_grad for norm in norms)
+    if (kernels := layer_kernels(heads.device)) and not trains_norms:
+        heads = kernels.NormAndRotate.apply(heads, *position_embeddings, key_heads, norms)
+        query, key, value = (part.transpose(1, 2) for part in heads.split_with_sizes([*sizes, key_heads], 2))
+    else:
+        query, key, value = _normed_and_rotated(heads.transpose(1, 2), sizes, norms, *position_embeddings)
+    return out(attend(layer.layer_idx, query, key, value, weighting).flatten(2)), None
+
+
+def _normed_and_rotated(
+    heads: Tensor, sizes: list[int], norms: Sequence[nn.Module], cos: Tensor, sin: Tensor
+) -> tuple[Tensor, ...]:
+    """The queries, keys and values in `heads`, of which `sizes` counts the first two."""
+    query_key, value = heads.split_with_sizes([sum(sizes), sizes[1]], 1)
+    if norms:
         query, key = query_key.transpose(1, 2).split_with_sizes(sizes, 2)
-        query_key = torch.cat([layer.q_norm(query), layer.k_norm(key)], 2).transpose(1, 2)
-    if position_embeddings[0].dtype != heads.dtype:  # under autocast
-        query_key = query_key.to(heads.dtype)
-        position_embeddings = position_embeddings[0].to(heads.dtype), position_embeddings[1].to(heads.dtype)
+        query_key = torch.cat([norms[0](query), norms[1](key)], 2).transpose(1, 2)
+    if cos.dtype != heads.dtype:  # under autocast
+        query_key, cos, sin = (each.to(heads.dtype) for each in (query_key, cos, sin))
     if heads.requires_grad:
-        query_key = _Rotate.apply(query_key, *position_embeddings)
+        query_key = _Rotate.apply(query_key, cos, sin)
         value = value.clone()  # as a view it would keep the queries and keys from before the rotation
     else:
-        query_key = _rotated(query_key, *position_embeddings, 1)
-    query, key = query_key.split_with_sizes(sizes, 1)
-    return out(attend(layer.layer_idx, query, key, value, weighting).flatten(2)), None
+        query_key = _rotated(query_key, cos, sin, 1)
+    return *query_key.split_with_sizes(sizes, 1), value
 
 
 def _gated_mlp(gate_up: Linear, down: Linear, x: Tensor) -> Tensor:
@@ -77,7 +90,8 @@ def _gated_mlp(gate_up: Linear, down: Linear, x: Tensor) -> Tensor:
 def _rms_norm(layer: Any, x: Tensor) -> Tensor:
     weight, epsilon = layer.weight, layer.variance_epsilon
     if not x.is_cpu or x.dtype != torch.float32 or weight.requires_grad:
-        return torch.rms_norm(x, weight.shape, weight, epsilon)  # one kernel on a GPU, but many on a CPU
+        # One kernel on a GPU, if the formats are equal, but many on a CPU.
+        return torch.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
     if x.requires_grad:
         return _RmsNorm.apply(x, weight, epsilon)
     return (x * _inverse_rms(x, epsilon)).mul_(weight)

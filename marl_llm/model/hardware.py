@@ -1,6 +1,8 @@
 """Chooses the device, the number format and the memory budgets."""
 
 import ctypes
+import functools
+import logging
 import os
 import platform
 from collections.abc import Mapping
@@ -14,8 +16,10 @@ from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.model.footprint import Footprint
 
+log = logging.getLogger("marl_llm")
 _GIB = 2**30
 _CPU_TRAIN_TOKENS = 1536
+_GPU_CACHE_TOKENS = 2**22  # the scheduler's lists grow with it
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
@@ -83,6 +87,25 @@ def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
+@functools.cache
+def layer_kernels(device: torch.device) -> Any:
+    """Returns the module of that name if Triton runs on `device`, which takes CUDA and a C compiler."""
+    if device.type != "cuda":
+        return None
+    try:
+        from marl_llm.model import layer_kernels as kernels
+
+        both = torch.linspace(-2, 2, 32, device=device)[None]
+        expected = torch.nn.functional.silu(both[:, :16]) * both[:, 16:]
+        torch.testing.assert_close(kernels.swiglu(both), expected)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning("Triton is unusable here, so layers take torch's slower operations: %.200s", error)
+        return None
+    return kernels
+
+
 def keep_freed_memory() -> None:
     """Has glibc keep what a pack frees for the next one, which would otherwise fault each page in again."""
     set_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
@@ -118,7 +141,7 @@ class Budget:
         """Takes each bound from `config`, or else fits it to the `free` bytes that `models` models share."""
         if device.type == "cuda":
             train = min(16_384, int(0.6 * free) // footprint.activations_per_token)
-            cache, rows = int(0.6 * free / models) // footprint.cache_per_token, 1024
+            cache, rows = min(_GPU_CACHE_TOKENS, int(0.6 * free / models) // footprint.cache_per_token), 1024
         else:
             train, cache, rows = _CPU_TRAIN_TOKENS, _GIB // max(footprint.cache_per_token, 2**14), 128
         return cls(

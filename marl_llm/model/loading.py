@@ -19,7 +19,8 @@ BITSANDBYTES = ("nf4", "fp4", "int8")
 
 def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
     """Returns the model of `info` on `device`, frozen and in evaluation mode, loaded with `options`."""
-    options |= _quantization(info, dtype)
+    # On a GPU, Transformers would download native code for many layers, in its form for inference.
+    options |= {"use_kernels": False} | _quantization(info, dtype)
     if getattr(info.text_config, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # older versions default to a kernel that ignores the cap
     try:

@@ -1,6 +1,7 @@
 """Frozen linear layers that read one input, with a LoRA adapter on top of them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch.nn.functional import linear, silu
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.model.backbone import Adapter
+from marl_llm.model.hardware import layer_kernels
 from marl_llm.model.linear import over_rows, project, project_thin
 
 
@@ -97,6 +99,8 @@ Apply = Callable[[Projection, Tensor], Tensor]
 
 def swiglu(both: Tensor) -> Tensor:
     """Multiplies the second half of `both` by the SiLU of the first."""
+    if (kernels := layer_kernels(both.device)) and not (both.requires_grad and torch.is_grad_enabled()):
+        return kernels.swiglu(both)
     gate, up = both.chunk(2, -1)
     return silu(gate).mul_(up)
 
@@ -131,9 +135,7 @@ class _LoraLinear(torch.autograd.Function):
         (grad,), (x, down, up), projection = grads, ctx.saved_tensors, ctx.projection
         grad_x = project(grad, projection.weight.T) if ctx.needs_input_grad[0] else None
         if projection.gated:  # computing the SwiGLU again saves a fifth of what is kept
-            grad_both = torch.empty_like(x)
-            (gate, value), (grad_gate, grad_value) = x.chunk(2, -1), grad_both.chunk(2, -1)
-            x = torch.ops.aten.silu.out(gate, out=grad_value) * value
+            x, through_swiglu = _swiglu_again(x)
         by_factor: tuple[Tensor | None, ...] = None, None
         if down is not None:
             grad_narrow = linear(grad, up)
@@ -141,7 +143,20 @@ class _LoraLinear(torch.autograd.Function):
             if grad_x is not None:
                 grad_x.addmm_(grad_narrow, down)
         if projection.gated and grad_x is not None:
-            torch.ops.aten.silu_backward.grad_input(grad_x, gate, grad_input=grad_gate).mul_(value)
-            grad_value.mul_(grad_x)
-            grad_x = grad_both
+            grad_x = through_swiglu(grad_x)
         return grad_x, *by_factor, None, None
+
+
+def _swiglu_again(both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The SwiGLU of `both`, and a function that turns its gradient into that of `both`, once."""
+    if kernels := layer_kernels(both.device):
+        return kernels.swiglu(both), partial(kernels.swiglu, both)
+    grad_both = torch.empty_like(both)
+    (gate, value), (grad_gate, grad_value) = both.chunk(2, -1), grad_both.chunk(2, -1)
+
+    def backward(grad: Tensor) -> Tensor:
+        torch.ops.aten.silu_backward.grad_input(grad, gate, grad_input=grad_gate).mul_(value)
+        grad_value.mul_(grad)
+        return grad_both
+
+    return torch.ops.aten.silu.out(gate, out=grad_value) * value, backward

@@ -92,7 +92,7 @@ def _load(name: str) -> tuple[Any, Any]:
     from marl_llm.policies.model_info import ModelInfo
 
     info = ModelInfo.load(name, "env.args.judge.model")
-    return info, info.auto_class.from_pretrained(name, device_map="auto")
+    return info, info.auto_class.from_pretrained(name, device_map="auto", use_kernels=False)
 
 
 def _scores(reply: str, criteria: Sequence[str]) -> list[float] | None:

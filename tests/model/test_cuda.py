@@ -1,8 +1,11 @@
-"""The oracle checks on a GPU. Each also runs on the CPU, so that the tests themselves are known to work."""
+"""The oracle checks on a GPU. Most also run on the CPU, so that the tests themselves are known to work."""
+
+from importlib.util import find_spec
 
 import pytest
 import torch
-from tiny_models import flat_gradient, largest_gap, load_runtime, random_tree, sample_all
+from finished_runs import assert_same_gradients, learned
+from tiny_models import flat_gradient, largest_gap, load_runtime, random_tree, sample_all, scramble
 
 from marl_llm import evaluate, load_config, train
 from marl_llm.model import hardware
@@ -15,6 +18,32 @@ from marl_llm.types import Request
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.08)])
+
+WIDE = {"hidden_size": 64, "head_dim": 32}  # FlexAttention takes no head under 16
+
+
+@pytest.fixture(autouse=True)
+def no_fast_path_gives_way(caplog):
+    """They would give the right results all the same, so no other assertion would notice."""
+    graphs.recorder.cache_clear()
+    sparse_kernel_works.cache_clear()
+    yield
+    said = [record.getMessage() for record in caplog.get_records("call") if record.name == "marl_llm"]
+    assert [line for line in said if "unusable here" in line or "slower" in line] == []
+
+
+@pytest.fixture
+def quick(quick, tiny):
+    quick["model"]["name"] = tiny("qwen3", **WIDE)
+    return quick
+
+
+def uneven_requests():
+    return [
+        Request(policy, tuple(range(3, size)), (1, 2, 3), size, ignore_eos=True)
+        for policy in "ab"
+        for size in (40, 150)
+    ]
 
 
 @needs_gpu
@@ -31,7 +60,11 @@ def test_packed_equals_plain(tiny, device, dtype, tolerance, budget):
     sequences, results = random_tree(1, count=20), []
     for packed in (True, False):
         runtime = load_runtime(
-            tiny("qwen3"), packed, model__device=device, model__dtype=dtype, train__token_budget=budget
+            tiny("qwen3", **WIDE),
+            packed,
+            model__device=device,
+            model__dtype=dtype,
+            train__token_budget=budget,
         )
         logprobs = runtime.pool.scorers["b"].score("b", sequences).logprobs
         logprobs.sum().backward()
@@ -44,7 +77,7 @@ def test_packed_equals_plain(tiny, device, dtype, tolerance, budget):
 @on_each_device
 @in_each_format
 def test_the_sampler_agrees_with_the_learner(tiny, device, dtype, tolerance):
-    runtime = load_runtime(tiny("qwen3"), model__device=device, model__dtype=dtype)
+    runtime = load_runtime(tiny("qwen3", **WIDE), model__device=device, model__dtype=dtype)
     requests = [Request(policy, tuple(range(3, size)), (1, 2, 3), 9) for policy in "ab" for size in (9, 200)]
     for request, completions in zip(requests, sample_all(runtime, requests), strict=True):
         for completion in completions:
@@ -71,27 +104,90 @@ def test_a_bfloat16_run_trains_resumes_and_evaluates(quick, tmp_path, device, na
 
 
 @needs_gpu
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-2), ("bfloat16", 0.3)])
-def test_decode_steps_are_replayed_as_cuda_graphs(tiny, monkeypatch, dtype, tolerance):
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
+def test_decode_steps_are_replayed_as_cuda_graphs_that_outlast_a_rollout(tiny, monkeypatch, dtype, tolerance):
     replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    graphs.recorder.cache_clear()
-    runtime = load_runtime(tiny("qwen3", head_dim=64), model__device="cuda", model__dtype=dtype)
-    requests = [
-        Request(policy, tuple(range(3, size)), (1, 2, 3), size, ignore_eos=True)
-        for policy in "ab"
-        for size in (40, 150)
-    ]
-    results = sample_all(runtime, requests)
-    assert graphs.recorder(runtime.pool.device).works and len(replays) > 130
-    assert largest_gap(runtime, requests, results) < tolerance
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
+    runtime = load_runtime(tiny("qwen3", **WIDE), model__device="cuda", model__dtype=dtype)
+    requests, used = uneven_requests(), []
+    for version in range(4):
+        scramble(runtime, version, version)
+        replays.clear()
+        assert largest_gap(runtime, requests, sample_all(runtime, requests)) < tolerance
+        runtime.sampler.release()
+        used.append(set(replays))
+    assert len(replays) == 150 and used[0] <= used[3]
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "gemma2", "gemma4_text", "qwen3_moe", "gpt_oss", "qwen3_5_text", "lfm2"]
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
+def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, dtype, tolerance):
+    sizes = {"hidden_size": 64, "initializer_range": 0.05}
+    model = tiny(family, **sizes | ({"head_dim": 16, "global_head_dim": 32} if "gemma4" in family else {}))
+    packed = load_runtime(model, model__device="cuda", model__dtype=dtype)
+    plain, requests = load_runtime(model, packed=False), uneven_requests()
+    assert largest_gap(plain, requests, sample_all(packed, requests)) < tolerance
+    gradients = []
+    for runtime in packed, plain:
+        runtime.pool.scorers["b"].score("b", random_tree(1, count=20)).logprobs.sum().backward()
+        gradients.append(flat_gradient(runtime, "b").cpu())
+    assert (gradients[0] - gradients[1]).norm() < tolerance / 2 * gradients[1].norm()
+
+
+@needs_gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train.max_staleness": 1},
+        {"train.max_staleness": 1, "train.full": True, "train.lr": 1e-4},
+        {"train.full": True, "train.lr": 1e-4},
+        {"model.quantize": "nf4"},
+        {"model.quantize": "int8"},
+        {"eval.top_p": 0.9, "eval.temperature": 1.0, "eval.every": 2},
+    ],
+    ids=lambda settings: ",".join(f"{key}={value}" for key, value in settings.items()),
+)
+def test_a_run_learns_with(quick, tmp_path, settings):
+    if "model.quantize" in settings and not find_spec("bitsandbytes"):
+        pytest.skip("needs the extra quantize")
+    common = {"model.device": "cuda", "model.dtype": "bfloat16", "train.steps": 4, "train.lr": 1e-3}
+    run = train(quick, common | {"sampling.max_new_tokens": 12} | settings, out=tmp_path)
+    assert run.metrics["policy/first/grad_norm"].min() > 0 and run.metrics["logprob_gap"].max() < 0.1
+
+
+@needs_gpu
+def test_a_team_learns_from_pictures(quick, seeing, tmp_path):
+    quick["model"] = {"name": seeing(), "device": "cuda", "image_args": {"do_image_splitting": False}}
+    quick["env"] |= {"id": "toy_pictures:Looking", "args": {"turns": 1}}
+    run = train(quick, {"train.token_budget": 128}, out=tmp_path)  # its heads are too thin for FlexAttention
+    assert learned(run) == {"first", "second"} and run.metrics["logprob_gap"].max() < 0.05
+
+
+@needs_gpu
+def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_but_for_rounding(quick, tmp_path):
+    quick["model"]["device"] = "cuda"
+    whole = train(quick, out=tmp_path / "whole")
+    train(quick, ["train.steps=1"], out=tmp_path / "run")
+    assert_same_gradients(train(quick, out=tmp_path / "run", resume=True), whole, step=2, tolerance=1e-2)
+
+
+@needs_gpu
+def test_the_cache_takes_what_its_replies_need_and_not_its_budget(tiny):
+    runtime = load_runtime(tiny("qwen3", **WIDE), model__device="cuda", sampling__cache_tokens=10**7)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    sample_all(runtime, uneven_requests())
+    assert torch.cuda.max_memory_allocated() - before < 2e8  # the budget is 10 GB
 
 
 @on_each_device
 def test_whole_weights_stay_in_float32_and_multiply_in_bfloat16(tiny, device):
-    sequences, results, formats = random_tree(1), [], set()
+    model, sequences, results, formats = tiny(**WIDE), random_tree(1), [], set()
     for dtype in ("float32", "bfloat16"):
-        runtime = load_runtime(tiny(), roles="a", train__full=True, model__device=device, model__dtype=dtype)
+        runtime = load_runtime(model, roles="a", train__full=True, model__device=device, model__dtype=dtype)
         scorer = runtime.pool.scorers["a"]
         layer = scorer.backbone.model.get_submodule("model.layers.0.mlp.up_proj")
         layer.register_forward_hook(lambda layer, _, output: formats.add((layer.weight.dtype, output.dtype)))

@@ -66,6 +66,11 @@ def test_a_run_shares_tokens_resumes_evaluates_and_exports_what_peft_loads(
     assert abs(scored - after) < 2e-5 < abs(before - after) / 10
 
 
+def test_no_layer_is_replaced_by_a_kernel_from_the_hub(tiny, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "YES")
+    assert not load_runtime(tiny()).pool.scorers["a"].backbone.model.use_kernels
+
+
 @pytest.mark.parametrize("family", ["cohere", "phi", "gpt_neox", "starcoder2", "glm4"])
 def test_a_family_that_nothing_names_is_packed_if_the_trial_agrees(tiny, family):
     packed = load_runtime(tiny(family))

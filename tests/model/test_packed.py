@@ -24,7 +24,7 @@ def scores_and_gradient(runtime, policy, sequences):
         factors = [
             (index * 7 + place) % 5 - 2.0 for index in indices for place in sequences[index].loss_positions
         ]
-        (scores.logprobs @ torch.tensor(factors) + 0.3 * scores.entropy.sum()).backward()
+        (scores.logprobs @ scores.logprobs.new_tensor(factors) + 0.3 * scores.entropy.sum()).backward()
         both = torch.stack([scores.logprobs, scores.entropy], dim=1).detach()
         results |= dict(
             zip(indices, both.split([len(sequences[i].loss_positions) for i in indices]), strict=True)

@@ -1,17 +1,21 @@
 """The decode step as a GPU runs it. Here a traced graph stands in for CUDA's: neither runs Python again."""
 
+import sys
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 import torch
-from tiny_models import ids_of, largest_gap, load_runtime, mixed_requests, sample_all
+from paged_reference import attend_densely
+from tiny_models import ids_of, largest_gap, load_runtime, mixed_requests, sample_all, scramble
+from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from marl_llm.model.attention import Weighting
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling import factory
-from marl_llm.sampling.native import graphs, paged_attention
+from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.types import Request
@@ -34,7 +38,10 @@ class Tracer(graphs.Recorder):
         super().__init__(torch.device("cpu"))
         self.traced, self.replays = [], 0
 
-    def _record(self, function, buffers):
+    def new_pool(self):
+        return None
+
+    def _record(self, function, buffers, pool):
         self.traced.append(graph := make_fx(lambda *inputs: function(*inputs))(*buffers))
 
         def replay():
@@ -45,45 +52,53 @@ class Tracer(graphs.Recorder):
 
 
 class Direct(Tracer):
-    def _record(self, function, buffers):
+    def _record(self, function, buffers, pool):
         self.traced.append(function)
         return lambda: function(*buffers)
 
 
-def attend_by_block_mask(query, keys, values, block_mask, scale, score_mod=None, return_aux=None):
-    """What FlexAttention's documentation says that a block mask means, with a dense mask."""
-    slots = torch.arange(keys.shape[2])
-    table, counts = block_mask.kv_indices[:, 0, 0], block_mask.kv_num_blocks[:, 0]
-    listed = table.masked_fill(torch.arange(table.shape[1]) >= counts, -1)
-    in_block = (listed[:, :, None] == slots // block_mask.BLOCK_SIZE[1]).any(1)
-    mask = in_block & block_mask.mask_mod(torch.arange(len(query))[:, None], 0, 0, slots)
-    scores = query @ keys.mT * scale
-    scores = (score_mod(scores, 0, 0, 0, 0) if score_mod else scores).masked_fill(
-        ~mask[:, None, None], -torch.inf
-    )
-    output = scores.softmax(-1) @ values.where(in_block[:, None, :, None], 0)  # other blocks are never read
-    return (output, SimpleNamespace(lse=scores.logsumexp(-1))) if return_aux else output
+layers = {}  # of the newest cache, by address
+
+
+@torch.library.custom_op("tests::attend", mutates_args=())
+def opaque(
+    address: Tensor,
+    size: int,
+    inputs: list[Tensor],
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """One operation in a trace, as the kernel is in a CUDA graph."""
+    return attend_densely(layers[int(address)], size, *inputs, Weighting(scale, window, softcap, sinks))
+
+
+def stand_in(address, size, *inputs):
+    return opaque(address, size, list(inputs[:-1]), *inputs[-1])
 
 
 @pytest.fixture
-def sample_graphed(tiny, monkeypatch):
-    allocate = KvCache.__init__
+def graphed(tiny, monkeypatch):
+    """Gives a runtime whose decode steps go to `recorder`, with a cache that grows like a GPU's."""
+    allocate = KvCache._allocate
 
-    def allocate_nans(cache, *arguments):  # the worst that unused memory can hold
-        allocate(cache, *arguments)
+    def allocate_nans(cache, slots):  # the worst that unused memory can hold
+        allocate(cache, slots if hasattr(cache, "addresses") else 0)
         for layer in cache.layers.values():
-            layer.fill_(torch.nan)
+            layer[cache._cleared :] = torch.nan
+        layers.clear()
+        layers.update({layer.data_ptr(): layer for layer in cache.layers.values()})
 
-    def sample(recorder, requests, kernel=attend_by_block_mask, family="qwen3"):
+    def load(recorder, kernel=stand_in, family="qwen3", **settings):
+        monkeypatch.setattr(KvCache, "_allocate", allocate_nans)
+        module = SimpleNamespace(attend_in_pages=kernel)
+        monkeypatch.setitem(sys.modules, "marl_llm.sampling.native.paged_kernel", module)
         with monkeypatch.context() as patch:
-            patch.setattr(KvCache, "__init__", allocate_nans)
             patch.setattr(graphs, "recorder", lambda device: recorder)
-            if kernel:
-                patch.setattr(paged_attention, "flex_kernel", lambda: kernel)
-            runtime = load_runtime(tiny(family), sampling__cache_tokens=1024)
-            return runtime, sample_all(runtime, requests)
+            return load_runtime(tiny(family), sampling__cache_tokens=1024, **settings)
 
-    return sample
+    return load
 
 
 def uneven_requests():
@@ -94,9 +109,9 @@ def uneven_requests():
     ]
 
 
-def test_the_step_is_one_graph_with_no_sync_inside(tiny, sample_graphed):
+def test_the_step_is_one_graph_with_no_sync_inside(tiny, graphed):
     tracer, requests = Tracer(), uneven_requests()
-    runtime, results = sample_graphed(tracer, requests)
+    results = sample_all(runtime := graphed(tracer), requests)
     assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
     assert largest_gap(runtime, requests, results) < 1e-4
     (graph,) = tracer.traced
@@ -111,32 +126,63 @@ def test_the_step_is_one_graph_with_no_sync_inside(tiny, sample_graphed):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
-def test_the_step_with_fixed_shapes_has_windows_caps_and_sinks(tiny, sample_graphed, family):
+def test_the_step_with_fixed_shapes_has_windows_caps_and_sinks(tiny, graphed, family):
     recorder, requests = Direct(), uneven_requests()
-    _, results = sample_graphed(recorder, requests, family=family)
+    results = sample_all(graphed(recorder, family=family), requests)
     assert recorder.works and recorder.traced
     assert largest_gap(load_runtime(tiny(family), packed=False), requests, results) < 1e-4
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3", "gemma2"])
-def test_the_compiled_kernel_reads_the_page_table(tiny, sample_graphed, family):
-    recorder, requests = Direct(), uneven_requests()
-    _, results = sample_graphed(recorder, requests, kernel=None, family=family)
-    assert recorder.works and recorder.traced
-    assert ids_of(results) == ids_of(sample_all(load_runtime(tiny(family)), requests))
+def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(graphed):
+    tracer, captured = Tracer(), []
+    runtime = graphed(tracer, roles__b__rank=3)
+    for version, policies in enumerate(["b", "ba", "ab", "a", "b"]):
+        scramble(runtime, version, version)
+        requests = [
+            Request(one, tuple(range(3, 15 + version)), (1, 2), 5, ignore_eos=True) for one in policies
+        ]
+        assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 1e-4
+        runtime.sampler.release()
+        captured.append(len(tracer.traced))
+    assert captured == [1, 2, 2, 2, 2]  # once more when the adapters need more room
+    assert tracer.works and tracer.replays == 2 * 3 + 3 * 5
+
+
+def test_a_graph_never_reads_whole_weights_of_an_earlier_version(graphed):
+    tracer, requests = Tracer(), [Request("a", (3, 4, 5), (1, 2), 5, ignore_eos=True)]
+    runtime = graphed(tracer, roles="a", train__full=True)
+    for version in range(2):
+        for parameter in runtime.pool.scorers["a"].backbone.parameters("a").values():
+            parameter.data = 1.1 * parameter.data
+        runtime.publish(version)
+        assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 1e-4
+    assert tracer.works and len(tracer.traced) == 2
 
 
 @pytest.mark.parametrize("fault", ["differs", "fails"])
-def test_a_faulty_graph_gives_way_and_changes_no_reply(tiny, sample_graphed, caplog, fault):
-    def faulty(query, *rest, **options):
+def test_a_faulty_graph_gives_way_and_changes_no_reply(tiny, graphed, caplog, fault):
+    def faulty(*arguments):
         if fault == "fails":
             raise RuntimeError("no kernel")
-        return attend_by_block_mask(query, *rest, **options).flip(0)
+        return stand_in(*arguments).flip(1)
 
     tracer, requests = Tracer(), uneven_requests()
-    _, results = sample_graphed(tracer, requests, faulty)
+    results = sample_all(graphed(tracer, faulty), requests)
     assert not tracer.works and caplog.text.count("cannot run as a graph") == 1
+    assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
+
+
+def test_a_capture_that_runs_out_of_memory_is_made_again(tiny, graphed, caplog):
+    faults = [torch.OutOfMemoryError()]
+
+    def cramped(*arguments):
+        if faults:
+            raise faults.pop()
+        return stand_in(*arguments)
+
+    recorder, requests = Tracer(), uneven_requests()
+    results = sample_all(graphed(recorder, cramped), requests)
+    assert recorder.works and recorder.replays and caplog.text.count("Out of memory") == 1
     assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
 
 

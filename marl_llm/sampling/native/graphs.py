@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 Outputs = Sequence[Tensor]
-Graph = Callable[[Sequence[np.ndarray]], Outputs]  # its outputs hold until any graph runs again
+Graph = Callable[[Sequence[np.ndarray]], Outputs]  # its outputs hold until a graph of its pool runs again
 
 
 class Recorder:
@@ -18,10 +19,14 @@ class Recorder:
         self.device = device
         self.works = True
 
-    def capture(self, function: Callable[..., Outputs], examples: Sequence[np.ndarray]) -> Graph:
-        """Captures `function` on inputs like `examples`. A later input may have fewer columns."""
+    def new_pool(self) -> Any:
+        """Returns a pool of memory, for graphs that never run at the same time."""
+        return torch.cuda.graph_pool_handle()
+
+    def capture(self, function: Callable[..., Outputs], examples: Sequence[np.ndarray], pool: Any) -> Graph:
+        """Captures `function` in `pool`, on inputs like `examples`. A later input may have fewer columns."""
         buffers = [torch.tensor(example, device=self.device) for example in examples]
-        replay = self._record(function, buffers)
+        replay = self._record(function, buffers, pool)
 
         def graph(inputs: Sequence[np.ndarray]) -> Outputs:
             for buffer, array in zip(buffers, inputs, strict=True):
@@ -30,7 +35,9 @@ class Recorder:
 
         return graph
 
-    def _record(self, function: Callable[..., Outputs], buffers: list[Tensor]) -> Callable[[], Outputs]:
+    def _record(
+        self, function: Callable[..., Outputs], buffers: list[Tensor], pool: Any
+    ) -> Callable[[], Outputs]:
         with torch.cuda.device(self.device):
             stream = _side_stream(self.device)
             stream.wait_stream(torch.cuda.current_stream())
@@ -38,7 +45,7 @@ class Recorder:
                 function(*buffers)  # compiles kernels and makes workspaces, which a capture cannot
             graph = torch.cuda.CUDAGraph()
             # The learner may be at work on another thread.
-            with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 outputs = function(*buffers)
             torch.cuda.current_stream().wait_stream(stream)
 

@@ -11,36 +11,45 @@ from marl_llm.model.packed import PackedModel
 
 
 class KvCache:
-    """Holds `pages` pages of `page_size` tokens. A token's slot is `page * page_size + offset`."""
+    """Holds up to `pages` pages of `page_size` tokens. A token's slot is `page * page_size + offset`."""
 
     def __init__(self, model: PackedModel, pages: int, page_size: int) -> None:
         self.page_size = page_size
-        self.slots = pages * page_size
         self.device = model.backbone.device
-        # A tensor for each layer, since small ones fit the gaps that the learner leaves.
         self.dtype = model.backbone.compute_dtype
-        self.layers = {
-            number: torch.empty(
-                self.slots, 2, shape.key_heads, shape.dim, dtype=self.dtype, device=self.device
-            )
+        self.layers = {  # a tensor for each, since small ones fit the gaps that the learner leaves
+            number: torch.empty(0, 2, shape.key_heads, shape.dim, dtype=self.dtype, device=self.device)
             for number, shape in model.shapes.items()
         }
-        self.pages = {number: layer.unflatten(0, (pages, page_size)) for number, layer in self.layers.items()}
-        # Each [1, key heads, slots, dim], as attention takes them.
-        self.keys, self.values = (
-            {number: layer[None, :, side].transpose(1, 2) for number, layer in self.layers.items()}
-            for side in (0, 1)
-        )
+        self._limit = pages * page_size
         self._cleared = 0
+        # Main memory is taken only when it is written. A GPU's is taken at once, so there the cache grows.
+        self._allocate(self._limit if self.device.type == "cpu" else 0)
 
     def prepare(self, highest_page: int) -> None:
-        """Zeroes memory before its first use: masked slots are still multiplied, so they must be finite."""
+        """Makes room for pages, and zeroes it: masked slots are still multiplied, so they must be finite."""
         needed = (highest_page + 1) * self.page_size
+        if needed > self._slots:
+            self._allocate(min(self._limit, 2 * needed))
         if needed > self._cleared:
-            end = needed + self.slots // 32
+            end = min(self._slots, needed + self._limit // 32)
             for layer in self.layers.values():
                 layer[self._cleared : end] = 0
             self._cleared = end
+
+    def _allocate(self, slots: int) -> None:
+        """Moves to `slots` slots, a layer at a time, so that two whole caches never exist."""
+        self._slots = slots
+        self.pages: dict[int, Tensor] = {}
+        self.keys: dict[int, Tensor] = {}  # [1, key heads, slots, dim], as attention takes them
+        self.values: dict[int, Tensor] = {}
+        self.addresses = [0] * (max(self.layers) + 1)
+        for number, old in self.layers.items():
+            layer = self.layers[number] = old.new_empty(slots, *old.shape[1:])
+            layer[: self._cleared] = old[: self._cleared]
+            self.pages[number] = layer.unflatten(0, (slots // self.page_size, self.page_size))
+            self.keys[number], self.values[number] = layer[None].permute(2, 0, 3, 1, 4)
+            self.addresses[number] = layer.data_ptr()
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> None:
         """Stores `key` and `value`, each [1, key heads, tokens, dim], in `slots`."""

@@ -7,7 +7,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from marl_llm.model.packed import PackedModel
+from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.decode import Decoder
+from marl_llm.sampling.native.decode_graphs import DecodeGraphs
 from marl_llm.sampling.native.hybrid_engine import HybridEngine
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.pages import PagePool
@@ -17,7 +19,7 @@ from marl_llm.sampling.native.sequence import SequenceState, Version
 
 # Not cuDNN's, which plans anew for each shape, and the shape changes with every token.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of FlexAttention's decoding kernel
+_PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of the decoding kernel
 
 
 def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
@@ -33,6 +35,8 @@ class PagedEngine:
         self.budget = model.budget
         self.computed: Counter[str] = Counter()
         self._model = model
+        recorder = graphs.recorder(model.backbone.device)
+        self._graphs = recorder and DecodeGraphs(recorder, max(model.shapes) + 1)
         self.clear()
 
     def clear(self) -> None:
@@ -86,7 +90,7 @@ class PagedEngine:
         return self._cache
 
     def _fitting_decoder(self, cache: KvCache) -> Decoder:
-        """The decoder. It keeps idle policies' adapters, so that its graphs last from turn to turn."""
+        """The decoder. It keeps idle policies' adapters, so that it lasts from turn to turn."""
         held = self._decoder.numbers if self._decoder else {}
         if self._decoder is None or not held.keys() >= self._open.keys():
             playing = {version.policy for version in self._open}
@@ -97,7 +101,7 @@ class PagedEngine:
             for version in versions:
                 if version not in self._roots:
                     self._roots[version] = self._model.forward_cache.root(version.policy, version.adapter)
-            self._decoder = Decoder(self._model, cache, versions)
+            self._decoder = Decoder(self._model, cache, versions, self._graphs)
         return self._decoder
 
     def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]]) -> None:

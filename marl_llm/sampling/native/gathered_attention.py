@@ -1,16 +1,13 @@
-"""Attention of one new token in each row over that row's pages, by two of torch's kernels."""
+"""Attention of one new token in each row over that row's pages, by torch's own kernels."""
 
 from collections.abc import Iterator
-from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
-from marl_llm.model.attention import Weighting, additive, flex, masked_attention
+from marl_llm.model.attention import Weighting, additive, masked_attention
 from marl_llm.model.hardware import to_device
 from marl_llm.sampling.native.kv_cache import KvCache
 
@@ -102,68 +99,3 @@ def _similar_runs(counts: list[int], limit: int) -> list[slice]:
             start = tile
             longest = total = count
     return [*runs, slice(start, len(counts))]
-
-
-class FlexPagedAttention:
-    """FlexAttention with the page table as its block mask. It reads pages in place, and its shapes are fixed.
-
-    Args:
-        cache: where the keys and values are.
-        table: [rows, pages] in int32, each row's pages in order. What follows them is never read.
-        positions: [rows], of the new tokens.
-        slots: [rows], of the new tokens.
-    """
-
-    def __init__(self, cache: KvCache, table: Tensor, positions: Tensor, slots: Tensor) -> None:
-        self._cache = cache
-        self._table = table
-        self._positions = positions
-        self._slots = slots.clone()  # the compiled kernel wants a tensor of its own, not a view
-        self._masks: dict[tuple[int | None, int], BlockMask] = {}
-
-    def __call__(self, layer: int, query: Tensor, weighting: Weighting) -> Tensor:
-        """Takes `query` [1, heads, rows, dim], and returns [1, rows, heads, dim]."""
-        keys, values = self._cache.keys[layer], self._cache.values[layer]
-        # A key head's queries go in as a sequence, since the kernel's own grouping takes only powers of two.
-        grouped = query[0].transpose(0, 1).unflatten(1, (keys.shape[1], -1)).contiguous()
-        if (kind := (weighting.window, grouped.shape[2])) not in self._masks:
-            self._masks[kind] = self._mask(*kind)
-        if weighting.sinks is not None:
-            weighting = weighting._replace(sinks=weighting.sinks.view(keys.shape[1], -1))
-        output = flex(flex_kernel(), grouped, keys, values, weighting, block_mask=self._masks[kind])
-        return output.flatten(1, 2)[None]
-
-    def _mask(self, window: int | None, group: int) -> BlockMask:
-        size, slots, table = self._cache.page_size, self._slots, self._table
-        first = (self._positions + 1 - (window or self._cache.slots)).clamp(min=0)  # position that a row sees
-        if window:
-            columns = first[:, None] // size + torch.arange(table.shape[1], device=table.device)
-            table = table.gather(1, columns.clamp(max=table.shape[1] - 1))
-        first_page, last_page_end = table[:, 0].long() * size, (slots // size + 1) * size
-        first_slot = first_page + first % size
-
-        def is_seen(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
-            is_written = (slot <= slots[row]) | (slot >= last_page_end[row])
-            return is_written & ((slot >= first_slot[row]) | (slot < first_page[row]))
-
-        return BlockMask.from_kv_blocks(
-            (self._positions // size - first // size + 1).int()[:, None, None],
-            table[:, None, None],
-            BLOCK_SIZE=(128, size),
-            mask_mod=is_seen,
-            seq_lengths=(group, self._cache.slots),
-            compute_q_blocks=False,
-        )
-
-
-@cache
-def flex_kernel() -> Any:
-    """FlexAttention, compiled for each shape: its decoding kernel needs a fixed number of rows."""
-
-    # A function of its own, or it would share the limit on recompiling with the learner's.
-    def decode(query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Any:
-        return flex_attention(query, keys, values, **options)
-
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
-    # Not compiled, it would ignore the page table. With `fullgraph` that is an error.
-    return torch.compile(decode, dynamic=False, fullgraph=True)
