@@ -45,13 +45,13 @@ class AdapterStack:
                 target[: len(source)] = source
         return True
 
-    def by_row(self, numbers: Tensor, dtype: torch.dtype) -> Apply:
+    def by_row(self, numbers: Tensor, dtype: torch.dtype, beside: torch.cuda.Stream | None = None) -> Apply:
         """Gives each row the adapter that `numbers` [rows] names, in as many operations for any of them."""
         masks = {ranks: (owners == numbers[:, None]).to(dtype) for ranks, owners in self._owners.items()}
 
         def apply(projection: Projection, x: Tensor) -> Tensor:
             factors = self._factors.get(projection)
-            return projection(x, factors, masks[self._ranks[projection]] if factors else None)
+            return projection(x, factors, masks[self._ranks[projection]] if factors else None, beside)
 
         return apply
 

@@ -43,7 +43,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Weighting], Tensor]
 # (start, end, window) -> the sorted places of the keys that any of the queries start:end sees, and a mask
 Visible = Callable[[int, int, int | None], tuple[np.ndarray, np.ndarray]]
 
-_FLEX_BLOCK = 128
+FLEX_BLOCK = 128
 # Private, so a torch without them takes the public kernel, which keeps more for the backward pass.
 _CPU_FORWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
 _CPU_BACKWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
@@ -166,7 +166,10 @@ class _CpuBlocks(torch.autograd.Function):
 
 
 class SparseAttention:
-    """FlexAttention's block-sparse kernel over a whole trie whose sequences were added in sorted order."""
+    """FlexAttention's block-sparse kernel over a whole trie whose sequences were added in sorted order.
+
+    It is faster if the trie is padded to a multiple of `FLEX_BLOCK`.
+    """
 
     def __init__(self, trie: Trie) -> None:
         self._trie = trie
@@ -176,9 +179,13 @@ class SparseAttention:
         if weighting.window not in self._masks:
             self._masks[weighting.window] = block_mask(self._trie, weighting.window, query.device)
         scale, _, softcap, sinks = by_head(weighting)
-        kernel = _compiled() if query.is_cuda else flex_attention
+        kernel: Any = _compiled() if query.is_cuda else flex_attention
+        # The strides of a view would be compiled as unknowns, and the kernels would take twice as long.
+        query, key, value = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (query, key, value))
         capping = None if softcap is None else _capping(softcap, query.shape[1], query.device)
         options: Any = {"block_mask": self._masks[weighting.window], "scale": scale, "enable_gqa": True}
+        # With sizes that vary the compiler cannot tell, and would check the bounds of every read.
+        options["kernel_options"] = {"IS_DIVISIBLE": len(self._trie) % FLEX_BLOCK == 0}
         if sinks is None:
             output = kernel(query, key, value, capping, **options)
         else:
@@ -198,27 +205,30 @@ def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMas
     """Returns FlexAttention's mask for `trie`, from its nodes' intervals and depths."""
     size = len(trie)
     # The kernel reads whole blocks, past the last node.
-    nodes = np.pad([trie.subtree_ends(), trie.depths], ((0, 0), (0, -size % _FLEX_BLOCK)))
-    ends, depths = (to_device(each, device) for each in nodes)
-    reach = to_device(nodes[1] + (window or size), device)  # the first depth that does not see a key
+    nodes = np.pad([trie.subtree_ends(), trie.depths], ((0, 0), (0, -size % FLEX_BLOCK)))
+    ends, depths = (to_device(each.astype(np.int32), device) for each in nodes)
+    reach = depths + (window or size)  # the first depth that does not see a key
 
-    def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query < ends[key]) & (depths[query] < reach[key])
+    def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key])
+
+    def is_near_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return is_ancestor(batch, head, query, key) & (depths[query] < reach[key])
 
     # A key is seen by the queries from itself to the end of its subtree, so the ends in a block of keys
     # tell which later blocks of queries see some of it, and which see all.
-    block_ends, block_depths = nodes.reshape(2, -1, _FLEX_BLOCK)
+    block_ends, block_depths = nodes.reshape(2, -1, FLEX_BLOCK)
     blocks = np.arange(len(block_ends))
-    first_query = _FLEX_BLOCK * blocks[:, None]
+    first_query = FLEX_BLOCK * blocks[:, None]
     some = (blocks <= blocks[:, None]) & (block_ends.max(1) > first_query)
-    whole = (blocks < blocks[:, None]) & (block_ends.min(1) >= first_query + _FLEX_BLOCK)
+    whole = (blocks < blocks[:, None]) & (block_ends.min(1) >= first_query + FLEX_BLOCK)
     some &= block_depths.min(1)[:, None] - block_depths.max(1) < (window or size)
     whole &= block_depths.max(1)[:, None] - block_depths.min(1) < (window or size)
     return BlockMask.from_kv_blocks(
         *_listed(some & ~whole, device),
         *_listed(whole, device),
-        BLOCK_SIZE=_FLEX_BLOCK,
-        mask_mod=is_seen,
+        BLOCK_SIZE=FLEX_BLOCK,
+        mask_mod=is_near_ancestor if window else is_ancestor,
         seq_lengths=(size, size),
     )
 
@@ -245,19 +255,17 @@ def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerSh
         return False
     trie = Trie()
     for branch in range(3):
-        trie.add([0] * 150 + [branch + 1] * 90)
+        trie.add([0] * 350 + [branch + 1] * 170)
+    trie.pad(FLEX_BLOCK)  # like the learner's, so that one compilation serves both
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [
-        torch.randn(1, len(trie), count, shape.dim, device=device, dtype=dtype, generator=generator)
-        .transpose(1, 2)
-        .requires_grad_()
-        for count in (shape.heads, shape.key_heads, shape.key_heads)
-    ]
+    counts = [shape.heads, shape.key_heads, shape.key_heads]
+    heads = torch.randn(1, len(trie), sum(counts), shape.dim, device=device, dtype=dtype, generator=generator)
     sinks = torch.linspace(0, 5, shape.heads, device=device, dtype=dtype) if shape.has_sinks else None
     weighting = Weighting(shape.dim**-0.5, shape.window and 100, shape.softcap, sinks)
 
     @torch.enable_grad()
     def run(attend: Attend) -> list[Tensor]:
+        inputs = [part.transpose(1, 2) for part in heads.requires_grad_().split_with_sizes(counts, 2)]
         output = attend(0, inputs[0], inputs[1], inputs[2], weighting)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 

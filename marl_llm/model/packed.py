@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from marl_llm.model.attention import (
+    FLEX_BLOCK,
     Attend,
     BlockAttention,
     LayerShape,
@@ -132,7 +133,7 @@ class PackedModel:
         tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
         paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
         route = partial(self._route, apply, paths)
-        with self.backbone.checkpointing(len(trie) > self.budget.train_tokens, route):
+        with self.backbone.checkpointing(len(trie) - trie.padding > self.budget.train_tokens, route):
             pictures = PictureToken.among(trie.tokens)
             return self.call(
                 apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend
@@ -190,6 +191,8 @@ class PackedModel:
             nodes += [path[place - 1] for place in sequence.loss_positions]
         device, dtype = self.backbone.device, self.backbone.compute_dtype
         sparse = len(trie) > 128 and all(sparse_kernel_works(device, dtype, s) for s in self.shapes.values())
+        if sparse:
+            trie.pad(FLEX_BLOCK)
         attend = SparseAttention(trie) if sparse else BlockAttention(trie.visible, len(trie))
         adapter = self.backbone.adapter(policy)
         project, reused = self.forward_cache.recall(policy, adapter, trie)
@@ -197,7 +200,7 @@ class PackedModel:
         def apply(projection: Projection, x: Tensor) -> Tensor:
             return projection.with_gradient(x, projection.factors(adapter), partial(project, projection))
 
-        return self.run_tree(trie, attend, apply), nodes, reused
+        return self.run_tree(trie, attend, apply)[: len(trie) - trie.padding], nodes, reused
 
     def _pack(self) -> None:
         self.backbone.decoder.set_attn_implementation("marl_llm_tree")

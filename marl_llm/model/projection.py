@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.cuda import Stream
 from torch.nn.functional import linear, silu
 from transformers.pytorch_utils import Conv1D
 
@@ -51,15 +52,29 @@ class Projection:
         ]
         return Factors(torch.cat(downs).to(self.dtype), torch.block_diag(*ups).to(self.dtype))
 
-    def __call__(self, x: Tensor, factors: Factors | None, mask: Tensor | None = None) -> Tensor:
-        """Projects `x` [rows, in]. `mask` [rows, rank] gives each row its own ranks of `factors`."""
+    def __call__(
+        self, x: Tensor, factors: Factors | None, mask: Tensor | None = None, beside: Stream | None = None
+    ) -> Tensor:
+        """Projects `x` [rows, in].
+
+        Args:
+            x: the input.
+            factors: the adapters.
+            mask: [rows, rank], gives each row its own ranks of `factors`.
+            beside: runs their first product, which in a CUDA graph then hides behind the weight's.
+        """
         x = swiglu(x) if self.gated else x
-        output = self._product(x)
         if factors is None:
-            return output
-        narrow = linear(x, factors.down)
-        add = torch.addmm if output.requires_grad else Tensor.addmm_
-        return add(output, narrow if mask is None else narrow.mul_(mask), factors.up)
+            return self._product(x)
+        if beside is None:
+            output, narrow = self._product(x), _narrow(x, factors, mask)
+        else:
+            beside.wait_stream(main := torch.cuda.current_stream())
+            with torch.cuda.stream(beside):
+                narrow = _narrow(x, factors, mask)
+            output = self._product(x)
+            main.wait_stream(beside)
+        return (torch.addmm if output.requires_grad else Tensor.addmm_)(output, narrow, factors.up)
 
     def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
         """Returns `forward(x, factors)`, which is this projection's output, with its gradient."""
@@ -103,6 +118,11 @@ def swiglu(both: Tensor) -> Tensor:
         return kernels.swiglu(both)
     gate, up = both.chunk(2, -1)
     return silu(gate).mul_(up)
+
+
+def _narrow(x: Tensor, factors: Factors, mask: Tensor | None) -> Tensor:
+    narrow = linear(x, factors.down)
+    return narrow if mask is None else narrow.mul_(mask)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

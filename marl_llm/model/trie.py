@@ -31,6 +31,7 @@ class Trie:
         self.tokens: list[int] = []
         self.parents: list[int] = []  # negative at a root
         self.depths: list[int] = []
+        self.padding = 0  # the last nodes, which belong to no sequence
         self._children: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
@@ -52,6 +53,12 @@ class Trie:
     def add(self, ids: Sequence[int]) -> list[int]:
         """Adds `ids`, and returns each token's node."""
         return list(accumulate(ids, self.child, initial=-1))[1:]
+
+    def pad(self, multiple: int) -> None:
+        """Adds a tree of its own at the end, so that the number of nodes is a `multiple`."""
+        self.padding, node = -len(self) % multiple, -2
+        for _ in range(self.padding):
+            node = self.child(node, 0)
 
     def visible(self, start: int, end: int, window: int | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Returns the nodes that any of `start:end` attends to, and a [end - start, nodes] mask.

@@ -11,7 +11,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from itertools import count
+from itertools import count, groupby, islice
 from pathlib import Path
 from typing import IO, Any
 
@@ -29,6 +29,7 @@ log = logging.getLogger("marl_llm")
 SCORE = "eval/success_rate"
 _FILES = "files/"
 _NOTES = "notes.json"
+_BATCH = 64  # tensors that leave a GPU together, since each transfer waits for it
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,10 @@ def dump_checkpoint(checkpoint: Checkpoint, file: IO[bytes]) -> None:
     file.seek(0)
     layout = {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.state.items()}
     pickle.dump((replace(checkpoint, state={}), layout), file)
-    for tensor in checkpoint.state.values():
-        file.write(_as_bytes(tensor.detach().cpu()))
+    for device, tensors in groupby(checkpoint.state.values(), lambda tensor: tensor.device):
+        while batch := [own.detach().reshape(-1).view(torch.uint8) for own in islice(tensors, _BATCH)]:
+            for part in batch if device.type == "cpu" else [torch.cat(batch).cpu()]:
+                file.write(_as_bytes(part))
     file.flush()
 
 

@@ -110,7 +110,8 @@ class RunFolder:
             stored = load_config(_whole(read_yaml(path), path))
         except InputError as error:
             hint = " If a newer marl-llm wrote it, upgrade." if "unknown key" in str(error) else ""
-            raise InputError(f"The configuration of {self.path}: {error}{hint}") from None
+            where = "" if str(path) in str(error) else f"{path}: "
+            raise InputError(f"{where}{error}{hint}") from None
         return load_config(stored, overrides)
 
     def policies(self) -> dict[str, str]:

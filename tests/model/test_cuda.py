@@ -130,11 +130,15 @@ def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, 
     packed = load_runtime(model, model__device="cuda", model__dtype=dtype)
     plain, requests = load_runtime(model, packed=False), uneven_requests()
     assert largest_gap(plain, requests, sample_all(packed, requests)) < tolerance
+    stock = load_runtime(model, packed=False, model__device="cuda", model__dtype=dtype)
     gradients = []
-    for runtime in packed, plain:
+    for runtime in packed, stock, plain:
         runtime.pool.scorers["b"].score("b", random_tree(1, count=20)).logprobs.sum().backward()
         gradients.append(flat_gradient(runtime, "b").cpu())
-    assert (gradients[0] - gradients[1]).norm() < tolerance / 2 * gradients[1].norm()
+    # Some random models magnify rounding, which the stock model in the same format shows.
+    ours, stocks = ((own - gradients[2]).norm() / gradients[2].norm() for own in gradients[:2])
+    print(f"relative errors: ours {ours:.2g}, the stock model's {stocks:.2g}")
+    assert ours < max(tolerance / 2, 3 * stocks)
 
 
 @needs_gpu

@@ -193,6 +193,18 @@ def test_the_block_sparse_mask_is_the_tree(weighting):
     torch.testing.assert_close(SparseAttention(trie)(0, query, key, value, weighting), dense)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["mistral", "lfm2"])
+@torch.no_grad()
+def test_padding_for_the_block_sparse_kernel_changes_and_counts_nothing(tiny, monkeypatch, family):
+    scorer, sequences = load_runtime(tiny(family)).pool.scorers["a"], random_tree(1, count=20)
+    expected = scorer.score("a", sequences)
+    monkeypatch.setattr("marl_llm.model.packed.sparse_kernel_works", lambda *_: True)
+    padded = scorer.score("a", sequences)
+    assert padded.computed == expected.computed > 128 and expected.computed % 128
+    torch.testing.assert_close(padded.logprobs, expected.logprobs, atol=5e-5, rtol=0)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_packs_hold_everything_once_at_a_linear_cost(seed):
     sequences, budget = random_tree(seed, count=40), random.Random(seed).choice([20, 100, 400])

@@ -59,3 +59,24 @@ def test_every_row_reads_its_own_history(seed, pages):
             unfinished.remove(reply)
             prompts.append(reply.request.prompt_ids + tuple(reply.token_ids))
     assert scheduler.pool.available == pages - 1
+
+
+@pytest.mark.parametrize(
+    ("prefill_steps", "running", "arriving", "wait"),
+    [(0, 20, 1, 0), (8, 0, 1, 0), (8, 20, 4, 39), (8, 20, 1, 63)],
+)
+def test_a_prompt_waits_as_long_as_its_prefill_would_hold_up_the_others(
+    prefill_steps, running, arriving, wait
+):
+    scheduler, version = Scheduler(prefill_steps), Version("a", 0, {})
+    scheduler.use(PagePool(200, 16))
+
+    def submit(token, seed):
+        scheduler.submit(SequenceState(Request("a", (token, 1), (), 99), version, seed, None))
+
+    for token in range(running):
+        submit(token, 0)
+    assert len(scheduler.admit(128)) == running
+    for seed in range(arriving):
+        submit(running, seed)
+    assert next(step for step in range(99) if scheduler.admit(128)) == wait

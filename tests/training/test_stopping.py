@@ -172,7 +172,7 @@ def test_a_configuration_that_is_cut_off_anywhere_is_refused_or_whole(quick, tmp
     run = train(quick, ["train.steps=0"], out=tmp_path / "run")
     whole, path = run.config, run.path / "config.yaml"
     text = path.read_text()
-    for end in range(0, len(text), 41):
+    for end in [*range(0, len(text), 41), text.index("wandb") + 5]:
         path.write_text(text[:end])
         try:
             assert run.config == whole

@@ -103,7 +103,8 @@ class Decoder:
             address = graphs.addresses[layer : layer + 1]
             return attend_in_pages(address, size, table, positions, query, key, value, weighting)
 
-        hidden = model.run(tokens, positions, attend, graphs.stack.by_row(adapters, model.backbone.dtype))
+        apply = graphs.stack.by_row(adapters, model.backbone.dtype, graphs.recorder.branch)
+        hidden = model.run(tokens, positions, attend, apply)
         return draw(model.logits(hidden), *inputs), hidden
 
     def _graphed(

@@ -29,10 +29,9 @@ class TokenDraw:
         requests = [row[0].request for row in rows]
         settings = [(each.temperature, each.top_p, each.top_k or math.inf) for each in requests]
         draws = [(number, reply.random.random()) for number, row in enumerate(rows) for reply in row]
-        if shape:
-            settings += settings[:1] * (shape[0] - len(settings))
-            draws += draws[:1] * (shape[1] - len(draws))
         self.inputs = np.array(settings, dtype=np.float32), np.array(draws, dtype=np.float32)
+        if shape:
+            self.inputs = _padded(self.inputs[0], shape[0]), _padded(self.inputs[1], shape[1])
         # These decide which operations run. All else reaches them through `inputs`.
         self.greedy = any(not each.temperature for each in requests)
         self.truncated = any(each.top_k or each.top_p < 1 for each in requests)
@@ -68,6 +67,10 @@ class TokenDraw:
         replies = (reply for row in self.rows for reply in row)
         for reply, token, logprob in zip(replies, tokens, logprobs, strict=False):
             reply.append(int(token), logprob)
+
+
+def _padded(array: np.ndarray, rows: int) -> np.ndarray:
+    return np.concatenate([array, array[:1].repeat(rows - len(array), 0)])
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:

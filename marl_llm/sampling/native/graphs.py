@@ -18,6 +18,11 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.works = True
+        # A capture has the first stream, and may run work beside it on the second. There are no more, since
+        # cuBLAS keeps a workspace for each.
+        self._stream, self.branch = (
+            torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)
+        )
 
     def new_pool(self) -> Any:
         """Returns a pool of memory, for graphs that never run at the same time."""
@@ -39,7 +44,8 @@ class Recorder:
         self, function: Callable[..., Outputs], buffers: list[Tensor], pool: Any
     ) -> Callable[[], Outputs]:
         with torch.cuda.device(self.device):
-            stream = _side_stream(self.device)
+            stream = self._stream
+            assert stream is not None
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 function(*buffers)  # compiles kernels and makes workspaces, which a capture cannot
@@ -54,11 +60,6 @@ class Recorder:
             return outputs
 
         return replay
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # only one, since cuBLAS keeps a workspace for each
 
 
 @cache

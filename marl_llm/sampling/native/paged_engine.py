@@ -20,6 +20,7 @@ from marl_llm.sampling.native.sequence import SequenceState, Version
 # Not cuDNN's, which plans anew for each shape, and the shape changes with every token.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of the decoding kernel
+_CUDA_PREFILL_STEPS = 8  # a prefill launches its kernels one by one, where a decode step is a graph
 
 
 def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
@@ -36,11 +37,11 @@ class PagedEngine:
         self.computed: Counter[str] = Counter()
         self._model = model
         recorder = graphs.recorder(model.backbone.device)
-        self._graphs = recorder and DecodeGraphs(recorder, max(model.shapes) + 1)
+        self._graphs = DecodeGraphs(recorder, max(model.shapes) + 1) if recorder else None
         self.clear()
 
     def clear(self) -> None:
-        self._scheduler = Scheduler()
+        self._scheduler = Scheduler(_CUDA_PREFILL_STEPS if self.backbone.device.type == "cuda" else 0)
         self._cache: KvCache | None = None
         self._decoder: Decoder | None = None
         self._open: Counter[Version] = Counter()  # unfinished replies

@@ -10,6 +10,8 @@ from marl_llm.model.forward_cache import NOT_KEPT
 from marl_llm.sampling.native.pages import PagePool, Tokens
 from marl_llm.sampling.native.sequence import SequenceState, Version
 
+_LONGEST_WAIT = 64  # decode steps, for other prompts to share a prefill with
+
 
 @dataclass(eq=False)
 class Row:
@@ -34,9 +36,16 @@ class Row:
 
 
 class Scheduler:
-    """Admits replies in order of arrival. If pages run out, the youngest wait to be prefilled again."""
+    """Admits replies in order of arrival. If pages run out, the youngest wait to be prefilled again.
 
-    def __init__(self) -> None:
+    Args:
+        prefill_steps: the decode steps that even a small prefill takes the time of. Replies wait for others
+            to share it with until they have lost as many tokens as it costs those that are running.
+    """
+
+    def __init__(self, prefill_steps: int = 0) -> None:
+        self._prefill_steps = prefill_steps
+        self._waited = 0
         self.pool = PagePool(1, 1)
         self.running: list[Row] = []  # oldest first; a prompt's rows are adjacent
         self.copies: list[tuple[int, int, int]] = []  # the page to read, the page to write, and the tokens
@@ -65,6 +74,11 @@ class Scheduler:
         admitted: list[tuple[Row, int]] = []
         if not self._waiting or len(self.running) >= max_rows:
             return admitted
+        self._waited += 1
+        lost = self._waited * sum(map(len, self._waiting.values()))
+        if lost < self._prefill_steps * len(self.running) and self._waited < _LONGEST_WAIT:
+            return admitted
+        self._waited = 0
         forks = sum(len(row.replies) - 1 for row in self.running)  # each may need a page
         # A prefill reads all the weights, so it waits for room for several prompts, and takes a few ahead.
         while self._waiting and len(self.running) < max_rows + max_rows // 8:
