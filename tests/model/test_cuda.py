@@ -1,6 +1,7 @@
 """The oracle checks on a GPU. Most also run on the CPU, so that the tests themselves are known to work."""
 
 from importlib.util import find_spec
+from itertools import product
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CU
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.08)])
 
+FAMILIES = "llama", "gpt2", "gemma2", "qwen3_moe", "gpt_oss", "qwen3_5_text", "lfm2"
 WIDE = {"hidden_size": 64, "head_dim": 32}  # FlexAttention takes no head under 16
 
 
@@ -121,24 +123,24 @@ def test_decode_steps_are_replayed_as_cuda_graphs_that_outlast_a_rollout(tiny, m
 
 @needs_gpu
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "gemma2", "gemma4_text", "qwen3_moe", "gpt_oss", "qwen3_5_text", "lfm2"]
+    ("family", "dtype"),
+    [
+        *product(FAMILIES, ["float32", "bfloat16"]),
+        ("gemma4_text", "float32"),  # in bfloat16 this random one's stock gradient is off by 14% to 57%
+    ],
 )
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.3)])
-def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, dtype, tolerance):
+def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, dtype):
     sizes = {"hidden_size": 64, "initializer_range": 0.05}
     model = tiny(family, **sizes | ({"head_dim": 16, "global_head_dim": 32} if "gemma4" in family else {}))
     packed = load_runtime(model, model__device="cuda", model__dtype=dtype)
     plain, requests = load_runtime(model, packed=False), uneven_requests()
-    assert largest_gap(plain, requests, sample_all(packed, requests)) < tolerance
-    stock = load_runtime(model, packed=False, model__device="cuda", model__dtype=dtype)
+    in_logprobs, in_gradient = {"float32": (1e-3, 1e-4), "bfloat16": (0.3, 0.04)}[dtype]
+    assert largest_gap(plain, requests, sample_all(packed, requests)) < in_logprobs
     gradients = []
-    for runtime in packed, stock, plain:
+    for runtime in packed, plain:
         runtime.pool.scorers["b"].score("b", random_tree(1, count=20)).logprobs.sum().backward()
         gradients.append(flat_gradient(runtime, "b").cpu())
-    # Some random models magnify rounding, which the stock model in the same format shows.
-    ours, stocks = ((own - gradients[2]).norm() / gradients[2].norm() for own in gradients[:2])
-    print(f"relative errors: ours {ours:.2g}, the stock model's {stocks:.2g}")
-    assert ours < max(tolerance / 2, 3 * stocks)
+    assert (gradients[0] - gradients[1]).norm() < in_gradient * gradients[1].norm()
 
 
 @needs_gpu
