@@ -1,5 +1,6 @@
 """A team's weights on one device: one copy of each base model, and the adapters on it."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -22,6 +23,7 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
+_SHORT_OF_MEMORY = ("cuda", "mps")
 _CopyKey = tuple[str, str | None]  # a model, and the policy that has this copy of it to itself
 
 
@@ -53,6 +55,8 @@ class ModelPool:
         self.sharded = sharded
         self.policies = distinct(team_spec.policies)
         self.dtype = hardware.choose_dtype(config.model.dtype, device)
+        if device.type in _SHORT_OF_MEMORY:
+            gc.collect()  # an earlier run's models are in reference cycles, and would stay beside these
         disable_progress_bar()
         backbones: dict[_CopyKey, Backbone] = {}
         for policy in self.policies:

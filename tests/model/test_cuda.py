@@ -1,5 +1,7 @@
 """The oracle checks on a GPU. Most also run on the CPU, so that the tests themselves are known to work."""
 
+import gc
+import weakref
 from importlib.util import find_spec
 from itertools import product
 
@@ -218,6 +220,17 @@ def test_real_out_of_memory_is_survived(quick, tiny, tmp_path, caplog):
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "train.token_budget=" in caplog.text
     assert run.metrics["policy/first/grad_norm"][0] > 0
+
+
+def test_an_earlier_model_is_freed_before_the_next_one_loads(tiny, monkeypatch):
+    monkeypatch.setattr("marl_llm.model.pool._SHORT_OF_MEMORY", ("cpu",))
+    gc.disable()
+    try:
+        earlier = weakref.ref(load_runtime(tiny()).pool.scorers["a"].backbone.model)
+        load_runtime(tiny())
+        assert earlier() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])

@@ -39,8 +39,8 @@ class Scheduler:
     """Admits replies in order of arrival. If pages run out, the youngest wait to be prefilled again.
 
     Args:
-        prefill_steps: the decode steps that even a small prefill takes the time of. Replies wait for others
-            to share it with until they have lost as many tokens as it costs those that are running.
+        prefill_steps: how many decode steps even a small prefill costs. New replies wait to share one,
+            until they have lost as many tokens as it would cost those that are running.
     """
 
     def __init__(self, prefill_steps: int = 0) -> None:
