@@ -301,12 +301,12 @@ class Backbone:
 
     def _state(self, name: str) -> dict[str, Tensor]:
         """The adapter's weights under PEFT's keys, which take long to find and are wanted at every step."""
-        if name not in self._by_key:
-            every = self._peft.state_dict(keep_vars=True)
-            self._by_key[name] = get_peft_model_state_dict(
-                self._peft, every, self._slots[name], save_embedding_layers=False
-            )
-        return {key: parameter.detach() for key, parameter in self._by_key[name].items()}
+        state = self._by_key.get(name) or get_peft_model_state_dict(
+            self._peft, self._peft.state_dict(keep_vars=True), self._slots[name], save_embedding_layers=False
+        )
+        if all(isinstance(own, torch.nn.Parameter) for own in state.values()):  # a copy would go stale
+            self._by_key[name] = state
+        return {key: own.detach() for key, own in state.items()}
 
 
 def _require_plain_lora(config: Any) -> None:
