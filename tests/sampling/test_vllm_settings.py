@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 
 from marl_llm import InputError, TrainingError, load_config
 from marl_llm.model.backbone import LoraWeights
+from marl_llm.model.loading import skeleton
+from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import server as vllm_server
@@ -32,7 +34,8 @@ def team_spec(tiny):
 
 
 @pytest.fixture
-def four_gpus(monkeypatch):
+def four_gpus(monkeypatch, tiny):
+    skeleton(ModelInfo.load(tiny()))  # its late imports would take these GPUs for real, and for good
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,GPU-f00,7")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
