@@ -301,11 +301,13 @@ class Backbone:
 
     def _state(self, name: str) -> dict[str, Tensor]:
         """The adapter's weights under PEFT's keys, which take long to find and are wanted at every step."""
-        state = self._by_key.get(name) or get_peft_model_state_dict(
-            self._peft, self._peft.state_dict(keep_vars=True), self._slots[name], save_embedding_layers=False
-        )
-        if all(isinstance(own, torch.nn.Parameter) for own in state.values()):  # a copy would go stale
-            self._by_key[name] = state
+        if (state := self._by_key.get(name)) is None:
+            every = self._peft.state_dict(keep_vars=True)
+            state = get_peft_model_state_dict(
+                self._peft, every, self._slots[name], save_embedding_layers=False
+            )
+            if all(isinstance(own, torch.nn.Parameter) for own in state.values()):  # a copy would go stale
+                self._by_key[name] = state
         return {key: own.detach() for key, own in state.items()}
 
 

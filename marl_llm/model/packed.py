@@ -190,7 +190,8 @@ class PackedModel:
             path = paths[sequence.inputs]
             nodes += [path[place - 1] for place in sequence.loss_positions]
         device, dtype = self.backbone.device, self.backbone.compute_dtype
-        sparse = len(trie) > 128 and all(sparse_kernel_works(device, dtype, s) for s in self.shapes.values())
+        works = partial(sparse_kernel_works, device, dtype)
+        sparse = len(trie) > FLEX_BLOCK and all(map(works, self.shapes.values()))
         if sparse:
             trie.pad(FLEX_BLOCK)
         attend = SparseAttention(trie) if sparse else BlockAttention(trie.visible, len(trie))

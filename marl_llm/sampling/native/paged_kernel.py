@@ -13,7 +13,7 @@ from marl_llm.model.attention import Weighting
 
 _PROGRAMS = 512  # enough to fill a GPU; few rows are each split into parts, to get there
 _MAX_PARTS = 16
-_TILE_BYTES = 2**14  # of keys; with the values and the next tile they fit any GPU's shared memory
+_TILE_BYTES = 2**14  # of keys; shared memory must also hold the values and the next tile
 
 
 def attend_in_pages(
