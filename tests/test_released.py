@@ -15,6 +15,10 @@ from marl_llm.sandbox.run import missing_sandbox
 RELEASED = Path(__file__).parent / "released"
 NAMES = [path.stem for path in sorted(RELEASED.glob("*.zip"))]
 each_release = pytest.mark.parametrize("name", NAMES)
+# What has changed on purpose since a release, with today's value. CHANGELOG.md gives each upgrade step.
+CHANGED = {
+    "key train.checkpoint_minutes": 10,
+}
 
 
 @each_release
@@ -22,7 +26,9 @@ each_release = pytest.mark.parametrize("name", NAMES)
 def test_no_name_default_or_problem_has_changed(name, part):
     if part == "environments" and missing_sandbox():
         pytest.skip(f"no sandbox: {missing_sandbox()}")
-    promised, now = json.loads((RELEASED / f"{name}.json").read_text())[part], getattr(record, part)()
+    released = json.loads((RELEASED / f"{name}.json").read_text())[part]
+    promised = {key: CHANGED.get(key, value) for key, value in released.items()}
+    now = getattr(record, part)()
     assert {key: now.get(key, "gone") for key in promised} == promised
 
 

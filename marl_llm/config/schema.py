@@ -159,7 +159,7 @@ class TrainSettings(Section):
     max_grad_norm: Positive = 1.0
     token_budget: Count | None = None
     checkpoint_every: Whole = 20
-    checkpoint_minutes: Positive | None = None
+    checkpoint_minutes: Positive | None = 10.0
     keep_checkpoints: Count = 2
     max_staleness: Whole = 0
     devices: Devices | None = None
