@@ -12,6 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from marl_llm.config.privacy import conceal_settings
 from marl_llm.config.schema import Config, default_clips
 from marl_llm.errors import InputError, suggest
 
@@ -19,6 +20,8 @@ ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Iterable[str]
 _MAX_FILE_BYTES = 1_000_000
 _PATTERNS = {"device": "auto, cpu, mps, cuda or cuda:N", "own": "file.py:Class or module:Class"}
+_ALIAS_OR_TAG = re.compile("found undefined (alias|tag)|could not determine a constructor")
+_UNQUOTED_KEYS = ("url", "server", "endpoint", "mlflow", "args", "levels", "engine_args")
 _PRESETS = files("marl_llm") / "presets"
 
 
@@ -47,9 +50,11 @@ def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:
     if isinstance(values.get("roles"), Mapping):  # null takes a role's settings away
         values["roles"] = {role: own for role, own in values["roles"].items() if own is not None}
     try:
-        return Config.model_validate({key: value for key, value in values.items() if value is not None})
+        config = Config.model_validate({key: value for key, value in values.items() if value is not None})
     except ValidationError as error:
         raise InputError(_explain(error.errors())) from None
+    conceal_settings(config)
+    return config
 
 
 def parse_overrides(pairs: Overrides) -> dict[str, Any]:
@@ -59,11 +64,16 @@ def parse_overrides(pairs: Overrides) -> dict[str, Any]:
 
 def dump_config(config: Config) -> str:
     """Returns `config` as YAML. Values that YAML cannot store raise InputError."""
+    return dump_settings(config.model_dump())
+
+
+def dump_settings(values: Mapping[str, Any]) -> str:
+    """Returns the nested `values` of a configuration as YAML."""
     try:
-        return yaml.dump(config.model_dump(), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+        return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     except yaml.representer.RepresenterError as error:
         raise InputError(
-            f"env.args and roles take only what YAML can store, not {error.args[-1]!r:.60}."
+            f"env.args and roles take only what YAML can store, not a {type(error.args[-1]).__name__}."
         ) from None
 
 
@@ -104,7 +114,10 @@ def _parse(text: str | bytes, where: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: not valid YAML: {error.problem}.") from None
+        problem = str(error.problem)
+        if _ALIAS_OR_TAG.match(problem):  # it quotes the value, which may be a password
+            problem = "a value begins with * or !, and is no known alias or tag. Put it in quotes"
+        raise InputError(f"{where}{line}: not valid YAML: {problem}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{where}: not readable as UTF-8 YAML: {str(error).splitlines()[0]}.") from None
 
@@ -150,7 +163,8 @@ def override_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
     for pair in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = pair.partition("=")
         if not equals or not all(key.split(".")):
-            raise InputError(f"'{pair}' is not an override. Write key=value, such as train.steps=10.")
+            start = re.sub(r"[^\w.-].*", "...", pair, flags=re.DOTALL)  # the rest may be a password
+            raise InputError(f"'{start}' is not an override. Write key=value, such as train.steps=10.")
         yield key.strip(), _parse(text, f"The value of {key}")
 
 
@@ -177,18 +191,20 @@ def _explain(errors: list[ErrorDetails]) -> str:
     found: dict[str, list[str]] = {}
     for error in errors:
         path, section = _locate(error["loc"])
+        may_hold_a_credential = isinstance(error["input"], dict) or (path and path[-1] in _UNQUOTED_KEYS)
+        given = "" if may_hold_a_credential else f", not {error['input']!r:.60}"
         if error["type"] == "extra_forbidden":
             problem = f"unknown key. {_suggest_key(path, section)}"
         elif error["type"] == "string_pattern_mismatch":
             wanted = _PATTERNS.get(path[-1], "a URL such as http://host:8000")
-            problem = f"should be {wanted}, not {error['input']!r}."
+            problem = f"should be {wanted}{given}."
         elif error["type"] == "missing":
             problem = "is missing."
         elif error["type"] == "model_type":
-            problem = f"should hold keys with values, not {error['input']!r:.60}."
+            problem = f"should hold keys with values{given}."
         else:
             wanted = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            problem = f"{wanted}, not {error['input']!r:.60}."
+            problem = f"{wanted}{given}."
         found.setdefault(".".join(path), []).append(problem)
     return " ".join(f"{key}: {' Or it '.join(problems)}" for key, problems in found.items())
 

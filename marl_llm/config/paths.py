@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from marl_llm.config.loading import load_config
+from marl_llm.config.privacy import DATA_ARGUMENTS
 from marl_llm.config.schema import Config
 from marl_llm.utils.importing import code_file
 
-DATA_ARGUMENTS = ("problems", "documents")  # of environments, at any depth
 _CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
 _MODEL_KEYS = ("name", "model", "start_from")
 

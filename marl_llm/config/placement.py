@@ -9,6 +9,7 @@ PLACEMENT = (
     "ray",
     "trackers",
     "model.device",
+    "env.public_args",
     "env.isolation",
     "env.max_failures",
     "sampling.devices",

@@ -67,6 +67,7 @@ class EnvSettings(Section):
 
     id: Text = "plan_path"
     args: dict[str, Any] = {}
+    public_args: list[Text] = []
     levels: dict[Text, dict[str, Any]] = {}
     max_turns: Count = 100
     max_tokens: Count | None = None

@@ -5,15 +5,16 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
+from marl_llm.config.privacy import ENTRY_POINT_GROUP, conceal_arguments
 from marl_llm.env.game import Environment
 from marl_llm.env.levels import LevelledEnvironment, Levels, level_arguments
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import TextEnvironment
+from marl_llm.env.tracing import keep_traces_private
 from marl_llm.errors import InputError, suggest
+from marl_llm.masking import masked
 from marl_llm.utils.importing import import_callable
-
-ENTRY_POINT_GROUP = "marl_llm.envs"
 
 
 def env_names() -> list[str]:
@@ -46,6 +47,9 @@ def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = N
 
 
 def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
+    # Every process that runs an environment comes through here, before it imports the user's code.
+    conceal_arguments(id, args)
+    keep_traces_private()
     if ":" in id:
         factory = import_callable(id, "env.id")
     elif id in env_names():
@@ -65,8 +69,12 @@ def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
             return factory(**args)
         except InputError:
             raise
-        except (TypeError, ValueError, OSError) as error:
-            raise InputError(f"env.args: cannot build '{id}' from {dict(args)}: {_reason(error)}") from error
+        except Exception as error:
+            quotes_a_secret = masked(str(error)) != str(error)
+            if not (quotes_a_secret or isinstance(error, TypeError | ValueError | OSError)):
+                raise
+            message = f"env.args: cannot build '{id}' from these arguments: {masked(_reason(error))}"
+            raise InputError(message) from (None if quotes_a_secret else error)
 
     return create
 

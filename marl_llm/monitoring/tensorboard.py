@@ -19,6 +19,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import histogram, scalar, text
 
 from marl_llm.config.loading import flatten
+from marl_llm.config.privacy import public_settings
 from marl_llm.errors import TrainingError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode
@@ -76,7 +77,7 @@ class TensorBoardLogger:
         config = folder.config()
         path = folder.path / "tensorboard"
         self._team_weight = config.algorithm.team_weight
-        _write_settings(path, "/".join(folder.path.resolve().parts[-3:]), flatten(config.model_dump()))
+        _write_settings(path, "/".join(folder.path.resolve().parts[-3:]), flatten(public_settings(config)))
         self._run = _EventFile.following(path, done + 1)
         self._roles = {
             role: _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)

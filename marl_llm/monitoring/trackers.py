@@ -26,7 +26,7 @@ class TrackedRun:
         name: its folder's name, or in a sweep `VARIANT/seed-N`.
         group: in a sweep `SWEEP/VARIANT`, and otherwise None.
         folder: the run's folder.
-        config: its configuration, by dotted key.
+        config: its configuration by dotted key, with "(withheld)" for whatever may be a credential.
     """
 
     id: str
@@ -71,7 +71,8 @@ class Wandb:
             dir=run.folder,
             resume="allow",
             reinit="create_new",  # the program that trains may have a run of its own
-            settings=wandb.Settings(console="off"),
+            # Its metadata hold the command line, and with it any key that was given as an override.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
         )
         self._run.config.update(run.config, allow_val_change=True)
         # Its own step counter cannot go back, as a resume does.

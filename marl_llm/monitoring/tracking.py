@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from marl_llm.config.loading import flatten
+from marl_llm.config.privacy import public_settings
 from marl_llm.errors import TrainingError
 from marl_llm.monitoring.trackers import TrackedRun, Tracker, find_trackers
 from marl_llm.runs.folder import RunFolder
@@ -43,7 +44,9 @@ class Tracking:
         name, group = (
             ("/".join(path.parts[-2:]), "/".join(path.parts[-3:-1])) if in_sweep else (path.name, None)
         )
-        run = TrackedRun(self._id, name, group, path, flatten(config.model_dump(exclude={"trackers"})))
+        settings = public_settings(config)
+        del settings["trackers"]
+        run = TrackedRun(self._id, name, group, path, flatten(settings))
         rows = {int(row.pop("step")): row for row in read_metrics(folder)}
         for tracker, build in builders.items():
             sent = min(self._sent.get(tracker, 0), max(rows, default=0))

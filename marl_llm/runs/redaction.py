@@ -1,25 +1,29 @@
-"""What stays out of a published team: problems, local paths, and code to import.
+"""What stays out of a published team: credentials, problems, local paths, and code to import.
 
-Export applies it to protect the author, and `load_team` again to protect the reader.
+Export applies `for_publishing` to protect the author, and `load_team` applies `redact` to protect the reader.
 """
 
 import re
-from importlib.metadata import entry_points
 from typing import Any
 
 from marl_llm.config.loading import flatten, load_config
-from marl_llm.config.paths import DATA_ARGUMENTS, references
+from marl_llm.config.paths import references
 from marl_llm.config.placement import unplaced
+from marl_llm.config.privacy import DATA_ARGUMENTS, is_built_in, is_url, public_settings
 from marl_llm.config.schema import Config
-from marl_llm.env.registry import ENTRY_POINT_GROUP
+from marl_llm.masking import WITHHELD
 
-WITHHELD = "(withheld)"
 _PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
 _CODE = re.compile(r".+:\w+", re.DOTALL)
 
 
+def for_publishing(config: Config) -> Config:
+    """Returns `config` as an exported team holds it: redacted, and with only what is known to be safe."""
+    return redact(load_config(public_settings(config)))
+
+
 def redact(config: Config) -> Config:
-    """Returns `config` without placement keys, and with `WITHHELD` for whatever must not be published."""
+    """Returns `config` without placement keys, and with `WITHHELD` for problems, paths, servers and code."""
     values = unplaced(config).model_dump()
     values["eval"]["problems"], values["env"]["levels"] = {}, {}
     values["recipes"]["self_play"] = None  # its opponents may be local runs and servers
@@ -33,8 +37,7 @@ def redact(config: Config) -> Config:
             role.update(endpoint=None, model=WITHHELD)
     # The environment's arguments are kept only if they are known to be harmless.
     env = values["env"]
-    entries = entry_points(group=ENTRY_POINT_GROUP, name=env["id"])
-    built_in = any(entry.dist and entry.dist.name.replace("_", "-") == "marl-llm" for entry in entries)
+    built_in = is_built_in(env["id"])
     env["args"] = {
         name: value if _harmless(name, value, built_in) else WITHHELD for name, value in env["args"].items()
     }
@@ -63,6 +66,6 @@ def _harmless(name: str, value: Any, built_in: bool) -> bool:
     if built_in and isinstance(value, list | tuple):
         return all(_harmless(name, item, built_in) for item in value)
     if built_in:
-        return not (isinstance(value, str) and (is_path(value) or _CODE.fullmatch(value)))
+        return not (isinstance(value, str) and (is_path(value) or is_url(value) or _CODE.fullmatch(value)))
     # Of another environment's arguments, any list or text might be its problems.
     return isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value))

@@ -5,7 +5,8 @@ from collections import Counter
 import torch
 
 from marl_llm.cluster.layout import Layout
-from marl_llm.config.loading import dump_config
+from marl_llm.config.loading import dump_settings
+from marl_llm.config.privacy import public_settings, public_url
 from marl_llm.config.schema import Config
 from marl_llm.errors import NotOnThisMachine
 from marl_llm.model import hardware
@@ -28,7 +29,8 @@ def describe(spec: RunSpec) -> str:
     """Returns the text of a dry run: settings, first prompts, placement and estimated memory."""
     config = spec.config
     team_spec = spec.team_spec
-    lines = ["# Settings", dump_config(config), "# Method", spec.summary(), _cost(spec), ""]
+    settings = dump_settings(public_settings(config))
+    lines = ["# Settings", settings, "# Method", spec.summary(), _cost(spec), ""]
     prompts = run_sync(first_prompts(team_spec, spec.environment, "train", _TURNS_TO_SEARCH))
     for role in team_spec.roles:
         if role in prompts:
@@ -121,5 +123,7 @@ def _sampler(config: Config) -> str:
     if config.ray.in_use:
         layout = Layout.of(config, torch.cuda.device_count(), torch.cuda.device_count())
         return f"{sampling.backend} samples {when}. On Ray, if all its GPUs are this machine's: {layout}"
-    where = sampling.server or (f"GPUs {sampling.devices}" if sampling.devices else "the learner's device")
+    where = f"GPUs {sampling.devices}" if sampling.devices else "the learner's device"
+    if sampling.server:
+        where = public_url(sampling.server)
     return f"{sampling.backend} samples on {where}, {when}"
