@@ -69,6 +69,7 @@ class EnvSettings(Section):
     args: dict[str, Any] = {}
     public_args: list[Text] = []
     levels: dict[Text, dict[str, Any]] = {}
+    split_by: Literal["question", "content"] = "question"
     max_turns: Count = 100
     max_tokens: Count | None = None
     step_timeout: Positive = 600
@@ -237,5 +238,6 @@ class Config(Section):
     ray: RaySettings = RaySettings()
     trackers: TrackerSettings = TrackerSettings()
     kvcomm: KvcommSettings | None = None
+    accept_changed: list[Text] = []
 
     _on_or_off = field_validator("kvcomm", mode="before")(on_or_off)
