@@ -1,7 +1,8 @@
 """Keeps training, validation and test problems apart, by seed and by content."""
 
+import contextlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, get_args
 
 from marl_llm.errors import InputError, suggest
@@ -11,6 +12,7 @@ from marl_llm.utils.seeding import derive_seed
 T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
 _SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
+_rules: list[str] = []  # the `env.split_by` of each open environment, the newest last
 
 
 def problem_seed(split: Split, stream: int, index: int) -> int:
@@ -24,6 +26,24 @@ def check_split(split: object) -> Split:
         if split == known:
             return known
     raise InputError(f"Unknown split '{split}'. {suggest(split, SPLITS)}")
+
+
+@contextlib.contextmanager
+def splitting_by(rule: str) -> Iterator[None]:
+    """Has the problem files that this process loads meanwhile divided as `env.split_by` says.
+
+    It holds for all threads, since an environment calls `load_problems` itself, wherever it likes.
+    """
+    _rules.append(rule)
+    try:
+        yield
+    finally:
+        _rules.remove(rule)
+
+
+def split_rule() -> str:
+    """Returns the `env.split_by` that holds now."""
+    return _rules[-1] if _rules else "question"
 
 
 def split_of(content: str) -> Split:

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 from marl_llm.env.origin import report_origin
 from marl_llm.env.splits import SPLITS, check_split
 from marl_llm.errors import InputError
+from marl_llm.problems.questions import normalized
 from marl_llm.problems.text import log
 from marl_llm.types import Origin, Split
 from marl_llm.utils.seeding import derive_seed
@@ -82,6 +83,29 @@ class Problems(Generic[T]):
         kept = tuple(one for one in self._splits[split] if usable(one.problem))
         left_out = self.left_out + self.count(split) - len(kept)
         return replace(self, _splits={**self._splits, split: kept}, left_out=left_out)
+
+
+def with_questions(problems: Sequence[Keyed[T]], questions: Sequence[str]) -> list[Keyed[T]]:
+    """Returns `problems`, each identified by its own of `questions`."""
+    return [
+        one._replace(origin=one.origin._replace(question=question))
+        for one, question in zip(problems, questions, strict=True)
+    ]
+
+
+def by_question(given: Mapping[Split, Sequence[Keyed[T]]]) -> dict[Split, list[Keyed[T]]]:
+    """Gives one key to all problems that ask the same normalised question, so that they share a split.
+
+    A question with only one spelling keeps its key, and so its place in the order.
+    """
+    questions = {one.key: normalized(one.origin.question) for ones in given.values() for one in ones}
+    spellings = Counter(questions.values())
+
+    def keyed(one: Keyed[T]) -> Keyed[T]:
+        question = questions[one.key]
+        return one._replace(key=derive_seed("question", question)) if spellings[question] > 1 else one
+
+    return {split: list(map(keyed, ones)) for split, ones in given.items()}
 
 
 def split_problems(source: str, given: Mapping[Split, Sequence[Keyed[T]]], left_out: int = 0) -> Problems[T]:
