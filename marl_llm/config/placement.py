@@ -10,6 +10,7 @@ PLACEMENT = (
     "trackers",
     "model.device",
     "env.public_args",
+    "env.check_problems",
     "env.isolation",
     "env.max_failures",
     "sampling.devices",

@@ -70,6 +70,7 @@ class EnvSettings(Section):
     public_args: list[Text] = []
     levels: dict[Text, dict[str, Any]] = {}
     split_by: Literal["question", "content"] = "question"
+    check_problems: bool = True
     max_turns: Count = 100
     max_tokens: Count | None = None
     step_timeout: Positive = 600
