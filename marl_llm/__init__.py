@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.config.loading import load_config
 from marl_llm.config.schema import Config
+from marl_llm.env.cut_off import is_cut_off
 from marl_llm.env.pictures import load_image
 from marl_llm.env.registry import make_env
 from marl_llm.env.splits import generate_problem
@@ -48,6 +49,7 @@ __all__ = [
     "generate_problem",
     "import_callable",
     "in_thread",
+    "is_cut_off",
     "load_config",
     "load_image",
     "load_problems",

@@ -3,8 +3,10 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from marl_llm.masking import MaskedError
 
-class InputError(ValueError):
+
+class InputError(MaskedError, ValueError):
     """Something that the user supplied is wrong. The message names it and the fix."""
 
 
@@ -12,11 +14,11 @@ class NotOnThisMachine(InputError):
     """The configuration needs a library or a device that is not here. A dry run goes on without it."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(MaskedError, RuntimeError):
     """A run cannot go on, though its input was valid."""
 
 
-class ScoringError(RuntimeError):
+class ScoringError(MaskedError, RuntimeError):
     """A grader broke, so a reply has no reward. Raised by an environment, it leaves that reply untrained."""
 
 

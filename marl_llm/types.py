@@ -106,6 +106,10 @@ class Origin(NamedTuple):
 
     id: str  # the row's own id, or else its file's name and its line, as in `sums.jsonl:12`
     place: str  # for messages, as in `/data/sums.jsonl, line 12`
+    question: str = ""  # the text that identifies the problem, whatever file or row it is in
+    # The row's options and pictures, which some prompt must show: each a column's name and its texts, or
+    # None for pictures. None if the problem is no row of a table.
+    material: Sequence[tuple[str, Sequence[str] | None]] | None = None
 
 
 class Span(NamedTuple):

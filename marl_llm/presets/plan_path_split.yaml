@@ -5,5 +5,6 @@ env:
   args: {team: split, size: 8}
   levels: {long: {distance: [8, 16], wall_density: 0.28}}
 algorithm: {group_size: 8, entropy_bonus: 0.15, minibatches: 4}
+sampling: {max_new_tokens: 16}
 train: {steps: 40, episodes_per_step: 12, lr: 4.0e-4, schedule: linear, warmup_steps: 5}
 eval: {every: 10, episodes: 100}

@@ -5,5 +5,6 @@ env:
 roles:
   tool: {system: You are the tool agent., max_new_tokens: 26}
   planner: {system: You are the planner., max_new_tokens: 24}
+sampling: {max_new_tokens: 16}
 train: {steps: 20, episodes_per_step: 4, lr: 5.0e-4}
 eval: {every: 10, episodes: 32}

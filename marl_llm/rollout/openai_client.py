@@ -12,9 +12,11 @@ from collections.abc import AsyncIterator, Sequence
 from email.utils import parsedate_to_datetime
 from typing import Any
 
+from marl_llm.config.privacy import public_url
 from marl_llm.config.roles import EndpointSettings
 from marl_llm.env.game import too_large
 from marl_llm.errors import InputError
+from marl_llm.masking import MaskedError, masked
 from marl_llm.types import Message
 from marl_llm.utils.aio import BackgroundLoop, track_task, untimed
 
@@ -27,7 +29,7 @@ _TRANSIENT = (408, 409)
 _loop = BackgroundLoop("endpoints")  # callers come from many loops, and share connections and limits
 
 
-class EndpointError(Exception):
+class EndpointError(MaskedError):
     """A server's failure to give a reply."""
 
 
@@ -68,7 +70,7 @@ async def _with_retries(
             waited += wait
             if failures > endpoint.retries or waited > PATIENCE:
                 raise EndpointError(
-                    f"{endpoint.url} gave no reply in {tries} tries; the last: {error}"
+                    f"{public_url(endpoint.url)} gave no reply in {tries} tries; the last: {error}"
                 ) from None
         await asyncio.sleep(wait)
 
@@ -118,7 +120,7 @@ class _Server:
                 if fault := too_large("its reply", text):
                     raise EndpointError(fault)
                 return text, str(choice.get("finish_reason"))
-        raise _TransientError(f"no chat completion in {response.text[:200]!r}")
+        raise _TransientError(f"no chat completion in {masked(response.text)[:200]!r}")
 
     @contextlib.asynccontextmanager
     async def _place(self) -> AsyncIterator[None]:
@@ -147,7 +149,7 @@ class _Server:
         return False
 
     def _failure(self, error: Any) -> EndpointError:
-        reason = f"HTTP {error.status_code}: {error.response.text[:200]}"
+        reason = f"HTTP {error.status_code}: {masked(error.response.text)[:200]}"
         is_rate_limit = error.status_code == 429 and error.code != "insufficient_quota"
         if is_rate_limit:
             self._allowed = max(min(self._allowed, self._running), 1)

@@ -49,6 +49,7 @@ class RoleClient:
     eos_ids: frozenset[int] = frozenset()
     frozen: bool = False  # it is not trained, so it gives one reply where others give several
     pictures: PictureProcessor | None = None  # of a model that takes them
+    limit_is_default: bool = False  # nobody set `max_new_tokens`, so a program's call may ask for more
 
     @cached_property
     def chat(self) -> ChatTemplate:

@@ -24,6 +24,7 @@ from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutContext, Tree
 from marl_llm.types import Episode, Reward, Sampler, SamplerControl, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
+DEFAULT_REPLY_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,10 @@ def role_client(
     )
     model = team_spec.models[policy.model]
     temperature = sampling.temperature if own.temperature is None else own.temperature
+    context = min(model.context, config.model.context or model.context)
+    reply_limit = own.max_new_tokens or sampling.max_new_tokens
+    # The default leaves most of a small context to the prompts that follow. A server has its own context.
+    default_limit = DEFAULT_REPLY_TOKENS if own.endpoint else min(DEFAULT_REPLY_TOKENS, context // 4 or 1)
     kind: Any = RoleClient
     if own.endpoint:
         kind = partial(EndpointClient, endpoint=own.endpoint)
@@ -133,11 +138,12 @@ def role_client(
         role=role,
         policy=name,
         tokenizer=model.tokenizer,
-        context=min(model.context, config.model.context or model.context),
+        context=context,
         temperature=evaluation.temperature if evaluation else temperature,
         top_p=evaluation.top_p if evaluation else 1.0,
         top_k=evaluation.top_k if evaluation else None,
-        max_new_tokens=own.max_new_tokens or sampling.max_new_tokens,
+        max_new_tokens=reply_limit or default_limit,
+        limit_is_default=reply_limit is None,
         ignore_eos=sampling.ignore_eos,
         stop=tuple(own.stop),
         system=own.system,

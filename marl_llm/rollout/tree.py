@@ -207,13 +207,15 @@ class Tree:
         return draft if self._request(node, agent, draft, ()).max_new_tokens > 0 else BLANK
 
     def _request(self, node: Node, agent: str, draft: Draft, seeds: tuple[int, ...]) -> Request:
+        client, call = self.context.client(agent), node.view.call
+        asked_for = call.max_new_tokens if call else None
+        if asked_for and not client.limit_is_default:
+            asked_for = min(asked_for, client.max_new_tokens)
         pauses = node.view.pauses.get(agent, ())
-        request = self.context.client(agent).request(node.action.prompts[agent], seeds, pauses, draft)
+        request = client.request(node.action.prompts[agent], seeds, pauses, draft, asked_for)
         limit = min(request.max_new_tokens, node.action.allowance - draft.sampled)
-        if call := node.view.call:
-            request = replace(request, stop=(*request.stop, *call.stop))
-            limit = min(limit, call.max_new_tokens or limit)
-        return replace(request, max_new_tokens=limit)
+        stop = (*request.stop, *call.stop) if call else request.stop
+        return replace(request, max_new_tokens=limit, stop=stop)
 
     async def _sample(
         self, node: Node, agent: str, draft: Draft, key: tuple[object, ...], seeds: tuple[int, ...]

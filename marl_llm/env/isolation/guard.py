@@ -9,11 +9,12 @@ from marl_llm.env.game import Environment, Game, View, too_large
 from marl_llm.env.pictures import BadPicture
 from marl_llm.env.watchdog import users_line
 from marl_llm.errors import InputError, ScoringError
+from marl_llm.masking import MaskedError, masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import finishes_within, stack_of, track_task
 
 
-class Failure(Exception):
+class Failure(MaskedError):
     """An error in the environment, which costs one episode. The message gives the cause and its place."""
 
 
@@ -27,7 +28,7 @@ def too_slow(timeout: float) -> str:
 
 def explain(error: BaseException) -> str:
     """Describes `error` in one line, with its place in the user's code."""
-    text = " ".join(traceback.format_exception_only(error)[0].split())
+    text = masked(" ".join(traceback.format_exception_only(error)[0].split()))
     return f"{text[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
 
 
