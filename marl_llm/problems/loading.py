@@ -10,13 +10,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+from marl_llm.env.splits import split_rule
 from marl_llm.errors import InputError
 from marl_llm.problems import hub
 from marl_llm.problems.fields import Fields, Renames, Row, checked_renames, renamed
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
+from marl_llm.problems.questions import row_questions
 from marl_llm.problems.rows import file_rows
 from marl_llm.problems.sources import Input, Inputs, Source, data_set_splits, describe, inputs_of
-from marl_llm.problems.splitting import Keyed, Problems, split_problems
+from marl_llm.problems.splitting import Keyed, Problems, by_question, split_problems, with_questions
 from marl_llm.problems.text import (
     MAX_BYTES,
     MAX_ROWS,
@@ -56,14 +58,15 @@ def load_problems(
         fields: maps our name of a field to the file's, or to several that are joined.
         parse: turns a `Row` into a problem, and raises ValueError for a bad one. A few bad rows are left out
             with a warning. Without it, a problem is its row.
-        content: gives the text by which two problems count as the same; by default, the row without its ids.
+        content: gives the text by which two problems count as the same; by default, the row's question.
+            Letter case and spacing make no difference.
         max_bytes: the size limit of each file, once it is decompressed.
 
     Raises:
         InputError: the source cannot be read, or over a tenth of a file's rows are bad.
     """
     inputs = inputs_of(source, data_set_splits)
-    return _load(describe(source), inputs, checked_renames(fields), parse, content, max_bytes)
+    return _load(describe(source), inputs, checked_renames(fields), parse, content, max_bytes, split_rule())
 
 
 def load_text_problems(
@@ -106,7 +109,9 @@ def load_text_problems(
     given = {
         # Not `_key`: on a board, the number of spaces matters.
         split: [
-            Keyed(derive_seed("content", content(problem)), problem, origin)
+            Keyed(
+                key := derive_seed("content", content(problem)), problem, origin._replace(question=str(key))
+            )
             for one in ones
             for problem, origin in zip(found[one], origins[one], strict=True)
         ]
@@ -123,21 +128,25 @@ def _load(
     parse: Callable[[Row], Any] | None,
     content: Callable[[Any], str] | None,
     max_bytes: int,
+    split_by: str,
 ) -> Problems[Any]:
     def problems(one: Input, origins: Sequence[Origin]) -> list[Keyed[Any]]:
         usable = []
         faults = []
+        usable_rows = []
         for row, origin in zip(rows[one], origins, strict=True):
             try:
                 row = renamed(row, renames)
                 problem = parse(deepcopy(row)) if parse else row
-                usable.append(Keyed(_key(content(problem) if content else _content(row)), problem, origin))
+                text = content(problem) if content else _content(row)
+                usable.append(Keyed(_key(text), problem, origin._replace(question=text)))
+                usable_rows.append(row)
             except FileError as error:
                 raise InputError(f"{origin.place}: {error}") from error
             except _ROW_ERRORS as error:
                 faults.append((origin.place, _reason(error, row)))
         report_unusable(one.name, len(origins), faults, one.stamp)
-        return usable
+        return usable if content else with_questions(usable, row_questions(usable_rows))
 
     listings = {}
     rows = {}
@@ -147,7 +156,7 @@ def _load(
     found = {one: problems(one, own) for one, own in zip(listings, origins, strict=True)}
     given = {split: [keyed for one in ones for keyed in found[one]] for split, ones in inputs}
     left_out = sum(len(rows[one]) - len(found[one]) for one in found)
-    return split_problems(description, given, left_out)
+    return split_problems(description, by_question(given) if split_by == "question" else given, left_out)
 
 
 @lru_cache(maxsize=8)  # apart from _load, which misses whenever `parse` is a new lambda or bound method

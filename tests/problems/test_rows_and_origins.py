@@ -112,4 +112,4 @@ def test_files_never_share_an_id(save):
 def test_text_formats_have_origins(tmp_path):
     (tmp_path / "a.txt").write_text("one two")
     found = dict(picked(load_text_problems(tmp_path, str.split, suffixes=[".txt"])))
-    assert found["two"] == ("a.txt:2", f"{tmp_path / 'a.txt'}, problem 2")
+    assert found["two"][:2] == ("a.txt:2", f"{tmp_path / 'a.txt'}, problem 2")

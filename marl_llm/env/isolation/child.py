@@ -21,7 +21,7 @@ from marl_llm.env.game import Environment, Game
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
 from marl_llm.env.pictures import PARTS, known_picture
 from marl_llm.env.registry import open_environment
-from marl_llm.env.splits import SPLITS
+from marl_llm.env.splits import SPLITS, splitting_by
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Picture
 
@@ -43,8 +43,10 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
     log.addHandler(parent)
     log.setLevel(logging.INFO)
     log.propagate = False
+    resources = contextlib.ExitStack()
     try:
-        id, args, levels, timeout = calls.recv()
+        id, args, levels, timeout, split_by = calls.recv()
+        resources.enter_context(splitting_by(split_by))
         environment = GuardedEnvironment(open_environment(id, args, levels), timeout)
         parent.send("ready", _facts(environment))
     except (Exception, SystemExit) as error:
@@ -53,6 +55,7 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
         return
     asyncio.run(_Games(environment, parent).serve(calls, timeout))
     environment.close()
+    resources.close()
 
 
 def _facts(environment: Environment) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from marl_llm.env.game import Environment, View
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
 from marl_llm.env.isolation.parent import EnvProcess, Exhausted, ProcessLost, ProcessSpec
 from marl_llm.env.registry import open_environment
+from marl_llm.env.splits import splitting_by
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Split
 from marl_llm.utils.aio import ResourcePool
@@ -46,8 +47,22 @@ def start_environment(settings: EnvSettings) -> Environment:
 
 def on_threads(settings: EnvSettings) -> GuardedEnvironment:
     """Opens the environment in this process, with a time limit on each call."""
-    bare = open_environment(settings.id, settings.args, settings.levels)
-    return GuardedEnvironment(bare, settings.step_timeout)
+    return _ThreadEnvironment(settings)
+
+
+class _ThreadEnvironment(GuardedEnvironment):
+    """An environment in this process, whose `env.split_by` holds until it is closed."""
+
+    def __init__(self, settings: EnvSettings) -> None:
+        with contextlib.ExitStack() as resources:
+            resources.enter_context(splitting_by(settings.split_by))
+            bare = open_environment(settings.id, settings.args, settings.levels)
+            super().__init__(bare, settings.step_timeout)
+            self._resources = resources.pop_all()
+
+    def close(self) -> None:
+        with self._resources:
+            super().close()
 
 
 def _spec(settings: EnvSettings) -> ProcessSpec:
@@ -56,7 +71,9 @@ def _spec(settings: EnvSettings) -> ProcessSpec:
     if settings.id.startswith("__main__:"):
         raise InputError(f"env.isolation: a process cannot import '{settings.id}'. Move it to a file.")
     try:
-        job = pickle.dumps((settings.id, settings.args, settings.levels, settings.step_timeout))
+        job = pickle.dumps(
+            (settings.id, settings.args, settings.levels, settings.step_timeout, settings.split_by)
+        )
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"env.isolation: env.args cannot be sent to a process: {error}") from error
     return ProcessSpec(job, settings.step_timeout)
