@@ -17,6 +17,7 @@ NAMES = [path.stem for path in sorted(RELEASED.glob("*.zip"))]
 each_release = pytest.mark.parametrize("name", NAMES)
 # What has changed on purpose since a release, with today's value. CHANGELOG.md gives each upgrade step.
 CHANGED = {
+    "key sampling.max_new_tokens": None,
     "key train.checkpoint_minutes": 10,
 }
 

@@ -136,7 +136,7 @@ class SamplingSettings(Section):
 
     backend: Literal["torch", "vllm"] = "torch"
     temperature: Positive = 1.0
-    max_new_tokens: Count = 16
+    max_new_tokens: Count | None = None
     ignore_eos: bool = False
     lockstep: bool | None = None
     max_episodes: Count = 256
@@ -159,6 +159,7 @@ class TrainSettings(Section):
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
     weight_decay: NonNegative = 0.01
+    adam_epsilon: Positive = 1e-8
     max_grad_norm: Positive = 1.0
     token_budget: Count | None = None
     checkpoint_every: Whole = 20
