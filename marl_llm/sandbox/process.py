@@ -9,7 +9,6 @@ import selectors
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any
 
 from marl_llm.errors import ScoringError
 from marl_llm.sandbox import paths
-from marl_llm.sandbox.inside import folder
+from marl_llm.sandbox.job_folder import JobFolder
 from marl_llm.sandbox.limits import MB, Limits
 from marl_llm.sandbox.result import ProgramResult
 from marl_llm.utils.aio import Slots
@@ -52,7 +51,10 @@ class Process:
         self.limits = limits
         self._tier = tier
         with contextlib.ExitStack() as stack, _as_scoring_error():
-            self._folder = None if tier == "namespaces" else stack.enter_context(_job_folder())
+            self._folder = None
+            if tier != "namespaces":
+                # Room for its own files, and as much again for those that it is given.
+                self._folder = stack.enter_context(contextlib.closing(JobFolder(2 * limits.disk_mb * MB)))
             self.control, theirs = socket.socketpair()
             stack.enter_context(self.control).settimeout(_START_SECONDS)
             self.lines = stack.enter_context(self.control.makefile("rb", buffering=0))  # `finish` reads on
@@ -100,7 +102,7 @@ class Process:
             user, group = _map_users(self.child.pid) if self._tier == "namespaces" else (0, 0)
             job = {
                 "arguments": arguments,
-                "folder": self._folder,
+                "folder": self._folder and self._folder.path,
                 "visible": paths.visible(),
                 "packages": paths.packages(),
                 "landlock": 0 if self._tier == "off" else _landlock_version(),
@@ -123,6 +125,9 @@ class Process:
         """Collects the output until the job ends or reaches a limit.
 
         Without `whole_stderr`, only the end of standard error is kept, and it does not count as output.
+
+        Raises:
+            ScoringError: the temporary folder filled up meanwhile, which may have failed a right program.
         """
         stdout, stderr, report = bytearray(), bytearray(), bytearray()
         most = self.limits.output_bytes
@@ -147,6 +152,8 @@ class Process:
         out, err = (stream[:most].decode(errors="replace") for stream in (stdout, stderr))
         if ending:
             return ProgramResult(out, err, ending, self.limits.seconds)
+        if self._folder:
+            self._folder.check_room()
         return ProgramResult(out, err, *self._read_report(io.BytesIO(report)))
 
     def hang_up(self) -> None:
@@ -180,19 +187,6 @@ class Process:
             os.killpg(self.child.pid, 9)
         except ConnectionError:
             pass
-
-
-@contextlib.contextmanager
-def _job_folder() -> Iterator[str]:
-    """A private folder on the machine's own file system. The job may write only to the two within it."""
-    top = os.path.abspath(tempfile.mkdtemp(prefix="marl-llm-sandbox-"))
-    try:
-        os.mkdir(f"{top}/work")
-        os.mkdir(f"{top}/tmp")
-        yield top
-    finally:
-        with contextlib.suppress(OSError):  # as a rule the supervisor has removed it
-            folder.remove(top)
 
 
 @contextlib.contextmanager

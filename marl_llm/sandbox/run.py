@@ -39,7 +39,7 @@ def run_python(
 
     Raises:
         InputError: `files` or `outputs` is invalid or too large, or this machine has no sandbox.
-        ScoringError: the sandbox failed to start.
+        ScoringError: the sandbox failed to start, or the temporary folder filled up while the program ran.
     """
     given = checked_files({} if files is None else files, limits)
     wanted = checked_names(outputs, "outputs")
