@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
 from marl_llm.monitoring.tracking import Tracking
 from marl_llm.runs.folder import RunFolder, numbered
@@ -15,6 +16,7 @@ from marl_llm.runs.reading import read_metrics
 from marl_llm.runs.rollouts import write_episodes
 from marl_llm.types import Episode
 from marl_llm.utils.files import PARTIAL, write_atomically, writing
+from marl_llm.utils.harmless import Harmless
 
 
 @contextlib.contextmanager
@@ -50,18 +52,24 @@ class RunLogger:
         for pattern in (f"**/.*{PARTIAL}", "checkpoints/.tmp*", "best/.tmp*"):  # ours, and safetensors' own
             for path in folder.path.glob(pattern):
                 path.unlink()
+        # A disk that takes no rollouts would take no checkpoint either, so that does end the run.
+        self._recording = Harmless("Recording a step's episodes", fatal=(TrainingError,))
         self._tensorboard = TensorBoardLogger(folder, done)
         self._tracking = Tracking(folder)
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
-        write_episodes(self._folder.rollout(step), episodes, step)
+        with self._recording.attempt():
+            write_episodes(self._folder.rollout(step), episodes, step)
         self._tensorboard.episodes(step, episodes)
 
     def validation(self, step: int, episodes: Sequence[Episode]) -> None:
-        write_episodes(self._folder.evaluation(f"step-{step:06d}-validation"), episodes, step)
+        with self._recording.attempt():
+            write_episodes(self._folder.evaluation(f"step-{step:06d}-validation"), episodes, step)
         self._tensorboard.validation(step, episodes)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity, and some trackers refuse a whole step that holds one.
+        metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
         self._tensorboard.metrics(step, metrics)
         with writing(self._folder.metrics), self._folder.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")

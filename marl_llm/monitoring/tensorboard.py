@@ -1,6 +1,5 @@
 """Writes a run's TensorBoard event files. `docs/tensorboard.md` says what appears where."""
 
-import contextlib
 import json
 import os
 import time
@@ -12,24 +11,24 @@ from urllib.parse import quote
 
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams import api_pb2, metadata
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard.summary import histogram, scalar, text
+from torch.utils.tensorboard.summary import scalar, text
 
 from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
-from marl_llm.errors import TrainingError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode
-from marl_llm.utils.files import writing
+from marl_llm.utils.harmless import Harmless
 from marl_llm.utils.seeding import with_digest
 
 _PREFIX = "events.out.tfevents."
 _SAMPLE_EVERY = 10
 _SAMPLE_CHARACTERS = 50_000
 _BINS = 30
+_MOST_UNWRITTEN = 10_000  # events that a file keeps while it cannot be written
 _FIRST = ("success_rate", "team_reward", "local_reward", "with_signal")  # TensorBoard sorts by name
 _COMPARED = ("test/success_rate", "eval/success_rate", "test/mean_turns", "time/step")
 
@@ -58,11 +57,18 @@ class _EventFile:
         self._events.append(Event(wall_time=time.time(), step=step, summary=summary))
 
     def flush(self, mode: str = "ab") -> None:
-        with writing(self._path):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+        """Writes all the new events or none, since readers stop at a torn one. Those that fail are kept."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._path.touch()
+        size = self._path.stat().st_size if mode == "ab" else 0
+        try:
             with self._path.open(mode) as stream:
                 for event in self._events:
                     RecordWriter(stream).write(event.SerializeToString())
+        except OSError:
+            del self._events[_MOST_UNWRITTEN:]
+            os.truncate(self._path, size)
+            raise
         self._events.clear()
 
 
@@ -70,6 +76,7 @@ class TensorBoardLogger:
     """Logs scalars, histograms, sample episodes and hyperparameters.
 
     TensorBoard draws one line per folder, so each role has a folder in which its tags are the same.
+    Nothing here raises: what fails is left out, with one warning.
     """
 
     def __init__(self, folder: RunFolder, done: int) -> None:
@@ -77,7 +84,10 @@ class TensorBoardLogger:
         config = folder.config()
         path = folder.path / "tensorboard"
         self._team_weight = config.algorithm.team_weight
-        _write_settings(path, "/".join(folder.path.resolve().parts[-3:]), flatten(public_settings(config)))
+        self._harmless = Harmless("TensorBoard's log")
+        with self._harmless.attempt():
+            name = "/".join(folder.path.resolve().parts[-3:])
+            _write_settings(path, name, flatten(public_settings(config)))
         self._run = _EventFile.following(path, done + 1)
         self._roles = {
             role: _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)
@@ -86,6 +96,30 @@ class TensorBoardLogger:
         self._flush()
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
+        with self._harmless.attempt():
+            self._histograms(step, episodes)
+        if step == 1 or step % _SAMPLE_EVERY == 0:
+            with self._harmless.attempt():
+                self._samples("train", step, episodes)
+
+    def validation(self, step: int, episodes: Sequence[Episode]) -> None:
+        with self._harmless.attempt():
+            self._samples("validation", step, episodes)
+
+    def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        with self._harmless.attempt():
+            self._scalars(step, metrics)
+        self._flush()
+
+    def close(self) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
+        for file in (self._run, *self._roles.values()):
+            with self._harmless.attempt():
+                file.flush()
+
+    def _histograms(self, step: int, episodes: Sequence[Episode]) -> None:
         values: dict[tuple[str, str], list[float]] = defaultdict(list)
         for episode in episodes:
             for decision, candidate in episode.moves():
@@ -94,29 +128,17 @@ class TensorBoardLogger:
                 if candidate.advantage is not None:
                     values[decision.role, "advantage"].append(float(np.mean(candidate.advantage)))
         for (role, name), own in values.items():
-            self._roles[role].add(histogram(f"histograms/{name}", np.array(own), _BINS), step)
-        if step == 1 or step % _SAMPLE_EVERY == 0:
-            self._samples("train", step, episodes)
+            self._roles[role].add(histogram(f"histograms/{name}", own), step)
 
-    def validation(self, step: int, episodes: Sequence[Episode]) -> None:
-        self._samples("validation", step, episodes)
-
-    def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+    def _scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         for tag, value in metrics.items():
             self._run.add(scalar(tag, value), step)
-            for role, file in self._roles.items():
-                if tag.startswith(f"role/{role}/"):
-                    name = tag.removeprefix(f"role/{role}/")
+            # A role's name may hold a slash, and so may a metric's.
+            parts = tag.split("/")
+            for end in range(2, len(parts)) if parts[0] == "role" else ():
+                if file := self._roles.get("/".join(parts[1:end])):
+                    name = "/".join(parts[end:])
                     file.add(scalar(f"{'at_a_glance' if name in _FIRST else 'by_role'}/{name}", value), step)
-        self._flush()
-
-    def close(self) -> None:
-        with contextlib.suppress(TrainingError):  # every step was flushed, and an error reported there
-            self._flush()
-
-    def _flush(self) -> None:
-        for file in (self._run, *self._roles.values()):
-            file.flush()
 
     def _samples(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
         """Logs the transcripts of the first success and the first failure."""
@@ -131,6 +153,25 @@ class TensorBoardLogger:
         self._run.add(text(f"episodes/{split}", "\n\n".join(blocks)), step)
 
 
+def histogram(tag: str, values: Sequence[float]) -> Summary:
+    """Returns the histogram of the finite `values`. They may all be equal, or differ only by rounding."""
+    finite = np.array(values)[np.isfinite(values)]
+    low, high = finite.min(), finite.max()
+    # Where the range is too narrow for all the bins, their edges coincide.
+    upper_edges = np.unique(np.linspace(low, high, _BINS + 1)[1:])
+    counts = np.bincount(np.searchsorted(upper_edges, finite), minlength=len(upper_edges))
+    counted = HistogramProto(
+        min=low,
+        max=high,
+        num=len(finite),
+        sum=finite.sum(),
+        sum_squares=finite.dot(finite),
+        bucket_limit=upper_edges.tolist(),
+        bucket=counts.tolist(),
+    )
+    return Summary(value=[Summary.Value(tag=tag, histo=counted)])
+
+
 def _folder_name(role: str) -> str:
     quoted = quote(role, safe="")
     return quoted if len(quoted) <= 200 else with_digest(quoted, role)
@@ -138,15 +179,20 @@ def _folder_name(role: str) -> str:
 
 def add_scalars(folder: RunFolder, step: int, metrics: Mapping[str, float]) -> None:
     """Logs `metrics` for a run that has ended."""
-    file = _EventFile.following(folder.path / "tensorboard")
-    for tag, value in metrics.items():
-        file.add(scalar(tag, value), step)
-    file.flush()
+    with Harmless("TensorBoard's log").attempt():
+        file = _EventFile.following(folder.path / "tensorboard")
+        for tag, value in metrics.items():
+            file.add(scalar(tag, value), step)
+        file.flush()
 
 
 def choose_columns(path: Path, settings: Iterable[Mapping[str, Any]]) -> None:
     """Narrows the table of hyperparameters to the seed, the `settings` that differ, and the main results."""
-    runs = list(settings)
+    with Harmless("TensorBoard's table").attempt():
+        _write_hparams(path, metadata.EXPERIMENT_TAG, HParamsPluginData(experiment=_columns(list(settings))))
+
+
+def _columns(runs: Sequence[Mapping[str, Any]]) -> api_pb2.Experiment:
     experiment = api_pb2.Experiment()
     experiment.hparam_infos.add(name="seed", type=api_pb2.DATA_TYPE_FLOAT64)
     for key in dict.fromkeys(key for run in runs for key in run if key != "seed"):
@@ -156,7 +202,7 @@ def choose_columns(path: Path, settings: Iterable[Mapping[str, Any]]) -> None:
             experiment.hparam_infos.add(name=key, type=kind)
     for tag in _COMPARED:
         experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
-    _write_hparams(path, metadata.EXPERIMENT_TAG, HParamsPluginData(experiment=experiment))
+    return experiment
 
 
 def _write_settings(path: Path, name: str, settings: Mapping[str, Any]) -> None:

@@ -16,6 +16,8 @@ from marl_llm.config.trackers import MlflowSettings, TrackerSettings, WandbSetti
 from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed, with_digest
 
+_SERVER_SECONDS = 15.0
+
 
 @dataclass(frozen=True)
 class TrackedRun:
@@ -71,8 +73,15 @@ class Wandb:
             dir=run.folder,
             resume="allow",
             reinit="create_new",  # the program that trains may have a run of its own
-            # Its metadata hold the command line, and with it any key that was given as an override.
-            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False),
+            settings=wandb.Settings(
+                console="off",
+                x_disable_meta=True,  # it holds the command line, with any key that was given as an override
+                disable_git=True,
+                save_code=False,
+                # At exit the library waits for these, by default for 90 seconds and for ever.
+                init_timeout=_SERVER_SECONDS,
+                finish_timeout=_SERVER_SECONDS,
+            ),
         )
         self._run.config.update(run.config, allow_val_change=True)
         # Its own step counter cannot go back, as a resume does.

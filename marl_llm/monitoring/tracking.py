@@ -3,24 +3,31 @@
 import contextlib
 import json
 import logging
+import math
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.errors import TrainingError
+from marl_llm.masking import masked
 from marl_llm.monitoring.trackers import TrackedRun, Tracker, find_trackers
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.reading import read_metrics
 from marl_llm.utils.aio import Worker
 from marl_llm.utils.files import write_atomically
 
+T = TypeVar("T")
 log = logging.getLogger("marl_llm")
-PATIENCE = 120.0  # seconds for which the end of a run waits for its trackers
+PATIENCE = 120.0  # seconds for which a finished run waits for trackers that are still taking steps
+STOPPING_PATIENCE = 5.0  # the same for a run that was stopped or has failed
+HANG_SECONDS = 20.0  # a tracker whose call has taken this long is not waited for
 RETRY_SECONDS = 30.0
+_QUIET_SECONDS = 2.0
 
 
 class Tracking:
@@ -38,7 +45,8 @@ class Tracking:
         self._id, self._sent = uuid.uuid4().hex, dict[str, int]()
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(self._path.read_bytes())
-            self._id, self._sent = str(stored["id"]), dict(stored["sent"])
+            sent_before = {name: int(step) for name, step in dict(stored["sent"]).items()}
+            self._id, self._sent = str(stored["id"]), sent_before
         path = folder.path.resolve()
         in_sweep = (path.parent.parent / "sweep.json").is_file()
         name, group = (
@@ -60,11 +68,10 @@ class Tracking:
         self._save()
 
     def close(self, status: str) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + (PATIENCE if status == "finished" else STOPPING_PATIENCE)
         closing = {name: queue.close(status) for name, queue in self._queues.items()}
         for name, closed in closing.items():
-            with contextlib.suppress(TimeoutError):
-                closed.result(max(deadline - time.monotonic(), 0))
+            self._queues[name].wait_for(closed, deadline)
             if rows := self._queues[name].rows:
                 log.warning("The tracker %s lacks %d steps. `train --resume` sends them.", name, len(rows))
         self._save()
@@ -91,6 +98,8 @@ class _Queue:
         self._name, self._build, self._run = name, build, run
         self._tracker: Tracker | None = None
         self._failed_at: float | None = None
+        self._call_began: float | None = None
+        self._closed_at = math.inf
         self._worker = Worker()
         self._worker.submit(self._send)
 
@@ -99,23 +108,46 @@ class _Queue:
         self._worker.submit(self._send)
 
     def close(self, status: str) -> Future[None]:
+        self._closed_at = time.monotonic()
         return self._worker.submit(self._send, status)
+
+    def wait_for(self, closed: Future[None], deadline: float) -> None:
+        """Waits until the tracker has `closed`, or hangs, or the `deadline` has passed."""
+        quiet_until = time.monotonic() + _QUIET_SECONDS
+        while not closed.done() and time.monotonic() < deadline and not self._hangs():
+            if time.monotonic() > quiet_until:
+                log.info("Waiting for the tracker %s. Ctrl-C ends the wait.", self._name)
+                quiet_until = deadline
+            wait([closed], timeout=0.05)
+
+    def _hangs(self) -> bool:
+        began = self._call_began
+        return began is not None and time.monotonic() - began > HANG_SECONDS
+
+    def _timed(self, call: Callable[..., T], *args: object) -> T:
+        self._call_began = time.monotonic()
+        try:
+            return call(*args)
+        finally:
+            self._call_began = None
 
     def _send(self, status: str | None = None) -> None:
         if not status and self._failed_at and time.monotonic() - self._failed_at < RETRY_SECONDS:
             return
+        if self._tracker is None and self._failed_at and self._failed_at > self._closed_at:
+            return  # it has had its last attempt to start
         try:
             if self._tracker is None:
-                self._tracker = self._build(self._run)
+                self._tracker = self._timed(self._build, self._run)
             try:
                 while self.rows:
-                    self._tracker.log(*self.rows[0])
+                    self._timed(self._tracker.log, *self.rows[0])
                     self.sent = self.rows.popleft()[0]
             finally:
                 if status:
-                    self._tracker.close(status)
+                    self._timed(self._tracker.close, status)
         except BaseException as error:
             if self._failed_at is None:
-                reason = f"{type(error).__name__}: {error}"
+                reason = masked(f"{type(error).__name__}: {error}")
                 log.warning("The tracker %s failed, and training goes on. %.300s", self._name, reason)
             self._failed_at = time.monotonic()
