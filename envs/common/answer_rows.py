@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from marl_llm.grading import boxed, canonical_answer, gold_answer
-from marl_llm.problems import Row, decode_cell, number_text
+from marl_llm.problems import Row, decode_cell, is_missing, number_text, undamaged
 
 _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")
@@ -81,12 +81,15 @@ def _alternatives(value: Any) -> list[Any]:
     value = _listed_in(value) or value
     if isinstance(value, list):
         return [each for item in value for each in _alternatives(item)]
-    is_nan = value != value
-    return [] if value is None or is_nan or not str(value).strip() else [value]
+    return [] if is_missing(value) else [value]
 
 
 def _math_answer(value: Any) -> str:
-    return gold_answer(number_text(value) if isinstance(value, str) else _without_point(value))
+    if not isinstance(value, str):
+        return gold_answer(_without_point(value))
+    if value.strip() and is_missing(value):
+        raise ValueError(f"{value!r} marks a missing value, and is no answer.")
+    return gold_answer(undamaged(number_text(value)))
 
 
 def _without_point(value: Any) -> Any:

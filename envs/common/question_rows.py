@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from marl_llm.problems import Row, decode_cell
+from marl_llm.problems import Row, decode_cell, is_missing, undamaged
 from marl_llm_envs.common.answer_rows import math_answers, text_answers
 
 QUESTION_FIELDS = ("question", "problem", "prompt", "messages")
@@ -71,9 +71,9 @@ def text_field(row: Row, names: Sequence[str]) -> str:
         value = decode_cell(value)
     if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
         value = _chat_text(name, value)
-    if not isinstance(value, str) or not value.strip():
+    if not isinstance(value, str) or is_missing(value):
         raise ValueError(f"'{name}' must be text that is not empty, not {value!r:.60}.")
-    return value.strip()
+    return undamaged(value).strip()
 
 
 def _chat_text(name: str, chat: list[dict[str, Any]]) -> str:

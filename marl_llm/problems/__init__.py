@@ -1,22 +1,26 @@
 """Loads a user's problems from files and data sets, and splits them by content."""
 
+from marl_llm.problems.cells import is_missing, undamaged
 from marl_llm.problems.decimals import number_text
 from marl_llm.problems.fields import Fields, Row, decode_cell
 from marl_llm.problems.images import image_key
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
 from marl_llm.problems.splitting import Problems
-from marl_llm.problems.text import LineError
+from marl_llm.problems.text import FileError, LineError
 
 __all__ = [
     "Fields",
+    "FileError",
     "LineError",
     "Problems",
     "Row",
     "Source",
     "decode_cell",
     "image_key",
+    "is_missing",
     "load_problems",
     "load_text_problems",
     "number_text",
+    "undamaged",
 ]

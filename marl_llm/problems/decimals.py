@@ -1,10 +1,10 @@
-"""Reads numbers in a table whose decimal mark may be a point or a comma."""
+"""Reads a table's numbers, whose decimal mark may be a comma, and whose sign may be an accountant's."""
 
 import re
-from collections.abc import Sequence
 
-from marl_llm.problems.options import DecimalMark
-from marl_llm.problems.text import FileError, warn_once
+from marl_llm.problems.cells import is_missing
+from marl_llm.problems.options import DecimalMark, ReadOptions
+from marl_llm.problems.text import FileError
 
 _NUMBER = r"[-+\u2212]?[$€£]? ?(?:[1-9]\d{{0,2}}(?:[{thousands}' \xa0\u202f]\d{{3}})+|\d+)(?:[{mark}]\d+)?"
 _SUFFIX = r"(?:[eE][-+]?\d+)?(?:\s?[%$€£])?"
@@ -13,22 +13,18 @@ _NUMBERS: dict[DecimalMark, re.Pattern[str]] = {
     "comma": re.compile(_NUMBER.format(thousands=".", mark=",") + _SUFFIX),
 }
 _ADVICE = "Name the decimal mark: {path: FILE, decimal: comma} or {path: FILE, decimal: point}."
+_DIGITS = r"[$€£]? ?\d[\d.,' \xa0\u202f]*(?:\s?[%$€£])?"
+_ACCOUNTING = re.compile(rf"[$€£]? ?\(({_DIGITS})\)|({_DIGITS})-")
 
 
 class AmbiguousCell(str):
     """A cell such as `1.200`, as written. It is a fault only if it is read as a number."""
 
-    error: str
+    error = ""
 
 
 class DecimalComma(str):
     """A cell such as `1,5`, as written, in a column of numbers that shows the comma to be the mark."""
-
-
-class ListOrDecimal(str):
-    """A cell such as `1,5`, as written, which may be a list as well as a number."""
-
-    warning: str
 
 
 def with_point(cell: str, mark: DecimalMark) -> str:
@@ -50,38 +46,72 @@ def number_text(cell: str) -> str:
     """
     if isinstance(cell, AmbiguousCell):
         raise FileError(cell.error)
-    if isinstance(cell, ListOrDecimal):
-        warn_once(cell.warning)
     return with_point(cell, "comma") if isinstance(cell, DecimalComma) else cell
 
 
-def mark_column(cells: Sequence[str], lines: Sequence[int], name: str, semicolons: bool) -> list[str]:
-    """Returns a column in which each cell's type tells `number_text` how to read it.
+def read_column(cells: list[str], options: ReadOptions, semicolons: bool) -> list[str]:
+    """Returns a column with the options applied. What they leave open is marked for `number_text`."""
+    if options.accounting:
+        cells = list(map(_with_minus, cells))
+    if options.decimal:
+        cells = [with_point(cell, options.decimal) for cell in cells]
+    else:
+        cells = _with_marks(cells, semicolons)
+    return _with_doubtful_signs(cells) if options.accounting is None else cells
+
+
+def _with_minus(cell: str) -> str:
+    """Returns `-5` for `(5)` and `5-`. Any other cell is unchanged."""
+    negative = _ACCOUNTING.fullmatch(cell)
+    return f"-{negative[1] or negative[2]}" if negative else cell
+
+
+def _with_doubtful_signs(cells: list[str]) -> list[str]:
+    """Marks `(5)` and `5-`, which may be -5. Among formulas or pairs they are what they seem."""
+    if not any(cell.endswith((")", "-")) for cell in cells):
+        return cells
+    signed = list(map(_with_minus, cells))
+    if not all(_marks_of(cell) for cell in signed if not is_missing(cell)):
+        return cells
+    advice = "Say which: {path: FILE, accounting: true} or {path: FILE, accounting: false}."
+    return [
+        _ambiguous(cell, f"{number} or stand as written", advice)
+        if number != cell and "point" in _marks_of(number)  # `(1,2)` is a pair
+        else cell
+        for cell, number in zip(cells, signed, strict=True)
+    ]
+
+
+def _with_marks(cells: list[str], semicolons: bool) -> list[str]:
+    """Returns a column in which each cell's type tells `number_text` its decimal mark.
 
     Spreadsheets write semicolons where the decimal mark is a comma. In other tables a number is in doubt
     only if its column looks like one of decimal commas.
     """
-    fitting = [{mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)} for cell in cells]
+    fitting = list(map(_marks_of, cells))
     shown = {mark for marks in fitting if len(marks) == 1 for mark in marks}
-    only_numbers = all(marks or not cell for cell, marks in zip(cells, fitting, strict=True))
+    only_numbers = all(marks or is_missing(cell) for cell, marks in zip(cells, fitting, strict=True))
     has_commas = shown == {"comma"} and only_numbers
     if shown == {"point"} or not (semicolons or has_commas):
-        return list(cells)
+        return cells
     marked: list[str] = []
-    warning = ""
-    for cell, marks, line in zip(cells, fitting, lines, strict=True):
+    for cell, marks in zip(cells, fitting, strict=True):
         if "comma" not in marks or not re.search("[.,]", cell):
             marked.append(cell)
         elif semicolons and has_commas and ("," in cell or len(marks) == 1):
             marked.append(DecimalComma(cell))
-        elif len(marks) == 1:
-            warning = warning or f"{name}, line {line}: '{cell}' is not read as a decimal number. {_ADVICE}"
-            doubtful = ListOrDecimal(cell)
-            doubtful.warning = warning
-            marked.append(doubtful)
         else:
-            readings = f"{with_point(cell, 'comma')} or {with_point(cell, 'point')}"
-            ambiguous = AmbiguousCell(cell)
-            ambiguous.error = f"'{cell}' is ambiguous: it may be {readings}. {_ADVICE}"
-            marked.append(ambiguous)
+            other = with_point(cell, "point") if "point" in marks else "a list"
+            marked.append(_ambiguous(cell, f"{with_point(cell, 'comma')} or {other}", _ADVICE))
+    return marked
+
+
+def _marks_of(cell: str) -> set[DecimalMark]:
+    """The decimal marks with which `cell` is a number."""
+    return {mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)}
+
+
+def _ambiguous(cell: str, readings: str, advice: str) -> AmbiguousCell:
+    marked = AmbiguousCell(cell)
+    marked.error = f"'{cell}' is ambiguous: it may be {readings}. {advice}"
     return marked

@@ -11,7 +11,7 @@ DecimalMark = Literal["point", "comma"]  # words, because "." in a configuration
 
 
 class ReadOptions(BaseModel):
-    """The encoding and table dialect of one file. An option that is None is detected from the file."""
+    """The encoding and table dialect of one file. An option that is None has its default."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -21,6 +21,8 @@ class ReadOptions(BaseModel):
     decimal: DecimalMark | None = None
     header_line: PositiveInt | None = None
     columns: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    accounting: bool | None = None  # whether `(5)` and `5-` are -5
+    ignore: tuple[str, ...] | None = None  # columns to drop, in a file of any format
 
     @field_validator("encoding")
     @classmethod

@@ -1,5 +1,6 @@
 """Reads the rows of a JSON Lines, JSON, CSV or Parquet file, each with its place in the file."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from marl_llm.problems.text import MAX_ROWS, LineError, decode, read_bytes, too_
 
 Placed = tuple[Place, Any]
 _WRAPPERS = ("data", "problems", "rows", "examples", "items", "questions")
+_WRAPPED_ARRAY = re.compile(rf'"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)', re.IGNORECASE)
+_LARGEST_OBJECT = 16 * 2**20  # characters of a JSON file's first object, unless it wraps the rows
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder()
 
@@ -24,26 +27,63 @@ def file_rows(path: Path, max_bytes: int, options: ReadOptions) -> Iterator[Plac
     """Returns a file's rows with their places. Its content and its suffix decide the format."""
     data = read_bytes(path, max_bytes)
     if data.startswith(b"PAR1"):
-        options.require_only((), path, "Parquet")
+        options.require_only(("ignore",), path, "Parquet")
         return _parquet_rows(data, path, max_bytes)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         raise InputError(f"{path} is not a Parquet file. If it is a Git LFS pointer, run 'git lfs pull'.")
     text = decode(data, path, options.encoding)
+    del data  # as large as the text
     is_lines = suffix in (".jsonl", ".ndjson")
     is_table = suffix in (".csv", ".tsv") or options.delimiter
-    if is_lines or suffix == ".json" or (text.lstrip()[:1] in ("{", "[") and not is_table):
-        options.require_only(("encoding",), path, "JSON")
-        if is_lines and text.count("\n{") > MAX_ROWS:
+    if is_lines or suffix == ".json" or (text.startswith(("{", "["), _skip_space(text, 0)) and not is_table):
+        options.require_only(("encoding", "ignore"), path, "JSON")
+        if _has_too_many_rows(text, is_lines):
             raise too_many_rows(path)
         # In JSON Lines a lone line is a row, even with a list under 'examples'.
-        return _json_values(text) if is_lines else _json_rows(text)
+        return _json_values(text) if is_lines else _json_rows(text, path)
     if is_table or suffix in (".tab", ".txt"):
         return table_rows(text, path, options)
     raise InputError(f"Cannot tell the format of {path}. Name it .jsonl, .json, .csv, .tsv or .parquet.")
 
 
-def _json_rows(text: str) -> Iterator[Placed]:
+def _has_too_many_rows(text: str, is_lines: bool) -> bool:
+    """Counts rows without keeping them. As Python objects they take ten times the memory of their text."""
+    if text.count("{") <= MAX_ROWS:
+        return False
+    if is_lines and text.count("\n{") > MAX_ROWS:
+        return True
+    wrapped = None if is_lines else _wrapped_array(text)
+    with contextlib.suppress(LineError):  # a wrapper goes on after its array, and damage is named later
+        if is_lines or wrapped or not _begins_with_large_object(text):
+            return any(islice(_json_values(text, wrapped or 0), MAX_ROWS, None))
+    return False
+
+
+def _wrapped_array(text: str) -> int | None:
+    """Where the rows begin in a text such as `{"data": [{...}]}`."""
+    is_object = text.startswith("{", _skip_space(text, 0))
+    found = _WRAPPED_ARRAY.search(text) if is_object else None
+    return found.end() if found else None
+
+
+def _begins_with_large_object(text: str) -> bool:
+    start = _skip_space(text, 0)
+    if len(text) <= _LARGEST_OBJECT or not text.startswith("{", start):
+        return False
+    try:
+        _DECODER.raw_decode(text[:_LARGEST_OBJECT], start)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _json_rows(text: str, path: Path) -> Iterator[Placed]:
+    if not _wrapped_array(text) and _begins_with_large_object(text):
+        raise InputError(
+            f"{path}: its first JSON object does not end within {_LARGEST_OBJECT >> 20} MiB, and has no "
+            "list of rows under 'data'. Save the rows as an array, or as JSON Lines named .jsonl."
+        )
     values = _json_values(text)
     first = list(islice(values, 2))
     if len(first) == 1 and isinstance(only := first[0][1], dict):
@@ -53,9 +93,9 @@ def _json_rows(text: str) -> Iterator[Placed]:
     return chain(first, values)
 
 
-def _json_values(text: str) -> Iterator[Placed]:
+def _json_values(text: str, start: int = 0) -> Iterator[Placed]:
     """Walks values that follow each other, or the items of an array, so that each has a line."""
-    at = _skip_space(text, 0)
+    at = _skip_space(text, start)
     in_array = text.startswith("[", at)
     at = _skip_space(text, at + in_array)
     line = 1

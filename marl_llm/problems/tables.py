@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from marl_llm.problems.decimals import mark_column, with_point
+from marl_llm.problems.decimals import read_column
 from marl_llm.problems.options import ReadOptions
 from marl_llm.problems.origins import Place
 from marl_llm.problems.text import MAX_ROWS, LineError, log, too_many_rows
@@ -18,6 +18,7 @@ Record = tuple[int, list[str]]  # the line on which it begins, and its cells
 csv.field_size_limit(2**31 - 1)  # a cell may hold a program's tests; the file's size is bounded already
 _DELIMITERS = "\t;,|"  # in order of preference, since a column's name often holds a comma
 _MAX_TITLES = 5
+_TOTAL = re.compile(r"(?i)(?:grand )?totals?:?")
 _QUOTES = {"double": '"', "single": "'", "none": None}
 # A whole cell in quotes, or else (captured) a cell that only begins with a quoted word.
 _TSV_CELL = re.compile(r'(?<![^\t\n]) *(?:"(?:[^"]++|"")*+"(?![^\t\n])|("[^"\t\n]+" *[^"\t\n ][^\t\n]*))')
@@ -44,14 +45,13 @@ def table_rows(text: str, path: Path, options: ReadOptions) -> Iterator[tuple[Pl
     body = list(islice(_body(records, header, delimiter, path), MAX_ROWS + 1))
     if len(body) > MAX_ROWS:
         raise too_many_rows(path)
+    if body[1:] and _TOTAL.fullmatch(body[-1][1][0].strip()):
+        log.warning("%s, line %d: skipped a row of totals.", path, body.pop()[0])
 
     lines = [line for line, _ in body]
     columns = {name: [cells[n].rstrip(" ") for _, cells in body] for n, name in enumerate(header) if name}
     for name, column in columns.items():
-        if options.decimal:
-            columns[name] = [with_point(cell, options.decimal) for cell in column]
-        else:
-            columns[name] = mark_column(column, lines, str(path), semicolons=delimiter == ";")
+        columns[name] = read_column(column, options, semicolons=delimiter == ";")
     for number, line in enumerate(lines):
         yield Place("line", line), {name: column[number] for name, column in columns.items()}
 
@@ -119,8 +119,6 @@ def _body(records: Iterator[Record], header: list[str], delimiter: str, path: Pa
         # A nameless first column is the index that pandas writes.
         if any(cell.strip() and not name for name, cell in zip(header[1:], cells[1:], strict=False)):
             raise LineError(line, "a value stands in a column that the header does not name.")
-        if cells[0].strip().lower() in ("total", "grand total"):
-            log.warning("%s, line %d: looks like a row of totals, but is read as a problem.", path, line)
         yield line, cells
 
 

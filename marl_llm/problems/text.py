@@ -1,6 +1,7 @@
 """Reads a file as text, whatever its compression, encoding and line endings."""
 
 import gzip
+import json
 import logging
 import zlib
 from functools import cache
@@ -12,12 +13,9 @@ MAX_BYTES = 256 * 2**20
 MAX_ROWS = 1_000_000
 log = logging.getLogger("marl_llm")
 
-# Those that a file need not name. Other legacy encodings cannot be told from each other in a short file.
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-
 
 class FileError(ValueError):
-    """A fault that one row shows but that concerns the whole file, so the row is not just left out."""
+    """A fault of a whole file, for the `parse` of `load_problems`. The file is refused, and not one row."""
 
 
 class LineError(ValueError):
@@ -62,30 +60,24 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def decode(data: bytes, path: Path, encoding: str | None) -> str:
-    """Returns text whose lines all end in a line feed. Without an `encoding`, it is detected."""
+    """Returns text whose lines all end in a line feed. Without an `encoding`, the file must be Unicode.
+
+    Other encodings are never guessed: the same bytes are valid in many of them.
+    """
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
-    advice = "Save the file as UTF-8, or name its encoding: {path: FILE, encoding: NAME}."
-    if not encoding:
-        import chardet  # late, so that scripts/gpu-check runs without it
-
-        found = chardet.detect(
-            data,
-            max_bytes=len(data) + 1,
-            include_encodings=_ENCODINGS,
-            no_match_encoding="utf-8",
-            compat_names=False,
-        )
-        encoding = found["encoding"] or "utf-8"
-        if encoding == "cp1252":
-            warn_once(f"{path} is not UTF-8; reading it as Windows-1252. {advice}")
+    advice = (
+        "Save the file as UTF-8, or name its encoding: {path: FILE, encoding: NAME}. Windows writes cp1252 "
+        "for Western languages, cp1251 for Cyrillic, cp1253 for Greek, gbk for Chinese, cp932 for Japanese."
+    )
+    encoding = encoding or json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, by the first four bytes
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not valid {encoding}. {advice}") from error
-    if "\0" in text:
-        raise InputError(f"{path} is not a text file: it holds NUL characters. {advice}")
+    if "\0" in text or "\x1b$" in text:  # the second begins Japanese or Korean text in ISO 2022
+        raise InputError(f"{path} is not text in {encoding}: it holds control characters. {advice}")
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep their marks; DOS tools end a file with Ctrl-Z.
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

@@ -69,7 +69,7 @@ SAVED = {
     "tabs.tsv": table("\t"),
     "semicolons.csv": table(";"),
     "hint.csv": "sep=;\n" + table(";"),
-    "windows.csv": table().replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": table().replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": "My problems,\n,\n" + table() + ",\n\n",
     "spaced.csv": table().replace("?,4", "? , 4 "),
     "zipped.csv.gz": gzip.compress(table().encode()),
@@ -90,9 +90,9 @@ def test_parquet(tmp_path):
     )
 
 
-def test_a_row_of_totals_is_kept_with_a_warning(save, caplog):
-    assert load_problems({"test": save("a.csv", "q,a\nx,1\nTotal,1\n")}).count("test") == 2
-    assert "a.csv, line 3: looks like a row of totals" in caplog.text
+def test_a_row_of_totals_is_no_problem(save, caplog):
+    assert load_problems({"test": save("a.csv", "q,a\nx,1\nTotal,1\n")}).count("test") == 1
+    assert "a.csv, line 3: skipped a row of totals" in caplog.text
 
 
 def test_a_lone_column_keeps_its_punctuation(save):

@@ -6,7 +6,7 @@ import pytest
 
 from marl_llm import InputError, load_problems, make_env
 from marl_llm.tools import load_documents
-from marl_llm_envs.common.question_rows import parse_question
+from marl_llm_envs.common.question_rows import parse_exact_question, parse_question
 
 
 @pytest.fixture
@@ -19,15 +19,34 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
-def test_common_encodings_are_detected(read, caplog, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_unicode_needs_no_option(read, caplog, encoding):
     rows = read("question,answer\nZoë paid £5 for “tea”?,½\n".encode(encoding))
     assert rows == [{"question": "Zoë paid £5 for “tea”?", "answer": "½"}]
-    assert ("is not UTF-8" in caplog.text) == (encoding == "cp1252")
+    assert not caplog.text
 
 
-def test_a_letter_late_in_a_file_decides_its_encoding(read):
-    assert read(("q\n" + "plain words\n" * 30_000 + "é\n").encode("cp1252"))[-1] == {"q": "é"}
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Сколько будет дважды два?"),
+        ("cp1253", "Πόσο κάνει δύο και δύο"),
+        ("gbk", "二加二等于多少"),
+        ("shift_jis", "二たす二はいくつですか"),
+        ("iso2022_jp", "二たす二はいくつですか"),
+        ("cp1252", "Zoë paid £5"),
+    ],
+)
+def test_another_encoding_is_never_guessed(read, encoding, text):
+    content = ("q\n" + "plain words\n" * 1000 + f"{text}\n").encode(encoding)
+    with pytest.raises(InputError, match="encoding: NAME"):
+        read(content)
+    assert {"q": text} in read(content, encoding=encoding)
+
+
+def test_one_line_in_another_encoding_is_named(read):
+    with pytest.raises(InputError, match="line 4: not valid utf-8"):
+        read("q\ncafé\nthé\n".encode() + "où\n".encode("cp1252"))
 
 
 @pytest.mark.parametrize(
@@ -107,15 +126,43 @@ def test_a_decimal_mark_is_named_or_shown_by_the_column(read, written, options, 
     assert [each.answer for each in read(sums(*written), parse=parse_question, **options)] == answers
 
 
-def test_a_comma_that_may_be_a_list_is_kept_with_one_warning(read, caplog):
-    found = read(sums("-2,1", "x^2", "3,5"), parse=parse_question)
-    assert [each.answer for each in found] == ["-2,1", "x^2", "3,5"]
-    assert len(caplog.records) == 1 and "line 2: '-2,1' is not read as a decimal" in caplog.text
+@pytest.mark.parametrize("table", [sums("-2,1", "x^2"), sums("-2,1", "7").replace(";", "\t")])
+def test_a_comma_that_may_be_a_list_needs_the_option(read, table):
+    with pytest.raises(InputError, match=r"line 2: '-2,1' is ambiguous: it may be -2\.1 or a list"):
+        read(table, parse=parse_question)
+    assert read(table, parse=parse_question, decimal="point")[0].answer == "-2,1"
+    assert read(table, parse=parse_question, decimal="comma")[0].answer == "-2.1"
+
+
+@pytest.mark.parametrize("cell", ["(5)", "5-"])
+def test_an_accountants_sign_needs_the_option(read, cell):
+    with pytest.raises(InputError, match=r"may be -5 or stand as written.*accounting: true"):
+        read(sums(cell, "7"), parse=parse_question)
+    assert read(sums(cell, "7"), parse=parse_question, accounting=True)[0].answer == "-5"
+    assert read(sums(cell, "7"), parse=parse_question, accounting=False)[0].answer == cell
+
+
+def test_a_pair_is_no_negative_number(read):
+    assert read(sums("(1,2)", "7"), parse=parse_question)[0].answer == "(1,2)"
+
+
+@pytest.mark.parametrize("cell", ["#N/A", "#DIV/0!", "#NAME?", "#WERT!", "#NV", "Err:502", "NaN", "NULL"])
+@pytest.mark.parametrize("parse", [parse_question, parse_exact_question])
+def test_a_spreadsheets_error_is_no_answer(read, caplog, cell, parse):
+    found = read(sums(cell, "2,5", *range(10)), parse=parse)
+    assert [each.text for each in found] == [f"q{n:02}" for n in range(1, 12)]
+    assert "left out 1 of 12" in caplog.text
+
+
+def test_latex_with_single_backslashes_in_json_is_refused(read):
+    for row in r'{"question": "2 \times 3?", "answer": 6}', r'{"question": "Half?", "answer": "\frac12"}':
+        with pytest.raises(InputError, match="write each backslash twice"):
+            read(row, "a.jsonl", parse_question)
 
 
 def test_decimal_commas_in_a_tsv_are_not_taken_for_thousands(read):
-    with pytest.raises(InputError, match="line 3: '1,125' is ambiguous"):
-        read(sums("2,5", "1,125").replace(";", "\t"), "a.tsv", parse_question)
+    with pytest.raises(InputError, match="line 2: '1,125' is ambiguous"):
+        read(sums("1,125", "2,5").replace(";", "\t"), "a.tsv", parse_question)
     assert read(sums("1,125").replace(";", "\t"), "b.tsv", parse_question)[0].answer == "1,125"
 
 
