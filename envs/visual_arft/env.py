@@ -47,7 +47,7 @@ class Inspection:
     """The task, its picture as it is now, and each earlier reply with what it brought."""
 
     task: Task
-    picture: Image.Image
+    picture: Any  # as `load_image` takes it. A photo stays a file, since its pixels take far more memory.
     steps: tuple[tuple[str, str], ...] = ()
 
     def count(self, kind: str) -> int:
@@ -117,7 +117,7 @@ class VisualArft(TextEnv[Inspection]):
             )
         if self.tool and task.damage is None and not (task.step or task.documents or self.has_documents):
             raise InputError("env.args.documents: rows of MAT-Search need a collection to search. Give one.")
-        return Inspection(task, load_image(task.picture))
+        return Inspection(task, task.picture)
 
     def problem_count(self, split: Split) -> int | None:
         return self.problems.count(split) if self.problems else None
@@ -195,7 +195,7 @@ class VisualArft(TextEnv[Inspection]):
             return "problem"
         return "answer" if task.damage == {"none"} or state.count("code") else "code"
 
-    async def _take(self, state: Inspection, action: Action, kind: str) -> tuple[Image.Image, str, float]:
+    async def _take(self, state: Inspection, action: Action, kind: str) -> tuple[Any, str, float]:
         """Carries `action` out. Gives the picture after it, what the agent is told, and its accuracy."""
         task, picture = state.task, state.picture
         if kind == "answer":
@@ -212,16 +212,17 @@ class VisualArft(TextEnv[Inspection]):
         return picture, f"<information>{found.text}</information>", accuracy
 
 
-def _repair(state: Inspection, action: Action) -> tuple[Image.Image, str, float]:
+def _repair(state: Inspection, action: Action) -> tuple[Any, str, float]:
     task = state.task
     if task.damage is None:
         return state.picture, "<tips>No code runs here.</tips>", 0.0
+    before = load_image(state.picture)
     try:
-        picture = repaired(state.picture, action.program)
+        picture = repaired(before, action.program)
     except ToolError as error:
         return state.picture, f"<tips>The code failed: {error}</tips>", 0.0
     clean = _wanted(task)
-    accuracy = repair_accuracy(picture, state.picture, clean) if clean else 0.0
+    accuracy = repair_accuracy(picture, before, clean) if clean else 0.0
     return picture, "<tips>The picture is now the result.</tips>", accuracy
 
 

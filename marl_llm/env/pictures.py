@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import struct
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from marl_llm.env.picture_metadata import without_metadata
 from marl_llm.errors import InputError
 from marl_llm.types import Picture, Prompt
+from marl_llm.utils.aio import Slots
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,6 +26,18 @@ MAX_BYTES = 64 * 2**20
 PARTS = """Give parts as {"type": "text", "text": ...} or {"type": "image", "image": ...}."""
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # not those that Pillow reads with another program
 _ORIENTATION = 0x0112  # EXIF's tag
+# By orientation, the member of Pillow's `Transpose` that turns a picture upright.
+_UPRIGHT = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+_LARGE_PHOTO = 2_000_000  # pixels; as a PNG such a photo takes ten times the room
+_decoding = Slots(2)  # a phone's photo takes 200 MB meanwhile, and every episode may bring one at once
 _known: "weakref.WeakValueDictionary[str, Picture]" = weakref.WeakValueDictionary()
 
 
@@ -62,7 +77,7 @@ def picture_of(source: Any) -> Picture:
         if isinstance(source, bytes | bytearray):
             return _decoded(bytes(source))
         if isinstance(source, np.ndarray | Image.Image):
-            return _encoded(Image.fromarray(source) if isinstance(source, np.ndarray) else source)
+            return _encoded(_from_array(source) if isinstance(source, np.ndarray) else source)
         raise ValueError("give a Pillow image or a path")
     except Image.UnidentifiedImageError:
         reason = f"it is no {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} file"
@@ -135,33 +150,74 @@ def _decoded(data: bytes) -> Picture:
         raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    return _encoded(image, data if image.format in ("PNG", "JPEG") else None)
+    return _encoded(image, data if image.format in ("PNG", "JPEG", "MPO") else None)
 
 
 def _encoded(image: "Image", data: bytes | None = None) -> Picture:
-    """`data` is the image's own file, which is kept if every reader would get the same pixels from it."""
-    from PIL import Image, ImageOps
-
+    """`data` is the image's own file, whose pixels are kept if every reader would get the same from it."""
     width, height = image.size
     if not 0 < width * height <= MAX_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
-    if image.getexif().get(_ORIENTATION, 1) != 1:
-        image, data = ImageOps.exif_transpose(image), None
-    if image.mode.startswith("I;16"):  # converting would clip it to white
-        image, data = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)), None
+    with _decoding:
+        shown = _in_rgb(_upright(image))
+        if data and shown is image:
+            return known_picture(_digest(shown), without_metadata(data))
+        if image.format in ("JPEG", "MPO") and width * height > _LARGE_PHOTO:
+            return _compressed_like(image, shown)
+        digest = _digest(shown)
+        return _known.get(digest) or known_picture(digest, _saved(shown, "PNG", compress_level=1))
+
+
+def _compressed_like(original: Any, shown: "Image") -> Picture:
+    """`shown` as a JPEG of its `original`'s quality. The picture is what that file decodes to."""
+    from PIL import Image, JpegImagePlugin
+
+    sampling = JpegImagePlugin.get_sampling(original)
+    data = _saved(shown, "JPEG", qtables=original.quantization, subsampling=sampling)
+    return known_picture(_digest(Image.open(io.BytesIO(data))), data)
+
+
+def _saved(image: "Image", kind: str, **options: Any) -> bytes:
+    image.save(buffer := io.BytesIO(), kind, **options)
+    return without_metadata(buffer.getvalue())  # Pillow passes comments and colour profiles on
+
+
+def _digest(image: "Image") -> str:
+    digest = blake2b(digest_size=16, salt=b"%d" % image.width)
+    for top in range(0, image.height, 256):  # in strips, which spares two copies of all pixels
+        digest.update(image.crop((0, top, image.width, min(top + 256, image.height))).tobytes())
+    return digest.hexdigest()
+
+
+def _upright(image: "Image") -> "Image":
+    from PIL import Image
+
+    image.load()  # which turns a TIFF upright itself
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
+    except (SyntaxError, ValueError, struct.error):  # damaged EXIF says nothing, and the pixels are sound
+        turn = None
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _in_rgb(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):  # converting would clip it to black or white
+        image = _from_array(np.asarray(image))
     if image.has_transparency_data:
-        image, data = (
-            Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")),
-            None,
-        )
-    if image.mode != "RGB":
-        image, data = image.convert("RGB"), None
-    pixels = image.tobytes()
-    digest = blake2b(pixels, digest_size=16, salt=b"%d" % image.width).hexdigest()
-    if known := _known.get(digest):
-        return known
-    if data is None:
-        bare = Image.frombytes("RGB", image.size, pixels)  # without a profile or other metadata
-        bare.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        data = buffer.getvalue()
-    return known_picture(digest, data)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _from_array(values: np.ndarray) -> "Image":
+    """Scales 16-bit values, and floats from 0 to 1, to a byte each. Others must fit one already."""
+    from PIL import Image
+
+    if values.dtype.kind == "u" and values.itemsize == 2:
+        values = values >> 8
+    elif values.dtype.kind in "fb" and values.max() <= 1:
+        values = np.rint(values * 255.0)
+    if not 0 <= values.min() <= values.max() <= 255:
+        raise ValueError(f"its values go from {values.min()} to {values.max()}. Scale them to 0 to 255")
+    return Image.fromarray(values.astype(np.uint8, copy=False))
