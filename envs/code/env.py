@@ -93,7 +93,9 @@ class Code(PairedTeam[CodeState]):
     def scripted_reply(self, state: CodeState, agent: str) -> str:
         task = state.task
         if agent == "coder":
-            return f"```python\n{task.reference or ''}\n```"
+            if not task.reference:
+                raise NotImplementedError
+            return f"```python\n{task.reference}\n```"
         if not task.function:
             pairs = [test for test in task.tests if isinstance(test, StdinTest)]
             return "\n".join(f"Input:\n{pair.input.strip()}\nOutput:\n{pair.output}" for pair in pairs[:2])

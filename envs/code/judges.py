@@ -57,7 +57,7 @@ def read_call(test: Any, function: str, rules: Judge) -> CallTest:
     result = result if isinstance(result, str) else json.dumps(result)
     for text in (*lines, result):
         try:
-            json.loads(text)
+            json.loads(text, parse_int=str)  # Python would refuse a number of over 4,300 digits
         except json.JSONDecodeError as error:
             raise ValueError(
                 f"a test of {function} holds {text!r:.60}, which is not JSON. Write each argument as JSON "

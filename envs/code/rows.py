@@ -69,10 +69,8 @@ def parse_task(row: Row) -> Task:
         # verl's judge compares results as APPS's does.
         rules = "apps" if isinstance(stored, Mapping) and any(key in row for key in _VERL_TESTS) else judge
         calls = _checked([read_call(test, name, rules) for test in given])
-        if judge == "livecodebench" and name not in statement:
-            statement += f"\n{_signature(name, reference)}"
         function = f"Solution().{name}" if "class Solution" in statement else name
-        return Task(statement, calls, reference, function, judge=judge)
+        return Task(_naming(name, statement, reference), calls, reference, function, judge=judge)
     imports = "".join(f"{line}\n" for line in _listed(_decoded(row.get("test_imports") or [])))
     setup = f"{imports}{row.get('test_setup_code') or ''}\n".lstrip()
     tests = _checked([setup + test if isinstance(test, str) else test for test in given])
@@ -80,9 +78,7 @@ def parse_task(row: Row) -> Task:
     if not scripts:
         return Task(statement, tests, reference, judge=judge)
     function = row.get("entry_point") or _function_under_test(scripts[0])
-    if not re.search(rf"\b{re.escape(function)}\(", statement):
-        statement += f"\n{_signature(function, reference)}"
-    return Task(statement, tests, reference, function, judge=judge)
+    return Task(_naming(function, statement, reference), tests, reference, function, judge=judge)
 
 
 def parse_task_with_reference(row: Row) -> Task:
@@ -221,6 +217,13 @@ def _function_under_test(test: ScriptTest) -> str:
         if text.partition("().")[0] in test.wanted and not is_class:
             return text
     raise ValueError("cannot tell which function the tests call. Name it in a field 'entry_point'.")
+
+
+def _naming(function: str, statement: str, reference: str | None) -> str:
+    """Returns the statement, with the function's first line unless it shows a call or definition already."""
+    if re.search(rf"\b{re.escape(function)}\(", statement):
+        return statement
+    return f"{statement}\n{_signature(function, reference)}"
 
 
 def _signature(function: str, reference: str | None) -> str:

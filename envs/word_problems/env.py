@@ -1,5 +1,6 @@
 """Word problems: a solver writes a formula, a calculator works it out, and a reviser mends a doubtful one."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
@@ -129,12 +130,17 @@ def doubt_about(found: Calculation | None, question: str) -> str:
 
 
 def is_right(value: Fraction, answer: str) -> bool:
-    """Whether `value` is the answer: exactly, or to the last decimal of a rounded one, up to 9 digits."""
+    """Whether `value` is the answer, or a fraction that the answer is a rounding of, as 0.333 is of 1/3."""
     expected = _value_of(answer)
-    places = len(answer.partition(".")[2].rstrip("0"))
-    if places < _ROUNDED_PLACES:
+    decimals = re.search(r"(\d*)\.(\d*[1-9])", answer)
+    if not decimals or len(decimals[2]) < _ROUNDED_PLACES:
         return value == expected
-    return abs(value - expected) <= max(Fraction(1, 2 * 10**places), abs(expected) / 10**9)
+    error = abs(value - expected)
+    if error <= abs(expected) / 10**9:  # a float's noise
+        return True
+    has_digits = len((decimals[1] + decimals[2]).lstrip("0")) > 1  # too much rounds to 0.001
+    is_simpler = value.denominator < expected.denominator  # 0.125 is 1/8, and no rounding of 0.1245
+    return has_digits and is_simpler and error <= Fraction(1, 2 * 10 ** len(decimals[2]))
 
 
 def _value_of(answer: str) -> Fraction:

@@ -157,3 +157,31 @@ def test_a_workflow_grades_the_solution_and_not_its_example(tmp_path):
     env = on_row("workflow", tmp_path, livecodebench(), grader="code", roles={"coder": ""})
     env.step(f"```python\n{RIGHT}\n```\nTry:\n```python\nprint(Solution().add([1], 'a'))\n```")
     assert env.rewards["coder"] == 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "result", "share"),
+    [
+        ("0.7", "7 * 0.1", 1),
+        ("[[0.3], 2.33333]", "[[3 * 0.1], 7 / 3]", 1),
+        ("0.7", "0.701", 0),
+        ("[0.7]", "[0.7, 0.7]", 0),
+        ("3", "3.0000001", 0),
+        ("9" * 4400, "10**4400 - 1", 1),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_result_may_be_a_float_or_a_very_long_number(stored, result, share):
+    row = {"question": "f(x)", "tests": [functional("1", stored)], "entry_point": "f"}
+    assert grade_reply(parse_task(row), f"def f(x): return {result}") == share
+
+
+def test_a_program_may_print_a_very_long_number():
+    task = parse_task({"question": "Nines.", "input": "4400", "output": "9" * 4400})
+    assert grade_reply(task, "print(10 ** int(input()) - 1)") == 1
+
+
+def test_a_statement_gets_the_name_that_its_tests_call():
+    tests = {"fn_name": "count", "inputs": [["otter"]], "outputs": [[2]]}
+    row = {"question": "Please count vowels.", "input_output": tests, "solution": "def count(word): return 2"}
+    assert parse_task(row).statement == "Please count vowels.\ndef count(word):"

@@ -64,6 +64,13 @@ def test_the_calculator_agrees_with_python():
         ("3.334", "3.333", False),
         ("51.0001", "51.000", False),
         ("1200", "1,200", True),
+        ("1/2000", "0.001", False),
+        ("1/999", "0.001", False),
+        ("0.1245", "0.125", False),
+        ("100/801", "0.125", False),
+        ("1/8", "0.125 kg", True),
+        ("1/16", "0.063", True),
+        ("0.3", "0.30000000000000004", True),
     ],
 )
 def test_only_an_answer_with_many_decimals_counts_as_rounded(value, answer, right):

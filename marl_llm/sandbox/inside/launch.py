@@ -32,6 +32,7 @@ def main(entry: str, control: int, tier_name: str) -> None:
     tier.confine(job)
     _limit(job)
     sys.path += job["packages"]
+    sys.set_int_max_str_digits(0)  # as contests' judges lift it; the limit on CPU time bounds the cost
     module.main(*job["arguments"])
 
 
