@@ -30,7 +30,9 @@ def show(
     limit: Annotated[
         int | None, Option(min=1, help="Episodes at most; by default 3, or 300 on a page.")
     ] = None,
-    megabytes: Annotated[float, Option(help="The most that a page's episodes may take.")] = 8,
+    megabytes: Annotated[
+        float | None, Option(help="With --html, the most that the episodes may take; by default 8.")
+    ] = None,
     prompts: Annotated[bool, Option(help="Show the prompts.")] = True,
 ) -> None:
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
@@ -41,6 +43,8 @@ def show(
     from marl_llm.runs.viewer.selection import select
     from marl_llm.runs.viewer.trees import in_run_order, read_trees
 
+    if megabytes is not None and page is None:
+        raise InputError("--megabytes is the size of a page. Add --html FILE, or leave it out.")
     run = load_run(folder)
     RunFolder(run.path).check_role(role)
     sources = run.sources if source is None else [source]
@@ -55,7 +59,8 @@ def show(
         if page.suffix.lower() not in (".html", ".htm") and page.is_file():
             raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
         filters |= {"limit": limit} if limit else {}
-        viewer = run.show(source, role=role, megabytes=megabytes, prompts=prompts, **filters)
+        filters |= {} if megabytes is None else {"megabytes": megabytes}
+        viewer = run.show(source, role=role, prompts=prompts, **filters)
         out.print(printable(str(viewer.save(page))))
         err.print(viewer.summary)
         return

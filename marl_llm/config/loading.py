@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from marl_llm.config.privacy import conceal_settings
 from marl_llm.config.schema import Config, default_clips
+from marl_llm.config.yaml_size import TooLarge, check_size
 from marl_llm.errors import InputError, suggest
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
@@ -86,7 +87,11 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where YAML would silently keep the last."""
+    """Refuses a key given twice, where YAML would keep the last, and a document that is too large."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_size(node)
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -112,6 +117,8 @@ for _kind in (_Loader, _Dumper):  # YAML 1.1 takes 5e-4 for a string
 def _parse(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _Loader)
+    except TooLarge as error:
+        raise InputError(f"{where}: {error}.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem)
@@ -124,9 +131,9 @@ def _parse(text: str | bytes, where: str) -> Any:
 
 def _read(source: ConfigSource) -> dict[str, Any]:
     if isinstance(source, Config):
-        values = source.model_dump()
+        values = source.model_dump(exclude_unset=True)  # so that it is still known which keys were given
         for key, default in default_clips(source.algorithm.name).items():
-            if values["algorithm"][key] == default:
+            if values.get("algorithm", {}).get(key) == default:
                 del values["algorithm"][key]  # so that an override of algorithm.name brings its own
         return values
     if isinstance(source, Mapping):

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from marl_llm.config.schema import Config
-from marl_llm.masking import WITHHELD, conceal
+from marl_llm.masking import WITHHELD, conceal, masked
 from marl_llm.utils.importing import code_file
 
 ENTRY_POINT_GROUP = "marl_llm.envs"
@@ -85,6 +85,14 @@ def is_url(value: Any) -> bool:
     return isinstance(value, str) and bool(_URL.fullmatch(value))
 
 
+def grid_label(key: str, value: Any, place: int) -> str:
+    """Returns what stands for a sweep's `value` of the dotted `key` in a variant's name.
+
+    That is the value itself, or its `place` in the list if it holds what looks like a credential.
+    """
+    return str(place) if _secrets_among(key, value) else masked(str(value))
+
+
 def describe_change(key: str, old: Any, new: Any) -> str:
     """Says that the dotted `key` has changed, with both values if they are safe to show."""
     name = key.rpartition(".")[2]
@@ -102,9 +110,7 @@ def is_built_in(env_id: str) -> bool:
 
 def conceal_settings(config: Config) -> None:
     """Masks the likely credentials of `config` in this process's messages."""
-    values = config.model_dump(exclude={"env"})
-    for key, value in _leaves("", values):
-        conceal(_secrets_in(key, value) if _FREE_KEY.search(key) else _secrets_in_urls(key, str(value)))
+    conceal(_secrets_among("", config.model_dump(exclude={"env"})))
     for args in (config.env.args, *config.env.levels.values()):
         conceal_arguments(config.env.id, args, config.env.public_args)
 
@@ -167,6 +173,13 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _leaves(key, item)
     elif isinstance(value, str | int):
         yield key, value
+
+
+def _secrets_among(prefix: str, values: Any) -> dict[str, str]:
+    secrets: dict[str, str] = {}
+    for key, value in _leaves(prefix, values):
+        secrets |= _secrets_in(key, value) if _FREE_KEY.search(key) else _secrets_in_urls(key, str(value))
+    return secrets
 
 
 def _secrets_in(key: str, value: str | int) -> dict[str, str]:

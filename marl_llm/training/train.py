@@ -17,6 +17,7 @@ from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training import resume as resume_checks
 from marl_llm.training.fingerprints import fingerprints
+from marl_llm.training.idle_settings import refuse_idle_settings
 from marl_llm.training.preflight import RunSpec, preflight
 from marl_llm.utils.files import naming_a_full_disk
 
@@ -53,7 +54,8 @@ def train(
         KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT, which also lets
             the step under way finish. A second SIGINT does not wait.
     """
-    resolved = with_absolute_paths(load_config(config, overrides))
+    given = load_config(config, overrides)
+    resolved = with_absolute_paths(given)
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to go on with.")
     folder = RunFolder(_new_folder(resolved) if out is None else Path(out).expanduser())
@@ -62,6 +64,7 @@ def train(
         resume_checks.check_keys(folder, resolved)
     else:
         folder.check_unused()
+        refuse_idle_settings(given)
     with naming_a_full_disk(folder.path), preflight(resolved) as spec:
         return _train(spec, folder, resume, on_step)
 

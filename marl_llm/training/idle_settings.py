@@ -1,0 +1,175 @@
+"""Finds the settings that would have no effect on a run.
+
+A new run is refused for one. It gets only a warning where the user has switched the feature off, as
+`supervised.steps=0` does to a preset's `supervised.lr`. A resume is never refused.
+"""
+
+import logging
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from jinja2 import Environment
+
+from marl_llm.algorithms import choose_algorithm, unread_keys
+from marl_llm.config.fields import Section
+from marl_llm.config.loading import flatten
+from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import Config, RaySettings
+from marl_llm.errors import InputError
+from marl_llm.policies.model_info import ModelInfo
+from marl_llm.policies.team_spec import TeamSpec
+
+log = logging.getLogger("marl_llm")
+_STARTS_RAY = tuple(f"ray.{name}" for name in RaySettings.model_fields if not name.endswith("_gpus"))
+# One configuration often serves models of several families, so these are no misspellings.
+_USUAL_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "thinking")
+
+
+@dataclass(frozen=True)
+class Idle:
+    """A setting that has no effect.
+
+    Attributes:
+        key: its dotted key.
+        reason: why, as the end of a sentence.
+        switches: the keys with which a user can turn its feature off on purpose.
+    """
+
+    key: str
+    reason: str
+    switches: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.key} has no effect {self.reason}."
+
+
+def refuse_idle_settings(config: Config) -> None:
+    """Raises InputError for a setting without effect. `config` must come straight from `load_config`."""
+    given = flatten(config.model_dump(exclude_unset=True))
+    for idle in _idle_settings(config):
+        if not any(f"{key}.".startswith(f"{switch}.") for key in given for switch in idle.switches):
+            fix = f", or set {idle.switches[0]}" if idle.switches else ""
+            raise InputError(f"{idle} Leave it out{fix}.")
+
+
+def check_effects(team_spec: TeamSpec, resumed: bool = False) -> None:
+    """Warns of every setting without effect. Unless the run is `resumed`, it refuses what no model takes."""
+    for mistake in model_mistakes(team_spec):
+        if not resumed:
+            raise InputError(mistake)
+        log.warning("%s", mistake)
+    for idle in (*_idle_settings(team_spec.config), *_idle_for_team(team_spec)):
+        log.warning("%s", idle)
+
+
+def model_mistakes(team_spec: TeamSpec) -> Iterator[str]:
+    """Yields a message, which begins with its key, for each setting that the team's models cannot take."""
+    config = team_spec.config
+    longest = max(info.context for info in team_spec.models.values())
+    if (config.model.context or 0) > longest:
+        yield f"model.context: the model takes only {longest:,} tokens. Give that or less, or leave it out."
+    for role, name, known in _unread_template_arguments(team_spec):
+        if name not in _USUAL_TEMPLATE_ARGUMENTS:
+            key = f"roles.{role}.chat_template_args.{name}"
+            close = get_close_matches(name, {*known, *_USUAL_TEMPLATE_ARGUMENTS}, n=1)
+            advice = f"Did you mean '{close[0]}'?" if close else "Leave it out."
+            yield f"{key}: the model's chat template has no such argument. {advice}"
+
+
+def _idle_settings(config: Config) -> Iterator[Idle]:
+    yield from _idle_in_algorithm(config)
+    yield from _idle_in_placement(config)
+    if not config.supervised.steps:
+        for name in _changed(config.supervised):
+            yield Idle(f"supervised.{name}", "without supervised steps", ("supervised.steps",))
+    elif config.supervised.source == "scripted" and "observation_tags" in _changed(config.supervised):
+        yield Idle("supervised.observation_tags", "without a file of chats", ("supervised.source",))
+    if not config.eval.every and "best_by" in _changed(config.eval):
+        yield Idle("eval.best_by", "without validation", ("eval.every",))
+    if (pool := config.recipes.self_play) and "past" not in pool.opponents:
+        for name in _changed(pool, ("every", "keep", "draw")):
+            yield Idle(
+                f"recipes.self_play.{name}", "without past opponents", ("recipes.self_play.opponents",)
+            )
+    for role, settings in config.roles.items():
+        if settings.endpoint and settings.chat_template_args:
+            yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", (f"roles.{role}.endpoint.url",))
+
+
+def _idle_in_algorithm(config: Config) -> Iterator[Idle]:
+    settings = choose_algorithm(config.algorithm).settings
+    unread = unread_keys(settings)
+    for name in unread:
+        switches = ("algorithm.dynamic_sampling",) if name == "max_refills" else ()
+        yield Idle(f"algorithm.{name}", f"on {settings.name}", (*switches, "algorithm.name"))
+    changed = set(_changed(config.algorithm)) - set(unread)
+    if "credit_discount" in changed and settings.credit != "step_discount" and not settings.advantage:
+        yield Idle("algorithm.credit_discount", f"with {settings.credit} credit", ("algorithm.credit",))
+    if "max_branches" in changed and settings.lookahead in ("none", "round"):
+        yield Idle("algorithm.max_branches", "without lookahead to the end", ("algorithm.lookahead",))
+
+
+def _idle_in_placement(config: Config) -> Iterator[Idle]:
+    sampling = config.sampling
+    if not config.ray.in_use:
+        for name in _changed(config.ray, ("sampler_gpus", "learner_gpus")):
+            yield Idle(f"ray.{name}", "without Ray", ("ray.rollout_workers", *_STARTS_RAY))
+    elif sampling.server and config.ray.sampler_gpus:
+        yield Idle("ray.sampler_gpus", "with sampling.server", ("sampling.server",))
+    if sampling.server and sampling.devices:
+        yield Idle("sampling.devices", "with sampling.server", ("sampling.server",))
+    if sampling.backend == "vllm" and sampling.cache_tokens:
+        yield Idle("sampling.cache_tokens", "on vLLM", ("sampling.backend",))
+
+
+def _idle_for_team(team_spec: TeamSpec) -> Iterator[Idle]:
+    config = team_spec.config
+    trained = {role: policy for role, policy in team_spec.roles.items() if policy.trained}
+    if _changed(config.lora) and all(policy.start or policy.full for policy in trained.values()):
+        yield Idle("lora", "where no trained role begins with a new adapter")
+    if config.algorithm.update_interval and len(set(trained.values())) == 1:
+        yield Idle("algorithm.update_interval", "with only one trained policy")
+    for section, name, roles in (
+        ("train", "lr", trained),
+        ("lora", "rank", trained),
+        ("sampling", "temperature", team_spec.roles),
+        ("sampling", "max_new_tokens", team_spec.roles),
+    ):
+        own_values = [getattr(config.roles.get(role, RoleSettings()), name) for role in roles]
+        if _changed(getattr(config, section), [name]) and None not in own_values:
+            yield Idle(f"{section}.{name}", f"where every role has its own {name}")
+    for role, name, _ in _unread_template_arguments(team_spec):
+        if name in _USUAL_TEMPLATE_ARGUMENTS:
+            yield Idle(f"roles.{role}.chat_template_args.{name}", "on this model's chat template")
+    arguments = {name for args in (config.env.args, *config.env.levels.values()) for name in args}
+    for name in sorted(set(config.env.public_args) - arguments):
+        yield Idle("env.public_args", f"on '{name}', which is not in env.args")
+
+
+def _changed(section: Section, names: Collection[str] = ()) -> list[str]:
+    """Those of `names`, or of all keys, whose value in `section` is not the default."""
+    default = type(section)()
+    keys = names or type(section).model_fields
+    return [key for key in keys if getattr(section, key) != getattr(default, key)]
+
+
+def _unread_template_arguments(team_spec: TeamSpec) -> Iterator[tuple[str, str, set[str]]]:
+    """Yields each role and argument that its chat template does not read, with those that it does."""
+    for role, settings in team_spec.config.roles.items():
+        arguments = settings.chat_template_args
+        if arguments and not settings.endpoint and "chat_template" not in arguments:  # which replaces it
+            known = _template_variables(team_spec.models[team_spec.policies[role].model])
+            yield from ((role, name, known) for name in arguments if name not in known)
+
+
+def _template_variables(info: ModelInfo) -> set[str]:
+    """The names that the model's chat templates use."""
+    names: set[str] = set()
+    for tokenizer in filter(None, (info.tokenizer, info.pictures and info.pictures.tokenizer)):
+        templates: Any = tokenizer.chat_template or {}
+        for template in templates.values() if isinstance(templates, dict) else [templates]:
+            # Lexing needs none of the extensions that Transformers adds, as parsing would.
+            names |= {text for _, kind, text in Environment().lex(template) if kind == "name"}
+    return names
