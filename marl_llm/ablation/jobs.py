@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from marl_llm.ablation.inputs import check_same_files, digests_of_test
 from marl_llm.ablation.lineage import Lineage
-from marl_llm.ablation.store import DEFAULTS, Settings, Slot, changes
+from marl_llm.ablation.store import DEFAULTS, Settings, Slot, SweepFolder, changes
 from marl_llm.ablation.variants import Sweep, about
 from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.paths import with_absolute_paths
@@ -18,10 +19,13 @@ from marl_llm.env.registry import open_environment
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import check_roles
 from marl_llm.recipes.sparse import MASK_NEEDS_FULL
+from marl_llm.runs.folder import Fingerprints
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
-from marl_llm.training.evaluation import benchmarks, evaluation_seeds
+from marl_llm.runs.steps import checked_step
+from marl_llm.training.changed_files import compare
+from marl_llm.training.evaluation import benchmarks, check_sampling, evaluation_seeds, with_whole_benchmarks
 from marl_llm.training.preflight import preflight
-from marl_llm.training.resume import MAY_CHANGE, level_order
+from marl_llm.training.resume import MAY_CHANGE, level_order, with_earlier_defaults
 from marl_llm.utils.files import write_atomically, writing
 
 # Of the keys that a resume may change, these alone change a result.
@@ -38,6 +42,7 @@ class Job:
     config: Config
     test: dict[str, Any]
     settings: Settings  # all that decides its result, but the seed
+    test_files: Fingerprints  # of the problems that only its test plays
     after: list[Slot]  # the runs whose adapters it takes
 
     def prepare(self) -> None:
@@ -47,15 +52,24 @@ class Job:
             with writing(slot.run.path):
                 shutil.rmtree(slot.run.path)
         write_atomically(slot.file(".yaml"), dump_config(self.config).encode())
-        slot.write({"settings": self.settings, "test": self.test})
+        slot.write({"settings": self.settings, "test": self.test, "test_files": self.test_files})
 
 
 def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
     """Returns all runs, and those with work left. They go seed by seed, so that a table fills evenly."""
+    stored = SweepFolder(root).slots()
+    if any(slot.is_of_earlier_release for slot in stored):  # so that all its runs stay comparable
+        variants = {
+            name: replace(one, config=with_earlier_defaults(one.config))
+            for name, one in sweep.variants.items()
+        }
+        sweep = replace(sweep, variants=variants)
     lineage = Lineage(sweep)
     settings = dict[str, Settings]()
+    test_files = {}
     for name in lineage.order:
         with about(name):
+            test_files[name] = digests_of_test(lineage.configs[name], _overrides(sweep.test))
             sources = {source: settings[source] for source in lineage.sources(name)}
             settings[name] = _settings(sweep.variants[name].config, sweep.test, sources)
     jobs = [
@@ -64,6 +78,7 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
             _linked(lineage, name, seed, root),
             json.loads(json.dumps(sweep.test, default=str)),
             settings[name],
+            test_files[name],
             [Slot(root, source, seed) for source in lineage.sources(name)],
         )
         for seed in sweep.seeds
@@ -73,13 +88,20 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
     for job in jobs:
         # A run that only scores others' adapters follows them when they are trained anew.
         follows = not job.config.train.steps and any(slot in left for slot in job.after)
-        if follows or job.slot.status(job.settings)[0] != "finished":
+        has_new_test = bool(compare(job.slot.record().get("test_files", {}), job.test_files))
+        if follows or has_new_test or job.slot.status(job.settings)[0] != "finished":
             _check_resumable(job)
             left[job.slot] = job
+    check_same_files(stored, {name: variant.config for name, variant in sweep.variants.items()})
     for name in dict.fromkeys(slot.variant for slot in left):
         with about(name):
             _check_settings(_without_runs(lineage.configs[name], lineage.runs[name]), sweep.test)
     return jobs, list(left.values())
+
+
+def _overrides(test: dict[str, Any]) -> dict[str, Any]:
+    """The configuration keys of a sweep's `test`, which may also name a `step`."""
+    return {key: value for key, value in test.items() if key != "step"}
 
 
 def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]) -> Settings:
@@ -151,7 +173,12 @@ def _check_settings(config: Config, test: dict[str, Any]) -> None:
     with preflight(config) as spec:
         policies = spec.team_spec.policies
     try:
-        tested, _ = overridden(standalone(config), test, policies, IN_EVALUATION)
+        checked_step(test.get("step"))
+        tested, _ = overridden(standalone(config), _overrides(test), policies, IN_EVALUATION)
+        tested = with_whole_benchmarks(tested, test)
+        check_sampling(tested.eval)
+        if str(test.get("step")) == "best" and config.train.steps and not config.eval.every:
+            raise InputError("step: 'best' needs a validation. Set eval.every above 0.")
         if tested.kvcomm:
             from marl_llm.sampling.kvcomm.sampler import check_kvcomm  # imports torch
 

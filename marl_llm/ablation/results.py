@@ -101,6 +101,8 @@ def _measures(result: Result, metrics: pd.DataFrame, settings: Settings) -> dict
         **{key: result[key] for key in ("success_rate", "episodes", "mean_turns")},
         **dict(zip(("ci95_low", "ci95_high"), result["ci95"], strict=True)),
         **_rates(result),
+        "tested_step": result.get("settings", {}).get("step"),
+        "trained_problems": result.get("trained_problems", 0),
         **{key: result.get(key, 0) for key in LEFT_OUT},
         **{
             f"{key}/{name}": value
@@ -149,6 +151,12 @@ def _summary(
         "game": any(result.get("game") for result in results.values()),
         "roles": _roles(list(results.values())),
         "benchmarks": {name: _over_seeds(own) for name, own in benchmarks.items()},
+        "earlier_steps": {
+            str(row["seed"]): row["tested_step"]
+            for row in finished
+            if row["tested_step"] and row["steps"] and row["tested_step"] < row["steps"]
+        },
+        "trained_problems": max((row["trained_problems"] for row in finished), default=0),
         "without_result": [
             {key: row[key] for key in ("seed", "status", "reason")}
             for row in rows

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from marl_llm.config.loading import flatten
+from marl_llm.config.privacy import describe_change
 from marl_llm.config.recipes import RecipeSettings
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
@@ -17,7 +18,8 @@ from marl_llm.utils.files import write_atomically
 
 Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
 Settings = Mapping[str, Any]  # by dotted key
-DEFAULTS = flatten(Config().model_dump())
+# Of the keys that a record lacks, since its release did not have them.
+DEFAULTS = flatten(Config().model_dump()) | {"env.split_by": "content"}
 _ROLE_DEFAULTS = RoleSettings().model_dump()
 _RECIPE_DEFAULTS = RecipeSettings.model_validate(
     dict.fromkeys(RecipeSettings.model_fields, True)
@@ -46,6 +48,12 @@ class Slot:
         run = self.run
         logged = run.metrics.stat().st_size if run.metrics.exists() else (run.path / "adapters").exists()
         return bool(logged or run.checkpoints() or run.best() or run.rollouts())
+
+    @property
+    def is_of_earlier_release(self) -> bool:
+        """Whether it has trained with the defaults of release 0.2.0 or 0.1.0."""
+        settings = self.record().get("settings")
+        return bool(settings) and _value(settings, "env.split_by") == "content" and self.has_trained
 
     def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
         return self.run.path.with_suffix(suffix)
@@ -100,6 +108,13 @@ class SweepFolder:
             raise InputError(f"{self.path} was written by a newer marl-llm. Upgrade to open it.")
         return found
 
+    def slots(self) -> list[Slot]:
+        """The runs that the sweep has listed so far."""
+        variants = self.contents()["variants"] if self.exists else {}
+        return [
+            Slot(self.path, name, seed) for name, variant in variants.items() for seed in variant["seeds"]
+        ]
+
     @classmethod
     def at(cls, out: str | os.PathLike[str]) -> "SweepFolder":
         """Returns the folder `out`. Raises InputError unless it is new, empty or holds a sweep."""
@@ -127,7 +142,7 @@ class SweepFolder:
 def changes(before: Settings, now: Settings) -> dict[str, str]:
     """Each changed key, with a sentence. A key that only one version of the package has is at its default."""
     pairs = {key: [_value(side, key) for side in (before, now)] for key in {**before, **now}}
-    return {key: f"{key} was {old!r:.80}, now {new!r:.80}" for key, (old, new) in pairs.items() if old != new}
+    return {key: describe_change(key, old, new) for key, (old, new) in pairs.items() if old != new}
 
 
 def _value(settings: Settings, key: str) -> Any:

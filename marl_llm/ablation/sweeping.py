@@ -16,6 +16,7 @@ from marl_llm.ablation.processes import JobPool, LocalPool
 from marl_llm.ablation.store import Slot, SweepFolder
 from marl_llm.ablation.variants import SweepSource, read_sweep
 from marl_llm.config.loading import Overrides, flatten
+from marl_llm.config.privacy import public_settings
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 
@@ -59,7 +60,7 @@ def sweep(
         settings = {job.slot.variant: job.settings for job in every}
         folder.describe({name: settings[name] for name in design.variants}, design.seeds, design.baseline)
         configs = (unlinked(variant.config) for variant in design.variants.values())
-        choose_columns(folder.path / "tensorboard", (flatten(own.model_dump()) for own in configs))
+        choose_columns(folder.path / "tensorboard", (flatten(public_settings(own)) for own in configs))
         log.info("%d runs, of which %d are finished, in %s", len(every), len(every) - len(left), folder.path)
         for job in left:  # an earlier result or error no longer counts, even if this sweep is cut short
             if "settings" in (record := job.slot.record()):

@@ -195,6 +195,17 @@ def _partly_scored(report: Report) -> list[str]:
     ]
 
 
+def _notes_on_tests(report: Report) -> list[str]:
+    """A sentence for each run that was not tested at its last step, and for trained test problems."""
+    notes = []
+    for name, variant in report.variants.items():
+        for seed, step in variant["earlier_steps"].items():
+            notes.append(f"Seed {seed} of {name} was tested at step {step}, not at its last.")
+        if trained := variant["trained_problems"]:
+            notes.append(f"A run of {name} leaves out up to {trained:,} test problems that it trained on.")
+    return notes
+
+
 def _percent(mean: float | None, own: dict[str, Any], form: str) -> list[str]:
     interval = " to ".join(format(100 * end, form) for end in own["ci95"]) if own["seeds"] > 1 else _NONE
     return [_NONE if mean is None else format(100 * mean, form), interval]
@@ -205,6 +216,7 @@ def _caption(report: Report) -> str:
         "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds.",
         *(["The column 'success' pools the problems of all benchmarks."] if _benchmarks(report)[1:] else []),
         *_partly_scored(report),
+        *_notes_on_tests(report),
         f"Differences are from {report.baseline}, in points, paired by seed.",
         "Failed and unscored episodes, summed over seeds, count in no rate.",
         "Tokens, sampled or imitated, and minutes are those of a run's own training.",

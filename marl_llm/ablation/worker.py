@@ -11,6 +11,7 @@ from typing import Any
 from marl_llm.ablation.store import Slot
 from marl_llm.config.loading import load_config
 from marl_llm.errors import InputError, TrainingError
+from marl_llm.masking import masked
 from marl_llm.monitoring.failures import left_out
 
 log = logging.getLogger("marl_llm")
@@ -33,9 +34,9 @@ def work(slot: Slot) -> None:
     try:
         outcome: dict[str, Any] = {"result": _train_and_test(slot)}
     except Exception as error:
-        traceback.print_exc()
+        print(masked(traceback.format_exc()), file=sys.stderr)
         kind = "" if isinstance(error, InputError | TrainingError) else f"{type(error).__name__}: "
-        outcome = {"error": f"{kind}{error}"[:1000]}
+        outcome = {"error": masked(f"{kind}{error}")[:1000]}
     finally:
         log.removeHandler(warnings)
     slot.write(slot.record() | outcome | {"warnings": warnings.first})
@@ -58,7 +59,16 @@ def _train_and_test(slot: Slot) -> dict[str, Any]:
 
     train(config, out=slot.run.path, resume=True, on_step=on_step)
     gc.collect()  # the trainer's model, before the evaluation loads its own
-    result = evaluate(slot.run.path, slot.record()["test"])
+    test = slot.record()["test"]
+    step = test.pop("step", None)
+    result = evaluate(
+        slot.run.path,
+        test | {"accept_changed": config.accept_changed},
+        step=step if config.train.steps else None,
+    )
+    for name, scored in result.get("problems", {"the test split": result}).items():
+        if not scored["episodes"]:
+            raise InputError(f"Every problem of {name} was trained on or imitated. Test on others.")
     log_test_result(slot.run, result)
     return result
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from marl_llm.cli.parameters import AsJson, Pairs, RunPath
+from marl_llm.cli.lineups import with_interval
+from marl_llm.cli.parameters import AsJson, Pairs, RunPath, StepOption
 from marl_llm.cli.progress import TrainingProgress, progress_bar
 from marl_llm.cli.terminal import err, out, printable
 from marl_llm.config.loading import load_config, preset_names
@@ -51,13 +52,11 @@ def evaluate(
     overrides: Pairs = None,
     base: Annotated[bool, Option("--base", help="Play the trained roles untrained.")] = False,
     swap_roles: Annotated[bool, Option("--swap-roles", help="Rotate the adapters by one role.")] = False,
-    step: Annotated[
-        str | None,
-        Option("--step", metavar="best|N", help="The best adapters on validation, or a kept step's."),
-    ] = None,
+    step: StepOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a run on test problems, with one reply per decision."""
+    from marl_llm.runs.steps import step_name
     from marl_llm.training import evaluation
 
     with progress_bar() as bar:
@@ -76,6 +75,8 @@ def evaluate(
     for name, own in result.get("problems", {}).items():
         out.print(printable(f"{name}: {_score(own)}"))
     out.print(_score(result), style="bold")
+    if not base:
+        out.print(f"Scored {step_name(result['settings']['step'])}.")
     if reuse := result.get("kvcomm"):
         out.print(
             f"KVCOMM reused {reuse['share_of_tokens']:.1%} of the prompts' tokens, "
@@ -103,6 +104,9 @@ def list_names(as_json: AsJson = False) -> None:
 
 
 def _score(result: dict[str, Any]) -> str:
+    trained = result["trained_problems"]
+    if not result["episodes"]:
+        return f"no result: all {trained} problems were trained on or imitated"
     low, high = result["ci95"]
     samples, scored, available = (result[key] for key in ("samples", "problems_scored", "problems_available"))
     parts = [
@@ -114,8 +118,13 @@ def _score(result: dict[str, Any]) -> str:
     if "majority_success_rate" in result:
         parts.append(f"majority of {samples} {result['majority_success_rate']:.1%}")
     parts += [left_out(result), f"{result['mean_turns']:.2f} turns on average"]
+    parts.append(f"team reward {with_interval(result['reward'], result['reward_ci95'])}")
+    if trained:
+        parts.append(f"{trained} trained problems left out")
+    if seen := result["seen_prompts"]:
+        parts.append(f"{seen} episodes open with a prompt that was trained on")
     if available:
-        whole = result["settings"]["eval"]["episodes"] == "all" or scored == available
+        whole = result["settings"]["eval"]["episodes"] == "all" or scored + trained == available
         advice = "" if whole else " (eval.episodes=all plays every one)"
         parts.append(f"scored {scored} of {available} problems{advice}")
     return ", ".join(parts)

@@ -10,8 +10,9 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from marl_llm.cli.parameters import AsJson, Pairs, RunPath
+from marl_llm.cli.parameters import AsJson, Pairs, RunPath, StepOption
 from marl_llm.cli.terminal import err, out, printable
+from marl_llm.runs.steps import step_name
 from marl_llm.utils.files import write_atomically
 
 _PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the first run."
@@ -20,13 +21,14 @@ _PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the
 def crossplay(
     players: Annotated[list[str], Argument(metavar="RUN...", help=_PLAYERS)],
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a heat map in this PNG file.")] = None,
+    step: StepOption = None,
     as_json: AsJson = False,
 ) -> None:
     """Play every player against, or with, every other, from every seat."""
     from marl_llm.training import crossplay
 
     pairs = [each for each in players if "=" in each and not os.path.exists(each.partition("@")[0])]
-    result = crossplay.crossplay([each for each in players if each not in pairs], pairs)
+    result = crossplay.crossplay([each for each in players if each not in pairs], pairs, step=step)
     if as_json:
         print(json.dumps(result))
     else:
@@ -36,11 +38,13 @@ def crossplay(
         err.print(printable(f"The heat map is in {plot}."))
 
 
-def contributions(run: RunPath, overrides: Pairs = None, as_json: AsJson = False) -> None:
+def contributions(
+    run: RunPath, overrides: Pairs = None, step: StepOption = None, as_json: AsJson = False
+) -> None:
     """Measure what each role's training adds, by playing it untrained."""
     from marl_llm.training import contributions
 
-    result = contributions.contributions(run, overrides or ())
+    result = contributions.contributions(run, overrides or (), step=step)
     if as_json:
         print(json.dumps(result))
         return
@@ -48,11 +52,13 @@ def contributions(run: RunPath, overrides: Pairs = None, as_json: AsJson = False
         own = result[measure]
         table = Table("role", "lost without its training", "Shapley value", box=None)
         for role, figures in own["roles"].items():
-            table.add_row(Text(printable(role)), *(_figure(**each) for each in figures.values()))
-        trained, untrained = (_figure(**own[key]) for key in ("trained", "untrained"))
+            table.add_row(Text(printable(role)), *(with_interval(**each) for each in figures.values()))
+        trained, untrained = (with_interval(**own[key]) for key in ("trained", "untrained"))
         out.print(f"{measure}: trained {trained}, untrained {untrained}", style="bold")
         out.print(table)
     out.print(f"With 95% intervals, over {result['problems_scored']} of {result['problems']} problems.")
+    out.print(f"Scored {step_name(result['step'])}.")
+    _show_trained(result)
 
 
 def heat_map(result: dict[str, Any]) -> bytes:
@@ -81,14 +87,23 @@ def _show_crossplay(result: dict[str, Any]) -> None:
         for column, other in enumerate(names):
             rates = (f"{result[key][row][column]:.1%}" for key in ("win_rate", "draw_rate", "forfeit_rate"))
             table.add_row(
-                name, other, _figure(result["reward"][row][column], result["ci95"][row][column]), *rates
+                name, other, with_interval(result["reward"][row][column], result["ci95"][row][column]), *rates
             )
     out.print(table)
     temperature = result["settings"]["temperature"]
     out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
+    for name, step in result["steps"].items():
+        out.print(printable(f"{name} played with {step_name(step)}."))
+    _show_trained(result)
     if gain := round(result.get("own_partner_gain", 0), 3):
         out.print(f"A run earns {gain:+} more with itself than with the other runs.")
 
 
-def _figure(mean: float, ci95: list[float] | None) -> str:
+def _show_trained(result: dict[str, Any]) -> None:
+    if result["trained_problems"]:
+        out.print(f"{result['trained_problems']} problems were trained on or imitated, and are left out.")
+
+
+def with_interval(mean: float, ci95: list[float] | None) -> str:
+    """Returns a mean as text, with its interval if it has one."""
     return f"{mean:z.3f}" + (f" ({ci95[0]:z.3f} to {ci95[1]:z.3f})" if ci95 else "")

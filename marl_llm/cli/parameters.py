@@ -15,3 +15,11 @@ EnvArguments = Annotated[
     list[str] | None, Argument(metavar="[KEY=VALUE]...", help="The environment's arguments.")
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
+StepOption = Annotated[
+    str | None,
+    Option(
+        "--step",
+        metavar="last|best|N",
+        help="Whose adapters to take. By default the last, unless validation shows it worse than the best.",
+    ),
+]

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from marl_llm.cli.parameters import Pairs
+from marl_llm.cli.parameters import Pairs, StepOption
 from marl_llm.cli.terminal import err, printable
 
 
 def serve(
     source: Annotated[str, Argument(metavar="RUN_OR_TEAM", help="A run's folder, or an exported team.")],
     overrides: Pairs = None,
+    step: StepOption = None,
     host: Annotated[
         str, Option(help="The address to listen on. Any but loopback needs a key.")
     ] = "127.0.0.1",
@@ -29,5 +30,14 @@ def serve(
         err.print(printable(f"Serving the models {', '.join(roles)}. Ctrl-C stops."))
         print(server.url, flush=True)
 
-    limits = {"max_tokens": max_tokens, "max_queue": max_queue}
-    serving.serve(source, overrides or (), host=host, port=port, key=api_key, on_ready=on_ready, **limits)
+    serving.serve(
+        source,
+        overrides or (),
+        step=step,
+        host=host,
+        port=port,
+        key=api_key,
+        max_tokens=max_tokens,
+        max_queue=max_queue,
+        on_ready=on_ready,
+    )

@@ -1,4 +1,4 @@
-"""Warnings about what quietly spoils a run: no learning signal, cut-off replies and overlapping splits."""
+"""Warnings about what quietly spoils a run: no learning signal, and cut-off replies."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,6 @@ from marl_llm.config.schema import EnvSettings
 from marl_llm.monitoring.failures import FailureLimit
 from marl_llm.rollout.credit import are_own_payoffs
 from marl_llm.types import Episode
-from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
 SILENT_STEPS = 10
@@ -39,22 +38,16 @@ class Alerts:
         self._training = FailureLimit(max_failures)
         self._evaluation = FailureLimit(max_failures)
         self._silent: Counter[str] = Counter()
-        self._first_prompts: set[int] = set()
-        self.imitated: set[int] = set()  # openings that no rollout file holds, so a checkpoint does
         self._said: set[tuple[str, str]] = set()
 
     def note_first_prompts(self, prompts: Iterable[str]) -> None:
-        self._first_prompts.update(map(derive_seed, prompts))
-
-    def note_imitated(self, prompts: Iterable[str]) -> None:
-        self.imitated.update(map(derive_seed, prompts))
+        """Unused: `runs/trained.py` keeps them."""
 
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
         """Raises TrainingError if too many episodes failed, as does `after_evaluation`."""
         self._training.check(episodes)
 
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
-        self.note_first_prompts(_first_prompts(episodes))
         self._check_limits(episodes)
         for role in sorted(self._trained_roles) if any(episode.decisions for episode in episodes) else ():
             self._silent[role] = 0 if metrics.get(f"role/{role}/with_signal") else self._silent[role] + 1
@@ -78,21 +71,9 @@ class Alerts:
                         "opponents, start again with algorithm.game=true. If not, set it to false.",
                     )
 
-    def after_evaluation(self, episodes: Sequence[Episode]) -> int:
-        """Checks `episodes`, and returns the number whose first prompt was trained on."""
+    def after_evaluation(self, episodes: Sequence[Episode]) -> None:
         self._evaluation.check(episodes)
         self._check_limits(episodes)
-        seen = sum(
-            key in self._first_prompts or key in self.imitated
-            for key in map(derive_seed, _first_prompts(episodes))
-        )
-        if seen:
-            self._once(
-                ("seen", ""),
-                f"{seen} of {len(episodes)} evaluation episodes open with a prompt that the run trained on. "
-                "Either the splits overlap, or different problems look alike to the first role.",
-            )
-        return seen
 
     def _check_limits(self, episodes: Sequence[Episode]) -> None:
         moves = [move for episode in episodes for move in episode.moves()]
@@ -115,7 +96,3 @@ class Alerts:
         if topic not in self._said:
             self._said.add(topic)
             log.warning(message)
-
-
-def _first_prompts(episodes: Sequence[Episode]) -> list[str]:
-    return [episode.decisions[0].prompt for episode in episodes if episode.decisions]

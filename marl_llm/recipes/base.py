@@ -32,7 +32,8 @@ class RecipeResult:
     replayed: Sequence[Move] = ()  # from `extend_batch`: replies of earlier steps, to train on again
     sft: SftBatch | None = None  # from `extend_batch`: a supervised term for the same update
     tokens: int = 0  # imitated or sampled by the recipe; they count towards train.max_tokens
-    first_prompts: Sequence[str] = ()  # of imitated episodes, so that evaluation can warn of an overlap
+    first_prompts: Sequence[str] = ()  # of imitated episodes, so that evaluation can leave them out
+    chats: Sequence[str] = ()  # the text of imitated chats, in which a test question may stand
 
 
 class Recipe:

@@ -51,7 +51,8 @@ class Supervised(Recipe):
         sft = SftBatch([example for replies in shown for example in examples_in(replies, self._roles)])
         metrics = step.learners.sft_step(sft, settings.lr) | {"supervised/demonstrations": len(shown)}
         first_prompts = [replies[0].prompt.text for replies in shown]
-        return RecipeResult(metrics, tokens=sft.tokens, first_prompts=first_prompts)
+        chats = [replies[-1].prompt.text for replies in shown] if self._chats else []
+        return RecipeResult(metrics, tokens=sft.tokens, first_prompts=first_prompts, chats=chats)
 
     def select_transcripts(self, transcripts: Iterable[Transcript]) -> Iterator[Transcript]:
         """Yields those of another run's `transcripts` to imitate."""

@@ -8,7 +8,7 @@ import json
 import logging
 import math
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import count, groupby, islice
@@ -22,11 +22,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from marl_llm.errors import InputError, suggest
+from marl_llm.runs.best import REWARD, SCORE, ranking, reports_success, retire, retire_outdated
 from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder
+from marl_llm.runs.reading import read_metrics
 from marl_llm.utils.files import replacing, sync, writing
 
 log = logging.getLogger("marl_llm")
-SCORE = "eval/success_rate"
 _FILES = "files/"
 _NOTES = "notes.json"
 _BATCH = 64  # tensors that leave a GPU together, since each transfer waits for it
@@ -62,23 +63,28 @@ def keep_if_best(
 ) -> None:
     """Saves the adapters of `step` if its validation metric `best_by` is the highest so far.
 
-    A minus before the name asks for the lowest. Of equal values the later wins, which suits an environment
-    that never reports success.
+    A minus before the name asks for the lowest. Of equal values the later wins. Until the run has had a
+    success, which some environments never report, the reward decides.
     """
     if SCORE not in metrics:
         return
-    names = [tag.removeprefix("eval/") for tag in metrics]
-    if (name := best_by.removeprefix("-").removeprefix("eval/")) not in names:
+    tag, sign = ranking(best_by)
+    if tag not in metrics:
+        name, names = tag.removeprefix("eval/"), [known.removeprefix("eval/") for known in metrics]
         raise InputError(f"eval.best_by: validation gave no metric '{name}'. {suggest(name, names)}")
-    value = metrics[f"eval/{name}"] * (-1 if best_by.startswith("-") else 1)
-    best = newest_sound(folder.best)
-    by, highest = best.notes.get("best", ("success_rate", best.score)) if best else (best_by, None)
-    if by != best_by or highest is None or value >= highest:
-        notes = {} if best_by == "success_rate" else {"best": (best_by, value)}
-        _write(
-            folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes)
-        )
-        _prune_best(folder)
+    value = sign * metrics[tag]
+    notes: dict[str, Any] = {} if best_by == "success_rate" else {"best": (best_by, value)}
+    if tag == SCORE and not value and REWARD in metrics and not reports_success(read_metrics(folder)):
+        notes["reward"] = metrics[REWARD]
+    retire_outdated(folder)
+    if best := newest_sound(folder.best):
+        ranked_by, highest = best.notes.get("best", ("success_rate", best.score))
+        if ranked_by != best_by:
+            retire(folder)
+        elif (value, notes.get("reward", math.inf)) < (highest, best.notes.get("reward", -math.inf)):
+            return
+    _write(folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes))
+    _prune_best(folder)
 
 
 def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
@@ -86,7 +92,8 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
 
     Later checkpoints and best adapters, and `adapters/` if it holds others, move to `superseded/`.
     """
-    later = [path for step, path in (*folder.best().items(), *folder.checkpoints().items()) if step > done]
+    kept = (folder.earlier_best(), folder.best(), folder.checkpoints())
+    later = [path for files in kept for step, path in files.items() if step > done]
     for policy, files in adapters.items() if done else ():
         weights = folder.adapter(policy) / folder.files_of(policy)[1]
         if weights.is_file() and weights.read_bytes() != files[weights.name]:
@@ -127,18 +134,21 @@ def load_checkpoint(file: IO[bytes]) -> Checkpoint:
     return replace(checkpoint, state=state)
 
 
-def newest_sound(listing: Callable[[], Mapping[int, Path]]) -> Checkpoint | None:
-    """Reads the newest checkpoint in `listing()` that is not damaged; None if there is none."""
+def newest_sound(listing: Callable[[], Mapping[int, Path]], with_state: bool = True) -> Checkpoint | None:
+    """Reads the newest checkpoint in `listing()` that is not damaged; None if there is none.
+
+    Without its state, which is most of the file, only the adapters are kept in memory.
+    """
     for step, path in reversed(list(listing().items())):
         try:
-            return _read(step, path)
+            return _read(step, path, with_state)
         except InputError:
             raise
         except (SafetensorError, ValueError, TypeError, AttributeError) as error:
             log.warning("%s is damaged (%s), and is passed over.", path, error)
         except (OSError, RuntimeError) as error:
             if step not in listing():  # pruned just now by the process that trains
-                return newest_sound(listing)
+                return newest_sound(listing, with_state)
             raise InputError(f"Cannot read {path}: {error}. Mend that, or remove the file.") from None
     return None
 
@@ -172,7 +182,7 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
         for name, content in files.items():
             tensors[f"{_FILES}{policy}/{name}"] = _as_tensor(content)
     tensors[_NOTES] = _as_tensor(json.dumps(checkpoint.notes).encode())
-    checksum = _checksum(tensors, checkpoint.score)
+    checksum = _checksum(tensors, tensors.__getitem__, checkpoint.score)
     notes = {"format_version": FORMAT_VERSION, "score": checkpoint.score, "checksum": checksum}
     with replacing(path) as partial:
         partial.touch()
@@ -193,14 +203,22 @@ def _as_bytes(tensor: Tensor) -> memoryview:
     return tensor.reshape(-1).view(torch.uint8).numpy().data
 
 
-def _read(step: int, path: Path) -> Checkpoint:
+def _read(step: int, path: Path, with_state: bool) -> Checkpoint:
+    tensors = {}
     with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
         notes = json.loads((file.metadata() or {}).get("marl_llm", "{}"))
-    if notes.get("format_version", 1) > FORMAT_VERSION:  # not damaged, so a resume must not replace it
-        raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
-    if notes.get("checksum") != _checksum(tensors, notes.get("score")):
-        raise ValueError("its checksum is wrong")
+        if notes.get("format_version", 1) > FORMAT_VERSION:  # not damaged, so a resume must not replace it
+            raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
+        names = file.offset_keys()
+        for name in names:
+            if with_state or name == _NOTES or name.startswith(_FILES):
+                tensors[name] = file.get_tensor(name)
+
+        def read(name: str) -> Tensor:
+            return tensors[name] if name in tensors else file.get_tensor(name)
+
+        if notes.get("checksum") != _checksum(names, read, notes.get("score")):
+            raise ValueError("its checksum is wrong")
     adapters: dict[str, dict[str, bytes]] = {}
     for key in [key for key in tensors if key.startswith(_FILES)]:
         _, policy, name = key.split("/")
@@ -209,9 +227,10 @@ def _read(step: int, path: Path) -> Checkpoint:
     return Checkpoint(step, adapters, tensors, notes.get("score"), plain)
 
 
-def _checksum(tensors: Mapping[str, Tensor], score: float | None) -> str:
+def _checksum(names: Iterable[str], read: Callable[[str], Tensor], score: float | None) -> str:
     digest = blake2b(json.dumps(score).encode(), digest_size=16)
-    for name in sorted(tensors):
-        digest.update(f"{name} {tensors[name].dtype} {list(tensors[name].shape)}".encode())
-        digest.update(_as_bytes(tensors[name]))
+    for name in sorted(names):
+        tensor = read(name)
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(_as_bytes(tensor))
     return digest.hexdigest()

@@ -60,6 +60,10 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def trained(self) -> Path:
+        return self.path / "trained.jsonl"
+
     def rollout(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.parquet"
 
@@ -78,6 +82,10 @@ class RunFolder:
     def best(self) -> dict[int, Path]:
         """Steps that were the best on validation in their time. The last is the best now."""
         return numbered(self.path / "best", ".safetensors")
+
+    def earlier_best(self) -> dict[int, Path]:
+        """Steps that were the best before a resume changed how validation scores."""
+        return numbered(self.path / "best" / "earlier", ".safetensors")
 
     def adapter(self, policy: str) -> Path:
         return self.path / "adapters" / policy
@@ -107,7 +115,7 @@ class RunFolder:
     def config(self, overrides: Overrides = ()) -> Config:
         path = self.path / "config.yaml"
         try:
-            stored = load_config(_whole(read_yaml(path), path))
+            stored = load_config(_upgraded(_whole(read_yaml(path), path)))
         except InputError as error:
             hint = " If a newer marl-llm wrote it, upgrade." if "unknown key" in str(error) else ""
             where = "" if str(path) in str(error) else f"{path}: "
@@ -151,7 +159,8 @@ class RunFolder:
 
     def write_config(self, config: Config, inputs: Fingerprints) -> None:
         write_atomically(self.path / "inputs.json", json.dumps(inputs, indent=2).encode())
-        write_atomically(self.path / "config.yaml", dump_config(config).encode())
+        stored = config.model_copy(update={"accept_changed": []})  # which holds for one command
+        write_atomically(self.path / "config.yaml", dump_config(stored).encode())
 
     def describe(self, policies: Mapping[str, str], adapters: Adapters, hardware: Mapping[str, Any]) -> None:
         description = {
@@ -174,6 +183,16 @@ def _whole(values: Any, path: Path) -> dict[str, Any]:
         own = values.get(section) if isinstance(values, dict) else None
         if not isinstance(own, dict) or own.get(name) is None:
             raise InputError(f"{path} is empty or cut off: it lacks {key}. Restore it.")
+    return values
+
+
+def _upgraded(values: dict[str, Any]) -> dict[str, Any]:
+    """Returns a configuration that release 0.2.0 or 0.1.0 stored with the meaning that it had then."""
+    env, evaluation = values.get("env"), values.get("eval")
+    if isinstance(env, dict) and "split_by" not in env:
+        env["split_by"] = "content"
+        if isinstance(evaluation, dict) and not evaluation.get("temperature"):
+            evaluation["samples"] = 1  # all were the same play
     return values
 
 

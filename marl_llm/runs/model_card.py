@@ -10,6 +10,10 @@ from marl_llm.config.schema import Config
 from marl_llm.runs.redaction import WITHHELD, withheld_keys
 
 _WHOLE_MODELS = ", except a folder with `model.safetensors`, which is a whole model"
+_QUANTIZED = """
+The base model was quantised to {} in training, and `load_team` quantises it again. On the full weights the
+adapters may reply differently.
+"""
 _CARD = """\
 ---
 {header}---
@@ -21,7 +25,7 @@ LoRA adapters, trained together by marl-llm with {algorithm} on {environment}. {
 | role | base model | adapter |
 |---|---|---|
 {rows}
-
+{quantized}
 ## Use
 
 ```python
@@ -52,7 +56,8 @@ def model_card(config: Config, models: Mapping[str, str], description: Mapping[s
         header=yaml.safe_dump(header | ({"base_model": public} if public else {})),
         algorithm=_text(config.algorithm.name),
         environment="its author's own environment" if config.env.id == WITHHELD else _text(config.env.id),
-        result=_result(description["step"], description["validation_success_rate"]),
+        result=_result(description),
+        quantized=_QUANTIZED.format(config.model.quantize) if config.model.quantize else "",
         rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows),
         overrides=f", {to_load!r}" if to_load else "",
         full=_WHOLE_MODELS if description.get("full") else "",
@@ -60,13 +65,19 @@ def model_card(config: Config, models: Mapping[str, str], description: Mapping[s
     )
 
 
-def _result(step: int | None, score: float | None) -> str:
+def _result(description: Mapping[str, Any]) -> str:
+    step = description["step"]
     if step is None:
         return ""
-    if score is None:
+    figures = []
+    if (success := description["validation_success_rate"]) is not None:
+        figures.append(f"{success:.1%} success")
+    if (reward := description.get("validation_reward")) is not None:
+        figures.append(f"a mean reward of {reward:z.3g}")
+    if not figures:
         return f"They are those of step {step}."
     return (
-        f"They are those of step {step}, with {score:.1%} success on the run's validation problems. "
+        f"They are those of step {step}, with {' and '.join(figures)} on the run's validation problems. "
         "That is no test result: a step may have been chosen by it."
     )
 

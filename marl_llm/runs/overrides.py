@@ -70,6 +70,7 @@ def overridden(
     config = load_config(plain, pairs)
     before = flatten(plain.model_dump())
     changed = {key: value for key, value in flatten(config.model_dump()).items() if before.get(key) != value}
+    changed.pop("accept_changed", None)  # it changes nothing that is played
     reasons = {**unused, **_overruled(config, roles)}
     for key in sorted(changed, key=lambda key: key.startswith("algorithm.clip")):  # these follow the name
         reason = next((text for pattern, text in reasons.items() if fnmatchcase(key, pattern)), None)

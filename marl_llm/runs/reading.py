@@ -12,6 +12,7 @@ import pandas as pd
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
+from marl_llm.runs.evaluations import saved_tests
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.pictures import read_picture
 from marl_llm.runs.rollouts import read_rows
@@ -46,8 +47,7 @@ class RunRecords:
     @property
     def sources(self) -> list[str]:
         """Where episodes come from: `train`, `validation`, and each saved test, such as `test-base`."""
-        tests = sorted(path.stem for path in (self.path / "evals").glob("test-*.parquet"))
-        return ["train", "validation", *tests]
+        return ["train", "validation", *saved_tests(RunFolder(self.path), distinct=True)]
 
     def files(self, source: str = "train", step: Numbers = None) -> dict[int, Path]:
         """Returns a source's Parquet files, by ascending step.
@@ -61,7 +61,7 @@ class RunRecords:
             files = folder.rollouts()
         elif source == "validation":
             files = numbered(self.path / "evals", "-validation.parquet")
-        elif source in self.sources:
+        elif source in saved_tests(folder, distinct=False):
             files = {0: folder.evaluation(source)}
         else:
             raise InputError(f"The run has no source '{source}'. Choose from: {', '.join(self.sources)}.")

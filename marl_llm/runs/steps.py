@@ -1,45 +1,117 @@
-"""Finds the adapters that `--step` names, for `eval` and `export`."""
+"""Chooses the step whose adapters are played or exported, and reads them."""
 
 import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from marl_llm.errors import InputError
+from marl_llm.runs.best import decline
 from marl_llm.runs.folder import Adapters, RunFolder
 
 log = logging.getLogger("marl_llm")
 
+Step = int | str | None  # a number, "last", "best", or None for the default
 
-def adapters_at(folder: RunFolder, wanted: int | str | None) -> tuple[int | None, Adapters, float | None]:
-    """The step, its adapters, and its score on validation. `wanted` is a step, "best", or None: the last."""
-    step = None if wanted is None else str(wanted).strip().lower()
-    if not (step in (None, "best") or (str(step).isdecimal() and len(str(step)) < 20)):
-        raise InputError(f"--step: give 'best' or the number of a step, not {step!r:.60}.")
 
-    # These import torch and pandas, so bad input is refused first.
-    from marl_llm.runs.checkpoints import SCORE, newest_sound
-    from marl_llm.runs.reading import read_metrics
+class Weights(NamedTuple):
+    """All of a run's adapters at one step."""
 
-    def listing() -> dict[int, Path]:
-        if step is None or step == "best":
-            return folder.best() if step else folder.checkpoints()
-        kept = folder.best() | folder.checkpoints()
-        return {number: path for number, path in kept.items() if number == int(step)}
+    step: int | None  # None if the run has no checkpoint to tell it by
+    adapters: Adapters
 
-    # A checkpoint comes first: it holds all policies at one step, even while the run saves the next.
-    if found := newest_sound(listing):
-        scores = {row["step"]: row.get(SCORE) for row in read_metrics(folder)}
-        return found.step, found.adapters, scores.get(found.step, found.score)
+
+def step_name(step: int | None) -> str:
+    """Names the step of some `Weights`, for messages."""
+    return "the run's adapters/, whose step is not known" if step is None else f"step {step}"
+
+
+def checked_step(step: Step) -> Step:
+    """Returns `step` as a number, "last", "best" or None."""
+    if step is None:
+        return None
+    text = str(step).strip().lower()
+    if text in ("last", "best"):
+        return text
+    if not (text.isdecimal() and len(text) < 20):
+        raise InputError(f"--step: give 'last', 'best' or the number of a step, not {text!r:.60}.")
+    return int(text)
+
+
+def adapters_at(folder: RunFolder, step: Step = None) -> Weights:
+    """Reads the adapters of `step` from one file, so that they are of one step even while the run trains.
+
+    By default that is the last step, unless validation shows it worse than the best beyond noise.
+    """
+    step = checked_step(step)
+    if step is None:
+        return _default(folder)
+    if step == "last":
+        return _last(folder)
     if step == "best":
-        raise InputError(
-            f"--step best: {folder.path} has no adapters from a validation. Leave --step out, or train with "
-            "eval.every above 0."
+        return _best(folder)
+    return _numbered(folder, int(step))
+
+
+def _default(folder: RunFolder) -> Weights:
+    last = _read(folder.checkpoints)
+    best_step = max(folder.best(), default=None)
+    if best_step is None:
+        return last or _without_checkpoint(folder)
+    from marl_llm.runs.reading import read_metrics  # imports pandas
+
+    metrics = read_metrics(folder)
+    last_step = last.step if last else max((row["step"] for row in metrics), default=0)
+    if last is None and last_step < folder.config().train.steps:
+        reason = "the run has no checkpoint yet"
+    else:
+        reason = decline(folder, metrics, best_step, last_step)
+    if reason and (best := _read(folder.best)):
+        log.warning(
+            "Taking step %d, the best on validation, since %s. `--step last` overrules.", best.step, reason
         )
-    if step is not None:
-        kept = sorted((folder.best() | folder.checkpoints()).keys() - {int(step)})
-        advice = f"Choose from: {', '.join(map(str, kept))}." if kept else "Leave --step out."
-        raise InputError(f"--step {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
+        return best
+    return last or _without_checkpoint(folder)
+
+
+def _last(folder: RunFolder) -> Weights:
+    return _read(folder.checkpoints) or _without_checkpoint(folder)
+
+
+def _best(folder: RunFolder) -> Weights:
+    if found := _read(folder.best):
+        return found
+    raise InputError(
+        f"--step best: {folder.path} has no adapters from a validation. Leave --step out, or train with "
+        "eval.every above 0."
+    )
+
+
+def _numbered(folder: RunFolder, step: int) -> Weights:
+    def kept() -> dict[int, Path]:
+        return folder.earlier_best() | folder.best() | folder.checkpoints()
+
+    if found := _read(lambda: {number: path for number, path in kept().items() if number == step}):
+        return found
+    others = sorted(kept().keys() - {step})
+    advice = f"Choose from: {', '.join(map(str, others))}." if others else "Leave --step out."
+    raise InputError(f"--step {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
+
+
+def _read(listing: Callable[[], Mapping[int, Path]]) -> Weights | None:
+    if not listing():
+        return None
+    from marl_llm.runs.checkpoints import newest_sound  # imports torch
+
+    found = newest_sound(listing, with_state=False)
+    return Weights(found.step, found.adapters) if found else None
+
+
+def _without_checkpoint(folder: RunFolder) -> Weights:
+    """The run's `adapters/`: those it began with, or its last if its checkpoints were removed."""
     adapters = folder.read_adapters()
-    if found := newest_sound(listing):  # the first was saved meanwhile
-        return found.step, found.adapters, None
-    log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
-    return None, adapters, None
+    if saved_meanwhile := _read(folder.checkpoints):
+        return saved_meanwhile
+    if folder.config().train.steps:
+        log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
+    return Weights(None, adapters)

@@ -11,7 +11,9 @@ from typing import Any
 from marl_llm.config.loading import Overrides
 from marl_llm.errors import TrainingError
 from marl_llm.policies.policy import is_frozen
-from marl_llm.training.lineups import Lineups, mean_with_interval
+from marl_llm.runs.steps import Step
+from marl_llm.training.lineups import Lineups
+from marl_llm.training.returns import mean_with_interval
 from marl_llm.types import Trajectory
 
 MOST_FOR_SHAPLEY = 4  # roles; it takes an evaluation of every subset
@@ -22,12 +24,15 @@ _MEASURES: dict[str, Callable[[Trajectory], float]] = {
 }
 
 
-def contributions(run: str | PathLike[str], overrides: Overrides = ()) -> dict[str, Any]:
+def contributions(
+    run: str | PathLike[str], overrides: Overrides = (), *, step: Step = None
+) -> dict[str, Any]:
     """Plays a run's test problems with some of its trained roles replaced by the untrained model.
 
     Args:
         run: the run's folder.
         overrides: changes to its configuration, as for `evaluate`.
+        step: as for `evaluate`.
 
     Returns:
         For `success_rate` and for `team_reward`: the `trained` and `untrained` team's, and under `roles` each
@@ -35,7 +40,8 @@ def contributions(run: str | PathLike[str], overrides: Overrides = ()) -> dict[s
     """
     with contextlib.ExitStack() as stack:
         lineups = Lineups(run, overrides, stack)
-        trained, untrained = (lineups.team(lineups.folder, base) for base in (False, True))
+        trained, scored_step = lineups.team(lineups.folder, step)
+        untrained = lineups.base()
         roles = [role for role in lineups.environment.roles if not is_frozen(lineups.config, role)]
         everyone, count = frozenset(roles), len(roles)
         sizes = range(count + 1) if count <= MOST_FOR_SHAPLEY else (0, count - 1, count)
@@ -45,7 +51,12 @@ def contributions(run: str | PathLike[str], overrides: Overrides = ()) -> dict[s
     # Differences are paired, so a problem counts only if every line-up was scored on it.
     if not (problems := sorted(set.intersection(*map(set, played.values())))):
         raise TrainingError("No problem was scored under every line-up.")
-    result: dict[str, Any] = {"problems": len(lineups.seeds), "problems_scored": len(problems)}
+    result: dict[str, Any] = {
+        "problems": len(lineups.seeds),
+        "problems_scored": len(problems),
+        "trained_problems": len(lineups.trained_problems),
+        "step": scored_step,
+    }
     for name, measure in _MEASURES.items():
         values = [
             {some: fmean(map(measure, played[some][problem])) for some in coalitions} for problem in problems

@@ -14,19 +14,24 @@ from marl_llm.errors import InputError
 from marl_llm.monitoring.scores import forfeited
 from marl_llm.rollout.players import RULES, Player
 from marl_llm.runs.folder import RunFolder
-from marl_llm.training.lineups import Lineups, Plays, mean_with_interval
+from marl_llm.runs.steps import Step
+from marl_llm.training.lineups import Lineups, Plays
+from marl_llm.training.returns import mean_with_interval
 from marl_llm.types import Reward
 
 _BUILT_IN = ("base", *RULES)
 
 
-def crossplay(players: Sequence[str | PathLike[str]], overrides: Overrides = ()) -> dict[str, Any]:
+def crossplay(
+    players: Sequence[str | PathLike[str]], overrides: Overrides = (), *, step: Step = None
+) -> dict[str, Any]:
     """Plays each of `players` in each seat, with each of them in all other seats, on the same test problems.
 
     Args:
         players: runs, `RUN@STEP` or `RUN@best`, and any of `base`, `scripted` and `random`. The first run
             gives the environment, the evaluation's settings and the base model.
         overrides: changes to that run's configuration.
+        step: for the runs that name none, as for `evaluate`.
 
     Returns:
         The names under `players`, and tables with a row and a column for each: `reward`, the row's mean
@@ -42,14 +47,16 @@ def crossplay(players: Sequence[str | PathLike[str]], overrides: Overrides = ())
         if len(agents := environment.agents) < 2:
             raise InputError("crossplay needs an environment with two or more agents.")
 
+        steps = {}
+
         def team(name: str) -> Mapping[str, Player]:
             if name in RULES:
                 return dict.fromkeys(environment.roles, Player(RULES[name]))
-            return (
-                lineups.team(runs[name][0], step=runs[name][1])
-                if name in runs
-                else lineups.team(lineups.folder, base=True)
-            )
+            if name not in runs:
+                return lineups.base()
+            folder, named_step = runs[name]
+            by_role, steps[name] = lineups.team(folder, named_step or step)
+            return by_role
 
         teams = list(map(team, names))
         numbers = range(len(names))
@@ -75,7 +82,15 @@ def crossplay(players: Sequence[str | PathLike[str]], overrides: Overrides = ())
         mixed = fmean(result["reward"][row][column] for row, column in product(own, own) if row != column)
         result["own_partner_gain"] = together - mixed
     settings = lineups.config.eval.model_dump(include={"samples", "seed", "temperature", "top_p", "top_k"})
-    return {"players": names, **result, "problems": len(lineups.seeds), "settings": settings}
+    trained = len(lineups.trained_problems)
+    return {
+        "players": names,
+        **result,
+        "steps": steps,
+        "problems": len(lineups.seeds) - trained,
+        "trained_problems": trained,
+        "settings": settings,
+    }
 
 
 def _run_and_step(name: str) -> tuple[RunFolder, str | None]:

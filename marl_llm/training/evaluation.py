@@ -4,65 +4,67 @@ import contextlib
 import json
 import logging
 import re
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
-from marl_llm.cluster.layout import check_placement
-from marl_llm.config.loading import Overrides
-from marl_llm.config.placement import standalone
+from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
+from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, TrainingError
+from marl_llm.masking import WITHHELD
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.scores import summarize
-from marl_llm.policies.policy import Policy, check_roles, saved_policies
+from marl_llm.policies.policy import check_roles
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.overrides import IN_EVALUATION, overridden
-from marl_llm.runs.steps import adapters_at
-from marl_llm.training.fingerprints import warn_of_moved_models
+from marl_llm.runs.overrides import IN_EVALUATION
+from marl_llm.runs.steps import Step
+from marl_llm.training.returns import team_reward
+from marl_llm.training.stored_team import StoredTeam, open_team
 from marl_llm.types import Episode, Split
 from marl_llm.utils.aio import run_sync
-from marl_llm.utils.files import write_atomically
 from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
+Result = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class _Evaluation:
     """What is scored, and with which settings."""
 
-    folder: RunFolder
-    config: Config
-    changed: Mapping[str, Any]  # the keys that differ from the run's
-    policies: Mapping[str, Policy]
+    team: StoredTeam
     variant: str  # trained, base or swapped
-    step: int | None  # that the adapters are from, if it is known
-    step_was_named: bool
+    is_default_step: bool
 
     def settings(self) -> dict[str, Any]:
         """Returns the `settings` entry of the result."""
-        found = {
+        team = self.team
+        public = public_settings(team.config)
+        shown = flatten(public)
+        settings = {
             "adapters": self.variant,
-            "step": self.step,
-            "eval": self.config.eval.model_dump(exclude={"every", "best_by"}),
-            "overrides": {key: value for key, value in self.changed.items() if value != []},
+            "step": team.step,
+            "eval": {key: value for key, value in public["eval"].items() if key not in ("every", "best_by")},
+            "overrides": {
+                key: shown.get(key, WITHHELD) for key, value in team.overrides.items() if value != []
+            },
+            "changed_files": team.changed_files,
         }
-        return json.loads(json.dumps(found, default=str))
+        return json.loads(json.dumps(settings, default=str))
 
-    def path(self, benchmark: str) -> Path:
-        """Returns the file for the episodes of `benchmark`. Other settings get another file."""
-        step = f"step{self.step}" if self.step_was_named else ""
-        tag = f"{derive_seed(dict(self.changed)):016x}"[-8:] if self.changed else ""
-        parts = ["test", self.variant, step, _file_safe(benchmark), tag]
-        return self.folder.evaluation("-".join(filter(None, parts)))
+    def name(self, benchmark: str, step: int | None) -> str:
+        """Returns the name that the episodes of `benchmark` are saved under. Other settings get another."""
+        overrides = dict(self.team.overrides)
+        tag = f"{derive_seed(overrides):016x}"[-8:] if overrides else ""
+        parts = ["test", self.variant, "" if step is None else f"step{step}", _file_safe(benchmark), tag]
+        return "-".join(filter(None, parts))
 
 
 def evaluate(
@@ -71,7 +73,7 @@ def evaluate(
     *,
     base: bool = False,
     swap_roles: bool = False,
-    step: int | str | None = None,
+    step: Step = None,
     on_episode: Callable[[int], object] = lambda total: None,
 ) -> dict[str, Any]:
     """Scores a run on test problems, and saves the episodes and the result in its `evals/`.
@@ -81,47 +83,47 @@ def evaluate(
         overrides: changes to its configuration. One that would have no effect is refused.
         base: play the trained roles with the untrained model. Frozen roles stay as they were.
         swap_roles: play each role with the next role's adapter.
-        step: the step of a kept checkpoint, or "best"; by default the latest adapters.
+        step: "last", "best" or the step of a kept checkpoint. By default the last, unless validation shows
+            it worse than the best beyond noise.
         on_episode: is called after each episode with the number to play in all.
 
     Returns:
-        The result, with `success_rate`, its interval `ci95`, and more. With `eval.problems` it covers all
-        the named files, and holds each one's result under `problems`.
+        The result, with `success_rate` and its interval `ci95`, `reward` and `reward_ci95`, and more. They
+        are None if every problem was trained on. With `eval.problems` it covers all the named files, and
+        holds each one's result under `problems`.
     """
     if base and (swap_roles or step is not None):
         flag = "--swap-roles to swap" if swap_roles else "--step to choose from"
         raise InputError(f"--base has no adapters for {flag}. Give one of the two.")
-    folder = RunFolder.open(run)
-    config, changed = overridden(standalone(folder.config()), overrides, folder.policies(), IN_EVALUATION)
-    check_sampling(config.eval)
-    check_placement(config, trained_policies=0)
-    with contextlib.ExitStack() as stack:
-        locate = folder.saved_adapter
-        used = None if base else max(folder.checkpoints(), default=None)
-        if step is not None:
-            used, adapters, _ = adapters_at(folder, step)
-            unpacked = RunFolder(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-            unpacked.write_adapters(adapters)
-            locate = {policy: unpacked.adapter(policy) for policy in adapters}.get  # type: ignore[assignment]
-            del adapters
-        elif config.train.steps and not base and used is None:
-            log.warning(
-                "%s has no checkpoint, so its adapters may be as they were before training.", folder.path
-            )
-        policies = saved_policies(folder, config, base, locate)
+    with contextlib.ExitStack() as resources:
+        team = open_team(RunFolder.open(run), overrides, IN_EVALUATION, resources, step=step, base=base)
+        team = replace(team, config=with_whole_benchmarks(team.config, overrides))
+        check_sampling(team.config.eval)
         variant = "base" if base else "swapped" if swap_roles else "trained"
-        evaluation = _Evaluation(folder, config, changed, policies, variant, used, step is not None)
-        return _score(evaluation, on_episode, stack)
+        return _score(_Evaluation(team, variant, step is None), on_episode, resources)
+
+
+def with_whole_benchmarks(config: Config, overrides: Overrides) -> Config:
+    """Has the files of `eval.problems` scored whole, unless the test's own `overrides` give a number.
+
+    A run's own `eval.episodes` is meant for its validation.
+    """
+    if config.eval.problems and "eval.episodes" not in flatten(dict(override_pairs(overrides))):
+        return load_config(config, {"eval.episodes": "all"})
+    return config
 
 
 def check_sampling(settings: EvalSettings) -> None:
-    """Warns of the keys that need a temperature above 0 to mean anything."""
-    keys = [key for key in ("samples", "top_p", "top_k") if getattr(settings, key) not in (1, None)]
-    if keys and not settings.temperature:
-        log.warning(
-            "At eval.temperature=0 every reply is the likeliest one, whatever %s. Set it above 0.",
-            " and ".join(f"eval.{key}" for key in keys) + (" say" if keys[1:] else " says"),
+    """Refuses several samples at temperature 0, and warns of other keys that mean nothing there."""
+    if settings.temperature:
+        return
+    if settings.samples > 1:
+        raise InputError(
+            f"eval.samples: at eval.temperature=0 all {settings.samples} plays of a problem are the same. "
+            "Set eval.temperature above 0, such as 0.7."
         )
+    if settings.top_p < 1 or settings.top_k:
+        log.warning("At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.")
 
 
 def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
@@ -159,54 +161,55 @@ def _file_safe(name: str) -> str:
 
 
 def _score(
-    evaluation: _Evaluation, on_episode: Callable[[int], object], stack: contextlib.ExitStack
-) -> dict[str, Any]:
+    evaluation: _Evaluation, on_episode: Callable[[int], object], resources: contextlib.ExitStack
+) -> Result:
     """Loads the team, plays every benchmark, and saves and returns the result."""
-    folder = evaluation.folder
-    config = evaluation.config
+    team, config = evaluation.team, evaluation.team.config
     environments = {
-        name: stack.enter_context(contextlib.closing(start_environment(settings)))
+        name: resources.enter_context(contextlib.closing(start_environment(settings)))
         for name, settings in benchmarks(config).items()
     }
     for environment in environments.values():
-        check_roles(environment.roles, evaluation.policies)
+        check_roles(environment.roles, team.policies)
     seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
 
     # These import torch, so bad input is refused first.
     from marl_llm.policies.team_spec import TeamSpec
-    from marl_llm.runs.checkpoints import newest_notes
-    from marl_llm.runs.rollouts import read_first_prompts
+    from marl_llm.runs.trained import TrainedProblems
     from marl_llm.sampling.kvcomm.reuse import Reuse
     from marl_llm.training.first_prompts import check_first_prompts
     from marl_llm.training.local import LocalRuntime
 
-    team_spec = TeamSpec.load(config, evaluation.policies)
-    warn_of_moved_models(folder, team_spec.models)
+    team_spec = TeamSpec.load(config, team.policies)
+    evaluation = replace(evaluation, team=team.with_checked_models())
     for environment in environments.values():
         run_sync(check_first_prompts(team_spec, environment, "test"))
     runtime = LocalRuntime(team_spec.swapped() if evaluation.variant == "swapped" else team_spec)
-    stack.callback(runtime.sampler.close)
+    resources.callback(runtime.sampler.close)
     alerts = Alerts(fixed_length=config.sampling.ignore_eos, max_failures=config.env.max_failures)
-    alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
-    alerts.imitated = set(newest_notes(folder).get("imitated", ()))
+    trained = TrainedProblems()
+    trained.add_run(team.folder)
+    trained.add_starts(config)
     total = config.eval.samples * sum(map(len, seeds.values()))
-    played: list[Episode] = []
-    results: dict[str, dict[str, Any]] = {}
+    counted: list[Episode] = []
+    results: dict[str, Result] = {}
     reused = Reuse()
     for name, environment in environments.items():
-        episodes = runtime.play(environment, seeds[name], "test", config.eval, lambda: on_episode(total))
-        played += episodes
-        seen = alerts.after_evaluation(episodes)
-        role_of = {agent: environment.role(agent) for agent in environment.agents}
-        results[name] = summarize(episodes, config.eval.samples, role_of) | {
-            "problems_available": environment.problem_count("test"),
-            "seen_prompts": seen,
+        played = runtime.play(environment, seeds[name], "test", config.eval, lambda: on_episode(total))
+        alerts.after_evaluation(played)
+        available = environment.problem_count("test")
+        held_out = trained.held_out(played, is_listed=available is not None)
+        counted += held_out.episodes
+        results[name] = _figures(held_out.episodes, config.eval.samples, environment) | {
+            "problems_available": available,
+            "trained_problems": held_out.trained_problems,
+            "seen_prompts": held_out.seen_prompts,
             "settings": evaluation.settings(),
         }
         if reuse := runtime.reuse():
             reused += reuse
             results[name]["kvcomm"] = reuse.summary()
-        results[name] |= _save(evaluation, name, episodes, results[name])
+        results[name] |= _save(evaluation, name, held_out.episodes, results[name])
     if config.kvcomm and not reused.reused_calls:
         log.warning(
             "kvcomm reused nothing. It needs a message, or a part of one, of at least %d tokens "
@@ -216,27 +219,47 @@ def _score(
         )
     if not config.eval.problems:
         return results[""]
-    sizes = [own["problems_available"] for own in results.values()]
-    return summarize(played, config.eval.samples, role_of) | {
-        "problems_available": None if None in sizes else sum(sizes),
+    return _figures(counted, config.eval.samples, environment) | {
+        **{key: _total(results, key) for key in ("problems_available", "trained_problems", "seen_prompts")},
         "settings": evaluation.settings(),
         "problems": results,
         **({"kvcomm": reused.summary()} if config.kvcomm else {}),
     }
 
 
-def _save(
-    evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], result: Mapping[str, Any]
-) -> dict[str, str]:
-    """Writes the episodes, and beside them the result with the whole configuration. Gives `saved`."""
-    from marl_llm.runs.rollouts import write_episodes
+def _figures(episodes: Sequence[Episode], samples: int, environment: Environment) -> Result:
+    if not episodes:  # every problem was trained on
+        no_rates = dict.fromkeys(("success_rate", "ci95", "reward", "reward_ci95"))
+        return {
+            "episodes": 0,
+            "problems_scored": 0,
+            "samples": samples,
+            "roles": {},
+            "game": False,
+            **no_rates,
+        }
+    role_of = {agent: environment.role(agent) for agent in environment.agents}
+    result = summarize(episodes, samples, role_of)
+    return result | team_reward(episodes, samples, environment.agents, result["game"])
 
-    path = evaluation.path(benchmark)
-    record = {**result, "marl_llm": version("marl-llm"), "config": evaluation.config.model_dump()}
+
+def _total(results: Mapping[str, Result], key: str) -> int | None:
+    counts = [result[key] for result in results.values()]
+    return None if None in counts else sum(counts)
+
+
+def _save(evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], result: Result) -> Result:
+    """Writes the episodes, and beside them the result with the configuration. Gives `saved`."""
+    from marl_llm.runs.evaluations import copy_as_latest, save_test
+
+    team = evaluation.team
+    name = evaluation.name(benchmark, team.step)
+    record = {**result, "marl_llm": version("marl-llm"), "config": public_settings(team.config)}
     try:
-        write_episodes(path, episodes, step=0)
-        write_atomically(path.with_suffix(".json"), json.dumps(record, indent=2, default=str).encode())
+        path = save_test(team.folder, name, episodes, record)
+        if evaluation.is_default_step and team.step is not None and not team.overrides:
+            copy_as_latest(team.folder, name, partial(evaluation.name, benchmark))
     except TrainingError as error:
-        log.warning("The episodes were not saved in %s: %s", path, error.__cause__)
+        log.warning("The episodes were not saved in %s: %s", team.folder.evaluation(name), error.__cause__)
         return {}
     return {"saved": str(path)}

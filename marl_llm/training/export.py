@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -14,42 +14,57 @@ from typing import Any
 import psutil
 
 from marl_llm.config.loading import dump_config
+from marl_llm.config.schema import Config
 from marl_llm.errors import TrainingError
-from marl_llm.policies.policy import model_of
+from marl_llm.policies.policy import is_frozen, model_of
+from marl_llm.runs.best import REWARD, SCORE, reports_success
 from marl_llm.runs.folder import FORMAT_VERSION, RunFolder, check_new
 from marl_llm.runs.model_card import model_card
-from marl_llm.runs.redaction import is_path, redact, withheld_keys
-from marl_llm.runs.steps import adapters_at
+from marl_llm.runs.redaction import for_publishing, is_path, withheld_keys
+from marl_llm.runs.steps import Step, adapters_at, checked_step, step_name
 from marl_llm.runs.team_folder import TeamFolder
-from marl_llm.training.fingerprints import revisions
+from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
+from marl_llm.training.fingerprints import model_key, revisions, weight_digests
 from marl_llm.utils.files import sync
 from marl_llm.utils.process import if_killed
 
 log = logging.getLogger("marl_llm")
 
 
-def export_team(run: str | PathLike[str], out: str | PathLike[str], step: int | str | None = None) -> Path:
+def export_team(
+    run: str | PathLike[str], out: str | PathLike[str], step: Step = None, accept_changed: Sequence[str] = ()
+) -> Path:
     """Writes a run's adapters, configuration and model card to a folder that `load_team` opens.
 
     Args:
         run: the run's folder.
         out: a new or empty folder.
-        step: the step of a kept checkpoint, or "best"; by default the latest.
+        step: "last", "best" or the step of a kept checkpoint. By default the last, unless validation shows
+            it worse than the best beyond noise.
+        accept_changed: the keys whose files may differ from those in training.
     """
     folder = RunFolder.open(run)
     target = Path(out).expanduser()
     check_new(target)
-    config = redact(folder.config())
-    chosen, adapters, score = adapters_at(folder, step)
+    step = checked_step(step)
+    stored = folder.config({"accept_changed": list(accept_changed)})
+    check_accepted(stored)
+    changes = changed_models(folder, stored) | changed_problems(folder, stored, with_code=False)
+    refuse_changes(folder, stored, changes, option="--accept-changed")
+    config = for_publishing(folder.config())
+    chosen, adapters = adapters_at(folder, step)
+    inputs = folder.inputs()
+    model_keys = dict.fromkeys(model_key(stored, role) for role in folder.policies())
     description = {
         "format_version": FORMAT_VERSION,
         "policies": folder.policies(),
         "adapters": folder.description()["adapters"],
         "full": folder.description().get("full", []),
         "marl_llm": version("marl-llm"),
-        "revisions": revisions(folder.inputs()),
+        "revisions": revisions(inputs),
+        "weights": {key: weight_digests(inputs.get(key, {})) for key in model_keys},
         "step": chosen,
-        "validation_success_rate": score,
+        **_validation(folder, stored, chosen),
     }
     models = {role: model_of(config, role) for role in folder.policies()}
     files = {
@@ -63,10 +78,27 @@ def export_team(run: str | PathLike[str], out: str | PathLike[str], step: int | 
         files[f"adapters/{policy}/{settings}"] = json.dumps(cleaned, indent=2).encode()
         files[f"adapters/{policy}/{weights}"] = adapters[policy][weights]
     _write_folder(target, files)
-    log.info("Exported %s.", "the adapters" if chosen is None else f"step {chosen}")
+    log.info("Exported %s.", step_name(chosen))
     if withheld := withheld_keys(config):
         log.info("Withheld, for whoever loads the team to supply: %s.", ", ".join(withheld))
     return target
+
+
+def _validation(folder: RunFolder, config: Config, step: int | None) -> dict[str, float | None]:
+    """The figures of `step` on validation. A run that never reported a success has no success rate."""
+    from marl_llm.runs.reading import read_metrics  # imports pandas
+
+    metrics = read_metrics(folder)
+    row = next((row for row in metrics if row["step"] == step), {})
+    is_game = any(
+        tag.startswith("train/role/") and tag.endswith("/win_rate") for one in metrics for tag in one
+    )
+    has_frozen = any(is_frozen(config, role) for role in folder.policies())
+    return {
+        "validation_success_rate": row.get(SCORE) if reports_success(metrics) else None,
+        # Where trained roles play each other, their mean return says nothing of how well.
+        "validation_reward": None if is_game and not has_frozen else row.get(REWARD),
+    }
 
 
 def _without_paths(value: Any) -> Any:

@@ -1,31 +1,38 @@
-"""Digests of the files that a configuration names, so that a resume notices a change."""
+"""Digests of the files that a configuration names. `changed_files.py` compares them."""
 
 import contextlib
 import hashlib
+import importlib.util
 import json
-import logging
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from marl_llm.config.paths import DATA_ARGUMENTS, Reference, references
+from marl_llm.config.paths import Reference, references
 from marl_llm.config.schema import Config
 from marl_llm.env.registry import ENTRY_POINT_GROUP
 from marl_llm.policies.policy import Policy
 from marl_llm.problems import hub
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
+from marl_llm.training.code_digest import code_digest
+from marl_llm.training.named_pictures import has_problems, is_picture, pictures_in, table_rows
 
-log = logging.getLogger("marl_llm")
 WHOLE_BYTES = 64 * 2**20  # a larger file is sampled, unless it holds problems
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
+_WEIGHT_FILE = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 _MODEL_FILE = re.compile(
     r"(generation_)?config\.json|(tokenizer|vocab|merges|special_tokens|added_tokens|chat_template).*"
-    r"|.*\.(safetensors|model|index\.json)|pytorch_model.*\.bin"
+    rf"|.*\.(model|index\.json)|{_WEIGHT_FILE.pattern}"
 )
+
+# A key with one of these endings has further digests for the configuration key before it.
+CODE = " (code)"  # of what the named function or class does
+PICTURES = " (pictures)"  # of those that the key, or the rows of its file, name
+PROBLEMS = " (problems)"  # of a file that holds problems, though its key does not say so
 
 
 def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints:
@@ -36,30 +43,38 @@ def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints
     found: Fingerprints = {}
     for role, policy in policies.items():
         own = config.roles.get(role)
-        model_key = f"roles.{role}.model" if own and own.model else "model.name"
-        model_key = (
-            f"recipes.self_play.model.{policy.model}"
-            if policy.spare and policy.model != config.model.name
-            else model_key
-        )
-        if model_key not in found:
-            found[model_key] = _model(policy.model)
+        key = model_key(config, role)
+        if policy.spare and policy.model != config.model.name:
+            key = f"recipes.self_play.model.{policy.model}"
+        if key not in found:
+            found[key] = model_digests(policy.model)
         if policy.start:
             key = f"roles.{role}.start_from" if own and own.start_from else "train.start_from"
             key = "recipes.self_play.others" if policy.spare else key
             found[key] = found.get(key, {}) | _files(policy.start / name for name in files_in(policy.start))
-    for reference in references(config.model_dump()):
-        if reference.kind != "model" and not reference.key.startswith(("eval.", "trackers.")):
-            found[reference.key] = found.get(reference.key, {}) | _contents(reference)
+    found |= file_digests(config, lambda key: not key.startswith(("eval.", "trackers.")))
     return {key: files for key, files in found.items() if files}
 
 
-def decides_learning(key: str) -> bool:
-    """Whether a resume refuses a change in the files of `key`.
+def file_digests(config: Config, is_wanted: Callable[[str], bool]) -> Fingerprints:
+    """Returns the part of `fingerprints` that is no model or adapter, for the keys that are wanted."""
+    found: Fingerprints = {}
+    for reference in references(config.model_dump()):
+        if reference.kind != "model" and is_wanted(reference.key):
+            for ending, files in _digests(reference).items():
+                found.setdefault(reference.key + ending, {}).update(files)
+    return {key: files for key, files in found.items() if files}
 
-    Other files may change: people mend an environment and go on, and it may write to its files.
-    """
-    return key.startswith(("model.", "roles.", "train.", "supervised.", "recipes.")) or _holds_problems(key)
+
+def config_key(key: str) -> str:
+    """Returns the configuration key that a key of `fingerprints` belongs to."""
+    return key.removesuffix(CODE).removesuffix(PICTURES).removesuffix(PROBLEMS)
+
+
+def model_key(config: Config, role: str) -> str:
+    """Returns the configuration key that names the base model of `role`."""
+    own = config.roles.get(role)
+    return f"roles.{role}.model" if own and own.model else "model.name"
 
 
 def revisions(inputs: Fingerprints) -> dict[str, str]:
@@ -72,37 +87,37 @@ def revisions(inputs: Fingerprints) -> dict[str, str]:
     }
 
 
-def warn_of_moved_models(folder: RunFolder, models: Iterable[str]) -> None:
-    """Warns if one of `models` is at another Hub revision than it was in training.
+def weight_digests(files: Mapping[str, str]) -> dict[str, str]:
+    """Returns those of a model's digests that are of its weights, by file name, without any folder."""
+    names = {Path(path).name: digest for path, digest in files.items()}
+    return {name: digest for name, digest in names.items() if _WEIGHT_FILE.fullmatch(name)}
 
-    Call it once the models are in the cache. Adapters fit only the weights that they were trained on.
-    """
-    trained_on = folder.description().get("revisions") or revisions(folder.inputs())
-    for name in trained_on.keys() & set(models) if isinstance(trained_on, dict) else ():
-        if (now := revisions({"": _model(name)}).get(name, trained_on[name])) != trained_on[name]:
-            log.warning(
-                "'%s' was at revision %s in training, and is at %s now. For the same weights, give the "
-                "folder of `hf download NAME --revision REVISION` in its place.",
-                *(name, trained_on[name], now),
-            )
+
+def _digests(reference: Reference) -> Fingerprints:
+    """By the ending of the key."""
+    if reference.kind == "code":
+        return _code(reference.key, reference.value)
+    files = _contents(reference)
+    if not reference.key.startswith(("env.", "eval.")):
+        return {"": files}
+    if is_picture(reference.value):
+        return {"": files, PICTURES: files}
+    rows = table_rows(reference)
+    is_problem_file = reference.kind == "text" and has_problems(rows)
+    return {"": files, PICTURES: _files(pictures_in(rows)), PROBLEMS: files if is_problem_file else {}}
 
 
 def _contents(reference: Reference) -> dict[str, str]:
     key = reference.key
     path = Path(reference.value)
-    if reference.kind == "code":
-        return _code(key, reference.value)
-    if reference.kind == "data" and key.startswith("env."):
+    if reference.kind == "data" and key.startswith(("env.", "eval.")):
         return _problems(reference.value)
     of_a_run = {"supervised.source": "rollouts/step-*", "recipes.sparse.mask": "adapters/*/*.safetensors"}
     return _files(sorted(path.glob(of_a_run[key])) if key in of_a_run and RunFolder(path).exists else [path])
 
 
-def _holds_problems(key: str) -> bool:
-    return key.startswith("env.") and any(part in DATA_ARGUMENTS for part in key.split("."))
-
-
-def _model(name: str) -> dict[str, str]:
+def model_digests(name: str) -> dict[str, str]:
+    """Returns the digests of a model's files, or its revision on the Hub. Empty if it is not here."""
     from huggingface_hub import try_to_load_from_cache
 
     folder = Path(name)
@@ -134,12 +149,29 @@ def _walk(folder: Path) -> Iterator[Path]:
             yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
 
 
-def _code(key: str, reference: str) -> dict[str, str]:
+def _code(key: str, reference: str) -> Fingerprints:
     registered = entry_points(group=ENTRY_POINT_GROUP, name=reference) if key == "env.id" else ()
     source, _, name = next((entry.value for entry in registered), reference).rpartition(":")
-    if not source.endswith(".py"):
-        source, name = getattr(sys.modules.get(source), "__file__", None) or "", reference
-    return {path: f"{name} {digest}" for path, digest in _files([Path(source)]).items()}
+    is_file = source.endswith(".py")
+    if not is_file and source.partition(".")[0] in ("marl_llm", "marl_llm_envs"):
+        return {}  # a run outlasts an upgrade
+    path = Path(source if is_file else _module_file(source))
+    label = name if is_file else reference
+    found = {"": {file: f"{label} {digest}" for file, digest in _files([path]).items()}}
+    with contextlib.suppress(OSError, SyntaxError, ValueError):  # importing it will say what is wrong
+        found[CODE] = {str(path): code_digest(path.read_bytes(), name)}
+    return found
+
+
+def _module_file(module: str) -> str:
+    """Empty if there is none. The module may be imported only in the environment's own process."""
+    if module in sys.modules:
+        return getattr(sys.modules[module], "__file__", None) or ""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):  # text that only looks like `module:name`
+        return ""
+    return spec.origin if spec and spec.origin else ""
 
 
 def _files(paths: Iterable[Path], whole: bool = False) -> dict[str, str]:

@@ -1,66 +1,77 @@
 """Plays a run's test problems with other players in some seats, for cross-play and contributions."""
 
 import contextlib
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
-from pathlib import Path
-from statistics import fmean, stdev
 
-from marl_llm.cluster.layout import check_placement
 from marl_llm.config.loading import Overrides
 from marl_llm.config.placement import standalone
 from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.failures import FailureLimit
-from marl_llm.policies.policy import Policy, check_roles, saved_policies
+from marl_llm.policies.policy import Policy, check_roles
 from marl_llm.rollout.players import Player
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
-from marl_llm.runs.steps import adapters_at
+from marl_llm.runs.steps import Step
 from marl_llm.training.evaluation import check_sampling, evaluation_seeds
+from marl_llm.training.stored_team import StoredTeam, open_team
 from marl_llm.types import Trajectory
 
 Lineup = Mapping[str, Player]  # by role or by agent; an agent's own entry counts first
 Plays = dict[int, list[Trajectory]]  # the scored ones, by the problem's number
 
 
+_UNUSED: dict[str, str | None] = {
+    "*.start_from": "Name the run itself.",
+    "eval.problems*": "Set env.args.problems.",
+    "kvcomm.*": "Line-ups are compared on the exact path. It is for `marl-llm eval`.",
+    **{key: why for key, why in IN_EVALUATION.items() if key != "train.start_from"},
+}
+
+
 class Lineups:
-    """The environment and the evaluation settings of `run`, with `overrides`. Closing `stack` ends it."""
+    """The environment and the evaluation settings of `run`, with `overrides`. Closing `stack` ends it.
+
+    Attributes:
+        trained_problems: the numbers of the problems that some player was trained on. `play` leaves them out.
+    """
 
     def __init__(self, run: str | PathLike[str], overrides: Overrides, stack: contextlib.ExitStack) -> None:
-        self.folder = folder = RunFolder.open(run)
-        unused: dict[str, str | None] = {
-            "*.start_from": "Name the run itself.",
-            "eval.problems*": "Set env.args.problems.",
-            "kvcomm.*": "Line-ups are compared on the exact path. It is for `marl-llm eval`.",
-        }
-        unused |= {key: why for key, why in IN_EVALUATION.items() if key != "train.start_from"}
-        self.config, _ = overridden(standalone(folder.config()), overrides, folder.policies(), unused)
+        self.folder = RunFolder.open(run)
+        untrained = open_team(self.folder, overrides, _UNUSED, stack, base=True)
+        self.config = untrained.config
         check_sampling(self.config.eval)
-        check_placement(self.config, trained_policies=0)
         self.environment = stack.enter_context(contextlib.closing(start_environment(self.config.env)))
         self.seeds = evaluation_seeds(self.environment, self.config.eval, "test")
+        self.trained_problems: set[int] = set()
         self._stack = stack
-        self._policies = saved_policies(folder, self.config, base=True)
+        self._untrained = untrained
+        self._teams = [untrained]
+        self._policies = dict(untrained.policies)
 
-    def team(self, folder: RunFolder, base: bool = False, step: int | str | None = None) -> dict[str, Player]:
-        """Returns the player of each role in the run `folder`: untrained if `base`, or that of `step`."""
-        config: Config = self.config
-        if folder.path != self.folder.path:
-            config, _ = overridden(standalone(folder.config()), (), folder.policies(), IN_EVALUATION)
+    def base(self) -> dict[str, Player]:
+        """Returns the untrained player of each role."""
+        return self._players(self._untrained)
+
+    def team(self, folder: RunFolder, step: Step = None) -> tuple[dict[str, Player], int | None]:
+        """Returns the player of each role in the run `folder` at `step`, and the step that was read."""
+        if folder.path == self.folder.path:
+            team = self._untrained
+        else:  # its own problems are not played, so they may have changed
+            config, _ = overridden(standalone(folder.config()), (), folder.policies(), _UNUSED)
+            config = config.model_copy(update={"accept_changed": self.config.accept_changed})
+            team = StoredTeam(folder, config, {}, {}, None, [])
+            self._teams.append(team)
+        team = team.at(step, self._stack)
+        return self._players(team), team.step
+
+    def _players(self, team: StoredTeam) -> dict[str, Player]:
+        folder, config, policies = team.folder, team.config, team.policies
         if config.model.quantize != self.config.model.quantize:
             raise InputError(f"{folder.path} has another model.quantize than {self.folder.path}.")
-        locate = None
-        if step is not None:
-            _, adapters, _ = adapters_at(folder, step)
-            unpacked = RunFolder(Path(self._stack.enter_context(tempfile.TemporaryDirectory())))
-            unpacked.write_adapters(adapters)
-            locate = {policy: unpacked.adapter(policy) for policy in adapters}.get
-        policies = saved_policies(folder, config, base, locate)
         check_roles(self.environment.roles, policies)
         players, number = {}, len(self._policies)
         for role, policy in policies.items():
@@ -71,35 +82,39 @@ class Lineups:
             players[role] = Player(spare.name, own.model_copy(update={"max_new_tokens": length}))
         return players
 
-    def play(self, lineups: Sequence[Lineup]) -> Iterator[Plays]:
-        """Loads the players of all teams so far, and yields the plays of each of `lineups` in turn."""
+    def play(self, lineups: Sequence[Lineup]) -> list[Plays]:
+        """Loads the players of all teams so far, and returns the plays of each of `lineups`."""
         # These import torch, so bad input is refused first.
         from marl_llm.monitoring.scores import plays_by_problem
         from marl_llm.policies.team_spec import TeamSpec
+        from marl_llm.runs.trained import TrainedProblems
         from marl_llm.training.local import LocalRuntime
 
-        runtime = LocalRuntime(TeamSpec.load(self.config, self._policies))
+        team_spec = TeamSpec.load(self.config, self._policies)
+        trained = TrainedProblems()
+        for team in self._teams:
+            team.with_checked_models()
+            trained.add_run(team.folder)
+        runtime = LocalRuntime(team_spec)
         self._stack.callback(runtime.sampler.close)
         environment, settings = self.environment, self.config.eval
+        is_listed = environment.problem_count("test") is not None
+        played = []
         for lineup in lineups:
             seats = {
                 agent: lineup.get(agent) or lineup[environment.role(agent)] for agent in environment.agents
             }
             episodes = runtime.play(environment, self.seeds, "test", settings, seats=seats)
             FailureLimit(self.config.env.max_failures).check(episodes)
-            if not (plays := plays_by_problem(episodes, settings.samples)):
-                raise TrainingError(
-                    "No episode could be scored: the environment or its grader failed in each."
-                )
-            yield plays
+            seeds = trained.seeds_among(episodes, is_listed)
+            self.trained_problems |= {number for number, seed in enumerate(self.seeds) if seed in seeds}
+            played.append(plays_by_problem(episodes, settings.samples))
+        if len(self.trained_problems) == len(self.seeds):
+            raise InputError("Every test problem was trained on. Give others in env.args.problems.")
+        return [self._held_out(plays) for plays in played]
 
-
-def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | None]:
-    """Returns the mean of one value per problem, with Student's 95% interval if there are several."""
-    from scipy.stats import t
-
-    mean = fmean(values)
-    if len(values) < 2:
-        return mean, None
-    half = float(t.ppf(0.975, len(values) - 1)) * stdev(values) / len(values) ** 0.5
-    return mean, [mean - half, mean + half]
+    def _held_out(self, plays: Plays) -> Plays:
+        kept = {number: scored for number, scored in plays.items() if number not in self.trained_problems}
+        if not kept:
+            raise TrainingError("No episode could be scored: the environment or its grader failed in each.")
+        return kept

@@ -1,18 +1,27 @@
 """The checks before a resume: which settings and files may differ from those that the run began with."""
 
 import logging
-from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
 from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.placement import PLACEMENT
+from marl_llm.config.privacy import describe_change
 from marl_llm.config.schema import Config, old_ratio_name
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import folder_name
+from marl_llm.runs.best import measure_of, note_new_measure
 from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder
-from marl_llm.training.fingerprints import decides_learning
+from marl_llm.training.changed_files import (
+    acceptance,
+    check_accepted,
+    compare,
+    describe,
+    holds_problems,
+    is_accepted,
+)
+from marl_llm.training.fingerprints import CODE
 
 log = logging.getLogger("marl_llm")
 MAY_CHANGE = (
@@ -26,6 +35,7 @@ MAY_CHANGE = (
     "train.keep_checkpoints",
     "env.step_timeout",
     "eval",
+    "accept_changed",
 )
 
 
@@ -43,35 +53,66 @@ def check_keys(folder: RunFolder, config: Config) -> None:
 
 
 def with_stored_policies(folder: RunFolder, config: Config) -> Config:
-    """Returns `config` with the run's policies, if 0.1.0 gave roles with similar names one adapter."""
+    """Returns `config` with what an earlier release decided for the run, and its user never wrote.
+
+    Release 0.1.0 gave roles with similar names one adapter. See also `with_earlier_defaults`.
+    """
     stored = folder.policies()
     share = len(set(stored.values())) < len(stored) and stored == {role: folder_name(role) for role in stored}
-    return load_config(config, {"policies": stored}) if share and config.policies == "per_role" else config
+    if share and config.policies == "per_role":
+        config = load_config(config, {"policies": stored})
+    is_earlier = folder.is_set_up and folder.config().env.split_by == "content"
+    return with_earlier_defaults(config) if is_earlier else config
+
+
+def with_earlier_defaults(config: Config) -> Config:
+    """Returns `config` as releases up to 0.2.0 understood it, for the runs and sweeps that they began."""
+    earlier = {
+        "env.split_by": "content",
+        "sampling.max_new_tokens": config.sampling.max_new_tokens or 16,
+        "eval.samples": config.eval.samples if config.eval.temperature else 1,  # all were the same play
+    }
+    return load_config(config, earlier)
 
 
 def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> None:
-    """Compares `inputs` with the run's files. Changed weights or data are refused; changed code warns."""
+    """Compares `inputs` with the run's files, and refuses changed weights, data and pictures.
+
+    Code that does something else is refused once the run has trained with it, unless that is accepted.
+    """
     if not folder.is_set_up:
         return
+    check_accepted(config)
     before = folder.inputs()
+    # A file may have gained options for reading it, and with them the key `path`.
+    now = {key.replace(".path", ""): files for key, files in inputs.items()} | inputs
+    differing = compare(before, now)
     changes = _changes(folder, config)
-    differing = {
-        key: _difference(files, inputs.get(key, {}))
-        for key, files in before.items()
-        if list(files.values()) != list(inputs.get(key, {}).values())
-    }
     _refuse(folder, [text for key, text in changes.items() if key in differing or key not in before])
-    if listed := "; ".join(f"{key}: {text}" for key, text in differing.items() if decides_learning(key)):
+    if data := {key: text for key, text in differing.items() if _is_data(key)}:
         raise InputError(
-            f"--resume needs the files that the run began with, but {listed}. Put them back, or begin a new "
-            f"run from this one's adapters with train.start_from={folder.path}."
+            f"--resume needs the files that the run began with, but {describe(data)}. Put them back, or "
+            f"begin a new run from this one's adapters with train.start_from={folder.path}."
         )
-    for key, text in differing.items():
-        log.warning("%s: %s. The run goes on with what is there now.", key, text)
+    code = {key: text for key, text in differing.items() if key.endswith(CODE) and folder.checkpoints()}
+    if refused := {key: text for key, text in code.items() if not is_accepted(config, key)}:
+        raise InputError(
+            f"--resume: the run has trained with other code. {describe(refused)}. Put it back, or go on "
+            f"with the new code by adding {acceptance(refused)}."
+        )
+    if folder.best() and any(key.startswith("env.") for key in code):
+        note_new_measure(folder, changed_code=True)
+    if differing:
+        log.warning("%s. The run goes on with what is there now.", describe(differing))
+
+
+def _is_data(key: str) -> bool:
+    is_weights_or_chats = key.startswith(("model.", "roles.", "train.", "supervised.", "recipes."))
+    return is_weights_or_chats or holds_problems(key)
 
 
 def check_step(folder: RunFolder, config: Config, done: int) -> None:
-    """Checks `train.steps` against the saved step `done`, and warns of a changed schedule or `eval`."""
+    """Checks `train.steps` against the saved step `done`, and notes a changed schedule or `eval`."""
     if done > config.train.steps:
         raise InputError(f"train.steps: the run has reached step {done} already. Give {done} or more.")
     if not (done and folder.is_set_up):
@@ -83,11 +124,9 @@ def check_step(folder: RunFolder, config: Config, done: int) -> None:
             "result is not that of a run that was this long from the start.",
             *(config.train.schedule, config.train.steps, before.train.steps),
         )
-    measure = {"episodes", "samples", "seed", "temperature", "top_p", "top_k"}
-    if folder.best() and before.eval.model_dump(include=measure) != config.eval.model_dump(include=measure):
-        log.warning(
-            "eval has changed, so the best adapters are chosen among scores that were measured differently."
-        )
+    if folder.best() and measure_of(before) != measure_of(config):
+        note_new_measure(folder)
+        log.info("eval has changed, so the contest for the best adapters begins anew at the next validation.")
 
 
 def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, float] | None:
@@ -132,12 +171,17 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
 
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     """Returns a sentence for each changed key that a resume may not change."""
-    before, now = _stored(with_stored_policies(folder, folder.config())), _stored(config)
+    stored = with_stored_policies(folder, folder.config())
+    if stored.env.split_by == "content":  # its release guessed how to read files that now need options
+        config = load_config(
+            config, {"env": _without_new_options(stored.env.model_dump(), config.env.model_dump())}
+        )
+    before, now = _stored(stored), _stored(config)
     if before["model.dtype"] == "auto" and config.model.dtype == folder.description()["hardware"]["dtype"]:
         before["model.dtype"] = config.model.dtype
     free = tuple(f"{key}." for key in MAY_CHANGE)
     return {
-        key: f"{key} was {before.get(key)!r}, now {now.get(key)!r}"
+        key: describe_change(key, before.get(key), now.get(key))
         for key in before | now
         if not f"{key}.".startswith(free) and before.get(key) != now.get(key)
     }
@@ -164,12 +208,12 @@ def _refuse(folder: RunFolder, changes: list[str]) -> None:
         )
 
 
-def _difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    found = [f"{path} is gone" for path in before if path not in now]
-    for path, digest in now.items():
-        if path not in before:
-            found.append(f"{path} is new")
-        elif digest != before[path]:
-            on_hub = digest.startswith("revision ")
-            found.append(f"{path} was at {before[path]}, now {digest}" if on_hub else f"{path} has changed")
-    return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if found[5:] else "")
+def _without_new_options(before: Any, now: Any) -> Any:
+    """Returns `now` with a plain file name wherever `before` has one and `now` has `{path: ..., options}`."""
+    if isinstance(before, str) and isinstance(now, dict) and "path" in now:
+        return now["path"]
+    if isinstance(before, dict) and isinstance(now, dict):
+        return {key: _without_new_options(before.get(key), value) for key, value in now.items()}
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return list(map(_without_new_options, before, now))
+    return now

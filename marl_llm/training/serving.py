@@ -14,6 +14,7 @@ from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_SERVER
+from marl_llm.runs.steps import Step, step_name
 from marl_llm.training.shared_runtime import SharedRuntime, load_runtime
 from marl_llm.types import Reply
 from marl_llm.utils.aio import Worker, run_sync
@@ -31,8 +32,10 @@ class TeamBackend:
         self._key, self._max_tokens = key, max_tokens
         self._encoder = Worker()  # a long prompt would hold up the refusals
 
-    def load(self, source: str | PathLike[str], overrides: Overrides) -> None:
-        self._runtime = SharedRuntime(load_runtime(source, overrides, IN_SERVER), _KEEP_CACHE)
+    def load(self, source: str | PathLike[str], overrides: Overrides, step: Step = None) -> None:
+        runtime, loaded_step = load_runtime(source, overrides, IN_SERVER, step)
+        log.info("Loaded %s.", step_name(loaded_step))
+        self._runtime = SharedRuntime(runtime, _KEEP_CACHE)
         team_spec = self._runtime.local.team_spec
         self._clients = role_clients(team_spec, team_spec.config.eval)
         self.roles = list(self._clients)
@@ -79,6 +82,7 @@ def serve(
     source: str | PathLike[str],
     overrides: Overrides,
     *,
+    step: Step = None,
     host: str,
     port: int,
     key: str | None,
@@ -91,7 +95,7 @@ def serve(
         raise InputError(f"--host: others can reach {host}, so set a key in MARL_LLM_SERVE_KEY.")
     backend = TeamBackend(key, max_tokens)
     server = ChatServer(backend, host, port, max_queue)  # first, so that a taken port is refused at once
-    backend.load(source, overrides)
+    backend.load(source, overrides, step)
     on_ready(server, backend.roles)
     run_sync(server.serve())
 

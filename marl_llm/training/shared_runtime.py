@@ -1,23 +1,21 @@
 """A saved team's models, for callers on many threads and event loops."""
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import Coroutine, Mapping
 from os import PathLike
 from typing import Any, TypeVar
 
-from marl_llm.cluster.layout import check_placement
-from marl_llm.config.loading import Overrides, load_config
-from marl_llm.config.placement import unplaced
+from marl_llm.config.loading import Overrides
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.policies.policy import saved_policies
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.runs.overrides import overridden
 from marl_llm.runs.redaction import WITHHELD, withheld_keys
+from marl_llm.runs.steps import Step
 from marl_llm.runs.team_folder import find_team
-from marl_llm.training.fingerprints import warn_of_moved_models
 from marl_llm.training.local import LocalRuntime
+from marl_llm.training.stored_team import open_team
 from marl_llm.utils.aio import BackgroundLoop
 
 T = TypeVar("T")
@@ -61,20 +59,16 @@ class SharedRuntime:
 
 
 def load_runtime(
-    source: str | PathLike[str], overrides: Overrides, unused: Mapping[str, str | None]
-) -> LocalRuntime:
-    """Loads a run or an exported team. `unused` says which overrides to refuse."""
-    folder = find_team(source)
-    stored = folder.config()
-    stored = load_config(unplaced(stored), {"model.device": stored.model.device, "eval.problems": {}})
-    config, _ = overridden(stored, overrides, folder.policies(), unused)
-    check_placement(config, trained_policies=0)
-    policies = saved_policies(folder, config)
-    if any(policy.model == WITHHELD for policy in policies.values()):
-        check_supplied(config, "model.", "roles.")
-    team_spec = TeamSpec.load(config, policies)
-    warn_of_moved_models(folder, team_spec.models)
-    return LocalRuntime(team_spec)
+    source: str | PathLike[str], overrides: Overrides, unused: Mapping[str, str | None], step: Step = None
+) -> tuple[LocalRuntime, int | None]:
+    """Loads a run or an exported team, as `open_team` opens it, and gives the step that it took."""
+    with contextlib.ExitStack() as resources:
+        team = open_team(find_team(source), overrides, unused, resources, step=step, for_test=False)
+        if any(policy.model == WITHHELD for policy in team.policies.values()):
+            check_supplied(team.config, "model.", "roles.")
+        team_spec = TeamSpec.load(team.config, team.policies)
+        team.with_checked_models()
+        return LocalRuntime(team_spec), team.step
 
 
 def check_supplied(config: Config, *sections: str) -> None:

@@ -24,6 +24,7 @@ from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import RolloutRequest, role_client
 from marl_llm.runs.overrides import IN_TEAM
+from marl_llm.runs.steps import Step
 from marl_llm.training.local import LocalRuntime
 from marl_llm.training.shared_runtime import SharedRuntime, check_supplied, load_runtime
 from marl_llm.types import Episode, Prompt
@@ -31,9 +32,14 @@ from marl_llm.utils.seeding import derive_seed
 
 
 class Team:
-    """A loaded team, which answers prompts and plays episodes. `load_team` makes one."""
+    """A loaded team, which answers prompts and plays episodes. `load_team` makes one.
 
-    def __init__(self, runtime: LocalRuntime) -> None:
+    Attributes:
+        step: the training step that its adapters are from; None if the run has no checkpoint.
+    """
+
+    def __init__(self, runtime: LocalRuntime, step: int | None = None) -> None:
+        self.step = step
         self._runtime = runtime
         self._shared = SharedRuntime(runtime)
         self._clients = lru_cache(64)(partial(_client, runtime.team_spec))
@@ -192,16 +198,17 @@ def _sampling(team_spec: TeamSpec, temperature: float) -> EvalSettings:
     return team_spec.config.eval.model_copy(update={"temperature": temperature, "samples": 1})
 
 
-def load_team(source: str | PathLike[str], overrides: Overrides = ()) -> Team:
+def load_team(source: str | PathLike[str], overrides: Overrides = (), *, step: Step = None) -> Team:
     """Loads a trained team into this process.
 
     Nothing that the source names is imported here. `play` needs the environment's code; for an exported team
     that is a registered environment, or one that `overrides` names.
 
     Args:
-        source: a run's folder, for its latest adapters; or an exported team, as a folder or as
-            `owner/name[@revision]` on the Hugging Face Hub.
+        source: a run's folder, or an exported team as a folder or as `owner/name[@revision]` on the Hub.
         overrides: changes to its configuration, such as `{"model.device": "cpu"}`, and any values that the
             export withheld.
+        step: of a run: "last", "best" or the step of a kept checkpoint. By default the last, unless
+            validation shows it worse than the best beyond noise.
     """
-    return Team(load_runtime(source, overrides, IN_TEAM))
+    return Team(*load_runtime(source, overrides, IN_TEAM, step))

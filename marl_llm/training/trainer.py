@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
 from marl_llm.env.splits import problem_seed
@@ -11,16 +12,18 @@ from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.failures import check_called
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, staleness_metrics, token_metrics
-from marl_llm.monitoring.scores import role_metrics, validation_metrics
+from marl_llm.monitoring.scores import role_metrics
 from marl_llm.policies.policy import distinct
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner
 from marl_llm.rollout.schedule import AsyncSchedule, SyncSchedule
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
 from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.trained import TrainingRecord
 from marl_llm.training.evaluation import evaluation_seeds
 from marl_llm.training.local import LocalRuntime, launch_sharded
 from marl_llm.training.preflight import RunSpec
+from marl_llm.training.validation import score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
 
 Metrics = dict[str, float]
@@ -46,6 +49,8 @@ class Trainer:
         self._is_game = bool(spec.algorithm.settings.game)
         self._tokens = 0
         self._refilled = 0  # the problems that dynamic sampling has added so far
+        self._resumed_at = 0
+        self._imitated: list[RecipeResult] = []  # in this step
         self.runner, self.learners = self._start(resources)
         self._schedule = SyncSchedule(self.runner, self._request)
         if ahead := config.train.max_staleness:
@@ -102,6 +107,7 @@ class Trainer:
     def record(self, logger: RunLogger, step: int, episodes: Sequence[Episode]) -> Metrics:
         """Writes the `episodes` of `step` to `logger`, and returns the metrics that describe them."""
         logger.episodes(step, episodes)
+        self._record_trained(step, episodes)
         outcomes = outcome_metrics(episodes)
         if self._is_game:
             outcomes |= role_metrics(episodes, self._role_of, game=True)
@@ -117,9 +123,12 @@ class Trainer:
         seeds = evaluation_seeds(self.spec.environment, self.config.eval, "validation")
         episodes = self._schedule.play(RolloutRequest.evaluation(seeds, "validation", self.config.eval))
         logger.validation(step, episodes)
-        metrics = validation_metrics(episodes, self.config.eval.samples, self._role_of, self._is_game)
-        metrics["seen_prompts"] = self.alerts.after_evaluation(episodes)
-        metrics = {f"eval/{name}": value for name, value in metrics.items()}
+        self.alerts.after_evaluation(episodes)
+        is_listed = self.spec.environment.problem_count("validation") is not None
+        held_out = self._trained_on.held_out(episodes, is_listed)
+        metrics = score_validation(held_out.episodes, self.config.eval, self._role_of, self._is_game)
+        metrics["eval/trained_problems"] = held_out.trained_problems
+        metrics["eval/seen_prompts"] = held_out.seen_prompts
         keep_if_best(self.folder, step, metrics, self.learners.adapter_files, self.config.eval.best_by)
         return metrics
 
@@ -129,7 +138,6 @@ class Trainer:
             "tokens": self._tokens,
             "refilled": self._refilled,
             "recipes": {name: recipe.state for name, recipe in self.spec.recipes.items()},
-            "imitated": sorted(self.alerts.imitated),
         }
         state = self.learners.state()
         for name, recipe in self.spec.recipes.items():
@@ -150,7 +158,7 @@ class Trainer:
             recipe.restore(self._step(checkpoint.step), own)
         self._tokens = checkpoint.notes["tokens"]
         self._refilled = checkpoint.notes.get("refilled", 0)
-        self.alerts.imitated = set(checkpoint.notes["imitated"])
+        self._resumed_at = checkpoint.step
         self.publish(checkpoint.step)
 
     def finish(self, step: int) -> None:
@@ -169,6 +177,16 @@ class Trainer:
         resources.callback(runtime.sampler.close)
         return runtime.runner(self.spec.environment), LocalLearnerGroup(runtime.pool, self._trained)
 
+    @cached_property
+    def _trained_on(self) -> TrainingRecord:
+        return TrainingRecord(self.folder, self.config, self._resumed_at)
+
+    def _record_trained(self, step: int, episodes: Sequence[Episode]) -> None:
+        prompts = [prompt for result in self._imitated for prompt in result.first_prompts]
+        chats = [chat for result in self._imitated for chat in result.chats]
+        self._trained_on.add_step(step, episodes, prompts, chats)
+        self._imitated.clear()
+
     def _step(self, number: int) -> Step:
         return Step(number, self.learners, self._schedule.play, self.runner.sampler)
 
@@ -177,7 +195,7 @@ class Trainer:
         metrics: Metrics = {}
         for result in results:
             self._tokens += result.tokens
-            self.alerts.note_imitated(result.first_prompts)
+            self._imitated.append(result)
             metrics |= result.metrics
         return metrics
 

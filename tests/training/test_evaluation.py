@@ -45,7 +45,7 @@ def test_a_step_is_scored_as_a_run_that_ended_there(quick, tmp_path, command):
     assert replies(best) == replies(first if exported["step"] == 1 else last)
     for arguments, message in (
         (["--step", "7"], "Choose from: 1, 2"),
-        (["--step", "latest"], "give 'best' or the number"),
+        (["--step", "latest"], "give 'last', 'best' or the number"),
         (["--step", "1", "--base"], "Give one of the two"),
     ):
         code, _, err = command("eval", run.path, *arguments)
@@ -86,15 +86,17 @@ def test_a_benchmark_and_a_level_may_be_files_with_options(quiz, tmp_path):
     assert set(run.rollouts()["problem_id"]) == {"bare.csv:1", "bare.csv:2", "bare.csv:3"}
     result = evaluate(run, {"eval.problems": {"bare": source, "other": held_out["test"]}})
     counts = {name: (own["episodes"], own["problems_available"]) for name, own in result["problems"].items()}
-    assert counts == {"bare": (3, 3), "other": (6, 12)} and result["problems_available"] == 15
+    assert counts == {"bare": (0, 3), "other": (12, 12)} and result["problems_available"] == 15
+    assert (result["trained_problems"], result["problems"]["bare"]["success_rate"]) == (3, None)
+    assert evaluate(run, {"eval.problems.other": held_out["test"], "eval.episodes": 6})["episodes"] == 6
 
 
-def test_all_needs_a_file_and_samples_a_temperature(quick, tmp_path, caplog):
+def test_all_needs_a_file_and_samples_a_temperature(quick, tmp_path):
     run = train(quick, {"train.steps": 0}, out=tmp_path)
     with pytest.raises(InputError, match="'all' has no end"):
         evaluate(run, ["eval.episodes=all"])
-    evaluate(run, ["eval.samples=2"])
-    assert "whatever eval.samples says" in caplog.text
+    with pytest.raises(InputError, match="all 2 plays of a problem are the same"):
+        evaluate(run, ["eval.samples=2"])
 
 
 def test_top_k_and_top_p_shape_evaluation_and_not_training(quick, tmp_path):

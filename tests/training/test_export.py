@@ -116,7 +116,7 @@ def test_steps(home, command, tmp_path):
     assert contents(home / "team2") != contents(home / "team3")
     for run, step, message in (
         ("run", 9, "2, 3."),
-        ("run", "last", "'best' or"),
+        ("run", "final", "'best' or"),
         ("start", "best", "eval.every"),
     ):
         code, _, error = command("export", home / run, "--out", tmp_path / "none", "--step", step)

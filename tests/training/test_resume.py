@@ -22,7 +22,6 @@ from marl_llm.config.placement import standalone
 from marl_llm.policies.policy import assign_policies
 from marl_llm.runs.checkpoints import SCORE, Checkpoint, keep_if_best, newest_sound, rewind, save_checkpoint
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.training import fingerprints as fingerprinting
 
 TESTS = Path(__file__).parents[1]
@@ -289,20 +288,6 @@ def test_a_run_with_no_checkpoint_yet_starts_over_in_another_number_format(quick
         monkeypatch.setattr("marl_llm.model.hardware.choose_dtype", lambda *_, dtype=dtype: dtype)
         run = train(quick, {"train.steps": steps, "model.dtype": "auto"}, out=tmp_path, resume=True)
     assert list(run.metrics["step"]) == [1]
-
-
-def test_a_team_notices_that_its_hub_model_has_moved_on(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    repo, now = tmp_path / "models--some--model", "b" * 40
-    for name, text in {"refs/main": now, f"snapshots/{now}/config.json": "{}"}.items():
-        (repo / name).parent.mkdir(parents=True)
-        (repo / name).write_text(text)
-    for trained_on in now, "a" * 40:
-        assert not caplog.text
-        team = {"format_version": 1, "policies": {}, "adapters": [], "revisions": {"some/model": trained_on}}
-        (tmp_path / "team.json").write_text(json.dumps(team))
-        fingerprinting.warn_of_moved_models(TeamFolder(tmp_path), ["some/model"])
-    assert f"was at revision {'a' * 40} in training, and is at {now} now" in caplog.text
 
 
 def test_eval_needs_no_server_that_the_run_sampled_from(quick, tmp_path):

@@ -1,0 +1,197 @@
+"""What a run has trained on, so that none of it counts as a validation or test problem."""
+
+import contextlib
+import json
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from marl_llm.config.schema import Config
+from marl_llm.problems.questions import normalized
+from marl_llm.runs.checkpoints import newest_notes
+from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.rollouts import read_first_prompts
+from marl_llm.types import Episode
+from marl_llm.utils.files import write_atomically, writing
+from marl_llm.utils.seeding import derive_seed
+
+log = logging.getLogger("marl_llm")
+
+# A line of `trained.jsonl` has its `step`, and what was new in that step under these names:
+#   questions: hashes of the normalised questions of the rows that were played
+#   prompts:   hashes of the prompts that episodes and demonstrations opened with
+#   unnamed:   the same, normalised, of those whose question is not known
+#   chats:     the normalised text of the chats that were imitated
+_KINDS = ("questions", "prompts", "unnamed", "chats")
+Entry = dict[str, Any]
+
+
+class HeldOut(NamedTuple):
+    """An evaluation's episodes without those of trained problems."""
+
+    episodes: list[Episode]
+    trained_problems: int  # that were left out
+    seen_prompts: int  # episodes that count, though they open with a prompt that was trained on
+
+
+class TrainedProblems:
+    """The problems that one or more runs played in training or imitated."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, set[Any]] = {kind: set() for kind in _KINDS}
+        self._runs: set[Path] = set()
+        self._in_chats: dict[str, bool] = {}  # by question, since a search reads all chats
+        self._has_warned = False
+
+    def add_run(self, folder: RunFolder) -> None:
+        """Adds all that the run in `folder` has trained on, and the runs that it started from."""
+        if folder.path.resolve() in self._runs:
+            return
+        self._runs.add(folder.path.resolve())
+        for entry in _entries(folder):
+            self._add(entry)
+        self.add_starts(folder.config())
+
+    def add_starts(self, config: Config) -> None:
+        """Adds the runs that the `start_from` keys of `config` name, if they are on this machine."""
+        starts = [config.train.start_from, *(role.start_from for role in config.roles.values())]
+        for start in filter(None, starts):
+            path = Path(start).expanduser()
+            run = RunFolder(path.parent.parent if path.parent.name == "adapters" else path)
+            if run.is_set_up:
+                self.add_run(run)
+
+    def held_out(self, episodes: Sequence[Episode], is_listed: bool) -> HeldOut:
+        """Leaves the trained problems out of an evaluation's `episodes`, and says so once.
+
+        Args:
+            episodes: all plays of the evaluation.
+            is_listed: the environment has a fixed list of problems, and does not generate them.
+        """
+        trained = self.seeds_among(episodes, is_listed)
+        kept = [episode for episode in episodes if episode.seed not in trained]
+        seen = sum(derive_seed(prompt) in self._known["prompts"] for prompt in _first_prompts(kept))
+        if (trained or seen) and not self._has_warned:
+            self._has_warned = True
+            _warn(episodes, len(trained), seen, len(kept))
+        return HeldOut(kept, len(trained), seen)
+
+    def seeds_among(self, episodes: Sequence[Episode], is_listed: bool) -> set[int]:
+        """Returns the seeds of those of `episodes` whose problem was trained on. See `held_out`."""
+        rows = [episode for episode in episodes if episode.origin]
+        if rows:
+            by_question = {episode.seed for episode in rows if self._has_question(_question(episode))}
+            return by_question | self._seeds_by_prompt(rows)
+        if not is_listed:  # a game opens alike every time, and a role may see little of its problem
+            return set()
+        by_prompt = self._seeds_by_prompt(episodes)
+        # If every prompt was trained on, the problems may differ in what comes after it.
+        return set() if by_prompt == {episode.seed for episode in episodes} else by_prompt
+
+    def _has_question(self, question: str) -> bool:
+        if derive_seed(question) in self._known["questions"]:
+            return True
+        if question not in self._in_chats:
+            words = f" {question} "
+            self._in_chats[question] = any(words in chat for chat in self._known["chats"])
+        return self._in_chats[question]
+
+    def _seeds_by_prompt(self, episodes: Sequence[Episode]) -> set[int]:
+        """Compares first prompts, unless different problems share one."""
+        problems = defaultdict(set)
+        seeds = set()
+        for episode in episodes:
+            for prompt in _first_prompts([episode]):
+                problems[prompt].add(_question(episode) if episode.origin else episode.seed)
+                # Release 0.2.0 noted an imitated prompt as it was written.
+                if self._known["unnamed"] & {derive_seed(normalized(prompt)), derive_seed(prompt)}:
+                    seeds.add(episode.seed)
+        return seeds if all(len(sharing) == 1 for sharing in problems.values()) else set()
+
+    def _add(self, entry: Entry) -> Entry:
+        """Returns the part of `entry` that was not known."""
+        new = {kind: sorted(set(entry.get(kind, ())) - self._known[kind]) for kind in _KINDS}
+        for kind, values in new.items():
+            self._known[kind].update(values)
+        if new["chats"]:
+            self._in_chats.clear()
+        return {kind: values for kind, values in new.items() if values}
+
+
+class TrainingRecord(TrainedProblems):
+    """Keeps the `trained.jsonl` of a run that goes on after step `done`."""
+
+    def __init__(self, folder: RunFolder, config: Config, done: int) -> None:
+        super().__init__()
+        self._path = folder.trained
+        self._runs.add(folder.path.resolve())
+        entries = [entry for entry in _entries(folder) if entry["step"] <= done]
+        lines = [_line(entry["step"], self._add(entry)) for entry in entries]
+        write_atomically(self._path, "".join(lines).encode())
+        self.add_starts(config)
+
+    def add_step(
+        self, step: int, episodes: Sequence[Episode], imitated: Sequence[str], chats: Sequence[str]
+    ) -> None:
+        """Records the `episodes` of `step`, the first prompts that it `imitated`, and its `chats`."""
+        played = [episode for episode in episodes if episode.decisions]
+        unnamed = [*imitated, *_first_prompts(episode for episode in played if not episode.origin)]
+        entry = {
+            "questions": [derive_seed(_question(episode)) for episode in played if episode.origin],
+            "prompts": [derive_seed(prompt) for prompt in (*imitated, *_first_prompts(played))],
+            "unnamed": [derive_seed(normalized(prompt)) for prompt in unnamed],
+            "chats": [f" {normalized(chat)} " for chat in chats],
+        }
+        with writing(self._path), self._path.open("a") as file:
+            file.write(_line(step, self._add(entry)))
+
+
+def _line(step: int, entry: Entry) -> str:
+    return json.dumps({"step": step, **entry}) + "\n"
+
+
+def _entries(folder: RunFolder) -> Iterator[Entry]:
+    """Yields the lines of `trained.jsonl`. For a step that it lacks, the rollouts give the prompts."""
+    recorded = set()
+    for line in folder.trained.read_bytes().splitlines() if folder.trained.exists() else []:
+        with contextlib.suppress(ValueError):  # torn by a crash
+            entry = json.loads(line)
+            recorded.add(entry["step"])
+            yield entry
+    if imitated := newest_notes(folder).get("imitated"):  # where release 0.2.0 kept them
+        yield {"step": 0, "prompts": imitated, "unnamed": imitated}
+    for step, path in folder.rollouts().items():
+        if step not in recorded:
+            prompts = list(read_first_prompts([path]))
+            yield {
+                "step": step,
+                "prompts": [derive_seed(prompt) for prompt in prompts],
+                "unnamed": [derive_seed(normalized(prompt)) for prompt in prompts],
+            }
+
+
+def _question(episode: Episode) -> str:
+    assert episode.origin
+    return normalized(episode.origin.question or episode.origin.place)
+
+
+def _first_prompts(episodes: Iterable[Episode]) -> list[str]:
+    return [episode.decisions[0].prompt for episode in episodes if episode.decisions]
+
+
+def _warn(episodes: Sequence[Episode], trained: int, seen: int, kept: int) -> None:
+    if trained:
+        problems = len({episode.seed for episode in episodes})
+        log.warning(
+            "%d of %d %s problems were trained on or imitated, and are left out.",
+            *(trained, problems, episodes[0].split),
+        )
+    if seen:
+        log.warning(
+            "%d of %d evaluation episodes open with a prompt that the run trained on. They count, since "
+            "different problems can look alike to the first role. If they are the same problems, have the "
+            "environment take them from load_problems or generate_problem.",
+            *(seen, kept),
+        )

@@ -1,0 +1,67 @@
+"""Finds the picture files that a problem file names, whichever environment reads it."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from marl_llm.config.paths import Reference
+from marl_llm.env.splits import SPLITS
+from marl_llm.errors import InputError
+from marl_llm.problems import Row, decode_cell, load_problems
+
+_PICTURE = re.compile(r"\.(png|jpe?g|gif|bmp|webp|tiff?)\b", re.IGNORECASE)
+_TABLE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
+_PROBLEM_FIELDS = ("question", "problem", "answer", "solution")
+
+
+def is_picture(name: str) -> bool:
+    return bool(_PICTURE.fullmatch(os.path.splitext(name.strip())[1]))
+
+
+def table_rows(reference: Reference) -> list[Row]:
+    """Returns the rows of the file that `reference` names. Empty if it is no table that we can read."""
+    if not (_TABLE.fullmatch(reference.value) and os.path.isfile(reference.value)):
+        return []
+    has_options = reference.kind == "data" and reference.slot == "path"
+    try:
+        # A constant content saves the work of splitting.
+        rows = load_problems(reference.holder if has_options else reference.value, content=_same)
+    except InputError:
+        return []
+    return [row for split in SPLITS for row in rows.split(split)]
+
+
+def has_problems(rows: Sequence[Row]) -> bool:
+    """Whether `rows` are questions, and not, say, a log that the environment writes."""
+    return any(name in row for row in rows[:1] for name in _PROBLEM_FIELDS)
+
+
+def pictures_in(rows: Sequence[Row]) -> list[Path]:
+    """Returns the places where the pictures that `rows` name may be, in order."""
+    paths = set()
+    for row in rows:
+        for name in _picture_names(row):
+            path = Path(os.path.expanduser(name.strip().removeprefix("file://").replace("\\", "/")))
+            beside_file = row.folder / path
+            paths.add(
+                beside_file if os.path.isfile(beside_file) else path.absolute()
+            )  # as a program opens it
+    return sorted(paths)
+
+
+def _same(row: Row) -> str:
+    return ""
+
+
+def _picture_names(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        if not _PICTURE.search(value):
+            return
+        value = decode_cell(value)
+    if isinstance(value, str) and is_picture(value):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _picture_names(item)

@@ -1,0 +1,54 @@
+"""The metrics of a validation, with the standard errors by which two steps are compared."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from marl_llm.config.schema import EvalSettings
+from marl_llm.errors import InputError, suggest
+from marl_llm.monitoring.scores import plays_by_problem, validation_metrics
+from marl_llm.runs.best import PROBLEMS, REWARD, SCORE, error_tag, ranking
+from marl_llm.training.returns import standard_error, team_reward
+from marl_llm.types import Episode, Trajectory
+
+_TOOL_METRICS = ("tool_calls", "tool_errors", "tool_refusals", "delegations")  # only where tools are called
+
+
+def score_validation(
+    episodes: Sequence[Episode], settings: EvalSettings, role_of: Mapping[str, str], game: bool
+) -> dict[str, float]:
+    """Returns the `eval/` metrics of `episodes`, of which `settings.samples` in a row share a problem."""
+    samples = settings.samples
+    metrics = _metrics(episodes, samples, role_of, game)
+    metrics[PROBLEMS] = len(plays_by_problem(episodes, samples))
+    by_problem = [
+        _metrics(episodes[start : start + samples], samples, role_of, game)
+        for start in range(0, len(episodes), samples)
+    ]
+    for tag in dict.fromkeys((SCORE, REWARD, ranking(settings.best_by)[0])):
+        values = [problem[tag] for problem in by_problem if tag in problem]
+        if len(values) > 1:
+            # A count, such as `failures`, is the sum over problems and not their mean.
+            is_sum = metrics[tag] == sum(values) != fmean(values)
+            metrics[error_tag(tag)] = standard_error(values) * (len(values) if is_sum else 1)
+    return metrics
+
+
+def check_best_by(settings: EvalSettings, role_of: Mapping[str, str]) -> None:
+    """Refuses an `eval.best_by` that no validation can report. Only play can tell the keys of `info`."""
+    play = Trajectory([], "terminated", success=True, info={}, rewards={}, answer="")
+    episodes = [Episode(0, "validation", [], [play])] * settings.samples
+    tags = _metrics(episodes, settings.samples, role_of, game=True)
+    names = [*(tag.removeprefix("eval/") for tag in tags), *_TOOL_METRICS]
+    name = ranking(settings.best_by)[0].removeprefix("eval/")
+    if name not in names and not name.startswith("info/"):
+        raise InputError(f"eval.best_by: validation gives no metric '{name}'. {suggest(name, names)}")
+
+
+def _metrics(
+    episodes: Sequence[Episode], samples: int, role_of: Mapping[str, str], game: bool
+) -> dict[str, float]:
+    metrics = validation_metrics(episodes, samples, role_of, game)
+    reward = team_reward(episodes, samples, role_of, game)["reward"]
+    if reward is not None:
+        metrics["reward"] = reward
+    return {f"eval/{name}": value for name, value in metrics.items()}
