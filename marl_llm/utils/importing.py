@@ -73,6 +73,7 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        extra = extra.replace("_", "-")  # before version 23.3, pip finds it under no other spelling
         raise NotOnThisMachine(
             f"This needs the extra '{extra}' ({error}). marl-llm is not on PyPI: in a clone, run "
             f"`scripts/setup {extra}`, or from a git URL, `pip install 'marl-llm[{extra}] @ git+URL'`."
