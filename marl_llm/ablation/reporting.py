@@ -9,6 +9,7 @@ from marl_llm.ablation.results import read_results
 from marl_llm.ablation.store import SweepFolder
 from marl_llm.ablation.tables import Report
 from marl_llm.errors import InputError
+from marl_llm.utils.harmless import Harmless
 
 log = logging.getLogger("marl_llm")
 
@@ -44,9 +45,10 @@ def report(
         target.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             (target / name).write_text(f"{text}\n", encoding="utf-8")
-        figure = curves.draw(found, points, metric)
-        figure.savefig(target / "curves.png", dpi=130)
-        figure.savefig(target / "curves.pdf")
+        with Harmless("Drawing the curves", fatal=(OSError,)).attempt():
+            figure = curves.draw(found, points, metric)
+            figure.savefig(target / "curves.png", dpi=130)
+            figure.savefig(target / "curves.pdf")
     except OSError as error:
         raise InputError(
             f"Cannot write the report to {target}: {error.strerror}. Give `report` another folder with --out."

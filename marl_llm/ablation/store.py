@@ -52,8 +52,9 @@ class Slot:
     @property
     def is_of_earlier_release(self) -> bool:
         """Whether it has trained with the defaults of release 0.2.0 or 0.1.0."""
-        settings = self.record().get("settings")
-        return bool(settings) and _value(settings, "env.split_by") == "content" and self.has_trained
+        settings = self.record().get("settings", {})
+        has_fixed_length = settings.get("sampling.max_new_tokens") is not None
+        return has_fixed_length and _value(settings, "env.split_by") == "content" and self.has_trained
 
     def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
         return self.run.path.with_suffix(suffix)

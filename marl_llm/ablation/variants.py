@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from marl_llm.config.loading import Overrides, load_config, override_pairs, read_yaml
 from marl_llm.config.paths import with_absolute_paths
+from marl_llm.config.privacy import grid_label
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
 
@@ -170,9 +171,11 @@ def _grid(value: Any, where: str) -> dict[str, list[Any]]:
 def _cells(grid: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
     ends = [key.rpartition(".")[2] for key in grid]
     names = [end if ends.count(end) == 1 else key for key, end in zip(grid, ends, strict=True)]
-    for values in product(*grid.values()):
+    for cell in product(*map(enumerate, grid.values())):
+        values = [value for _, value in cell]
+        labels = [grid_label(key, value, place) for key, (place, value) in zip(grid, cell, strict=True)]
         # The end of a long value, such as a model's path, is what tells it from the others.
-        words = [re.sub(r"[^\w.+-]+", "_", str(value))[-60:].strip("_.") for value in values]
+        words = [re.sub(r"[^\w.+-]+", "_", label)[-60:].strip("_.") for label in labels]
         yield ",".join(map("{}={}".format, names, words)), dict(zip(grid, values, strict=True))
 
 

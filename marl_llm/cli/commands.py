@@ -26,11 +26,14 @@ def train(
     ] = False,
 ) -> None:
     """Train a team, and print the run folder. It never overwrites a run."""
+    from marl_llm.training.idle_settings import refuse_idle_settings
     from marl_llm.training.preflight import preflight
     from marl_llm.training.train import train as run_training
 
     settings = load_config(config, overrides or ())
     if dry_run:
+        if not resume:
+            refuse_idle_settings(settings)
         with preflight(settings, for_here=False) as spec:
             from marl_llm.training.dry_run import describe
 

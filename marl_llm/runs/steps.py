@@ -23,7 +23,7 @@ class Weights(NamedTuple):
 
 def step_name(step: int | None) -> str:
     """Names the step of some `Weights`, for messages."""
-    return "the run's adapters/, whose step is not known" if step is None else f"step {step}"
+    return "the adapters of a run that has no checkpoint" if step is None else f"step {step}"
 
 
 def checked_step(step: Step) -> Step:

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.problems.questions import normalized
+from marl_llm.env.splits import SPLITS
+from marl_llm.errors import InputError
+from marl_llm.problems import load_problems
+from marl_llm.problems.questions import normalized, row_questions
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import read_first_prompts
@@ -94,7 +97,7 @@ class TrainedProblems:
         if derive_seed(question) in self._known["questions"]:
             return True
         if question not in self._in_chats:
-            words = f" {question} "
+            words = _as_chat(question)
             self._in_chats[question] = any(words in chat for chat in self._known["chats"])
         return self._in_chats[question]
 
@@ -142,7 +145,7 @@ class TrainingRecord(TrainedProblems):
             "questions": [derive_seed(_question(episode)) for episode in played if episode.origin],
             "prompts": [derive_seed(prompt) for prompt in (*imitated, *_first_prompts(played))],
             "unnamed": [derive_seed(normalized(prompt)) for prompt in unnamed],
-            "chats": [f" {normalized(chat)} " for chat in chats],
+            "chats": [_as_chat(chat) for chat in chats],
         }
         with writing(self._path), self._path.open("a") as file:
             file.write(_line(step, self._add(entry)))
@@ -161,7 +164,7 @@ def _entries(folder: RunFolder) -> Iterator[Entry]:
             recorded.add(entry["step"])
             yield entry
     if imitated := newest_notes(folder).get("imitated"):  # where release 0.2.0 kept them
-        yield {"step": 0, "prompts": imitated, "unnamed": imitated}
+        yield {"step": 0, "prompts": imitated, "unnamed": imitated, "chats": _chats_in_source(folder)}
     for step, path in folder.rollouts().items():
         if step not in recorded:
             prompts = list(read_first_prompts([path]))
@@ -170,6 +173,25 @@ def _entries(folder: RunFolder) -> Iterator[Entry]:
                 "prompts": [derive_seed(prompt) for prompt in prompts],
                 "unnamed": [derive_seed(normalized(prompt)) for prompt in prompts],
             }
+
+
+def _chats_in_source(folder: RunFolder) -> list[str]:
+    """The whole of a run's file of chats, since release 0.2.0 did not record which it imitated."""
+    source = folder.config().supervised.source
+    if not Path(source).is_file():
+        return []
+    try:
+        chats = load_problems(source)
+    except InputError as error:
+        log.warning("Imitated chats are recognised only by their first prompts. supervised.source: %s", error)
+        return []
+    rows = [row for split in SPLITS for row in chats.split(split)]
+    return [_as_chat(text) for text in row_questions(rows)]
+
+
+def _as_chat(text: str) -> str:
+    """Spaces at both ends let a search match only whole words."""
+    return f" {normalized(text)} "
 
 
 def _question(episode: Episode) -> str:

@@ -11,6 +11,7 @@ from importlib.metadata import version
 from os import PathLike
 from typing import Any
 
+from marl_llm.config.limits import check_plays
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
 from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
@@ -142,6 +143,7 @@ def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Sp
             f"eval.episodes: the environment generates its {split} problems, so 'all' has no end. "
             "Give a number, or a file of problems."
         )
+    check_plays("eval.episodes times eval.samples", count * settings.samples)
     return [problem_seed(split, settings.seed, index) for index in range(count)]
 
 
@@ -181,7 +183,7 @@ def _score(
     from marl_llm.training.local import LocalRuntime
 
     team_spec = TeamSpec.load(config, team.policies)
-    evaluation = replace(evaluation, team=team.with_checked_models())
+    evaluation = replace(evaluation, team=team.checked_against(team_spec))
     for environment in environments.values():
         run_sync(check_first_prompts(team_spec, environment, "test"))
     runtime = LocalRuntime(team_spec.swapped() if evaluation.variant == "swapped" else team_spec)

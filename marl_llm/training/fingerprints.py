@@ -19,7 +19,13 @@ from marl_llm.policies.policy import Policy
 from marl_llm.problems import hub
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
 from marl_llm.training.code_digest import code_digest
-from marl_llm.training.named_pictures import has_problems, is_picture, pictures_in, table_rows
+from marl_llm.training.named_pictures import (
+    has_problems,
+    is_picture,
+    may_name_pictures,
+    pictures_in,
+    table_rows,
+)
 
 WHOLE_BYTES = 64 * 2**20  # a larger file is sampled, unless it holds problems
 _SAMPLES, _SAMPLE_BYTES = 512, 4096
@@ -102,6 +108,8 @@ def _digests(reference: Reference) -> Fingerprints:
         return {"": files}
     if is_picture(reference.value):
         return {"": files, PICTURES: files}
+    if reference.kind == "data" and not may_name_pictures(reference.value):
+        return {"": files}
     rows = table_rows(reference)
     is_problem_file = reference.kind == "text" and has_problems(rows)
     return {"": files, PICTURES: _files(pictures_in(rows)), PROBLEMS: files if is_problem_file else {}}

@@ -93,7 +93,7 @@ class Lineups:
         team_spec = TeamSpec.load(self.config, self._policies)
         trained = TrainedProblems()
         for team in self._teams:
-            team.with_checked_models()
+            team.checked_against(team_spec)
             trained.add_run(team.folder)
         runtime = LocalRuntime(team_spec)
         self._stack.callback(runtime.sampler.close)

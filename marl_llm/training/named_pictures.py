@@ -10,6 +10,7 @@ from marl_llm.config.paths import Reference
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
 from marl_llm.problems import Row, decode_cell, load_problems
+from marl_llm.problems.text import MAX_BYTES
 
 _PICTURE = re.compile(r"\.(png|jpe?g|gif|bmp|webp|tiff?)\b", re.IGNORECASE)
 _TABLE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
@@ -20,9 +21,17 @@ def is_picture(name: str) -> bool:
     return bool(_PICTURE.fullmatch(os.path.splitext(name.strip())[1]))
 
 
+def may_name_pictures(name: str) -> bool:
+    """A quick look at a file's bytes, which spares most problem files a second reading as rows."""
+    if name.lower().endswith((".gz", ".parquet")) or not _is_table(name):
+        return _is_table(name)
+    text = Path(name).read_bytes().replace(b"\0", b"").lower()  # UTF-16 has a zero in each ASCII character
+    return bool(re.search(_PICTURE.pattern.encode(), text))
+
+
 def table_rows(reference: Reference) -> list[Row]:
     """Returns the rows of the file that `reference` names. Empty if it is no table that we can read."""
-    if not (_TABLE.fullmatch(reference.value) and os.path.isfile(reference.value)):
+    if not _is_table(reference.value):
         return []
     has_options = reference.kind == "data" and reference.slot == "path"
     try:
@@ -49,6 +58,12 @@ def pictures_in(rows: Sequence[Row]) -> list[Path]:
                 beside_file if os.path.isfile(beside_file) else path.absolute()
             )  # as a program opens it
     return sorted(paths)
+
+
+def _is_table(name: str) -> bool:
+    """Whether `name` is a file that the reader of problems would take."""
+    is_readable = os.path.isfile(name) and os.access(name, os.R_OK)
+    return bool(_TABLE.fullmatch(name)) and is_readable and os.path.getsize(name) <= MAX_BYTES
 
 
 def _same(row: Row) -> str:

@@ -61,7 +61,10 @@ def with_stored_policies(folder: RunFolder, config: Config) -> Config:
     share = len(set(stored.values())) < len(stored) and stored == {role: folder_name(role) for role in stored}
     if share and config.policies == "per_role":
         config = load_config(config, {"policies": stored})
-    is_earlier = folder.is_set_up and folder.config().env.split_by == "content"
+    if not folder.is_set_up:
+        return config
+    before = folder.config()
+    is_earlier = before.env.split_by == "content" and before.sampling.max_new_tokens is not None
     return with_earlier_defaults(config) if is_earlier else config
 
 

@@ -67,7 +67,7 @@ def load_runtime(
         if any(policy.model == WITHHELD for policy in team.policies.values()):
             check_supplied(team.config, "model.", "roles.")
         team_spec = TeamSpec.load(team.config, team.policies)
-        team.with_checked_models()
+        team.checked_against(team_spec)
         return LocalRuntime(team_spec), team.step
 
 

@@ -11,13 +11,15 @@ from marl_llm.cluster.layout import check_placement
 from marl_llm.config.loading import Overrides, load_config
 from marl_llm.config.placement import standalone, unplaced
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, TrainingError
 from marl_llm.policies.policy import Policy, saved_policies
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import overridden
 from marl_llm.runs.steps import Step, adapters_at, checked_step
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
+from marl_llm.training.idle_settings import model_mistakes
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,22 @@ class StoredTeam:
             return replace(self, policies=saved_policies(folder, config), step=_exported_step(folder, step))
         weights = adapters_at(folder, step)
         # A copy, since a run that still trains replaces its adapters one by one.
-        copy = RunFolder(Path(resources.enter_context(tempfile.TemporaryDirectory())))
-        copy.write_adapters(weights.adapters)
+        try:
+            copy = RunFolder(Path(resources.enter_context(tempfile.TemporaryDirectory())))
+            copy.write_adapters(weights.adapters)
+        except (OSError, TrainingError) as error:
+            raise TrainingError(
+                f"Cannot unpack the adapters in the temporary folder: {error.__cause__ or error}. "
+                "Set TMPDIR to one with more room."
+            ) from error
         places = {policy: copy.adapter(policy) for policy in weights.adapters}
         return replace(self, policies=saved_policies(folder, config, locate=places.get), step=weights.step)
 
-    def with_checked_models(self) -> "StoredTeam":
-        """Refuses a changed base model. Call it after `TeamSpec.load`, which fetches one from the Hub."""
+    def checked_against(self, team_spec: TeamSpec) -> "StoredTeam":
+        """Refuses a changed base model, and overrides that the models of `team_spec` cannot take."""
+        for mistake in model_mistakes(team_spec):
+            if mistake.partition(":")[0] in self.overrides:
+                raise InputError(mistake)
         accepted = refuse_changes(self.folder, self.config, changed_models(self.folder, self.config))
         return replace(self, changed_files=[*self.changed_files, *accepted])
 
