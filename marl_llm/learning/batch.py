@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from marl_llm.config.schema import Normalization
 from marl_llm.learning.losses import Tokens
+from marl_llm.model.hardware import to_device
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import Candidate, Decision, Episode, Move
 
@@ -97,11 +98,17 @@ def token_weights(rows: Sequence[TrainSample], normalization: Normalization | No
 def tokens_of(rows: Sequence[TrainSample], logprobs: Tensor) -> Tokens:
     """Builds a loss function's input from `rows` and their current `logprobs`."""
     old = [value for row in rows for value in row.old_logprobs or ()]
-    reply_numbers = [number for number, row in enumerate(rows) for _ in row.advantages]
+    reply_numbers = np.repeat(np.arange(len(rows)), list(map(len, rows)))
     return Tokens(
         logprobs,
-        logprobs.new_tensor(old) if old else logprobs.detach(),
-        logprobs.new_tensor([value for row in rows for value in row.advantages]),
-        torch.tensor(reply_numbers, device=logprobs.device),
-        logprobs.new_tensor([row.words for row in rows]),
+        tensor_like(logprobs, old) if old else logprobs.detach(),
+        tensor_like(logprobs, [value for row in rows for value in row.advantages]),
+        to_device(reply_numbers, logprobs.device),
+        tensor_like(logprobs, [row.words for row in rows]),
     )
+
+
+def tensor_like(other: Tensor, values: Sequence[float]) -> Tensor:
+    """Returns `values` on the device of `other` and in its format, without waiting for that device."""
+    with np.errstate(over="ignore"):  # an infinite loss has its own message
+        return to_device(np.array(values, dtype=np.float32), other.device).to(other.dtype)

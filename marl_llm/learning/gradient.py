@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.learning.batch import TokenWeights, TrainSample, token_weights, tokens_of
+from marl_llm.learning.batch import TokenWeights, TrainSample, tensor_like, token_weights, tokens_of
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.losses import (
     LOSSES,
@@ -53,6 +54,15 @@ class LossStats:
         for role, sums in other.sums.items():
             for name, value in sums.items():
                 self.sums[role][name] += value
+
+
+class _Measured(NamedTuple):
+    """A micro-batch's statistics, which may still be on their way through the device."""
+
+    rows: list[TrainSample]
+    names: list[str]
+    sums: Tensor  # [names, rows]
+    is_finite: Tensor  # of the loss
 
 
 @dataclass
@@ -124,19 +134,31 @@ class Objective:
         self, needed: list[TrainSample], probes: list[TrainSample], weights: TokenWeights, sft: SftBatch
     ) -> LossStats:
         """Accumulates the gradient over micro-batches, from zero."""
-        stats = LossStats()
+        stats, measured = LossStats(), []
         for gradient in self._gradients():
             gradient.zero_()
         for chosen, with_grad in ((needed, True), (probes, False)):
             with torch.set_grad_enabled(with_grad):
                 for indices in self._split([row.sequence for row in chosen]):
                     if indices:
-                        self._micro_batch([chosen[index] for index in indices], weights, stats)
+                        measured.append(
+                            self._micro_batch([chosen[index] for index in indices], weights, stats)
+                        )
                     else:
                         self._reference([FILLER])
                         self._keep_step()
+        # Read only now, so that the host prepares each micro-batch while a GPU computes the one before.
+        for part in measured:
+            self._add(part, stats)
         self._sft_backward(sft, stats)
         return stats
+
+    def _add(self, measured: _Measured, stats: LossStats) -> None:
+        if not measured.is_finite:
+            raise not_finite("loss", self.policy)
+        for name, by_reply in zip(measured.names, measured.sums.tolist(), strict=True):
+            for row, value in zip(measured.rows, by_reply, strict=True):
+                stats.sums[row.decision.role][name] += value
 
     def _split(self, sequences: list[ScoredSequence]) -> list[list[int]]:
         return self.data_parallel.in_step(self.scorer.split(sequences))
@@ -167,8 +189,8 @@ class Objective:
             (sft.weight * loss).backward()
             stats.sft_loss += loss.item()
 
-    def _micro_batch(self, rows: list[TrainSample], weights: TokenWeights, stats: LossStats) -> None:
-        """Computes the loss of `rows`, backpropagates it if gradients are on, and adds to `stats`."""
+    def _micro_batch(self, rows: list[TrainSample], weights: TokenWeights, stats: LossStats) -> _Measured:
+        """Computes the loss of `rows`, backpropagates it if gradients are on, and counts its tokens."""
         settings = self.settings
         sequences = [row.sequence for row in rows]
         measured: dict[str, Tensor] = {}
@@ -178,7 +200,7 @@ class Objective:
         losses = self.loss(tokens, settings)
         if not isinstance(losses, Tensor) or losses.shape != tokens.logprobs.shape:
             raise InputError("algorithm.loss must return a tensor with one value for each token.")
-        sampled = losses.new_tensor([value for row in rows for value in row.sampled_logprobs])
+        sampled = tensor_like(losses, [value for row in rows for value in row.sampled_logprobs])
         importance = importance_weights(tokens.old_logprobs, sampled, settings.importance_cap)
         losses = losses * importance
         if reference is not None:
@@ -186,14 +208,12 @@ class Objective:
             losses = losses + settings.kl * measured["kl"]
         if scores.entropy is not None:
             losses = losses - settings.entropy_bonus * scores.entropy
-        losses = losses * losses.new_tensor([weights[row] for row in rows])[tokens.reply]
-        if not losses.isfinite().all():
-            raise not_finite("loss", self.policy)
+        losses = losses * tensor_like(losses, [weights[row] for row in rows])[tokens.reply]
         if torch.is_grad_enabled():
             losses.sum().backward()
             measured["loss"] = losses
         with torch.no_grad():
-            fresh = losses.new_tensor([not row.replayed for row in rows])[tokens.reply]
+            fresh = tensor_like(losses, [not row.replayed for row in rows])[tokens.reply]
             measured |= {
                 "scored": torch.ones_like(losses),
                 "fresh": fresh,
@@ -202,12 +222,10 @@ class Objective:
                 "clipped": is_clipped(tokens, settings).float(),
                 "update_kl": kl_estimate(log_ratio(tokens, settings)) * fresh,
             }
-            sums = torch.stack([tokens.sum_by_reply(values) for values in measured.values()]).tolist()
-            for name, by_reply in zip(measured, sums, strict=True):
-                for row, value in zip(rows, by_reply, strict=True):
-                    stats.sums[row.decision.role][name] += value
+            sums = torch.stack([tokens.sum_by_reply(values) for values in measured.values()])
         stats.computed += scores.computed
         stats.reused += scores.reused
+        return _Measured(rows, list(measured), sums, losses.isfinite().all())
 
 
 def not_finite(what: str, policy: str) -> TrainingError:

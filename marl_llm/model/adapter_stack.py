@@ -1,12 +1,12 @@
 """Several adapters side by side, so that one product serves rows of any of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Adapter
-from marl_llm.model.projection import Apply, Factors, Projection
+from marl_llm.model.projection import Factors, LowRank, Projection
 
 
 class AdapterStack:
@@ -45,25 +45,47 @@ class AdapterStack:
                 target[: len(source)] = source
         return True
 
-    def by_row(self, numbers: Tensor, dtype: torch.dtype, beside: torch.cuda.Stream | None = None) -> Apply:
-        """Gives each row the adapter that `numbers` [rows] names, in as many operations for any of them."""
-        masks = {ranks: (owners == numbers[:, None]).to(dtype) for ranks, owners in self._owners.items()}
+    def by_row(
+        self, numbers: Tensor, among: range | None = None, beside: torch.cuda.Stream | None = None
+    ) -> "RowAdapters":
+        """Gives each row the adapter that `numbers` [rows] names, in as many operations for any of them.
 
-        def apply(projection: Projection, x: Tensor) -> Tensor:
-            factors = self._factors.get(projection)
-            return projection(x, factors, masks[self._ranks[projection]] if factors else None, beside)
+        Args:
+            numbers: on the device.
+            among: holds all of `numbers`, so that no arithmetic is spent on other adapters.
+            beside: a stream for the adapters' first product.
+        """
+        masks: dict[tuple[int, ...], Tensor | None] = {}
+        chosen = {}
+        for projection, factors in self._factors.items():
+            ranks = self._ranks[projection]
+            span = slice(None)
+            if among is not None and len(among) < len(ranks):
+                span = slice(sum(ranks[: among.start]), sum(ranks[: among.stop]))
+                factors = Factors(factors.down[span], factors.up[span])
+            if ranks not in masks:
+                is_alone = among is not None and len(among) == 1
+                owners = self._owners[ranks][span]
+                masks[ranks] = None if is_alone else (owners == numbers[:, None]).to(projection.dtype)
+            if len(factors.down):
+                chosen[projection] = factors, masks[ranks]
+        return RowAdapters(chosen, beside)
 
-        return apply
 
-    def only(self, number: int) -> Apply:
-        """Gives all rows the adapter `number`, and spends no arithmetic on the others."""
+class RowAdapters:
+    """The `Apply` that gives each row its own adapter, from each projection's factors and mask."""
 
-        def apply(projection: Projection, x: Tensor) -> Tensor:
-            ranks = self._ranks.get(projection)
-            if not ranks or not ranks[number]:
-                return projection(x, None)
-            own = slice(sum(ranks[:number]), sum(ranks[: number + 1]))
-            down, up = self._factors[projection]
-            return projection(x, Factors(down[own], up[own]))
+    def __init__(
+        self, chosen: Mapping[Projection, tuple[Factors, Tensor | None]], beside: torch.cuda.Stream | None
+    ) -> None:
+        self._chosen = chosen
+        self._beside = beside
 
-        return apply
+    def __call__(self, projection: Projection, x: Tensor) -> Tensor:
+        factors, mask = self._chosen.get(projection, (None, None))
+        return projection(x, factors, mask, self._beside)
+
+    def in_parts(self, projection: Projection, x: Tensor) -> tuple[Tensor, LowRank | None]:
+        """Returns `Projection.in_parts`, with the rows' adapters."""
+        factors, mask = self._chosen.get(projection, (None, None))
+        return projection.in_parts(x, factors, mask, self._beside)

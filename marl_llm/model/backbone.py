@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
+from marl_llm.model.host_copy import WeightFiles
 from marl_llm.model.loading import load_model
 from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
 from marl_llm.model.targets import EXPERT_TARGETS, Targets
@@ -192,7 +193,7 @@ class Backbone:
         shared = (self.info, self._vision, *base, *int8_weights)
         return copy.deepcopy(self, {id(each): each for each in shared})
 
-    def adapter_files(self, name: str) -> dict[str, bytes]:
+    def adapter_files(self, name: str) -> Mapping[str, bytes]:
         """Returns the files of the policy `name`: a PEFT adapter folder's, or a whole model's."""
         if name == self.owner:
             weights = {key: local(value).cpu().contiguous() for key, value in self.parameters(name).items()}
@@ -200,10 +201,8 @@ class Backbone:
             return dict(zip(FULL_FILES, contents, strict=True))
         config = self._peft.peft_config[self._slots[name]].to_dict()
         config |= {"base_model_name_or_path": self.info.name, "inference_mode": True}
-        return {
-            ADAPTER_CONFIG: json.dumps(config, indent=2, sort_keys=True, default=sorted).encode(),
-            ADAPTER_WEIGHTS: save({k: v.cpu() for k, v in self._state(name).items()}, {"format": "pt"}),
-        }
+        text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
+        return WeightFiles(ADAPTER_FILES, text.encode(), self._state(name))
 
     def adapter(self, name: str | None) -> Adapter:
         """Returns the live LoRA parameters of the policy `name`; none for the bare base model."""

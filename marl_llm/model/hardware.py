@@ -84,7 +84,8 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Returns `array` as a tensor on `device`. On CUDA it does not wait for the work that is queued."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 @functools.cache

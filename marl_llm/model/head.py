@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from marl_llm.model.hardware import to_device
+from marl_llm.model.hardware import layer_kernels, to_device
 from marl_llm.model.linear import project
 from marl_llm.model.trie import ScoredSequence
 
@@ -108,24 +108,33 @@ def token_logprobs(
     def weighted_rows(factors: Tensor, slope: Tensor | None) -> Tensor:
         return project((factors if slope is None else factors * slope).to(weight.dtype), weight.T)
 
+    kernels = None if head.softcap or with_entropy else layer_kernels(hidden.device)
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        logits = head.logits(states[part])
-        slope = 1 - (logits / head.softcap).square_() if head.softcap and with_grad else None  # of the tanh
-        logits = logits.div_(temperatures[part, None]).log_softmax(-1)
         # Indexing by `here` would wait for the device.
         here = (rows >= start) & (rows < start + size)
-        cells = (rows - start).clamp_(0, len(logits) - 1), targets
-        logprobs = torch.where(here, logits[cells], logprobs)
-        if slope is not None:
-            target_slope = torch.where(here, slope[cells], target_slope)
+        cells = (rows - start).clamp_(0, len(states[part]) - 1), targets
+        slope = None  # of the soft cap's tanh
+        if kernels:
+            probs, factors = project(states[part], weight, head.bias), head.scale / temperatures[part]
+            chosen = probs[cells] * factors[cells[0]]
+            chosen -= kernels.softmax_in_place(probs, factors)[cells[0]]
+        else:
+            logits = head.logits(states[part])
+            if head.softcap and with_grad:
+                slope = 1 - (logits / head.softcap).square_()
+                target_slope = torch.where(here, slope[cells], target_slope)
+            logits = logits.div_(temperatures[part, None]).log_softmax(-1)
+            chosen = logits[cells]
+            if with_entropy or with_grad:
+                probs = logits.exp() if with_entropy else logits.exp_()
+        logprobs = torch.where(here, chosen, logprobs)
         if with_entropy:
-            probs = logits.exp()
             entropy[part] = -(probs * logits).sum(-1)
             if with_grad:
                 entropy_slope[part] = -weighted_rows(logits.add_(entropy[part, None]).mul_(probs), slope)
         if with_grad:
-            expected[part] = weighted_rows(probs if with_entropy else logits.exp_(), slope)
+            expected[part] = weighted_rows(probs, slope)
     if with_grad:
         change = (hidden - states).float() * (
             head.scale / temperatures[:, None]

@@ -1,4 +1,8 @@
-"""Triton kernels that each make one pass over a layer's activations, where torch makes several."""
+"""Triton kernels that each make one pass over a layer's activations, where torch makes several.
+
+Those between a decoder's products can first add an adapter's low-rank term to what they read,
+which saves that term a pass of its own.
+"""
 
 from typing import Any
 
@@ -7,107 +11,276 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_HEADS, _COLUMNS = 8, 1024  # of one token, in one program
+# (narrow [rows, rank], mask of that shape or None, up [rank, width]) stands for `(narrow * mask) @ up`.
+Term = tuple[Tensor, Tensor | None, Tensor]
+_COLUMNS = 128
+_RANKS = tl.constexpr(16)  # that are read at a time
 
 
-def swiglu(both: Tensor, grad: Tensor | None = None) -> Tensor:
-    """Returns the SwiGLU of `both` [rows, 2 * width]; or, given that result's `grad`, the one of `both`."""
-    rows, width = len(both), both.shape[1] // 2
-    output = both.new_empty(rows, width if grad is None else 2 * width)
-    grad = None if grad is None else grad.contiguous()
+def _tile_rows(rows: int) -> int:
+    """A decode step needs many small tiles to fill the GPU. Large ones read the low-rank term less often."""
+    return 16 if rows <= 512 else 32
+
+
+def _arguments(term: Term | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
+    if term is None:
+        return None, None, None, 0
+    narrow, mask, up = term
+    return narrow.contiguous(), mask, up.contiguous(), len(up)
+
+
+@triton.jit
+def _read(
+    x: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    has_row: tl.tensor,
+    has_column: tl.tensor,
+    narrow: tl.tensor,
+    mask: tl.tensor,
+    up: tl.tensor,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """A tile of `x` in float32, with the low-rank term added if there is one."""
+    tile = tl.load(x + rows * WIDTH + columns, has_row & has_column, 0.0).to(tl.float32)
+    for first in tl.static_range(0, RANK, _RANKS):
+        ranks = first + tl.arange(0, _RANKS)
+        cells, inside = rows * RANK + ranks[None, :], has_row & (ranks[None, :] < RANK)
+        factors = tl.load(narrow + cells, inside, 0.0)
+        if mask is not None:
+            factors *= tl.load(mask + cells, inside, 0.0)
+        ups = tl.load(up + ranks[:, None] * WIDTH + columns, (ranks[:, None] < RANK) & has_column, 0.0)
+        tile = tl.dot(factors, ups, tile, input_precision="ieee")
+    return tile
+
+
+def swiglu(both: Tensor, term: Term | None = None) -> Tensor:
+    """Returns the SwiGLU of `both` [rows, 2 * width] plus `term`."""
+    output = both.new_empty(len(both), both.shape[1] // 2)
+    _launch_swiglu(both, output, None, None, term)
+    return output
+
+
+def swiglu_backward(both: Tensor, grad: Tensor, term: Term | None = None) -> tuple[Tensor, Tensor]:
+    """Returns the SwiGLU of `both`, and the gradient of `both`. That of the SwiGLU is `grad` plus `term`."""
+    output, grad_both = both.new_empty(grad.shape), both.new_empty(both.shape)
+    _launch_swiglu(both, output, grad.contiguous(), grad_both, term)
+    return output, grad_both
+
+
+def _launch_swiglu(
+    both: Tensor, output: Tensor, grad: Tensor | None, grad_both: Tensor | None, term: Term | None
+) -> None:
+    rows, width = output.shape
+    tile = _tile_rows(rows)
+    tiles = triton.cdiv(rows, tile) * triton.cdiv(width, _COLUMNS)
     with torch.cuda.device_of(both):
-        _swiglu[rows, triton.cdiv(width, _COLUMNS)](both.contiguous(), grad, output, width, _COLUMNS)
+        _swiglu[tiles,](
+            both.contiguous(), output, grad, grad_both, rows, *_arguments(term), width, tile, _COLUMNS
+        )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _swiglu(
+    both: tl.tensor,
+    output: tl.tensor,
+    grad: tl.tensor,
+    grad_both: tl.tensor,
+    count: tl.tensor,
+    narrow: tl.tensor,
+    mask: tl.tensor,
+    up: tl.tensor,
+    RANK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    across = tl.cdiv(WIDTH, COLUMNS)
+    rows = (tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    has_row, has_column = rows < count, columns < WIDTH
+    inside = has_row & has_column
+    RANK_OF_BOTH: tl.constexpr = RANK if grad is None else 0
+    gate = _read(both, rows, columns, has_row, has_column, narrow, mask, up, RANK_OF_BOTH, 2 * WIDTH)
+    value = _read(both, rows, WIDTH + columns, has_row, has_column, narrow, mask, up, RANK_OF_BOTH, 2 * WIDTH)
+    opening = tl.sigmoid(gate)
+    tl.store(output + rows * WIDTH + columns, gate * opening * value, inside)
+    if grad is not None:
+        opened = _read(grad, rows, columns, has_row, has_column, narrow, mask, up, RANK, WIDTH) * opening
+        gates = grad_both + rows * 2 * WIDTH + columns
+        tl.store(gates, opened * value * (1 + gate * (1 - opening)), inside)
+        tl.store(gates + WIDTH, opened * gate, inside)
+
+
+def add_and_norm(residual: Tensor, x: Tensor, term: Term | None, norm: Any) -> Tensor:
+    """Adds `x` [rows, width] and `term` to `residual` in place, and returns the RMS `norm` of the sum."""
+    rows, width = residual.shape
+    output = torch.empty_like(residual)
+    columns = triton.next_power_of_2(width)
+    inputs = residual, x.contiguous(), norm.weight, output, *_arguments(term)
+    with torch.cuda.device_of(x):
+        _add_and_norm[rows,](
+            *inputs, norm.variance_epsilon, width, columns, num_warps=min(16, max(1, columns // 256))
+        )
     return output
 
 
 @triton.jit
-def _swiglu(
-    both: tl.tensor, grad: tl.tensor, output: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+def _add_and_norm(
+    residual: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    output: tl.tensor,
+    narrow: tl.tensor,
+    mask: tl.tensor,
+    up: tl.tensor,
+    RANK: tl.constexpr,
+    EPSILON: tl.constexpr,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, gates = columns < WIDTH, 2 * start + columns
-    gate = tl.load(both + gates, inside).to(tl.float32)
-    value = tl.load(both + gates + WIDTH, inside).to(tl.float32)
-    opening = tl.sigmoid(gate)
-    if grad is None:
-        tl.store(output + start + columns, gate * opening * value, inside)
-    else:
-        opened = tl.load(grad + start + columns, inside).to(tl.float32) * opening
-        tl.store(output + gates, opened * value * (1 + gate * (1 - opening)), inside)
-        tl.store(output + gates + WIDTH, opened * gate, inside)
+    """A norm needs a whole row, and a single row is too thin for `tl.dot`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    cells, inside = row * WIDTH + columns, columns < WIDTH
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    total = tl.load(residual + cells, inside, 0.0).to(tl.float32) + tl.load(x + cells, inside, 0.0)
+    if narrow is not None:
+        for first in range(0, RANK, _RANKS):
+            for offset in tl.static_range(_RANKS):
+                rank = first + offset
+                factor = tl.load(narrow + row * RANK + rank, rank < RANK, 0.0).to(tl.float32)
+                if mask is not None:
+                    factor *= tl.load(mask + row * RANK + rank, rank < RANK, 0.0)
+                width = tl.where(factor != 0, WIDTH, 0)  # other rows' adapters are not read
+                total += factor * tl.load(up + rank * WIDTH + columns, columns < width, 0.0)
+    tl.store(residual + cells, total, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON)
+    tl.store(output + cells, total * scale * gain, inside)
 
 
-class NormAndRotate(torch.autograd.Function):
-    """Applies the frozen RMS `norms`, if any, and RoPE to the queries and keys among `heads`.
+def softmax_in_place(x: Tensor, factors: Tensor) -> Tensor:
+    """Turns each row of `x` into the softmax of it times its factor, and returns the rows' log-sum-exps."""
+    log_totals = x.new_empty(len(x), dtype=torch.float32)
+    with torch.cuda.device_of(x):
+        _softmax[len(x),](x, factors, log_totals, x.shape[1], 8192, num_warps=16)
+    return log_totals
+
+
+@triton.jit
+def _softmax(
+    x: tl.tensor, factors: tl.tensor, log_totals: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, factor = x + tl.program_id(0).to(tl.int64) * WIDTH, tl.load(factors + tl.program_id(0))
+    peak, total = float("-inf"), 0.0
+    for first in range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        scores = tl.load(row + columns, columns < WIDTH, float("-inf")).to(tl.float32) * factor
+        higher = tl.maximum(peak, tl.max(scores))
+        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(scores - higher))
+        peak = higher
+    log_total = peak + tl.log(total)
+    tl.store(log_totals + tl.program_id(0), log_total)
+    for first in range(0, WIDTH, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        scores = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32) * factor
+        tl.store(row + columns, tl.exp(scores - log_total), columns < WIDTH)
+
+
+def norm_and_rotate(
+    heads: Tensor, cos: Tensor, sin: Tensor, key_heads: int, norms: Any, term: Term | None = None
+) -> Tensor:
+    """Applies the frozen RMS `norms`, if any, and RoPE to the queries and keys among `heads` plus `term`.
 
     `heads` is [1, tokens, heads, dim]: the queries, and then `key_heads` each of keys and values.
     """
+    return _launch_rotate(heads, None, cos, sin, key_heads, norms, 1, term)
+
+
+class NormAndRotate(torch.autograd.Function):
+    """`norm_and_rotate`, with a gradient."""
 
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor, key_heads: int, norms: Any) -> Tensor:
         ctx.save_for_backward(heads if norms else None, cos, sin)
         ctx.settings = key_heads, norms
-        return _launch(heads, None, cos, sin, key_heads, norms, 1)
+        return norm_and_rotate(heads, cos, sin, key_heads, norms)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (heads, cos, sin), (key_heads, norms) = ctx.saved_tensors, ctx.settings
-        return _launch(grads[0], heads, cos, sin, key_heads, norms, -1), None, None, None, None
+        return _launch_rotate(grads[0], heads, cos, sin, key_heads, norms, -1, None), None, None, None, None
 
 
-def _launch(
-    x: Tensor, heads: Tensor | None, cos: Tensor, sin: Tensor, key_heads: int, norms: Any, direction: int
+def _launch_rotate(
+    x: Tensor,
+    before: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    key_heads: int,
+    norms: Any,
+    direction: int,
+    term: Term | None,
 ) -> Tensor:
-    _, tokens, count, dim = x.shape
+    _, tokens, heads, dim = x.shape
     output = x.new_empty(x.shape)
-    inputs = x.contiguous(), heads, *(each.reshape(tokens, dim).contiguous() for each in (cos, sin))
+    inputs = x.contiguous(), before, cos.contiguous(), sin.contiguous(), output, tokens, *_arguments(term)
     weights = (norms[0].weight, norms[1].weight, norms[0].variance_epsilon) if norms else (None, None, None)
-    sizes = count, key_heads, dim // 2, triton.next_power_of_2(dim // 2), _HEADS
+    tile = _tile_rows(tokens)
+    sizes = heads, key_heads, dim // 2, tile, max(16, triton.next_power_of_2(dim // 2))
     with torch.cuda.device_of(x):
-        _rotate[tokens, triton.cdiv(count, _HEADS)](*inputs, output, *weights, direction, *sizes, num_warps=2)
+        _rotate[triton.cdiv(tokens, tile) * heads,](*inputs, *weights, direction, *sizes)
     return output
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def _rotate(
     x: tl.tensor,
     before: tl.tensor,  # in the backward pass, where `x` is the gradient: the norms' input
     cosines: tl.tensor,
     sines: tl.tensor,
     output: tl.tensor,
+    count: tl.tensor,
+    narrow: tl.tensor,
+    mask: tl.tensor,
+    up: tl.tensor,
+    RANK: tl.constexpr,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
     EPSILON: tl.constexpr,
     DIRECTION: tl.constexpr,
-    COUNT: tl.constexpr,
+    HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    HEADS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
-    heads, columns = (tl.program_id(1) * HEADS + tl.arange(0, HEADS))[:, None], tl.arange(0, COLUMNS)[None, :]
-    cells, inside = (token * COUNT + heads) * 2 * HALF + columns, (heads < COUNT) & (columns < HALF)
-    first_in, second_in = _halves(x + cells, inside, HALF)
-    cos = tl.load(cosines + token * 2 * HALF + columns, columns < HALF, 0.0).to(tl.float32)
-    sin = tl.load(sines + token * 2 * HALF + columns, columns < HALF, 0.0).to(tl.float32) * DIRECTION
+    """One head of a few tokens."""
+    WIDTH: tl.constexpr = HEADS * 2 * HALF
+    head = tl.program_id(0) % HEADS
+    rows = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    in_half = tl.arange(0, COLUMNS)[None, :]
+    columns, has_row, has_column = head * 2 * HALF + in_half, rows < count, in_half < HALF
+    cells, inside = rows * WIDTH + columns, has_row & has_column
+    cos = tl.load(cosines + rows * 2 * HALF + in_half, inside, 0.0).to(tl.float32)
+    sin = tl.load(sines + rows * 2 * HALF + in_half, inside, 0.0).to(tl.float32) * DIRECTION
+    if EPSILON is not None:
+        weight = query_weight if head < HEADS - 2 * KEY_HEADS else key_weight
+        first_gain, second_gain = _halves(weight + in_half, has_column, HALF)
+    first_in = _read(x, rows, columns, has_row, has_column, narrow, mask, up, RANK, WIDTH)
+    second_in = _read(x, rows, HALF + columns, has_row, has_column, narrow, mask, up, RANK, WIDTH)
     first, second = first_in, second_in
     if EPSILON is not None:
-        is_query = heads < COUNT - 2 * KEY_HEADS
-        query_first, query_second = _halves(query_weight + columns, columns < HALF, HALF)
-        key_first, key_second = _halves(key_weight + columns, columns < HALF, HALF)
         a, b = (first, second) if before is None else _halves(before + cells, inside, HALF)
         scale = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / (2 * HALF) + EPSILON)
-        first_factor = scale * tl.where(is_query, query_first, key_first)
-        second_factor = scale * tl.where(is_query, query_second, key_second)
         if before is None:
-            first, second = first * first_factor, second * second_factor
+            first, second = first * scale * first_gain, second * scale * second_gain
     first, second = first * cos - second * sin, second * cos + first * sin
     if before is not None:
-        first, second = first * first_factor, second * second_factor
+        first, second = first * scale * first_gain, second * scale * second_gain
         along = tl.sum(first * a + second * b, 1, keep_dims=True) / (2 * HALF) * scale * scale
         first, second = first - a * along, second - b * along
-    is_value = heads >= COUNT - KEY_HEADS
+    is_value = head >= HEADS - KEY_HEADS
     tl.store(output + cells, tl.where(is_value, first_in, first), inside)
     tl.store(output + cells + HALF, tl.where(is_value, second_in, second), inside)
 

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from marl_llm.model.adapter_stack import RowAdapters
 from marl_llm.model.attention import (
     FLEX_BLOCK,
     Attend,
@@ -21,6 +23,7 @@ from marl_llm.model.attention import (
 )
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.forward_cache import ForwardCache
+from marl_llm.model.fused_decoder import FusedDecoder
 from marl_llm.model.fused_layers import Linear, fused_forwards
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
 from marl_llm.model.head import Head, logprobs_of
@@ -34,6 +37,7 @@ from marl_llm.model.vision import has_pictures
 from marl_llm.types import PictureToken
 
 log = logging.getLogger("marl_llm")
+_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.1}  # in the hidden states, relative to their norm
 
 
 def _attention(
@@ -66,6 +70,7 @@ class PackedModel:
                 self._forwards[layer] = self._join(name)
         for layer in recurrent_layers(backbone):
             self._forwards[layer] = partial(self._recurrent, layer.forward)
+        self._fused = FusedDecoder(backbone, self.projections) if FusedDecoder.fits(backbone) else None
         self._pack()
         release_freed_memory()  # the weights as they were before they were joined
 
@@ -126,6 +131,24 @@ class PackedModel:
             pictures: those of the tokens that belong to pictures.
         """
         return self.call(apply, tokens[None], None, pictures, position_ids=positions[None], attend=attend)[0]
+
+    def run_fused(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        adapters: RowAdapters,
+        pictures: Sequence[PictureToken] = (),
+    ) -> Tensor:
+        """`run` with no gradient, in fewer kernels if the model allows. Check a first result by `agree`."""
+        if self._fused and not pictures:
+            return self._fused(tokens, positions, attend, adapters)
+        return self.run(tokens, positions, attend, adapters, pictures)
+
+    def agree(self, hidden: Tensor, expected: Tensor) -> bool:
+        """Whether two computations of the same hidden states differ by no more than rounding."""
+        errors = (hidden - expected).float().norm(dim=1) / expected.float().norm(dim=1)
+        return bool(errors.mean() < _TOLERANCE[self.backbone.compute_dtype])
 
     def run_tree(self, trie: Trie, attend: Attend, apply: Apply) -> Tensor:
         """`run`, for the nodes of `trie`. Past the token budget the backward pass recomputes each layer."""

@@ -1,7 +1,6 @@
 """Frozen linear layers that read one input, with a LoRA adapter on top of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -21,6 +20,14 @@ class Factors(NamedTuple):
 
     down: Tensor  # [rank, in]
     up: Tensor  # [rank, out], with the adapter's scale in it
+
+
+class LowRank(NamedTuple):
+    """What adapters have yet to add to a projection's output: `(narrow * mask) @ up`."""
+
+    narrow: Tensor  # [rows, rank]
+    mask: Tensor | None  # gives each row its own ranks
+    up: Tensor  # [rank, out]
 
 
 Forward = Callable[[Tensor, Factors | None], Tensor]
@@ -63,18 +70,27 @@ class Projection:
             mask: [rows, rank], gives each row its own ranks of `factors`.
             beside: runs their first product, which in a CUDA graph then hides behind the weight's.
         """
-        x = swiglu(x) if self.gated else x
+        output, term = self.in_parts(swiglu(x) if self.gated else x, factors, mask, beside)
+        if term is None:
+            return output
+        narrow = term.narrow if mask is None else term.narrow.mul_(mask)
+        return (torch.addmm if output.requires_grad else Tensor.addmm_)(output, narrow, term.up)
+
+    def in_parts(
+        self, x: Tensor, factors: Factors | None, mask: Tensor | None = None, beside: Stream | None = None
+    ) -> tuple[Tensor, LowRank | None]:
+        """Like a call, for `x` after any SwiGLU, but it leaves the adapters' term to the next kernel."""
         if factors is None:
-            return self._product(x)
+            return self._product(x), None
         if beside is None:
-            output, narrow = self._product(x), _narrow(x, factors, mask)
+            output, narrow = self._product(x), linear(x, factors.down)
         else:
             beside.wait_stream(main := torch.cuda.current_stream())
             with torch.cuda.stream(beside):
-                narrow = _narrow(x, factors, mask)
+                narrow = linear(x, factors.down)
             output = self._product(x)
             main.wait_stream(beside)
-        return (torch.addmm if output.requires_grad else Tensor.addmm_)(output, narrow, factors.up)
+        return output, LowRank(narrow, mask, factors.up)
 
     def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
         """Returns `forward(x, factors)`, which is this projection's output, with its gradient."""
@@ -120,11 +136,6 @@ def swiglu(both: Tensor) -> Tensor:
     return silu(gate).mul_(up)
 
 
-def _narrow(x: Tensor, factors: Factors, mask: Tensor | None) -> Tensor:
-    narrow = linear(x, factors.down)
-    return narrow if mask is None else narrow.mul_(mask)
-
-
 def _joined(parts: Sequence[Tensor]) -> Tensor:
     first = parts[0]
     if len(parts) == 1:
@@ -154,29 +165,27 @@ class _LoraLinear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,), (x, down, up), projection = grads, ctx.saved_tensors, ctx.projection
         grad_x = project(grad, projection.weight.T) if ctx.needs_input_grad[0] else None
+        term = None if down is None else LowRank(linear(grad, up), None, down)  # the adapter's part of grad_x
         if projection.gated:  # computing the SwiGLU again saves a fifth of what is kept
-            x, through_swiglu = _swiglu_again(x)
-        by_factor: tuple[Tensor | None, ...] = None, None
-        if down is not None:
-            grad_narrow = linear(grad, up)
-            by_factor = over_rows(grad_narrow, x), over_rows(linear(x, down), grad)
-            if grad_x is not None:
-                grad_x.addmm_(grad_narrow, down)
-        if projection.gated and grad_x is not None:
-            grad_x = through_swiglu(grad_x)
-        return grad_x, *by_factor, None, None
+            x, grad_x = _swiglu_backward(x, grad_x, term)
+        elif grad_x is not None and term:
+            grad_x.addmm_(term.narrow, down)
+        if term is None:
+            return grad_x, None, None, None, None
+        return grad_x, over_rows(term.narrow, x), over_rows(linear(x, down), grad), None, None
 
 
-def _swiglu_again(both: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The SwiGLU of `both`, and a function that turns its gradient into that of `both`, once."""
+def _swiglu_backward(both: Tensor, grad: Tensor | None, term: LowRank | None) -> tuple[Tensor, Tensor | None]:
+    """The SwiGLU of `both`, and the gradient of `both`, given that of the SwiGLU as `grad` plus `term`."""
+    if grad is None:
+        return swiglu(both), None
     if kernels := layer_kernels(both.device):
-        return kernels.swiglu(both), partial(kernels.swiglu, both)
+        return kernels.swiglu_backward(both, grad, term)
+    if term:
+        grad.addmm_(term.narrow, term.up)
     grad_both = torch.empty_like(both)
     (gate, value), (grad_gate, grad_value) = both.chunk(2, -1), grad_both.chunk(2, -1)
-
-    def backward(grad: Tensor) -> Tensor:
-        torch.ops.aten.silu_backward.grad_input(grad, gate, grad_input=grad_gate).mul_(value)
-        grad_value.mul_(grad)
-        return grad_both
-
-    return torch.ops.aten.silu.out(gate, out=grad_value) * value, backward
+    output = torch.ops.aten.silu.out(gate, out=grad_value) * value
+    torch.ops.aten.silu_backward.grad_input(grad, gate, grad_input=grad_gate).mul_(value)
+    grad_value.mul_(grad)
+    return output, grad_both

@@ -1,17 +1,17 @@
 """Saves a run's last finished step: when a checkpoint is due, after an error, and at once on a signal."""
 
 import contextlib
+import copy
 import logging
 import signal
-import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import IO
 
 from marl_llm.errors import TrainingError
-from marl_llm.runs.checkpoints import dump_checkpoint, load_checkpoint, save_checkpoint
+from marl_llm.model.host_copy import Snapshot
+from marl_llm.runs.checkpoints import Checkpoint, save_checkpoint
 from marl_llm.training.trainer import Trainer
 
 log = logging.getLogger("marl_llm")
@@ -21,9 +21,9 @@ UNLOGGED = "unlogged"  # a note with the step's metrics, if it was saved before 
 class Saver:
     """A context manager around the training loop, which tells it how far the run has come.
 
-    An update changes the weights in place, and a learner may die. So each finished step is copied to a
-    temporary file, from which it can be saved whatever the run is doing. Whole models are too large for that:
-    a signal that comes during their update takes effect after it.
+    An update changes the weights in place, and a learner may die. So each finished step is copied to main
+    memory, from which it can be saved whatever the run is doing. Whole models are too large for that: a
+    signal that comes during their update takes effect after it.
 
     Args:
         trainer: gives the checkpoints.
@@ -40,8 +40,7 @@ class Saver:
         self._copies = not any(
             policy.full and policy.trained for policy in trainer.spec.team_spec.roles.values()
         )
-        self._file: IO[bytes] | None = None
-        self._has_copy = False
+        self._copy: Checkpoint | None = None  # of `_step`
         self._updating = False
         self._writing = False
         self._signal: int | None = None  # one that has yet to take effect
@@ -71,9 +70,10 @@ class Saver:
         """Notes that `step` is trained and recorded, with `metrics` that the loop goes on filling."""
         with self._uninterrupted():
             self._step, self._unlogged = step, metrics
-            self._updating = self._is_saved = self._has_copy = False
+            self._updating = self._is_saved = False
+            self._copy = None  # first, so that there are never two
             if self._copies:
-                self._copy()
+                self._copy = _copied(self._trainer.checkpoint(step))
 
     def logged(self) -> None:
         """Notes that the step is validated and logged, and saves it if that is due."""
@@ -93,25 +93,10 @@ class Saver:
         saved = f"Saved at step {self._step}." if self._step else "No step had finished."
         return KeyboardInterrupt(f"{saved} Go on with --out {self._trainer.folder.path} --resume.")
 
-    def _copy(self) -> None:
-        try:
-            if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                self._resources.callback(_close, self._file)
-            dump_checkpoint(self._trainer.checkpoint(self._step), self._file)
-            self._has_copy = True
-        except OSError as error:
-            self._copies = False
-            log.warning(
-                "No temporary file can be written (%s), so a signal has to wait for the update. Set TMPDIR.",
-                error,
-            )
-
     def _save(self) -> None:
-        if self._is_saved or (self._updating and not self._has_copy):
+        if self._is_saved or (self._updating and not self._copy):
             return
-        copy = self._file if self._has_copy else None
-        checkpoint = load_checkpoint(copy) if copy else self._trainer.checkpoint(self._step)
+        checkpoint = self._copy or self._trainer.checkpoint(self._step)
         if self._unlogged is not None:
             checkpoint = replace(checkpoint, notes={**checkpoint.notes, UNLOGGED: self._unlogged})
         save_checkpoint(self._trainer.folder, checkpoint, self._trainer.config.train.keep_checkpoints)
@@ -139,7 +124,7 @@ class Saver:
         """Saves within the signal's handler, since a rollout may take long to unwind."""
         if self._signal is None or self._writing:
             return
-        if self._updating and not (self._is_saved or self._has_copy):
+        if self._updating and not (self._is_saved or self._copy):
             log.info("Stopping after this update. Interrupt to stop at once, without the last steps.")
             return
         self._writing = True
@@ -155,6 +140,6 @@ class Saver:
         )
 
 
-def _close(file: IO[bytes]) -> None:
-    with contextlib.suppress(OSError):  # on a full disk it tries again to write its buffer
-        file.close()
+def _copied(checkpoint: Checkpoint) -> Checkpoint:
+    """Returns `checkpoint` with nothing in it that later steps change."""
+    return replace(checkpoint, state=Snapshot(checkpoint.state), notes=copy.deepcopy(checkpoint.notes))

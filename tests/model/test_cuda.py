@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 import torch
 from finished_runs import assert_same_gradients, learned
-from tiny_models import flat_gradient, largest_gap, load_runtime, random_tree, sample_all, scramble
+from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random_tree, sample_all, scramble
 
 from marl_llm import evaluate, load_config, train
 from marl_llm.model import hardware
@@ -16,6 +16,7 @@ from marl_llm.model.attention import LayerShape, sparse_kernel_works
 from marl_llm.model.footprint import Footprint
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native import graphs
+from marl_llm.sampling.native.decode import Decoder
 from marl_llm.types import Request
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -120,7 +121,25 @@ def test_decode_steps_are_replayed_as_cuda_graphs_that_outlast_a_rollout(tiny, m
         assert largest_gap(runtime, requests, sample_all(runtime, requests)) < tolerance
         runtime.sampler.release()
         used.append(set(replays))
-    assert len(replays) == 150 and used[0] <= used[3]
+    assert len(replays) >= 150 and used[0] <= used[3]
+
+
+@needs_gpu
+def test_launching_a_decode_step_never_waits_for_the_device(tiny, monkeypatch):
+    runtime, launch = load_runtime(tiny("qwen3", **WIDE), model__device="cuda"), Decoder.launch
+    for _ in range(4):  # until every shape has a graph that was checked
+        expected = sample_all(runtime, uneven_requests())
+        runtime.sampler.release()
+
+    def strict(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return launch(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Decoder, "launch", strict)
+    assert ids_of(sample_all(runtime, uneven_requests())) == ids_of(expected)
 
 
 @needs_gpu

@@ -8,15 +8,43 @@ from importlib.util import find_spec
 import pytest
 import torch
 from paged_reference import attend_densely
+from tiny_models import ids_of, largest_gap, load_runtime, sample_all
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from marl_llm.model.attention import LayerShape, Weighting
+from marl_llm.sampling.native import draw, graphs
+from marl_llm.types import Request
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 needs_triton = pytest.mark.skipif(DEVICE == "cpu" and not INTERPRETED, reason="needs a CUDA GPU")
 FORMATS = {torch.float32: 1e-5} | ({} if INTERPRETED else {torch.bfloat16: 1e-2})
 in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), FORMATS.items(), ids=str)
+SHAPES = [
+    LayerShape(16, 8, 128),
+    LayerShape(9, 3, 80, window=1),
+    LayerShape(20, 1, 256, window=100, softcap=1.5),
+    LayerShape(8, 2, 64, window=64, has_sinks=True),
+    LayerShape(2, 1, 512),
+]
+
+
+def weighting_of(shape, dtype):
+    sinks = torch.linspace(-1, 5, shape.heads, dtype=dtype, device=DEVICE) if shape.has_sinks else None
+    return Weighting(shape.window and 0.2, shape.window, shape.softcap, sinks)
+
+
+def random_term(rows, rank, width, dtype):
+    """An adapters' term as the kernels take it, and its value."""
+    if not rank:
+        return None, 0
+    narrow, up = (torch.randn(size, dtype=dtype, device=DEVICE) / 2 for size in ((rows, rank), (rank, width)))
+    mask = torch.randint_like(narrow, 2) if rank > 3 else None
+    return (narrow, mask, up), (narrow if mask is None else narrow * mask).float() @ up.float()
+
+
+def assert_close(got, wanted, dtype, tolerance):
+    assert got.dtype == dtype and (got - wanted).norm() < tolerance * wanted.norm()
 
 
 @pytest.mark.slow
@@ -33,14 +61,7 @@ def test_the_kernels_pass_in_the_interpreter():
 @in_each_format
 @pytest.mark.parametrize(
     ("shape", "rows"),
-    [
-        (LayerShape(16, 8, 128), 5),
-        (LayerShape(4, 4, 8), 70),  # so many that no row is split
-        (LayerShape(9, 3, 80, window=1), 5),
-        (LayerShape(20, 1, 256, window=100, softcap=1.5), 5),
-        (LayerShape(8, 2, 64, window=64, has_sinks=True), 5),
-        (LayerShape(2, 1, 512), 5),
-    ],
+    [*((shape, 5) for shape in SHAPES), (LayerShape(4, 4, 8), 70)],  # so many that no row is split
     ids=str,
 )
 def test_paged_attention_reads_each_rows_pages_and_stores_its_token(shape, rows, dtype, tolerance):
@@ -55,8 +76,7 @@ def test_paged_attention_reads_each_rows_pages_and_stores_its_token(shape, rows,
         cache[slots] = torch.randn_like(cache[slots])
     counts = shape.heads, shape.key_heads, shape.key_heads
     heads = torch.randn(1, rows, sum(counts), shape.dim, dtype=dtype, device=DEVICE).transpose(1, 2)
-    sinks = torch.linspace(-1, 5, shape.heads, dtype=dtype, device=DEVICE) if shape.has_sinks else None
-    weighting = Weighting(shape.window and 0.2, shape.window, shape.softcap, sinks)
+    weighting = weighting_of(shape, dtype)
     inputs = size, pages, torch.tensor(lengths, device=DEVICE), *heads.split(counts, 1), weighting
     expected = attend_densely(expected_cache := cache.clone(), *inputs)
     output = attend_in_pages(torch.tensor([cache.data_ptr()], device=DEVICE), *inputs)
@@ -64,28 +84,64 @@ def test_paged_attention_reads_each_rows_pages_and_stores_its_token(shape, rows,
     torch.testing.assert_close(cache, expected_cache, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_same_with_gradient(ours, plain, shape, dtype, tolerance):
-    x = torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
-    expected = plain(x.float())
-    grad = torch.randn_like(expected, dtype=dtype)
-    pairs = zip(ours(x, grad), (expected, *torch.autograd.grad(expected, x, grad.float())), strict=True)
-    for got, wanted in pairs:
-        assert got.dtype == dtype and (got - wanted).norm() < tolerance * wanted.norm()
+@needs_triton
+@in_each_format
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_prefill_attends_to_each_runs_own_slots(shape, dtype, tolerance):
+    from marl_llm.sampling.native.paged_kernel import attend_to_slots
+
+    torch.manual_seed(0)
+    cache = torch.randn(400, 2, *shape[1:3], dtype=dtype, device=DEVICE)
+    cache[0] = torch.nan
+    slots = 1 + torch.randperm(399, dtype=torch.int32, device=DEVICE)
+    runs = [[0, 1, 0, 0], [1, 70, 0, 5], [71, 9, 150, 100]]
+    query = torch.randn(1, 80, shape.heads, shape.dim, dtype=dtype, device=DEVICE).transpose(1, 2)
+    weighting, expected = weighting_of(shape, dtype), []
+    for first, length, position, offset in runs:
+        positions = position + torch.arange(length, device=DEVICE)
+        key, value = cache[slots[offset + positions]][None].permute(2, 0, 3, 1, 4)
+        inputs = slots[offset:].expand(length, -1), positions, query[:, :, first : first + length], key, value
+        expected.append(attend_densely(cache, 1, *inputs, weighting))
+    output = attend_to_slots(cache, slots, slots.new_tensor(runs), 70, query, weighting)
+    expected = torch.cat(expected, 1)
+    assert ((output - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
 
 
 @needs_triton
 @in_each_format
-@pytest.mark.parametrize("width", [7, 1024, 1500])
-def test_swiglu_and_its_gradient(width, dtype, tolerance):
-    from marl_llm.model.layer_kernels import swiglu
+@pytest.mark.parametrize(("rows", "width", "rank"), [(3, 7, 0), (600, 128, 3), (20, 1500, 40)])
+def test_swiglu_and_its_gradient(rows, width, rank, dtype, tolerance):
+    from marl_llm.model.layer_kernels import swiglu, swiglu_backward
 
     def plain(both):
         return torch.nn.functional.silu(both[:, :width]) * both[:, width:]
 
     torch.manual_seed(0)
-    assert_same_with_gradient(
-        lambda x, grad: (swiglu(x), swiglu(x, grad)), plain, (3, 2 * width), dtype, tolerance
-    )
+    both = torch.randn(rows, 2 * width, dtype=dtype, device=DEVICE, requires_grad=True)
+    term, added = random_term(rows, rank, 2 * width, dtype)
+    assert_close(swiglu(both, term), plain(both.float() + added), dtype, tolerance)
+    grad = torch.randn(rows, width, dtype=dtype, device=DEVICE)
+    term, added = random_term(rows, rank, width, dtype)
+    output, grad_both = swiglu_backward(both, grad, term)
+    expected = plain(both.float())
+    assert_close(output, expected, dtype, tolerance)
+    assert_close(grad_both, *torch.autograd.grad(expected, both, grad.float() + added), dtype, tolerance)
+
+
+@needs_triton
+@in_each_format
+@pytest.mark.parametrize(("width", "rank"), [(7, 0), (2048, 3), (576, 40)])
+def test_a_norm_adds_to_the_residual_first(width, rank, dtype, tolerance):
+    from marl_llm.model.layer_kernels import add_and_norm
+
+    torch.manual_seed(0)
+    norm = Qwen3RMSNorm(width, eps=0.1).to(DEVICE).requires_grad_(False)
+    norm.weight.uniform_(0.5, 2)
+    residual, x = torch.randn(2, 5, width, dtype=dtype, device=DEVICE)
+    term, added = random_term(5, rank, width, dtype)
+    total = residual.float() + x + added
+    assert_close(add_and_norm(residual, x, term, norm), norm(total), dtype, tolerance)
+    assert_close(residual, total, dtype, tolerance)
 
 
 @needs_triton
@@ -93,22 +149,106 @@ def test_swiglu_and_its_gradient(width, dtype, tolerance):
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("shape", [LayerShape(16, 8, 128), LayerShape(9, 3, 80)], ids=str)
 def test_norms_and_rotation_are_those_of_transformers(shape, normed, dtype, tolerance):
-    from marl_llm.model.layer_kernels import NormAndRotate
+    from marl_llm.model.layer_kernels import NormAndRotate, norm_and_rotate
 
     torch.manual_seed(0)
     counts = shape.heads, shape.key_heads, shape.key_heads
     norms = [Qwen3RMSNorm(shape.dim, eps=0.1).to(DEVICE).requires_grad_(False) for _ in range(2 * normed)]
     for norm in norms:
         norm.weight.uniform_(0.5, 2)
-    angles = 6 * torch.rand(1, 5, shape.dim // 2, device=DEVICE).repeat(1, 1, 2)
-
-    def ours(heads, grad):
-        output = NormAndRotate.apply(heads, angles.cos(), angles.sin(), shape.key_heads, norms)
-        return output, *torch.autograd.grad(output, heads, grad)
+    angles = 6 * torch.rand(1, 19, shape.dim // 2, device=DEVICE).repeat(1, 1, 2)
+    settings = angles.cos(), angles.sin(), shape.key_heads, norms
 
     def plain(heads):
         query, key, value = heads.split(counts, 2)
         query, key = (norms[0](query), norms[1](key)) if norms else (query, key)
         return torch.cat([*apply_rotary_pos_emb(query, key, angles.cos(), angles.sin(), 2), value], 2)
 
-    assert_same_with_gradient(ours, plain, (1, 5, sum(counts), shape.dim), dtype, tolerance)
+    heads = torch.randn(1, 19, sum(counts), shape.dim, dtype=dtype, device=DEVICE, requires_grad=True)
+    output, expected, grad = (
+        NormAndRotate.apply(heads, *settings),
+        plain(heads.float()),
+        torch.randn_like(heads),
+    )
+    assert_close(output, expected, dtype, tolerance)
+    gradients = torch.autograd.grad(output, heads, grad) + torch.autograd.grad(expected, heads, grad.float())
+    assert_close(*gradients, dtype, tolerance)
+    term, added = random_term(19, 24, sum(counts) * shape.dim, dtype)
+    expected = plain(heads.float() + added.view(heads.shape))
+    assert_close(norm_and_rotate(heads, *settings, term), expected, dtype, tolerance)
+
+
+@needs_triton
+@in_each_format
+@pytest.mark.parametrize("width", [7, 20_001])
+def test_a_softmax_in_place(width, dtype, tolerance):
+    from marl_llm.model.layer_kernels import softmax_in_place
+
+    torch.manual_seed(0)
+    x, factors = (
+        5 * torch.randn(3, width, dtype=dtype, device=DEVICE),
+        torch.tensor([1, 0.5, 9.0], device=DEVICE),
+    )
+    scores = x * factors[:, None]
+    assert_close(softmax_in_place(x, factors), scores.logsumexp(-1), torch.float32, 1e-6)
+    assert_close(x, scores.softmax(-1), dtype, 2 * tolerance)
+
+
+@needs_triton
+@pytest.mark.parametrize("size", [5, 7000])
+def test_the_draw_inverts_the_cumulative_distribution(size):
+    from marl_llm.sampling.native.draw_kernel import draw_tokens
+
+    torch.manual_seed(0)
+    logits = 4 * torch.randn(4, size, device=DEVICE)
+    logits[1, : size // 2] = logits[1, -1] = -torch.inf
+    logits[3, 2] = torch.nan
+    temperatures = torch.tensor([[0.7], [1.5], [0], [1]], device=DEVICE)
+    uniforms = torch.tensor([0, 1, *torch.rand(10)], device=DEVICE)
+    draws = torch.cartesian_prod(torch.arange(4.0, device=DEVICE), uniforms)
+    tokens, logprobs = draw_tokens(logits, temperatures, draws).view(2, 4, -1)
+    tokens = tokens.long()
+    expected = (logits.double() / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
+    torch.testing.assert_close(logprobs[:3].double(), expected.gather(1, tokens)[:3], rtol=0, atol=1e-4)
+    assert logprobs[:3].isfinite().all() and logprobs[3].isnan().all()
+    assert (tokens[2] == logits[2].argmax()).all()
+    ends = expected.exp().cumsum(-1).gather(1, tokens)[:2]
+    assert ((ends - logprobs[:2].exp() < uniforms + 1e-5) & (uniforms < ends + 1e-5)).all()
+
+
+class Rerun(graphs.Recorder):
+    """Stands in for a CUDA graph, in the interpreter."""
+
+    def new_pool(self):
+        return None
+
+    def _record(self, function, buffers, pool):
+        return lambda: function(*buffers)
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    "family", ["qwen3", "gemma2"] if INTERPRETED else ["llama", "qwen2", "qwen3", "mistral", "gemma2"]
+)
+def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypatch, caplog, family):
+    from marl_llm.model import layer_kernels
+
+    requests = [
+        Request(policy, tuple(range(3, size)), (1, 2), 5)
+        for policy, size in zip("abc", (5, 30, 20), strict=True)
+    ]
+    settings = {"roles": "abc", "roles__b__rank": 3}
+    plain = load_runtime(tiny(family), packed=False, **settings)
+    expected = sample_all(plain, requests)
+    with monkeypatch.context() as patch:
+        if INTERPRETED:
+            patch.setattr(graphs, "recorder", Rerun)
+            patch.setattr(draw, "_draw_kernel", draw._draw_kernel.__wrapped__)
+            for name in "model.fused_decoder", "sampling.native.prefill", "sampling.native.draw":
+                patch.setattr(f"marl_llm.{name}.layer_kernels", lambda device: layer_kernels)
+        runtime = load_runtime(tiny(family), model__device=DEVICE, **settings)
+        sample_all(runtime, requests)  # in which each kernel is compared with torch's, whose results count
+        runtime.sampler.release()
+        results = sample_all(runtime, requests)
+    assert "slower" not in caplog.text
+    assert ids_of(results) == ids_of(expected) and largest_gap(plain, requests, results) < 1e-3

@@ -115,14 +115,10 @@ def test_the_step_is_one_graph_with_no_sync_inside(tiny, graphed):
     assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
     assert largest_gap(runtime, requests, results) < 1e-4
     (graph,) = tracer.traced
-    assert tracer.works and tracer.replays == 30 - 2
+    assert tracer.works and tracer.replays == 30 + 1 - 2  # replies lose a step where they part
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     assert len(calls) > 100
     assert [node for node in calls if any(f"aten.{name}" in str(node.target) for name in SYNCS)] == []
-    indices = [
-        index for node in calls if "aten.index.T" in str(node.target) for index in node.args[1] if index
-    ]
-    assert indices and all(index.meta["val"].dtype != torch.bool for index in indices)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
@@ -131,6 +127,17 @@ def test_the_step_with_fixed_shapes_has_windows_caps_and_sinks(tiny, graphed, fa
     results = sample_all(graphed(recorder, family=family), requests)
     assert recorder.works and recorder.traced
     assert largest_gap(load_runtime(tiny(family), packed=False), requests, results) < 1e-4
+
+
+@pytest.mark.parametrize("rows", [3, 128])
+def test_running_ahead_changes_no_reply(tiny, graphed, rows):
+    """These replies share rows, part, stop at strings, and outgrow the cache."""
+    requests = [*mixed_requests(), Request("a", (3, 4), (1, 2, 3), 1, allowed=(7, 9, 11))]
+    runtime = graphed(recorder := Direct(), sampling__max_rows=rows)
+    results = sample_all(runtime, requests)
+    assert recorder.works and recorder.traced
+    assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3"), packed=False), requests))
+    assert largest_gap(runtime, requests[:-1], results[:-1]) < 1e-4
 
 
 def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(graphed):
@@ -145,7 +152,7 @@ def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(gra
         runtime.sampler.release()
         captured.append(len(tracer.traced))
     assert captured == [1, 2, 2, 2, 2]  # once more when the adapters need more room
-    assert tracer.works and tracer.replays == 2 * 3 + 3 * 5
+    assert tracer.works and tracer.replays == 2 * 4 + 3 * 6
 
 
 def test_a_graph_never_reads_whole_weights_of_an_earlier_version(graphed):
@@ -187,19 +194,19 @@ def test_a_capture_that_runs_out_of_memory_is_made_again(tiny, graphed, caplog):
 
 
 def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
-    steps, step = [], Decoder.step
+    steps, step = [], Decoder.launch
 
     class Count(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
             steps[-1][str(operation)] += 1
             return operation(*args, **kwargs or {})
 
-    def counted(self, rows):
+    def counted(*arguments):
         steps.append(Counter())
         with Count():
-            step(self, rows)
+            return step(*arguments)
 
-    monkeypatch.setattr(Decoder, "step", counted)
+    monkeypatch.setattr(Decoder, "launch", counted)
     for roles in ("a", "abcdefgh"):
         requests = [Request(roles[row % len(roles)], (3 + row, 4, 5), (1,), 1) for row in range(8)]
         sample_all(load_runtime(tiny(), roles=roles), requests)

@@ -16,11 +16,13 @@ MODEL = SimpleNamespace(eos_ids=(END,))
 
 @pytest.mark.parametrize("pages", [40, 100, 4000])
 @pytest.mark.parametrize("seed", range(5))
-def test_every_row_reads_its_own_history(seed, pages):
+@pytest.mark.parametrize("runs_ahead", [False, True])
+def test_every_row_reads_its_own_history(seed, pages, runs_ahead):
     rng, scheduler, slots = random.Random(seed), Scheduler(), {}
     scheduler.use(PagePool(pages, SIZE))
     versions = [Version(policy, 0, {}) for policy in "ab"]
     prompts, unfinished, submitted = [(1, 2, 3)], set(), 0
+    launched = [], {}
 
     def places(row):
         return [(row.pages[place // SIZE], place % SIZE) for place in range(row.length)]
@@ -34,8 +36,9 @@ def test_every_row_reads_its_own_history(seed, pages):
             prompt = rng.choice(prompts)[: rng.randint(1, 50)] + tuple(
                 rng.choices([1, 2], k=rng.randint(0, 9))
             )
-            request, version = Request("", prompt, (), 20), rng.choice(versions)
-            for reply in (SequenceState(request, version, 0, MODEL) for _ in range(rng.randint(1, 5))):
+            version = rng.choice(versions)
+            for _ in range(rng.randint(1, 5)):
+                reply = SequenceState(Request("", prompt, (), rng.choice([1, 3, 20, 20])), version, 0, MODEL)
                 scheduler.submit(reply)
                 unfinished.add(reply)
             submitted += 1
@@ -49,12 +52,22 @@ def test_every_row_reads_its_own_history(seed, pages):
             batch = scheduler.next_batch(16)
             copy()
         for row in batch:
-            slots[places(row)[-1]] = row.version, row.last_token()
-        for row in batch:
-            expected = [(row.version, token) for token in (*row.history(), row.last_token())]
-            assert [slots[place] for place in places(row)] == expected
-            for reply in row.replies:
-                reply.append(rng.choices([END, 1, 2], [1, 10, 3])[0], 0.0)
+            read = launched[1][row.replies[0]][0] if row.in_flight > 1 else row.last_token()
+            slots[places(row)[-1]] = row.version, read
+        drawn = {
+            reply: (rng.choices([END, 1, 2], [1, 10, 3])[0], [slots[place] for place in places(row)])
+            for row in batch
+            for reply in row.replies
+        }
+        if runs_ahead:
+            launched, (batch, drawn) = (batch, drawn), launched
+        for reply in [reply for row in batch for reply in row.replies]:
+            token, context = drawn[reply]
+            assert context == [
+                (reply.version, read) for read in (*reply.request.prompt_ids, *reply.token_ids)
+            ]
+            assert not reply.stop_reason
+            reply.append(token, 0.0)
         for reply in scheduler.regroup(batch):
             unfinished.remove(reply)
             prompts.append(reply.request.prompt_ids + tuple(reply.token_ids))

@@ -153,7 +153,7 @@ def test_out_of_memory_shrinks_the_batch_and_changes_no_reply(tiny, monkeypatch,
     expected = sample_all(load_runtime(tiny()), requests)
 
     def cramped(self, tokens, positions, attend, *rest):
-        if self.budget.rows > 32 and "Decoder" in attend.__qualname__:
+        if self.budget.rows > 32 and "Decoder" in repr(attend):
             raise torch.OutOfMemoryError
         return run(self, tokens, positions, attend, *rest)
 
@@ -179,7 +179,14 @@ def test_publishing_leaves_a_bfloat16_base_as_it_was(tiny):
 def test_logits_that_are_not_finite_stop_the_run(words):
     draw = TokenDraw([[SequenceState(Request("a", (1,), (), 9), None, 0, SimpleNamespace(eos_ids=()))]])
     with pytest.raises(TrainingError, match="not finite"):
-        draw.append(draw(torch.full((1, words), torch.nan), *map(torch.from_numpy, draw.inputs)))
+        draw.append_from(torch.full((1, words), torch.nan))
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 1e-40}, {"temperature": 1e-300}, {"top_p": 1e-60}])
+def test_a_setting_below_the_range_of_float32_takes_the_likeliest_token(settings):
+    reply = SequenceState(Request("a", (1,), (), 9, **settings), None, 0, SimpleNamespace(eos_ids=()))
+    TokenDraw([[reply]]).append_from(torch.tensor([[-30.0, 29.0, 30.0, 0.0]]))
+    assert (reply.token_ids, reply.logprobs) == ([2], [0.0])
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (None, 0.7), (9, 0.4), (10**6, 0.01)])
@@ -190,8 +197,7 @@ def test_top_k_and_top_p_leave_the_distribution_that_transformers_leaves(top_k, 
     requests = [Request("a", (1,), (), 9, 0.8, top_p=top_p, top_k=top_k), Request("a", (1,), (), 9, 0.8)]
     model = SimpleNamespace(eos_ids=())
     rows = [[SequenceState(request, None, seed, model) for seed in range(300)] for request in requests]
-    draw = TokenDraw(rows)
-    draw.append(draw(logits, *map(torch.from_numpy, draw.inputs)))
+    TokenDraw(rows).append_from(logits)
     for row, logprobs in zip(rows, expected, strict=True):
         drawn = [reply.token_ids[0] for reply in row]
         assert [reply.logprobs[0] for reply in row] == pytest.approx(logprobs[drawn].tolist(), abs=1e-5)

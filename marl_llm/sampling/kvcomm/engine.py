@@ -17,9 +17,9 @@ from marl_llm.sampling.kvcomm.rotation import Rope
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.paged_engine import PagedEngine
-from marl_llm.sampling.native.prefill import Prompt, prefill
+from marl_llm.sampling.native.prefill import Prompt
 from marl_llm.sampling.native.scheduler import Row
-from marl_llm.sampling.native.sequence import SequenceState, Version
+from marl_llm.sampling.native.sequence import SequenceState
 
 
 class KvcommEngine:
@@ -67,36 +67,29 @@ class ReusingEngine(PagedEngine):
         self._ropes = ropes
         self._texts = texts
 
-    def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]]) -> None:
-        # What is to be copied may not be computed yet, so until then it is read where it comes from.
-        sources, targets = cache.copied_slots(self._scheduler.copies)
-        origins = np.arange((self._scheduler.pool.highest + 1) * cache.page_size)
-        for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
-            origins[target] = origins[source]
-        waiting: dict[Version, list[Prompt]] = {}  # to be computed together
-
-        def compute() -> None:
-            while waiting:
-                version, prompts = waiting.popitem()
-                apply = decoder.stack.only(decoder.numbers[version])
-                self.computed[version.policy] += prefill(self._model, cache, prompts, apply)
-
+    def _prefill(
+        self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]], origins: np.ndarray
+    ) -> None:
+        waiting: list[Prompt] = []  # to be computed together
         for row, stored in admitted:
             places = origins[cache.slots_of(row.pages, row.length)]
             readings = _readings(row, stored)
             estimates, recorded = self._plan(readings)
             for slot, estimate in estimates.items():
                 self._write(cache, places, slot, estimate, stored)
-            waiting.setdefault(row.version, []).extend(_between(row, places, stored, list(estimates)))
+            runs = _between(row, places, stored, list(estimates), decoder.numbers[row.version])
+            waiting += runs
+            self.computed[row.version.policy] += sum(len(run.tokens[run.stored :]) for run in runs)
             if estimates and not row.replies[0].token_ids:  # or else it was preempted, and is counted already
                 self.reuse.reused_calls += 1
                 self.reuse.reused_tokens += sum(slot.end - max(slot.start, stored) for slot in estimates)
             if recorded:
-                compute()  # the next rows may read the same texts
+                self._prefiller(cache, decoder.stack, waiting)  # the next rows may read the same texts
+                waiting = []
                 for slot in recorded:
                     self._texts.record(readings[slot], self._read(cache, places, slot))
-        compute()
-        cache.copy(origins[targets], targets)
+        if waiting:
+            self._prefiller(cache, decoder.stack, waiting)
 
     def _plan(self, readings: Mapping[Slot, Reading]) -> tuple[dict[Slot, Estimate], list[Slot]]:
         """The estimates of the slots that are reused, and the slots to record once they are computed."""
@@ -144,12 +137,12 @@ def _readings(row: Row, stored: int) -> dict[Slot, Reading]:
     }
 
 
-def _between(row: Row, places: np.ndarray, stored: int, reused: list[Slot]) -> list[Prompt]:
+def _between(row: Row, places: np.ndarray, stored: int, reused: list[Slot], adapter: int) -> list[Prompt]:
     """The runs of tokens that are left to compute, before, between and after the `reused` slots."""
     tokens = row.history()
     starts = [stored, *(slot.end for slot in reused)]
     ends = [*(max(slot.start, stored) for slot in reused), len(tokens)]
     return [
-        Prompt(tokens[:end], places[:end], [NOT_KEPT] * end, start)
+        Prompt(tokens[:end], places[:end], [NOT_KEPT] * end, start, adapter)
         for start, end in zip(starts, ends, strict=True)
     ]

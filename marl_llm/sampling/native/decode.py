@@ -11,9 +11,10 @@ from torch import Tensor
 from marl_llm.model.adapter_stack import AdapterStack
 from marl_llm.model.attention import Weighting
 from marl_llm.model.hardware import to_device
+from marl_llm.model.host_copy import HostCopy
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native.decode_graphs import DecodeGraphs
-from marl_llm.sampling.native.draw import TokenDraw
+from marl_llm.sampling.native.draw import TokenDraw, append_drawn
 from marl_llm.sampling.native.gathered_attention import GatheredAttention
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.scheduler import Row
@@ -22,7 +23,28 @@ from marl_llm.sampling.native.sequence import Version
 log = logging.getLogger("marl_llm")
 _EAGER_STEPS = 2  # of a shape, before it is worth a graph
 _TABLE_WIDTH = 1024  # pages; a graph takes rows of up to so many, or a multiple
-_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.1}  # in the hidden states, relative to their norm
+
+
+class LaunchedStep:
+    """A decode step that the device may still be computing.
+
+    Args:
+        rows: its batch.
+        drawn: [2, replies], the token and the log-prob of each reply of `rows`.
+    """
+
+    def __init__(self, rows: list[Row], drawn: Tensor) -> None:
+        self.rows = rows
+        self.tokens = drawn[0]
+        replies = [reply for row in rows for reply in row.replies]
+        self.places = {reply: place for place, reply in enumerate(replies)}  # in `tokens`
+        self._drawn = HostCopy(drawn)
+
+    def finish(self) -> None:
+        """Waits for the tokens, and adds them to the replies that are still in their rows."""
+        replies = [reply for row in self.rows for reply in row.replies]
+        places = [self.places[reply] for reply in replies]
+        append_drawn(replies, self._drawn.wait().numpy()[:, places])
 
 
 class Decoder:
@@ -46,107 +68,104 @@ class Decoder:
         if graphs:
             graphs.read_from(self.stack, versions)
 
-    def step(self, rows: Sequence[Row]) -> None:
-        """Appends a token to every reply of `rows`. Each row has a place for the token that it reads."""
-        replies = [row.replies for row in rows]
-        among_choices = any(row[0].request.allowed for row in replies)  # their lists have no fixed shape
-        if self._graphs is None or not self._graphs.recorder.works or among_choices:
-            draw = TokenDraw(replies)
-            drawn, _ = self._eager(rows, draw, *self._describe(rows, len(rows)))
-        else:
-            # A few more draws cost nothing, so most steps of one number of rows share a graph.
-            shape = bucket(len(rows)), max(1024, bucket(sum(map(len, replies))))
-            draw = TokenDraw(replies, shape)
-            drawn = self._graphed(self._graphs, rows, draw, shape)
-        draw.append(drawn)
+    def launch(self, rows: list[Row], previous: LaunchedStep | None) -> LaunchedStep:
+        """Starts to draw a token for every reply of `rows`, which have a place for the token that they read.
 
-    def _describe(self, rows: Sequence[Row], count: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's token, position, slot and adapter as [4, count], and the page table. Padding is 0."""
+        A row that is still in the `previous` step reads the token that its first reply draws there.
+        """
+        graphs = self._graphs if self._graphs and self._graphs.recorder.works else None
+        state, table = self._describe(rows, bucket(len(rows)) if graphs else len(rows), previous)
+        draw = TokenDraw([row.replies for row in rows], [row.in_flight - 1 for row in rows])
+        on_device, *draw_inputs = (to_device(array, self._cache.device) for array in (state, *draw.inputs))
+        if previous:
+            tokens, sources = on_device[0], on_device[4]
+            torch.where(sources < 0, tokens, previous.tokens[sources].long(), out=tokens)
+        if graphs:
+            hidden = self._graphed(graphs, rows, on_device, table)
+        else:
+            hidden = self._eager(rows, on_device, table)
+        return LaunchedStep(rows, draw(self._model.logits(hidden), *draw_inputs))
+
+    def _describe(
+        self, rows: Sequence[Row], count: int, previous: LaunchedStep | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The state of `count` rows, of which those past `rows` are all 0, and their page table.
+
+        The state is [5, count]: each row's token, position, slot and adapter, and its token's place in the
+        `previous` step, or -1 if the token is known.
+        """
         size = self._cache.page_size
-        state = np.zeros((4, count), dtype=np.int64)
         table = np.zeros((count, max(len(row.pages) for row in rows)), dtype=np.int32)
+        columns = []
         for number, row in enumerate(rows):
-            slot = row.pages[-1] * size + (row.length - 1) % size
-            state[:, number] = row.last_token(), row.length - 1, slot, self.numbers[row.version]
+            position = row.length - 1
+            slot = row.pages[-1] * size + position % size
+            source = previous.places[row.replies[0]] if previous and row.in_flight > 1 else -1
+            columns.append((row.last_token(), position, slot, self.numbers[row.version], source))
             table[number, : len(row.pages)] = row.pages
+        state = np.zeros((5, count), dtype=np.int64)
+        state.T[: len(rows)] = columns
         return state, table
 
-    def _eager(
-        self, rows: Sequence[Row], draw: TokenDraw, state: np.ndarray, table: np.ndarray
-    ) -> tuple[Tensor, Tensor]:
+    def _eager(self, rows: Sequence[Row], state: Tensor, table: np.ndarray) -> Tensor:
+        """Returns the hidden states of `rows`, by torch's own kernels."""
         model, cache = self._model, self._cache
         for row in rows:
             (row.node,) = model.forward_cache.extend(row.node, [row.last_token()])
-        attention = GatheredAttention(cache, table, state[1] + 1)
-        on_device, *inputs = (to_device(array, cache.device) for array in (state, *draw.inputs))
-        tokens, positions, slots, adapters = on_device.unbind()
+        attention = GatheredAttention(cache, table[: len(rows)], np.array([row.length for row in rows]))
+        tokens, positions, slots, adapters, _ = state[:, : len(rows)].unbind()
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
             cache.write(layer, slots, key, value)
             return attention(layer, query, weighting)
 
-        apply = self.stack.by_row(adapters, model.backbone.dtype)
-        apply = model.forward_cache.recording(apply, [row.node for row in rows])
-        hidden = model.run(tokens, positions, attend, apply)
-        return draw(model.logits(hidden), *inputs), hidden
+        apply = model.forward_cache.recording(self.stack.by_row(adapters), [row.node for row in rows])
+        return model.run(tokens, positions, attend, apply)
 
-    def _fixed(
-        self, graphs: DecodeGraphs, draw: TokenDraw, table: Tensor, state: Tensor, *inputs: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _fixed(self, graphs: DecodeGraphs, state: Tensor, table: Tensor) -> Tensor:
         """The step that is captured. Its operations and shapes do not depend on what the tensors hold."""
         from marl_llm.sampling.native.paged_kernel import attend_in_pages  # Triton comes with CUDA alone
 
-        model, size = self._model, self._cache.page_size
-        tokens, positions, _, adapters = state.unbind()
+        size = self._cache.page_size
+        tokens, positions, _, adapters, _ = state.unbind()
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
             address = graphs.addresses[layer : layer + 1]
             return attend_in_pages(address, size, table, positions, query, key, value, weighting)
 
-        apply = graphs.stack.by_row(adapters, model.backbone.dtype, graphs.recorder.branch)
-        hidden = model.run(tokens, positions, attend, apply)
-        return draw(model.logits(hidden), *inputs), hidden
+        apply = graphs.stack.by_row(adapters, beside=graphs.recorder.branch)
+        return self._model.run_fused(tokens, positions, attend, apply)
 
-    def _graphed(
-        self, graphs: DecodeGraphs, rows: Sequence[Row], draw: TokenDraw, shape: tuple[int, int]
-    ) -> Tensor:
-        state, table = self._describe(rows, shape[0])
-        inputs = table, state, *draw.inputs
+    def _graphed(self, graphs: DecodeGraphs, rows: Sequence[Row], state: Tensor, table: np.ndarray) -> Tensor:
+        """Returns the hidden states of `rows`, from the graph of their shape once that has been checked."""
+        inputs = state, to_device(table, self._cache.device)
         spare = -table.shape[1] % _TABLE_WIDTH
-        key = shape, table.shape[1] + spare, draw.greedy, draw.truncated
+        key = len(table), table.shape[1] + spare
         graphs.point_at(self._cache)
         graphs.uses[key] += 1
         if graphs.uses[key] > _EAGER_STEPS + 1:
-            return graphs.by_shape[key](inputs)[0]
+            return graphs.by_shape[key](inputs)[: len(rows)]
         replayed = None
         try:
             if graphs.uses[key] == _EAGER_STEPS:
-                widest = np.pad(table, ((0, 0), (0, spare))), *inputs[1:]
-                step = partial(self._fixed, graphs, draw)
-                graphs.by_shape[key] = graphs.recorder.capture(step, widest, graphs.pool)
+                widest = state, torch.nn.functional.pad(inputs[1], (0, spare))
+                graphs.by_shape[key] = graphs.recorder.capture(
+                    partial(self._fixed, graphs), widest, graphs.pool
+                )
             elif key in graphs.by_shape:  # its first use, on other inputs than it was captured with
-                replayed = graphs.by_shape[key](inputs)
+                replayed = graphs.by_shape[key](inputs)[: len(rows)]
         except torch.OutOfMemoryError:
             graphs.forget()
             raise
         except Exception as error:
-            _give_way(graphs, error)
-        drawn, hidden = self._eager(rows, draw, state, table)  # last, so that its keys and values stay
-        if replayed and not self._agrees(replayed, hidden[: len(rows)], draw):
-            _give_way(graphs, "it differs from the eager step")
-        return drawn
-
-    def _agrees(self, replayed: Sequence[Tensor], expected: Tensor, draw: TokenDraw) -> bool:
-        drawn, hidden = replayed
-        errors = (hidden[: len(expected)] - expected).float().norm(dim=1) / expected.float().norm(dim=1)
-        # Rounding may tip a draw to the next token, so the draw is compared on the graph's own states.
-        inputs = (to_device(array, self._cache.device) for array in draw.inputs)
-        again = draw(self._model.logits(hidden), *inputs)
-        same = torch.isclose(drawn, again, rtol=0, atol=0.1).all(0).float().mean() > 0.9
-        return bool(same and errors.mean() < _TOLERANCE[self._model.backbone.compute_dtype])
+            _stop_using(graphs, error)
+        hidden = self._eager(rows, state, table)  # last, so that its keys and values stay
+        if replayed is not None and not self._model.agree(replayed, hidden):
+            _stop_using(graphs, "it differs from the eager step")
+        return hidden
 
 
-def _give_way(graphs: DecodeGraphs, reason: object) -> None:
+def _stop_using(graphs: DecodeGraphs, reason: object) -> None:
     graphs.recorder.works = False
     graphs.forget()
     log.warning("The decode step cannot run as a graph here, so sampling is slower: %.300s", reason)

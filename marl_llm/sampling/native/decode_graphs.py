@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+import numpy as np
 import torch
 
 from marl_llm.model.adapter_stack import AdapterStack
+from marl_llm.model.hardware import to_device
 from marl_llm.sampling.native.graphs import Graph, Recorder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.sequence import Version
@@ -44,4 +46,4 @@ class DecodeGraphs:
         """Makes the graphs read and write `cache`, where it is now."""
         if cache.addresses != self._addresses:
             self._addresses = cache.addresses
-            self.addresses.copy_(torch.tensor(cache.addresses))
+            self.addresses.copy_(to_device(np.array(cache.addresses), cache.device))

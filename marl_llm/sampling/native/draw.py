@@ -1,7 +1,9 @@
 """Draws each reply's next token from its row of logits, on the device and with no sync."""
 
+import functools
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,11 +11,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from marl_llm.errors import TrainingError
+from marl_llm.model.hardware import layer_kernels, to_device
 from marl_llm.model.head import restricted
 from marl_llm.sampling.native.sequence import SequenceState
+from marl_llm.types import Request
 
+log = logging.getLogger("marl_llm")
 _BLOCK = 128  # tokens; a draw picks a block and then a token in it, so no sum runs over the whole vocabulary
 _BELOW_ONE = 1 - 2**-23
+_TINY = 1e-20  # a lower temperature or top-p draws the same tokens, but leaves the range of float32
 
 
 class TokenDraw:
@@ -21,56 +27,92 @@ class TokenDraw:
 
     Args:
         rows: the replies that share each row of logits, and with it their other settings.
-        shape: pads `inputs` to so many rows and replies.
+        ahead: for each row, how many of its replies' tokens are being drawn and not yet appended.
     """
 
-    def __init__(self, rows: Sequence[Sequence[SequenceState]], shape: tuple[int, int] | None = None) -> None:
-        self.rows = rows
+    def __init__(self, rows: Sequence[Sequence[SequenceState]], ahead: Sequence[int] | None = None) -> None:
+        self._rows = rows
         requests = [row[0].request for row in rows]
-        settings = [(each.temperature, each.top_p, each.top_k or math.inf) for each in requests]
-        draws = [(number, reply.random.random()) for number, row in enumerate(rows) for reply in row]
+        draws = [
+            (number, reply.uniform(ahead[number] if ahead else 0))
+            for number, row in enumerate(rows)
+            for reply in row
+        ]
+        settings = list(map(_settings, requests))
         self.inputs = np.array(settings, dtype=np.float32), np.array(draws, dtype=np.float32)
-        if shape:
-            self.inputs = _padded(self.inputs[0], shape[0]), _padded(self.inputs[1], shape[1])
         # These decide which operations run. All else reaches them through `inputs`.
-        self.greedy = any(not each.temperature for each in requests)
-        self.truncated = any(each.top_k or each.top_p < 1 for each in requests)
-        self._allowed = {row: each.allowed for row, each in enumerate(requests) if each.allowed}
+        self._greedy = any(not request.temperature for request in requests)
+        self._truncated = any(request.top_k or request.top_p < 1 for request in requests)
+        self._allowed = {row: request.allowed for row, request in enumerate(requests) if request.allowed}
 
     def __call__(self, logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
         """Returns the tokens and their log-probs, [2, replies]. `settings` and `draws` are `inputs`."""
+        kernel = _draw_kernel(logits.device)
+        if kernel and not (self._allowed or self._truncated):
+            return kernel(logits, settings, draws)
         temperature, top_p, top_k = settings.T[:, :, None]
-        rows, uniform = draws[:, 0].long(), draws[:, 1:]
         logits = logits / temperature.masked_fill(temperature == 0, 1)
         if self._allowed:
             logits = restricted(logits, self._allowed)
-        if self.truncated:
+        if self._truncated:
             logits = _truncated(logits, top_k, top_p)
-        probs = logits.softmax(-1)
-        if short := -probs.shape[1] % _BLOCK:
-            probs = pad(probs, (0, short))
-        blocks = probs.unflatten(1, (-1, _BLOCK))
-        block, uniform = _invert(blocks.sum(-1)[rows], uniform)
-        tokens = _BLOCK * block + _invert(blocks[rows, block], uniform)[0]
-        if self.greedy:
-            tokens = torch.where(temperature[rows, 0] == 0, logits.argmax(-1)[rows], tokens)
-        return torch.stack([tokens.float(), probs[rows, tokens].log()])
+        return _draw(logits, draws, temperature[:, 0] == 0 if self._greedy else None)
 
-    def append(self, drawn: Tensor) -> None:
-        """Waits for what the call returned, and adds each token to its reply."""
-        tokens, logprobs = drawn.tolist()
-        if not math.isfinite(sum(logprobs)):
-            raise TrainingError(
-                "The model's logits are not finite. "
-                "Start a new run with a lower train.lr or model.dtype=float32."
-            )
-        replies = (reply for row in self.rows for reply in row)
-        for reply, token, logprob in zip(replies, tokens, logprobs, strict=False):
-            reply.append(int(token), logprob)
+    def append_from(self, logits: Tensor) -> None:
+        """Draws from `logits`, waits for the tokens, and adds each to its reply."""
+        drawn = self(logits, *(to_device(array, logits.device) for array in self.inputs))
+        append_drawn([reply for row in self._rows for reply in row], drawn.cpu().numpy())
 
 
-def _padded(array: np.ndarray, rows: int) -> np.ndarray:
-    return np.concatenate([array, array[:1].repeat(rows - len(array), 0)])
+def append_drawn(replies: Sequence[SequenceState], drawn: np.ndarray) -> None:
+    """Adds to each of `replies` its token and log-prob in `drawn`, [2, replies]."""
+    tokens, logprobs = drawn.tolist()
+    if not math.isfinite(sum(logprobs)):
+        raise TrainingError(
+            "The model's logits are not finite. Start a new run with a lower train.lr or model.dtype=float32."
+        )
+    for reply, token, logprob in zip(replies, tokens, logprobs, strict=True):
+        reply.append(int(token), logprob)
+
+
+def _settings(request: Request) -> tuple[float, float, float]:
+    temperature = max(request.temperature, _TINY) if request.temperature else 0
+    return temperature, max(request.top_p, _TINY), request.top_k or math.inf
+
+
+def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:
+    """Draws from the softmax of `logits`, but takes the likeliest token in each row that `is_greedy`."""
+    rows, uniform = draws[:, 0].long(), draws[:, 1:]
+    probs = logits.softmax(-1)
+    if short := -probs.shape[1] % _BLOCK:
+        probs = pad(probs, (0, short))
+    blocks = probs.unflatten(1, (-1, _BLOCK))
+    block, uniform = _invert(blocks.sum(-1)[rows], uniform)
+    tokens = _BLOCK * block + _invert(blocks[rows, block], uniform)[0]
+    if is_greedy is not None:
+        tokens = torch.where(is_greedy[rows], logits.argmax(-1)[rows], tokens)
+    return torch.stack([tokens.float(), probs[rows, tokens].log()])
+
+
+@functools.cache
+def _draw_kernel(device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
+    """Triton's draw, if it runs on `device` and picks the tokens that `_draw` picks."""
+    if not layer_kernels(device):
+        return None
+    logits = torch.full((1, 5000), -50.0, device=device)
+    logits[0, [7, 2100, 2101, 4999]] = 0.0
+    draws = torch.tensor([[0, 0.1], [0, 0.3], [0, 0.6], [0, 0.9]], device=device)
+    try:
+        from marl_llm.sampling.native.draw_kernel import draw_tokens
+
+        drawn = draw_tokens(logits, torch.ones(1, 3, device=device), draws)
+        torch.testing.assert_close(drawn, _draw(logits, draws, None))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        log.warning("Triton cannot draw tokens here, so sampling is slower: %.200s", error)
+        return None
+    return draw_tokens
 
 
 def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-Outputs = Sequence[Tensor]
-Graph = Callable[[Sequence[np.ndarray]], Outputs]  # its outputs hold until a graph of its pool runs again
+Graph = Callable[[Sequence[Tensor]], Tensor]  # its output holds until a graph of its pool runs again
 
 
 class Recorder:
@@ -28,21 +26,21 @@ class Recorder:
         """Returns a pool of memory, for graphs that never run at the same time."""
         return torch.cuda.graph_pool_handle()
 
-    def capture(self, function: Callable[..., Outputs], examples: Sequence[np.ndarray], pool: Any) -> Graph:
+    def capture(self, function: Callable[..., Tensor], examples: Sequence[Tensor], pool: Any) -> Graph:
         """Captures `function` in `pool`, on inputs like `examples`. A later input may have fewer columns."""
-        buffers = [torch.tensor(example, device=self.device) for example in examples]
+        buffers = [example.clone() for example in examples]
         replay = self._record(function, buffers, pool)
 
-        def graph(inputs: Sequence[np.ndarray]) -> Outputs:
-            for buffer, array in zip(buffers, inputs, strict=True):
-                buffer[:, : array.shape[1]].copy_(torch.from_numpy(array), non_blocking=True)
+        def graph(inputs: Sequence[Tensor]) -> Tensor:
+            for buffer, given in zip(buffers, inputs, strict=True):
+                buffer[:, : given.shape[1]].copy_(given)
             return replay()
 
         return graph
 
     def _record(
-        self, function: Callable[..., Outputs], buffers: list[Tensor], pool: Any
-    ) -> Callable[[], Outputs]:
+        self, function: Callable[..., Tensor], buffers: list[Tensor], pool: Any
+    ) -> Callable[[], Tensor]:
         with torch.cuda.device(self.device):
             stream = self._stream
             assert stream is not None
@@ -52,12 +50,12 @@ class Recorder:
             graph = torch.cuda.CUDAGraph()
             # The learner may be at work on another thread.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-                outputs = function(*buffers)
+                output = function(*buffers)
             torch.cuda.current_stream().wait_stream(stream)
 
-        def replay() -> Outputs:
+        def replay() -> Tensor:
             graph.replay()
-            return outputs
+            return output
 
         return replay
 

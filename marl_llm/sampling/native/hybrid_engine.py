@@ -10,7 +10,6 @@ from transformers import DynamicCache
 
 from marl_llm.model.adapter_stack import AdapterStack
 from marl_llm.model.attention import Weighting, additive, by_head, masked_attention
-from marl_llm.model.hardware import to_device
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import padded
 from marl_llm.sampling.native.draw import TokenDraw
@@ -84,9 +83,7 @@ class _Batch:
 
     def step(self) -> list[SequenceState]:
         device = self._model.backbone.device
-        draw = TokenDraw(self.rows)
-        logits = self._model.logits(self._read())
-        draw.append(draw(logits, *(to_device(array, device) for array in draw.inputs)))
+        TokenDraw(self.rows).append_from(self._model.logits(self._read()))
         replies = [(number, reply) for number, row in enumerate(self.rows) for reply in row]
         branches: dict[tuple[int, int], list[SequenceState]] = {}
         for number, reply in replies:
@@ -106,7 +103,7 @@ class _Batch:
         self._mask = torch.cat([self._mask, mask], 1)
         numbers = torch.tensor([self._versions.index(row[0].version) for row in self.rows], device=ids.device)
         return self._model.call(
-            self._stack.by_row(numbers.repeat_interleave(ids.shape[1]), backbone.dtype),
+            self._stack.by_row(numbers.repeat_interleave(ids.shape[1])),
             ids,
             position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
             attention_mask=self._mask,

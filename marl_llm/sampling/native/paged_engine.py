@@ -8,19 +8,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native import graphs
-from marl_llm.sampling.native.decode import Decoder
+from marl_llm.sampling.native.decode import Decoder, LaunchedStep
 from marl_llm.sampling.native.decode_graphs import DecodeGraphs
 from marl_llm.sampling.native.hybrid_engine import HybridEngine
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.pages import PagePool
-from marl_llm.sampling.native.prefill import Prompt, prefill
+from marl_llm.sampling.native.prefill import Prefiller, Prompt
 from marl_llm.sampling.native.scheduler import Row, Scheduler
 from marl_llm.sampling.native.sequence import SequenceState, Version
 
 # Not cuDNN's, which plans anew for each shape, and the shape changes with every token.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of the decoding kernel
-_CUDA_PREFILL_STEPS = 8  # a prefill launches its kernels one by one, where a decode step is a graph
+_CUDA_PREFILL_STEPS = 3  # a prefill launches its kernels one by one, where a decode step is a graph
 
 
 def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
@@ -29,7 +29,10 @@ def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
 
 
 class PagedEngine:
-    """At each step, prefills the replies that the scheduler admits, and adds a token to those running."""
+    """At each step, prefills the replies that the scheduler admits, and adds a token to those running.
+
+    Where steps are graphs, it launches the next one before it waits for the tokens of the last.
+    """
 
     def __init__(self, model: PackedModel) -> None:
         self.backbone = model.backbone
@@ -38,12 +41,14 @@ class PagedEngine:
         self._model = model
         recorder = graphs.recorder(model.backbone.device)
         self._graphs = DecodeGraphs(recorder, max(model.shapes) + 1) if recorder else None
+        self._prefiller = Prefiller(model)
         self.clear()
 
     def clear(self) -> None:
         self._scheduler = Scheduler(_CUDA_PREFILL_STEPS if self.backbone.device.type == "cuda" else 0)
         self._cache: KvCache | None = None
         self._decoder: Decoder | None = None
+        self._launched: LaunchedStep | None = None
         self._open: Counter[Version] = Counter()  # unfinished replies
         self._roots: dict[Version, int] = {}  # in the forward cache
         self._longest = 0
@@ -65,15 +70,27 @@ class PagedEngine:
         with scheduler.copying():
             if admitted := scheduler.admit(self.budget.rows):
                 cache.prepare(scheduler.pool.highest)
-                self._prefill(cache, decoder, admitted)
+                origins, targets = self._origins(cache)
+                self._prefill(cache, decoder, admitted, origins)
+                cache.copy(origins[targets], targets)
         with scheduler.copying():
             batch = scheduler.next_batch(self.budget.rows)
             cache.prepare(scheduler.pool.highest)
             if scheduler.copies:
                 cache.copy(*cache.copied_slots(scheduler.copies))
-        decoder.step(batch)
+        launched = decoder.launch(batch, self._launched) if batch else None
         self.computed.update(row.version.policy for row in batch)
-        finished = scheduler.regroup(batch)
+        if self._graphs is None:
+            return self._finish(launched)
+        previous, self._launched = self._launched, launched
+        return self._finish(previous)
+
+    def _finish(self, step: LaunchedStep | None) -> list[SequenceState]:
+        """Waits for the tokens of `step`, and returns the replies that they finished."""
+        if step is None:
+            return []
+        step.finish()
+        finished = self._scheduler.regroup(step.rows)
         self._open -= Counter(reply.version for reply in finished)
         return finished
 
@@ -105,20 +122,27 @@ class PagedEngine:
             self._decoder = Decoder(self._model, cache, versions, self._graphs)
         return self._decoder
 
-    def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]]) -> None:
-        # What is to be copied may not be computed yet, so until then it is read where it comes from.
+    def _origins(self, cache: KvCache) -> tuple[np.ndarray, np.ndarray]:
+        """For each slot, the one to read in its place during a prefill; and the slots that copies will fill.
+
+        A new row may copy part of a page that the same prefill computes, so the copies are made after it.
+        """
         sources, targets = cache.copied_slots(self._scheduler.copies)
         origins = np.arange((self._scheduler.pool.highest + 1) * cache.page_size)
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             origins[target] = origins[source]
-        by_version: dict[Version, list[Prompt]] = {}
+        return origins, targets
+
+    def _prefill(
+        self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]], origins: np.ndarray
+    ) -> None:
+        """Computes the `admitted` rows' tokens that are not stored. `origins` redirects their slots."""
+        prompts = []
         for row, stored in admitted:
             tokens, root = row.history(), self._roots[row.version]
             nodes = self._model.forward_cache.extend(root, tokens)
             row.node = nodes[-1] if nodes else root
             slots = origins[cache.slots_of(row.pages, row.length)]
-            by_version.setdefault(row.version, []).append(Prompt(tokens, slots, nodes, stored))
-        for version, prompts in by_version.items():
-            apply = decoder.stack.only(decoder.numbers[version])
-            self.computed[version.policy] += prefill(self._model, cache, prompts, apply)
-        cache.copy(origins[targets], targets)
+            prompts.append(Prompt(tokens, slots, nodes, stored, decoder.numbers[row.version]))
+            self.computed[row.version.policy] += len(tokens) - stored
+        self._prefiller(cache, decoder.stack, prompts)

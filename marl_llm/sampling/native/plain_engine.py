@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from marl_llm.model.hardware import to_device
 from marl_llm.model.plain import PlainModel, padded
 from marl_llm.sampling.native.draw import TokenDraw
 from marl_llm.sampling.native.sequence import SequenceState
@@ -41,8 +40,7 @@ class PlainEngine:
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
             live = [row for row, reply in enumerate(batch) if not reply.stop_reason]
-            draw = TokenDraw([[batch[row]] for row in live])
-            draw.append(draw(logits[live], *(to_device(array, ids.device) for array in draw.inputs)))
+            TokenDraw([[batch[row]] for row in live]).append_from(logits[live])
             forced = torch.full_like(logits, float("-inf"))
             forced[range(len(batch)), [reply.token_ids[-1] for reply in batch]] = 0
             return forced

@@ -4,7 +4,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from marl_llm.model.forward_cache import NOT_KEPT
 from marl_llm.sampling.native.pages import PagePool, Tokens
@@ -22,6 +22,7 @@ class Row:
     length: int = 0  # the tokens that have a place in those pages
     borrows: bool = False  # another row may write to the rest of its last page
     node: int = NOT_KEPT  # of its last token, in the model's forward cache
+    in_flight: int = 0  # decode steps that were launched with it, and whose tokens are not yet appended
 
     @property
     def version(self) -> Version:
@@ -34,9 +35,19 @@ class Row:
     def last_token(self) -> int:
         return (self.replies[0].token_ids or self.replies[0].request.prompt_ids)[-1]
 
+    def ends_in_flight(self) -> bool:
+        """Whether the token that is being drawn is the last that any of its replies may have."""
+        return self.in_flight > 0 and all(
+            len(reply.token_ids) + 1 >= reply.request.max_new_tokens for reply in self.replies
+        )
+
 
 class Scheduler:
     """Admits replies in order of arrival. If pages run out, the youngest wait to be prefilled again.
+
+    `next_batch` may be called before the previous batch's `regroup`, so that the device never waits for the
+    host. A row in both then goes on with the token of its first reply. Replies that drew another one lose
+    the later step, and take it again in a row of their own.
 
     Args:
         prefill_steps: how many decode steps even a small prefill costs. New replies wait to share one,
@@ -102,34 +113,53 @@ class Scheduler:
 
     def next_batch(self, max_rows: int) -> list[Row]:
         """Returns the rows to decode, each with a place for one more token."""
-        count = 0
-        while count < min(max_rows, len(self.running)):
-            if self._grow(self.running[count], 1):
-                count += 1
+        batch: list[Row] = []
+        place = 0
+        while place < len(self.running) and len(batch) < max_rows:
+            row = self.running[place]
+            if row.ends_in_flight():
+                place += 1
+            elif self._grow(row, 1):
+                row.in_flight += 1
+                batch.append(row)
+                place += 1
             else:
                 self._preempt()
-        return self.running[:count]
+        return batch
 
     def regroup(self, batch: list[Row]) -> list[SequenceState]:
         """Splits the rows of `batch` whose replies drew different tokens. Returns the finished replies."""
         finished: list[SequenceState] = []
-        rows: list[Row] = []
+        successors: dict[Row, list[Row]] = {}
         for row in batch:
-            branches: dict[int, list[SequenceState]] = {}
-            for reply in row.replies:
-                (finished if reply.stop_reason else branches.setdefault(reply.token_ids[-1], [])).append(
-                    reply
-                )
-            if not branches:
-                self._retire(row)
-                continue
-            row.replies, *others = branches.values()
-            rows.append(row)
-            for replies in others:
-                self.pool.pin(row.pages)
-                rows.append(replace(row, replies=replies, pages=row.pages[:], borrows=True))
-        self.running[: len(batch)] = rows
+            row.in_flight -= 1
+            goes_on_alone = len(row.replies) == 1 and not row.replies[0].stop_reason
+            if row.replies and not goes_on_alone:
+                finished += [reply for reply in row.replies if reply.stop_reason]
+                successors[row] = self._split(row)
+        if successors:
+            self.running = [new for row in self.running for new in successors.get(row, (row,))]
         return finished
+
+    def _split(self, row: Row) -> list[Row]:
+        """Returns a row for each token that the unfinished replies of `row` drew."""
+        branches: dict[int, list[SequenceState]] = {}
+        for reply in row.replies:
+            if not reply.stop_reason:
+                branches.setdefault(reply.token_ids[-1], []).append(reply)
+        own_token = row.replies[0].token_ids[-1] if row.in_flight else next(iter(branches), -1)
+        staying = branches.pop(own_token, None)
+        length = row.length - row.in_flight
+        forks = []
+        for replies in branches.values():
+            pages = row.pages[: self.pool.pages_for(length)]
+            self.pool.pin(pages)
+            forks.append(Row(replies, pages, length, borrows=True, node=row.node))
+        if not staying:
+            self._retire(row)
+            return forks
+        row.replies = staying
+        return [row, *forks]
 
     def _grow(self, row: Row, tokens: int) -> bool:
         """Makes places for more tokens. False if there is no page for them."""
@@ -150,13 +180,14 @@ class Scheduler:
     def _retire(self, row: Row) -> None:
         self.pool.remember(row.version, row.history(), row.pages)  # a later turn may quote the reply
         self.pool.unpin(row.pages)
+        row.replies = []  # so a step that is in flight adds no token to them
 
     def _preempt(self) -> None:
         row = self.running.pop()
-        self._retire(row)
         key = row_key(row.replies[0])
         self._waiting.setdefault(key, []).extend(row.replies)
         self._waiting.move_to_end(key, last=False)
+        self._retire(row)
 
 
 def row_key(reply: SequenceState) -> Hashable:

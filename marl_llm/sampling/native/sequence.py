@@ -10,6 +10,8 @@ from marl_llm.model.backbone import Adapter
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import Completion, Request, StopReason
 
+_UNIFORMS_AT_ONCE = 32
+
 
 @dataclass(frozen=True, eq=False)
 class Version:
@@ -35,13 +37,21 @@ class SequenceState:
     abandoned: bool = False  # nobody waits for it, so its next token is its last
 
     def __post_init__(self) -> None:
+        self._random = np.random.default_rng(self.seed)  # its own stream, whatever batch it is in
+        self._uniforms: list[float] = []
         self.restart()
 
     def restart(self) -> None:
         """Forgets the tokens so far, so that the same reply is sampled again."""
         self.token_ids, self.logprobs = [], []
         self.stop_reason = None
-        self.random = np.random.default_rng(self.seed)  # its own stream, whatever batch it is in
+
+    def uniform(self, ahead: int = 0) -> float:
+        """Returns the number at which its next token is drawn, or the token so many `ahead` of that."""
+        place = len(self.token_ids) + ahead
+        while place >= len(self._uniforms):
+            self._uniforms += self._random.random(_UNIFORMS_AT_ONCE).tolist()
+        return self._uniforms[place]
 
     def append(self, token: int, logprob: float) -> None:
         """Adds a sampled `token` with its `logprob`, and sets `stop_reason` if the reply ends there."""
