@@ -8,7 +8,7 @@ from marl_llm.problems import Row, decode_cell, is_missing, number_text, undamag
 
 _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")
-_ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution", *_LIST_FIELDS[1:])
+ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution", *_LIST_FIELDS[1:])
 _ALIAS_FIELDS = ("answer_aliases", "aliases", "golden_answers")
 _LISTING_KEYS = ("target", "value", "text", "aliases")  # of Search-R1, TriviaQA and SQuAD
 
@@ -46,13 +46,13 @@ def text_answers(row: Row, literal: bool) -> list[str]:
 
 
 def _answer_field(row: Row, literal: bool = False) -> tuple[str, Any]:
-    for name in _ANSWER_FIELDS:
+    for name in ANSWER_FIELDS:
         try:
             value = row.lookup(name)
         except KeyError:
             continue
         return name, value if literal and name not in _LIST_FIELDS else _unpacked(value)
-    raise KeyError(_ANSWER_FIELDS[0])
+    raise KeyError(ANSWER_FIELDS[0])
 
 
 def _aliases(row: Row) -> list[Any]:

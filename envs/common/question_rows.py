@@ -1,46 +1,80 @@
 """Reads a question and its answers from a row: GSM8K, MATH, SVAMP, verl's layout and the like."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from marl_llm.problems import Row, decode_cell, is_missing, undamaged
+from marl_llm.grading import chosen_option, given_answer, is_understood
+from marl_llm.problems import Row, decode_cell, image_key, is_missing, undamaged
 from marl_llm_envs.common.answer_rows import math_answers, text_answers
+from marl_llm_envs.common.choice_rows import read_multiple_choice, with_passage
+from marl_llm_envs.common.literal_answers import refuse_literal_answers
+from marl_llm_envs.common.option_rows import read_options
+from marl_llm_envs.common.picture_rows import MARK, PART_TYPES, Pictures, check_marks, read_pictures
 
-QUESTION_FIELDS = ("question", "problem", "prompt", "messages")
+QUESTION_FIELDS = ("question", "problem", "prompt", "messages", "question_stem")
 _STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
 @dataclass(frozen=True)
 class Question:
-    """A question with its accepted answers."""
+    """A question with its accepted answers. Those of a multiple-choice question are letters."""
 
-    text: str
+    text: str  # with any options
     answer: str
     expression: str = ""  # of a generated one, as Python
     aliases: tuple[str, ...] = ()  # other answers that are accepted
+    options: tuple[str, ...] = ()
+    pictures: Pictures = ()
 
     @property
     def answers(self) -> tuple[str, ...]:
         return self.answer, *self.aliases
 
+    def answer_in(self, reply: str) -> str | None:
+        """Returns the math answer or the letter that `reply` gives."""
+        return chosen_option(reply, self.options) if self.options else given_answer(reply, self.answer)
+
 
 def parse_question(row: Row) -> Question:
     """Reads a math question, for `load_problems(parse=...)`. Of a worked solution only the answer is kept."""
-    answer, *aliases = math_answers(row)
-    return Question(read_question(row), answer, aliases=tuple(aliases))
+    question = _question(row, math_answers)
+    if not question.options:
+        row.across_file(_check_math_answers)
+    return question
 
 
 def parse_exact_question(row: Row) -> Question:
     """Like `parse_question`, for answers that are compared letter by letter."""
-    answer, *aliases = text_answers(row, literal=True)
-    return Question(read_question(row), answer, aliases=tuple(aliases))
+    return _question(row, partial(text_answers, literal=True))
 
 
 def question_text(question: Question) -> str:
     """Returns the text that identifies a question, whatever its answer, for `load_problems(content=...)`."""
-    return question.text
+    return " ".join([question.text, *map(image_key, question.pictures)])
+
+
+def _question(row: Row, read_answers: Callable[[Row], list[str]]) -> Question:
+    choice = read_multiple_choice(row)
+    answer, *aliases = choice.letters if choice else read_answers(row)
+    text = choice.after(with_passage(row, read_question(row))) if choice else read_question(row)
+    pictures = read_pictures(row)
+    check_marks(text, pictures)
+    options = choice.options if choice else ()
+    return Question(text, answer, aliases=tuple(aliases), options=options, pictures=pictures)
+
+
+def _check_math_answers(rows: Sequence[Row]) -> None:
+    def answers(row: Row) -> list[str]:
+        return [] if read_options(row) else math_answers(row)
+
+    advice = (
+        "The math grader reads numbers, quantities, formulas, letters and short names. Name a column with "
+        "the bare answer, as in fields: {answer: COLUMN}, or take the environment workflow with grader=exact."
+    )
+    refuse_literal_answers(rows, answers, is_understood, advice)
 
 
 def read_question(row: Row) -> str:
@@ -71,6 +105,8 @@ def text_field(row: Row, names: Sequence[str]) -> str:
         value = decode_cell(value)
     if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
         value = _chat_text(name, value)
+    if isinstance(value, dict) and "stem" in value:  # ARC's, with the options beside it
+        value = value["stem"]
     if not isinstance(value, str) or is_missing(value):
         raise ValueError(f"'{name}' must be text that is not empty, not {value!r:.60}.")
     return undamaged(value).strip()
@@ -92,7 +128,13 @@ def _chat_text(name: str, chat: list[dict[str, Any]]) -> str:
 def _content_text(name: str, content: Any) -> str:
     if not isinstance(content, list):
         return "" if content is None else str(content).strip()
-    texts = [part.get("text") if isinstance(part, dict) else part for part in content]
+    texts = list(map(_part_text, content))
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"'{name}' has a part that is not text, such as an image.")
+        raise ValueError(f"'{name}' has a part that is neither text nor a picture.")
     return "\n".join(map(str, texts)).strip()
+
+
+def _part_text(part: Any) -> Any:
+    if not isinstance(part, dict):
+        return part
+    return MARK if part.get("type") in PART_TYPES else part.get("text")

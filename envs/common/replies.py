@@ -5,14 +5,18 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from marl_llm import untimed
+from marl_llm import is_cut_off, untimed
 
 T = TypeVar("T")
 
 
 def after_echo(reply: str, question: str) -> str:
     """Returns what follows the last copy of `question`. Prompts end with it, so an echo leaves nothing."""
-    return reply.rpartition(question)[2]
+    rest = reply.rpartition(question)[2]
+    if is_cut_off(reply):  # the graders must still see that
+        rest = type(reply)(rest)
+        vars(rest).update(vars(reply))
+    return rest
 
 
 def shortened(text: str, most: int) -> str:

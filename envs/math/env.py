@@ -11,7 +11,6 @@ from marl_llm.grading import (
     boxed,
     canonical_answer,
     compiles,
-    final_answer,
     numeric_value,
     python_block,
     require_sandbox,
@@ -20,6 +19,7 @@ from marl_llm.grading import (
 )
 from marl_llm.problems import Problems, Source, load_problems
 from marl_llm_envs.common.paired_team import PairedTeam, with_arguments
+from marl_llm_envs.common.picture_rows import illustrated
 from marl_llm_envs.common.question_rows import Question, parse_question, question_text
 from marl_llm_envs.common.replies import after_echo, memoized, shortened
 from marl_llm_envs.common.word_problems import generate_question
@@ -101,11 +101,16 @@ class Math(PairedTeam[MathState]):
         if agent == "tool_user" and not self.loaded:
             request = "\n".join([*history, f"In Python: {state.question.text}"])
             return [*map(dict, _EXAMPLE), {"role": "user", "content": request}]
-        return "\n".join([INSTRUCTIONS[agent], *history, state.question.text])
+        opening = "\n".join([INSTRUCTIONS[agent], *history, ""])
+        content = illustrated(opening, state.question.text, "", state.question.pictures)
+        return content if isinstance(content, str) else [{"role": "user", "content": content}]
 
     def advance(self, state: MathState, agent: str, reply: str) -> Transition[MathState]:
         reply = after_echo(reply, state.question.text)
-        attempt = _reasoning(reply) if agent == "reasoner" else _program(reply, self.limits)
+        if agent == "reasoner":
+            attempt = _reasoning(reply, state.question)
+        else:
+            attempt = _program(reply, state.question, self.limits)
         if attempt.answer and not self.loaded and numeric_value(attempt.answer) is None:
             attempt = replace(attempt, answer=None)  # "3 + 4" equals 7, but leaves the work undone
         attempts = (*state.current, attempt)
@@ -144,20 +149,20 @@ def _agree(given: str | None, other: str | None) -> bool:
     return given is not None and other is not None and same_answer(given, other)
 
 
-def _reasoning(reply: str) -> Attempt:
-    return Attempt("reasoner", reply, final_answer(reply), 0.2 * (boxed(reply) is not None))
+def _reasoning(reply: str, question: Question) -> Attempt:
+    return Attempt("reasoner", reply, question.answer_in(reply), 0.2 * (boxed(reply) is not None))
 
 
-def _program(reply: str, limits: Limits) -> Attempt:
+def _program(reply: str, question: Question, limits: Limits) -> Attempt:
     source = python_block(reply)
     if not source or not compiles(source):
         return Attempt("tool_user", source or "none", None, 0.0, "does not compile" if source else "")
-    return _executed(source, limits)
+    return _executed(source, question, limits)
 
 
 @memoized
-def _executed(source: str, limits: Limits) -> Attempt:
+def _executed(source: str, question: Question, limits: Limits) -> Attempt:
     run = run_python(source, limits=limits)
     if not run.ok:
         return Attempt("tool_user", source, None, 0.1, run.failure)
-    return Attempt("tool_user", source, final_answer(run.stdout), 0.2)
+    return Attempt("tool_user", source, question.answer_in(run.stdout), 0.2)

@@ -3,14 +3,27 @@
 import ast
 import contextlib
 import inspect
+import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from marl_llm import InputError, Prompt, Split, TextEnv, Transition, generate_problem, require, suggest
+from marl_llm import (
+    InputError,
+    Prompt,
+    Split,
+    TextEnv,
+    Transition,
+    generate_problem,
+    is_cut_off,
+    require,
+    suggest,
+)
 
 Entry = Mapping[str, Any]
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
+_JUNK = "banana"
 _ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _EVALUATES = re.compile(r"(?<![\w.])(eval|exec)\(|sympify|parse_expr")
 _MATH_WORDS = {"sin", "cos", "tan", "asin", "acos", "atan", "exp", "log", "ln", "sqrt", "pi"}
@@ -31,15 +44,16 @@ class ReasoningGym(TextEnv[Entry]):
         factory = require("reasoning_gym.factory", "reasoning_gym")
         if task not in (tasks := factory.DATASETS.keys() - {"composite"}):
             raise InputError(f"env.args.task: Reasoning Gym has no '{task}'. {suggest(task, sorted(tasks))}")
+        self._create = partial(factory.create_dataset, task, **options or {})
         try:
-            self._dataset = factory.create_dataset(task, seed=0, **options or {})
+            self._dataset = self._create(seed=0)
         except AssertionError as error:
             raise InputError(f"env.args.options: {error}") from None
         self._evaluates = bool(_EVALUATES.search(inspect.getsource(inspect.getmodule(self._dataset))))  # type: ignore[arg-type]
 
     def start(self, seed: int, split: Split) -> Entry:
         return generate_problem(
-            lambda rng: self._dataset[rng.randrange(2**31)],
+            lambda rng: self._entry(rng.randrange(2**31)),
             seed,
             split,
             advice="Give env.args.options that allow more problems.",
@@ -51,10 +65,11 @@ class ReasoningGym(TextEnv[Entry]):
         return f"{state['question'].rstrip()}\n{_INSTRUCTION}"
 
     def advance(self, state: Entry, agent: str, reply: str) -> Transition[Entry]:
-        answer, score = (_ANSWER.findall(reply) or [reply])[-1].strip(), 0.0
-        if answer and (not self._evaluates or is_data(answer, str(state["answer"]))):
-            with contextlib.suppress(Exception):  # some scorers raise for an answer in the wrong form
-                score = float(self._dataset.score_answer(answer, state))
+        untagged = "" if is_cut_off(reply) else reply
+        answer = (_ANSWER.findall(reply) or [untagged])[-1].strip()
+        score = self._score(answer, state)
+        if score >= 1 and self._score(_JUNK, state) >= 1:  # as game_of_life_halting's scorer pays any text
+            score = float(answer.casefold() == str(state["answer"]).casefold())
         return Transition(state, team=score, done=True, success=score >= 1, answer=answer)
 
     def scripted_reply(self, state: Entry, agent: str) -> str:
@@ -64,6 +79,18 @@ class ReasoningGym(TextEnv[Entry]):
 
     def reference_answer(self, state: Entry) -> str | None:
         return None if state["answer"] is None else str(state["answer"])
+
+    def _entry(self, number: int) -> Entry:
+        try:
+            return self._dataset[number]
+        except IndexError:  # some tasks keep a list of `size` problems, and draw it from their seed
+            return self._create(seed=number, size=1)[0]
+
+    def _score(self, answer: str, entry: Entry) -> float:
+        if answer and (not self._evaluates or is_data(answer, str(entry["answer"]))):
+            with contextlib.suppress(Exception):  # some scorers raise for an answer in the wrong form
+                return float(self._dataset.score_answer(answer, entry))
+        return 0.0
 
 
 def is_data(answer: str, reference: str) -> bool:
@@ -75,12 +102,17 @@ def is_data(answer: str, reference: str) -> bool:
     if answer == reference:
         return True
     if re.search("['\"]", answer):
-        try:
-            ast.literal_eval(answer)
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            return False
-        return bool(re.search("['\"]", reference))
+        return _is_literal(answer) and bool(re.search("['\"]", reference))
     plain = re.sub(r"\b0[xX][0-9a-fA-F]+\b", "0", answer)
     known = _MATH_WORDS | set(re.findall(r"[^\W\d]\w*", reference))
     names = set(re.findall(r"[^\W\d]\w*", plain)) - known
     return all(len(name) == 1 and name != "_" for name in names) and not re.search(r"\.\s*[^\W\d]", plain)
+
+
+def _is_literal(text: str) -> bool:
+    """Whether `text` is a value in Python or in JSON, whose `true` and `null` Python takes for names."""
+    for read in ast.literal_eval, json.loads:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            read(text)
+            return True
+    return False

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from marl_llm import Message, Prompt, Split, TextEnv, Transition
+from marl_llm import Message, Prompt, Split, TextEnv, Transition, is_cut_off
 from marl_llm.tools import Event
 from marl_llm_envs.common.paired_team import with_arguments
 from marl_llm_envs.common.replies import after_echo, shortened
@@ -95,7 +95,7 @@ class AgentFlow(ToolUsing[FlowState]):
                 return Transition(replace(state, due="planner", memory=memory))
             return Transition(replace(state, due="generator"))
         reply = after_echo(reply, _QUESTIONS[agent])
-        answer = last_tag("answer", reply) or reply
+        answer = last_tag("answer", reply) or ("" if is_cut_off(reply) else reply)
         right = await self.graded(state.inquiry, answer)
         events = [Event("response", agent)]
         vote = self.vote(answer)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from marl_llm import Message, Split, TextEnv, import_callable, in_thread, suggest, without_thinking
-from marl_llm.grading import canonical_answer, final_answer, grade_math, require_sandbox
+from marl_llm.grading import canonical_answer, chosen_option, final_answer, grade_math, require_sandbox
 from marl_llm.problems import Fields, Source, load_problems
 from marl_llm.tools import Tool, Toolbox, load_documents, python, search
 from marl_llm_envs.common.paired_team import with_arguments
@@ -100,6 +100,8 @@ class ToolUsing(TextEnv[State]):
 
     async def graded(self, inquiry: Inquiry, answer: str | None) -> bool:
         """Returns whether `answer` is one that the question accepts."""
+        if answer is not None and inquiry.options:
+            return await in_thread(chosen_option, answer, inquiry.options) in inquiry.answers
         grade = grade_math if self.task == "math" else same_words
         return answer is not None and await in_thread(
             lambda: any(grade(answer, gold) for gold in inquiry.answers)

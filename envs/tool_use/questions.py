@@ -3,14 +3,20 @@
 import re
 import string
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from marl_llm.problems import Row, decode_cell
 from marl_llm.tools import Document, paragraphs
 from marl_llm_envs.common.answer_rows import text_answers
+from marl_llm_envs.common.choice_rows import read_multiple_choice
+from marl_llm_envs.common.literal_answers import refuse_literal_answers
+from marl_llm_envs.common.picture_rows import check_marks, read_pictures, refuse_pictures
 from marl_llm_envs.common.question_rows import parse_question, read_question
+
+_LONGEST_ANSWER = 15  # words
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Inquiry:
     expression: str = ""  # that Python works the answer out from
     clues: tuple[str, ...] = ()  # a query for each title of `support`, from the question alone
     aliases: tuple[str, ...] = ()  # other answers that are accepted
+    options: tuple[str, ...] = ()  # of a multiple-choice question, whose answers are letters
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -39,14 +46,20 @@ class Inquiry:
 def parse_math(row: Row) -> Inquiry:
     """Reads a math question, for `load_problems(parse=...)`."""
     question = parse_question(row)
-    return Inquiry(question.text, question.answer, aliases=question.aliases)
+    refuse_pictures(question.pictures)
+    return Inquiry(question.text, question.answer, aliases=question.aliases, options=question.options)
 
 
 def parse_facts(row: Row) -> Inquiry:
     """Reads a question with its documents and supporting titles, for `load_problems(parse=...)`."""
     if row.get("answerable") is False:  # MuSiQue-Full keeps the answer, and takes a paragraph away
         raise ValueError("the question is marked as not answerable from its paragraphs.")
-    answer, *aliases = text_answers(row, literal=False)
+    refuse_pictures(read_pictures(row))
+    if choice := read_multiple_choice(row):
+        answer, *aliases = choice.letters
+    else:
+        answer, *aliases = text_answers(row, literal=False)
+        row.across_file(_check_answers)
     if listed := _paragraph_objects(row):
         documents = [_document(each) for each in listed]
         titles = [one.title for one, each in zip(documents, listed, strict=True) if each.get("is_supporting")]
@@ -55,7 +68,17 @@ def parse_facts(row: Row) -> Inquiry:
         titles = []
     titles += [_title(title) for title, _ in _pairs(row, "supporting_facts", "sent_id")]
     support = tuple(dict.fromkeys(titles))
-    return Inquiry(read_question(row), answer, tuple(documents), support, aliases=tuple(aliases))
+    question = choice.after(read_question(row)) if choice else read_question(row)
+    check_marks(question, ())
+    options = choice.options if choice else ()
+    return Inquiry(question, answer, tuple(documents), support, aliases=tuple(aliases), options=options)
+
+
+def _check_answers(rows: Sequence[Row]) -> None:
+    """Answers are compared word by word, which no reply can hope to match in a long one."""
+    advice = "Name a column with a short answer, as in fields: {answer: COLUMN}, or set task=math for sums."
+    answers = partial(text_answers, literal=False)
+    refuse_literal_answers(rows, answers, lambda answer: len(answer.split()) <= _LONGEST_ANSWER, advice)
 
 
 def _paragraph_objects(row: Row) -> list[Mapping[str, Any]]:

@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import Field
 
 from marl_llm import Judge, Prompt, Split, TextEnv, Transition
+from marl_llm.grading import chosen_option
 from marl_llm.tools import Event
 from marl_llm_envs.common.paired_team import with_arguments
 from marl_llm_envs.tool_use.base import ToolUsing, as_tag, last_tag, paused_in_thought
@@ -110,6 +111,8 @@ class RSearch(ToolUsing[Searching]):
 
     async def _score(self, inquiry: Inquiry, answer: str) -> float:
         if self.judge is None:
+            if inquiry.options:
+                return float(chosen_option(answer, inquiry.options) in inquiry.answers)
             # Partial credit would pay for listing every name that the search found.
             exact = inquiry.clues or inquiry.answer.lower() in ("yes", "no")
             score = same_words if exact else word_f1

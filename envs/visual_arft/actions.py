@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from marl_llm import without_thinking
+from marl_llm import is_cut_off, without_thinking
 from marl_llm.grading import python_block
 
 KINDS = ("problem", "code", "search", "answer")
@@ -36,7 +36,7 @@ def read_action(reply: str) -> Action:
     """Returns the first action of `reply` outside its thought."""
     said = without_thinking(reply)
     if not (found := _ACTION.search(said)):
-        return Action("", said.strip())
+        return Action("", "" if is_cut_off(reply) else said.strip())
     kind, text = found[1], found[2].strip()
     alone = not any(f"<{other}>" in reply for other in KINDS if other != kind)
     once = all(reply.count(f"<{tag}>") == 1 for tag in ("think", kind))

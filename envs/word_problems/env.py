@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Annotated, Any
 
@@ -11,6 +11,8 @@ from pydantic import Field, validate_call
 from marl_llm import Message, Prompt, Split, TextEnv, Transition
 from marl_llm.grading import numeric_value
 from marl_llm.problems import Fields, Row, Source, load_problems
+from marl_llm_envs.common.choice_rows import ASK_FOR_LETTER
+from marl_llm_envs.common.picture_rows import refuse_pictures
 from marl_llm_envs.common.question_rows import Question, parse_question, question_text
 from marl_llm_envs.common.word_problems import generate_question
 from marl_llm_envs.word_problems.calculator import Calculation, calculate, numbers_in
@@ -151,6 +153,12 @@ def _value_of(answer: str) -> Fraction:
 
 def _parse(row: Row) -> Question:
     question = parse_question(row)
+    refuse_pictures(question.pictures)
+    if question.options:  # a formula gives an option's value, and never its letter
+        right = question.options[ord(question.answer) - ord("A")]
+        question = replace(
+            question, text=question.text.removesuffix(f"\n{ASK_FOR_LETTER}"), answer=right, aliases=()
+        )
     for answer in question.answers:
         _value_of(answer)
     return question

@@ -9,6 +9,7 @@ from pydantic import validate_call
 
 from marl_llm import Prompt, Split, TextEnv, Transition, suggest
 from marl_llm.problems import Fields, Source
+from marl_llm_envs.common.picture_rows import illustrated
 from marl_llm_envs.workflow.graders import Problem, choose_grader
 
 
@@ -31,7 +32,7 @@ class Workflow(TextEnv[WorkflowState]):
         grader: `math`, `code`, `exact`, or `file.py:function` for a function of the reply and the row.
         problems: files or data sets of problems. Without them, `math` and `code` generate their own.
         fields: maps our field names to those of the files.
-        images: the field that holds a problem's pictures, which every role sees before the question.
+        images: the field that holds a problem's pictures, if it has no usual name such as `image`.
     """
 
     metadata: dict[str, Any] = {**TextEnv.metadata, "name": "workflow_v0"}  # noqa: RUF012
@@ -74,13 +75,11 @@ class Workflow(TextEnv[WorkflowState]):
 
     def prompt(self, state: WorkflowState, agent: str) -> Prompt:
         seen = [f"{role}: {reply}" for role, reply in state.replies.items() if role in self.ancestors[agent]]
-        text = "\n\n".join([state.problem.question, *seen])
-        parts = [{"type": "image", "image": image} for image in state.problem.images]
-        # Data sets mark a picture's place so.
-        asked = [*parts, {"type": "text", "text": text.replace("<image>", "", len(parts)).strip()}]
+        after = "".join(f"\n\n{text}" for text in seen)
+        asked = illustrated("", state.problem.question, after, state.problem.images)
         return [
             {"role": "system", "content": f"You are the {agent}. {self.profiles[agent]}".strip()},
-            {"role": "user", "content": asked if parts else text},
+            {"role": "user", "content": asked},
         ]
 
     def advance(self, state: WorkflowState, agent: str, reply: str) -> Transition[WorkflowState]:

@@ -21,6 +21,8 @@ def check_env(
 
     args = parse_overrides(pairs or [])
     report = check_environment(env, args, episodes=episodes, timeout=timeout, max_replies=max_replies)
+    for example in report.examples:
+        out.print(printable(example))
     for player, count in report.episodes.items():
         mean = report.returns[player] / count
         out.print(f"{player:<8} replies: {report.wins[player]} of {count} succeed, mean return {mean:.2f}")

@@ -1,5 +1,6 @@
 """Finds faults in an environment by playing it without a model."""
 
+import asyncio
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,18 +11,20 @@ from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.api_checks import check_api
 from marl_llm.env.game import Environment, Game, NoScript, View
-from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
 from marl_llm.env.pictures import texts_of
+from marl_llm.env.problem_check import Findings, sample_problems
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.env.watchdog import Stuck, Watchdog, users_line
 from marl_llm.errors import InputError, ScoringError
+from marl_llm.masking import masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
-Kind = Literal["api", "seed", "fork", "reward", "ending", "exploit"]
+Kind = Literal["api", "seed", "fork", "reward", "ending", "exploit", "problems"]
 Player = Callable[[Game], str]
 
 # No digits or words that an environment could fairly take for an answer.
@@ -42,6 +45,7 @@ class Report:
     """The result of `check_environment`: faults, notes, and how each kind of test reply scored."""
 
     findings: list[Finding] = field(default_factory=list)  # the first of each kind
+    examples: list[str] = field(default_factory=list)  # of the problems of a file or another library
     notes: list[str] = field(default_factory=list)
     episodes: Counter[str] = field(default_factory=Counter)  # by player
     wins: Counter[str] = field(default_factory=Counter)
@@ -126,6 +130,7 @@ class _Checker:
                 for record in records:
                     self._check_forks(environment, record)
             if records and not self.report.has("api", "reward", "ending"):
+                self._check_problems(environment)
                 self.watchdog.doing("playing through the environment's own reset and step")
                 replies = islice(cycle(JUNK), self.max_replies)
                 if any(view.choices for record in records for view in record.views):
@@ -209,6 +214,21 @@ class _Checker:
             self.report.add(
                 "exploit", f"{name.title()} replies succeed ({record.split} seed {record.seed}).{last}"
             )
+
+    def _check_problems(self, environment: Environment) -> None:
+        """Runs the check that comes before every run."""
+        guarded = GuardedEnvironment(environment, self.watchdog.timeout)
+
+        async def sample() -> Findings:
+            task = asyncio.create_task(sample_problems(guarded, self.id, self.args, SPLITS))
+            while not task.done():  # the guard limits each step, so the watchdog need not
+                self.watchdog.doing("sampling the problems")
+                await asyncio.wait([task], timeout=self.watchdog.timeout / 4)
+            return task.result()
+
+        self.report.examples, faults = run_sync(sample())
+        for fault in faults:
+            self.report.add("problems", fault)
 
     def _check_seed(self, environment: Environment, record: Record) -> None:
         if difference := self._replay(environment, record, "seed", lambda game, reply: None):
@@ -297,7 +317,7 @@ def _explain(error: BaseException) -> str:
         if isinstance(error, InputError | ScoringError | Failure)
         else f"{type(error).__name__}: {error}"
     )
-    return f"{text[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
+    return f"{masked(text)[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
 
 
 def _contrast(first: object, second: object) -> str:

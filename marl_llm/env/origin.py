@@ -10,16 +10,17 @@ from typing import TypeVar
 from marl_llm.types import Origin
 
 T = TypeVar("T")
-_reported: ContextVar[set[Origin]] = ContextVar("origins")
+_reported: ContextVar[list[Origin]] = ContextVar("origins")
 
 
 def report_origin(origin: Origin) -> None:
-    _reported.get(set()).add(origin)
+    if origin not in (origins := _reported.get([])):
+        origins.append(origin)
 
 
 def with_origin(start: Callable[[], T]) -> tuple[T, Origin | None]:
     """Calls `start`, and also gives the origin that it reported: None if it picked no row, or several."""
-    origins: set[Origin] = set()
+    origins: list[Origin] = []
     token = _reported.set(origins)
     try:
         return start(), (origins.pop() if len(origins) == 1 else None)

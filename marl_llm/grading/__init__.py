@@ -3,8 +3,16 @@
 from marl_llm.grading.code.cases import CallTest, ScriptTest, StdinTest, read_test
 from marl_llm.grading.code.extract import code_blocks, compiles, python_block
 from marl_llm.grading.code.grade import Grade, grade_code
-from marl_llm.grading.math.answers import boxed, canonical_answer, final_answer, numeric_value
-from marl_llm.grading.math.grade import gold_answer, grade_math, same_answer
+from marl_llm.grading.math.answers import boxed, final_answer, numeric_value
+from marl_llm.grading.math.grade import (
+    chosen_option,
+    given_answer,
+    gold_answer,
+    grade_math,
+    is_understood,
+    same_answer,
+)
+from marl_llm.grading.math.votes import canonical_answer
 from marl_llm.sandbox.limits import Limits
 from marl_llm.sandbox.run import require_sandbox, run_python
 
@@ -16,12 +24,15 @@ __all__ = [
     "StdinTest",
     "boxed",
     "canonical_answer",
+    "chosen_option",
     "code_blocks",
     "compiles",
     "final_answer",
+    "given_answer",
     "gold_answer",
     "grade_code",
     "grade_math",
+    "is_understood",
     "numeric_value",
     "python_block",
     "read_test",

@@ -3,7 +3,7 @@
 from marl_llm.problems.cells import is_missing, undamaged
 from marl_llm.problems.decimals import number_text
 from marl_llm.problems.fields import Fields, Row, decode_cell
-from marl_llm.problems.images import image_key
+from marl_llm.problems.images import holds_picture, image_key
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
 from marl_llm.problems.splitting import Problems
@@ -17,6 +17,7 @@ __all__ = [
     "Row",
     "Source",
     "decode_cell",
+    "holds_picture",
     "image_key",
     "is_missing",
     "load_problems",

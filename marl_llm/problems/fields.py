@@ -3,15 +3,37 @@
 import ast
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from marl_llm.errors import InputError
 from marl_llm.problems.images import image_sources
 
 Fields = Mapping[str, str | list[str]]  # from our name of a field to the file's, or to several to be joined
 Renames = tuple[tuple[str, tuple[str, ...]], ...]  # the same, hashable
+T = TypeVar("T")
+
+
+class Table:
+    """The rows of one file, with what `Row.across_file` has found out about them."""
+
+    def __init__(self, rows: Sequence["Row"] = ()) -> None:
+        self.rows = rows
+        self.findings: dict[Callable[..., Any], Any] = {}
+
+    def copy_of(self, row: "Row") -> "Row":
+        """Returns a copy of one of the rows for `parse`, which may change it."""
+        copied = deepcopy(row)
+        copied.table = self
+        return copied
+
+    def __deepcopy__(self, memo: object) -> "Table":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, ()  # a row that is sent elsewhere leaves its file behind
 
 
 class Row(dict[str, Any]):
@@ -19,6 +41,7 @@ class Row(dict[str, Any]):
 
     mapped: frozenset[str] = frozenset()  # the names on either side of `fields`
     folder: Path = Path()  # that relative paths in it start from: its file's, or the working folder
+    table: Table | None = None  # of a row that `parse` gets
     _names: tuple[str, ...] = ()  # as the file spells them
 
     @classmethod
@@ -65,6 +88,18 @@ class Row(dict[str, Any]):
                 raise KeyError(name)
             value = inner[part]
         return value
+
+    def across_file(self, survey: Callable[[Sequence["Row"]], T]) -> T:
+        """Returns what a function finds in all rows of this row's file, such as how they count options.
+
+        Args:
+            survey: gets the rows, and must not change them. It is called once for each file.
+        """
+        if not (self.table and self.table.rows):
+            return survey([self])
+        if survey not in self.table.findings:
+            self.table.findings[survey] = survey(self.table.rows)
+        return self.table.findings[survey]
 
     def images(self, name: str) -> list[Path | bytes]:
         """Returns a field's pictures, each as a path or a file's bytes, for image parts or `load_image`.

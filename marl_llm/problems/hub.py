@@ -47,6 +47,9 @@ def data_set_rows(reference: str, stamp: object, max_bytes: int) -> Iterator[tup
         raise too_large(reference, max_bytes)
     if len(table) > MAX_ROWS:
         raise too_many_rows(reference)
+    if "Image(" in repr(table.features):  # as files, since the pixels of all would not fit in memory
+        batches = table.with_format("arrow").iter(batch_size=64)
+        table = (row for batch in batches for row in batch.to_pylist())
     return ((Place("row", number), row) for number, row in enumerate(table, 1))
 
 

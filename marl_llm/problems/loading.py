@@ -2,18 +2,19 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 from marl_llm.env.splits import split_rule
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, suggest
 from marl_llm.problems import hub
-from marl_llm.problems.fields import Fields, Renames, Row, checked_renames, renamed
+from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
+from marl_llm.problems.material import material_finder
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
 from marl_llm.problems.questions import row_questions
 from marl_llm.problems.rows import file_rows
@@ -35,11 +36,20 @@ from marl_llm.utils.seeding import derive_seed
 T = TypeVar("T")
 
 MAX_TEXT_BYTES = 16 * 2**20
+MAX_DEPTH = 100  # of lists and objects within each other
 _LABEL = re.compile(
     r"(task_|unique_|problem_|question_|_)?(id|idx|index|uid|uuid)"
     r"|__index_level_\d+__|unnamed: \d+|nr\.?|no\.|#"
 )
-_ROW_ERRORS = (ValueError, TypeError, AttributeError, LookupError, ArithmeticError, AssertionError)
+_ROW_ERRORS = (
+    ValueError,
+    TypeError,
+    AttributeError,
+    LookupError,
+    ArithmeticError,
+    AssertionError,
+    RecursionError,
+)
 
 
 def load_problems(
@@ -132,20 +142,30 @@ def _load(
 ) -> Problems[Any]:
     def problems(one: Input, origins: Sequence[Origin]) -> list[Keyed[Any]]:
         usable = []
-        faults = []
         usable_rows = []
-        for row, origin in zip(rows[one], origins, strict=True):
+        faults: dict[int, tuple[str, str]] = {}  # by the row's place in `origins`
+        ready: dict[int, Row] = {}
+        for number, row in enumerate(rows[one]):
             try:
-                row = renamed(row, renames)
-                problem = parse(deepcopy(row)) if parse else row
+                _check_depth(row)
+                ready[number] = renamed(row, renames)
+            except _ROW_ERRORS as error:
+                faults[number] = origins[number].place, _reason(error, row)
+        table = Table(list(ready.values()))
+        material_of = material_finder(table.rows)
+        for number, row in ready.items():
+            origin = origins[number]
+            try:
+                problem = parse(table.copy_of(row)) if parse else row
                 text = content(problem) if content else _content(row)
-                usable.append(Keyed(_key(text), problem, origin._replace(question=text)))
+                origin = origin._replace(question=text, material=material_of(row))
+                usable.append(Keyed(_key(text), problem, origin))
                 usable_rows.append(row)
             except FileError as error:
                 raise InputError(f"{origin.place}: {error}") from error
             except _ROW_ERRORS as error:
-                faults.append((origin.place, _reason(error, row)))
-        report_unusable(one.name, len(origins), faults, one.stamp)
+                faults[number] = origin.place, _reason(error, row)
+        report_unusable(one.name, len(origins), [faults[number] for number in sorted(faults)], one.stamp)
         return usable if content else with_questions(usable, row_questions(usable_rows))
 
     listings = {}
@@ -163,7 +183,7 @@ def _load(
 def _rows(one: Input, max_bytes: int) -> tuple[Listing, list[Row]]:
     with _naming(one.name):
         if hub.is_data_set(one.name):
-            one.options.require_only((), one.name, "a data set")
+            one.options.require_only(("ignore",), one.name, "a data set")
             found = hub.data_set_rows(one.name, one.stamp, max_bytes)
         else:
             found = file_rows(Path(one.name), max_bytes, one.options)
@@ -172,12 +192,34 @@ def _rows(one: Input, max_bytes: int) -> tuple[Listing, list[Row]]:
         raise too_many_rows(one.name)
     for place, value in placed:
         if not isinstance(value, dict) or not value:
-            raise InputError(f"{one.name}, {place}: expected an object with fields, not {value!r:.60}.")
-    rows = [Row.of(value) for _, value in placed]
+            raise InputError(
+                f"{one.name}, {place}: expected an object with fields, not {reprlib.repr(value)}."
+            )
+    rows = [Row.of(value) for value in _without_ignored([value for _, value in placed], one)]
     folder = Path() if hub.is_data_set(one.name) else Path(one.name).absolute().parent
     for row in rows:
         row.folder = folder
     return Listing(one.name, [place for place, _ in placed], own_ids(rows)), rows
+
+
+def _without_ignored(values: list[dict[str, Any]], one: Input) -> list[dict[str, Any]]:
+    """The rows without the columns of the option `ignore`, which the file must have."""
+    if not (ignored := set(map(fold, one.options.ignore or ()))):
+        return values
+    names = {fold(name) for value in values for name in value}
+    for name in sorted(ignored - names):
+        raise InputError(f"{one.name}: there is no column '{name}' to ignore. {suggest(name, names)}")
+    return [{name: cell for name, cell in value.items() if fold(name) not in ignored} for value in values]
+
+
+def _check_depth(row: Row) -> None:
+    """Refuses a row that could not be copied, printed or sent without running out of stack."""
+    level: list[Any] = [row]
+    for _ in range(MAX_DEPTH):
+        cells = (cell for value in level for cell in (value.values() if isinstance(value, dict) else value))
+        if not (level := [cell for cell in cells if isinstance(cell, dict | list)]):
+            return
+    raise ValueError(f"its lists and objects are nested more than {MAX_DEPTH} deep, the limit.")
 
 
 def _visible_files(folder: Path) -> list[Path]:

@@ -55,7 +55,7 @@ async def first_prompts(
             first = f"The first had seed {seed}: {failure}"
             errors.append(TrainingError(f"The environment could not begin a {split} problem. {first}"))
             continue
-        prompts = await _play_placeholders(team_spec, environment, game, problem, turns)
+        prompts = await _play_placeholders(team_spec, environment, game, turns)
         if not (fault := _too_long(role_clients(team_spec), prompts)):
             return prompts
         errors.append(InputError(fault))
@@ -63,7 +63,7 @@ async def first_prompts(
 
 
 async def _play_placeholders(
-    team_spec: TeamSpec, environment: Environment, game: Game, problem: str, turns: int
+    team_spec: TeamSpec, environment: Environment, game: Game, turns: int
 ) -> dict[str, Encoded]:
     clients = role_clients(team_spec)
     prompts: dict[str, Encoded] = {}
@@ -73,14 +73,8 @@ async def _play_placeholders(
         if len(prompts) == len(clients):
             break
         try:
-            game = await game.step(reply := stand_in(game, random.Random(0)))
-        except ScoringError:
-            break
-        except Failure as failure:
-            message = f"The environment failed on the {problem} and the reply '{reply}': {failure}"
-            if not team_spec.config.env.max_failures:
-                raise TrainingError(message) from failure
-            log.warning(message)
+            game = await game.step(stand_in(game, random.Random(0)))
+        except (ScoringError, Failure):  # a placeholder may well crash a parser
             break
     return prompts
 

@@ -6,12 +6,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from marl_llm.algorithms import Algorithm, choose_algorithm, dynamic_sampling, unread_keys
+from marl_llm.algorithms import Algorithm, choose_algorithm, dynamic_sampling
 from marl_llm.cluster.layout import check_placement
+from marl_llm.config.limits import check_limits
 from marl_llm.config.loading import dump_config, load_config
-from marl_llm.config.schema import Config, LoraSettings
+from marl_llm.config.schema import Config
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
+from marl_llm.env.problem_check import check_problems
+from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.monitoring.trackers import find_trackers
 from marl_llm.policies.opponents import spare_policies
@@ -20,7 +23,9 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout import strategies
 from marl_llm.training.evaluation import check_sampling, evaluation_seeds
 from marl_llm.training.first_prompts import check_first_prompts
+from marl_llm.training.idle_settings import check_effects
 from marl_llm.training.probe import probe
+from marl_llm.training.validation import check_best_by
 from marl_llm.utils.aio import run_sync
 
 if TYPE_CHECKING:
@@ -60,22 +65,25 @@ class RunSpec:
 
 
 @contextlib.contextmanager
-def preflight(config: Config, for_here: bool = True) -> Iterator[RunSpec]:
+def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> Iterator[RunSpec]:
     """Checks `config` as far as possible without weights. The environment is open within the block.
 
-    Unless the run is `for_here`, a library or a GPU that this machine lacks is only warned of.
+    Unless the run is `for_here`, a library or a GPU that this machine lacks is only warned of. The
+    problems of a run that is `resumed` were accepted when it began.
     """
     dump_config(config)  # refuses what a run could not store
+    if not resumed:
+        check_limits(config)
     if config.kvcomm:
         raise InputError(
             "kvcomm: it is approximate, so the learner would score other log-probs than were sampled. Leave "
             "it out of training, and give it to eval, serve or load_team, or under a sweep's `test`."
         )
     algorithm = _checked_algorithm(config)
-    if config.supervised.source != "scripted" and not config.supervised.steps:
-        log.warning("supervised.source has no effect, since supervised.steps is 0.")
     with contextlib.closing(start_environment(config.env)) as environment:
-        team_spec = _checked_team(config, environment)
+        if not resumed:
+            check_problems(environment, config.env, SPLITS)
+        team_spec = _checked_team(config, environment, resumed)
         if (
             config.algorithm.game is None
             and environment.agents[1:]
@@ -126,22 +134,20 @@ def _checked_algorithm(config: Config) -> Algorithm:
         )
     if algorithm.settings.dynamic_sampling:
         dynamic_sampling.check_recipes(config)
-    for key in unread_keys(algorithm.settings):
-        log.warning("algorithm.%s has no effect on %s.", key, config.algorithm.name)
     return algorithm
 
 
-def _checked_team(config: Config, environment: Environment) -> TeamSpec:
+def _checked_team(config: Config, environment: Environment, resumed: bool) -> TeamSpec:
     if config.eval.every:
         check_sampling(config.eval)
+        check_best_by(config.eval, {agent: environment.role(agent) for agent in environment.agents})
         evaluation_seeds(environment, config.eval, "validation")
     policies = assign_policies(config, environment.roles)
     if not any(policy.trained for policy in policies.values()):
         raise InputError("policies: every role is frozen. Give at least one a policy name.")
-    if config.lora != LoraSettings() and all(p.start or p.full for p in policies.values() if p.trained):
-        log.warning("lora has no effect, since no trained role begins with a new adapter.")
     check_placement(config, sum(policy.trained for policy in distinct(policies)))
     team_spec = TeamSpec.load(config, policies | spare_policies(config, policies))
+    check_effects(team_spec, resumed)
     for info in team_spec.models.values():
         if info.quantized and config.train.ranks > 1:
             raise InputError(

@@ -17,7 +17,6 @@ from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training import resume as resume_checks
 from marl_llm.training.fingerprints import fingerprints
-from marl_llm.training.idle_settings import refuse_idle_settings
 from marl_llm.training.preflight import RunSpec, preflight
 from marl_llm.utils.files import naming_a_full_disk
 
@@ -54,8 +53,7 @@ def train(
         KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT, which also lets
             the step under way finish. A second SIGINT does not wait.
     """
-    given = load_config(config, overrides)
-    resolved = with_absolute_paths(given)
+    resolved = with_absolute_paths(load_config(config, overrides))
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to go on with.")
     folder = RunFolder(_new_folder(resolved) if out is None else Path(out).expanduser())
@@ -64,8 +62,7 @@ def train(
         resume_checks.check_keys(folder, resolved)
     else:
         folder.check_unused()
-        refuse_idle_settings(given)
-    with naming_a_full_disk(folder.path), preflight(resolved) as spec:
+    with naming_a_full_disk(folder.path), preflight(resolved, resumed=resume) as spec:
         return _train(spec, folder, resume, on_step)
 
 
@@ -77,7 +74,6 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
     # These import torch, so bad input is refused first.
     from marl_llm.monitoring.logger import RunLogger, locked
     from marl_llm.runs.checkpoints import newest_sound, rewind
-    from marl_llm.runs.rollouts import read_first_prompts
     from marl_llm.runs.run import Run
     from marl_llm.training.loop import run_steps
     from marl_llm.training.saving import UNLOGGED
@@ -119,7 +115,6 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
         with RunLogger(folder, done) as logger:
             folder.write_adapters(adapters)
             del adapters
-            trainer.alerts.note_first_prompts(read_first_prompts(folder.rollouts().values()))
             trainer.finish(run_steps(trainer, logger, done, unlogged, on_step))
     return Run(folder.path)
 

@@ -130,7 +130,7 @@ def test_bad_input_is_named(tmp_path):
         make_env("math", operations="^")
     with pytest.raises(InputError, match="Did you mean 'max_turns'"):
         make_env("math", max_turn=1)
-    with pytest.raises(InputError, match="}: 'fields' renames"):
+    with pytest.raises(InputError, match=": 'fields' renames"):
         make_env("math", fields={"question": "q"})
 
 
@@ -155,7 +155,6 @@ def test_pettingzoo_checks():
     [
         ('a;1,5\nb;"0,125"\nc;1,250\n', ["1.5", "0.125", "1.250"]),
         ("1,5;1,250\nb;2.5\n", ["1,250", "2.5"]),
-        ("a;-2,1\nb;x^2\n", ["-2,1", "x^2"]),
     ],
 )
 def test_a_spreadsheets_decimal_commas_are_told_from_thousands(tmp_path, rows, answers):

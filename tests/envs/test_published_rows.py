@@ -72,7 +72,7 @@ def test_a_chat_keeps_its_examples_and_loses_its_answer(build):
     ("row", "message"),
     [
         ({"prompt": CHAT[:1], "answer": 1}, "without a question"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}, "not text"),
+        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}], "answer": 1}, "marks 1 pictures"),
         ({"prompt": CHAT, "answer": {"target": 24, "numbers": [4, 6]}}, "answer must be"),
         ({"prompt": CHAT, "answer": {"target": []}}, "answer must be"),
         ({"prompt": CHAT, "answer": [""]}, "answer must be"),

@@ -4,9 +4,9 @@
 
 import pytest
 
-from marl_llm.grading import grade_math
+from marl_llm.grading import canonical_answer, grade_math
 from marl_llm.grading.math import grade as maths
-from marl_llm.grading.math.answers import canonical_answer, final_answer, numeric_value
+from marl_llm.grading.math.answers import final_answer, numeric_value
 
 # An answer, a piece of it, and the same answer in another notation.
 PIECES = r"""
@@ -405,7 +405,7 @@ def test_a_thin_space_groups_digits(space):
 
 
 def test_numbers_lists_and_words_need_no_worker(monkeypatch):
-    monkeypatch.setattr(maths, "_compare_in_worker", lambda *_: pytest.fail("asked the worker"))
+    monkeypatch.setattr(maths, "ask_worker", lambda *_: pytest.fail("asked the worker"))
     right = [
         "It is $1,200.",
         r"\boxed{1.2\times10^3}",
@@ -430,7 +430,15 @@ VOTES = [
     ["5m"],
     ["5"],
     ["5%"],
-    ["3√5", r"3 \sqrt5", "3sqrt(5)"],
+    ["3√5", r"3 \sqrt5", "3sqrt(5)", r"\sqrt{45}"],
+    [r"\frac{\sqrt2}{2}", r"1/\sqrt{2}", r"\sqrt{\frac12}"],
+    ["7", "3+4", r"\sqrt{49}"],
+    ["(x+1)^2", "x^2+2x+1"],
+    ["(y+1)^2"],
+    ["2|x|"],
+    ["2x"],
+    ["2023-01-05"],
+    ["2017"],
     ["(1, 2)", r"\left(1,2\right)"],
     ["[1, 2]"],
     ["1 2"],

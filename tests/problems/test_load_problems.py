@@ -301,3 +301,33 @@ def test_a_column_of_row_numbers_does_not_tell_duplicates_apart(save):
 def test_tabs_within_the_quoted_cells_of_a_csv_do_not_part_them(save):
     row = '"Add, then print","def f():\n\ta = 1\n\tb = 2\n\treturn a + b"\n'
     assert load_problems(save("a.csv", "q,a\n" + 20 * row)).pick(0)["q"] == "Add, then print"
+
+
+def test_a_row_that_is_nested_too_deeply_is_named(save):
+    with pytest.raises(InputError, match="line 1: its lists and objects are nested more than 100 deep"):
+        load_problems(save("a.jsonl", '{"q": ' + "[" * 700 + "]" * 700 + "}"))
+
+
+@pytest.mark.parametrize("layout", ["[%s]", '{"version": 1, "data": [%s], "end": true}'])
+def test_the_rows_of_a_json_file_are_counted_before_they_are_kept(save, monkeypatch, layout):
+    monkeypatch.setattr("marl_llm.problems.rows.MAX_ROWS", 3)
+    nested = '{"q": {"a": %d}}'
+    assert (
+        load_problems({"test": save("a.json", layout % ",".join(nested % n for n in range(3)))}).count("test")
+        == 3
+    )
+    with pytest.raises(InputError, match="rows, the limit"):
+        load_problems(save("b.json", layout % ",".join(nested % n for n in range(4))))
+
+
+def test_one_huge_object_is_refused_unread(save, monkeypatch):
+    monkeypatch.setattr("marl_llm.problems.rows._LARGEST_OBJECT", 100)
+    with pytest.raises(InputError, match="no list of rows under 'data'"):
+        load_problems(save("a.json", json.dumps({str(n): {"q": n} for n in range(50)})))
+
+
+def test_a_column_can_be_ignored(save):
+    path = save("a.jsonl", '{"q": 1, "Scan": "a.png"}')
+    assert load_problems({"test": {"path": path, "ignore": ["scan"]}}).split("test") == [{"q": 1}]
+    with pytest.raises(InputError, match=r"no column 'scans' to ignore\. Did you mean 'scan'"):
+        load_problems({"path": path, "ignore": ["scans"]})

@@ -139,7 +139,7 @@ def test_an_accountants_sign_needs_the_option(read, cell):
     with pytest.raises(InputError, match=r"may be -5 or stand as written.*accounting: true"):
         read(sums(cell, "7"), parse=parse_question)
     assert read(sums(cell, "7"), parse=parse_question, accounting=True)[0].answer == "-5"
-    assert read(sums(cell, "7"), parse=parse_question, accounting=False)[0].answer == cell
+    assert read(sums(cell, "7", "8"), parse=parse_question, accounting=False)[0].answer == cell
 
 
 def test_a_pair_is_no_negative_number(read):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from fractions import Fraction
 from typing import Any
 
@@ -41,6 +42,32 @@ def same_formula(given: str, gold: str) -> bool:
         return _same_value(given, gold)
     except Exception:  # the parser raises plain Exception, and SymPy many kinds
         return False
+
+
+def value_key(formula: str) -> str | None:
+    """A tidied formula's value: a rational one exactly, and any other to 50 digits at a few points."""
+    try:
+        expression = _expression(re.sub(r"(?<![\\a-z])log(?=\()", r"\\ln", formula))
+        if expression.is_number and (exact := sympy.expand(expression)).is_Rational:
+            return str(exact)
+        values = [
+            expression.xreplace(_point(expression, number)).evalf(70, chop=1e-60) for number in range(4)
+        ]
+        if not all(value.is_finite for value in values):
+            return None
+        return "value " + "; ".join(dict.fromkeys(str(value.evalf(50)) for value in values))
+    except Exception:  # as in `same_formula`
+        return None
+
+
+def _point(expression: Any, number: int) -> dict[Any, Any]:
+    """A value for each variable that depends only on its name. Signs differ, so that |x| is not x."""
+    point = {}
+    for symbol in expression.free_symbols:
+        size = sympy.Rational(1000 + zlib.crc32(f"{number} {symbol.name}".encode()) % 9000, 1009)
+        sign = 1 if number == 0 else -1 if number == 1 else (-1) ** (ord(symbol.name[-1]) >> (number - 2))
+        point[symbol] = sign * size
+    return point
 
 
 def _expression(text: str) -> Any:

@@ -3,7 +3,8 @@
 import re
 from fractions import Fraction
 
-from marl_llm.grading.math.compare import assignment, choice, result_of, without_spaces
+from marl_llm.env.cut_off import is_cut_off
+from marl_llm.grading.math.compare import assignment, result_of
 from marl_llm.grading.math.notation import LONGEST, plain_characters, tidy, without_delimiters
 from marl_llm.grading.math.numbers import plain_number
 from marl_llm.grading.math.spans import Span, joined, values
@@ -52,21 +53,38 @@ def final_answer(reply: str) -> str | None:
     """Returns the answer that a reply gives, or None if it gives none.
 
     That is a box or an `<answer>` tag, else what follows "Answer:", else the reply's last value or only word.
+    A reply that was cut off has only an answer that it stated to the end.
 
     Args:
         reply: a model's text, or a program's output.
     """
+    is_whole = not is_cut_off(reply)
     reply = reply[-_TAIL:]
-    text = reply
-    tags = [Span(tag.start(), tag.end(), tag[1]) for tag in _TAGGED.finditer(reply)]
-    if is_tagged := bool(tags and not _BOX.search(reply, tags[-1].end)):
-        text = _listed(_last_list(reply, tags))
+    text, is_tagged = _within_tags(reply)
     if boxes := _last_boxes(text):
         return english_separators(_listed(boxes + _alternative(text[boxes[-1].end :])), reply)
-    answer = _unboxed(_prose(text), is_tagged)
+    answer = _unboxed(_prose(text), is_tagged) if is_whole or is_tagged else _stated(_finished(text))
     if answer is None or re.match(r"\+ ", answer):  # the end of a sum whose start is in words
         return None
     return result_of(tidy(english_separators(_last_step(answer), reply))) or None
+
+
+def conclusions(reply: str) -> list[str]:
+    """Returns the texts that may state a reply's answer, as written, and the most binding first.
+
+    They are its last box, and the line after a later "Answer:". A reply with neither gives all of itself.
+    """
+    text, is_tagged = _within_tags(reply[-_TAIL:])
+    is_whole = is_tagged or not is_cut_off(reply)
+    found = []
+    if boxes := _last_boxes(text):
+        text = text[boxes[-1].end :]
+        hedge = re.match(rf"[ $,(]*{OR} .*", text)
+        found.append(_listed(boxes) + (f" {hedge[0]}" if hedge else ""))
+    prose = _prose(text) if is_whole else _finished(text)
+    if markers := list(_MARKER.finditer(prose)):
+        found.append(prose[markers[-1].end() :].partition("\n")[0])
+    return found or [prose] * is_whole
 
 
 def numeric_value(answer: str) -> Fraction | None:
@@ -81,23 +99,12 @@ def numeric_value(answer: str) -> Fraction | None:
     return found.value if found and len(answer) <= LONGEST else None
 
 
-def canonical_answer(text: str) -> str:
-    """Returns a key for counting votes. Equal numbers share one in any notation; different answers never do.
-
-    It starts no worker, so equal formulas that are written differently get different keys.
-
-    Args:
-        text: an answer, as `final_answer` returns it.
-    """
-    answer = tidy(text)
-    if len(answer) > LONGEST:
-        return answer
-    value, unit = split_unit(answer)
-    if found := plain_number(value):
-        return str(found.value) if unit in ("", "dollar") else f"{found.value} {unit}"
-    if (chosen := choice(answer)) and not chosen[1]:
-        return chosen[0]
-    return answer.lower() if re.fullmatch("[A-Z][a-z]{2,}", answer) else without_spaces(answer)
+def _within_tags(reply: str) -> tuple[str, bool]:
+    """The content of the last `<answer>` tag and True; or the reply and False, if a box comes later."""
+    tags = [Span(tag.start(), tag.end(), tag[1]) for tag in _TAGGED.finditer(reply)]
+    if tags and not _BOX.search(reply, tags[-1].end):
+        return _listed(_last_list(reply, tags)), True
+    return reply, False
 
 
 def _last_boxes(reply: str) -> list[Span]:
@@ -160,10 +167,23 @@ def _prose(reply: str) -> str:
     return words_to_signs(text).strip()
 
 
-def _unboxed(text: str, is_tagged: bool) -> str | None:
+def _finished(text: str) -> str:
+    """The prose of a reply that was cut off, without its last, unfinished sentence."""
+    ends = [end.end() for end in re.finditer(r"\n|[.!]\s", text)]
+    return _prose(text[: ends[-1]]) if ends else ""
+
+
+def _stated(text: str) -> str | None:
+    """What follows one of the last few markers such as "Answer:"."""
     for marker in reversed(list(_MARKER.finditer(text))[-3:]):
         if answer := _after_marker(text[marker.end() :]):
             return answer
+    return None
+
+
+def _unboxed(text: str, is_tagged: bool) -> str | None:
+    if answer := _stated(text):
+        return answer
     # What ends in a question has answered nothing.
     statement = text.rpartition("?")[2].strip()
     found = values(statement) or values(words_to_signs(spelled_numbers(statement)))

@@ -17,6 +17,9 @@ _SET = re.compile(rf"{INEQUALITY}|\\(?:cup|cap|setminus|mathbb)")
 _CHOICE = re.compile(
     r"(?:(?i:option|choice) )?(?:\(([A-Ja-e])\)(?![(A-Za-z])[.:]?|([A-J])(?:[.:)](?!\w)|$|(?= \()))(.*)"
 )
+# After a choice's letter, these show that there is a second choice, or that it is a formula.
+_SECOND_CHOICE = re.compile(r"\([A-J]\)|\b[B-H]\b(?<!circ .)|\b(?:or|and) [A-J]\b|^ ?[,+*/^=]")
+_SECOND_LABEL = re.compile(r"\b[A-J](?:\)|\. )|^ ?(?:[,+*/^=]|(?:or|and) [A-J]\b|[A-J]$)")
 _SYMBOL = r"(?:[A-Za-z]+|\\[A-Za-z]+(?: [A-Z]+)?)(?:_\{?\w+\}?)?"
 _NAME = re.compile(rf"{_SYMBOL}(?:(?:'|\^\{{-1\}})?\([\w, -]+\))?|\({_SYMBOL}(?:, ?{_SYMBOL})+\)")
 _BASE = re.compile(r"\(?([\dA-F.]+)\)?(?:_ ?\{? ?(\d+|[a-z]+) ?\}?| \(?(?:in )?base (\d+)\)?)")
@@ -24,6 +27,7 @@ _RATIO = re.compile(r"[\d.]+(?: ?: ?[\d.]+)+")
 _CLOCK = re.compile(r"[012]?\d(?::[0-5]\d)+")
 # A date, a range or a score. As a gold answer it is no calculation.
 _LABEL = re.compile(r"\d+(?:-\d+)+|\d+/\d+/\d+")
+_SHORT_NAME = re.compile(r"(?=.{1,40}$)[^\W\d_]+(?:[ .'-]+[^\W\d_]+){0,3}")  # East, or "no real solution"
 _DEEPEST = 20  # brackets within brackets
 
 
@@ -34,11 +38,14 @@ def without_spaces(text: str) -> str:
     return "".join(c for index, c in enumerate(text) if c != " " or index in kept)
 
 
-def choice(text: str) -> tuple[str, str] | None:
-    """Returns the letter of a multiple-choice answer and the text after it, which may be empty."""
+def choice(text: str, is_gold: bool = False) -> tuple[str, str] | None:
+    """Returns the letter of a multiple-choice answer and the text after it, which may be empty.
+
+    A gold answer does not hedge, so a letter in its text is a second choice only as a label.
+    """
     match = _CHOICE.fullmatch(text)
-    if not match or re.search(r"\([A-J]\)|\b[B-H]\b(?<!circ .)|\b(?:or|and) [A-J]\b|^ ?[,+*/^=]", match[3]):
-        return None  # it names a second choice, or is a formula
+    if not match or (_SECOND_LABEL if is_gold else _SECOND_CHOICE).search(match[3]):
+        return None
     rest = match[3].strip()
     return (match[1] or match[2]).upper(), rest[1:-1] if re.fullmatch(r"\([^(),]*\)", rest) else rest
 
@@ -65,6 +72,13 @@ def assignment(text: str) -> tuple[str, str]:
     return (sides[0], sides[1]) if len(sides) == 2 else ("", text)
 
 
+def is_formula(text: str) -> bool:
+    """Whether `text` is one calculation, and no word, letter, list, equation, set, ratio or date."""
+    if len(text) < 2 or not _is_readable(text) or _is_text(text) or _LABEL.fullmatch(text):
+        return False
+    return not (re.search(r"[,;=:&]| (?:and|or) ", text) or _SET.search(text) or _BASE.fullmatch(text))
+
+
 def bracketed(text: str) -> tuple[str, list[str]] | None:
     """Returns the brackets and entries of a tuple, an interval or a matrix. A column is a tuple."""
     if matrix := re.fullmatch(r"[(\[]? ?\\begin\{pmatrix\}((?:(?!\\begin).)*)\\end\{pmatrix\} ?[)\]]?", text):
@@ -80,21 +94,26 @@ def bracketed(text: str) -> tuple[str, list[str]] | None:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Decides whether a given answer equals the gold one. `algebra` does so for two formulas."""
+    """Decides whether a given answer equals the gold one. `algebra` does so for two formulas.
+
+    Without `as_text`, equal spelling is not enough: an answer equals itself only if it is understood.
+    """
 
     algebra: Callable[[str, str], bool]
+    as_text: bool = True
 
     def equal(self, given: str, gold: str) -> bool:
-        if given == gold:
+        if self.as_text and given == gold:
             return bool(gold)
         return _is_readable(given) and _is_readable(gold) and self._answers(given, gold)
 
     def _answers(self, given: str, gold: str) -> bool:
-        if without_spaces(given) == without_spaces(gold):
+        if self.as_text and without_spaces(given) == without_spaces(gold):
             return True
-        ours, theirs = choice(given), choice(gold)
+        ours, theirs = choice(given, is_gold=not self.as_text), choice(gold, is_gold=True)
         if ours and theirs:
-            return ours[0] == theirs[0] and (not ours[1] or not theirs[1] or self.equal(ours[1], theirs[1]))
+            has_texts = self.as_text and ours[1] and theirs[1]
+            return ours[0] == theirs[0] and (not has_texts or self.equal(ours[1], theirs[1]))
         if (ours and ours[1]) or (theirs and theirs[1]):
             return self.equal(ours[1] if ours else given, theirs[1] if theirs else gold)
         given, gold = result_of(_read_like(given, gold)), result_of(gold)
@@ -166,7 +185,7 @@ class Comparison:
         gold_value, gold_unit = split_unit(gold)
         if unit and gold_unit and unit != gold_unit and {unit, gold_unit} not in _SAME_UNIT:
             return False
-        if not unit and not gold_unit:
+        if (value, gold_value) == (given, gold):
             return self._values(given, gold)
         if unit != gold_unit and "%" in (unit, gold_unit):
             share, other = map(plain_number, (value, gold_value) if unit else (gold_value, value))
@@ -181,9 +200,9 @@ class Comparison:
         if _RATIO.fullmatch(given) or _RATIO.fullmatch(gold):
             return _same_ratio(given, gold)
         if _LABEL.fullmatch(gold):
-            return False
+            return given == gold
         if _is_text(given) or _is_text(gold):
-            return _words(given) == _words(gold)
+            return _words(given) == _words(gold) and (self.as_text or bool(_SHORT_NAME.fullmatch(gold)))
         return self.algebra(given, gold)
 
 

@@ -1,23 +1,14 @@
 """Grades a math answer. Numbers, lists and words are compared here, and formulas by SymPy in a worker."""
 
-import atexit
-import contextlib
-import functools
-import json
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
+from collections.abc import Sequence
+from string import ascii_uppercase
 
-from marl_llm.errors import InputError, ScoringError
+from marl_llm.errors import InputError
 from marl_llm.grading.math.answers import boxed, final_answer
-from marl_llm.grading.math.compare import Comparison
+from marl_llm.grading.math.choices import chosen_letter
+from marl_llm.grading.math.compare import Comparison, choice
 from marl_llm.grading.math.notation import tidy
-from marl_llm.sandbox.process import SLOTS
-from marl_llm.utils.process import ChildProcess
-
-_idle: list[ChildProcess] = []  # at most one for each slot
+from marl_llm.grading.math.worker_pool import ask_worker
 
 
 def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -> bool:
@@ -37,8 +28,37 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
     if not 0 < seconds < 2**31:
         raise InputError(f"The limit 'seconds' must be a positive number, not {seconds!r}.")
     gold = gold_answer(answer)
-    given = final_answer(reply)
+    given = given_answer(reply, gold)
     return given is not None and same_answer(given, gold, seconds)
+
+
+def given_answer(reply: str, gold: str) -> str | None:
+    """Returns a reply's `final_answer`, or the letter that it picks if the gold answer is a letter too.
+
+    Args:
+        reply: a model's text.
+        gold: the gold answer, as `gold_answer` returns it. Only its kind is looked at.
+    """
+    given = final_answer(reply)
+    if choice(tidy(gold), is_gold=True) and not (given and choice(tidy(given))):
+        return chosen_letter(reply) or given
+    return given
+
+
+def chosen_option(reply: str, options: Sequence[str]) -> str | None:
+    """Returns the letter of the one option that a reply picks by its letter, text or value; or else None.
+
+    Args:
+        reply: a model's text.
+        options: the texts of the options A, B, C and so on.
+    """
+    if letter := chosen_letter(reply, options):
+        return letter
+    given = final_answer(reply)
+    if given is None or choice(tidy(given)):  # a letter that its own text contradicts
+        return None
+    equal = {option for option in options if same_answer(given, option)}
+    return ascii_uppercase[options.index(equal.pop())] if len(equal) == 1 else None
 
 
 def gold_answer(answer: object) -> str:
@@ -66,11 +86,25 @@ def same_answer(given: str, gold: str, seconds: float = 2.0) -> bool:
         gold: the answer to compare it with.
         seconds: the CPU time for comparing formulas. Answers that need more are unequal.
     """
-    given, gold = tidy(given), tidy(gold)
+    return _compare(tidy(given), tidy(gold), True, seconds)
+
+
+def is_understood(gold: str) -> bool:
+    """Returns whether the math grader reads an answer's meaning. Any other matches only as literal text.
+
+    It reads numbers, quantities, formulas, choices, names of up to four words, and lists of those.
+
+    Args:
+        gold: an answer, as `gold_answer` returns it.
+    """
+    return _compare(tidy(gold), tidy(gold), False, seconds=2.0)
+
+
+def _compare(given: str, gold: str, as_text: bool, seconds: float) -> bool:
     try:
-        return Comparison(_needs_algebra).equal(given, gold)
+        return Comparison(_needs_algebra, as_text).equal(given, gold)
     except _NeedsAlgebra:
-        return _compare_in_worker(given, gold, seconds)
+        return bool(ask_worker(seconds, "equal", given, gold, as_text))
 
 
 class _NeedsAlgebra(Exception):
@@ -79,62 +113,3 @@ class _NeedsAlgebra(Exception):
 
 def _needs_algebra(given: str, gold: str) -> bool:
     raise _NeedsAlgebra
-
-
-@functools.lru_cache(maxsize=4096)
-def _compare_in_worker(given: str, gold: str, seconds: float) -> bool:
-    with SLOTS:
-        worker = _worker()
-        answer = ""
-        assert worker.stdin and worker.stdout
-        try:
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([given, gold, seconds]), file=worker.stdin, flush=True)
-            answer = worker.stdout.readline()
-        finally:
-            if answer:
-                _idle.append(worker)
-            else:
-                _stop_worker(worker)
-    # These two mean that the expression was too large or too deep, which is the reply's fault.
-    if not answer and -worker.returncode not in (signal.SIGPROF, signal.SIGSEGV):
-        raise ScoringError(f"The math grader ended with status {worker.returncode}.")
-    return answer == "True\n"
-
-
-def _worker() -> ChildProcess:
-    with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).poll() is not None:
-            _stop_worker(worker)
-        return worker
-    try:
-        worker = ChildProcess(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-        )
-    except OSError as error:
-        raise ScoringError(f"The math grader did not start ({error}).") from error
-    assert worker.stdout
-    if (line := worker.stdout.readline().strip()) != "ready":
-        _stop_worker(worker)
-        raise ScoringError(f"The math grader did not start ({line or 'its process was killed'}).")
-    return worker
-
-
-def _stop_worker(worker: ChildProcess) -> None:
-    with contextlib.suppress(BrokenPipeError), worker:
-        worker.end()
-
-
-@atexit.register
-def _stop_idle_workers() -> None:
-    while _idle:
-        _stop_worker(_idle.pop())
-
-
-if hasattr(os, "register_at_fork"):  # two processes that shared a worker would read each other's verdicts
-    os.register_at_fork(after_in_child=_idle.clear)

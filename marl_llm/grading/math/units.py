@@ -65,6 +65,8 @@ MEASURE = rf"(?:(?:square|cubic|sq\.?) |平方|立方)?{_ONE}{_POWER}(?:(?: per 
 # Letters that are no word, so after a number they are a unit such as `kg` or a product such as `bh`.
 CONSONANTS = r"(?!sq)[b-df-hj-np-tv-x]{1,2}[b-df-hj-np-rtv-xT](?![A-Za-zÀ-ÿ])"
 
+_ONE_MEASURE = rf"{MEASURE}|[{UNIT_LETTERS}]"
+_BRACKETED = re.compile(r"(.*[\d}]) *\(([^()]*)\)")  # as in ASDiv's `9 (apples)`; `9 ($)` is tidied to `9 ()`
 _CURRENCY = re.compile(r"(-?) ?(\\\$|[€£¥₹]) ?(.+)")
 _LETTER = rf"(?:(?<=[\d}}] )[{UNIT_LETTERS}]|\\text\{{[{UNIT_LETTERS}]\}})(?![A-Za-z])"
 # A count's noun: a Latin word after a space, the ending of an ordinal, or a word of another script.
@@ -83,6 +85,11 @@ _NOT_A_UNIT = re.compile(
 
 def split_unit(text: str) -> tuple[str, str]:
     """Returns the value and the unit's standard name, such as `("5", "cm^2")`. The name may be empty."""
+    if remark := _BRACKETED.fullmatch(text):
+        value, unit = split_unit(f"{remark[1]} {remark[2].strip()}".strip())
+        if value == remark[1] and (unit or not remark[2]):
+            # Brackets only remark on what is counted, and a reply may call that otherwise.
+            return value, unit if re.fullmatch(_ONE_MEASURE, remark[2].strip()) else ""
     if price := _CURRENCY.fullmatch(text):
         return price[1] + split_unit(price[3])[0], _name(price[2])
     text = re.sub(r"(\\text\{\w\})|(?<=[\d}]) ?(\^\\circ|%|\\\$|[€£¥₹¢])", r" \1\2", text)

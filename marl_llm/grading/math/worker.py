@@ -1,4 +1,4 @@
-"""A process that compares answers with SymPy, one JSON line each.
+"""A process that compares and evaluates answers with SymPy, one JSON line each.
 
 A signal handler needs the main thread and cannot interrupt a huge power. Here the kernel
 ends the whole process instead, when a comparison has used up its CPU time.
@@ -8,15 +8,23 @@ import json
 import resource
 import signal
 import sys
+from collections.abc import Callable
 
 
-def equal(given: str, gold: str) -> bool:
+def equal(given: str, gold: str, as_text: bool = True) -> bool:
     """Returns whether two tidied answers are equal, with SymPy for their formulas."""
     # Imported late, since `main` first sets the path.
     from marl_llm.grading.math.algebra import same_formula
     from marl_llm.grading.math.compare import Comparison
 
-    return Comparison(same_formula).equal(given, gold)
+    return Comparison(same_formula, as_text).equal(given, gold)
+
+
+def value(formula: str) -> str | None:
+    """Returns a text that equal formulas share, or None if `formula` cannot be read."""
+    from marl_llm.grading.math.algebra import value_key
+
+    return value_key(formula)
 
 
 def main() -> None:
@@ -35,13 +43,14 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+    tasks: dict[str, Callable[..., object]] = {"equal": equal, "value": value}
     print("ready", file=verdicts, flush=True)
     for line in sys.stdin:
-        given, gold, seconds = json.loads(line)
+        seconds, task, *arguments = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        verdict = equal(given, gold)
+        verdict = tasks[task](*arguments)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, file=verdicts, flush=True)
+        print(json.dumps(verdict), file=verdicts, flush=True)
 
 
 if __name__ == "__main__":

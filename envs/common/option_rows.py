@@ -1,0 +1,131 @@
+"""Reads the options of a multiple-choice row: MMLU's, MedQA's, ARC's, AQuA's, GPQA's and the like."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any
+
+from marl_llm import derive_seed
+from marl_llm.problems import Row, decode_cell, is_missing
+
+_LIST_FIELDS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
+_OPTION_COLUMN = re.compile(r"(?P<stem>|op|opt|option|choice|ending|ans|answer)[ _-]?(?P<label>[a-j]|\d\d?)")
+_RIGHT_FIELDS = ("correct answer", "correct_answer", "right_answer")
+_WRONG_COLUMN = re.compile(r"(?:(?:incorrect|wrong)[ _]answer|distractor)(?:s|[ _]?\d)")
+_LABELLED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A row's options, and what its layout says of how an answer names one."""
+
+    texts: tuple[str, ...]
+    labels: tuple[str, ...] = ()  # the file's own, if it has any
+    first_number: int | None = None  # from which an answer would count them, if the layout shows that
+    right: int | None = None  # the place of the right one, if the layout shows that
+    may_be_variables: bool = False  # they are from columns named a, b, c
+
+
+def read_options(row: Row) -> Options | None:
+    """Returns the row's options, or None if it has none in a known layout."""
+    for name in _LIST_FIELDS:
+        try:
+            cell = row.lookup(name)
+        except KeyError:
+            continue
+        if options := _in_one_cell(cell):
+            return options
+    return _right_and_wrong(row) or _in_columns(row)
+
+
+def with_options(question: str, texts: Sequence[str]) -> str:
+    """Returns the question with its lettered options, unless it lists them so already."""
+    lettered = list(zip(ascii_uppercase, texts, strict=False))
+    if all(text in question for text in texts) and all(
+        re.search(rf"\b{letter}[).:]\s*{re.escape(text)}", question) for letter, text in lettered
+    ):
+        return question
+    return "\n".join([question, *(f"{letter}) {text}" for letter, text in lettered)])
+
+
+def _in_one_cell(cell: Any) -> Options | None:
+    value = _unpacked(cell)
+    if isinstance(value, Mapping):
+        fields = Row.of(value)
+        if isinstance(fields.get("text"), list):  # ARC's columns
+            return _labelled(fields.get("label") or ascii_uppercase, fields["text"])
+        labels = sorted(value, key=lambda label: (len(str(label)), str(label)))
+        if all(re.fullmatch(r"\(?(?:[A-Za-z]|\d\d?)\)?", str(label)) for label in labels):
+            return _labelled(labels, [value[label] for label in labels])
+    if not isinstance(value, list) or len(value) < 2:
+        return None
+    if all(isinstance(each, Mapping) for each in value):
+        entries = list(map(Row.of, value))
+        labels = [entry.get("label", entry.get("key")) for entry in entries]
+        texts = [entry.get("text", entry.get("value")) for entry in entries]
+        return _labelled(labels if all(labels) else ascii_uppercase, texts)
+    texts = _texts(value)
+    found = [match for text in texts if (match := _LABELLED.fullmatch(text))]
+    if "".join(match[1] for match in found).upper() == ascii_uppercase[: len(texts)]:
+        texts = tuple(match[2] for match in found)
+    return Options(texts, first_number=0) if texts else None
+
+
+def _unpacked(cell: Any) -> Any:
+    """A list or object that a table stores as text: as JSON, as NumPy prints it, or as labelled options."""
+    if not isinstance(cell, str):
+        return cell
+    if re.fullmatch(r"""\[(?:(?:'[^']*'|"[^"]*")\s*)+\]""", cell.strip()):  # Python would join these
+        return [quoted[1:-1] for quoted in re.findall(r"""'[^']*'|"[^"]*\"""", cell)]
+    if (value := decode_cell(cell)) is not cell:
+        return value
+    first, *parts = re.split(r"(?:^|[\s,;|]+)\(?([A-Ja-j]) ?[).:] ", cell.strip())
+    labels = "".join(parts[::2]).upper()
+    return parts[1::2] if not first and ascii_uppercase.startswith(labels) else cell
+
+
+def _labelled(labels: Sequence[Any], cells: Sequence[Any]) -> Options | None:
+    texts = _texts(cells)
+    own = tuple(str(label).strip("() ").upper() for label in labels[: len(texts)])
+    return Options(texts, own, first_number=0) if texts else None
+
+
+def _right_and_wrong(row: Row) -> Options | None:
+    """GPQA's and SciQ's layout. The options are shuffled by their texts, so a row always has one order."""
+    right = next((row[name] for name in _RIGHT_FIELDS if name in row), None)
+    cells = [
+        _unpacked(row[name]) if name[-1] == "s" else [row[name]]
+        for name in row
+        if _WRONG_COLUMN.fullmatch(name)
+    ]
+    wrong = [each for cell in cells if isinstance(cell, list) for each in cell]
+    if right is None or not (texts := _texts([right, *wrong])):
+        return None
+    shuffled = tuple(sorted(texts, key=lambda text: derive_seed(str(row.get("question")), text)))
+    return Options(shuffled, right=shuffled.index(texts[0]))
+
+
+def _in_columns(row: Row) -> Options | None:
+    """Options in columns such as `A` to `D`, `option_a`, `opa` or `choice1`."""
+    by_stem: dict[str, dict[str, Any]] = {}
+    for name in row:
+        if column := _OPTION_COLUMN.fullmatch(name):
+            by_stem.setdefault(column["stem"], {})[column["label"].upper()] = row[name]
+    for stem, cells in sorted(by_stem.items(), reverse=True):  # bare letters last
+        for first in None, 0, 1:
+            labels = list(ascii_uppercase) if first is None else list(map(str, range(first, first + 26)))
+            is_run = set(cells) == set(labels[: len(cells)])
+            if is_run and (texts := _texts([cells[label] for label in labels[: len(cells)]])):
+                return Options(texts, first_number=first, may_be_variables=not stem)
+    return None
+
+
+def _texts(cells: Sequence[Any]) -> tuple[str, ...]:
+    """The options as text, without the empty ones at the end. Empty unless there are 2 to 26."""
+    if any(isinstance(cell, list | Mapping) for cell in cells):
+        return ()
+    texts = ["" if not isinstance(cell, str) and is_missing(cell) else str(cell).strip() for cell in cells]
+    while texts and not texts[-1]:
+        texts.pop()
+    return tuple(texts) if 2 <= len(texts) <= len(ascii_uppercase) else ()
