@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from marl_llm.config.fields import Count, NonNegative, Positive, Text
+from marl_llm.config.fields import Count, NonNegative, Share, Text
 from marl_llm.env.pictures import picture_of
 from marl_llm.types import Message, Picture
 
 MAX_REPLIES = 128
+MAX_PICTURES = 100  # a blank one of a few kilobytes may take a second to decode
+_LEAST_TOP_P = 1e-9  # keeps only the likeliest token, which is what a client means by 0
+_MOST_TOP_K = 2**31 - 1  # above every vocabulary
 # Fields that say nothing about the reply, and the values at which others change nothing.
 _LABELS = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_")
 _NEUTRAL: dict[str, Any] = {
@@ -40,6 +43,11 @@ class _Part(BaseModel):
     text: str
 
 
+class _Refusal(BaseModel):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
 def _sent_picture(image_url: Any) -> Picture:
     """A client may send a picture, but not name a file or an address for the server to read."""
     url = image_url.get("url") if isinstance(image_url, dict) else image_url
@@ -66,7 +74,7 @@ class _ToolCall(BaseModel):
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[_Part | _ImagePart, Field(discriminator="type")]],
+        list[Annotated[_Part | _Refusal | _ImagePart, Field(discriminator="type")]],
         BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v or []),
     ] = []
     tool_calls: list[_ToolCall] | None = None
@@ -103,8 +111,9 @@ class ChatRequest(BaseModel):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     temperature: NonNegative | None = None
-    top_p: Annotated[Positive, Field(le=1)] | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 turn it off, as in vLLM
+    top_p: Annotated[Share, AfterValidator(partial(max, _LEAST_TOP_P))] | None = None
+    # 0 and -1 turn it off, as in vLLM.
+    top_k: Annotated[int, Field(ge=-1), AfterValidator(partial(min, _MOST_TOP_K))] | None = None
     seed: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
@@ -118,6 +127,8 @@ class ChatRequest(BaseModel):
             raise ApiError(f"The request is not JSON: {error}") from None
         if not isinstance(fields, dict):
             raise ApiError("The request must be a JSON object.")
+        if _picture_count(fields) > MAX_PICTURES:
+            raise ApiError(f"A request may have {MAX_PICTURES} pictures.", "messages")
         try:
             request = cls.model_validate({name: value for name, value in fields.items() if value is not None})
         except ValidationError as error:
@@ -137,7 +148,7 @@ class ChatRequest(BaseModel):
     def max_new_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    @property
+    @cached_property
     def schemas(self) -> dict[str, Mapping[str, Any]]:
         """By name, the parameters of each tool that the reply may call."""
         tools = self.tools if self.tool_choice == "auto" else ()
@@ -154,6 +165,16 @@ class ChatRequest(BaseModel):
         return [first, *rest]
 
 
+def _picture_count(fields: Mapping[str, Any]) -> int:
+    """Counts the pictures of a request that has not been validated, since that decodes them."""
+    contents = (message.get("content") for message in _objects_in(fields.get("messages")))
+    return sum(part.get("type") == "image_url" for content in contents for part in _objects_in(content))
+
+
+def _objects_in(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
 def _described(schema: _Schema) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **(schema.parameters or {})}
     function = {"name": schema.name, "description": schema.description or "", "parameters": parameters}
@@ -162,9 +183,9 @@ def _described(schema: _Schema) -> dict[str, Any]:
 
 def _for_template(message: _Message, names: Mapping[str, str]) -> dict[str, Any]:
     parts = [
-        {"type": "text", "text": part.text}
-        if isinstance(part, _Part)
-        else {"type": "image", "image": part.image_url}
+        {"type": "image", "image": part.image_url}
+        if isinstance(part, _ImagePart)
+        else {"type": "text", "text": part.text}
         for part in message.content
     ]
     is_one_text = len(parts) < 2 and all("text" in part for part in parts)
@@ -190,7 +211,7 @@ def _with_arguments(function: _Function) -> dict[str, Any]:
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
-        arguments = ""
-    if not isinstance(arguments, dict):
-        raise ApiError(f"The arguments of a call of '{function.name:.80}' are no JSON object.", "messages")
+        arguments = None
+    if not isinstance(arguments, dict):  # a model wrote them, and its client sends them back with the error
+        arguments = {"arguments": function.arguments}
     return {"name": function.name, "arguments": arguments}

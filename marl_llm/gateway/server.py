@@ -20,10 +20,12 @@ from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.responses import completion, events
 from marl_llm.types import Reply
+from marl_llm.utils.aio import in_thread
 
 log = logging.getLogger("marl_llm")
 MAX_BYTES = 4 * 2**20
 _READ_SECONDS = 60
+_SMALL_BYTES = 2**16  # a request of text this small is read faster than a thread starts
 _LEFT = 499  # nginx's status for a client that has gone
 
 
@@ -54,6 +56,7 @@ class ChatServer:
 
     def __init__(self, backend: Backend, host: str, port: int, max_queue: int | None = None) -> None:
         self._backend, self._max_queue, self._queued = backend, max_queue, 0
+        self._arriving = 0  # the bytes of requests that are not yet whole
         self._socket = _listen(host, port)
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         routes = [
@@ -102,12 +105,13 @@ class ChatServer:
         key = self._key(http)
         if "origin" in http.headers:
             raise ApiError("Requests from web pages are refused.", status=403)
+        try:
+            body = await self._body(http)  # before it takes a place, or stalled uploads would fill the queue
+        except ClientDisconnect:
+            return Response(status_code=_LEFT)
         with contextlib.ExitStack() as places:
             self._take_places(places, 1)
-            try:
-                request = ChatRequest.read(await _body(http), self._backend.roles)
-            except ClientDisconnect:
-                return Response(status_code=_LEFT)
+            request = await self._read(body)
             if self._max_queue and request.n > self._max_queue:
                 raise ApiError(f"n is above the {self._max_queue} replies that the queue holds.", "n")
             self._take_places(places, request.n - 1)
@@ -124,10 +128,37 @@ class ChatServer:
             return Response("".join(events(request, whole)), media_type="text/event-stream")
         return _json(whole)
 
+    async def _body(self, request: Request) -> bytes:
+        too_large = ApiError(
+            f"A request may have {MAX_BYTES // 2**20} MiB.", code="request_too_large", status=413
+        )
+        if int(request.headers.get("content-length", 0)) > MAX_BYTES:
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_READ_SECONDS):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._arriving += len(chunk)
+                    if len(body) > MAX_BYTES:
+                        raise too_large
+                    if self._max_queue and self._arriving > self._max_queue * MAX_BYTES:
+                        raise _try_again("Too many large requests are arriving.")
+        except TimeoutError:
+            raise ApiError(f"The request did not arrive in {_READ_SECONDS} s.", status=408) from None
+        finally:
+            self._arriving -= len(body)
+        return bytes(body)
+
+    async def _read(self, body: bytes) -> ChatRequest:
+        """Reads a request. Pictures and long lists take a thread, so that they hold up no other client."""
+        if len(body) <= _SMALL_BYTES and b"image_url" not in body:
+            return ChatRequest.read(body, self._backend.roles)
+        return await in_thread(ChatRequest.read, body, self._backend.roles)
+
     def _take_places(self, places: contextlib.ExitStack, count: int) -> None:
         if self._max_queue and self._queued + count > self._max_queue:
-            message = f"The queue of {self._max_queue} replies is full. Try again."
-            raise ApiError(message, code="rate_limit_exceeded", status=429)
+            raise _try_again(f"The queue of {self._max_queue} replies is full.")
         self._queued += count
         places.callback(lambda: setattr(self, "_queued", self._queued - count))
 
@@ -149,22 +180,8 @@ def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) 
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-async def _body(request: Request) -> bytes:
-    too_large = ApiError(
-        f"A request may have {MAX_BYTES // 2**20} MiB.", code="request_too_large", status=413
-    )
-    if int(request.headers.get("content-length", 0)) > MAX_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_READ_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BYTES:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(f"The request did not arrive in {_READ_SECONDS} s.", status=408) from None
-    return bytes(body)
+def _try_again(reason: str) -> ApiError:
+    return ApiError(f"{reason} Try again.", code="rate_limit_exceeded", status=429)
 
 
 def _listen(host: str, port: int) -> socket.socket:
