@@ -9,8 +9,9 @@ import re
 from collections.abc import Mapping
 
 WITHHELD = "(withheld)"
-_LOGIN = re.compile(r"(?<=://)[^\s/]+@|(?<=://)[^\s/:]+:(?!\d+/)\S*@")
-_QUERY = re.compile(r"(://[^\s?]+\?|/[^\s?]*\?(?=[\w.-]+=))[^\s'\")]+(?<![.,:;])")
+# Both take linear time, since a message may quote megabytes. A password may hold a slash, unlike a port.
+_LOGIN = re.compile(r"(?<=://)(?:[^\s/]+|[^\s/:]+:(?!\d+/)\S{0,500})@")
+_QUERY = re.compile(r"(?<!\S)([^\s?/]*+/[^\s?]*+\?)[^\s'\")]+(?<![.,:;])")
 _concealed: dict[str, str] = {}
 
 

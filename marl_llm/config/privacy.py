@@ -30,7 +30,7 @@ _CREDENTIAL_NAME = re.compile(
     r"|credentials?|authorization|cookie)(?![a-z])"
 )
 _CREDENTIAL_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
-_URL = re.compile(r"[a-z][\w+.-]*://\S+", re.IGNORECASE)
+_URL = re.compile(r"[a-z][\w+.-]{0,30}://\S+", re.IGNORECASE)
 _SAFE_PATH = re.compile(r"(/(api|openai|v\d+))*/?")
 _SHORTEST_SECRET = 4
 _SHORTEST_TOKEN = 8
