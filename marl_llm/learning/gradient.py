@@ -78,23 +78,34 @@ class Objective:
     data_parallel: DataParallelGroup = SINGLE_LEARNER
     start: Scorer | None = None  # holds the reference, if `scorer` does not
 
-    def with_old_logprobs(self, rows: list[TrainSample]) -> list[TrainSample]:
-        """Returns `rows` with their old log-probs taken from the learner, where the sampler's may differ.
+    @property
+    def trusts_sampler(self) -> bool:
+        """Whether the sampler's log-probs are the learner's own, to the rounding of float32."""
+        return self.same_policy and self.scorer.backbone.is_exact
+
+    def with_old_logprobs(self, rows: list[TrainSample], learn: bool = True) -> list[TrainSample]:
+        """Returns the mini-batch `rows` with old log-probs from the learner, where the sampler's may differ.
 
         A sampler may round differently or be a few versions behind. With the ratio starting at 1, clipping
-        bounds this step's change alone, and importance weights make up the difference.
+        bounds this step's change alone, and importance weights make up the difference. Rounding depends on
+        what is packed together, so the rows are packed as `backward` will pack them.
         """
-        if self.same_policy and self.scorer.backbone.is_exact:
+        if self.trusts_sampler:
             return rows
-        if self.settings.epochs == self.settings.minibatches == 1:
-            return [replace(row, old_logprobs=None) for row in rows]
-        found = forward_each(
+        old: dict[TrainSample, list[float]] = {}
+        has_several_updates = self.settings.epochs * self.settings.minibatches > 1
+        for part in self._to_score(rows, learn) if has_several_updates else ():
+            old |= {row: logprobs.tolist() for row, logprobs in self.logprobs(part).items()}
+        return [replace(row, old_logprobs=old.get(row)) for row in rows]
+
+    def logprobs(self, rows: Sequence[TrainSample]) -> dict[TrainSample, Tensor]:
+        """Returns the policy's log-probs of each of `rows`, with no gradient."""
+        return forward_each(
             self.scorer,
             {row: row.sequence for row in rows},
             lambda batch: self.scorer.score(self.policy, batch).logprobs,
             self.data_parallel,
         )
-        return [replace(row, old_logprobs=found[row].tolist()) for row in rows]
 
     def backward(self, rows: Sequence[TrainSample], learn: bool = True, sft: SftBatch = _NO_SFT) -> LossStats:
         """Leaves a mini-batch's gradient on the policy's weights, and returns its statistics.
@@ -105,16 +116,9 @@ class Objective:
             sft: a supervised term for the same gradient.
         """
         weights = token_weights(rows, self.settings.loss_normalization)
-        # Without an advantage a built-in loss is exactly zero, so such a row only counts in the weights.
-        skippable = self.loss in LOSSES.values() and not self.settings.kl and not self.settings.entropy_bonus
-        needed = [row for row in rows if learn and (any(row.advantages) or not skippable)]
-        # A role with nothing to learn is still compared with the sampler, on one reply.
-        probes = {row.decision.role: row for row in rows if not row.replayed}
-        for row in needed:
-            if not row.replayed:
-                probes.pop(row.decision.role, None)
+        needed, probes = self._to_score(rows, learn)
         sft = sft if learn else _NO_SFT
-        parts = self.data_parallel.shard(needed), self.data_parallel.shard(list(probes.values()))
+        parts = self.data_parallel.shard(needed), self.data_parallel.shard(probes)
         own = within_memory(
             self.scorer.budget, lambda: self._accumulate(*parts, weights, sft), self.data_parallel
         )
@@ -125,6 +129,20 @@ class Objective:
         for role, count in Counter(row.decision.role for row in rows for _ in row.advantages).items():
             stats.sums[role]["tokens"] = count
         return stats
+
+    def _to_score(
+        self, rows: Sequence[TrainSample], learn: bool
+    ) -> tuple[list[TrainSample], list[TrainSample]]:
+        """The rows that have a gradient, and those that are only compared with the sampler."""
+        # Without an advantage a built-in loss is exactly zero, so such a row only counts in the weights.
+        skippable = self.loss in LOSSES.values() and not self.settings.kl and not self.settings.entropy_bonus
+        needed = [row for row in rows if learn and (any(row.advantages) or not skippable)]
+        # A role with nothing to learn is still compared with the sampler, on one reply.
+        probes = {row.decision.role: row for row in rows if not row.replayed}
+        for row in needed:
+            if not row.replayed:
+                probes.pop(row.decision.role, None)
+        return needed, list(probes.values())
 
     def _gradients(self) -> list[Tensor]:
         parameters = self.scorer.backbone.parameters(self.policy).values()
@@ -159,6 +177,8 @@ class Objective:
         for name, by_reply in zip(measured.names, measured.sums.tolist(), strict=True):
             for row, value in zip(measured.rows, by_reply, strict=True):
                 stats.sums[row.decision.role][name] += value
+        for row in measured.rows:
+            stats.sums[row.decision.role]["replies"] += 1
 
     def _split(self, sequences: list[ScoredSequence]) -> list[list[int]]:
         return self.data_parallel.in_step(self.scorer.split(sequences))

@@ -1,10 +1,10 @@
 """The policy update: epochs and mini-batches over a step's rows, and their metrics."""
 
+import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import product
 from statistics import fmean
 
 from torch import Tensor
@@ -13,8 +13,11 @@ from marl_llm.config.schema import Config
 from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
 from marl_llm.learning.gradient import LossStats, Objective, not_finite
 from marl_llm.learning.optimizer import Optimizer, lr_factor
+from marl_llm.learning.update_gate import UpdateGate
 from marl_llm.types import SftBatch, SftExample, TrainBatch
 from marl_llm.utils.seeding import derive_seed
+
+log = logging.getLogger("marl_llm")
 
 
 class Learner:
@@ -43,6 +46,8 @@ class Learner:
         self._config = config
         self._rates = rates
         self._idle_steps = idle_steps
+        self._gates = {objective.policy: UpdateGate(objective) for objective in objectives}
+        self._has_warned = False
         parameters = {
             each.policy: each.scorer.backbone.trained_parameters(each.policy) for each in objectives
         }
@@ -61,26 +66,24 @@ class Learner:
         found = rows_by_policy(batch.episodes, batch.replayed)
         sft_examples = self._by_policy(batch.sft)
         rows = {
-            policy: self._objectives[policy].with_old_logprobs(found.get(policy, []))
-            for policy in (*found, *sft_examples)
-            if policy in self._objectives
+            policy: found.get(policy, []) for policy in (*found, *sft_examples) if policy in self._objectives
         }
+        plans = {policy: self._plan(policy, rows[policy], step) for policy in rows}
         updates: Counter[str] = Counter()
         history: dict[str, list[LossStats]] = defaultdict(list)
         norms: dict[str, list[float]] = defaultdict(list)
-        for epoch, part in product(range(settings.epochs), range(settings.minibatches)):
-            seed = derive_seed(self._config.seed, "minibatches", step, epoch)
+        for update in range(settings.epochs * settings.minibatches):
             # Every gradient is checked before any adapter moves.
             ready = []
-            for policy, own in rows.items():
-                minibatch = minibatches(own, settings.minibatches, seed)[part]
-                examples = sft_examples.get(policy, [])[part :: settings.minibatches]
+            for policy, plan in plans.items():
+                minibatch = plan[update]
+                examples = sft_examples.get(policy, [])[update % settings.minibatches :: settings.minibatches]
                 if minibatch or examples:
                     sft = replace(batch.sft, examples=examples)
                     stats = self._objectives[policy].backward(minibatch, policy in self.learning(step), sft)
                     history[policy].append(stats)
                     norms[policy].append(_clip_gradient(self._optimizers[policy], policy))
-                    if stats.has_gradient and not self._moved_too_far(stats):
+                    if stats.has_gradient and self._gates[policy].is_open(stats):
                         ready.append(policy)
             for policy, optimizer in self._optimizers.items():
                 optimizer.step(factor * self._rates[policy]) if policy in ready else optimizer.discard()
@@ -92,6 +95,7 @@ class Learner:
             metrics |= self._metrics(policy, rows[policy], history[policy]) if rows[policy] else {}
             metrics[f"policy/{policy}/grad_norm"] = fmean(norms[policy])
             metrics[f"policy/{policy}/updates"] = updates[policy]
+            self._warn_if_mostly_skipped(policy, updates[policy], history[policy])
         for policy in sft_examples:
             metrics[f"policy/{policy}/hint_loss"] = fmean(stats.sft_loss for stats in history[policy])
         gaps = [gap for policy in rows if (gap := metrics.get(f"policy/{policy}/logprob_gap")) is not None]
@@ -135,9 +139,35 @@ class Learner:
                 examples[example.policy].append(example)
         return examples
 
-    def _moved_too_far(self, stats: LossStats) -> bool:
-        limit = self._config.algorithm.max_update_kl
-        return limit is not None and stats.total("update_kl") > limit * stats.total("fresh")
+    def _plan(self, policy: str, rows: list[TrainSample], step: int) -> list[list[TrainSample]]:
+        """The mini-batch of each of the step's updates, with its old log-probs."""
+        objective, settings = self._objectives[policy], self._config.algorithm
+
+        def split(epoch: int) -> list[list[TrainSample]]:
+            seed = derive_seed(self._config.seed, "minibatches", step, epoch)
+            return minibatches(rows, settings.minibatches, seed)
+
+        if objective.trusts_sampler:
+            return [minibatch for epoch in range(settings.epochs) for minibatch in split(epoch)]
+        # Old log-probs are rounded as their own mini-batch rounds them, so every epoch keeps this split.
+        epoch = [
+            objective.with_old_logprobs(minibatch, policy in self.learning(step)) for minibatch in split(0)
+        ]
+        self._gates[policy].measure_rounding([row for minibatch in epoch for row in minibatch])
+        return epoch * settings.epochs
+
+    def _warn_if_mostly_skipped(self, policy: str, updates: int, history: list[LossStats]) -> None:
+        possible = sum(stats.has_gradient for stats in history)
+        if 2 * updates < possible and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "algorithm.max_update_kl skipped %d of the %d updates of '%s' in this step. "
+                "If policy/%s/updates stays so low, lower train.lr or raise the limit.",
+                possible - updates,
+                possible,
+                policy,
+                policy,
+            )
 
     def _metrics(self, policy: str, rows: list[TrainSample], history: list[LossStats]) -> dict[str, float]:
         roles = list(dict.fromkeys(row.decision.role for row in rows))

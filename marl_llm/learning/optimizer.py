@@ -28,7 +28,7 @@ class Optimizer:
 
     Args:
         parameters: the weights to train, by name.
-        train: gives the weight decay and the largest gradient norm.
+        train: gives Adam's epsilon, the weight decay and the largest gradient norm.
         mask: if given, only its true entries ever change.
     """
 
@@ -39,7 +39,9 @@ class Optimizer:
         self._train = train
         self._masked = [(parameters[name], own) for name, own in (mask or {}).items()]
         decay = 0 if mask else train.weight_decay  # `step` decays a mask's entries itself
-        self._adamw = torch.optim.AdamW(parameters.values(), weight_decay=decay, fused=True)
+        self._adamw = torch.optim.AdamW(
+            parameters.values(), eps=train.adam_epsilon, weight_decay=decay, fused=True
+        )
         for parameter in parameters.values():
             # Made in the middle of a backward pass, they would split the memory that activations reuse.
             parameter.grad = torch.zeros_like(parameter)

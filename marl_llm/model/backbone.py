@@ -247,6 +247,16 @@ class Backbone:
         return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
 
     @contextlib.contextmanager
+    def rounding_anew(self) -> Iterator[None]:
+        """Changes the last bit of a few numbers in each embedding, so that every layer rounds differently."""
+
+        def nudge(module: Any, inputs: Any, embeddings: Tensor) -> None:
+            embeddings[..., ::16] *= 1 + torch.finfo(self.compute_dtype).eps
+
+        with self.decoder.get_input_embeddings().register_forward_hook(nudge):
+            yield
+
+    @contextlib.contextmanager
     def checkpointing(self, enabled: bool, restore: Callable[[], object]) -> Iterator[None]:
         """Recomputes each decoder layer in the backward pass, after `restore` has put its adapter back.
 

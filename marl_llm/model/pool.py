@@ -97,9 +97,12 @@ class ModelPool:
 
     def keep_forward_passes(self) -> None:
         """Lets the learner reuse the sampler's products, for one token budget's worth of each rollout."""
+        algorithm = self.team_spec.config.algorithm
+        updates = algorithm.epochs * algorithm.minibatches
         trained = {policy.name for policy in self.policies if policy.trained and not policy.full}
         for scorer in {self.scorers[name] for name in trained}:
-            if isinstance(scorer, PackedModel):
+            # Kept products serve only the first update, whose rounding must be that of the later ones.
+            if isinstance(scorer, PackedModel) and (scorer.backbone.is_exact or updates == 1):
                 scorer.keep_forward_passes(trained, scorer.budget.train_tokens)
 
     def hardware(self) -> dict[str, Any]:

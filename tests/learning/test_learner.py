@@ -6,9 +6,10 @@ from scripted import completion
 from tiny_models import flat_gradient, load_runtime, scramble_weights
 
 from marl_llm import TrainingError
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.schema import AlgorithmSettings, TrainSettings
 from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
 from marl_llm.learning.gradient import Objective
+from marl_llm.learning.optimizer import Optimizer
 from marl_llm.model.packed import PackedModel
 from marl_llm.types import Candidate, Decision, Reward, Span
 
@@ -243,19 +244,38 @@ def test_the_critic_learns_what_a_prompt_foretells(make_trainer, quick, name):
     assert history[-1]["critic/loss"] < history[0]["critic/loss"] / 3
 
 
-@pytest.mark.parametrize("minibatches", [1, 2])
-@pytest.mark.slow
-def test_bfloat16_rounding_is_not_mistaken_for_a_moved_policy(make_trainer, quick, minibatches):
-    settings = {"name": "marft", "max_update_kl": 1e-3, "minibatches": minibatches}
+def gated_in_bfloat16(make_trainer, quick, **overrides):
+    """MARFT's gate on long replies."""
+    settings = {"name": "marft", "max_update_kl": 1e-3, "minibatches": 3, "epochs": 2}
     sampling = {"max_new_tokens": 100, "temperature": 0.5, "ignore_eos": True}
-    trainer = make_trainer(
-        quick,
-        algorithm=settings,
-        sampling=sampling,
-        model__dtype="bfloat16",
-        train__lr=0,
-        train__token_budget=1,
-    )
-    metrics = step(trainer)
+    train = {"train__episodes_per_step": 6, "train__token_budget": 16_384} | overrides
+    return make_trainer(quick, algorithm=settings, sampling=sampling, model__dtype="bfloat16", **train)
+
+
+def with_advantages(episodes):
+    for number, (_, candidate) in enumerate(move for episode in episodes for move in episode.moves()):
+        candidate.advantage = number % 3 - 0.9
+
+
+@pytest.mark.slow
+def test_in_bfloat16_an_unmoved_policy_has_a_ratio_of_one(make_trainer, quick):
+    metrics = step(gated_in_bfloat16(make_trainer, quick, train__lr=0), edit=with_advantages)
     assert metrics["logprob_gap"] > 1e-3
-    assert (metrics["policy/first/updates"], metrics["policy/first/clip_fraction"]) == (minibatches, 0)
+    assert (metrics["policy/first/updates"], metrics["policy/first/clip_fraction"]) == (6, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lr", "updates"), [(1e-7, 6), (0.01, 1)])
+def test_the_gate_tells_movement_from_rounding(make_trainer, quick, caplog, lr, updates):
+    """The lower rate passes the gate in float32, but is enough to change how bfloat16 rounds."""
+    metrics = step(gated_in_bfloat16(make_trainer, quick, train__lr=lr), edit=with_advantages)
+    assert metrics["policy/first/updates"] == metrics["policy/second/updates"] == updates
+    assert ("skipped 5 of the 6 updates" in caplog.text) == (updates == 1)
+
+
+def test_adams_epsilon_is_applied():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = Optimizer({"weight": weight}, TrainSettings(adam_epsilon=3e-5))
+    weight.grad += 1e-5
+    optimizer.step(1.0)
+    assert weight.item() == pytest.approx(-1e-5 / (1e-5 + 3e-5))
