@@ -26,7 +26,7 @@ from marl_llm.monitoring.scores import wilson_interval
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_EVALUATION
 from marl_llm.sampling.kvcomm.reuse import Reuse
-from marl_llm.training.lineups import mean_with_interval
+from marl_llm.training.returns import mean_with_interval
 from marl_llm.training.shared_runtime import load_runtime
 from marl_llm.types import Completion, Prompt, Request
 
@@ -49,7 +49,7 @@ class Method:
     """A loaded team, whose caches and pools last from one problem to the next."""
 
     def __init__(self, run: str, overrides: list[str]) -> None:
-        self.runtime = load_runtime(run, ["model.device=cpu", *overrides], IN_EVALUATION)
+        self.runtime, _ = load_runtime(run, ["model.device=cpu", *overrides], IN_EVALUATION)
         self.config = self.runtime.team_spec.config
         self.clients = role_clients(self.runtime.team_spec, self.config.eval)
         self.env = make_env(self.config.env.id, **self.config.env.args)

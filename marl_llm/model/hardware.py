@@ -5,6 +5,8 @@ import functools
 import logging
 import os
 import platform
+import shutil
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +57,8 @@ def choose_device(name: str, key: str = "model.device") -> torch.device:
     """Returns the device called `name`, or refuses the configuration `key` if there is none."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+        if name == "cpu":
+            _warn_of_unused_gpu()
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise NotOnThisMachine(f"{key}: torch sees no Apple GPU, so there is no 'mps'. Leave the key out.")
@@ -63,6 +67,24 @@ def choose_device(name: str, key: str = "model.device") -> torch.device:
             f"{key}: there is no '{name}'; torch sees {torch.cuda.device_count()} GPUs. Leave the key out."
         )
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+@functools.cache
+def _warn_of_unused_gpu() -> None:
+    """Says why torch does not use a GPU that the driver lists, unless the user has hidden it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return
+    if subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
+        return
+    if torch.version.cuda:
+        reason = f"torch is built for CUDA {torch.version.cuda}, and cannot use it. Is the driver older"
+    else:
+        reason = "torch is a build for CPUs. Was it installed where there was no GPU"
+    log.warning(
+        "This runs on the CPU, although the machine has an NVIDIA GPU: %s? "
+        "Run scripts/setup again, see docs/installing.md, or set model.device=cpu.",
+        reason,
+    )
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

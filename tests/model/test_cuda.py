@@ -260,6 +260,18 @@ def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch, native, expect
     assert [hardware.choose_dtype("auto", torch.device(name)) for name in ("cpu", "cuda")] == [expected] * 2
 
 
+@pytest.mark.parametrize(("status", "visible", "warns"), [(0, "0", True), (0, "", False), (9, "0", False)])
+def test_a_gpu_that_torch_cannot_use_is_named(tmp_path, monkeypatch, caplog, status, visible, warns):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nexit {status}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    hardware._warn_of_unused_gpu.cache_clear()
+    assert hardware.choose_device("auto").type == "cpu"
+    assert ("has an NVIDIA GPU" in caplog.text) == warns
+
+
 def test_a_gpu_budget_fits_the_free_memory():
     footprint = Footprint(cache_per_token=10**5, activations_per_token=10**6)
     budget = hardware.Budget.plan(load_config({}), footprint, torch.device("cuda"), free=10**10, models=2)

@@ -12,6 +12,7 @@ import httpx
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from marl_llm.config.privacy import public_url
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.model.backbone import LoraWeights
 from marl_llm.model.loading import skeleton
@@ -40,6 +41,7 @@ class ServerEngine:
     def __init__(self, url: str, folder: Path, connections: int) -> None:
         self.folder = folder
         self._url = url.rstrip("/").removesuffix("/v1")
+        self._name = public_url(self._url)  # for messages
         key = os.environ.get("VLLM_API_KEY", "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._certificates = httpx.create_ssl_context()
@@ -61,7 +63,7 @@ class ServerEngine:
             raise InputError(f"sampling.server: {error}") from None
         except (ValueError, LookupError, TypeError, httpx.InvalidURL) as error:
             raise InputError(
-                f"sampling.server: {self._url} does not answer like vLLM 0.32 or newer ({error})."
+                f"sampling.server: {self._name} does not answer like vLLM 0.32 or newer ({error})."
             ) from None
         self._pauses = _PAUSES
 
@@ -91,7 +93,7 @@ class ServerEngine:
             response = await self._send(route, body)
         if route == _TOKENS_ROUTE and response.status_code == 404:
             raise TrainingError(
-                f"{self._url} takes no pictures among tokens. Start it with --enable-scale-out."
+                f"{self._name} takes no pictures among tokens. Start it with --enable-scale-out."
             )
         answer = self._require_success(response).json()
         (reply,) = answer["choices"]
@@ -102,7 +104,7 @@ class ServerEngine:
         stopped = reply["finish_reason"] == "stop"
         if not stopped and len(ids) < options["max_tokens"]:
             raise TrainingError(
-                f"{self._url} ended a reply after {len(ids)} of {options['max_tokens']} tokens "
+                f"{self._name} ended a reply after {len(ids)} of {options['max_tokens']} tokens "
                 f"('{reply['finish_reason']}'). Start it with no limit on max_new_tokens."
             )
         cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
@@ -175,7 +177,7 @@ class ServerEngine:
         except httpx.TransportError as error:
             slow = isinstance(error, httpx.ReadTimeout)
             problem = "it took too long" if slow else str(error) or type(error).__name__
-        raise TrainingError(f"{self._url} does not answer ({problem}). Check that `vllm serve` runs there.")
+        raise TrainingError(f"{self._name} does not answer ({problem}). Check that `vllm serve` runs there.")
 
     async def _attempt(self, route: str, body: Any, timeout: httpx.Timeout) -> httpx.Response:
         async with self._slots:
@@ -195,9 +197,9 @@ class ServerEngine:
 
     def _require_success(self, response: httpx.Response) -> httpx.Response:
         if response.status_code in (401, 403):
-            raise TrainingError(f"{self._url} refuses our API key. Put the right one in VLLM_API_KEY.")
+            raise TrainingError(f"{self._name} refuses our API key. Put the right one in VLLM_API_KEY.")
         if not response.is_success:
-            raise TrainingError(f"{response.url} answered {response.status_code}: {response.text[:400]!r}")
+            raise TrainingError(f"{self._name} answered {response.status_code}: {response.text[:400]!r}")
         return response
 
 
