@@ -2,32 +2,50 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Adapter
+from marl_llm.model.hardware import to_device
 from marl_llm.model.projection import Factors, LowRank, Projection
+
+Joined = dict[Projection, Factors]  # one adapter, in the form in which projections take it
+
+
+def joined(projections: Sequence[Projection], adapter: Adapter) -> Joined:
+    """Returns the factors of `adapter` for each of `projections` that it adapts."""
+    factors = {projection: projection.factors(adapter) for projection in projections}
+    return {projection: pair for projection, pair in factors.items() if pair}
 
 
 class AdapterStack:
-    """A copy of `adapters`, joined along their rank, for each of `projections`.
+    """A copy of `adapters`, side by side along their rank.
 
     The adapters may differ in rank and in the layers that they adapt. An empty one is the base model.
     """
 
-    def __init__(self, projections: Sequence[Projection], adapters: Sequence[Adapter]) -> None:
+    def __init__(self, adapters: Sequence[Joined]) -> None:
         self._factors: dict[Projection, Factors] = {}
         self._ranks: dict[Projection, tuple[int, ...]] = {}
         self._owners: dict[tuple[int, ...], Tensor] = {}  # the adapter that each stacked rank belongs to
-        for projection in projections:
-            parts = [projection.factors(adapter) for adapter in adapters]
-            if present := [part for part in parts if part]:
-                self._factors[projection] = Factors(*map(torch.cat, zip(*present, strict=True)))
-                ranks = self._ranks[projection] = tuple(len(part.down) if part else 0 for part in parts)
-                if ranks not in self._owners:
-                    self._owners[ranks] = torch.repeat_interleave(torch.tensor(ranks)).to(
-                        present[0].up.device
-                    )
+        for projection in dict.fromkeys(projection for adapter in adapters for projection in adapter):
+            parts = [adapter.get(projection) for adapter in adapters]
+            present = [part for part in parts if part]
+            self._factors[projection] = Factors(*map(torch.cat, zip(*present, strict=True)))
+            ranks = self._ranks[projection] = tuple(len(part.down) if part else 0 for part in parts)
+            if ranks not in self._owners:
+                self._owners[ranks] = to_device(np.repeat(np.arange(len(ranks)), ranks), present[0].up.device)
+
+    def adapters(self, count: int) -> list[Joined]:
+        """Returns the `count` adapters that it was made of, as views."""
+        adapters: list[Joined] = [{} for _ in range(count)]
+        for projection, (down, up) in self._factors.items():
+            ranks = self._ranks[projection]
+            for adapter, own_down, own_up in zip(adapters, down.split(ranks), up.split(ranks), strict=True):
+                if len(own_down):
+                    adapter[projection] = Factors(own_down, own_up)
+        return adapters
 
     def refill(self, other: "AdapterStack") -> bool:
         """Makes what `by_row` has returned apply the adapters of `other`. False if they do not fit."""

@@ -24,6 +24,7 @@ from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
 from marl_llm.model.host_copy import WeightFiles
 from marl_llm.model.loading import load_model
+from marl_llm.model.lora_view import only_adapter
 from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
 from marl_llm.model.targets import EXPERT_TARGETS, Targets
 from marl_llm.model.vision import Vision, has_pictures
@@ -88,9 +89,9 @@ class Backbone:
         self._vision = Vision(self.model, info.pictures) if info.pictures else None
         self._peft: Any = None
         self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
+        self._layers: dict[str, Any] = {}
         self._adapters: dict[str, Adapter] = {}
         self._by_key: dict[str, dict[str, Tensor]] = {}
-        self._trained: set[str] = set()
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
 
@@ -160,7 +161,8 @@ class Backbone:
             self._inject(name, config, 0, trained)
             if weights.keys() != self._state(name).keys():
                 raise ValueError("its tensors are named for other layers")
-            set_peft_model_state_dict(self._peft, weights, adapter_name=self._slots[name])
+            with only_adapter(self._layers.values(), self._slots[name]):
+                set_peft_model_state_dict(self._peft, weights, adapter_name=self._slots[name])
         except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
             reason = str(error).splitlines()[0]
             raise InputError(
@@ -228,7 +230,7 @@ class Backbone:
 
     def lora_layers(self) -> dict[str, Any]:
         """Returns the PEFT layers that hold any adapter, by module name."""
-        return {name: module for name, module in self.model.named_modules() if isinstance(module, LoraLayer)}
+        return self._layers
 
     def activate(self, name: str | None) -> None:
         """Makes PEFT's own layers apply the adapter of the policy `name`, or none."""
@@ -236,8 +238,9 @@ class Backbone:
         if self._peft is None or name == self._active:
             return
         self._active = name
-        self._peft.base_model.set_adapter([self._slots[name]] if name else [])
-        self._mark_trainable()
+        # PEFT ties `requires_grad` to the active adapter, but it cannot change those that it does not see.
+        with only_adapter(self._layers.values(), None):
+            self._peft.base_model.set_adapter([self._slots[name]] if name else [])
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which products are computed in `compute_dtype`."""
@@ -279,15 +282,17 @@ class Backbone:
 
     def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
         slot = self._slots[name] = f"adapter{len(self._slots)}"
-        config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in self.model.modules())
-        with torch.random.fork_rng(devices=[]):
+        with only_adapter(self._layers.values(), slot), torch.random.fork_rng(devices=[]):
+            config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in self.model.modules())
             torch.default_generator.manual_seed(seed)
             if self._peft is None:
                 self._peft = get_peft_model(self.model, config, adapter_name=slot)
                 self._active = name
             else:
                 self._peft.add_adapter(slot, config)
-        self.model.eval()
+            self.model.eval()
+            modules = self.model.named_modules()
+            self._layers = {key: module for key, module in modules if isinstance(module, LoraLayer)}
         head, adapter = self.model.get_output_embeddings(), {}
         for layer_name, layer in self.lora_layers().items():
             if slot in layer.scaling:
@@ -298,23 +303,16 @@ class Backbone:
         if not adapter:
             raise ValueError("it adapts no layer of this model")
         self._adapters[name] = adapter
-        if trained:
-            self._trained.add(name)
-        self._mark_trainable()
-
-    def _mark_trainable(self) -> None:
-        """PEFT ties `requires_grad` to the active adapter; ours depends on the policy alone."""
-        for name in self._adapters:
-            for parameter in self.parameters(name).values():
-                parameter.requires_grad_(name in self._trained)
+        for parameter in self.parameters(name).values():
+            parameter.requires_grad_(trained)
 
     def _state(self, name: str) -> dict[str, Tensor]:
         """The adapter's weights under PEFT's keys, which take long to find and are wanted at every step."""
         if (state := self._by_key.get(name)) is None:
-            every = self._peft.state_dict(keep_vars=True)
-            state = get_peft_model_state_dict(
-                self._peft, every, self._slots[name], save_embedding_layers=False
-            )
+            slot = self._slots[name]
+            with only_adapter(self._layers.values(), slot):
+                every = self._peft.state_dict(keep_vars=True)
+                state = get_peft_model_state_dict(self._peft, every, slot, save_embedding_layers=False)
             if all(isinstance(own, torch.nn.Parameter) for own in state.values()):  # a copy would go stale
                 self._by_key[name] = state
         return {key: own.detach() for key, own in state.items()}

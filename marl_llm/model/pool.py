@@ -108,9 +108,8 @@ class ModelPool:
     def hardware(self) -> dict[str, Any]:
         """Describes the device, the dtype and the threads, for `run.json`."""
         name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else None
-        weights = {
-            id(p): p for one in self.scorers.values() for p in one.backbone.model.parameters()
-        }.values()
+        backbones = {scorer.backbone for scorer in self.scorers.values()}
+        weights = {id(p): p for backbone in backbones for p in backbone.model.parameters()}.values()
         held = sum(local(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
         return {
             "device": str(self.device),

@@ -1,14 +1,14 @@
 """One decode step: each row reads its last token, and each of its replies draws the next."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from marl_llm.model.adapter_stack import AdapterStack
+from marl_llm.model.adapter_stack import AdapterStack, Joined
 from marl_llm.model.attention import Weighting
 from marl_llm.model.hardware import to_device
 from marl_llm.model.host_copy import HostCopy
@@ -53,20 +53,28 @@ class Decoder:
     Args:
         model: the base model.
         cache: holds the rows' keys and values.
-        versions: the policies' adapters.
+        versions: the policies' adapters, by version.
         graphs: those of earlier decoders of `model`, which it takes over; None if the device has none.
     """
 
     def __init__(
-        self, model: PackedModel, cache: KvCache, versions: Sequence[Version], graphs: DecodeGraphs | None
+        self,
+        model: PackedModel,
+        cache: KvCache,
+        versions: Mapping[Version, Joined],
+        graphs: DecodeGraphs | None,
     ) -> None:
         self.numbers = {version: number for number, version in enumerate(versions)}
-        self.stack = AdapterStack(model.projections, [version.adapter for version in versions])
+        self.stack = AdapterStack(list(versions.values()))
         self._model = model
         self._cache = cache
         self._graphs = graphs
         if graphs:
-            graphs.read_from(self.stack, versions)
+            graphs.read_from(self.stack, list(versions))
+
+    def versions(self) -> dict[Version, Joined]:
+        """Returns its `versions`, so that a decoder for more of them need not join these again."""
+        return dict(zip(self.numbers, self.stack.adapters(len(self.numbers)), strict=True))
 
     def launch(self, rows: list[Row], previous: LaunchedStep | None) -> LaunchedStep:
         """Starts to draw a token for every reply of `rows`, which have a place for the token that they read.

@@ -23,7 +23,7 @@ class DecodeGraphs:
 
     def __init__(self, recorder: Recorder, layers: int) -> None:
         self.recorder = recorder
-        self.stack = AdapterStack((), ())
+        self.stack = AdapterStack(())
         self.addresses = torch.zeros(layers, dtype=torch.int64, device=recorder.device)
         self._addresses: list[int] = []
         self._weights: list[int] = []

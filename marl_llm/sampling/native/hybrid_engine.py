@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from marl_llm.model.adapter_stack import AdapterStack
+from marl_llm.model.adapter_stack import AdapterStack, joined
 from marl_llm.model.attention import Weighting, additive, by_head, masked_attention
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import padded
@@ -70,7 +70,7 @@ class _Batch:
         self.rows = rows
         self._model = model
         self._versions = list(dict.fromkeys(row[0].version for row in rows))
-        self._stack = AdapterStack(model.projections, [version.adapter for version in self._versions])
+        self._stack = AdapterStack([joined(model.projections, version.adapter) for version in self._versions])
         decoder = model.backbone.decoder
         self._cache = DynamicCache(config=decoder.config)
         self._cache_name = (

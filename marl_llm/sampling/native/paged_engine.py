@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from marl_llm.model.adapter_stack import joined
 from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.decode import Decoder, LaunchedStep
@@ -109,17 +110,20 @@ class PagedEngine:
 
     def _fitting_decoder(self, cache: KvCache) -> Decoder:
         """The decoder. It keeps idle policies' adapters, so that it lasts from turn to turn."""
-        held = self._decoder.numbers if self._decoder else {}
-        if self._decoder is None or not held.keys() >= self._open.keys():
-            playing = {version.policy for version in self._open}
-            versions = [*self._open, *(version for version in held if version.policy not in playing)]
-            for version in held.keys() - versions:
+        if self._decoder and self._decoder.numbers.keys() >= self._open.keys():
+            return self._decoder
+        versions = self._decoder.versions() if self._decoder else {}
+        playing = {version.policy for version in self._open}
+        for version in list(versions):
+            if version.policy in playing and version not in self._open:  # a newer one has taken its place
                 self._scheduler.pool.forget_version(version)
-                del self._roots[version]
-            for version in versions:
-                if version not in self._roots:
-                    self._roots[version] = self._model.forward_cache.root(version.policy, version.adapter)
-            self._decoder = Decoder(self._model, cache, versions, self._graphs)
+                del versions[version], self._roots[version]
+        for version in self._open:
+            if version not in versions:
+                versions[version] = joined(self._model.projections, version.adapter)
+            if version not in self._roots:
+                self._roots[version] = self._model.forward_cache.root(version.policy, version.adapter)
+        self._decoder = Decoder(self._model, cache, versions, self._graphs)
         return self._decoder
 
     def _origins(self, cache: KvCache) -> tuple[np.ndarray, np.ndarray]:
