@@ -19,7 +19,7 @@ class TrainingError(MaskedError, RuntimeError):
 
 
 class ScoringError(MaskedError, RuntimeError):
-    """A grader broke, so a reply has no reward. Raised by an environment, it leaves that reply untrained."""
+    """A grader broke, so a reply has no reward. The play is then left out, and is no failure."""
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -18,8 +18,11 @@ Message = Mapping[str, Any]  # role and content; the content is text or a list o
 Prompt = str | list[Message]
 Info = Mapping[str, float | bool | str]
 StopReason = Literal["eos", "stop", "length"]
-Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "unscored"]
+Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "crashed", "unscored"]
+Shortfall = Literal["crash", "limit"]  # why a play has no reward of its own
 
+LIMITS: tuple[Ending, ...] = ("context", "turn_limit", "token_limit")  # ours, and not the environment's
+UNFINISHED: tuple[Ending, ...] = (*LIMITS, "crashed")
 MAX_CHARACTERS = 4_000_000  # of an observation or a reply; about a million tokens
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 FULL_FILES = ("config.json", "model.safetensors")  # in an adapter's place, for a policy with its own weights
@@ -112,6 +115,22 @@ class Origin(NamedTuple):
     material: Sequence[tuple[str, Sequence[str] | None]] | None = None
 
 
+class Outcome(NamedTuple):
+    """What a reply or an agent earned in one play."""
+
+    reward: Reward
+    shortfall: Shortfall | None = None
+    share: float = 1.0  # the play's weight among those that went on from the reply
+
+
+class Crash(NamedTuple):
+    """How the environment or the program broke on a reply."""
+
+    agents: tuple[str, ...]  # whose replies it was taking; several for a joint action
+    message: str
+    traceback: str = ""
+
+
 class Span(NamedTuple):
     """A run of a completion's tokens, by who wrote them."""
 
@@ -165,7 +184,7 @@ class Call(NamedTuple):
 
 
 class Reply(str):
-    """The text of a reply to a program's call, with what OpenAI's API says beside it."""
+    """The text of a reply, with what OpenAI's API says beside it. Programs get it, as do cut-off replies."""
 
     prompt_tokens = 0
     tokens = 0
@@ -177,6 +196,12 @@ class Reply(str):
         reply = cls(text)
         reply.prompt_tokens, reply.tokens = len(prompt_ids), len(completion.token_ids)
         reply.cut_off = completion.stop_reason == "length"
+        return reply
+
+    @classmethod
+    def cut(cls, text: str) -> "Reply":
+        reply = cls(text)
+        reply.cut_off = True
         return reply
 
     @classmethod
@@ -198,6 +223,8 @@ class Candidate:
     values: list[float] = field(default_factory=list)  # a critic's, before the reply or each sampled token
     events: tuple[Event, ...] = ()  # what the environment did while it took this reply
     info: Info = field(default_factory=dict)  # what the environment reported for this reply
+    outcomes: tuple[Outcome, ...] = ()  # of the plays from which its `reward` comes
+    crash: Crash | None = None
 
 
 @dataclass(eq=False)
@@ -238,6 +265,12 @@ class Trajectory:
     rewards: Mapping[str, Reward]  # each agent's, for the whole path
     board: str | None = None  # the last state
     answer: str | None = None  # the team's, if the environment names it
+    forfeits: frozenset[str] = frozenset()  # the agents that gave the play up, or crashed it
+
+    @property
+    def crash(self) -> Crash | None:
+        """How the last reply crashed the environment, if it did."""
+        return self.moves[-1].candidate.crash if self.moves else None
 
     @property
     def turns(self) -> int:
@@ -256,8 +289,11 @@ class Episode:
         trajectories: the paths that were played to an end.
         sampled_tokens: all that were sampled, in lookahead too.
         rewards_each_reply: the environment's metadata of that name.
-        failure: how the environment failed, if it did. Then there are no decisions or trajectories.
+        failure: a fault that no reply caused, such as a failed reset. Then nothing else is kept.
         origin: the row of a file that the problem came from, if any.
+        scoring_error: why a reply could not be scored, if one could not.
+        unselected: a fair sample of the policy's plays, where the trajectories are not one.
+        shows_game: the run has found by now that its agents are opponents.
     """
 
     seed: int
@@ -268,6 +304,13 @@ class Episode:
     rewards_each_reply: bool = False
     failure: str | None = None
     origin: Origin | None = None
+    scoring_error: str | None = None
+    unselected: list[Trajectory] | None = None
+    shows_game: bool = False
+
+    def own_plays(self) -> list[Trajectory]:
+        """Returns plays as the policy makes them on its own, with no choice among replies."""
+        return self.trajectories if self.unselected is None else self.unselected
 
     def played(self) -> list[Decision]:
         """Returns the decisions that lie on a trajectory."""

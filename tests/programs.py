@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 
+from marl_llm import ScoringError
+
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "b": {}}}}}]
 seen = []
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default one is slow to build
@@ -110,9 +112,15 @@ def faulty(problem, base_url, api_key):
     ask(connect(base_url, api_key), "first", "Go")
     if problem["result"] == "exit":
         sys.exit(3)
+    if problem["result"] == "unscored":
+        raise ScoringError("the judge is down")
     if problem["result"] == "hang":
         time.sleep(5)
     return 1 / 0 if problem["result"] == "raise" else problem["result"]
+
+
+def wordy(problem, base_url, api_key):
+    return odd(ask(connect(base_url, api_key), "first", "Go", max_tokens=140))
 
 
 def unrepeatable(problem, base_url, api_key):

@@ -5,6 +5,7 @@ import asyncio
 from tiny_models import tiny_tokenizer
 
 from marl_llm.algorithms import choose_algorithm
+from marl_llm.algorithms.unfinished import rank_unfinished
 from marl_llm.config.schema import AlgorithmSettings, EnvSettings
 from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
@@ -72,6 +73,7 @@ def play(env, script, **options):
     sampler = script if isinstance(script, ScriptedSampler) else ScriptedSampler(script)
     coroutine, algorithm = rollout(env, sampler, **options)
     episodes = run_sync(coroutine)
+    rank_unfinished(episodes, algorithm.settings.team_weight)
     if not algorithm.critic:
         algorithm.assign(episodes, algorithm.advantages(episodes))
     return episodes

@@ -140,10 +140,20 @@ class Classic(BaseWrapper):
         elif action in (legal := self._legal(agent)):
             game.step(legal[action])
         else:
-            game.rewards = {other: -1 if other == agent else 1 for other in game.agents}
+            self._forfeit(agent, legal)
+
+    def _forfeit(self, agent: str, legal: dict[str, int]) -> None:
+        """Loses all that is at stake, or else junk would be a cheap way out of a bad position."""
+        game = self.env
+        if "fold" in legal:
+            game.step(legal["fold"])
+        else:
+            is_rps = self._wording is GAMES["rps"]
+            stake = game.max_cycles - game.num_moves if is_rps else 1  # every round that is left
+            game.rewards = {other: -stake if other == agent else stake for other in game.agents}
             game.terminations = dict.fromkeys(game.agents, True)
-            game.infos[agent] = {"forfeit": True}
             game._accumulate_rewards()
+        game.infos[agent] = {"forfeit": True}
 
     def _legal(self, agent: str) -> dict[str, int]:
         seen = self.env.observe(agent)

@@ -31,11 +31,13 @@ class TextArena(AECEnv):
             near = difflib.get_close_matches(game, list(known), cutoff=0.4)
             raise InputError(f"env.args.game: TextArena has no '{game}'. Its nearest ids are {near}.")
         self._make = lambda: library.make(game, **options or {})
+        self._is_bandit = game.startswith("Bandit-")
         self.possible_agents = [f"player_{number}" for number in range(_count(game, players))]
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._game = self._make()  # its wrappers keep their history through a reset
         self._game.reset(num_players=len(self.possible_agents), seed=seed)
+        _mend_invalid_moves(self._game.state)
         self.agents = list(self.possible_agents)
         self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in range(2))
         self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
@@ -53,6 +55,9 @@ class TextArena(AECEnv):
             self._read()
             return
         rewards, infos = self._game.close()
+        if self._is_bandit and "incorrect button" in infos[0].get("reason", ""):
+            # It pays the regret, which is largest for the worst button and 0 for the best.
+            rewards = {0: 1 - rewards[0]}
         for number, agent in enumerate(self.agents):
             self.rewards[agent], self.terminations[agent] = float((rewards or {}).get(number, 0)), True
             self.infos[agent] = {"forfeit": bool(infos[number].get("invalid_move"))}
@@ -65,6 +70,17 @@ class TextArena(AECEnv):
         number, seen = self._game.get_observation()
         self.agent_selection = self.possible_agents[number]
         self._text = (seen if isinstance(seen, str) else "\n".join(message[1] for message in seen)).strip()
+
+
+def _mend_invalid_moves(state: Any) -> None:
+    """Some one-player games swap an invalid move's reason and reward, so that they would pay a text."""
+    report = state.set_invalid_move
+
+    def in_order(*arguments: Any, **named: Any) -> Any:
+        is_swapped = len(arguments) == 2 and isinstance(arguments[1], str)
+        return report(*(arguments[::-1] if is_swapped else arguments), **named)
+
+    state.set_invalid_move = in_order
 
 
 @cache

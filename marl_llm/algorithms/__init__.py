@@ -40,6 +40,7 @@ class Algorithm:
         settings: the `algorithm` section. `choose_algorithm` fills in the defaults.
         weights: gives the replies' weights in the loss, where they are not 1.
         running_baseline: each agent's running mean return is taken from what `estimator` gives.
+        game_settings: what `settings` become if the run finds only in play that it is a game.
     """
 
     strategy: strategies.RolloutStrategy
@@ -49,6 +50,7 @@ class Algorithm:
     settings: AlgorithmSettings = AlgorithmSettings()  # noqa: RUF009
     weights: Callable[[Episode], Mapping[Candidate, float]] = lambda episode: {}
     running_baseline: bool = False
+    game_settings: AlgorithmSettings | None = None
 
     def assign(self, episodes: Sequence[Episode], advantages: Advantages) -> None:
         """Stores `advantages` and the loss weights on the candidates of `episodes`."""
@@ -64,7 +66,8 @@ class Algorithm:
         for episode in episodes:
             if episode.failure:
                 continue
-            estimated = self.estimator(episode, self.settings)
+            game_settings = self.game_settings if episode.shows_game else None
+            estimated = self.estimator(episode, game_settings or self.settings)
             replies = {candidate for _, candidate in episode.moves()}
             if not isinstance(estimated, Mapping) or not replies >= estimated.keys():
                 raise InputError("algorithm.advantage must return a dict keyed by the episode's candidates.")
@@ -153,4 +156,7 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
     if settings.advantage:
         estimator = import_callable(settings.advantage, "algorithm.advantage")
         algorithm = Algorithm(algorithm.strategy, estimator, algorithm.defaults, algorithm.critic)
+    if settings.game is None:
+        as_game = choose_algorithm(settings.model_copy(update={"game": True}))
+        algorithm = replace(algorithm, game_settings=as_game.settings)
     return replace(algorithm, settings=filled)

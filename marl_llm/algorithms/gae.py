@@ -6,7 +6,7 @@ from statistics import fmean, pstdev
 
 from marl_llm.algorithms.groups import Advantages
 from marl_llm.config.schema import AlgorithmSettings
-from marl_llm.types import Episode, Reward, Trajectory
+from marl_llm.types import UNFINISHED, Episode, Reward, Trajectory
 
 
 def gae(
@@ -80,13 +80,18 @@ def reply_rewards(
     if settings.credit == "equal":
         return at_the_end
     rewards, own = [], set(trajectory.moves)
+    paid = 0.0
     for move in (whole or trajectory).moves:
         received = [move.candidate.rewards.get(agent, Reward()) for agent in trajectory.rewards]
         team = 0.0 if episode.rewards_each_reply else weight * fmean(reward.team for reward in received)
         rewards += [0.0] * (move in own)
         if rewards:
             rewards[-1] += team + sum(reward.local for reward in received)
-    rewards[-1] += outcome * episode.rewards_each_reply
+        paid += team
+    if episode.rewards_each_reply:
+        rewards[-1] += outcome
+    elif trajectory.ending in UNFINISHED:  # it is worth less than was paid on the way
+        rewards[-1] += outcome - paid
     return rewards
 
 

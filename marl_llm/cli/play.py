@@ -13,6 +13,7 @@ from marl_llm.cli.parameters import EnvArguments, EnvName
 from marl_llm.cli.terminal import err, out, printable
 from marl_llm.config.loading import parse_overrides
 from marl_llm.env.game import Game, NoScript
+from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.pictures import text_with_labels
 from marl_llm.env.registry import open_environment
 from marl_llm.env.scripts import scripted_reply
@@ -66,6 +67,9 @@ def play(
             game = run_sync(game.step(visible_text("", reply, game.view.pauses.get(agent, ()))))
         except ScoringError as error:
             _say(f"Episode unscored, so training would leave this reply out: {error}")
+            return
+        except Failure as failure:
+            _say(f"Episode crashed, so training would count it as a failure: {failure}")
             return
         for name, reward in game.view.rewards.items():
             returns[name] += reward.total()

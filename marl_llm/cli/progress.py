@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from marl_llm.cli.terminal import err, printable
 from marl_llm.config.schema import TrainSettings
 from marl_llm.monitoring.failures import left_out
+from marl_llm.utils.harmless import Harmless
 
 
 def progress_bar() -> Progress:
@@ -33,8 +34,13 @@ class TrainingProgress:
         self._train = train
         self._task = bar.add_task("starting", total=train.steps)
         self._seconds: list[float] = []
+        self._harmless = Harmless("The progress line")
 
     def __call__(self, step: int, metrics: dict[str, float]) -> None:
+        with self._harmless.attempt():
+            self._show(step, metrics)
+
+    def _show(self, step: int, metrics: dict[str, float]) -> None:
         if not self._seconds:
             self._bar.reset(self._task, completed=step - 1)  # a resumed run has a head start
         self._seconds = [*self._seconds[-19:], metrics["time/step"]]

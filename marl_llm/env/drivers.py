@@ -32,6 +32,7 @@ class Driver:
         self.env = env
         self._infos: dict[Any, Mapping[str, Any]] = {}  # each agent's latest, kept after it leaves
         self._ids: dict[str, Any] = {}
+        self._forfeits: frozenset[str] = frozenset()
         self._truncated = False
         self._turn = 0
         self._asked: frozenset[str] = frozenset()
@@ -111,6 +112,7 @@ class Driver:
             info={key: sum(values) / len(values) for key, values in info.items()},
             team_answer=str(answers[-1]) if answers else None,
             reply_infos=reply_infos,
+            forfeits=sorted(self._forfeits),
         )
 
     def _is_success(self, over: bool) -> bool:
@@ -122,6 +124,9 @@ class Driver:
     def _note(self, infos: Mapping[Any, Any] | None) -> None:
         self._infos |= {
             agent: dict(info) for agent, info in (infos or {}).items() if isinstance(info, Mapping)
+        }
+        self._forfeits |= {
+            str(agent) for agent, info in self._infos.items() if reply_info(info).get("forfeit")
         }
 
 

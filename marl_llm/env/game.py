@@ -13,6 +13,8 @@ from marl_llm.env.pictures import with_pictures
 from marl_llm.errors import InputError
 from marl_llm.types import MAX_CHARACTERS, Call, Event, Info, Prompt, Reward, Split
 
+MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
+
 
 @dataclass(frozen=True)
 class View:
@@ -33,11 +35,12 @@ class View:
     answer: str | None = None  # the right one; see `TextEnv.reference_answer`
     team_answer: str | None = None  # the one that the team has given, for majority votes
     reply_infos: Mapping[str, Info] = field(default_factory=dict)  # by agent, for the replies that led here
-    origin: Sequence[str] | None = None  # an `Origin`'s fields, in the first view of a problem from a file
+    origin: Sequence[Any] | None = None  # an `Origin`'s fields, in the first view of a problem from a file
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent: the only replies allowed
     own_payoffs: bool = False  # the step that led here named each agent's payoff
     scripted: str | None = None  # see `Game.step`
     call: Call | None = None  # of a program; its reply is a `Reply`
+    forfeits: Sequence[str] = ()  # the agents whose info has said so, on whoever's reply
 
 
 class NoScript(InputError):
@@ -126,11 +129,12 @@ def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
 def checked_reward(agent: str, value: Any) -> float:
     try:
         number = float(np.asarray(value).item())
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number):
+    if not abs(number) <= MAX_REWARD:
         raise InputError(
-            f"The environment gave '{agent}' the reward {value!r}. Rewards must be finite numbers."
+            f"The environment gave '{agent}' the reward {value!r:.80}. Rewards must be finite numbers, "
+            f"no further from 0 than {MAX_REWARD:g}."
         )
     return number
 

@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from marl_llm.env.isolation.guard import explain
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.types import Reply
 from marl_llm.utils.aio import BackgroundLoop, in_thread
@@ -30,7 +29,7 @@ class Ended(NamedTuple):
     """What the program returned, or how it crashed."""
 
     result: Any = None
-    crash: str = ""
+    crash: BaseException | None = None
 
 
 class Execution:
@@ -87,6 +86,11 @@ class Execution:
                 )
         return replies
 
+    @property
+    def waiting(self) -> list[str]:
+        """The names of the replies that calls are waiting for."""
+        return list(self._waiting)
+
     def give(self, name: str, reply: Reply) -> None:
         self._replies[name] = reply
         del self._waiting[name]
@@ -121,7 +125,7 @@ class Execution:
 
     def end(self, ended: Ended | None = None) -> None:
         """Refuses the program's calls from now on, and cancels it if it is a coroutine."""
-        self._ended = self._ended or ended or Ended(crash="The episode was abandoned.")
+        self._ended = self._ended or ended or Ended(crash=ScoringError("The episode was abandoned."))
         self._task.cancel()
         self._notify()
 
@@ -136,14 +140,14 @@ class Execution:
                 await self._loop.run(self._awaited(result)) if inspect.isawaitable(result) else Ended(result)
             )
         except BaseException as error:
-            self.end(Ended(crash=explain(error)))
+            self.end(Ended(crash=error))
 
     async def _awaited(self, result: Awaitable[Any]) -> Ended:
         self._coroutine = asyncio.current_task()
         try:
             return Ended(await result)
         except BaseException as error:  # SystemExit would end the loop
-            return Ended(crash=explain(error))
+            return Ended(crash=error)
 
     async def _check_not_blocking(self) -> None:
         """A coroutine that waits in a blocking client holds up all others, for which its reply may wait."""

@@ -16,8 +16,8 @@ from typing import Annotated, Any
 from pydantic import Field, validate_call
 
 from marl_llm.config.fields import Text
-from marl_llm.env.game import Environment, View, checked_reward, no_script
-from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.game import MAX_REWARD, Environment, View, checked_reward, no_script
+from marl_llm.env.isolation.guard import Failure, explain, users_traceback
 from marl_llm.env.origin import with_origin
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.execution import Ended, Execution
@@ -164,6 +164,8 @@ class ProgramGame:
     view: View
     record: Mapping[str, Reply] = field(default_factory=dict)
     asked: frozenset[str] = frozenset()  # in this turn, which ends when one of these roles is called again
+    opens_turn: bool = True  # no call of this turn has had its reply
+    together: set[str] = field(default_factory=set)  # the calls that waited for the turn's first reply
     slowest: float = 0.0  # seconds between two calls
     live: list[Lease] = field(default_factory=list)
 
@@ -179,6 +181,8 @@ class ProgramGame:
         record = {**self.record, **given}
         if self.live:
             lease = self.live.pop()
+            if self.opens_turn:
+                self.together.update(lease.execution.waiting)
             lease.execution.give(*given.popitem())
         else:
             lease = self.environment.gateway.start(self.program, record)
@@ -191,15 +195,20 @@ class ProgramGame:
         if isinstance(event, Ended):
             return replace(self, view=self._last_view(event), record=record, live=[])
         role, slowest = event.request.model, max(self.slowest, time.monotonic() - start)
-        again = role in self.asked and not event.number
+        again = role in self.asked and not event.number and event.name not in self.together
         call = Call(event.name, tuple(event.request.stop), event.request.max_new_tokens)
         view = View({role: event.request.prompt}, turn=self.view.turn + again, call=call)
         asked = frozenset({role} if again else {role, *self.asked})
-        return replace(self, view=view, record=record, asked=asked, slowest=slowest, live=[lease])
+        game = replace(self, view=view, record=record, asked=asked, slowest=slowest, live=[lease])
+        if again or reply is None:
+            return replace(game, opens_turn=True, together=set())
+        return replace(game, opens_turn=False)
 
     def _last_view(self, ended: Ended) -> View:
+        if isinstance(ended.crash, ScoringError):
+            raise ended.crash
         if ended.crash:
-            raise ScoringError(f"The program raised {ended.crash}")
+            raise Failure(f"The program raised {explain(ended.crash)}", users_traceback(ended.crash))
         roles, result = self.environment.agents, ended.result
         by_role = dict(result) if isinstance(result, Mapping) else dict.fromkeys(roles, result)
         success = None if "success" in roles else by_role.pop("success", None)
@@ -208,9 +217,9 @@ class ProgramGame:
             with contextlib.suppress(InputError):
                 rewards = {role: Reward(checked_reward(role, by_role[role])) for role in roles}
         if rewards is None or success not in (None, True, False):
-            raise ScoringError(
-                f"The program returned {result!r:.80}. It must return a finite number, or a dict with one "
-                f"for each of {roles}."
+            raise Failure(
+                f"The program returned {result!r:.80}. It must return a finite number, no further from 0 "
+                f"than {MAX_REWARD:g}, or a dict with one for each of {roles}."
             )
         if success is None:
             success = all(reward.team >= self.environment.success_at for reward in rewards.values())

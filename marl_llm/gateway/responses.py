@@ -50,12 +50,12 @@ def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
     ending = "length" if reply.cut_off else "stop"
     calls = native_calls(reply, request.schemas) if request.schemas else []
     if calls and all(not call.fault and call.name in request.schemas for call in calls):
-        ending = "tool_calls"
+        ending = "length" if reply.cut_off else "tool_calls"  # a further call may have been lost
         message["content"] = text_beside_calls(reply) or None
         message["tool_calls"] = [
             {
                 # Some templates print it, so it follows from the chat. Mistral's must have nine characters.
-                "id": f"{derive_seed(json.dumps(request.prompt), index, number):09x}"[-9:],
+                "id": f"{derive_seed(json.dumps(request.prompt, default=repr), index, number):09x}"[-9:],
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
             }

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.monitoring.failures import FailureLimit
-from marl_llm.rollout.credit import are_own_payoffs
+from marl_llm.monitoring.failures import CrashWatch, FailureLimit
 from marl_llm.types import Episode
 
 log = logging.getLogger("marl_llm")
@@ -24,7 +23,7 @@ class Alerts:
     Args:
         trained_roles: the roles that should get a learning signal.
         fixed_length: replies always run to the length limit, so that needs no warning.
-        max_failures: the share of episodes that may fail.
+        max_failures: the share of plays that may be left out. At 1 nothing stops a run.
     """
 
     def __init__(
@@ -37,6 +36,9 @@ class Alerts:
         self._fixed_length = fixed_length
         self._training = FailureLimit(max_failures)
         self._evaluation = FailureLimit(max_failures)
+        self._training_crashes = CrashWatch()
+        self._evaluation_crashes = CrashWatch()
+        self._stops_on_crashes = max_failures < 1
         self._silent: Counter[str] = Counter()
         self._said: set[tuple[str, str]] = set()
 
@@ -44,8 +46,11 @@ class Alerts:
         """Unused: `runs/trained.py` keeps them."""
 
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
-        """Raises TrainingError if too many episodes failed, as does `after_evaluation`."""
+        """Raises TrainingError if too many plays were left out, or if all of them crash."""
         self._training.check(episodes)
+        self._training_crashes.note(episodes)
+        if self._stops_on_crashes:
+            self._training_crashes.check()
 
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
         self._check_limits(episodes)
@@ -59,20 +64,14 @@ class Alerts:
                     "always or never solved, change their difficulty.",
                 )
 
-    def check_payoffs(self, episodes: Sequence[Episode]) -> None:
-        """Warns if `episodes`, which are trained as a team's, turn out to be a game's."""
-        for episode in episodes:
-            for play in episode.trajectories:
-                payoffs = [reward.team for reward in play.rewards.values()]
-                if payoffs and are_own_payoffs(payoffs, episode.rewards_each_reply):
-                    self._once(
-                        ("game", ""),
-                        "The agents' payoffs differ, and the run trains them as one team. If they are "
-                        "opponents, start again with algorithm.game=true. If not, set it to false.",
-                    )
+    def after_run(self, resumed: bool) -> None:
+        """Raises TrainingError if every play of the run crashed, which only an unbroken one can know."""
+        if self._stops_on_crashes and not (resumed or self._evaluation_crashes.any_got_through):
+            self._training_crashes.check(run_is_over=True)
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> None:
         self._evaluation.check(episodes)
+        self._evaluation_crashes.note(episodes)
         self._check_limits(episodes)
 
     def _check_limits(self, episodes: Sequence[Episode]) -> None:
@@ -84,7 +83,7 @@ class Alerts:
                 self._once(
                     ("cut", role),
                     f"{cut[role] / replies[role]:.0%} of the replies of '{role}' were cut off at the length "
-                    f"limit. If that lasts, raise roles.{role}.max_new_tokens (and a program's max_tokens), "
+                    f"limit. If that lasts, raise roles.{role}.max_new_tokens or a program's max_tokens, "
                     f"or turn thinking off with roles.{role}.chat_template_args.enable_thinking=false.",
                 )
         endings = {trajectory.ending for episode in episodes for trajectory in episode.trajectories}

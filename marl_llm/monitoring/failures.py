@@ -1,11 +1,11 @@
-"""Reports the episodes in which the environment failed, and stops a run that has too many."""
+"""Reports crashes and the plays that are left out, and stops a run that cannot learn because of them."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from marl_llm.errors import TrainingError
-from marl_llm.types import Episode
+from marl_llm.types import Crash, Episode
 
 if TYPE_CHECKING:
     from marl_llm.policies.policy import Policy
@@ -14,36 +14,93 @@ log = logging.getLogger("marl_llm")
 WINDOW = 100
 FEWEST = 10  # until so many are played, the rest count as good, so that early bad luck ends no run
 HOPELESS = 3  # unless so many have failed and none has not
+# A model that gets through 1 play in 20 has so many crashes in a row about once in 700 runs.
+CRASHES_IN_A_ROW = 128
+_CRASH_WARNINGS = 3
+
+
+class _Loss(NamedTuple):
+    """The share of one episode's plays that were left out, and why."""
+
+    share: float
+    cause: str = ""
 
 
 class FailureLimit:
-    """Raises TrainingError when more than `max_share` of the recent episodes have failed."""
+    """Raises TrainingError when more than `max_share` of the recent plays were left out."""
 
     def __init__(self, max_share: float) -> None:
         self._max_share = max_share
-        self._recent: list[str | None] = []
+        self._recent: list[_Loss] = []
 
     def check(self, episodes: Sequence[Episode]) -> None:
         """Judges the last `WINDOW` episodes, or all of these if they are more."""
-        outcomes = [episode.failure and f"{_name(episode)}: {episode.failure}" for episode in episodes]
-        for outcome in filter(None, outcomes):
-            log.warning("An episode is left out, since the environment failed on %s", outcome)
-        self._recent = (self._recent + outcomes)[-max(WINDOW, len(outcomes)) :]
-        failed, played = list(filter(None, self._recent)), len(self._recent)
-        hopeless = len(failed) == played >= HOPELESS
-        if len(failed) / (played if hopeless else max(played, FEWEST)) > self._max_share:
+        losses = list(map(_loss, episodes))
+        for episode, loss in zip(episodes, losses, strict=True):
+            if episode.failure:
+                log.warning("An episode is left out, since the environment failed on %s", loss.cause)
+        self._recent = (self._recent + losses)[-max(WINDOW, len(losses)) :]
+        lost, played = sum(loss.share for loss in self._recent), len(self._recent)
+        hopeless = lost == played >= HOPELESS
+        if lost / (played if hopeless else max(played, FEWEST)) > self._max_share:
+            first = next(loss.cause for loss in self._recent if loss.share)
             raise TrainingError(
-                f"The environment failed in {len(failed)} of the last {played} episodes, more than "
-                f"env.max_failures={self._max_share:g} allows. The first was {failed[0]}"
+                f"The plays of {round(lost, 2):g} of the last {played} episodes were left out, more than "
+                f"env.max_failures={self._max_share:g} allows. The first was {first}"
+            )
+
+
+class CrashWatch:
+    """Warns of the first crashes, and tells when the environment seems to crash whatever the reply."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0  # replies that crashed it since a play last got through
+        self._first = ""  # describes the first of those
+        self._warnings = 0
+        self.any_got_through = False
+
+    def note(self, episodes: Sequence[Episode]) -> None:
+        crashes = [(episode, crash) for episode in episodes for crash in _crashes(episode)]
+        if crashes:
+            self._warn(len(crashes), *crashes[0])
+        plays = (play for episode in episodes for play in (*episode.trajectories, *episode.own_plays()))
+        if any(play.moves and play.ending not in ("crashed", "unscored") for play in plays):
+            self.any_got_through = True
+            self._in_a_row = 0
+        elif crashes:
+            if not self._in_a_row:
+                episode, crash = crashes[0]
+                self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
+            self._in_a_row += len(crashes)
+
+    def check(self, run_is_over: bool = False) -> None:
+        """Raises TrainingError after too many crashes in a row, or if a whole run has had nothing else."""
+        nothing_else = run_is_over and not self.any_got_through and self._in_a_row >= HOPELESS
+        if nothing_else or self._in_a_row >= CRASHES_IN_A_ROW:
+            raise TrainingError(
+                f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "
+                "crashed, so there is nothing to learn from. Fix the error, or pay a low reward for a reply "
+                f"that cannot be read. The first was on {self._first}"
+            )
+
+    def _warn(self, count: int, episode: Episode, crash: Crash) -> None:
+        if self._warnings < _CRASH_WARNINGS:
+            self._warnings += 1
+            log.warning(
+                "%d replies crashed the environment, and count as failures. The first was on %s: %s",
+                *(count, _name(episode), crash.message),
             )
 
 
 def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) -> None:
     """Raises TrainingError if the program that played `episodes` never called some trained policy."""
-    played = [episode for episode in episodes if not episode.failure]
-    called = {decision.policy for episode in played for decision in episode.decisions}
+    plays = [play for episode in episodes for play in episode.trajectories]
+    # A play that ended early does not show which roles the program would have gone on to call.
+    if not plays or any(play.ending != "terminated" for play in plays):
+        return
+    called = {decision.policy for episode in episodes for decision in episode.decisions}
     for role, policy in policies.items():
-        if played and policy.trained and policy.name not in called:
+        if policy.trained and policy.name not in called:
             raise TrainingError(
                 f"The program made no call of '{role}' in the first step. It must give that name as `model`, "
                 "with the base_url and api_key that it gets. If it seldom needs the role, raise "
@@ -52,8 +109,26 @@ def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) 
 
 
 def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
-    """Describes the episodes that a success rate does not count, to print beside it."""
-    return f"{metrics[f'{prefix}failures']:g} failed, {metrics[f'{prefix}unscored']:g} unscored"
+    """Describes what a success rate leaves out, and the crashes and cut-off replies within it."""
+    parts = [f"{metrics[f'{prefix}failures']:g} failed", f"{metrics[f'{prefix}unscored']:g} unscored"]
+    for name, words in ("crashes", "crashed"), ("cut_off_replies", "replies cut off"):
+        if count := metrics.get(prefix + name):  # the results of earlier releases have neither
+            parts.append(f"{count:g} {words}")
+    return ", ".join(parts)
+
+
+def _loss(episode: Episode) -> _Loss:
+    if episode.failure:
+        return _Loss(1.0, f"{_name(episode)}: {episode.failure}")
+    plays = episode.own_plays()
+    unscored = sum(play.ending == "unscored" for play in plays)
+    return (
+        _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}") if unscored else _Loss(0.0)
+    )
+
+
+def _crashes(episode: Episode) -> list[Crash]:
+    return [reply.crash for decision in episode.decisions for reply in decision.candidates if reply.crash]
 
 
 def _name(episode: Episode) -> str:

@@ -1,29 +1,33 @@
 """The figures of an evaluation: success with its interval, pass@k, majority vote and each role's return."""
 
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from math import comb
 from statistics import NormalDist, fmean
 from typing import Any
 
-from marl_llm.algorithms.groups import all_equal
+from marl_llm.algorithms.unfinished import plays_for_figures
+from marl_llm.env.payoffs import result_of, show_a_game
 from marl_llm.errors import TrainingError
 from marl_llm.monitoring.metrics import outcome_metrics
-from marl_llm.rollout.credit import are_own_payoffs
 from marl_llm.types import Episode, Reward, Trajectory
 
 Plays = Sequence[Trajectory]  # the scored ones of one problem
 
 
-def summarize(episodes: Sequence[Episode], samples: int, role_of: Mapping[str, str]) -> dict[str, Any]:
+def summarize(
+    episodes: Sequence[Episode], samples: int, role_of: Mapping[str, str], game: bool = False
+) -> dict[str, Any]:
     """The result of an evaluation.
 
     Args:
         episodes: `samples` consecutive episodes for each problem.
         samples: how often each problem was played.
         role_of: the role of each agent.
+        game: the agents are known to be opponents, even if all these plays are draws.
     """
-    problems = scored_plays(episodes, samples)
+    game = game or show_a_game(episodes)
+    problems = scored_plays(episodes, samples, game)
     if not problems:
         raise TrainingError(
             "No evaluation episode could be scored: the environment or its grader failed in each."
@@ -38,14 +42,8 @@ def summarize(episodes: Sequence[Episode], samples: int, role_of: Mapping[str, s
         "ci95": wilson_interval(rate * len(problems), len(problems)),
         "pass_at": {str(k): pass_at(problems, k) for k in (1, samples)},
         **majority_metrics(problems),
-        "roles": role_results([play for plays in problems for play in plays], role_of),
-        "game": any(
-            are_own_payoffs(
-                [play.rewards.get(agent, Reward()).team for agent in role_of], episode.rewards_each_reply
-            )
-            for episode in episodes
-            for play in episode.trajectories
-        ),
+        "roles": role_results([play for plays in problems for play in plays], role_of, game),
+        "game": game,
     }
     return result | {name: value for name, value in outcome_metrics(episodes).items() if name not in result}
 
@@ -65,24 +63,26 @@ def validation_metrics(
 def role_metrics(
     episodes: Sequence[Episode], role_of: Mapping[str, str], game: bool = False
 ) -> dict[str, float]:
-    """`role_results` as scalars, of all scored trajectories."""
-    plays = [play for plays in scored_plays(episodes, 1) for play in plays]
+    """`role_results` as scalars, of all scored plays."""
+    game = game or show_a_game(episodes)
+    plays = [play for plays in scored_plays(episodes, 1, game) for play in plays]
     results = role_results(plays, role_of, game) if plays else {}
     return {f"role/{role}/{name}": value for role, own in results.items() for name, value in own.items()}
 
 
-def scored_plays(episodes: Sequence[Episode], samples: int) -> list[Plays]:
+def scored_plays(episodes: Sequence[Episode], samples: int, game: bool = False) -> list[Plays]:
     """By problem. A problem of which no play was scored is left out."""
-    return list(plays_by_problem(episodes, samples).values())
+    return list(plays_by_problem(episodes, samples, game).values())
 
 
-def plays_by_problem(episodes: Sequence[Episode], samples: int) -> dict[int, list[Trajectory]]:
+def plays_by_problem(
+    episodes: Sequence[Episode], samples: int, game: bool = False
+) -> dict[int, list[Trajectory]]:
     """`scored_plays`, by each problem's number."""
     problems: dict[int, list[Trajectory]] = defaultdict(list)
-    for number, episode in enumerate(episodes):
-        for play in episode.trajectories:
-            if play.ending != "unscored":
-                problems[number // samples].append(play)
+    for number, plays in enumerate(plays_for_figures(episodes, game or show_a_game(episodes))):
+        if plays:
+            problems[number // samples] += plays
     return dict(problems)
 
 
@@ -117,30 +117,22 @@ def majority_metrics(problems: Sequence[Plays]) -> dict[str, float]:
 
 
 def role_results(plays: Plays, role_of: Mapping[str, str], game: bool = False) -> dict[str, dict[str, float]]:
-    """Each role's mean return. In a `game`, or if returns ever differ, also its wins, draws and forfeits."""
-    agents: dict[str, list[str]] = defaultdict(list)
+    """Each role's mean return. In a `game` also its wins and draws, and wherever there are any, forfeits."""
+    sides: dict[str, list[str]] = defaultdict(list)
     for agent, role in role_of.items():
-        agents[role].append(agent)
-    returns = [
-        {
-            role: fmean(play.rewards.get(agent, Reward()).total() for agent in own)
-            for role, own in agents.items()
-        }
-        for play in plays
-    ]
-    results = {role: {"reward": fmean(each[role] for each in returns)} for role in agents}
-    if len(agents) > 1 and (game or not all(all_equal(list(each.values())) for each in returns)):
-        tops = [[role for role in each if all_equal([each[role], max(each.values())])] for each in returns]
-        for role, own in results.items():
-            own["win_rate"] = fmean(top == [role] for top in tops)
-            own["draw_rate"] = fmean(role in top and len(top) > 1 for top in tops)
-            own["forfeit_rate"] = fmean(forfeited(play, agents[role]) for play in plays)
+        sides[role].append(agent)
+    has_opponents = game and len(sides) > 1
+    has_forfeits = any(play.forfeits and not play.crash for play in plays)
+    results = {}
+    for role, side in sides.items():
+        returns = (play.rewards.get(agent, Reward()).total() for play in plays for agent in side)
+        results[role] = {"reward": fmean(returns)}
+        if has_opponents:
+            ends = Counter(result_of(play, side, role_of) for play in plays)
+            results[role] |= {"win_rate": ends["win"] / len(plays), "draw_rate": ends["draw"] / len(plays)}
+        if has_opponents or has_forfeits:
+            results[role]["forfeit_rate"] = fmean(not play.forfeits.isdisjoint(side) for play in plays)
     return results
-
-
-def forfeited(play: Trajectory, agents: Collection[str]) -> bool:
-    """Whether the environment reported a reply of one of `agents` as a forfeit."""
-    return any(decision.agent in agents and reply.info.get("forfeit") for decision, reply in play.moves)
 
 
 def wilson_interval(successes: float, trials: int) -> list[float]:

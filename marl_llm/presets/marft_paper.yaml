@@ -1,6 +1,5 @@
-# The MARFT reference code's defaults, less its top-k. It needs a large GPU, and has not been run.
-# Give problems with env.args.problems=FILE. The model and the numbers of steps and problems are ours.
-# That code trains LoRA adapters too, so its rate stands as published.
+# The defaults of MARFT's reference code at 1beacdb. Give problems with env.args.problems=FILE.
+# "The papers' presets" in docs/algorithms.md lists what differs. It needs a large GPU, and has not been run.
 model: {name: Qwen/Qwen2.5-3B-Instruct}
 lora: {rank: 8, alpha: 16, targets: [q_proj, v_proj]}
 env:
@@ -19,5 +18,5 @@ algorithm:
   minibatches: 4
   max_update_kl: 1.0e-3
   critic: {lr: 5.0e-4, epochs: 20}
-sampling: {temperature: 0.5, max_new_tokens: 512}
-train: {steps: 500, episodes_per_step: 32, lr: 5.0e-7, max_grad_norm: 0.5}
+sampling: {temperature: 0.5, max_new_tokens: 256}
+train: {steps: 500, episodes_per_step: 32, lr: 5.0e-7, max_grad_norm: 0.5, weight_decay: 0, adam_epsilon: 1.0e-5}

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import trueskill
 from torch import Tensor
 
+from marl_llm.algorithms.unfinished import plays_for_figures
 from marl_llm.config.recipes import SelfPlaySettings
 from marl_llm.env.game import NoScript
+from marl_llm.env.payoffs import Result, result_of
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.errors import InputError
 from marl_llm.model.backbone import LoraWeights, converted
@@ -69,18 +71,22 @@ class SelfPlay(Recipe):
         return replace(request, seats=seats)
 
     def after_publish(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
-        results: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        for match, episode in zip(self._matches.pop(step.number, ()), episodes, strict=False):
-            for play in episode.trajectories if match.kind != "current" else ():
-                if play.ending != "unscored":
-                    returns = {seat: play.rewards.get(seat, Reward()).total() for seat in self._seats}
-                    results[match.kind].append((returns.pop(match.seat), max(returns.values())))
-                    self._rate(match.opponent, *results[match.kind][-1])
+        returns: dict[str, list[float]] = defaultdict(list)
+        results: dict[str, list[Result]] = defaultdict(list)
+        matches = self._matches.pop(step.number, ())
+        for match, plays in zip(matches, plays_for_figures(episodes, game=True), strict=False):
+            if match.kind == "current":
+                continue
+            for play in plays:
+                result = result_of(play, [match.seat], self._seats)
+                returns[match.kind].append(play.rewards.get(match.seat, Reward()).total())
+                results[match.kind].append(result)
+                self._rate(match.opponent, result)
         metrics = {"self_play/rating": self._rating("current").mu}
-        for kind, own in results.items():
-            metrics[f"self_play/{kind}/reward"] = fmean(ours for ours, _ in own)
-            metrics[f"self_play/{kind}/win_rate"] = fmean(ours > theirs for ours, theirs in own)
-            metrics[f"self_play/{kind}/draw_rate"] = fmean(ours == theirs for ours, theirs in own)
+        for kind, ends in results.items():
+            metrics[f"self_play/{kind}/reward"] = fmean(returns[kind])
+            metrics[f"self_play/{kind}/win_rate"] = ends.count("win") / len(ends)
+            metrics[f"self_play/{kind}/draw_rate"] = ends.count("draw") / len(ends)
         if "past" in self._settings.opponents and step.number % self._settings.every == 0:
             self._keep_version(step)
         return RecipeResult(metrics)
@@ -123,9 +129,9 @@ class SelfPlay(Recipe):
     def _rating(self, player: str) -> Any:
         return RATINGS.create_rating(*self.state["ratings"].get(player, ()))
 
-    def _rate(self, opponent: str, ours: float, theirs: float) -> None:
-        names = ("current", opponent) if ours >= theirs else (opponent, "current")
-        rated = trueskill.rate_1vs1(*map(self._rating, names), drawn=ours == theirs, env=RATINGS)
+    def _rate(self, opponent: str, result: Result) -> None:
+        names = (opponent, "current") if result == "loss" else ("current", opponent)
+        rated = trueskill.rate_1vs1(*map(self._rating, names), drawn=result == "draw", env=RATINGS)
         self.state["ratings"] |= {name: [own.mu, own.sigma] for name, own in zip(names, rated, strict=True)}
 
     def _keep_version(self, step: Step) -> None:

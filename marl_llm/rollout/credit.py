@@ -1,9 +1,8 @@
 """Adds up the environment's rewards into the return of a reply or of a whole trajectory."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from marl_llm.types import Move, Reward
+from marl_llm.types import LIMITS, Ending, Move, Outcome, Reward, Shortfall
 
 
 def reply_reward(moves: Sequence[Move], each_reply: bool) -> Reward:
@@ -38,9 +37,22 @@ def sum_rewards(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
     return totals
 
 
-def are_own_payoffs(payoffs: Sequence[float], each_reply: bool) -> bool:
-    """Whether the agents' team rewards for one episode are those of a game, and not of one team.
+def shortfall(ending: Ending | None, moves: Sequence[Move], agent: str, each_reply: bool) -> Shortfall | None:
+    """Returns why the play through `moves` has no reward of its own for `agent`, if it has none.
 
-    Where each reply is rewarded they differ in a team too, so only a gain beside a loss counts.
+    A play that reaches one of our limits keeps its reward if it has gained one on the way.
     """
-    return min(payoffs) < 0 < max(payoffs) if each_reply else not math.isclose(min(payoffs), max(payoffs))
+    if ending == "crashed":
+        return "crash"
+    if ending in LIMITS and not each_reply and path_reward(moves, agent, each_reply).team <= 0:
+        return "limit"
+    return None
+
+
+def expected_reward(outcomes: Sequence[Outcome]) -> Reward:
+    """Returns the mean reward of `outcomes`, weighted by their shares."""
+    total = sum(outcome.share for outcome in outcomes)
+    return Reward(
+        sum(outcome.share * outcome.reward.team for outcome in outcomes) / total,
+        sum(outcome.share * outcome.reward.local for outcome in outcomes) / total,
+    )

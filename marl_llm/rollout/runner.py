@@ -10,6 +10,7 @@ from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import AlgorithmSettings, EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.payoffs import payoffs_of, result_of
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
@@ -21,7 +22,7 @@ from marl_llm.rollout.players import RULES, Player, RuleClient
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.strategies import RolloutStrategy, independent
 from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutContext, Tree
-from marl_llm.types import Episode, Reward, Sampler, SamplerControl, Split, Trajectory
+from marl_llm.types import UNFINISHED, Episode, Sampler, SamplerControl, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
 DEFAULT_REPLY_TOKENS = 1024
@@ -206,28 +207,35 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
         episode.rewards_each_reply = tree.context.environment.rewards_each_reply
         episode.decisions = tree.decisions()
         episode.trajectories = [_trajectory(end, tree.context) for end in ends]
+        episode.scoring_error = min(tree.scoring_errors, default=None)
+        if tree.unselected is not None:
+            episode.unselected = [_trajectory(end, tree.context) for end in tree.unselected]
     return episode
 
 
 def _trajectory(end: Node, context: RolloutContext) -> Trajectory:
     assert end.ending is not None
-    each_reply = context.environment.rewards_each_reply
+    environment, view = context.environment, end.view
     agents = dict.fromkeys(
         agent for decision, candidate in end.history for agent in (decision.agent, *candidate.rewards)
     )
-    rewards = {agent: path_reward(end.history, agent, each_reply) for agent in agents}
-    view = end.view
-    success = view.success and end.ending != "unscored" and not _lost(rewards, context)
-    return Trajectory([*end.history], end.ending, success, view.info, rewards, view.board, view.team_answer)
+    if end.ending in UNFINISHED:  # it counts against those too whose turn never came
+        agents |= dict.fromkeys(environment.agents)
+    rewards = {agent: path_reward(end.history, agent, environment.rewards_each_reply) for agent in agents}
+    play = Trajectory([*end.history], end.ending, False, view.info, rewards, view.board, view.team_answer)
+    reported = {decision.agent for decision, reply in play.moves if reply.info.get("forfeit")}
+    play.forfeits = frozenset({*reported, *view.forfeits, *(play.crash.agents if play.crash else ())})
+    if play.crash:
+        play.answer = None
+    elif end.ending != "unscored":
+        play.success = view.success and not _lost(play, context)
+    return play
 
 
-def _lost(rewards: Mapping[str, Reward], context: RolloutContext) -> bool:
-    """Whether a frozen player won against the trained ones, so that the success is not theirs."""
-    ours, theirs = (
-        [own for agent, own in rewards.items() if context.client(agent).frozen == side]
-        for side in (False, True)
-    )
-    if not (ours and theirs):
+def _lost(play: Trajectory, context: RolloutContext) -> bool:
+    """Whether a frozen player won and left the trained ones no gain, so that the success is not theirs."""
+    payoffs = payoffs_of(play)
+    trained = [agent for agent in payoffs if not context.client(agent).frozen]
+    if not trained or any(payoffs[agent] > 0 for agent in trained):
         return False
-    by_total = max(own.total() for own in ours) < 0 < max(own.total() for own in theirs)
-    return by_total or max(own.team for own in ours) <= 0 < max(own.team for own in theirs)
+    return result_of(play, trained, payoffs) == "loss" and max(payoffs.values()) > 0

@@ -1,16 +1,16 @@
 """Rollout strategies: where a problem's play branches, and so which replies form a group.
 
 Each grows a tree, sets each candidate's `reward`, and returns the last node of each trajectory.
-K is `algorithm.group_size`.
+If those are no fair sample of the policy's plays, it sets `tree.unselected`. K is `algorithm.group_size`.
 """
 
 import random
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from marl_llm.config.schema import AlgorithmSettings, Horizon
-from marl_llm.rollout.credit import reply_reward
+from marl_llm.rollout.credit import expected_reward, reply_reward, shortfall
 from marl_llm.rollout.tree import Node, Tree
-from marl_llm.types import Reward
+from marl_llm.types import Outcome
 from marl_llm.utils.seeding import derive_seed
 
 RolloutStrategy = Callable[[Tree, AlgorithmSettings], Awaitable[list[Node]]]
@@ -26,41 +26,101 @@ def lookahead(settings: AlgorithmSettings, rewards_each_reply: bool) -> Horizon:
 async def branching(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
     """K candidates at each decision of a trained agent, and play goes on from one of them.
 
-    Lookahead follows candidate 0 of each later decision, so the chosen branch's continuation is already
-    there as the first candidate of the next group. Where it runs to the episode's end, only `max_branches`
-    decisions get K candidates: the first, and a random sample of the others.
+    A candidate is scored by lookahead, which follows candidate 0 of each later decision. Where that runs to
+    the episode's end, only `max_branches` decisions get K candidates: the first, and a random sample of the
+    others.
     """
-    each_reply = tree.context.environment.rewards_each_reply
-    horizon = lookahead(settings, each_reply)
+    search = _Search(tree, settings)
+    (root,) = await tree.begin()
+    if search.horizon == "episode":
+        end = await search.finish(root)
+        # Lookahead has played each first reply to the end, before anything was selected.
+        starts = list(root.children.values()) or [root]
+        tree.unselected = [await _play_on(tree, start, "episode", 0) for start in starts]
+    elif search.selects:
+        # Candidate 0 of every decision makes a play with no selection. It costs nothing until the search
+        # leaves it, and from there the two go on side by side.
+        fork = root
+        while (chosen := await search.step(fork)) and chosen is fork.children[0]:
+            fork = chosen
+        both = search.finish(chosen or fork), _play_on(tree, fork, "episode", 0)
+        end, unselected = await tree.barrier.gather(both)
+        tree.unselected = [unselected]
+    else:
+        return [await search.finish(root)]
+    for last in tree.unselected:
+        await search.credit_path(root, last)
+    return [end]
 
-    async def score(child: Node) -> Reward | None:
-        end = await _play_on(tree, child, horizon, child.history[-1].decision.turn)
-        moves = end.history[len(child.history) - 1 :]
-        moves[0].candidate.reward = None if end.ending == "unscored" else reply_reward(moves, each_reply)
-        return moves[0].candidate.reward
 
-    (node,) = await tree.begin()
-    most, taken = settings.max_branches if horizon == "episode" else None, 0
-    while True:
-        branches = not tree.is_frozen(node)
-        if branches and most and taken:
-            lot = random.Random(derive_seed(tree.key, node.path, "sample")).random()
-            branches = lot * _ahead(tree, node) < most - taken
-        if not (children := await tree.expand(node, range(settings.group_size if branches else 1))):
-            return [node]
-        taken += branches
-        rewards = await tree.barrier.gather(map(score, children))
-        scores = {
-            child: reward.total(settings.team_weight)
-            for child, reward in zip(children, rewards, strict=True)
-            if reward is not None
-        }
-        if not scores:
-            node = children[0]
-        elif settings.branch == "best" and not settings.game:
-            node = max(scores, key=scores.__getitem__)  # ties go to the lowest number
+class _Search:
+    """AT-GRPO's walk through one problem's tree."""
+
+    def __init__(self, tree: Tree, settings: AlgorithmSettings) -> None:
+        self.horizon = lookahead(settings, tree.context.environment.rewards_each_reply)
+        self.selects = settings.branch == "best" and not settings.game
+        self._tree = tree
+        self._settings = settings
+        self._branched = 0  # decisions so far
+        self._remaining = 0  # the trained agents' decisions that lookahead found after the last step
+
+    async def finish(self, node: Node) -> Node:
+        """Steps from `node` to the end of the episode, and returns the last node."""
+        while chosen := await self.step(node):
+            node = chosen
+        return node
+
+    async def step(self, node: Node) -> Node | None:
+        """Samples and scores the candidates at `node`. Returns where play goes on; None at an end."""
+        tree = self._tree
+        branches = self._branches_at(node)
+        children = await tree.expand(node, range(self._settings.group_size if branches else 1))
+        if not children:
+            return None
+        self._branched += branches
+        await tree.barrier.gather(map(self._score, children))
+        if self.selects:
+            chosen = max(children, key=self._rank)  # ties go to the lowest number
         else:
-            node = random.Random(derive_seed(tree.key, node.path, "branch")).choice(list(scores))
+            chosen = random.Random(derive_seed(tree.key, node.path, "branch")).choice(children)
+        self._remaining = _ahead(tree, chosen)
+        # The winner's lookahead helped it to win, so it is better than a fair sample.
+        won_by_lookahead = self.selects and len(children) > 1 and chosen.children
+        return tree.afresh(chosen) if won_by_lookahead else chosen
+
+    async def credit_path(self, root: Node, last: Node) -> None:
+        """Scores the replies between `root` and `last` that were sampled only as lookahead."""
+        node = root
+        for number in last.path[1:]:
+            node = node.children[number]
+            if node.history[-1].candidate.outcomes:
+                continue
+            if self.horizon == "episode":
+                _credit(self._tree, node, [(1.0, last)])
+            else:
+                await self._score(node)
+
+    def _branches_at(self, node: Node) -> bool:
+        if self._tree.is_frozen(node):
+            return False
+        most = self._settings.max_branches
+        if self.horizon != "episode" or most is None or not self._branched:
+            return True
+        # Each remaining decision has the same chance of getting one of the branches that are left.
+        lot = random.Random(derive_seed(self._tree.key, node.path, "sample")).random()
+        return lot * self._remaining < most - self._branched
+
+    async def _score(self, child: Node) -> None:
+        end = await _play_on(self._tree, child, self.horizon, child.history[-1].decision.turn)
+        _credit(self._tree, child, [(1.0, end)])
+
+    def _rank(self, child: Node) -> tuple[int, float]:
+        """Orders candidates from the unscored over the crashed and the cut short to the finished."""
+        candidate = child.history[-1].candidate
+        if candidate.reward is None:
+            return 0, 0.0
+        standing = {"crash": 1, "limit": 2, None: 3}[candidate.outcomes[0].shortfall]
+        return standing, candidate.reward.total(self._settings.team_weight)
 
 
 async def independent(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
@@ -93,6 +153,8 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
     (root,) = await tree.begin()
     ends = await branch(root, max(settings.max_trajectories, settings.group_size))
     _credit_subtree(tree, root, "episode")
+    # A play that lasts longer branches into more trajectories, so only one of each opening is a fair sample.
+    tree.unselected = [_first_end(opening) for opening in root.children.values()] or [root]
     return ends
 
 
@@ -113,9 +175,8 @@ def replies_per_problem(
     if strategy is not branching or horizon == "none":
         return size * decisions
     branched = min(decisions, settings.max_branches or decisions) if horizon == "episode" else decisions
-    return round(
-        decisions + branched * (size - 1) * ((decisions if horizon == "episode" else agents) + 1) / 2
-    )
+    replies_per_candidate = ((decisions if horizon == "episode" else agents) + 1) / 2
+    return round(decisions + branched * size * replies_per_candidate - branched)
 
 
 def _ahead(tree: Tree, node: Node) -> int:
@@ -124,6 +185,12 @@ def _ahead(tree: Tree, node: Node) -> int:
     while 0 in node.children:
         count, node = count + (not tree.is_frozen(node)), node.children[0]
     return count
+
+
+def _first_end(node: Node) -> Node:
+    while node.children:
+        node = node.children[min(node.children)]
+    return node
 
 
 def _reached(node: Node, horizon: Horizon, turn: int) -> bool:
@@ -141,22 +208,33 @@ async def _play_on(tree: Tree, node: Node, horizon: Horizon, turn: int) -> Node:
 
 def _credit_subtree(tree: Tree, root: Node, horizon: Horizon) -> None:
     """Credits each reply with its expected reward up to the horizon, siblings being equally likely."""
-    each_reply = tree.context.environment.rewards_each_reply
     unvisited = list(root.children.values())
     while unvisited:
         start = unvisited.pop()
         unvisited += start.children.values()
-        decision, candidate = start.history[-1]
-        outcomes: list[tuple[float, Reward]] = []
+        turn = start.history[-1].decision.turn
+        ends = []
         frontier = [(1.0, start)]
         while frontier:
             share, node = frontier.pop()
-            if node.children and not _reached(node, horizon, decision.turn):
+            if node.children and not _reached(node, horizon, turn):
                 frontier += [(share / len(node.children), child) for child in node.children.values()]
-            elif node.ending != "unscored":
-                outcomes.append((share, reply_reward(node.history[len(start.history) - 1 :], each_reply)))
-        if total := sum(share for share, _ in outcomes):
-            candidate.reward = Reward(
-                sum(share * reward.team for share, reward in outcomes) / total,
-                sum(share * reward.local for share, reward in outcomes) / total,
-            )
+            else:
+                ends.append((share, node))
+        _credit(tree, start, ends)
+
+
+def _credit(tree: Tree, start: Node, ends: Sequence[tuple[float, Node]]) -> None:
+    """Credits the reply that led to `start` with what it earned up to `ends`, each of which has a share."""
+    each_reply = tree.context.environment.rewards_each_reply
+    decision, candidate = start.history[-1]
+    candidate.outcomes = tuple(
+        Outcome(
+            reply_reward(end.history[len(start.history) - 1 :], each_reply),
+            shortfall(end.ending, end.history, decision.agent, each_reply),
+            share,
+        )
+        for share, end in ends
+        if end.ending != "unscored"
+    )
+    candidate.reward = expected_reward(candidate.outcomes) if candidate.outcomes else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from marl_llm.config.schema import EnvSettings
+from marl_llm.env.cut_off import is_cut_off, without_unfinished_number
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.pictures import BadPicture, pictures_in
@@ -16,6 +17,7 @@ from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import (
     Candidate,
     Completion,
+    Crash,
     Decision,
     Ending,
     Event,
@@ -27,6 +29,8 @@ from marl_llm.types import (
     Split,
 )
 from marl_llm.utils.seeding import derive_seed
+
+_AFRESH = -1  # in a path, where a state is played a second time
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,7 @@ class Node:
     ending: Ending | None = None
     decision: Decision | None = None
     children: dict[int, "Node"] = field(default_factory=dict)
+    twin: "Node | None" = None  # the same state with new replies; see `Tree.afresh`
 
     @property
     def view(self) -> View:
@@ -111,6 +116,7 @@ class Tree:
         self._prefix = prefix or ForcedPrefix()
         self._prefix_events: tuple[Event, ...] = ()
         self.roots: list[Node] = []
+        self.unselected: list[Node] | None = None  # the ends of `Episode.unselected`
         self.sampled_tokens = 0
         self.scoring_errors: list[str] = []
         self.failure: str | None = None  # once set, the tree grows no more
@@ -144,6 +150,7 @@ class Tree:
         """Returns all the tree's decisions, breadth first."""
         nodes = list(self.roots)
         for node in nodes:  # grows as it is read
+            nodes += [child.twin for child in node.children.values() if child.twin]
             nodes += node.children.values()
         return [node.decision for node in nodes if node.decision]
 
@@ -163,6 +170,14 @@ class Tree:
                 return []
             await self._apply(node, missing)
         return [node.children[number] for number in wanted]
+
+    def afresh(self, node: Node) -> Node:
+        """Returns a second node for this state, where the replies that lookahead saw are sampled anew."""
+        path = (*node.path, _AFRESH)
+        unseen = {(agent, number): reply for (agent, number), reply in node.action.replies.items() if number}
+        action = replace(node.action, path=path, replies=unseen)
+        node.twin = Node(node.game, path, action, node.history)
+        return node.twin
 
     def is_frozen(self, node: Node) -> bool:
         """Whether the reply that is due at `node` is that of a player who is not trained."""
@@ -195,7 +210,8 @@ class Tree:
         if numbers := [number for number in numbers if (agent, number) not in action.replies]:
             key = (*self.key, action.path, agent)
             # A program's calls may arrive in any order, so their place in the tree would not name them.
-            stream = (*self.key, node.path[0], call.name) if (call := node.view.call) else key
+            restarts = [number for number in node.path if number == _AFRESH]
+            stream = (*self.key, node.path[0], *restarts, call.name) if (call := node.view.call) else key
             seeds = tuple(derive_seed(stream, number) for number in numbers)
             completions = await self._sample(node, agent, self._hint_draft(node, agent), key, seeds)
             action.replies |= zip(((agent, number) for number in numbers), completions, strict=False)
@@ -253,35 +269,44 @@ class Tree:
             node.decision.pictures = tuple(pictures_in(view.prompts[agent]))
         beginning = self._hint_draft(node, agent)
         drafts = [beginning + node.action.replies[agent, number] for number in numbers]
-        replies = [draft.text for draft in drafts]
-        if agent not in view.choices:
-            replies = [client.heard(prompt.text, text, view.pauses.get(agent, ())) for text in replies]
-        if view.call:
-            replies = [
-                Reply.of(text, draft.completion(), prompt.ids)
-                for text, draft in zip(replies, drafts, strict=True)
-            ]
-        distinct = list(dict.fromkeys(replies))
-        games = await self.barrier.gather(self._step(node.game, reply) for reply in distinct)
+        replies = [self._as_received(node, agent, draft) for draft in drafts]
+        # Equal replies share a step, unless only one of them was cut off.
+        distinct = {(reply, is_cut_off(reply)): reply for reply in replies}
+        steps = await self.barrier.gather(self._step(node, node.game, reply) for reply in distinct.values())
+        results = dict(zip(distinct, steps, strict=True))
         finished = await self.barrier.gather(
-            self._finish(node, number, draft, games[distinct.index(reply)])
+            self._finish(node, number, draft, results[reply, is_cut_off(reply)])
             for number, draft, reply in zip(numbers, drafts, replies, strict=True)
         )
         for number, (candidate, game) in zip(numbers, finished, strict=True):
             node.decision.candidates.append(candidate)
             path = (*node.path, number)
             history = (*node.history, Move(node.decision, candidate))
-            action = node.action if others or not game else self._joint_action(path, game, history)
-            ending = self._ending(game, history, bool(others)) if game else "unscored"
-            node.children[number] = Node(game or node.game, path, action, history, ending)
+            if game:
+                action = node.action if others else self._joint_action(path, game, history)
+                child = Node(game, path, action, history, self._ending(game, history, bool(others)))
+            else:
+                child = Node(
+                    node.game, path, node.action, history, "crashed" if candidate.crash else "unscored"
+                )
+            node.children[number] = child
+
+    def _as_received(self, node: Node, agent: str, draft: Draft) -> str:
+        """Returns what the environment gets of the reply of `agent`."""
+        view, prompt, completion = node.view, node.action.prompts[agent], draft.completion()
+        text = draft.text
+        if agent not in view.choices:
+            text = self.context.client(agent).heard(prompt.text, text, view.pauses.get(agent, ()))
+            text = _marked_if_cut(text, completion)
+        return Reply.of(text, completion, prompt.ids) if view.call else text
 
     async def _finish(
-        self, node: Node, number: int, draft: Draft, game: Game | None
+        self, node: Node, number: int, draft: Draft, result: Game | Crash | None
     ) -> tuple[Candidate, Game | None]:
         """While the environment splices text into the reply, samples on from there."""
         agent = next(iter(node.view.prompts))
         views = []
-        while game and game.view.splice is not None and not self.failure:
+        while (game := _game_in(result)) and game.view.splice is not None and not self.failure:
             views.append(game.view)
             if draft.cut_off:
                 raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
@@ -290,7 +315,8 @@ class Tree:
             now = replace(node, game=game)  # where the reply pauses may change with each piece
             pieces = await self._sample(now, agent, longer, key, (derive_seed(key),))
             draft = longer + pieces[0] if pieces else replace(draft, cut_off=True)
-            game = await self._step(game, pieces[0].text if pieces else "")
+            text = _marked_if_cut(pieces[0].text, pieces[0]) if pieces else Reply.cut("")
+            result = await self._step(node, game, text)
         views += [game.view] if game else []
         events = (*(() if node.history else self._prefix_events), *(e for view in views for e in view.events))
         rewards = sum_rewards(view.rewards for view in views) if game else {}
@@ -299,17 +325,21 @@ class Tree:
         infos = game.view.reply_infos if game else {}
         for decision, earlier in node.history[::-1][: len(infos.keys() - {agent})]:
             earlier.info = earlier.info or infos.get(decision.agent, {})
-        return Candidate(draft.completion(), rewards, None, events=events, info=info), game
+        crash = result if isinstance(result, Crash) else None
+        return Candidate(draft.completion(), rewards, None, events=events, info=info, crash=crash), game
 
-    async def _step(self, game: Game, reply: str) -> Game | None:
-        """Returns the state after `reply`; None if the environment failed or could not score it."""
+    async def _step(self, node: Node, game: Game, reply: str) -> Game | Crash | None:
+        """Returns the state after `reply`, or how it crashed the environment; None if it was not scored."""
         try:
             return await self._past_refusals(await game.step(reply))
         except ScoringError as error:
             self.scoring_errors.append(str(error))
+            return None
         except Failure as failure:
-            self.failure = self.failure or str(failure)
-        return None
+            due = next(iter(game.view.prompts))
+            # A joint action reaches the environment whole, so any of its replies may be the cause.
+            agents = tuple(node.action.prompts) if game.view.pending else (due,)
+            return Crash(agents, str(failure), failure.traceback)
 
     async def _past_refusals(self, game: Game) -> Game:
         """Tells a program of each call that its model cannot take, as a server would."""
@@ -319,7 +349,7 @@ class Tree:
                 break
             try:
                 game = await game.step(refusal)
-            except ScoringError:
+            except (Failure, ScoringError):
                 if not refusal.cut_off:
                     raise
                 break  # it ends as any episode does that outgrows the context
@@ -342,3 +372,11 @@ class Tree:
         if not already_asked and self._tokens_left(history) < len(game.view.prompts):
             return "token_limit"
         return "turn_limit" if game.view.turn >= self.context.limits.max_turns else None
+
+
+def _marked_if_cut(text: str, completion: Completion) -> str:
+    return Reply.cut(without_unfinished_number(text)) if completion.stop_reason == "length" else text
+
+
+def _game_in(result: Game | Crash | None) -> Game | None:
+    return None if isinstance(result, Crash) else result

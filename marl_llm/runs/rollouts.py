@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from marl_llm.env.payoffs import payoffs_of
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.pictures import store_pictures
 from marl_llm.types import Episode, Event, PictureToken, Span, Trajectory
@@ -129,7 +130,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         prompt_ids = PictureToken.plain(decision.prompt_ids) if decision.pictures else decision.prompt_ids
         for index, candidate in enumerate(decision.candidates):
             completion = candidate.completion
-            reward = candidate.reward
+            reward = candidate.reward if decision in through else None  # lookahead is not trained on
             advantage = candidate.advantage
             trajectory = through.get(candidate, episode.trajectories[0])
             last = candidate in through and trajectory.moves[-1].candidate is candidate
@@ -173,7 +174,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
 
 def _payoffs(trajectory: Trajectory) -> str | None:
     """Each agent's team reward for the whole episode, unless they are all the same."""
-    payoffs = {agent: reward.team for agent, reward in trajectory.rewards.items()}
+    payoffs = payoffs_of(trajectory)
     return json.dumps(payoffs) if len(set(payoffs.values())) > 1 else None
 
 

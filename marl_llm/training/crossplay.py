@@ -10,8 +10,8 @@ from statistics import fmean
 from typing import Any
 
 from marl_llm.config.loading import Overrides
+from marl_llm.env.payoffs import result_of
 from marl_llm.errors import InputError
-from marl_llm.monitoring.scores import forfeited
 from marl_llm.rollout.players import RULES, Player
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import Step
@@ -104,10 +104,9 @@ def _cell(by_seat: Mapping[str, Plays]) -> dict[str, Any]:
     flags = []
     for seat, problems in by_seat.items():
         for problem, play in ((problem, play) for problem, plays in problems.items() for play in plays):
-            totals = {agent: play.rewards.get(agent, Reward()).total() for agent in by_seat}
-            ours, theirs = totals.pop(seat), max(totals.values())
-            returns[problem].append(ours)
-            flags.append((ours > theirs, ours == theirs, forfeited(play, [seat]), play.success))
+            result = result_of(play, [seat], by_seat)
+            returns[problem].append(play.rewards.get(seat, Reward()).total())
+            flags.append((result == "win", result == "draw", seat in play.forfeits, play.success))
     mean, interval = mean_with_interval(list(map(fmean, returns.values())))
     rates = zip(
         ("win_rate", "draw_rate", "forfeit_rate", "success_rate"),

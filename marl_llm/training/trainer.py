@@ -1,11 +1,15 @@
 """The phases of a training step. `loop.py` calls them in order."""
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
+from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
+from marl_llm.env.payoffs import show_a_game
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
 from marl_llm.monitoring.alerts import Alerts
@@ -26,6 +30,7 @@ from marl_llm.training.preflight import RunSpec
 from marl_llm.training.validation import score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
 
+log = logging.getLogger("marl_llm")
 Metrics = dict[str, float]
 
 
@@ -65,6 +70,7 @@ class Trainer:
         self.alerts.after_rollout(episodes)
         if step == 1 and self.spec.environment.is_program:
             check_called(episodes, self.spec.team_spec.policies)
+        self._prepare(episodes)
         metrics = token_metrics(tokens)
         if episodes and self._algorithm.settings.dynamic_sampling:
             metrics = self._refill(step, episodes, metrics)
@@ -77,6 +83,8 @@ class Trainer:
             result = recipe.adjust_advantages(self._step(step), episodes)
             self._algorithm.assign(episodes, result.advantages)
             metrics |= self._collect([result])
+        if self._algorithm.critic or self._algorithm.running_baseline:
+            cap_advantages(episodes)
         return metrics
 
     def update(self, episodes: Sequence[Episode], step: int) -> Metrics:
@@ -111,8 +119,6 @@ class Trainer:
         outcomes = outcome_metrics(episodes)
         if self._is_game:
             outcomes |= role_metrics(episodes, self._role_of, game=True)
-        elif self.config.algorithm.game is None:
-            self.alerts.check_payoffs(episodes)
         metrics = {f"train/{name}": value for name, value in outcomes.items()}
         metrics |= reply_metrics(episodes, self.config.algorithm.team_weight)
         self.alerts.after_training(episodes, metrics)
@@ -137,6 +143,7 @@ class Trainer:
         notes = {
             "tokens": self._tokens,
             "refilled": self._refilled,
+            "game": self._is_game,
             "recipes": {name: recipe.state for name, recipe in self.spec.recipes.items()},
         }
         state = self.learners.state()
@@ -159,10 +166,14 @@ class Trainer:
         self._tokens = checkpoint.notes["tokens"]
         self._refilled = checkpoint.notes.get("refilled", 0)
         self._resumed_at = checkpoint.step
+
+        if checkpoint.notes.get("game") and not self._is_game:
+            self._train_as_game()
         self.publish(checkpoint.step)
 
     def finish(self, step: int) -> None:
         """Lets the recipes write their reports, once the last `step` is saved."""
+        self.alerts.after_run(resumed=self._resumed_at > 0)
         for recipe in self._recipes:
             recipe.on_train_end(self._step(step), self.folder)
 
@@ -186,6 +197,20 @@ class Trainer:
         chats = [chat for result in self._imitated for chat in result.chats]
         self._trained_on.add_step(step, episodes, prompts, chats)
         self._imitated.clear()
+
+    def _prepare(self, episodes: Sequence[Episode]) -> None:
+        """Readies a step's `episodes` for the advantage function."""
+        if self.config.algorithm.game is None and not self._is_game and show_a_game(episodes):
+            log.info("The agents have payoffs of their own, so the run trains them as a game's from here.")
+            self._train_as_game()
+        for episode in episodes:
+            episode.shows_game = self._is_game
+        rank_unfinished(episodes, self._algorithm.settings.team_weight)
+
+    def _train_as_game(self) -> None:
+        """Catches up with a game that the stand-in replies before the run had only drawn."""
+        self._is_game = True
+        self._algorithm = choose_algorithm(self.config.algorithm.model_copy(update={"game": True}))
 
     def _step(self, number: int) -> Step:
         return Step(number, self.learners, self._schedule.play, self.runner.sampler)
@@ -229,6 +254,7 @@ class Trainer:
             more, counts = self._schedule.play_now(self._request_at(step, {n: first - n for n in indices}))
             self.alerts.after_rollout(more)
             episodes += more
+            self._prepare(episodes)
             found += self._count_signals(more)
             metrics.update(token_metrics(counts))
         self._refilled += len(episodes) - wanted

@@ -52,10 +52,17 @@ def line_named_in(failure):
     return Path(file).read_text().splitlines()[int(number) - 1]
 
 
-def assert_only_seed_4_is_lost(episodes, healthy):
-    assert [episode.seed for episode in episodes if episode.failure] == [4]
-    assert content(episodes) == [*content(healthy)[:3], [], *content(healthy)[4:]]
-    assert outcome_metrics(episodes)["failures"] == 1
+def cause_of(episode):
+    crash = episode.trajectories and episode.trajectories[0].crash
+    return crash.message if crash else episode.failure
+
+
+def assert_only_seed_4_breaks(episodes, healthy, after_a_reply=True):
+    assert [episode.seed for episode in episodes if cause_of(episode)] == [4]
+    assert content(episodes[:3] + episodes[4:]) == content(healthy[:3] + healthy[4:])
+    metrics = outcome_metrics(episodes)
+    assert (metrics["crashes"] > 0, metrics["failures"]) == (after_a_reply, not after_a_reply)
+    assert not any(play.success for play in episodes[3].trajectories)
 
 
 @pytest.mark.parametrize(
@@ -84,34 +91,43 @@ def assert_only_seed_4_is_lost(episodes, healthy):
 def test_a_fault_costs_its_own_episode_and_is_located(kind, where, fault, isolation, cause, line):
     timeout = 0.5 if "No answer" in cause else 60
     episodes = play(kind, isolation, timeout, where=where, fault=fault)
-    assert_only_seed_4_is_lost(episodes, play(kind, where="nowhere"))
-    assert cause in episodes[3].failure
-    assert line is None or line in line_named_in(episodes[3].failure)
+    assert_only_seed_4_breaks(episodes, play(kind, where="nowhere"), where not in ("start", "reset"))
+    assert cause in cause_of(episodes[3])
+    assert line is None or line in line_named_in(cause_of(episodes[3]))
 
 
 @pytest.mark.parametrize("name", ["at_grpo", "grpo", "magrpo"])
 @pytest.mark.parametrize("stage", [{}, {"max_episodes": 2}, {"max_episodes": 2, "lockstep": False}])
-def test_every_strategy_winds_a_failed_episode_down(name, stage):
+def test_every_strategy_winds_a_crashed_episode_down(name, stage):
     options = {"name": name, "rollout_options": stage, "lookahead": "episode", "group_size": 2}
-    assert_only_seed_4_is_lost(
-        play("Flaky", options=options), play("Flaky", options=options, where="nowhere")
-    )
+    assert_only_seed_4_breaks(play("Flaky", options=options), play("Flaky", options=options, where="nowhere"))
 
 
 def test_instances_that_share_a_thread_with_a_hang_move_away(monkeypatch):
     monkeypatch.setattr(replay, "_THREADS", 2)
     options = {"group_size": 2, "lookahead": "none"}
     episodes = play("PlainFlaky", timeout=0.5, fault="sleep", options=options)
-    assert_only_seed_4_is_lost(episodes, play("PlainFlaky", where="nowhere", options=options))
+    assert_only_seed_4_breaks(episodes, play("PlainFlaky", where="nowhere", options=options))
 
 
 @pytest.mark.parametrize("isolation", ["thread", pytest.param("process", marks=slow)])
-def test_a_broken_contract_stops_at_once_and_a_broken_grader_costs_a_reply(isolation):
+def test_a_broken_contract_stops_at_once_and_a_broken_grader_costs_a_play(isolation):
     with pytest.raises(InputError, match="a broken contract") as raised:
         play("Flaky", isolation, fault="input")
     assert "seed 4" in raised.value.__notes__[0]
     metrics = outcome_metrics(play("Flaky", isolation, fault="scoring"))
-    assert (metrics["failures"], metrics["unscored"]) == (0, 4)
+    assert (metrics["failures"], metrics["unscored"]) == (0, 1)
+
+
+@slow
+def test_a_reply_that_kills_the_process_takes_no_sibling_with_it():
+    def script(prompt, place):
+        return ("exit", "one", "segfault", "two")[place]
+
+    settings = EnvSettings(id="failing_envs:Witness", isolation="process", max_turns=1)
+    with contextlib.closing(start_environment(settings)) as environment:
+        (episode,) = asyncio.run(rollout(environment, ScriptedSampler(script))[0])
+    assert [bool(reply.crash) for reply in episode.decisions[0].candidates] == [True, False, True, False]
 
 
 @slow
@@ -122,7 +138,7 @@ def test_a_busy_sampler_does_not_use_up_a_processs_time():
         return "1"
 
     slept = []
-    assert not any(episode.failure for episode in play("Flaky", "process", 0.5, script, where="nowhere"))
+    assert not any(cause_of(episode) for episode in play("Flaky", "process", 0.5, script, where="nowhere"))
     assert any(slept)
 
 
@@ -154,7 +170,7 @@ def flaky(quick, **args):
 @pytest.mark.parametrize("algorithm", ["at_grpo", "marft"])
 def test_a_run_counts_logs_and_leaves_out_failures(quick, tmp_path, caplog, command, algorithm):
     overrides = ["train.episodes_per_step=1", "train.steps=4", "eval.every=4", "eval.episodes=8"]
-    run = train(flaky(quick), [*overrides, f"algorithm.name={algorithm}"], out=tmp_path)
+    run = train(flaky(quick, where="start"), [*overrides, f"algorithm.name={algorithm}"], out=tmp_path)
     metrics = run.metrics
     assert (metrics["train/failures"].sum(), metrics["eval/failures"].iloc[-1]) == (1, 2)
     assert list(metrics["train/success_rate"].isna()) == list(metrics["train/failures"] == 1)
@@ -169,7 +185,7 @@ def test_a_run_counts_logs_and_leaves_out_failures(quick, tmp_path, caplog, comm
 
 
 def test_a_run_stops_when_its_environment_mostly_fails(quick, tmp_path):
-    with pytest.raises(TrainingError, match=r"3 of the last 3 .*seed \d+: KeyError.*failing_envs\.py, line"):
+    with pytest.raises(TrainingError, match=r"(?s)whatever the reply.*seed \d+: KeyError.*in advance\n"):
         train(flaky(quick, every=1), out=tmp_path / "steps")
     with pytest.raises(TrainingError, match=r"could not begin a train problem.*KeyError"):
         train(flaky(quick, every=1, where="start"), out=tmp_path / "resets")
@@ -181,7 +197,7 @@ def test_a_process_and_threads_give_the_same_run(quick, tmp_path):
         folder = tmp_path / isolation
         metrics = train(flaky(quick), [f"env.isolation={isolation}", "eval.every=2"], out=folder).metrics
         files = [*folder.glob("adapters/*/*.safetensors"), *folder.glob("rollouts/*")]
-        assert len(files) == 4 and metrics["train/failures"].sum() > 0
+        assert len(files) == 4 and metrics["train/crashes"].sum() > 0
         return metrics.filter(regex="^(?!time/)").to_csv(), [path.read_bytes() for path in sorted(files)]
 
     assert run("process") == run("thread")

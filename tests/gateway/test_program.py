@@ -77,7 +77,8 @@ def test_a_reward_for_each_role_reaches_its_own_replies():
 
 
 def test_at_grpo_forks_by_replaying():
-    episode = played("good", in_order("good", "bad", "bad", "bad", "good"), name="at_grpo", group_size=2)
+    script = in_order("good", "bad", "bad", "bad", "bad", "good")
+    episode = played("good", script, name="at_grpo", group_size=2)
     first = episode.decisions[0]
     assert [each.advantage > 0 for each in first.candidates] == [True, False]
     second = episode.played()[1]
@@ -178,17 +179,50 @@ def test_a_retry_is_the_same_decision():
         (None, "returned None"),
         ("1", "returned '1'"),
         (float("nan"), "returned nan"),
+        (1e308, "returned 1e+308"),
         ({"first": 1}, "for each of"),
     ],
 )
-def test_a_crash_or_a_missing_reward_is_unscored(result, message, caplog):
-    episode = played("faulty", lambda *_: "ok", {"result": result})
-    assert [each.reward for each in episode.decisions[0].candidates] == [None]
-    assert message in caplog.text and episode.trajectories[0].ending == "unscored"
+def test_a_crash_or_a_missing_reward_is_a_failure(result, message):
+    (trajectory,) = played("faulty", lambda *_: "ok", {"result": result}).trajectories
+    assert (trajectory.ending, trajectory.success) == ("crashed", False)
+    assert message in trajectory.crash.message
+    assert ("programs.py" in trajectory.crash.traceback) == (result in ("raise", "exit"))
 
 
-def test_a_program_that_hangs_fails_its_episode():
-    assert "step_timeout" in played("faulty", lambda *_: "ok", {"result": "hang"}, timeout=1).failure
+def test_a_scoring_error_leaves_the_play_out():
+    episode = played("faulty", lambda *_: "ok", {"result": "unscored"})
+    assert (episode.trajectories[0].ending, episode.scoring_error) == ("unscored", "the judge is down")
+
+
+def test_a_program_that_hangs_after_a_reply_has_crashed():
+    episode = played("faulty", lambda *_: "ok", {"result": "hang"}, timeout=1)
+    assert "step_timeout" in episode.trajectories[0].crash.message
+
+
+@pytest.mark.parametrize("name", ["grpo", "at_grpo"])
+def test_calls_at_the_same_time_share_a_turn(name):
+    class Patient(ScriptedSampler):
+        async def sample(self, request):
+            await asyncio.sleep(0.3 * (not self.requests))  # until all three votes are asked for
+            return await super().sample(request)
+
+    episode = played("voting", Patient(lambda *_: "ok"), name=name, group_size=2, limits={"max_turns": 2})
+    assert {trajectory.ending for trajectory in episode.trajectories} == {"terminated"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("limit", "tokens"), [(None, 140), (5, 5)])
+def test_only_a_limit_that_the_user_set_caps_a_programs_own(quick, tmp_path, limit, tokens):
+    settings = {"sampling.max_new_tokens": limit, "sampling.ignore_eos": True, "model.context": 200}
+    settings |= {
+        "algorithm.name": "grpo",
+        "train.steps": 1,
+        "train.episodes_per_step": 1,
+        "policies": "shared",
+    }
+    run = train(configured(quick, "wordy"), settings, out=tmp_path)
+    assert set(run.rollouts()["reply_ids"].map(len)) == {tokens}
 
 
 def test_an_endless_program_is_cut_off_and_its_key_expires():

@@ -12,7 +12,7 @@ SOLO = {"a": "a"}
 
 
 def episode(success=False, answer=None, ending="terminated", **rewards):
-    earned = {agent: Reward(local=value) for agent, value in rewards.items()}
+    earned = {agent: Reward(value) for agent, value in rewards.items()}
     return Episode(0, "test", [], [Trajectory([], ending, bool(success), {}, earned, answer=answer)])
 
 
@@ -52,6 +52,14 @@ def test_a_role_wins_only_above_every_other():
         "o": {"reward": 0.5, "win_rate": 0.25, "draw_rate": 0.5, "forfeit_rate": 0},
         "z": {"reward": 0.0, "win_rate": 0.0, "draw_rate": 0.25, "forfeit_rate": 0},
     }
+
+
+def test_a_local_reward_decides_no_game():
+    rewards = {"x": Reward(0.1 + 0.2, local=1.0), "o": Reward(0.3)}
+    drawn = Episode(0, "test", [], [Trajectory([], "terminated", False, {}, rewards)])
+    roles = summarize([drawn], 1, {"x": "x", "o": "o"}, game=True)["roles"]
+    assert [(role["win_rate"], role["draw_rate"]) for role in roles.values()] == [(0, 1), (0, 1)]
+    assert "win_rate" not in summarize([drawn], 1, {"x": "x", "o": "o"})["roles"]["x"]
 
 
 def test_roles_that_share_their_reward_have_no_win_rate():

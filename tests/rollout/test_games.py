@@ -75,6 +75,44 @@ def test_a_game_is_recognised_and_announced(quick):
             assert "game" not in spec.summary() and spec.algorithm.settings.divide_by_std
 
 
+class Longer(TextEnv):
+    """The longer reply wins, and a draw is a plain 0. With `shy`, so is any play with a stand-in reply."""
+
+    possible_agents = ("x", "o")
+
+    def __init__(self, shy=False):
+        self.shy = shy
+
+    def start(self, seed, split):
+        return None
+
+    def prompt(self, state, agent):
+        return agent
+
+    def advance(self, state, agent, reply):
+        if state is None:
+            return Transition(reply)
+        lead = 0 if self.shy and state in ("...", "1") else len(state.encode()) - len(reply.encode())
+        return Transition(state, {"x": lead, "o": -lead} if lead else 0.0, done=True)
+
+
+def test_a_game_whose_draw_is_a_plain_0_is_recognised(quick):
+    with preflight(load_config(quick, {"env.id": f"{__file__}:Longer"})) as spec:
+        assert "for a game" in spec.summary()
+
+
+def test_a_game_that_shows_only_in_training_is_trained_as_one(start_trainer, quick):
+    settings = {"env.id": f"{__file__}:Longer", "env.args.shy": True, "algorithm.name": "grpo"}
+    trainer = start_trainer(quick, settings)
+    assert "game" not in trainer.spec.summary()
+    episodes, _ = trainer.roll_out(1)
+    trainer.compute_advantages(episodes, 1)
+    payoffs = [trajectory.rewards["x"].team for trajectory in episodes[0].trajectories]
+    undivided = [payoff - sum(payoffs) / len(payoffs) for payoff in payoffs]
+    assert any(undivided) and by_trajectory(episodes[0])[::2] == pytest.approx(undivided)
+    assert trainer.checkpoint(1).notes["game"]
+
+
 @pytest.mark.parametrize("name", ["at_grpo", "grpo", "magrpo"])
 def test_a_frozen_opponent_plays_one_reply_and_not_its_best(start_trainer, quick, name):
     settings = {"algorithm.name": name, "policies": {"x": "x", "o": "frozen"}, "train.episodes_per_step": 8}

@@ -48,7 +48,7 @@ def cycle(replies):
 
 def test_a_group_is_one_problem_role_and_turn():
     episodes = play(Digits(), cycle("0123"), seeds=[0, 1])
-    decisions = [decision for episode in episodes for decision in episode.decisions]
+    decisions = [decision for episode in episodes for decision in episode.played()]
     assert [(d.turn, d.role, len(d.candidates)) for d in decisions] == 2 * [
         (t, r, 4) for t in range(3) for r in "ab"
     ]
@@ -60,9 +60,9 @@ def test_a_group_is_one_problem_role_and_turn():
 
 def test_the_best_branch_goes_on_and_the_losers_leave_no_trace():
     (episode,) = play(Digits(), cycle("1277"))
-    assert [d.prompt for d in episode.decisions] == [f"<s>u:[0:{'7' * n}]</s>a:" for n in range(6)]
+    assert [d.prompt for d in episode.played()] == [f"<s>u:[0:{'7' * n}]</s>a:" for n in range(6)]
     assert all(chosen is decision.candidates[2] for decision, chosen in episode.trajectories[0].moves)
-    assert [d.parent for d in episode.decisions[1:]] == [d.candidates[2] for d in episode.decisions[:-1]]
+    assert [d.parent for d in episode.played()[1:]] == [d.candidates[2] for d in episode.played()[:-1]]
 
 
 def test_boards_are_kept_where_an_environment_draws_them_and_reach_no_prompt():
@@ -71,7 +71,7 @@ def test_boards_are_kept_where_an_environment_draws_them_and_reach_no_prompt():
             return f"secret {state}"
 
     (drawn,), (plain,) = (play(kind(turns=1), cycle("0123")) for kind in (Drawn, Digits))
-    assert [each.board for each in drawn.decisions + drawn.trajectories] == [
+    assert [each.board for each in drawn.played() + drawn.trajectories] == [
         "secret 0:",
         "secret 0:3",
         "secret 0:33",
@@ -113,8 +113,8 @@ def test_thinking_is_trained_on_but_hidden_from_the_environment():
 
 
 def test_an_unscorable_reply_is_masked_and_counted(caplog):
-    episodes = play(Digits(turns=1, agents="a"), cycle("1!0"), group_size=3, divide_by_std=False)
-    assert [candidate.advantage for _, candidate in episodes[0].moves()] == [0.5, None, -0.5]
+    episodes = play(Digits(turns=1, agents="a"), cycle("!10"), group_size=3, divide_by_std=False)
+    assert [candidate.advantage for _, candidate in episodes[0].moves()] == [None, 0.5, -0.5]
     assert outcome_metrics(episodes)["unscored"] == 1
     assert "the judge is down" in caplog.text
     nothing_scored = play(Digits(), cycle("!!!!"))
@@ -233,19 +233,19 @@ def test_without_lookahead_a_speaker_has_no_signal():
 
 
 @pytest.mark.parametrize("lookahead", ["auto", "round", "episode"])
-def test_lookahead_scores_by_playing_on_and_reuses_the_chosen_continuation(lookahead):
-    sampler = ScriptedSampler(in_order("a", "1", "b", "2", "c", "3", "d", "e", "f", "4", "g"))
+def test_lookahead_scores_by_playing_on_and_the_next_group_is_all_new(lookahead):
+    sampler = ScriptedSampler(in_order("a", "1", "b", "2", "c", "3", "d", "e", "f", "4", "g", "h"))
     (episode,) = play(LateReward, sampler, lookahead=lookahead)
     client, listener = episode.played()
-    assert [len(request.seeds) for request in sampler.requests] == [4, 1, 1, 1, 1, 3]
+    assert [len(request.seeds) for request in sampler.requests] == [4, 1, 1, 1, 1, 4]
     assert [candidate.reward.team for candidate in client.candidates] == [0, 2, 0, 1]
     assert [(c.completion.text, c.reward.team) for c in listener.candidates] == [
-        ("3", 2),
         ("f", 1),
         ("4", 2),
         ("g", 1),
+        ("h", 1),
     ]
-    assert episode.sampled_tokens == 11
+    assert episode.sampled_tokens == 12
     assert sum(map(len, rows_by_policy([episode]).values())) == 8
 
 
@@ -262,7 +262,7 @@ def test_a_round_ends_before_the_episode_does():
 
 def test_agents_that_answer_from_one_state_are_sampled_together():
     sampler = ScriptedSampler(cycle("1a1a"))
-    play(AtOnce, sampler, lookahead="round")
+    play(AtOnce, sampler, lookahead="round", branch="random")
     assert [[(r.policy, len(r.seeds)) for r in batch] for batch in sampler.batches] == 2 * [
         [("left", 4), ("right", 4)]
     ]
@@ -298,7 +298,7 @@ def test_metrics_by_hand():
     assert {
         tag.removeprefix("role/a/"): value for tag, value in metrics.items() if tag.startswith("role")
     } == {
-        "success_rate": 0.5,
+        "success_rate": 5 / 16,
         "team_reward": 5 / 16,
         "local_reward": 0.5,
         "tied_groups": 0.75,

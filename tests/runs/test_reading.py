@@ -19,10 +19,10 @@ def run(tmp_path):
 
 def test_filters_agree_with_pandas(run):
     everything = run.rollouts()
-    assert list(everything) == SCHEMA.names and len(everything) == 3 * 2 * 5
+    assert list(everything) == SCHEMA.names and len(everything) == 3 * 2 * 6
     found = run.rollouts(step=np.array([3, 1]), role="receiver", seed=11, columns=["step", "reply"])
     expected = everything.query("step != 2 and role == 'receiver' and seed == 11")[["step", "reply"]]
-    assert len(found) == 6 and found.equals(expected.reset_index(drop=True))
+    assert len(found) == 8 and found.equals(expected.reset_index(drop=True))
     assert set(run.rollouts(episode=0)["seed"]) == {10}
     assert run.rollouts(episode=[]).empty and run.rollouts(seed=2**62).empty
 
@@ -72,7 +72,7 @@ def test_a_live_run(run):
 
 def test_other_steps_are_not_opened_and_a_damaged_one_is_named(run):
     run.files()[2].write_bytes(b"PAR1 torn")
-    assert len(run.rollouts(step=[1, 3])) == 20
+    assert len(run.rollouts(step=[1, 3])) == 24
     with pytest.raises(InputError, match=r"step-000002\.parquet is damaged"):
         run.rollouts()
 

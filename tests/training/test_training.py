@@ -57,11 +57,11 @@ def test_the_run_folder(quick, tmp_path):
     assert logged == pytest.approx(list(run.metrics["role/first/local_reward"]))
     assert board.Tags()["tensors"] == ["episodes/train/text_summary", "episodes/validation/text_summary"]
 
-    rows = run.rollouts(step=2, role="second")
+    rows = run.rollouts(step=2, role="second").query("not lookahead")
     assert len(rows) == 3 * 2 * 4
     assert set(rows["policy_version"]) == {1}
     assert set(rows.groupby(["episode", "decision"])["chosen"].sum()) == {1}
-    assert rows["local_reward"].mean() == pytest.approx(run.metrics["role/second/local_reward"][1])
+    assert (rows["advantage"] != 0).mean() == pytest.approx(run.metrics["role/second/with_signal"][1])
     assert set(run.rollouts(success=True)["success"]) == {True}
     assert run.rollouts(step=9).empty
 

@@ -168,7 +168,7 @@ class _Games:
             if expected is None:
                 self._parent.send("view", number, vars(game.view))
             elif from_json(json.dumps(game.view.prompts, default=_as_json)) != expected:
-                raise Failure("Its process was replaced, and the same seed and replies gave other prompts.")
+                raise Failure("The same seed and replies gave other prompts.")
             return game
         except Exception as error:
             if expected is None and _is_exhausted(error):
@@ -177,5 +177,9 @@ class _Games:
                 )
             elif expected is None:
                 kind = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), None)
-                self._parent.send("error", number, kind or "Failure", str(error) if kind else explain(error))
+                details = [error.traceback] if isinstance(error, Failure) else []
+                message = str(error) if kind else explain(error)
+                self._parent.send("error", number, kind or "Failure", message, *details)
+            elif isinstance(error, Failure):  # the reply that waits for this game is not to blame
+                return ScoringError(f"Its process was replaced, and the game could not be rebuilt. {error}")
             return error

@@ -1,4 +1,4 @@
-"""An environment whose games live in a child process, so that a crash or a hang costs one episode."""
+"""An environment whose games live in a child process, so that a crash or a hang costs one play."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, View
-from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
+from marl_llm.env.isolation.guard import GuardedEnvironment, Hang
 from marl_llm.env.isolation.parent import EnvProcess, Exhausted, ProcessLost, ProcessSpec
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import splitting_by
@@ -121,7 +121,7 @@ class ProcessEnvironment(Environment):
         self.is_program = facts["is_program"]
 
     async def begin(self, seed: int, split: Split) -> "ProcessGame":
-        return await self.make(ProcessGame(self, None, (seed, split), []))
+        return await self.make(ProcessGame(self, None, (seed, split)))
 
     def close(self) -> None:
         _stop(self._started)
@@ -136,19 +136,19 @@ class ProcessEnvironment(Environment):
                 self._has_leaked = True
                 log.warning("The environment seems to leak, so its process is replaced as needed: %s", error)
             game.view = await self._make_alone(game)
+        except Hang:
+            if not self.is_program:
+                raise
+            # Async programs share a loop, so one that blocks it makes all the others hang too.
+            game.view = await self._make_alone(game)
         return game
 
     async def _make_alone(self, game: "ProcessGame") -> View:
         async with self._alone.lend() as slot:
             try:
-                if game.failures:  # spares a process and a time limit for each further branch
-                    raise Failure(game.failures[0])
                 with contextlib.suppress(Exhausted):  # by this slot's earlier calls, perhaps
                     return await game.make_in(slot.process())
                 return await game.make_in(slot.process())
-            except Failure as failure:
-                game.failures.append(str(failure))
-                raise
             except asyncio.CancelledError:
                 slot.stop()
                 raise
@@ -164,13 +164,12 @@ class ProcessGame:
     environment: ProcessEnvironment
     before: "ProcessGame | None" = field(repr=False)
     move: str | tuple[int, Split] | None  # the reply that led here, or the problem
-    failures: list[str]  # shared by an episode's games: how one of them failed on its own
     view: View = field(init=False, repr=False)
     _number: int = field(default_factory=_numbers.__next__)
     _processes: "weakref.WeakSet[EnvProcess]" = field(default_factory=weakref.WeakSet)
 
     async def step(self, reply: str | None) -> "ProcessGame":
-        return await self.environment.make(ProcessGame(self.environment, self, reply, self.failures))
+        return await self.environment.make(ProcessGame(self.environment, self, reply))
 
     async def make_in(self, process: EnvProcess) -> View:
         answer = process.answer(self._number)

@@ -13,9 +13,15 @@ from marl_llm.masking import MaskedError, masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import finishes_within, stack_of, track_task
 
+_OURS = __file__.removesuffix("env/isolation/guard.py")
+
 
 class Failure(MaskedError):
-    """An error in the environment, which costs one episode. The message gives the cause and its place."""
+    """An error in the environment, with its cause and place. After a reply, it makes that play a failure."""
+
+    def __init__(self, message: str, traceback: str = "") -> None:
+        super().__init__(message)
+        self.traceback = masked(traceback)
 
 
 class Hang(Failure):
@@ -30,6 +36,15 @@ def explain(error: BaseException) -> str:
     """Describes `error` in one line, with its place in the user's code."""
     text = masked(" ".join(traceback.format_exception_only(error)[0].split()))
     return f"{text[:500].rstrip('.')}.{users_line(traceback.extract_tb(error.__traceback__))}"
+
+
+def users_traceback(error: BaseException) -> str:
+    """Returns the traceback of `error` without our own frames."""
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)
+    ]
+    last_line = masked(traceback.format_exception_only(error)[0])[:2000]
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames[-20:]), last_line])
 
 
 class GuardedEnvironment(Environment):
@@ -74,12 +89,12 @@ async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
             game = await call()
         except BadPicture as error:
             raise Failure(str(error)) from error
-        except (InputError, ScoringError):
+        except (Failure, InputError, ScoringError):
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if task.cancelling():
                 raise asyncio.CancelledError from error
-            raise Failure(explain(error)) from error
+            raise Failure(explain(error), users_traceback(error)) from error
         _check_size(game.view)
         return GuardedGame(game, timeout)
 

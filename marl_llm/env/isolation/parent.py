@@ -196,10 +196,10 @@ class EnvProcess:
             self.usable = False
             self._pending.pop(content[0]).set_exception(Exhausted(content[1]))
         elif kind == "error":
-            number, name, message = content
+            number, name, *arguments = content
             if name == "Hang":
                 self.usable = False  # only killing the process ends that call
-            self._pending.pop(number).set_exception(ERRORS[name](message))
+            self._pending.pop(number).set_exception(ERRORS[name](*arguments))
 
     def _wait(self) -> int | None:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 
+from marl_llm.env.payoffs import leaders
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.reading import RunRecords, read_metrics
@@ -28,15 +29,10 @@ def outcome_of(success: bool, ending: str, payoffs: str | None, game: bool) -> s
     """A game has a winner or a draw, since its `success` says little and is often never set."""
     if ending == "unscored":
         return UNSCORED
-    if not game:
+    if not game or ending == "crashed":
         return SUCCESS if success else FAILURE
-    best = winners(json.loads(payoffs or "{}"))
+    best = leaders(json.loads(payoffs or "{}"))
     return f"{best[0]} wins" if len(best) == 1 else "draw"
-
-
-def winners(payoffs: Mapping[str, float]) -> list[str]:
-    """The agents with the highest payoff."""
-    return [agent for agent, payoff in payoffs.items() if payoff == max(payoffs.values())]
 
 
 def in_order(counts: Mapping[str, int]) -> dict[str, int]:

@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, TypedDict
 
+from marl_llm.env.payoffs import leaders
 from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
-from marl_llm.runs.viewer.outcomes import in_order, outcome_of, winners
+from marl_llm.runs.viewer.outcomes import in_order, outcome_of
 from marl_llm.runs.viewer.selection import Key, Selection
 
 _UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs")
@@ -54,7 +55,7 @@ def in_run_order(tree: EpisodeTree) -> tuple[bool, str, int, int]:
 def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
     # Keyed by parent, so the K openings of independent trajectories become one prompt with K replies.
     nodes: dict[tuple[int | None, int | None], Row] = {}
-    for row in rows:
+    for row in _without_replaced_lookahead(rows):
         node = nodes.setdefault(
             (row["parent_decision"], row["parent_candidate"]),
             {name: row[name] for name in _OF_PROMPT} | {"replies": []},
@@ -80,6 +81,18 @@ def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
     )
 
 
+def _without_replaced_lookahead(rows: list[Row]) -> Iterator[Row]:
+    """Leaves out the lookahead after a reply from which play then went on with new replies."""
+    continued = {(row["parent_decision"], row["parent_candidate"]) for row in rows if not row["lookahead"]}
+    dropped = set()
+    for row in rows:  # parents come first
+        parent = row["parent_decision"], row["parent_candidate"]
+        if row["lookahead"] and (parent in continued or parent in dropped):
+            dropped.add((row["decision"], row["candidate"]))
+        else:
+            yield row
+
+
 def _tasks(events: Sequence[Row]) -> list[Row]:
     """Each call or delegation that a reply's events touch, as they leave it."""
     tasks: dict[str, Row] = {}
@@ -95,7 +108,7 @@ def _payoffs(payoffs: str | None, info: str | None, agent: str) -> str | None:
     if not payoffs:
         return None
     by_agent = json.loads(payoffs)
-    best = winners(by_agent)
+    best = leaders(by_agent)
     result = f"{best[0]} wins" if len(best) == 1 else f"{' and '.join(best)} draw"
     forfeit = f", {agent} forfeits" if json.loads(info or "{}").get("forfeit") else ""
     return f"{result}{forfeit}: " + ", ".join(f"{name} {payoff:+g}" for name, payoff in by_agent.items())

@@ -1,0 +1,85 @@
+"""Training figures are those of the policy's own play, whatever the algorithm selects or branches."""
+
+import random
+from statistics import fmean
+
+import pytest
+from scripted import ScriptedSampler, completion, play
+from toy_envs import AtOnce
+
+from marl_llm import TextEnv, Transition
+from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
+
+PROBLEMS = range(200)
+
+
+class Coins(ScriptedSampler):
+    """Replies 1 with a chance of a quarter, and otherwise a, by the reply's seed."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    async def sample(self, request):
+        return [completion("1" if random.Random(seed).random() < 0.25 else "a") for seed in request.seeds]
+
+
+class TwoTries(TextEnv):
+    """The first reply of 1 solves it, so the policy's own success rate is 7/16."""
+
+    possible_agents = ("a",)
+    max_turns = 2
+
+    def __init__(self, each_reply):
+        self.metadata = {"rewards_each_reply": each_reply}
+
+    def start(self, seed, split):
+        return seed
+
+    def prompt(self, state, agent):
+        return "Toss."
+
+    def advance(self, state, agent, reply):
+        return Transition(state, float(reply == "1"), done=reply == "1", success=reply == "1")
+
+
+class SecondDecides(TwoTries):
+    def advance(self, state, agent, reply):
+        return Transition(None) if state is not None else super().advance(state, agent, reply)
+
+
+@pytest.mark.parametrize(
+    ("name", "each_reply", "settings"),
+    [
+        ("at_grpo", True, {}),
+        ("at_grpo", False, {}),
+        ("at_grpo", False, {"lookahead": "round"}),
+        ("at_grpo", True, {"branch": "random"}),
+        ("magrpo", False, {}),
+    ],
+)
+def test_the_figures_are_those_of_a_policy_that_selects_nothing(name, each_reply, settings):
+    episodes = play(TwoTries(each_reply), Coins(), seeds=PROBLEMS, name=name, **settings)
+    outcomes, replies = outcome_metrics(episodes), reply_metrics(episodes, 1.0)
+    # The best of four would succeed in 90%, and a mean over MAGRPO's leaves in 31%.
+    assert outcomes["success_rate"] == replies["role/a/success_rate"] == pytest.approx(7 / 16, abs=0.07)
+    assert outcomes["mean_turns"] == pytest.approx(7 / 4, abs=0.07)
+
+
+def test_a_later_roles_reward_is_not_that_after_the_best_first_reply():
+    class Needs(TwoTries):
+        possible_agents = ("a", "b")
+
+        def advance(self, state, agent, reply):
+            return Transition(reply, local=float(state == "1"), team=float(reply == "1"), done=agent == "b")
+
+    episodes = play(Needs(each_reply=True), Coins(), seeds=PROBLEMS)
+    assert reply_metrics(episodes, 1.0)["role/b/local_reward"] == pytest.approx(0.25, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    "env", [SecondDecides(each_reply=False), pytest.param(AtOnce, marks=pytest.mark.slow)]
+)
+def test_the_reply_that_made_a_branch_win_is_no_candidate_of_the_next_group(env):
+    episodes = play(env, Coins(), seeds=range(50), lookahead="episode")
+    firsts = [episode.played()[-1].candidates[0].completion.text == "1" for episode in episodes]
+    assert fmean(firsts) == pytest.approx(0.25, abs=0.15)
