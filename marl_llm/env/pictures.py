@@ -7,7 +7,8 @@ import struct
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
 from hashlib import blake2b
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from marl_llm.env.picture_metadata import without_metadata
 from marl_llm.errors import InputError
 from marl_llm.types import Picture, Prompt
-from marl_llm.utils.aio import Slots
+from marl_llm.utils.aio import untimed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -37,7 +38,6 @@ _UPRIGHT = {
     8: "ROTATE_90",
 }
 _LARGE_PHOTO = 2_000_000  # pixels; as a PNG such a photo takes ten times the room
-_decoding = Slots(2)  # a phone's photo takes 200 MB meanwhile, and every episode may bring one at once
 _known: "weakref.WeakValueDictionary[str, Picture]" = weakref.WeakValueDictionary()
 
 
@@ -158,14 +158,28 @@ def _encoded(image: "Image", data: bytes | None = None) -> Picture:
     width, height = image.size
     if not 0 < width * height <= MAX_PIXELS:
         raise ValueError(f"it has {width} x {height} pixels, and the limit is {MAX_PIXELS:,}")
-    with _decoding:
-        shown = _in_rgb(_upright(image))
-        if data and shown is image:
-            return known_picture(_digest(shown), without_metadata(data))
-        if image.format in ("JPEG", "MPO") and width * height > _LARGE_PHOTO:
-            return _compressed_like(image, shown)
-        digest = _digest(shown)
-        return _known.get(digest) or known_picture(digest, _saved(shown, "PNG", compress_level=1))
+    with untimed():  # it may wait for other episodes' pictures
+        return _decoders(os.getpid()).submit(_from_pixels, image, data).result()
+
+
+@cache
+def _decoders(process: int) -> ThreadPoolExecutor:
+    """The threads of a process that handle pixels.
+
+    A phone's photo takes 200 MB meanwhile, every episode may bring one at once, and the C library keeps freed
+    memory for the thread that had it. So a few threads do all of this work.
+    """
+    return ThreadPoolExecutor(2, thread_name_prefix="pictures")
+
+
+def _from_pixels(image: "Image", data: bytes | None) -> Picture:
+    shown = _in_rgb(_upright(image))
+    if data and shown is image:
+        return known_picture(_digest(shown), without_metadata(data))
+    if image.format in ("JPEG", "MPO") and image.width * image.height > _LARGE_PHOTO:
+        return _compressed_like(image, shown)
+    digest = _digest(shown)
+    return _known.get(digest) or known_picture(digest, _saved(shown, "PNG", compress_level=1))
 
 
 def _compressed_like(original: Any, shown: "Image") -> Picture:
