@@ -16,6 +16,7 @@ FEWEST = 10  # until so many are played, the rest count as good, so that early b
 HOPELESS = 3  # unless so many have failed and none has not
 # A model that gets through 1 play in 20 has so many crashes in a row about once in 700 runs.
 CRASHES_IN_A_ROW = 128
+_CRASHES_OF_A_RUN = 32  # fewer say little, even if a short run had nothing else
 _CRASH_WARNINGS = 3
 
 
@@ -75,7 +76,7 @@ class CrashWatch:
 
     def check(self, run_is_over: bool = False) -> None:
         """Raises TrainingError after too many crashes in a row, or if a whole run has had nothing else."""
-        nothing_else = run_is_over and not self.any_got_through and self._in_a_row >= HOPELESS
+        nothing_else = run_is_over and not self.any_got_through and self._in_a_row >= _CRASHES_OF_A_RUN
         if nothing_else or self._in_a_row >= CRASHES_IN_A_ROW:
             raise TrainingError(
                 f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "

@@ -186,7 +186,7 @@ def test_a_run_counts_logs_and_leaves_out_failures(quick, tmp_path, caplog, comm
 
 def test_a_run_stops_when_its_environment_mostly_fails(quick, tmp_path):
     with pytest.raises(TrainingError, match=r"(?s)whatever the reply.*seed \d+: KeyError.*in advance\n"):
-        train(flaky(quick, every=1), out=tmp_path / "steps")
+        train(flaky(quick, every=1), ["train.steps=3"], out=tmp_path / "steps")
     with pytest.raises(TrainingError, match=r"could not begin a train problem.*KeyError"):
         train(flaky(quick, every=1, where="start"), out=tmp_path / "resets")
     assert not (tmp_path / "resets").exists()

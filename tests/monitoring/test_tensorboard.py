@@ -69,7 +69,7 @@ def test_roles_histograms_episodes_and_settings_after_a_resume(quick, tmp_path):
         line = get("scalars/scalars", run=f"run/tensorboard/{name}", tag="at_a_glance/local_reward")
         assert [point[1] for point in line] == [1, 2]
         assert [point[2] for point in line] == pytest.approx(list(run.metrics[f"role/{role}/local_reward"]))
-        rows = run.rollouts(step=2, role=role)
+        rows = run.rollouts(step=2, role=role).query("not lookahead")
         for tag, values in (("reward", rows.team_reward + rows.local_reward), ("advantage", rows.advantage)):
             _, (_, _, bins) = get(
                 "histograms/histograms", run=f"run/tensorboard/{name}", tag=f"histograms/{tag}"

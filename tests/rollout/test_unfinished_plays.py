@@ -144,8 +144,10 @@ def test_a_run_goes_on_while_any_reply_gets_through():
 
 def test_a_short_run_of_nothing_but_crashes_ends_in_an_error():
     alerts = Alerts()
-    alerts.after_rollout(batch(*["junk"] * 4))
-    with pytest.raises(TrainingError, match="4 plays in a row"):
+    alerts.after_rollout(batch(*["junk"] * 16))
+    alerts.after_run(resumed=False)  # a model that gets through 1 play in 10 often has so many
+    alerts.after_rollout(batch(*["junk"] * 16))
+    with pytest.raises(TrainingError, match="32 plays in a row"):
         alerts.after_run(resumed=False)
 
 

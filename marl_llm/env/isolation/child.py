@@ -17,7 +17,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from marl_llm.env.game import Environment, Game
+from marl_llm.env.game import Environment, Game, NoScript
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
 from marl_llm.env.pictures import PARTS, known_picture
 from marl_llm.env.registry import open_environment
@@ -26,7 +26,7 @@ from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Picture
 
 _PICTURE = "marl_llm.picture"
-ERRORS = {kind.__name__: kind for kind in (InputError, ScoringError, Hang, Failure)}
+ERRORS = {kind.__name__: kind for kind in (NoScript, InputError, ScoringError, Hang, Failure)}
 DUMP_STACKS = getattr(signal, "SIGUSR1", signal.SIGABRT)
 HEARTBEATS = 20  # messages that it sends within one time limit
 
