@@ -1,5 +1,6 @@
 """Turns a sweep into runs, finds those with work left, and refuses what would fail or mix settings."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Collection
@@ -15,7 +16,7 @@ from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.paths import with_absolute_paths
 from marl_llm.config.placement import standalone
 from marl_llm.config.schema import Config
-from marl_llm.env.registry import open_environment
+from marl_llm.env.isolation.environment import on_threads
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import check_roles
 from marl_llm.recipes.sparse import MASK_NEEDS_FULL
@@ -23,7 +24,13 @@ from marl_llm.runs.folder import Fingerprints
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
 from marl_llm.runs.steps import checked_step
 from marl_llm.training.changed_files import compare
-from marl_llm.training.evaluation import benchmarks, check_sampling, evaluation_seeds, with_whole_benchmarks
+from marl_llm.training.evaluation import (
+    benchmarks,
+    check_new_problems,
+    check_sampling,
+    evaluation_seeds,
+    with_whole_benchmarks,
+)
 from marl_llm.training.preflight import preflight
 from marl_llm.training.resume import MAY_CHANGE, level_order, with_earlier_defaults
 from marl_llm.utils.files import write_atomically, writing
@@ -95,7 +102,9 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
     check_same_files(stored, {name: variant.config for name, variant in sweep.variants.items()})
     for name in dict.fromkeys(slot.variant for slot in left):
         with about(name):
-            _check_settings(_without_runs(lineage.configs[name], lineage.runs[name]), sweep.test)
+            config = _without_runs(lineage.configs[name], lineage.runs[name])
+            resumed = any(slot.variant == name and slot.has_trained for slot in stored)
+            _check_settings(config, sweep.test, resumed)
     return jobs, list(left.values())
 
 
@@ -166,11 +175,11 @@ def _check_resumable(job: Job) -> None:
         )
 
 
-def _check_settings(config: Config, test: dict[str, Any]) -> None:
+def _check_settings(config: Config, test: dict[str, Any], resumed: bool) -> None:
     for key, value in flatten(config.model_dump()).items():
         if isinstance(value, str) and value.startswith("__main__:"):
             raise InputError(f"{key}: each run is a new process. Name the file, as in script.py:Name.")
-    with preflight(config) as spec:
+    with preflight(config, resumed=resumed) as spec:
         policies = spec.team_spec.policies
     try:
         checked_step(test.get("step"))
@@ -184,8 +193,9 @@ def _check_settings(config: Config, test: dict[str, Any]) -> None:
 
             check_kvcomm(replace(spec.team_spec, config=tested))
         for settings in benchmarks(with_absolute_paths(tested)).values():
-            environment = open_environment(settings.id, settings.args)
-            check_roles(environment.roles, policies)
-            evaluation_seeds(environment, tested.eval, "test")
+            with contextlib.closing(on_threads(settings)) as environment:
+                check_roles(environment.roles, policies)
+                evaluation_seeds(environment, tested.eval, "test")
+                check_new_problems(environment, settings, with_absolute_paths(config).env)
     except InputError as error:
         raise InputError(f"for the test, {error}") from None

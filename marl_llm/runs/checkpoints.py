@@ -7,13 +7,12 @@ import contextlib
 import json
 import logging
 import math
-import pickle
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import count, groupby, islice
+from itertools import count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +29,6 @@ from marl_llm.utils.files import replacing, sync, writing
 log = logging.getLogger("marl_llm")
 _FILES = "files/"
 _NOTES = "notes.json"
-_BATCH = 64  # tensors that leave a GPU together, since each transfer waits for it
 
 
 @dataclass(frozen=True)
@@ -110,28 +108,6 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
             "The run goes back to step %d. Weights that are not of that step are now in %s.", done, place
         )
     _prune(folder, keep)
-
-
-def dump_checkpoint(checkpoint: Checkpoint, file: IO[bytes]) -> None:
-    """Writes `checkpoint` over a temporary `file` of this process, quickly: no checksum, and no sync."""
-    file.seek(0)
-    layout = {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.state.items()}
-    pickle.dump((replace(checkpoint, state={}), layout), file)
-    for device, tensors in groupby(checkpoint.state.values(), lambda tensor: tensor.device):
-        while batch := [own.detach().reshape(-1).view(torch.uint8) for own in islice(tensors, _BATCH)]:
-            for part in batch if device.type == "cpu" else [torch.cat(batch).cpu()]:
-                file.write(_as_bytes(part))
-    file.flush()
-
-
-def load_checkpoint(file: IO[bytes]) -> Checkpoint:
-    """Reads what `dump_checkpoint` wrote."""
-    file.seek(0)
-    checkpoint, layout = pickle.load(file)
-    state = {name: torch.empty(shape, dtype=dtype) for name, (dtype, shape) in layout.items()}
-    for tensor in state.values():
-        file.readinto(_as_bytes(tensor))  # type: ignore[attr-defined]
-    return replace(checkpoint, state=state)
 
 
 def newest_sound(listing: Callable[[], Mapping[int, Path]], with_state: bool = True) -> Checkpoint | None:

@@ -17,6 +17,7 @@ from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
+from marl_llm.env.problem_check import check_problems
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.masking import WITHHELD
@@ -158,6 +159,12 @@ def benchmarks(config: Config) -> dict[str, EnvSettings]:
     }
 
 
+def check_new_problems(environment: Environment, settings: EnvSettings, trained_on: EnvSettings) -> None:
+    """Checks the test problems of `environment`, unless they are the run's own, which training checked."""
+    if (settings.id, settings.args) != (trained_on.id, trained_on.args):
+        check_problems(environment, settings, ["test"])
+
+
 def _file_safe(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
@@ -173,6 +180,9 @@ def _score(
     }
     for environment in environments.values():
         check_roles(environment.roles, team.policies)
+    trained_on = team.folder.config().env
+    for name, settings in benchmarks(config).items():
+        check_new_problems(environments[name], settings, trained_on)
     seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
 
     # These import torch, so bad input is refused first.

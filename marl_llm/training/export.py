@@ -86,18 +86,18 @@ def export_team(
 
 def _validation(folder: RunFolder, config: Config, step: int | None) -> dict[str, float | None]:
     """The figures of `step` on validation. A run that never reported a success has no success rate."""
-    from marl_llm.runs.reading import read_metrics  # imports pandas
+    # These import pandas.
+    from marl_llm.runs.reading import RunRecords, read_metrics
+    from marl_llm.runs.viewer.outcomes import is_game
 
     metrics = read_metrics(folder)
     row = next((row for row in metrics if row["step"] == step), {})
-    is_game = any(
-        tag.startswith("train/role/") and tag.endswith("/win_rate") for one in metrics for tag in one
-    )
     has_frozen = any(is_frozen(config, role) for role in folder.policies())
+    plays_itself = is_game(RunRecords(folder.path)) and not has_frozen
     return {
         "validation_success_rate": row.get(SCORE) if reports_success(metrics) else None,
         # Where trained roles play each other, their mean return says nothing of how well.
-        "validation_reward": None if is_game and not has_frozen else row.get(REWARD),
+        "validation_reward": None if plays_itself else row.get(REWARD),
     }
 
 
