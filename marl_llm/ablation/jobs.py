@@ -26,9 +26,9 @@ from marl_llm.runs.steps import checked_step
 from marl_llm.training.changed_files import compare
 from marl_llm.training.evaluation import (
     benchmarks,
-    check_new_problems,
     check_sampling,
     evaluation_seeds,
+    prepare_test,
     with_whole_benchmarks,
 )
 from marl_llm.training.preflight import preflight
@@ -192,10 +192,10 @@ def _check_settings(config: Config, test: dict[str, Any], resumed: bool) -> None
             from marl_llm.sampling.kvcomm.sampler import check_kvcomm  # imports torch
 
             check_kvcomm(replace(spec.team_spec, config=tested))
-        for settings in benchmarks(with_absolute_paths(tested)).values():
+        for name, settings in benchmarks(with_absolute_paths(tested)).items():
             with contextlib.closing(on_threads(settings)) as environment:
                 check_roles(environment.roles, policies)
+                prepare_test(environment, settings, with_absolute_paths(config).env, is_named=bool(name))
                 evaluation_seeds(environment, tested.eval, "test")
-                check_new_problems(environment, settings, with_absolute_paths(config).env)
     except InputError as error:
         raise InputError(f"for the test, {error}") from None

@@ -61,7 +61,9 @@ def _default(folder: RunFolder) -> Weights:
     from marl_llm.runs.reading import read_metrics  # imports pandas
 
     metrics = read_metrics(folder)
-    last_step = last.step if last else max((row["step"] for row in metrics), default=0)
+    logged = max((row["step"] for row in metrics), default=0)
+    last_step = last.step if last and last.step else logged
+    reason: str | None
     if last is None and last_step < folder.config().train.steps:
         reason = "the run has no checkpoint yet"
     else:

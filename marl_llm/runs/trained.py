@@ -83,19 +83,24 @@ class TrainedProblems:
 
     def seeds_among(self, episodes: Sequence[Episode], is_listed: bool) -> set[int]:
         """Returns the seeds of those of `episodes` whose problem was trained on. See `held_out`."""
+        everything = {episode.seed for episode in episodes}
         rows = [episode for episode in episodes if episode.origin]
-        if rows:
-            by_question = {episode.seed for episode in rows if self._has_question(_question(episode))}
-            return by_question | self._seeds_by_prompt(rows)
-        if not is_listed:  # a game opens alike every time, and a role may see little of its problem
+        if not rows:
+            if not is_listed:  # a game opens alike every time, and a role may see little of its problem
+                return set()
+            by_prompt = self._seeds_by_prompt(episodes)
+            # If every prompt was trained on, the problems may differ in what comes after it.
+            return set() if by_prompt == everything else by_prompt
+        questions = {episode.seed: _question(episode) for episode in rows}
+        played = {seed for seed, text in questions.items() if derive_seed(text) in self._known["questions"]}
+        if (
+            played == everything and not is_listed
+        ):  # it has no test set: like a game, it plays the same always
             return set()
-        by_prompt = self._seeds_by_prompt(episodes)
-        # If every prompt was trained on, the problems may differ in what comes after it.
-        return set() if by_prompt == {episode.seed for episode in episodes} else by_prompt
+        imitated = {seed for seed, text in questions.items() if self._is_in_a_chat(text)}
+        return played | imitated | self._seeds_by_prompt(rows)
 
-    def _has_question(self, question: str) -> bool:
-        if derive_seed(question) in self._known["questions"]:
-            return True
+    def _is_in_a_chat(self, question: str) -> bool:
         if question not in self._in_chats:
             words = _as_chat(question)
             self._in_chats[question] = any(words in chat for chat in self._known["chats"])

@@ -53,7 +53,7 @@ def changed_models(folder: RunFolder, config: Config) -> Changes:
     models from the Hub are in the cache.
     """
     stored, description = folder.config(), folder.description()
-    changes = {}
+    changes: Changes = {}
     for key, role in {model_key(stored, role): role for role in folder.policies()}.items():
         trained_on, name = model_of(stored, role), model_of(config, role)
         if trained_on not in (name, WITHHELD) or name == WITHHELD:

@@ -17,6 +17,7 @@ from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
+from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.problem_check import check_problems
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, TrainingError
@@ -141,8 +142,8 @@ def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Sp
     count = available if wanted == "all" else min(wanted, available or wanted)
     if count is None:
         raise InputError(
-            f"eval.episodes: the environment generates its {split} problems, so 'all' has no end. "
-            "Give a number, or a file of problems."
+            f"eval.episodes: the environment generates its {split} problems or has no problem_count, so "
+            "'all' has no end. Give a number, or a file of problems."
         )
     check_plays("eval.episodes times eval.samples", count * settings.samples)
     return [problem_seed(split, settings.seed, index) for index in range(count)]
@@ -159,10 +160,30 @@ def benchmarks(config: Config) -> dict[str, EnvSettings]:
     }
 
 
-def check_new_problems(environment: Environment, settings: EnvSettings, trained_on: EnvSettings) -> None:
-    """Checks the test problems of `environment`, unless they are the run's own, which training checked."""
+def prepare_test(
+    environment: Environment, settings: EnvSettings, trained_on: EnvSettings, is_named: bool
+) -> None:
+    """Counts the rows of a named benchmark, and checks test problems that training has not checked."""
+    if is_named and environment.problem_count("test") is None:
+        count = run_sync(_count_rows(environment))
+        environment.problem_count = lambda split: count
     if (settings.id, settings.args) != (trained_on.id, trained_on.args):
         check_problems(environment, settings, ["test"])
+
+
+async def _count_rows(environment: Environment) -> int | None:
+    """Begins test problems until the first row comes again. None if they are no rows, or come at random."""
+    ids: dict[str, int] = {}
+    while True:
+        try:
+            game = await environment.begin(problem_seed("test", 0, len(ids)), "test")
+        except Failure:
+            return None
+        if not game.view.origin:
+            return None
+        if (row_id := game.view.origin[0]) in ids:
+            return len(ids) if ids[row_id] == 0 else None
+        ids[row_id] = len(ids)
 
 
 def _file_safe(name: str) -> str:
@@ -182,7 +203,7 @@ def _score(
         check_roles(environment.roles, team.policies)
     trained_on = team.folder.config().env
     for name, settings in benchmarks(config).items():
-        check_new_problems(environments[name], settings, trained_on)
+        prepare_test(environments[name], settings, trained_on, is_named=bool(name))
     seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
 
     # These import torch, so bad input is refused first.
@@ -202,6 +223,7 @@ def _score(
     trained = TrainedProblems()
     trained.add_run(team.folder)
     trained.add_starts(config)
+    game = team.plays_a_game()
     total = config.eval.samples * sum(map(len, seeds.values()))
     counted: list[Episode] = []
     results: dict[str, Result] = {}
@@ -212,7 +234,7 @@ def _score(
         available = environment.problem_count("test")
         held_out = trained.held_out(played, is_listed=available is not None)
         counted += held_out.episodes
-        results[name] = _figures(held_out.episodes, config.eval.samples, environment) | {
+        results[name] = _figures(held_out.episodes, config.eval.samples, environment, game) | {
             "problems_available": available,
             "trained_problems": held_out.trained_problems,
             "seen_prompts": held_out.seen_prompts,
@@ -231,7 +253,7 @@ def _score(
         )
     if not config.eval.problems:
         return results[""]
-    return _figures(counted, config.eval.samples, environment) | {
+    return _figures(counted, config.eval.samples, environment, game) | {
         **{key: _total(results, key) for key in ("problems_available", "trained_problems", "seen_prompts")},
         "settings": evaluation.settings(),
         "problems": results,
@@ -239,7 +261,7 @@ def _score(
     }
 
 
-def _figures(episodes: Sequence[Episode], samples: int, environment: Environment) -> Result:
+def _figures(episodes: Sequence[Episode], samples: int, environment: Environment, game: bool) -> Result:
     if not episodes:  # every problem was trained on
         no_rates = dict.fromkeys(("success_rate", "ci95", "reward", "reward_ci95"))
         return {
@@ -251,7 +273,7 @@ def _figures(episodes: Sequence[Episode], samples: int, environment: Environment
             **no_rates,
         }
     role_of = {agent: environment.role(agent) for agent in environment.agents}
-    result = summarize(episodes, samples, role_of)
+    result = summarize(episodes, samples, role_of, game)
     return result | team_reward(episodes, samples, environment.agents, result["game"])
 
 

@@ -99,6 +99,7 @@ class Lineups:
         self._stack.callback(runtime.sampler.close)
         environment, settings = self.environment, self.config.eval
         is_listed = environment.problem_count("test") is not None
+        game = self._untrained.plays_a_game()
         played = []
         for lineup in lineups:
             seats = {
@@ -108,7 +109,7 @@ class Lineups:
             FailureLimit(self.config.env.max_failures).check(episodes)
             seeds = trained.seeds_among(episodes, is_listed)
             self.trained_problems |= {number for number, seed in enumerate(self.seeds) if seed in seeds}
-            played.append(plays_by_problem(episodes, settings.samples))
+            played.append(plays_by_problem(episodes, settings.samples, game))
         if len(self.trained_problems) == len(self.seeds):
             raise InputError("Every test problem was trained on. Give others in env.args.problems.")
         return [self._held_out(plays) for plays in played]

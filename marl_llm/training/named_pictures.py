@@ -1,5 +1,6 @@
 """Finds the picture files that a problem file names, whichever environment reads it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from marl_llm.config.paths import Reference
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
 from marl_llm.problems import Row, decode_cell, load_problems
+from marl_llm.problems.images import image_sources
 from marl_llm.problems.text import MAX_BYTES
 
 _PICTURE = re.compile(r"\.(png|jpe?g|gif|bmp|webp|tiff?)\b", re.IGNORECASE)
@@ -48,15 +50,14 @@ def has_problems(rows: Sequence[Row]) -> bool:
 
 
 def pictures_in(rows: Sequence[Row]) -> list[Path]:
-    """Returns the places where the pictures that `rows` name may be, in order."""
+    """Returns the picture files that `rows` name, in order."""
     paths = set()
     for row in rows:
         for name in _picture_names(row):
-            path = Path(os.path.expanduser(name.strip().removeprefix("file://").replace("\\", "/")))
-            beside_file = row.folder / path
-            paths.add(
-                beside_file if os.path.isfile(beside_file) else path.absolute()
-            )  # as a program opens it
+            for folder in (row.folder, Path.cwd()):  # a program opens a path from the working folder
+                with contextlib.suppress(ValueError):  # it is not there
+                    paths.update(source for source in image_sources(name, folder) if isinstance(source, Path))
+                    break
     return sorted(paths)
 
 

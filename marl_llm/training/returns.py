@@ -24,7 +24,8 @@ def team_reward(
     def team_return(play: Trajectory) -> float:
         return fmean(play.rewards.get(agent, Reward()).total() for agent in team)
 
-    returns = [fmean(map(team_return, plays)) for plays in plays_by_problem(episodes, samples).values()]
+    problems = plays_by_problem(episodes, samples, game).values()
+    returns = [fmean(map(team_return, plays)) for plays in problems]
     if not returns:
         return {"reward": None, "reward_ci95": None}
     mean, interval = mean_with_interval(returns)

@@ -51,6 +51,14 @@ class StoredTeam:
         places = {policy: copy.adapter(policy) for policy in weights.adapters}
         return replace(self, policies=saved_policies(folder, config, locate=places.get), step=weights.step)
 
+    def plays_a_game(self) -> bool:
+        """Whether the run trained as a game, in the environment that it plays now."""
+        # These import pandas.
+        from marl_llm.runs.reading import RunRecords
+        from marl_llm.runs.viewer.outcomes import is_game
+
+        return "env.id" not in self.overrides and is_game(RunRecords(self.folder.path))
+
     def checked_against(self, team_spec: TeamSpec) -> "StoredTeam":
         """Refuses a changed base model, and overrides that the models of `team_spec` cannot take."""
         for mistake in model_mistakes(team_spec):

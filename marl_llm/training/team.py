@@ -167,6 +167,11 @@ class Team:
             (episode,) = self._shared.wait(self._runtime.runner(environment).play(request))
         if episode.failure:
             raise TrainingError(f"The environment failed on seed {seed}: {episode.failure}")
+        for trajectory in episode.trajectories:
+            if trajectory.crash:
+                raise TrainingError(
+                    f"A reply crashed the environment on seed {seed}: {trajectory.crash.message}"
+                )
         return episode
 
     def _prepared(

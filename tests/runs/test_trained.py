@@ -52,6 +52,23 @@ def test_prompts_count_only_where_they_tell_listed_problems_apart(record):
     assert (len(generated.episodes), generated.trained_problems, generated.seen_prompts) == (2, 0, 1)
 
 
+def test_an_environment_without_a_test_set_is_scored_and_labelled(record):
+    episodes = [episode(seed, "p", "the only question") for seed in range(2)]
+    record.add_step(1, episodes, [], [])
+    assert record.held_out(episodes, is_listed=False)[1:] == (0, 2)
+    assert record.held_out(episodes, is_listed=True) == ([], 2, 0)
+
+
+def test_a_benchmark_is_scored_whole_though_its_environment_does_not_count_it(quick, tmp_path, monkeypatch):
+    monkeypatch.delattr("toy_envs.Quiz.problem_count")
+    own = write(tmp_path / "own.jsonl", [{"question": f"Sum {n}"} for n in range(9)])
+    benchmark = write(tmp_path / "new.jsonl", [{"question": f"New {n}"} for n in range(11)])
+    env = {"id": "toy_envs:Quiz", "isolation": "thread", "args": {"problems": own}}
+    run = train(quick, {"env": env, "train.steps": 0}, out=tmp_path / "run")
+    rows = pd.read_parquet(evaluate(run, {"eval.problems.new": benchmark})["problems"]["new"]["saved"])
+    assert len(rows) == rows["problem_id"].nunique() == 11
+
+
 def test_a_resume_forgets_the_steps_that_it_drops(record, tmp_path):
     for step in (1, 2):
         record.add_step(step, [episode(0, "p", f"q{step}")], [], [])

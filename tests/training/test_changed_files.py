@@ -41,7 +41,8 @@ def settings(quick, tmp_path):
         (tmp_path / f"{number}.png").write_bytes(b"picture")
     (tmp_path / "env.py").write_text(ENV)
     env = {"id": f"{tmp_path}/env.py:make", "args": {"problems": str(tmp_path / "rows.jsonl")}}
-    changes = {"model.name": str(tmp_path / "model"), "train.steps": 1, "env": env | {"isolation": "thread"}}
+    env |= {"isolation": "thread", "check_problems": False}  # no prompt shows the pictures
+    changes = {"model.name": str(tmp_path / "model"), "train.steps": 1, "env": env}
     return load_config(quick, changes).model_dump()
 
 

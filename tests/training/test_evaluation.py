@@ -8,6 +8,7 @@ import pytest
 from toy_envs import starts_low
 
 from marl_llm import InputError, evaluate, load_team, train
+from marl_llm.env.cut_off import without_unfinished_number
 from marl_llm.training.export import export_team
 
 
@@ -165,13 +166,18 @@ def test_an_override_that_would_do_nothing_is_refused(quick, tmp_path):
     assert evaluate(run, ["train.lr=0.01", "train.token_budget=64"])["episodes"] == 6  # the run's own rate
 
 
+def received(row):
+    return without_unfinished_number(row.reply) if row.stop_reason == "length" else row.reply
+
+
 @pytest.mark.parametrize("isolation", ["thread", "process"])
 def test_rollouts_name_the_row_and_keep_each_replys_info(quiz, tmp_path, isolation):
     run = train(quiz, {"env.isolation": isolation}, out=tmp_path / "run")
     rows = run.rollouts()
     for row in rows.itertuples():
         assert f"train{row.problem_id.removeprefix('train.jsonl:')}" in row.prompt
-        assert row.info == {"said": row.reply, "right": bool(starts_low(row.reply)), "length": len(row.reply)}
+        said = received(row)
+        assert row.info == {"said": said, "right": bool(starts_low(said)), "length": len(said)}
     assert rows["problem_id"].nunique() == 6
 
 
@@ -179,7 +185,7 @@ def test_each_reply_of_a_joint_action_gets_its_own_info(quick, tmp_path):
     env = {"id": "toy_envs:AtOnce", "isolation": "thread"}
     rows = train(quick, {"env": env, "algorithm.name": "grpo"}, out=tmp_path).rollouts()
     assert rows["problem_id"].isna().all()
-    assert [info["said"] for info in rows["info"]] == list(rows["reply"])
+    assert [info["said"] for info in rows["info"]] == list(map(received, rows.itertuples()))
 
 
 def test_a_few_questions_past_the_context_are_left_out_and_many_are_refused(quiz, tmp_path, caplog):
