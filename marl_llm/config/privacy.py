@@ -32,6 +32,7 @@ _CREDENTIAL_NAME = re.compile(
 _CREDENTIAL_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
 _URL = re.compile(r"[a-z][\w+.-]{0,30}://\S+", re.IGNORECASE)
 _SAFE_PATH = re.compile(r"(/(api|openai|v\d+))*/?")
+_PLAIN_NAME = re.compile(r"[A-Z]?[a-z]{1,15}([A-Z_./:-][a-z]{2,15})*([_-]v?\d{1,2})?[.,:;?!]?")
 _SHORTEST_SECRET = 4
 _SHORTEST_TOKEN = 8
 
@@ -96,7 +97,8 @@ def grid_label(key: str, value: Any, place: int) -> str:
 def describe_change(key: str, old: Any, new: Any) -> str:
     """Says that the dotted `key` has changed, with both values if they are safe to show."""
     name = key.rpartition(".")[2]
-    if _FREE_KEY.search(key) and not (_is_safe(name, old) and _is_safe(name, new)):
+    is_free = _FREE_KEY.search(key) and not key.endswith("env.levels")  # that key lists the levels' names
+    if is_free and not (_is_safe(name, old) and _is_safe(name, new)):
         return f"{key} has changed"
     return f"{key} was {_with_public_urls(old)!r:.200}, now {_with_public_urls(new)!r:.200}"
 
@@ -208,8 +210,7 @@ def _secrets_in_urls(key: str, text: str) -> dict[str, str]:
 
 
 def _looks_like_a_token(word: str) -> bool:
-    """Whether `word` is long, and is no URL, path, reference to code, or name such as `player_1`."""
+    """Whether `word` is long, and is no URL, path, reference to code, or name such as `RedTeam_1`."""
     if len(word) < _SHORTEST_TOKEN or "://" in word or word.startswith(("/", "./", "~/")) or code_file(word):
         return False
-    is_name = re.fullmatch(r"[A-Z]?[a-z]{1,15}([_./:-][a-z]{1,15})*([_-]v?\d{1,2})?[.,:;?!]?", word)
-    return not is_name and not os.path.exists(word)
+    return not _PLAIN_NAME.fullmatch(word) and not os.path.exists(word)

@@ -207,7 +207,7 @@ def _for_template(message: _Message, names: Mapping[str, str]) -> dict[str, Any]
 
 
 def _with_arguments(function: _Function) -> dict[str, Any]:
-    arguments = function.arguments or {}
+    arguments: Any = function.arguments or {}
     try:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):

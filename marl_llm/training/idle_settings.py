@@ -167,7 +167,8 @@ def _unread_template_arguments(team_spec: TeamSpec) -> Iterator[tuple[str, str, 
 def _template_variables(info: ModelInfo) -> set[str]:
     """The names that the model's chat templates use."""
     names: set[str] = set()
-    for tokenizer in filter(None, (info.tokenizer, info.pictures and info.pictures.tokenizer)):
+    tokenizers = [info.tokenizer, info.pictures.tokenizer] if info.pictures else [info.tokenizer]
+    for tokenizer in tokenizers:
         templates: Any = tokenizer.chat_template or {}
         for template in templates.values() if isinstance(templates, dict) else [templates]:
             # Lexing needs none of the extensions that Transformers adds, as parsing would.
