@@ -102,11 +102,21 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_number(self, node: yaml.ScalarNode) -> int | float | str:
+        """Reads a number as YAML 1.2 does. Version 1.1 takes 010 for 8, and 1:30 for 90."""
+        if ":" in node.value:
+            return node.value
+        if re.fullmatch(r"[-+]?0\d+", node.value):
+            return int(node.value)
+        return yaml.SafeLoader.yaml_constructors[node.tag](self, node)
+
 
 class _Dumper(yaml.SafeDumper):
     """Writes paths as strings."""
 
 
+for _tag in ("int", "float"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
 _Dumper.add_multi_representer(PurePath, lambda dumper, path: dumper.represent_str(str(path)))
 for _kind in (_Loader, _Dumper):  # YAML 1.1 takes 5e-4 for a string
     _kind.add_implicit_resolver(

@@ -47,6 +47,16 @@ def test_overrides_take_yaml_values_and_leave_the_source_alone():
     assert source == {"env": {"args": {"size": 4}}}
 
 
+def test_numbers_are_read_as_people_write_them(tmp_path):
+    config = load_config(
+        {}, ["seed=010", "env.args={at: 1:30, lap: 1:30.5, mask: 0x10, code: '010', n: -07}"]
+    )
+    assert config.seed == 10
+    assert config.env.args == {"at": "1:30", "lap": "1:30.5", "mask": 16, "code": "010", "n": -7}
+    (tmp_path / "stored.yaml").write_text(dump_config(config))
+    assert load_config(tmp_path / "stored.yaml") == config
+
+
 def test_an_unknown_preset_suggests_one():
     with pytest.raises(InputError, match="Did you mean 'quickstart'"):
         load_config("quikstart")
