@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
+from marl_llm.grading import boxed, gold_answer
 from marl_llm.problems import FileError, Row, is_missing
 from marl_llm_envs.common.answer_rows import ANSWER_FIELDS
 from marl_llm_envs.common.option_rows import Options, read_options, with_options
@@ -110,6 +111,7 @@ def _count_fits(rows: Sequence[Row]) -> tuple[Counter[str], int]:
 
 def _answer_field(row: Row) -> tuple[str, Any]:
     names = (*_READINGS, *_KEY_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS)
+    empty = []
     for name in sorted(names, key=lambda name: name not in row.mapped):  # what `fields` names comes first
         try:
             answer = row.lookup(name)
@@ -119,8 +121,13 @@ def _answer_field(row: Row) -> tuple[str, Any]:
             (answer,) = answer
         if isinstance(answer, float) and answer.is_integer():
             answer = int(answer)
+        if isinstance(answer, str) and ("####" in answer or boxed(answer)):
+            answer = gold_answer(answer)
         if isinstance(answer, str) or not is_missing(answer):
             return name, answer
+        empty.append(name)
+    if empty:
+        raise ValueError(f"'{empty[0]}' is empty.")
     raise KeyError(ANSWER_FIELDS[0])
 
 

@@ -19,6 +19,7 @@ LAYOUTS = {
     "ARC": {"choices": {"text": WORDS, "label": list("1234")}, "answerKey": "3"},
     "AQuA": {"options": [f"{k}){v}" for k, v in LETTERED.items()], "correct": "C"},
     "MathQA": {"options": "a ) oak , b ) fern , c ) trout , d ) moss", "correct": "c"},
+    "worked": {"choices": WORDS, "solution": r"It swims, so \boxed{C}."},
     "columns": {**LETTERED, "answer": "C"},
     "numbered": {**{f"option{n}": word for n, word in enumerate(WORDS, 1)}, "answer": "3"},
     "NumPy": {"choices": "['oak' 'fern' 'trout' 'moss']", "answer": "2"},
