@@ -117,10 +117,9 @@ def layer_kernels(device: torch.device) -> Any:
         return None
     try:
         from marl_llm.model import layer_kernels as kernels
+        from marl_llm.model.kernel_check import check_kernels
 
-        both = torch.linspace(-2, 2, 32, device=device)[None]
-        expected = torch.nn.functional.silu(both[:, :16]) * both[:, 16:]
-        torch.testing.assert_close(kernels.swiglu(both), expected)
+        check_kernels(device, choose_dtype("auto", device))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from paged_reference import attend_densely
-from tiny_models import ids_of, largest_gap, load_runtime, sample_all
+from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random_tree, sample_all
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from marl_llm.model.attention import LayerShape, Weighting
@@ -216,6 +216,19 @@ def test_the_draw_inverts_the_cumulative_distribution(size):
     assert ((ends - logprobs[:2].exp() < uniforms + 1e-5) & (uniforms < ends + 1e-5)).all()
 
 
+@needs_triton
+@pytest.mark.parametrize("broken", ["swiglu_backward", "_launch_rotate", "softmax_in_place"])
+def test_the_check_at_first_use_finds_a_faulty_kernel(monkeypatch, broken):
+    from marl_llm.model import kernel_check, layer_kernels
+
+    monkeypatch.setattr(kernel_check, "_ROWS", 20)
+    kernel_check.check_kernels(torch.device(DEVICE), torch.float32)
+    kernel = getattr(layer_kernels, broken)
+    monkeypatch.setattr(layer_kernels, broken, lambda x, *rest: kernel(x.flip(-1), *rest))
+    with pytest.raises(ValueError, match="differs from torch's"):
+        kernel_check.check_kernels(torch.device(DEVICE), torch.float32)
+
+
 class Rerun(graphs.Recorder):
     """Stands in for a CUDA graph, in the interpreter."""
 
@@ -252,3 +265,19 @@ def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypa
         results = sample_all(runtime, requests)
     assert "slower" not in caplog.text
     assert ids_of(results) == ids_of(expected) and largest_gap(plain, requests, results) < 1e-3
+
+
+@needs_triton
+def test_learning_with_every_kernel_gives_the_plain_paths_gradient(tiny, monkeypatch):
+    from marl_llm.model import layer_kernels
+
+    def learn(runtime):
+        logprobs = runtime.pool.scorers["b"].score("b", random_tree(1, count=4)).logprobs
+        logprobs.sum().backward()
+        return logprobs.detach().cpu(), flat_gradient(runtime, "b").cpu()
+
+    expected = learn(load_runtime(tiny("qwen3"), packed=False))
+    for name in ("fused_layers", "projection", "head") if INTERPRETED else ():
+        monkeypatch.setattr(f"marl_llm.model.{name}.layer_kernels", lambda device: layer_kernels)
+    for got, wanted in zip(learn(load_runtime(tiny("qwen3"), model__device=DEVICE)), expected, strict=True):
+        assert_close(got, wanted, torch.float32, 1e-4)
