@@ -10,7 +10,7 @@ def force(monkeypatch, script):
 
     def draw(self, logits, *_):
         drawn = []
-        for row, own in zip(self.rows, logits, strict=True):
+        for row, own in zip(self._rows, logits, strict=True):
             for reply in row:
                 tokenizer, request = reply.model.tokenizer, reply.request
                 text = script(tokenizer.decode(request.prompt_ids), reply.seed)
