@@ -51,7 +51,7 @@ def has_problems(rows: Sequence[Row]) -> bool:
 
 def pictures_in(rows: Sequence[Row]) -> list[Path]:
     """Returns the picture files that `rows` name, in order."""
-    paths = set()
+    paths: set[Path] = set()
     for row in rows:
         for name in _picture_names(row):
             for folder in (row.folder, Path.cwd()):  # a program opens a path from the working folder
