@@ -163,7 +163,7 @@ def assert_scores(candidates, rewards, advantages):
 def test_the_worked_example_of_at_grpo(printed_files):
     messages, lookahead, *scouts = table(DOCS / "advantages.md", "scout's reply")
     answers, *seekers = table(DOCS / "advantages.md", "seeker's reply to `car`")
-    script = in_order(*messages, *lookahead, *answers[1:])
+    script = in_order(*messages, *lookahead, *answers)
     (episode,) = play(make_env("hidden_key.py:HiddenKey"), script)
     scout, seeker = episode.played()
     assert_scores(scout.candidates, *scouts)

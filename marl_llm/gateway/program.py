@@ -22,7 +22,7 @@ from marl_llm.env.origin import with_origin
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.execution import Ended, Execution
 from marl_llm.gateway.requests import ApiError, ChatRequest
-from marl_llm.gateway.server import ChatServer
+from marl_llm.gateway.server import ChatServer, ServerFault
 from marl_llm.problems import load_problems
 from marl_llm.types import Call, Reply, Reward, Split
 from marl_llm.utils.aio import BackgroundLoop
@@ -124,6 +124,9 @@ class Gateway:
         return await self._executions[key].ask(request, is_retry)
 
     def refused(self, error: ApiError) -> None:
+        if isinstance(error, ServerFault) and (execution := self._executions.get(error.key)):
+            # Whatever the program does next, the reply is not to blame.
+            execution.end(Ended(crash=ScoringError(f"The gateway failed: {error}")))
         if error.code not in ("episode_over", "invalid_api_key"):  # an abandoned program gets those
             self._warn(f"A call of the program was refused: {error}")
 

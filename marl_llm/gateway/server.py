@@ -29,6 +29,14 @@ _SMALL_BYTES = 2**16  # a request of text this small is read faster than a threa
 _LEFT = 499  # nginx's status for a client that has gone
 
 
+class ServerFault(ApiError):
+    """An error of our own, in a request that came with `key`."""
+
+    def __init__(self, error: Exception, key: str) -> None:
+        super().__init__(f"{type(error).__name__}: {error}", status=500)
+        self.key = key
+
+
 class Backend(Protocol):
     """What answers a server's requests."""
 
@@ -87,7 +95,7 @@ class ChatServer:
         self._uvicorn.should_exit = True
 
     def _key(self, request: Request) -> str:
-        key = request.headers.get("authorization", "").partition(" ")[2].strip()
+        key = _bearer(request)
         self._backend.authorize(key, request.url.hostname or "")
         return key
 
@@ -168,11 +176,15 @@ class ChatServer:
             message = f"{asked} is not offered. Use POST /v1/chat/completions or GET /v1/models."
             error = ApiError(message, status=error.status_code)
         elif not isinstance(error, ApiError):
-            error = ApiError(f"{type(error).__name__}: {error}", status=500)
+            error = ServerFault(error, _bearer(request))
         self._backend.refused(error)
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
         return _json({"error": fields}, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+
+
+def _bearer(request: Request) -> str:
+    return request.headers.get("authorization", "").partition(" ")[2].strip()
 
 
 def _json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:

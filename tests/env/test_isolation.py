@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from marl_llm import InputError
+from marl_llm import InputError, ScoringError
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
@@ -81,7 +81,7 @@ def test_a_killed_process_costs_nothing_and_a_dropped_environment_ends_its_own()
 def test_a_game_that_comes_out_otherwise_is_not_played_on():
     game = step(run_sync(witness(steady=False).begin(0, "train")))
     os.kill(int(game.view.info["pid"]), signal.SIGKILL)
-    with pytest.raises(Failure, match="same seed and replies gave other prompts"):
+    with pytest.raises(ScoringError, match="same seed and replies gave other prompts"):
         step(game)
 
 
@@ -119,10 +119,10 @@ def test_a_wrong_argument_is_named(isolation):
 @pytest.mark.slow
 def test_the_warnings_of_problem_files_reach_the_parent(tmp_path, caplog):
     rows = "".join(f"What is {n} é {n}?,{2 * n}\n" for n in range(30))
-    (tmp_path / "sums.csv").write_bytes(f"question,answer\n{rows}".encode("cp1252"))
+    (tmp_path / "sums.csv").write_bytes(f"question,answer\n{rows}".encode() + b"No answer?,\n")
     settings = EnvSettings(id="workflow", args={"problems": str(tmp_path / "sums.csv")}, isolation="process")
     start_environment(settings).close()
-    assert caplog.text.count("is not UTF-8") == 1
+    assert caplog.text.count("left out 1 of 31 rows") == 1
 
 
 SCRIPT = """

@@ -14,7 +14,7 @@ from scripted import ScriptedSampler, by_trajectory, in_order, play
 
 from marl_llm import InputError, TrainingError, evaluate, train
 from marl_llm.env.isolation.guard import GuardedEnvironment
-from marl_llm.gateway import execution
+from marl_llm.gateway import execution, server
 from marl_llm.gateway.program import Program
 
 ROLES = ["first", "second"]
@@ -193,6 +193,12 @@ def test_a_crash_or_a_missing_reward_is_a_failure(result, message):
 def test_a_scoring_error_leaves_the_play_out():
     episode = played("faulty", lambda *_: "ok", {"result": "unscored"})
     assert (episode.trajectories[0].ending, episode.scoring_error) == ("unscored", "the judge is down")
+
+
+def test_a_fault_of_the_gateway_leaves_the_play_out(monkeypatch):
+    monkeypatch.setattr(server, "completion", lambda *_: 1 / 0)
+    episode = played("one_role", lambda *_: "ok")
+    assert episode.trajectories[0].ending == "unscored" and "The gateway failed" in episode.scoring_error
 
 
 def test_a_program_that_hangs_after_a_reply_has_crashed():
