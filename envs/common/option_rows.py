@@ -63,8 +63,8 @@ def _in_one_cell(cell: Any) -> Options | None:
     if all(isinstance(each, Mapping) for each in value):
         entries = list(map(Row.of, value))
         labels = [entry.get("label", entry.get("key")) for entry in entries]
-        texts = [entry.get("text", entry.get("value")) for entry in entries]
-        return _labelled(labels if all(labels) else ascii_uppercase, texts)
+        cells = [entry.get("text", entry.get("value")) for entry in entries]
+        return _labelled(labels if all(labels) else ascii_uppercase, cells)
     texts = _texts(value)
     found = [match for text in texts if (match := _LABELLED.fullmatch(text))]
     if "".join(match[1] for match in found).upper() == ascii_uppercase[: len(texts)]:

@@ -150,7 +150,7 @@ class _Problem:
     def faults(self) -> dict[str, str]:
         """By its kind, a description of each fault that the plays have shown."""
         gold, junk = self.gold, self.junk
-        faults = {}
+        faults: dict[str, str] = {}
         asked = {agent for view in gold.views + junk.views for agent in view.prompts}
         if gold.is_over or (junk.is_over and asked >= set(self.agents)):
             faults |= self.unshown()

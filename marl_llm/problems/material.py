@@ -88,17 +88,21 @@ def _are_options(group: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> b
     listed = [_texts(group, columns) for columns in sample]
     if _OPTIONS_NAME.search(group[0]):
         return any(len(texts) > 1 or re.search(r"[|;,\n]|' '", "".join(texts)) for texts in listed)
-    picking = sum(
-        _picks_one(_answers(columns, group), texts) for columns, texts in zip(sample, listed, strict=True)
-    )
+    # In a few rows, a small answer beside a list of numbers may be chance.
+    is_long = len(sample) >= 10
+    rows = zip(sample, listed, strict=True)
+    picking = sum(_picks_one(_answers(columns, group), texts, is_long) for columns, texts in rows)
     return picking >= 0.9 * len(sample) and not _ANSWER_NAME.fullmatch(group[0])
 
 
-def _picks_one(answers: Mapping[str, str], texts: Sequence[str]) -> bool:
-    if len(set(texts)) < 3 or not any(re.search(r"[^\W\d]", text) for text in texts):
+def _picks_one(answers: Mapping[str, str], texts: Sequence[str], among_numbers: bool) -> bool:
+    """Whether an answer is the place of one of three or more `texts`, or is one of them and a word."""
+    if len(set(texts)) < 3:
         return False
-    places = map(str, range(len(texts) + 1))
-    return not {*texts, *places}.isdisjoint(answers.values())
+    places = set(map(str, range(len(texts) + 1)))
+    if any(re.search(r"[^\W\d]", text) for text in texts):
+        return not places.union(texts).isdisjoint(answers.values())
+    return among_numbers and not places.isdisjoint(answers.values())
 
 
 def _column_of_letters(sample: Sequence[Mapping[str, Any]], groups: Sequence[Sequence[str]]) -> str | None:

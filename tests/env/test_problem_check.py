@@ -69,6 +69,7 @@ def check(id, problems, isolation="thread", **settings):
     [
         ("workflow", {"alternatives": WORDS, "answer": "C"}, "no prompt shows the options in 'alternatives'"),
         ("workflow", {"Auswahl": WORDS, "answer": 2}, "the options in 'auswahl'"),
+        ("workflow", {"pool": ["120", "140", "160"], "answer": 1}, "the options in 'pool'"),
         ("workflow", {"pool": WORDS, "answer": "trout"}, "the options in 'pool'"),
         ("workflow", {"v1": "oak", "v2": "fern", "v3": "trout", "answer": 3}, "in 'v1', 'v2', 'v3'"),
         ("workflow", {"options": "oak|fern|trout", "answer": "trout"}, "the options in 'options'"),
