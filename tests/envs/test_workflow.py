@@ -89,5 +89,5 @@ def test_a_run_is_evaluated_on_several_named_files(quick, tmp_path, capitals):
     )
     files = {"all": capitals["problems"], "two": str(tmp_path / "two.csv")}
     result = evaluate(run, {"eval.problems": files, "eval.episodes": 100})
-    assert {name: own["episodes"] for name, own in result["problems"].items()} == {"all": 30, "two": 2}
-    assert (result["episodes"], result["problems"]["all"]["seen_prompts"]) == (32, 6)
+    assert {name: own["episodes"] for name, own in result["problems"].items()} == {"all": 24, "two": 2}
+    assert (result["episodes"], result["problems"]["all"]["trained_problems"]) == (26, 6)
