@@ -115,6 +115,16 @@ class ModelInfo:
             declared = GenerationConfig.from_model_config(self.config).eos_token_id
         return declared if isinstance(declared, list) else [declared]
 
+    def token_text(self, token: int) -> str:
+        """Returns what `token` alone decodes to, which may lack a leading space or part of a character."""
+        if token not in self._token_texts:
+            self._token_texts[token] = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        return self._token_texts[token]
+
+    @cached_property
+    def _token_texts(self) -> dict[int, str]:
+        return {}
+
     def completion(
         self,
         request: Request,

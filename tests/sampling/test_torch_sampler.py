@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -14,6 +15,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from marl_llm.errors import TrainingError
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.trie import ScoredSequence
+from marl_llm.policies.model_info import ModelInfo
 from marl_llm.sampling.native.draw import TokenDraw
 from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request, TokenCount
@@ -204,3 +206,15 @@ def test_top_k_and_top_p_leave_the_distribution_that_transformers_leaves(top_k, 
     assert {reply.token_ids[0] for reply in rows[0]} == set(
         expected[0].isfinite().nonzero().flatten().tolist()
     )
+
+
+@pytest.mark.parametrize("stop", ["ab", "b", "a ", "\n\n", "é", "é!", "日本"])
+def test_a_reply_stops_at_the_first_token_that_completes_a_stop_string(tiny, stop):
+    model, rng = ModelInfo.load(tiny()), random.Random(0)
+    text = "".join(rng.choices(["a", "b", " ", "\n", "é", "!", "日", "本"], k=200)) + stop
+    ids = model.tokenizer.encode(text, add_special_tokens=False)
+    reply = SequenceState(Request("a", (1,), (), 9999, stop=(stop,)), None, 0, model)
+    while not reply.stop_reason:
+        reply.append(ids[len(reply.token_ids)], 0.0)
+    assert stop in model.tokenizer.decode(reply.token_ids)
+    assert stop not in model.tokenizer.decode(reply.token_ids[:-1])

@@ -71,6 +71,12 @@ class SequenceState:
         )
 
     def _reached_stop_string(self) -> bool:
+        # Decoding is slow, and most tokens cannot be the end of any stop string.
+        text = " " + self.model.token_text(self.token_ids[-1])
+        if "\N{REPLACEMENT CHARACTER}" not in text and not any(
+            stop[-1:] in text for stop in self.request.stop
+        ):
+            return False
         # A token is at least a byte. One more, since some tokenizers drop the first token's space.
         window = max(len(stop.encode()) for stop in self.request.stop) + 1
         tail = self.model.tokenizer.decode(self.token_ids[-window:], clean_up_tokenization_spaces=False)
