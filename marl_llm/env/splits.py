@@ -46,6 +46,11 @@ def split_rule() -> str:
     return _rules[-1] if _rules else "question"
 
 
+def is_earlier_run() -> bool:
+    """Whether the open environment is that of a run which release 0.2.0 or 0.1.0 began."""
+    return split_rule() == "content"
+
+
 def split_of(content: str) -> Split:
     """Returns the one split that may hold this problem: a tenth each for validation and test."""
     bucket = derive_seed("split", content) % 10
