@@ -136,7 +136,7 @@ def test_when_all_groups_tie_nothing_moves_and_the_gap_is_still_measured(make_tr
 
 def test_a_loss_that_is_not_finite_touches_no_adapter(make_trainer, quick):
     def poison(episodes):
-        episodes[0].decisions[1].candidates[0].advantage = float("nan")
+        episodes[0].played()[1].candidates[0].advantage = float("nan")
 
     trainer = make_trainer(quick)
     before = snapshot(trainer)
