@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from marl_llm.problems import FileError, Row
+from marl_llm.problems import FileError, Row, tolerated
 
 _SAMPLE = 48
 
@@ -28,7 +28,7 @@ def refuse_literal_answers(
         except (ValueError, LookupError, TypeError):  # the row is named when it is parsed
             continue
     literal = [accepted[0] for accepted in sampled if accepted and not any(map(is_readable, accepted))]
-    if 3 * len(literal) > len(sampled):
+    if 3 * len(literal) > len(sampled) and not tolerated("answers match only as literal text"):
         examples = " and ".join(f"{answer!r:.80}" for answer in literal[:2])
         raise FileError(
             f"{len(literal)} of {len(sampled)} sampled answers of this file can be matched only as literal "

@@ -7,7 +7,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from marl_llm import derive_seed
-from marl_llm.problems import Row, decode_cell, is_missing
+from marl_llm.problems import Row, decode_cell, is_missing, tolerated
 
 _LIST_FIELDS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
 _OPTION_COLUMN = re.compile(r"(?P<stem>|op|opt|option|choice|ending|ans|answer)[ _-]?(?P<label>[a-j]|\d\d?)")
@@ -29,6 +29,11 @@ class Options:
 
 def read_options(row: Row) -> Options | None:
     """Returns the row's options, or None if it has none in a known layout."""
+    options = _find_options(row)
+    return None if options and tolerated("no prompt shows a row's options") else options
+
+
+def _find_options(row: Row) -> Options | None:
     for name in _LIST_FIELDS:
         try:
             cell = row.lookup(name)

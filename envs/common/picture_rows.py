@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from marl_llm.problems import FileError, Row, decode_cell, holds_picture
+from marl_llm.problems import FileError, Row, decode_cell, holds_picture, tolerated
 
 Pictures = tuple[Path | bytes, ...]
 MARK = "<image>"
@@ -22,7 +22,10 @@ _CHAT_FIELDS = ("question", "problem", "prompt", "messages")
 
 def read_pictures(row: Row) -> Pictures:
     """Returns the pictures of a row's question, from its chat and from columns such as `image`."""
-    listed = [image for name in _picture_columns(row) for image in row.images(name)]
+    columns = _picture_columns(row)
+    if columns and "images" not in row.mapped and tolerated("no prompt shows a row's pictures"):
+        return ()
+    listed = [image for name in columns for image in row.images(name)]
     chat = decode_cell(next((row[name] for name in _CHAT_FIELDS if name in row), None))
     in_chat: list[Path | bytes] = []
     for part in _picture_parts(chat):
@@ -50,7 +53,7 @@ def check_marks(question: str, pictures: Pictures) -> None:
     numbered = {mark[1] for mark in marks if mark[1]}
     wanted = len(numbered) + sum(not mark[1] for mark in marks)
     only_mentions = not pictures and not numbered and not re.search(r"(?m)^<image>|<image>$", question)
-    if wanted > len(pictures) and not only_mentions:
+    if wanted > len(pictures) and not only_mentions and not tolerated("a marked picture may be missing"):
         raise ValueError(
             f"the question marks {wanted} pictures, and the row has {len(pictures)}. "
             "Name their column: fields: {images: COLUMN}."

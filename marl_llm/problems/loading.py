@@ -10,9 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from marl_llm.env.splits import split_rule
+from marl_llm.env.splits import is_earlier_run
 from marl_llm.errors import InputError, suggest
 from marl_llm.problems import hub
+from marl_llm.problems.earlier import earlier_encoding
 from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
 from marl_llm.problems.material import material_finder
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
@@ -76,7 +77,8 @@ def load_problems(
         InputError: the source cannot be read, or over a tenth of a file's rows are bad.
     """
     inputs = inputs_of(source, data_set_splits)
-    return _load(describe(source), inputs, checked_renames(fields), parse, content, max_bytes, split_rule())
+    renames = checked_renames(fields)
+    return _load(describe(source), inputs, renames, parse, content, max_bytes, is_earlier_run())
 
 
 def load_text_problems(
@@ -108,7 +110,8 @@ def load_text_problems(
     def problems(one: Input) -> list[T]:
         path = Path(one.name)
         with _naming(one.name):
-            text = decode(read_bytes(path, MAX_TEXT_BYTES), path, one.options.encoding)
+            data = read_bytes(path, MAX_TEXT_BYTES)
+            text = decode(data, path, one.options.encoding or earlier_encoding(data))
             return _not_empty(one.name, list(read(text)))
 
     named = inputs_of(source, lambda one: {})
@@ -138,7 +141,7 @@ def _load(
     parse: Callable[[Row], Any] | None,
     content: Callable[[Any], str] | None,
     max_bytes: int,
-    split_by: str,
+    is_earlier: bool,
 ) -> Problems[Any]:
     def problems(one: Input, origins: Sequence[Origin]) -> list[Keyed[Any]]:
         usable = []
@@ -171,16 +174,17 @@ def _load(
     listings = {}
     rows = {}
     for one in (one for _, ones in inputs for one in ones):
-        listings[one], rows[one] = _rows(one, max_bytes)
+        listings[one], rows[one] = _rows(one, max_bytes, is_earlier)
     origins = origins_of(list(listings.values()))
     found = {one: problems(one, own) for one, own in zip(listings, origins, strict=True)}
     given = {split: [keyed for one in ones for keyed in found[one]] for split, ones in inputs}
     left_out = sum(len(rows[one]) - len(found[one]) for one in found)
-    return split_problems(description, by_question(given) if split_by == "question" else given, left_out)
+    return split_problems(description, given if is_earlier else by_question(given), left_out)
 
 
 @lru_cache(maxsize=8)  # apart from _load, which misses whenever `parse` is a new lambda or bound method
-def _rows(one: Input, max_bytes: int) -> tuple[Listing, list[Row]]:
+def _rows(one: Input, max_bytes: int, is_earlier: bool) -> tuple[Listing, list[Row]]:
+    """Reads one file or data set. `is_earlier` only keeps an earlier run's reading apart in the cache."""
     with _naming(one.name):
         if hub.is_data_set(one.name):
             one.options.require_only(("ignore",), one.name, "a data set")

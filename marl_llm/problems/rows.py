@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.errors import InputError
+from marl_llm.problems.earlier import earlier_encoding
 from marl_llm.problems.fields import fold
 from marl_llm.problems.options import ReadOptions
 from marl_llm.problems.origins import Place
@@ -32,7 +33,7 @@ def file_rows(path: Path, max_bytes: int, options: ReadOptions) -> Iterator[Plac
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         raise InputError(f"{path} is not a Parquet file. If it is a Git LFS pointer, run 'git lfs pull'.")
-    text = decode(data, path, options.encoding)
+    text = decode(data, path, options.encoding or earlier_encoding(data))
     del data  # as large as the text
     is_lines = suffix in (".jsonl", ".ndjson")
     is_table = suffix in (".csv", ".tsv") or options.delimiter

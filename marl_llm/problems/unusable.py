@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from marl_llm.errors import InputError
+from marl_llm.problems.earlier import tolerated
 from marl_llm.problems.text import warn_once
 
 _ONE_IN = 10  # a few is at most one row in this many
@@ -22,7 +23,8 @@ def report_unusable(source: str, total: int, faults: Sequence[tuple[str, str]], 
     places = "; ".join(place for place, _ in named)
     if len(faults) > len(named):
         places += f"; and {len(faults) - len(named):,} more"
-    if len(faults) * _ONE_IN > total:
+    are_many = len(faults) * _ONE_IN > total
+    if are_many and not (len(faults) < total and tolerated("a file may have many unusable rows")):
         place, why = named[0]
         raise InputError(
             f"{source}, {place}: {why}. {len(faults):,} of {total:,} rows cannot be used, "
