@@ -14,7 +14,6 @@ from torch import Tensor
 # (narrow [rows, rank], mask of that shape or None, up [rank, width]) stands for `(narrow * mask) @ up`.
 Term = tuple[Tensor, Tensor | None, Tensor]
 _COLUMNS = 128
-_RANKS = tl.constexpr(16)  # that are read at a time
 
 
 def _tile_rows(rows: int) -> int:
@@ -22,11 +21,16 @@ def _tile_rows(rows: int) -> int:
     return 16 if rows <= 512 else 32
 
 
-def _arguments(term: Term | None) -> tuple[Tensor | None, Tensor | None, Tensor | None, int]:
+def _arguments(term: Term | None, at_most: int = 64) -> tuple[Tensor | int | None, ...]:
+    """The tensors and the rank of `term`, and how many ranks to read at a time: 0 if there is no term.
+
+    Only that last number is compiled in, so that teams of all sizes share a few kernels.
+    """
     if term is None:
-        return None, None, None, 0
+        return None, None, None, 0, 0
     narrow, mask, up = term
-    return narrow.contiguous(), mask, up.contiguous(), len(up)
+    at_a_time = min(at_most, max(16, triton.next_power_of_2(len(up))))
+    return narrow.contiguous(), mask, up.contiguous(), len(up), at_a_time
 
 
 @triton.jit
@@ -39,19 +43,21 @@ def _read(
     narrow: tl.tensor,
     mask: tl.tensor,
     up: tl.tensor,
-    RANK: tl.constexpr,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """A tile of `x` in float32, with the low-rank term added if there is one."""
     tile = tl.load(x + rows * WIDTH + columns, has_row & has_column, 0.0).to(tl.float32)
-    for first in tl.static_range(0, RANK, _RANKS):
-        ranks = first + tl.arange(0, _RANKS)
-        cells, inside = rows * RANK + ranks[None, :], has_row & (ranks[None, :] < RANK)
-        factors = tl.load(narrow + cells, inside, 0.0)
-        if mask is not None:
-            factors *= tl.load(mask + cells, inside, 0.0)
-        ups = tl.load(up + ranks[:, None] * WIDTH + columns, (ranks[:, None] < RANK) & has_column, 0.0)
-        tile = tl.dot(factors, ups, tile, input_precision="ieee")
+    if RANKS > 0:
+        for first in tl.range(0, rank, RANKS, num_stages=1):
+            ranks = first + tl.arange(0, RANKS)
+            cells, inside = rows * rank + ranks[None, :], has_row & (ranks[None, :] < rank)
+            factors = tl.load(narrow + cells, inside, 0.0)
+            if mask is not None:
+                factors *= tl.load(mask + cells, inside, 0.0)
+            ups = tl.load(up + ranks[:, None] * WIDTH + columns, (ranks[:, None] < rank) & has_column, 0.0)
+            tile = tl.dot(factors, ups, tile, input_precision="ieee")
     return tile
 
 
@@ -91,7 +97,8 @@ def _swiglu(
     narrow: tl.tensor,
     mask: tl.tensor,
     up: tl.tensor,
-    RANK: tl.constexpr,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -101,13 +108,17 @@ def _swiglu(
     columns = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     has_row, has_column = rows < count, columns < WIDTH
     inside = has_row & has_column
-    RANK_OF_BOTH: tl.constexpr = RANK if grad is None else 0
-    gate = _read(both, rows, columns, has_row, has_column, narrow, mask, up, RANK_OF_BOTH, 2 * WIDTH)
-    value = _read(both, rows, WIDTH + columns, has_row, has_column, narrow, mask, up, RANK_OF_BOTH, 2 * WIDTH)
+    RANKS_OF_BOTH: tl.constexpr = RANKS if grad is None else 0
+    gate = _read(both, rows, columns, has_row, has_column, narrow, mask, up, rank, RANKS_OF_BOTH, 2 * WIDTH)
+    value = _read(
+        both, rows, WIDTH + columns, has_row, has_column, narrow, mask, up, rank, RANKS_OF_BOTH, 2 * WIDTH
+    )
     opening = tl.sigmoid(gate)
     tl.store(output + rows * WIDTH + columns, gate * opening * value, inside)
     if grad is not None:
-        opened = _read(grad, rows, columns, has_row, has_column, narrow, mask, up, RANK, WIDTH) * opening
+        opened = (
+            _read(grad, rows, columns, has_row, has_column, narrow, mask, up, rank, RANKS, WIDTH) * opening
+        )
         gates = grad_both + rows * 2 * WIDTH + columns
         tl.store(gates, opened * value * (1 + gate * (1 - opening)), inside)
         tl.store(gates + WIDTH, opened * gate, inside)
@@ -118,7 +129,7 @@ def add_and_norm(residual: Tensor, x: Tensor, term: Term | None, norm: Any) -> T
     rows, width = residual.shape
     output = torch.empty_like(residual)
     columns = triton.next_power_of_2(width)
-    inputs = residual, x.contiguous(), norm.weight, output, *_arguments(term)
+    inputs = residual, x.contiguous(), norm.weight, output, *_arguments(term, at_most=16)
     with torch.cuda.device_of(x):
         _add_and_norm[rows,](
             *inputs, norm.variance_epsilon, width, columns, num_warps=min(16, max(1, columns // 256))
@@ -135,7 +146,8 @@ def _add_and_norm(
     narrow: tl.tensor,
     mask: tl.tensor,
     up: tl.tensor,
-    RANK: tl.constexpr,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
     EPSILON: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -145,15 +157,15 @@ def _add_and_norm(
     cells, inside = row * WIDTH + columns, columns < WIDTH
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     total = tl.load(residual + cells, inside, 0.0).to(tl.float32) + tl.load(x + cells, inside, 0.0)
-    if narrow is not None:
-        for first in range(0, RANK, _RANKS):
-            for offset in tl.static_range(_RANKS):
-                rank = first + offset
-                factor = tl.load(narrow + row * RANK + rank, rank < RANK, 0.0).to(tl.float32)
+    if RANKS > 0:
+        for first in range(0, rank, RANKS):
+            for offset in tl.static_range(RANKS):
+                number = first + offset
+                factor = tl.load(narrow + row * rank + number, number < rank, 0.0).to(tl.float32)
                 if mask is not None:
-                    factor *= tl.load(mask + row * RANK + rank, rank < RANK, 0.0)
+                    factor *= tl.load(mask + row * rank + number, number < rank, 0.0)
                 width = tl.where(factor != 0, WIDTH, 0)  # other rows' adapters are not read
-                total += factor * tl.load(up + rank * WIDTH + columns, columns < width, 0.0)
+                total += factor * tl.load(up + number * WIDTH + columns, columns < width, 0.0)
     tl.store(residual + cells, total, inside)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + EPSILON)
     tl.store(output + cells, total * scale * gain, inside)
@@ -244,7 +256,8 @@ def _rotate(
     narrow: tl.tensor,
     mask: tl.tensor,
     up: tl.tensor,
-    RANK: tl.constexpr,
+    rank: tl.tensor,
+    RANKS: tl.constexpr,
     query_weight: tl.tensor,
     key_weight: tl.tensor,
     EPSILON: tl.constexpr,
@@ -267,8 +280,8 @@ def _rotate(
     if EPSILON is not None:
         weight = query_weight if head < HEADS - 2 * KEY_HEADS else key_weight
         first_gain, second_gain = _halves(weight + in_half, has_column, HALF)
-    first_in = _read(x, rows, columns, has_row, has_column, narrow, mask, up, RANK, WIDTH)
-    second_in = _read(x, rows, HALF + columns, has_row, has_column, narrow, mask, up, RANK, WIDTH)
+    first_in = _read(x, rows, columns, has_row, has_column, narrow, mask, up, rank, RANKS, WIDTH)
+    second_in = _read(x, rows, HALF + columns, has_row, has_column, narrow, mask, up, rank, RANKS, WIDTH)
     first, second = first_in, second_in
     if EPSILON is not None:
         a, b = (first, second) if before is None else _halves(before + cells, inside, HALF)

@@ -109,7 +109,7 @@ def test_a_prefill_attends_to_each_runs_own_slots(shape, dtype, tolerance):
 
 @needs_triton
 @in_each_format
-@pytest.mark.parametrize(("rows", "width", "rank"), [(3, 7, 0), (600, 128, 3), (20, 1500, 40)])
+@pytest.mark.parametrize(("rows", "width", "rank"), [(3, 7, 0), (600, 128, 3), (20, 1500, 100)])
 def test_swiglu_and_its_gradient(rows, width, rank, dtype, tolerance):
     from marl_llm.model.layer_kernels import swiglu, swiglu_backward
 
@@ -210,7 +210,7 @@ def test_the_draw_inverts_the_cumulative_distribution(size):
     tokens = tokens.long()
     expected = (logits.double() / temperatures.where(temperatures > 0, 1)).log_softmax(-1)
     torch.testing.assert_close(logprobs[:3].double(), expected.gather(1, tokens)[:3], rtol=0, atol=1e-4)
-    assert logprobs[:3].isfinite().all() and logprobs[3].isnan().all()
+    assert logprobs[:3].isfinite().all() and logprobs[3].isnan().all() and tokens.max() < size
     assert (tokens[2] == logits[2].argmax()).all()
     ends = expected.exp().cumsum(-1).gather(1, tokens)[:2]
     assert ((ends - logprobs[:2].exp() < uniforms + 1e-5) & (uniforms < ends + 1e-5)).all()

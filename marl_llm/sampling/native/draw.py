@@ -91,7 +91,8 @@ def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:
     tokens = _BLOCK * block + _invert(blocks[rows, block], uniform)[0]
     if is_greedy is not None:
         tokens = torch.where(is_greedy[rows], logits.argmax(-1)[rows], tokens)
-    return torch.stack([tokens.float(), probs[rows, tokens].log()])
+    # Logits that are not finite must give a real token too, which the next step may read before we see them.
+    return torch.stack([tokens.clamp(max=logits.shape[1] - 1).float(), probs[rows, tokens].log()])
 
 
 @functools.cache

@@ -71,7 +71,7 @@ def _draw(
     token, _ = _invert(tl.exp(scores), uniform, BLOCK)
     token = tl.where(temperature == 0, tl.argmax(scores, 0), token)
     score = tl.sum(tl.where(tl.arange(0, BLOCK) == token, scores, 0.0))
-    tl.store(drawn + reply, (block * BLOCK + token).to(tl.float32))
+    tl.store(drawn + reply, tl.minimum(block * BLOCK + token, SIZE - 1).to(tl.float32))  # also from NaN
     tl.store(drawn + tl.num_programs(0) + reply, score - tl.log(tl.sum(weights)))
 
 
