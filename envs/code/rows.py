@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from marl_llm.grading import CallTest, ScriptTest, StdinTest, compiles, read_test
-from marl_llm.problems import Row
+from marl_llm.problems import Row, tolerated
 from marl_llm_envs.code.judges import Judge, implicit_imports, read_call, unpacked
 from marl_llm_envs.code.solution import defines
 from marl_llm_envs.code.syntax import parse
@@ -17,7 +17,8 @@ from marl_llm_envs.common.question_rows import field_name, text_field
 
 CodeTest = CallTest | ScriptTest | StdinTest
 _STATEMENT = ("question", "prompt", "description", "problem", "text", "question_content")
-_TESTS = ("tests", "test_list", "test_cases", "input_output", "test", "inputs", "input")
+_SECTIONS = {"input_format": "Input", "output_format": "Output", "constraints": "Constraints"}
+_TESTS = ("tests", "test_list", "test_cases", "input_output", "official_tests", "test", "inputs", "input")
 _VERL_TESTS = ("reward_model", "ground_truth")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
 _LIVECODEBENCH_TESTS = ("public_test_cases", "private_test_cases")
@@ -58,7 +59,7 @@ def parse_task(row: Row) -> Task:
     """Reads a row of any known layout, for `load_problems(parse=...)`. Raises ValueError for a bad one."""
     if all(name in row for name in ("prompt", "entry_point", "test")) and "def check(" in str(row["test"]):
         return _human_eval(row)
-    statement = text_field(row, _STATEMENT)
+    statement = _statement(row)
     reference = _reference(row)
     if starter := row.get("starter_code"):
         statement += f"\n{str(starter).strip()}"
@@ -97,6 +98,17 @@ def task_statement(task: Task) -> str:
     return task.statement
 
 
+def _statement(row: Row) -> str:
+    """The statement, with the sections that Codeforces' layout keeps in columns of their own."""
+    statement = text_field(row, _STATEMENT)
+    for name, title in _SECTIONS.items():
+        section = row.get(name)
+        is_apart = isinstance(section, str) and section.strip() not in statement
+        if is_apart and not tolerated(f"no prompt shows '{name}'"):
+            statement += f"\n\n{title}:\n{row[name].strip()}"
+    return statement
+
+
 def _human_eval(row: Row) -> Task:
     preamble = str(row["prompt"])
     function = text_field(row, ["entry_point"])
@@ -105,7 +117,11 @@ def _human_eval(row: Row) -> Task:
     # Some tests call helpers from the prompt. They get their own copies, which no reply can change.
     helpers = [top for top in parse(preamble).body if getattr(top, "name", "") != function]
     test = "\n".join([*map(ast.unparse, helpers), row["test"], f"check({function})"])
-    task = Task(preamble.strip(), _checked([test]), None, function, preamble)
+    statement = preamble.strip()
+    # In LeetCodeDataset, the prompt holds only imports.
+    if "problem_description" in row and not tolerated("no prompt shows 'problem_description'"):
+        statement = f"{text_field(row, ['problem_description'])}\n{row.get('starter_code') or ''}".strip()
+    task = Task(statement, _checked([test]), None, function, preamble)
     body = row.get("canonical_solution")
     return replace(task, reference=preamble + body) if body else task
 
@@ -119,6 +135,9 @@ def _stored_tests(row: Row) -> Any:
     if name == "input":
         return {"inputs": [row[name]], "outputs": [row["output"]]}
     stored = _decoded(row if name == "inputs" else row[name])
+    is_mbpp_plus = name == "test_list" and isinstance(row.get("test"), str)
+    if is_mbpp_plus and not tolerated("the tests that MBPP+ adds are not run"):
+        return _listed(stored) + _listed(row["test"])
     if name == "reward_model":
         stored = _decoded(stored["ground_truth"])
     if isinstance(stored, Mapping):  # verl's data sets keep assertions under these keys
@@ -129,6 +148,8 @@ def _stored_tests(row: Row) -> Any:
 def _judge(row: Row, stored: Any, tests: list[Any]) -> Judge | None:
     """The benchmark whose layout the tests have, if any."""
     typed = any(isinstance(test, Mapping) and test.get("testtype") for test in tests)
+    if any(isinstance(test, Mapping) and test.get("fn_name") for test in tests):
+        return "apps"
     # verl's judge has LiveCodeBench's imports.
     if typed or any(name in row for name in (*_LIVECODEBENCH_TESTS, *_VERL_TESTS)):
         return "livecodebench"
@@ -143,6 +164,8 @@ def _called_function(row: Row, stored: Any, tests: list[Any]) -> str | None:
     if isinstance(stored, Mapping) and stored.get("fn_name"):
         return str(stored["fn_name"])
     pairs = [test for test in tests if isinstance(test, Mapping)]
+    if pairs and pairs[0].get("fn_name"):
+        return str(pairs[0]["fn_name"])
     kinds = {test.get("testtype") or None for test in pairs}
     if kinds not in (set(), {None}, {"stdin"}, {"functional"}):
         found = ", ".join(sorted(map(repr, kinds)))

@@ -8,6 +8,7 @@ import zlib
 import pytest
 from paired_play import on_row
 
+from marl_llm.problems import Row
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm_envs.code import judges as code_judges
 from marl_llm_envs.code.grading import grade_reply
@@ -185,3 +186,25 @@ def test_a_statement_gets_the_name_that_its_tests_call():
     tests = {"fn_name": "count", "inputs": [["otter"]], "outputs": [[2]]}
     row = {"question": "Please count vowels.", "input_output": tests, "solution": "def count(word): return 2"}
     assert parse_task(row).statement == "Please count vowels.\ndef count(word):"
+
+
+def test_mbpp_plus_is_graded_by_its_added_tests_too():
+    row = {"prompt": "Halve.", "test_list": ["assert half(2) == 1"], "test": "assert half(7) == 3.5"}
+    task = parse_task(Row.of(row))
+    assert grade_reply(task, "def half(x): return x / 2") == 1
+    assert grade_reply(task, "def half(x): return x // 2") < 1
+
+
+def test_a_test_may_name_its_own_function():
+    tests = [{"type": "function_call", "fn_name": "half", "input": [2], "output": [1]}]
+    task = parse_task(Row.of({"problem": "Halve.", "tests": tests}))
+    assert "half(" in task.statement and grade_reply(task, "def half(x): return x // 2") == 1
+
+
+def test_a_statement_in_several_columns_is_shown_whole():
+    row = {"description": "Double.", "input_format": "A number.", "output_format": None}
+    task = parse_task(Row.of(row | {"official_tests": [{"input": "1", "output": "2"}]}))
+    assert task.statement == "Double.\n\nInput:\nA number."
+    row = {"prompt": "import math\n", "problem_description": "Halve.", "starter_code": "def half(x):"}
+    row |= {"entry_point": "half", "test": "def check(f):\n    assert f(2) == 1"}
+    assert parse_task(Row.of(row)).statement == "Halve.\ndef half(x):"
