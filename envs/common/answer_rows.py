@@ -1,22 +1,42 @@
 """Reads the answers that a row accepts. The first of them is the reference."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from marl_llm.grading import boxed, canonical_answer, gold_answer
-from marl_llm.problems import Row, decode_cell, is_missing, number_text, undamaged
+from marl_llm.problems import (
+    FileError,
+    Row,
+    decode_cell,
+    is_missing,
+    number_text,
+    spread,
+    tolerated,
+    undamaged,
+)
 
 _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")
 ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution", *_LIST_FIELDS[1:])
 _ALIAS_FIELDS = ("answer_aliases", "aliases", "golden_answers")
 _LISTING_KEYS = ("target", "value", "text", "aliases")  # of Search-R1, TriviaQA and SQuAD
+_SAME_VERDICT = {"true": "yes", "false": "no"}
+_NO_ANSWERS = ("proof", "notfound")  # as NuminaMath marks its rows without one
+_SAMPLE = 48
 
 
 def math_answers(row: Row) -> list[str]:
     """Returns a row's accepted math answers. A list of different values is one answer in several parts."""
     name, answer = _answer_field(row)
-    if isinstance(answer, Mapping) or name == "golden_answers":
+    if name == "target" and "nums" in row and not tolerated("Countdown's target is the answer"):
+        raise FileError(
+            "these are Countdown's rows, in which a reply would win by repeating the target. Take the "
+            "environment reasoning_gym with task=countdown, or workflow with a grader of your own."
+        )
+    is_list_of_alternatives = name == "answers" and _may_be_alternatives(answer)
+    if isinstance(answer, Mapping) or name == "golden_answers" or is_list_of_alternatives:
         given = _alternatives(answer)
     elif isinstance(answer, list) and answer:
         parts = [_math_answer(part) for part in answer]
@@ -27,7 +47,7 @@ def math_answers(row: Row) -> list[str]:
         if name == "solution" and len(worked.split()) > 8 and "####" not in worked and not boxed(worked):
             raise ValueError("the solution has no \\boxed{} or #### answer. Add a field 'answer'.")
         given = [answer]
-    return list(dict.fromkeys(map(_math_answer, [*(given or [answer]), *_aliases(row)])))
+    return _with_verdicts([_math_answer(each) for each in [*(given or [answer]), *_aliases(row)]])
 
 
 def text_answers(row: Row, literal: bool) -> list[str]:
@@ -41,8 +61,56 @@ def text_answers(row: Row, literal: bool) -> list[str]:
         given = [answer]
     if not given or (not literal and any(isinstance(each, Mapping) for each in given)):
         raise ValueError(f"the answer must be text that is not empty, not {answer!r:.60}.")
-    texts = (str(form).strip() for each in [*given, *_aliases(row)] for form in (_without_point(each), each))
-    return list(dict.fromkeys(texts))
+    texts = [str(form).strip() for each in [*given, *_aliases(row)] for form in (_without_point(each), each)]
+    return _with_verdicts(texts)
+
+
+def refuse_unclear_lists(rows: Sequence[Row]) -> None:
+    """Raises FileError if many of a file's math answers are lists that may hold alternatives, or parts."""
+    sample = spread(rows, _SAMPLE)
+    unclear = []
+    for row in sample:
+        if any(name in row for name in (*_ALIAS_FIELDS, "answers")):
+            continue
+        with contextlib.suppress(KeyError):
+            _, answer = _answer_field(row)
+            if _may_be_alternatives(answer):
+                unclear.append(answer)
+    if 5 * len(unclear) > len(sample) and not tolerated("a list of answers is taken for parts"):
+        raise FileError(
+            f"an answer such as {unclear[0]!r:.80} may list alternatives, or parts that are all needed. "
+            "For alternatives, give fields: {aliases: COLUMN}. Write parts as one text, with commas."
+        )
+
+
+def refuse_class_numbers(rows: Sequence[Row], question: Callable[[Row], str]) -> None:
+    """Raises FileError if the answers are the numbers of classes, which the questions do not explain."""
+    sample = spread(rows, _SAMPLE)
+    if not all("label" in row.mapped and row.get("answer") == row.get("label") for row in sample):
+        return
+    labels = {str(row["label"]) for row in sample}
+    if len(sample) < 10 or not labels <= set("01234"):
+        return
+    are_explained = all(labels <= set(re.findall(r"\d+", question(row))) for row in sample)
+    if not are_explained and not tolerated("no prompt explains the classes"):
+        raise FileError(
+            "the answers in 'label' number classes that the questions do not explain. Write each class as a "
+            "word, such as yes or no, or add a column 'choices' that lists the classes in their order."
+        )
+
+
+def _with_verdicts(answers: Sequence[str]) -> list[str]:
+    """The answers once each. A question whose answer is stored as true or false is answered by yes or no."""
+    verdicts = [_SAME_VERDICT[word] for word in map(str.casefold, answers) if word in _SAME_VERDICT]
+    return list(dict.fromkeys([*answers, *verdicts]))
+
+
+def _may_be_alternatives(answer: Any) -> bool:
+    """Whether this is a list of texts with a name or a repeat in it, as several people's answers are."""
+    if not isinstance(answer, list) or len(answer) < 2 or not all(isinstance(each, str) for each in answer):
+        return False
+    has_name = any(re.search(r"(?<!\\)\b[^\W\d_]{3}", each) and not re.search(r"\d", each) for each in answer)
+    return has_name or len(set(answer)) < len(answer)
 
 
 def _answer_field(row: Row, literal: bool = False) -> tuple[str, Any]:
@@ -85,9 +153,15 @@ def _alternatives(value: Any) -> list[Any]:
 
 
 def _math_answer(value: Any) -> str:
+    if isinstance(value, Mapping):
+        raise ValueError(
+            f"the answer must be a number or text, not {value!r:.80}. Name the part that is the answer, "
+            "as in fields: {answer: COLUMN.KEY}, or take the environment workflow with a grader of your own."
+        )
     if not isinstance(value, str):
         return gold_answer(_without_point(value))
-    if value.strip() and is_missing(value):
+    is_placeholder = value in _NO_ANSWERS and not tolerated(f"'{value}' is an answer")
+    if is_placeholder or (value.strip() and is_missing(value)):
         raise ValueError(f"{value!r} marks a missing value, and is no answer.")
     return gold_answer(undamaged(number_text(value)))
 

@@ -12,16 +12,15 @@ from string import ascii_uppercase
 from typing import Any
 
 from marl_llm.grading import boxed, gold_answer
-from marl_llm.problems import FileError, Row, is_missing
+from marl_llm.problems import FileError, Row, is_missing, tolerated
 from marl_llm_envs.common.answer_rows import ANSWER_FIELDS
-from marl_llm_envs.common.option_rows import Options, read_options, with_options
+from marl_llm_envs.common.option_rows import Options, options_in, read_options, with_options
 
 ASK_FOR_LETTER = "Answer with the letter of the right option."
 # Each reading has a field of its own, with which a file settles a doubt.
 _LETTER, _TEXT, _FROM_0, _FROM_1 = _READINGS = "answer_letter", "answer_text", "answer_index", "answer_number"
 _KEY_FIELDS = ("answer_idx", "answerkey", "answer_key", "correct_option", "cop")
-_OTHER_FIELDS = ("correct", "correct_answer", "correct answer", "label", "gold")
-_PASSAGE_FIELDS = ("passage", "article", "context", "paragraph")
+_OTHER_FIELDS = ("correct", "correct_answer", "correct answer", "label", "gold", "correct_answer_num")
 
 
 @dataclass(frozen=True)
@@ -49,15 +48,24 @@ def read_multiple_choice(row: Row) -> MultipleChoice | None:
         right = _right_place(row, options, fits)
     if not all(options.texts):
         raise ValueError("an option is empty.")
+    return _with_right(options, right)
+
+
+def listed_choice(question: str, answer: str) -> MultipleChoice | None:
+    """Returns the options that the question itself lists, if `answer` is the letter or the text of one."""
+    if not (options := options_in(question)):
+        return None
+    places = _places(answer, options)
+    right = places.get(_LETTER, places.get(_TEXT))
+    if right is None or tolerated("the options that a question lists are plain text"):
+        return None
+    return _with_right(options, right)
+
+
+def _with_right(options: Options, right: int) -> MultipleChoice:
     lettered = zip(ascii_uppercase, options.texts, strict=False)
     letters = [letter for letter, text in lettered if text == options.texts[right]]
     return MultipleChoice(options.texts, tuple(dict.fromkeys([ascii_uppercase[right], *letters])))
-
-
-def with_passage(row: Row, question: str) -> str:
-    """Returns the question after the text that it is about, which RACE and LogiQA keep apart."""
-    passages = [row[name].strip() for name in _PASSAGE_FIELDS if isinstance(row.get(name), str)]
-    return "\n\n".join([*(text for text in passages if text not in question), question])
 
 
 def _are_options(options: Options, fits: Counter[str], rows: int) -> bool:
@@ -77,6 +85,11 @@ def _right_place(row: Row, options: Options, fits: Counter[str]) -> int:
     readings = [reading for reading in places if fits[reading] == most]
     # A file may name some options by letter and others by text. It never counts them in two ways.
     readings = readings or [reading for reading in places if reading in (_LETTER, _TEXT)]
+    if not readings and re.fullmatch(r"\W*[A-J](?:\W*[A-J])+\W*", str(answer)):
+        raise ValueError(
+            f"'{name}' is {answer!r:.60}, and a reply can pick only one option. For questions with several "
+            "right options, take the environment workflow with a grader of your own."
+        )
     if not readings:
         raise ValueError(
             f"'{name}' is {answer!r:.60}, which names none of the {len(options.texts)} options. If they "
@@ -111,6 +124,8 @@ def _count_fits(rows: Sequence[Row]) -> tuple[Counter[str], int]:
 
 def _answer_field(row: Row) -> tuple[str, Any]:
     names = (*_READINGS, *_KEY_FIELDS, *ANSWER_FIELDS, *_OTHER_FIELDS)
+    if isinstance(row.get("label"), int):  # then `answers` are the options
+        names = tuple(name for name in names if name != "answers")
     empty = []
     for name in sorted(names, key=lambda name: name not in row.mapped):  # what `fields` names comes first
         try:

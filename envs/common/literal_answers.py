@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from marl_llm.problems import FileError, Row, tolerated
+from marl_llm.problems import FileError, Row, spread, tolerated
 
 _SAMPLE = 48
 
@@ -20,9 +20,8 @@ def refuse_literal_answers(
         is_readable: says whether the grader would match an answer in a reply's own words.
         advice: ends the message.
     """
-    count = min(_SAMPLE, len(rows))
     sampled = []
-    for row in (rows[number * len(rows) // count] for number in range(count)):
+    for row in spread(rows, _SAMPLE):
         try:
             sampled.append(answers(row))
         except (ValueError, LookupError, TypeError):  # the row is named when it is parsed

@@ -10,9 +10,13 @@ from marl_llm import derive_seed
 from marl_llm.problems import Row, decode_cell, is_missing, tolerated
 
 _LIST_FIELDS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
-_OPTION_COLUMN = re.compile(r"(?P<stem>|op|opt|option|choice|ending|ans|answer)[ _-]?(?P<label>[a-j]|\d\d?)")
+_OPTION_COLUMN = re.compile(
+    r"(?P<stem>|op|opt|option|choice|ending|sol|ans|answer|mc_answer)[ _-]?(?P<label>[a-j]|\d\d?)"
+)
+_SCORED_FIELDS = ("mc1_targets", "target_scores")
 _RIGHT_FIELDS = ("correct answer", "correct_answer", "right_answer")
 _WRONG_COLUMN = re.compile(r"(?:(?:incorrect|wrong)[ _]answer|distractor)(?:s|[ _]?\d)")
+_LABEL_IN_TEXT = re.compile(r"(?<!\S)\(?([A-Z])[).:]")
 _LABELLED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.*)", re.DOTALL)
 
 
@@ -34,14 +38,28 @@ def read_options(row: Row) -> Options | None:
 
 
 def _find_options(row: Row) -> Options | None:
-    for name in _LIST_FIELDS:
+    if "option_a" in row.mapped:
+        return _in_columns([(name, row[name]) for name in row if name.startswith("option_")])
+    is_reclor = isinstance(row.get("label"), int)  # elsewhere, `answers` are all right
+    for name in (*_LIST_FIELDS, "answers") if is_reclor else _LIST_FIELDS:
         try:
             cell = row.lookup(name)
         except KeyError:
             continue
         if options := _in_one_cell(cell):
             return options
-    return _right_and_wrong(row) or _in_columns(row)
+    return _scored(row) or _right_and_wrong(row) or _in_columns(list(row.items()))
+
+
+def options_in(question: str) -> Options | None:
+    """Returns the options that a question lists as `(A) ...`, `A) ...` or `A. ...`, or None."""
+    _, *parts = _LABEL_IN_TEXT.split(question)
+    letters = "".join(parts[::2])
+    letters = letters[letters.rfind("A") :]  # the question itself may end a sentence with a capital
+    if not ascii_uppercase.startswith(letters) or len(letters) < 2:
+        return None
+    texts = _texts([text.strip().partition("\n")[0].rstrip(",;") for text in parts[1::2][-len(letters) :]])
+    return Options(texts) if len(texts) == len(letters) and all(texts) else None
 
 
 def with_options(question: str, texts: Sequence[str]) -> str:
@@ -97,7 +115,7 @@ def _labelled(labels: Sequence[Any], cells: Sequence[Any]) -> Options | None:
 
 
 def _right_and_wrong(row: Row) -> Options | None:
-    """GPQA's and SciQ's layout. The options are shuffled by their texts, so a row always has one order."""
+    """GPQA's and SciQ's layout."""
     right = next((row[name] for name in _RIGHT_FIELDS if name in row), None)
     cells = [
         _unpacked(row[name]) if name[-1] == "s" else [row[name]]
@@ -105,18 +123,39 @@ def _right_and_wrong(row: Row) -> Options | None:
         if _WRONG_COLUMN.fullmatch(name)
     ]
     wrong = [each for cell in cells if isinstance(cell, list) for each in cell]
-    if right is None or not (texts := _texts([right, *wrong])):
+    return None if right is None else _shuffled(row, right, wrong)
+
+
+def _scored(row: Row) -> Options | None:
+    """TruthfulQA's and BIG-bench's layouts, which give each option a score."""
+    scores = next((decode_cell(row[name]) for name in _SCORED_FIELDS if name in row), None)
+    if "multiple_choice_scores" in row:
+        scores = {"choices": row.get("multiple_choice_targets"), "labels": row["multiple_choice_scores"]}
+    if not isinstance(scores, Mapping):
+        return None
+    if scores.keys() == {"choices", "labels"}:
+        scores = dict(zip(decode_cell(scores["choices"]), decode_cell(scores["labels"]), strict=True))
+    right = [text for text, score in scores.items() if score == 1]
+    if len(right) > 1:
+        raise ValueError("several options are right, and a reply can pick only one.")
+    wrong = [text for text, score in scores.items() if score not in (1, None) and text]
+    return _shuffled(row, right[0], wrong) if right else None
+
+
+def _shuffled(row: Row, right: Any, wrong: Sequence[Any]) -> Options | None:
+    """The options in an order that depends on their texts, so that it is fixed and gives nothing away."""
+    if not (texts := _texts([right, *wrong])):
         return None
     shuffled = tuple(sorted(texts, key=lambda text: derive_seed(str(row.get("question")), text)))
     return Options(shuffled, right=shuffled.index(texts[0]))
 
 
-def _in_columns(row: Row) -> Options | None:
+def _in_columns(columns: Sequence[tuple[str, Any]]) -> Options | None:
     """Options in columns such as `A` to `D`, `option_a`, `opa` or `choice1`."""
     by_stem: dict[str, dict[str, Any]] = {}
-    for name in row:
+    for name, cell in columns:
         if column := _OPTION_COLUMN.fullmatch(name):
-            by_stem.setdefault(column["stem"], {})[column["label"].upper()] = row[name]
+            by_stem.setdefault(column["stem"], {})[column["label"].upper()] = cell
     for stem, cells in sorted(by_stem.items(), reverse=True):  # bare letters last
         for first in None, 0, 1:
             labels = list(ascii_uppercase) if first is None else list(map(str, range(first, first + 26)))

@@ -2,19 +2,30 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from marl_llm.grading import chosen_option, given_answer, is_understood
-from marl_llm.problems import Row, decode_cell, image_key, is_missing, undamaged
-from marl_llm_envs.common.answer_rows import math_answers, text_answers
-from marl_llm_envs.common.choice_rows import read_multiple_choice, with_passage
+from marl_llm import is_cut_off
+from marl_llm.grading import boxed, chosen_option, given_answer, is_understood
+from marl_llm.problems import Row, decode_cell, image_key, is_missing, tolerated, undamaged
+from marl_llm_envs.common.answer_rows import (
+    math_answers,
+    refuse_class_numbers,
+    refuse_unclear_lists,
+    text_answers,
+)
+from marl_llm_envs.common.choice_rows import listed_choice, read_multiple_choice
 from marl_llm_envs.common.literal_answers import refuse_literal_answers
 from marl_llm_envs.common.option_rows import read_options
+from marl_llm_envs.common.passage_rows import refuse_unread_passages, with_passages
 from marl_llm_envs.common.picture_rows import MARK, PART_TYPES, Pictures, check_marks, read_pictures
 
-QUESTION_FIELDS = ("question", "problem", "prompt", "messages", "question_stem")
+QUESTION_FIELDS = (
+    *("question", "problem", "prompt", "messages", "question_stem", "problem_text", "query", "instruction"),
+    *("input", "inputs", "goal", "ctx", "sentence"),
+)
+_VERDICT = re.compile(r"[\s*]*(yes|no|true|false)\**(?:[,.!;:](?!\w)|\s*$|\s*\n| -)", re.IGNORECASE)
 _STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
@@ -35,7 +46,14 @@ class Question:
 
     def answer_in(self, reply: str) -> str | None:
         """Returns the math answer or the letter that `reply` gives."""
-        return chosen_option(reply, self.options) if self.options else given_answer(reply, self.answer)
+        if self.options:
+            return chosen_option(reply, self.options)
+        given = given_answer(reply, self.answer)
+        if _VERDICT.match(self.answer) and not (given and _VERDICT.match(given)):
+            opening = _VERDICT.match(reply)  # as in "Yes, it froze in 1921."
+            if opening and not is_cut_off(reply) and not boxed(reply):
+                return opening[1]
+        return given
 
 
 def parse_question(row: Row) -> Question:
@@ -57,13 +75,37 @@ def question_text(question: Question) -> str:
 
 
 def _question(row: Row, read_answers: Callable[[Row], list[str]]) -> Question:
-    choice = read_multiple_choice(row)
-    answer, *aliases = choice.letters if choice else read_answers(row)
-    text = choice.after(with_passage(row, read_question(row))) if choice else read_question(row)
+    question = with_answers(row, with_passages(row, read_question(row)), read_answers)
     pictures = read_pictures(row)
-    check_marks(text, pictures)
-    options = choice.options if choice else ()
-    return Question(text, answer, aliases=tuple(aliases), options=options, pictures=pictures)
+    check_marks(question.text, pictures)
+    row.across_file(_check_passages)
+    return replace(question, pictures=pictures)
+
+
+def with_answers(row: Row, text: str, read_answers: Callable[[Row], list[str]]) -> Question:
+    """Returns the question `text` with the row's options, if it has any, and its answers."""
+    if choice := read_multiple_choice(row):
+        text = choice.after(text)
+    else:
+        answer, *aliases = read_answers(row)
+        row.across_file(_check_labels)
+        choice = listed_choice(text, answer)
+        if not choice:
+            return Question(text, answer, aliases=tuple(aliases))
+    return Question(text, choice.letters[0], aliases=choice.letters[1:], options=choice.options)
+
+
+def _check_passages(rows: Sequence[Row]) -> None:
+    def read(row: Row) -> tuple[str, str]:
+        text = with_passages(row, read_question(row))
+        question = with_answers(row, text, partial(text_answers, literal=True))
+        return question.text, question.answer
+
+    refuse_unread_passages(rows, read)
+
+
+def _check_labels(rows: Sequence[Row]) -> None:
+    refuse_class_numbers(rows, lambda row: str([row.get(name) for name in QUESTION_FIELDS]))
 
 
 def _check_math_answers(rows: Sequence[Row]) -> None:
@@ -74,12 +116,35 @@ def _check_math_answers(rows: Sequence[Row]) -> None:
         "The math grader reads numbers, quantities, formulas, letters and short names. Name a column with "
         "the bare answer, as in fields: {answer: COLUMN}, or take the environment workflow with grader=exact."
     )
+    refuse_unclear_lists(rows)
     refuse_literal_answers(rows, answers, is_understood, advice)
 
 
 def read_question(row: Row) -> str:
+    """Returns the question, with the parts of it that some layouts keep in other columns."""
+    question = _after_body(row, text_field(row, QUESTION_FIELDS))
+    additions = _additions(row, question)
+    if additions and tolerated("no prompt shows a row's input or unit"):
+        return question
+    return "\n".join([question, *additions])
+
+
+def _additions(row: Row, question: str) -> list[str]:
+    """The lines that follow the question."""
+    parts = []
+    given = row.get("input")  # Alpaca's, which goes with its `instruction`
+    if "instruction" in row and isinstance(given, str) and given.strip() not in question:
+        parts.append(given.strip())
+    if "answer_type" in row or "ans_type" in row:  # MathVista, OlympiadBench and TabMWP
+        if not is_missing(unit := row.get("unit")):
+            parts.append(f"Give the answer in this unit: {unit}")
+        if isinstance(places := row.get("precision"), int | float) and places > 0:
+            parts.append(f"Round the answer to this many decimal places: {places:g}")
+    return parts
+
+
+def _after_body(row: Row, question: str) -> str:
     """The question, after the `Body` that SVAMP and ASDiv keep apart from it."""
-    question = text_field(row, QUESTION_FIELDS)
     body = row.get("body")
     # In other layouts a body may be the reply, which must stay out of the prompt.
     is_renamed = {"body", "question"} & set(getattr(row, "mapped", ()))

@@ -11,10 +11,10 @@ from typing import Any
 from marl_llm.problems import Row, decode_cell
 from marl_llm.tools import Document, paragraphs
 from marl_llm_envs.common.answer_rows import text_answers
-from marl_llm_envs.common.choice_rows import read_multiple_choice
 from marl_llm_envs.common.literal_answers import refuse_literal_answers
+from marl_llm_envs.common.passage_rows import passages
 from marl_llm_envs.common.picture_rows import check_marks, read_pictures, refuse_pictures
-from marl_llm_envs.common.question_rows import parse_question, read_question
+from marl_llm_envs.common.question_rows import parse_question, read_question, with_answers
 
 _LONGEST_ANSWER = 15  # words
 
@@ -55,10 +55,9 @@ def parse_facts(row: Row) -> Inquiry:
     if row.get("answerable") is False:  # MuSiQue-Full keeps the answer, and takes a paragraph away
         raise ValueError("the question is marked as not answerable from its paragraphs.")
     refuse_pictures(read_pictures(row))
-    if choice := read_multiple_choice(row):
-        answer, *aliases = choice.letters
-    else:
-        answer, *aliases = text_answers(row, literal=False)
+    asked = with_answers(row, read_question(row), partial(text_answers, literal=False))
+    check_marks(asked.text, ())
+    if not asked.options:
         row.across_file(_check_answers)
     if listed := _paragraph_objects(row):
         documents = [_document(each) for each in listed]
@@ -68,10 +67,9 @@ def parse_facts(row: Row) -> Inquiry:
         titles = []
     titles += [_title(title) for title, _ in _pairs(row, "supporting_facts", "sent_id")]
     support = tuple(dict.fromkeys(titles))
-    question = choice.after(read_question(row)) if choice else read_question(row)
-    check_marks(question, ())
-    options = choice.options if choice else ()
-    return Inquiry(question, answer, tuple(documents), support, aliases=tuple(aliases), options=options)
+    return Inquiry(
+        asked.text, asked.answer, tuple(documents), support, aliases=asked.aliases, options=asked.options
+    )
 
 
 def _check_answers(rows: Sequence[Row]) -> None:
@@ -100,6 +98,8 @@ def _document(paragraph: Mapping[str, Any]) -> Document:
 
 def _context(row: Row) -> list[Document]:
     context = row.get("context")
+    if context is None or "passage" in row.mapped:
+        return paragraphs("\n\n".join(passages(row)))
     if isinstance(context, str) and not re.match(r"\s*(\[\s*[][]|\{)", context):  # prose, not JSON in a cell
         return paragraphs(context)
     return [

@@ -14,6 +14,7 @@ from marl_llm_envs.code.generator import generate_task
 from marl_llm_envs.code.grading import grade_reply
 from marl_llm_envs.code.rows import Task, parse_task, task_statement
 from marl_llm_envs.common.option_rows import read_options, with_options
+from marl_llm_envs.common.passage_rows import with_passages
 from marl_llm_envs.common.picture_rows import Pictures, read_pictures
 from marl_llm_envs.common.question_rows import (
     Question,
@@ -126,7 +127,7 @@ def _code(pair: tuple[Task, Pictures]) -> Problem:
 
 def _parse_custom(row: Row) -> tuple[Question, Row]:
     """The row's own grader knows the answer, and what the options' order means. So that order is kept."""
-    text = read_question(row)
+    text = with_passages(row, read_question(row))
     options = read_options(row)
     if options and options.right is None and not options.may_be_variables:
         text = with_options(text, options.texts)

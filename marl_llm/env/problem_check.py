@@ -29,6 +29,7 @@ log = logging.getLogger("marl_llm")
 
 _JUNK = "banana"
 _SAMPLE = 24  # problems of a split
+_SMALL_SAMPLE = 6  # of a program's or another library's, which may be slow to begin
 _FIRST_PLAYS = 3  # of them. The others are played only if one of these has a fault.
 _MOST_REPLIES = 40
 _SECONDS = 15  # for a round of plays. One that is not over by then shows nothing.
@@ -60,16 +61,14 @@ async def sample_problems(
     """Plays some problems of each split with gold and with junk replies. Generated ones are not checked."""
     findings = Findings([], [])
     is_outside = _wraps_library(id)
-    if environment.is_program:  # which may be costly to run, and grades for itself
-        return findings
     for split in splits:
+        if is_outside and findings.examples:
+            break  # a library's generator is the same for every split
         count = environment.problem_count(split)
         if count is None:
-            # A library's generator is the same for every split, and may be slow.
-            count = (
-                2 * _FIRST_PLAYS * (not findings.examples) if is_outside else _SAMPLE * ("problems" in args)
-            )
-        seeds = [problem_seed(split, 0, index) for index in range(min(count, _SAMPLE))]
+            count = _SAMPLE if is_outside or "problems" in args else 0
+        most = _SMALL_SAMPLE if is_outside or environment.is_program else _SAMPLE
+        seeds = [problem_seed(split, 0, index) for index in range(min(count, most))]
         problems = await _begin_all(environment, seeds, split, is_outside)
         # Those whose first prompts lack something come first: a later prompt may still show it.
         problems.sort(key=lambda problem: not problem.unshown())
@@ -109,6 +108,13 @@ class _Play:
     def reward(self) -> float:
         return sum(self.returns().values())
 
+    def has_seen_all(self, agents: Sequence[str]) -> bool:
+        """Whether a better play would be shown no more: every agent was asked, and none was offered tools."""
+        asked = {agent for view in self.views for agent in view.prompts}
+        prompts = [prompt for view in self.views for prompt in view.prompts.values()]
+        has_tools = any(not isinstance(prompt, str) and prompt[0].get("tools") for prompt in prompts)
+        return self.is_over and asked >= set(agents) and not has_tools
+
     def returns(self) -> dict[str, float]:
         returns: dict[str, float] = {}
         for view in self.views:
@@ -134,12 +140,12 @@ class _Play:
 class _Problem:
     """A sampled problem, with its play of gold replies and its play of junk."""
 
-    def __init__(self, game: Game, name: str, agents: Sequence[str]) -> None:
+    def __init__(self, game: Game, name: str, environment: Environment) -> None:
         origin = Origin(*game.view.origin) if game.view.origin else None
         self.game = game
         self.name = origin.place if origin else name
         self.material = origin and origin.material
-        self.agents = agents
+        self.environment = environment
         self.gold = _Play([game.view])
         self.junk = _Play([game.view])
 
@@ -151,9 +157,10 @@ class _Problem:
         """By its kind, a description of each fault that the plays have shown."""
         gold, junk = self.gold, self.junk
         faults: dict[str, str] = {}
-        asked = {agent for view in gold.views + junk.views for agent in view.prompts}
-        if gold.is_over or (junk.is_over and asked >= set(self.agents)):
+        if gold.is_over or junk.has_seen_all(self.environment.agents):
             faults |= self.unshown()
+        if self.environment.is_program:  # which has no gold reply to compare junk with
+            return faults
         if gold.is_telling and junk.is_over and not self.gold_wins():
             faults["gold"] = (
                 f"the gold answer loses in the reply {gold.replies[-1]!r:.120}, so right replies would too. "
@@ -174,17 +181,19 @@ class _Problem:
         has_pictures = any(any(pictures_in(prompt)) for prompt in prompts)
         drop = "or drop the column: {path: FILE, ignore: [COLUMN]}"
         found = {}
-        for what, options in self.material or ():
-            if options is None and not has_pictures:
-                found["picture"] = (
-                    f"no prompt shows {what}. In workflow and math, give fields: {{images: COLUMN}}; {drop}"
-                )
-            # Options may be printed in the picture.
-            elif options and not _shows(text, options) and not (has_pictures and _are_letters(options)):
-                found["options"] = (
-                    f"no prompt shows {what}. In a built-in environment, give fields: {{choices: COLUMN}} or "
-                    f"{{option_a: COLUMN, option_b: COLUMN, ...}}; {drop}"
-                )
+        pictures = [what for what, options in self.material or () if options is None]
+        if pictures and not has_pictures:
+            found["picture"] = (
+                f"no prompt shows {pictures[0]}. In workflow and math, give "
+                f"fields: {{images: COLUMN}}; {drop}"
+            )
+        # One set is enough: a row may also hold its options in an earlier wording or another language.
+        sets = {what: options for what, options in self.material or () if options}
+        if sets and not any(_shows(text, options, has_pictures) for options in sets.values()):
+            found["options"] = (
+                f"no prompt shows {next(iter(sets))}. In a built-in environment, give "
+                f"fields: {{choices: COLUMN}} or {{option_a: COLUMN, option_b: COLUMN, ...}}; {drop}"
+            )
         return found
 
     def example(self) -> str:
@@ -205,15 +214,19 @@ def _wraps_library(id: str) -> bool:
 async def _begin_all(
     environment: Environment, seeds: Sequence[int], split: Split, is_outside: bool
 ) -> list[_Problem]:
-    """The problems that begin. Empty if they are neither a table's rows nor another library's."""
+    """The problems that begin. Empty if the first is neither a table's row nor another library's."""
 
     async def begin(seed: int) -> _Problem | None:
         try:
             game = await environment.begin(seed, split)
         except Failure:
             return None  # the run counts it
-        problem = _Problem(game, f"The {split} problem with seed {seed}", environment.agents)
-        return problem if game.view.prompts and (is_outside or problem.material is not None) else None
+        problem = _Problem(game, f"The {split} problem with seed {seed}", environment)
+        # All that can be checked of a program is that it shows options and pictures.
+        is_checked = (
+            problem.material if environment.is_program else is_outside or problem.material is not None
+        )
+        return problem if game.view.prompts and is_checked else None
 
     if not seeds:
         return []
@@ -250,8 +263,10 @@ def _common_faults(problems: Sequence[_Problem]) -> list[str]:
     return messages
 
 
-def _shows(prompt: str, options: Sequence[str]) -> bool:
+def _shows(prompt: str, options: Sequence[str], has_pictures: bool) -> bool:
     """Whether over half of the `options` are in `prompt`, however they are labelled or spaced."""
+    if has_pictures and (_are_letters(options) or all("<image" in option for option in options)):
+        return True  # they are printed in a picture, or are pictures
     if _are_letters(options):
         return all(
             re.search(rf"(?<![A-Za-z]){letter}(?![A-Za-z])", prompt, re.IGNORECASE) for letter in options

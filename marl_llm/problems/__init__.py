@@ -3,7 +3,7 @@
 from marl_llm.problems.cells import is_missing, undamaged
 from marl_llm.problems.decimals import number_text
 from marl_llm.problems.earlier import tolerated
-from marl_llm.problems.fields import Fields, Row, decode_cell
+from marl_llm.problems.fields import Fields, Row, decode_cell, spread
 from marl_llm.problems.images import holds_picture, image_key
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
@@ -24,6 +24,7 @@ __all__ = [
     "load_problems",
     "load_text_problems",
     "number_text",
+    "spread",
     "tolerated",
     "undamaged",
 ]

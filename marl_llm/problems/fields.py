@@ -113,6 +113,17 @@ class Row(dict[str, Any]):
         return image_sources(decode_cell(self.lookup(name)), self.folder)
 
 
+def spread(rows: Sequence[T], most: int) -> list[T]:
+    """Returns a sample of a file's rows, evenly spaced. Files are often sorted by subject or difficulty.
+
+    Args:
+        rows: all of them.
+        most: the size of the sample.
+    """
+    count = min(most, len(rows))
+    return [rows[number * len(rows) // count] for number in range(count)]
+
+
 def fold(key: object) -> str:
     return str(key).strip().lower()
 

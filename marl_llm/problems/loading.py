@@ -250,7 +250,8 @@ def _key(content: str) -> int:
 def _reason(error: Exception, row: Row) -> str:
     if isinstance(error, KeyError):
         name = error.args[0] if error.args else ""
-        return f"no field '{name}'; the row has {', '.join(row)}. Map another name to it with 'fields'."
+        advice = f"Map another name to it with 'fields', as in {{{name}: COLUMN}}"
+        return f"no field '{name}'; the row has {', '.join(row)}. {advice}."
     return str(error) if isinstance(error, ValueError | TypeError) else f"{type(error).__name__}: {error}"
 
 

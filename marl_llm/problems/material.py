@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from marl_llm.problems.fields import Row, decode_cell, fold
+from marl_llm.problems.fields import Row, decode_cell, fold, spread
 from marl_llm.problems.images import holds_picture
 
 Material = tuple[tuple[str, tuple[str, ...] | None], ...]  # as in `Origin.material`
@@ -22,15 +22,14 @@ _ANSWER_NAME = re.compile(r"answer\w*|label|gold|key|target|correct\w*|solution|
 # These may well hold the answer among other things, and must stay hidden.
 _HIDDEN_NAME = re.compile(
     r"answers|alias|accept|valid|correct(?<!incorrect)|right|gold|target|label|solution|output|test|step"
-    r"|support|evidence|entit|title|context|keyword|predict|generat|response|^n(?:um)?_|^is_"
+    r"|support|evidence|entit|title|context|keyword|predict|generat|response|score|table|^n(?:um)?_|^is_"
 )
 _NUMBERED = re.compile(r"(.*?)(?:[ _]?\d|(?:^|[ _])[a-j])")
 
 
 def material_finder(rows: Sequence[Row]) -> Callable[[Row], Material]:
     """Looks at a sample of a file's `rows`, and returns a function that gives any row's material."""
-    count = min(_SAMPLE, len(rows))
-    sample = [_columns(rows[number * len(rows) // count]) for number in range(count)]
+    sample = [_columns(row) for row in spread(rows, _SAMPLE)]
     names = list(dict.fromkeys(name for columns in sample for name in columns))
     pictures = [name for name in names if any(holds_picture(columns.get(name)) for columns in sample)]
     groups = _groups([name for name in names if name not in pictures and not _HIDDEN_NAME.search(name)])
@@ -91,14 +90,16 @@ def _are_options(group: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> b
     # In a few rows, a small answer beside a list of numbers may be chance.
     is_long = len(sample) >= 10
     rows = zip(sample, listed, strict=True)
-    picking = sum(_picks_one(_answers(columns, group), texts, is_long) for columns, texts in rows)
+    fewest = 2 if len(group) == 2 and is_long else 3
+    picking = sum(
+        len(set(texts)) >= fewest and _picks_one(_answers(columns, group), texts, is_long)
+        for columns, texts in rows
+    )
     return picking >= 0.9 * len(sample) and not _ANSWER_NAME.fullmatch(group[0])
 
 
 def _picks_one(answers: Mapping[str, str], texts: Sequence[str], among_numbers: bool) -> bool:
-    """Whether an answer is the place of one of three or more `texts`, or is one of them and a word."""
-    if len(set(texts)) < 3:
-        return False
+    """Whether an answer is the place of one of the `texts`, or is one of them and a word."""
     places = set(map(str, range(len(texts) + 1)))
     if any(re.search(r"[^\W\d]", text) for text in texts):
         return not places.union(texts).isdisjoint(answers.values())

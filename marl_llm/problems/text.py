@@ -67,8 +67,8 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
     advice = (
-        "Save the file as UTF-8, or name its encoding: {path: FILE, encoding: NAME}. Windows writes cp1252 "
-        "for Western languages, cp1251 for Cyrillic, cp1253 for Greek, gbk for Chinese, cp932 for Japanese."
+        f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is right for "
+        "Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and Japanese cp932."
     )
     encoding = encoding or json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, by the first four bytes
     try:

@@ -26,9 +26,12 @@ def report_unusable(source: str, total: int, faults: Sequence[tuple[str, str]], 
     are_many = len(faults) * _ONE_IN > total
     if are_many and not (len(faults) < total and tolerated("a file may have many unusable rows")):
         place, why = named[0]
+        advice = f"Mend or remove them: {places}."
+        if len(faults) == total > 1:  # then the layout is at fault, and not the rows
+            advice = "If a field was read from the wrong column, name the right one in 'fields'."
         raise InputError(
             f"{source}, {place}: {why}. {len(faults):,} of {total:,} rows cannot be used, "
-            f"and at most 1 in {_ONE_IN} is left out. Mend or remove them: {places}."
+            f"and at most 1 in {_ONE_IN} is left out. {advice}"
         )
     first_places: dict[str, str] = {}
     for place, why in named:

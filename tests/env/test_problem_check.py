@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -72,6 +73,7 @@ def check(id, problems, isolation="thread", **settings):
         ("workflow", {"pool": ["120", "140", "160"], "answer": 1}, "the options in 'pool'"),
         ("workflow", {"pool": WORDS, "answer": "trout"}, "the options in 'pool'"),
         ("workflow", {"v1": "oak", "v2": "fern", "v3": "trout", "answer": 3}, "in 'v1', 'v2', 'v3'"),
+        ("workflow", {"v1": "oak", "v2": "trout", "answer": 1}, "in 'v1', 'v2'"),
         ("workflow", {"options": "oak|fern|trout", "answer": "trout"}, "the options in 'options'"),
         ("workflow", {"extra": {"options": WORDS}, "answer": "trout"}, "the options in 'extra.options'"),
         ("workflow", {"answer": "C"}, "options for the letter in 'answer'"),
@@ -91,6 +93,7 @@ def test_a_misread_file_is_refused(save, id, row, message):
     "row",
     [
         {"choices": WORDS, "answer": 2},
+        {"choices": WORDS, "pre-revision choices": ["elm", "ash", "carp", "yew"], "answer": 2},
         {"question": "Which? A. oak B. fern C. trout", "answer": "C", "tags": ["easy", "fish", "trees"]},
         {"question": "Oak, fern, trout or moss?", "alternatives": WORDS, "answer": "trout"},
         {"answer": "trout", "aliases": ["trout", "a fish", "salmo"]},
@@ -106,6 +109,25 @@ def test_a_good_file_passes_and_is_shown(save, caplog, row):
 
 def test_an_ignored_column_is_no_fault(save):
     check("workflow", {"path": save({"scan": "pond.jpg", "answer": 2}), "ignore": ["scan"]})
+
+
+def asks_the_question_alone(problem, base_url, api_key):
+    request = {"model": "solver", "messages": [{"role": "user", "content": problem["question"]}]}
+    headers = {"Authorization": f"Bearer {api_key}", "Content-Type": "application/json"}
+    urlopen(Request(f"{base_url}/chat/completions", json.dumps(request).encode(), headers)).close()
+    return 1.0
+
+
+def test_a_program_must_show_the_options_too(save):
+    def check_program(row):
+        args = {"run": f"{__file__}:asks_the_question_alone", "roles": ["solver"], "problems": save(row)}
+        env = EnvSettings(id="program", args=args)
+        with contextlib.closing(start_environment(env)) as environment:
+            check_problems(environment, env, ["train"])
+
+    check_program({"question": "Oak, fern, trout or moss?", "choices": WORDS, "answer": 2})
+    with pytest.raises(InputError, match="no prompt shows the options in 'choices'"):
+        check_program({"choices": WORDS, "answer": 2})
 
 
 def test_check_env_reports_the_same(save):

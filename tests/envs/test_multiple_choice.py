@@ -24,6 +24,10 @@ LAYOUTS = {
     "numbered": {**{f"option{n}": word for n, word in enumerate(WORDS, 1)}, "answer": "3"},
     "NumPy": {"choices": "['oak' 'fern' 'trout' 'moss']", "answer": "2"},
     "GPQA": {"Correct Answer": "trout", **{f"Incorrect Answer {n}": WORDS[n - 2] for n in (1, 2, 3)}},
+    "ReClor": {"answers": WORDS, "label": 2},
+    "Belebele": {**{f"mc_answer{n}": word for n, word in enumerate(WORDS, 1)}, "correct_answer_num": "3"},
+    "TruthfulQA": {"mc1_targets": {"choices": WORDS, "labels": [0, 0, 1, 0]}},
+    "BIG-bench": {"target_scores": {word: int(word == "trout") for word in WORDS}},
     "SciQ": {"correct_answer": "trout", "distractor1": "oak", "distractor2": "fern", "distractor3": "moss"},
 }
 TEAMS = [

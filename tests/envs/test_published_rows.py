@@ -22,10 +22,12 @@ TEXT = ["exact", "facts"]
 def build(tmp_path):
     def build(kind, row, suffix=".jsonl", **args):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}{suffix}"
+        if kind not in MATH:  # the others search it
+            row = CONTEXT | row
         if suffix == ".jsonl":
-            path.write_text(json.dumps(CONTEXT | row))
+            path.write_text(json.dumps(row))
         else:
-            getattr(pd.DataFrame([CONTEXT | row]), f"to_{suffix[1:]}")(path)
+            getattr(pd.DataFrame([row]), f"to_{suffix[1:]}")(path)
         name, own = {
             "math": ("math", {"solo": "reasoner"}),
             "workflow": ("workflow", {"roles": {"solver": ""}}),

@@ -39,7 +39,7 @@ def test_unicode_needs_no_option(read, caplog, encoding):
 )
 def test_another_encoding_is_never_guessed(read, encoding, text):
     content = ("q\n" + "plain words\n" * 1000 + f"{text}\n").encode(encoding)
-    with pytest.raises(InputError, match="encoding: NAME"):
+    with pytest.raises(InputError, match=r"\{path: \S+a\.csv, encoding: cp1252\}"):
         read(content)
     assert {"q": text} in read(content, encoding=encoding)
 
