@@ -1,8 +1,7 @@
 """Reads the answers that a row accepts. The first of them is the reference."""
 
-import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marl_llm.grading import boxed, canonical_answer, gold_answer
@@ -12,7 +11,6 @@ from marl_llm.problems import (
     decode_cell,
     is_missing,
     number_text,
-    spread,
     tolerated,
     undamaged,
 )
@@ -21,21 +19,16 @@ _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")
 ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution", *_LIST_FIELDS[1:])
 _ALIAS_FIELDS = ("answer_aliases", "aliases", "golden_answers")
-_LISTING_KEYS = ("target", "value", "text", "aliases")  # of Search-R1, TriviaQA and SQuAD
+_LISTING_KEYS = ("target", "value", "text", "aliases", "answer")  # of Search-R1, TriviaQA, SQuAD and VQA
+_REMARK_KEYS = ("answer_start", "answer_confidence", "answer_id")
 _SAME_VERDICT = {"true": "yes", "false": "no"}
 _NO_ANSWERS = ("proof", "notfound")  # as NuminaMath marks its rows without one
-_SAMPLE = 48
 
 
 def math_answers(row: Row) -> list[str]:
     """Returns a row's accepted math answers. A list of different values is one answer in several parts."""
     name, answer = _answer_field(row)
-    if name == "target" and "nums" in row and not tolerated("Countdown's target is the answer"):
-        raise FileError(
-            "these are Countdown's rows, in which a reply would win by repeating the target. Take the "
-            "environment reasoning_gym with task=countdown, or workflow with a grader of your own."
-        )
-    is_list_of_alternatives = name == "answers" and _may_be_alternatives(answer)
+    is_list_of_alternatives = name == "answers" and _may_be_alternatives(_alternatives(answer))
     if isinstance(answer, Mapping) or name == "golden_answers" or is_list_of_alternatives:
         given = _alternatives(answer)
     elif isinstance(answer, list) and answer:
@@ -65,38 +58,12 @@ def text_answers(row: Row, literal: bool) -> list[str]:
     return _with_verdicts(texts)
 
 
-def refuse_unclear_lists(rows: Sequence[Row]) -> None:
-    """Raises FileError if many of a file's math answers are lists that may hold alternatives, or parts."""
-    sample = spread(rows, _SAMPLE)
-    unclear = []
-    for row in sample:
-        if any(name in row for name in (*_ALIAS_FIELDS, "answers")):
-            continue
-        with contextlib.suppress(KeyError):
-            _, answer = _answer_field(row)
-            if _may_be_alternatives(answer):
-                unclear.append(answer)
-    if 5 * len(unclear) > len(sample) and not tolerated("a list of answers is taken for parts"):
-        raise FileError(
-            f"an answer such as {unclear[0]!r:.80} may list alternatives, or parts that are all needed. "
-            "For alternatives, give fields: {aliases: COLUMN}. Write parts as one text, with commas."
-        )
-
-
-def refuse_class_numbers(rows: Sequence[Row], question: Callable[[Row], str]) -> None:
-    """Raises FileError if the answers are the numbers of classes, which the questions do not explain."""
-    sample = spread(rows, _SAMPLE)
-    if not all("label" in row.mapped and row.get("answer") == row.get("label") for row in sample):
-        return
-    labels = {str(row["label"]) for row in sample}
-    if len(sample) < 10 or not labels <= set("01234"):
-        return
-    are_explained = all(labels <= set(re.findall(r"\d+", question(row))) for row in sample)
-    if not are_explained and not tolerated("no prompt explains the classes"):
-        raise FileError(
-            "the answers in 'label' number classes that the questions do not explain. Write each class as a "
-            "word, such as yes or no, or add a column 'choices' that lists the classes in their order."
-        )
+def unclear_list(row: Row) -> list[str] | None:
+    """Returns a row's answer if it is a list that may hold alternatives, or parts that are all needed."""
+    if any(name in row for name in (*_ALIAS_FIELDS, "answers")):
+        return None
+    _, answer = _answer_field(row)
+    return answer if _may_be_alternatives(answer) else None
 
 
 def _with_verdicts(answers: Sequence[str]) -> list[str]:
@@ -119,6 +86,11 @@ def _answer_field(row: Row, literal: bool = False) -> tuple[str, Any]:
             value = row.lookup(name)
         except KeyError:
             continue
+        if name == "target" and "nums" in row and not tolerated("Countdown's target is the answer"):
+            raise FileError(
+                "these are Countdown's rows, in which a reply would win by repeating the target. Take the "
+                "environment reasoning_gym with task=countdown, or workflow with a grader of your own."
+            )
         return name, value if literal and name not in _LIST_FIELDS else _unpacked(value)
     raise KeyError(ANSWER_FIELDS[0])
 
@@ -139,8 +111,11 @@ def _listed_in(value: Any) -> list[Any]:
     if not isinstance(value, Mapping):
         return []
     fields = Row.of(value)
+    if fields.keys() == {"number", "date", "spans"}:  # DROP's, which fills one of them
+        date = " ".join(filter(None, fields["date"].values()))
+        return [fields["number"] or ", ".join(fields["spans"]) or date]
     listed = [fields[key] for key in _LISTING_KEYS if key in fields]
-    holds_only_answers = fields.keys() <= {*_LISTING_KEYS, "answer_start"}
+    holds_only_answers = fields.keys() <= {*_LISTING_KEYS, *_REMARK_KEYS}
     return listed if holds_only_answers or any(isinstance(each, list) for each in listed) else []
 
 

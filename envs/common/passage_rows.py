@@ -1,11 +1,10 @@
 """Finds the text that a question is about, which SQuAD, BoolQ, RACE and their kin keep in a column apart."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from marl_llm.problems import FileError, Row, decode_cell, is_missing, spread, tolerated
+from marl_llm.problems import Row, decode_cell, is_missing, tolerated
 
 _PASSAGE_NAME = re.compile(
     r"(?:\w+_)?(?:passage|story)|passages|contexts?|article|paragraphs?|narrative|premise|scenario|dialogue"
@@ -18,7 +17,6 @@ _NO_PASSAGE_NAME = re.compile(
     r"|question|problem|prompt|query|instruction|system|messages|ctx|code|program|option|choice|source|meta"
 )
 _SHORTEST_PASSAGE = 100  # bytes, so that a Chinese character counts about as much as a short word
-_SAMPLE = 48
 
 
 def passages(row: Row) -> list[str]:
@@ -32,7 +30,7 @@ def passages(row: Row) -> list[str]:
         if "lecture" in row and "hint" in row:  # ScienceQA's
             names.append("hint")
     texts = [text for name in names if (text := _as_text(decode_cell(row[name])))]
-    return [] if texts and tolerated("no prompt shows a row's passage") else texts
+    return [] if texts and tolerated("no prompt shows a passage") else texts
 
 
 def with_passages(row: Row, question: str) -> str:
@@ -41,36 +39,9 @@ def with_passages(row: Row, question: str) -> str:
     return "\n\n".join([*dict.fromkeys(missing), question])
 
 
-def refuse_unread_passages(rows: Sequence[Row], read: Callable[[Row], tuple[str, str]]) -> None:
-    """Raises FileError if most of `rows` seem to have a passage in a column whose name does not say so.
-
-    Args:
-        rows: those of one file.
-        read: gives a row's question, as it is shown, and its answer.
-    """
-    sample = spread(rows, _SAMPLE)
-    texts: dict[str, set[str]] = {}
-    counts: Counter[str] = Counter()
-    for row in sample:
-        try:
-            question, answer = read(row)
-        except (ValueError, LookupError, TypeError):  # the row is named when it is parsed
-            continue
-        for name in _unread_columns(row, question, answer):
-            texts.setdefault(name, set()).add(row[name])
-            counts[name] += 1
-    for name, count in counts.items():
-        is_fixed = count > 1 and len(texts[name]) == 1  # such as a licence
-        if 2 * count > len(sample) and not is_fixed and not tolerated("no prompt shows a row's passage"):
-            raise FileError(
-                f"no prompt shows the text in '{name}'. If the questions are about it, give "
-                f"fields: {{passage: {name}}}. If not, drop it: {{path: FILE, ignore: [{name}]}}."
-            )
-
-
-def _unread_columns(row: Row, question: str, answer: str) -> list[str]:
-    """The columns of prose that `question` lacks, and that come before the answer or hold it."""
-    names = []
+def unread_passages(row: Row, question: str, answer: str) -> dict[str, str]:
+    """Returns by column the prose that `question` lacks, and that comes before the answer or holds it."""
+    unread = {}
     is_past_answer = False
     for name, text in row.items():
         is_past_answer |= name in ("answer", "answers", "label", "target")
@@ -79,8 +50,8 @@ def _unread_columns(row: Row, question: str, answer: str) -> list[str]:
         is_shown = text.strip() in question or question in text
         is_working = _holds(text[-len(answer) - 20 :], answer)  # which ends in the answer
         if not is_shown and not is_working and (not is_past_answer or _holds(text, answer)):
-            names.append(name)
-    return names
+            unread[name] = text
+    return unread
 
 
 def _is_prose(cell: Any) -> bool:

@@ -6,26 +6,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from marl_llm import is_cut_off
-from marl_llm.grading import boxed, chosen_option, given_answer, is_understood
+from marl_llm.grading import chosen_option, given_answer, is_understood
 from marl_llm.problems import Row, decode_cell, image_key, is_missing, tolerated, undamaged
-from marl_llm_envs.common.answer_rows import (
-    math_answers,
-    refuse_class_numbers,
-    refuse_unclear_lists,
-    text_answers,
-)
+from marl_llm_envs.common.answer_rows import math_answers, text_answers
 from marl_llm_envs.common.choice_rows import listed_choice, read_multiple_choice
-from marl_llm_envs.common.literal_answers import refuse_literal_answers
+from marl_llm_envs.common.file_checks import (
+    refuse_class_numbers,
+    refuse_literal_answers,
+    refuse_unclear_lists,
+    refuse_unread_passages,
+)
 from marl_llm_envs.common.option_rows import read_options
-from marl_llm_envs.common.passage_rows import refuse_unread_passages, with_passages
+from marl_llm_envs.common.passage_rows import with_passages
 from marl_llm_envs.common.picture_rows import MARK, PART_TYPES, Pictures, check_marks, read_pictures
 
 QUESTION_FIELDS = (
     *("question", "problem", "prompt", "messages", "question_stem", "problem_text", "query", "instruction"),
     *("input", "inputs", "goal", "ctx", "sentence"),
 )
-_VERDICT = re.compile(r"[\s*]*(yes|no|true|false)\**(?:[,.!;:](?!\w)|\s*$|\s*\n| -)", re.IGNORECASE)
 _STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
 
@@ -46,14 +44,7 @@ class Question:
 
     def answer_in(self, reply: str) -> str | None:
         """Returns the math answer or the letter that `reply` gives."""
-        if self.options:
-            return chosen_option(reply, self.options)
-        given = given_answer(reply, self.answer)
-        if _VERDICT.match(self.answer) and not (given and _VERDICT.match(given)):
-            opening = _VERDICT.match(reply)  # as in "Yes, it froze in 1921."
-            if opening and not is_cut_off(reply) and not boxed(reply):
-                return opening[1]
-        return given
+        return chosen_option(reply, self.options) if self.options else given_answer(reply, self.answer)
 
 
 def parse_question(row: Row) -> Question:
@@ -105,7 +96,7 @@ def _check_passages(rows: Sequence[Row]) -> None:
 
 
 def _check_labels(rows: Sequence[Row]) -> None:
-    refuse_class_numbers(rows, lambda row: str([row.get(name) for name in QUESTION_FIELDS]))
+    refuse_class_numbers(rows, read_question)
 
 
 def _check_math_answers(rows: Sequence[Row]) -> None:

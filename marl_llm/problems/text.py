@@ -77,7 +77,10 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not valid {encoding}. {advice}") from error
     if "\0" in text or "\x1b$" in text:  # the second begins Japanese or Korean text in ISO 2022
-        raise InputError(f"{path} is not text in {encoding}: it holds control characters. {advice}")
+        raise InputError(
+            f"{path} is not text in {encoding}: it holds control characters. Remove them if they are stray. "
+            f"Otherwise the encoding is another. {advice}"
+        )
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep their marks; DOS tools end a file with Ctrl-Z.
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")

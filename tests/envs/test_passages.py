@@ -6,6 +6,7 @@ import pytest
 
 from marl_llm import InputError, make_env
 from marl_llm.env.pictures import texts_of
+from marl_llm.grading import grade_math
 
 STORY = (
     "The mill pond holds seven trout, says its keeper. It froze in 1921, and nobody has fished in it since."
@@ -79,9 +80,42 @@ def test_a_team_that_searches_finds_a_passage(tmp_path):
 
 
 def test_yes_answers_a_question_whose_answer_is_true(load):
-    right = ["Yes", "True", "Yes, it froze in 1921.", "The answer is yes.", r"No, wait: \boxed{yes}"]
-    wrong = ["No", "No, it holds 7.", "Yes or no", "Yes. The answer is no.", "1921"]
+    right = [
+        "Yes",
+        "True",
+        "Yes, it froze in 1921.",
+        "**Yes**, that is true.",
+        "The answer is yes.",
+        r"No, wait: \boxed{yes}",
+    ]
+    wrong = ["No", "No, it holds 7.", "Yes or no", "Yes, or rather no.", "Yes. The answer is no.", "1921"]
     assert winners(load({"question": "did it freeze", "answer": True}), *right, *wrong) == right
+
+
+@pytest.mark.parametrize("form", ["%s", "The answer is %s.", "**%s**"])
+@pytest.mark.parametrize(
+    ("right", "wrong"), [("Denver Broncos", "Denver"), ("St. Louis", "St. Paul"), ("Apollo 11", "Gemini 11")]
+)
+def test_a_name_wins_in_a_plain_reply(form, right, wrong):
+    assert grade_math(form % right, right)
+    assert not any(grade_math(form % reply, right) for reply in (wrong, f"{right} or {wrong}"))
+
+
+@pytest.mark.parametrize("grader", ["math", "exact"])
+@pytest.mark.parametrize(
+    "answers",
+    [
+        {"answer": {"number": "", "date": {"day": "", "month": "", "year": ""}, "spans": ["trout"]}},
+        {"answers": [{"answer": "trout", "answer_id": 1}, {"answer": "fish", "answer_id": 2}]},
+    ],
+    ids=["DROP", "VQA"],
+)
+def test_an_answer_is_taken_out_of_its_object(load, answers, grader):
+    assert winners(load({"question": "What?"} | answers, grader=grader), "trout", "oak") == ["trout"]
+
+
+def test_a_bracketed_unit_may_have_a_flat_power():
+    assert grade_math("12", "12 (cm2)") and not grade_math("12 cm", "12 (cm2)")
 
 
 def test_numbers_of_classes_are_refused_until_they_are_explained(load):

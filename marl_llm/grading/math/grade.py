@@ -1,14 +1,19 @@
 """Grades a math answer. Numbers, lists and words are compared here, and formulas by SymPy in a worker."""
 
+import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
 from marl_llm.errors import InputError
-from marl_llm.grading.math.answers import boxed, final_answer
+from marl_llm.grading.math.answers import boxed, conclusions, final_answer, numeric_value
 from marl_llm.grading.math.choices import chosen_letter
 from marl_llm.grading.math.compare import Comparison, choice
 from marl_llm.grading.math.notation import tidy
 from marl_llm.grading.math.worker_pool import ask_worker
+
+_WORD = re.compile(r"[^\W\d_]{3}")
+_VERDICT = re.compile(r"\b(yes|no|true|false)(?:[,.!;:](?!\w)|\s*$|\s*\n| -)", re.IGNORECASE)
+_LONGEST_PHRASE = 100  # characters
 
 
 def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -> bool:
@@ -33,16 +38,40 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
 
 
 def given_answer(reply: str, gold: str) -> str | None:
-    """Returns a reply's `final_answer`, or the letter that it picks if the gold answer is a letter too.
+    """Returns a reply's `final_answer`, or its letter, verdict or name if the gold answer is one too.
 
     Args:
         reply: a model's text.
-        gold: the gold answer, as `gold_answer` returns it. Only its kind is looked at.
+        gold: the gold answer, as `gold_answer` returns it.
     """
     given = final_answer(reply)
     if choice(tidy(gold), is_gold=True) and not (given and choice(tidy(given))):
         return chosen_letter(reply) or given
+    if boxed(reply) or "\\" in gold:
+        return given
+    if _VERDICT.fullmatch(gold):
+        return _verdict(reply, given)
+    if _WORD.search(gold) and numeric_value(gold) is None:
+        return _name(reply, given, gold)
     return given
+
+
+def _verdict(reply: str, given: str | None) -> str | None:
+    """The "Yes" of "Yes, it froze in 1921.", unless the reply goes on to another verdict."""
+    if given and _VERDICT.fullmatch(given):
+        return given
+    conclusion = next(iter(conclusions(reply)), "")
+    opening = _VERDICT.match(conclusion)
+    agree = {word.lower() in ("yes", "true") for word in _VERDICT.findall(conclusion)}
+    return opening[1] if opening and len(agree) == 1 else given
+
+
+def _name(reply: str, given: str | None, gold: str) -> str | None:
+    """A conclusion such as "Apollo 11" or "St. Louis", of which `final_answer` gives a part or nothing."""
+    phrase = next(iter(conclusions(reply)), "").strip().removesuffix(".")
+    if not phrase or "\n" in phrase or "?" in phrase or len(phrase) > _LONGEST_PHRASE:
+        return given
+    return phrase if given is None or same_answer(phrase, gold) else given
 
 
 def chosen_option(reply: str, options: Sequence[str]) -> str | None:

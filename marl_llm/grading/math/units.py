@@ -86,10 +86,11 @@ _NOT_A_UNIT = re.compile(
 def split_unit(text: str) -> tuple[str, str]:
     """Returns the value and the unit's standard name, such as `("5", "cm^2")`. The name may be empty."""
     if remark := _BRACKETED.fullmatch(text):
-        value, unit = split_unit(f"{remark[1]} {remark[2].strip()}".strip())
+        counted = re.sub(r"(?<=[a-z])([23])$", r"^{\1}", remark[2].strip())  # `cm2` has lost its raised 2
+        value, unit = split_unit(f"{remark[1]} {counted}".strip())
         if value == remark[1] and (unit or not remark[2]):
             # Brackets only remark on what is counted, and a reply may call that otherwise.
-            return value, unit if re.fullmatch(_ONE_MEASURE, remark[2].strip()) else ""
+            return value, unit if re.fullmatch(_ONE_MEASURE, counted) else ""
     if price := _CURRENCY.fullmatch(text):
         return price[1] + split_unit(price[3])[0], _name(price[2])
     text = re.sub(r"(\\text\{\w\})|(?<=[\d}]) ?(\^\\circ|%|\\\$|[€£¥₹¢])", r" \1\2", text)
