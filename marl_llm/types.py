@@ -266,6 +266,7 @@ class Trajectory:
     board: str | None = None  # the last state
     answer: str | None = None  # the team's, if the environment names it
     forfeits: frozenset[str] = frozenset()  # the agents that gave the play up, or crashed it
+    stand_ins: frozenset[str] = frozenset()  # the agents whose seat an opponent took, as in self-play
 
     @property
     def crash(self) -> Crash | None:
@@ -294,6 +295,7 @@ class Episode:
         scoring_error: why a reply could not be scored, if one could not.
         unselected: a fair sample of the policy's plays, where the trajectories are not one.
         shows_game: the run has found by now that its agents are opponents.
+        hinted: play began after forced replies or with a hint, so it counts in no rate or mean.
     """
 
     seed: int
@@ -307,10 +309,15 @@ class Episode:
     scoring_error: str | None = None
     unselected: list[Trajectory] | None = None
     shows_game: bool = False
+    hinted: bool = False
+
+    def fair_plays(self) -> list[Trajectory]:
+        """Returns a sample of the policy's plays from this episode's start, with no choice among replies."""
+        return self.trajectories if self.unselected is None else self.unselected
 
     def own_plays(self) -> list[Trajectory]:
-        """Returns plays as the policy makes them on its own, with no choice among replies."""
-        return self.trajectories if self.unselected is None else self.unselected
+        """Returns plays as the policy makes them on its own, with no choice among replies and no hint."""
+        return [] if self.hinted else self.fair_plays()
 
     def played(self) -> list[Decision]:
         """Returns the decisions that lie on a trajectory."""

@@ -5,6 +5,7 @@ import contextlib
 import json
 import ssl
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from marl_llm import ScoringError
 
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "b": {}}}}}]
 seen = []
+released = threading.Event()
 _TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default one is slow to build
 
 
@@ -142,3 +144,11 @@ def endless(problem, base_url, api_key):
         while True:
             ask(client, "first", "Go")
     seen.append("ended")
+
+
+async def blocks_on_junk(problem, base_url, api_key):
+    reply = await asyncio.to_thread(ask, connect(base_url, api_key), "first", "Go")
+    if reply == "junk":
+        released.wait(60)
+    await asyncio.sleep(0.2)
+    return 1

@@ -65,7 +65,7 @@ def play_worths(
     outcomes = {
         play: _outcomes(play, episode.rewards_each_reply)
         for episode in episodes
-        for play in (*episode.trajectories, *episode.own_plays())
+        for play in (*episode.trajectories, *episode.fair_plays())
         if play.ending != "unscored"
     }
     affected = [play for play, by_agent in outcomes.items() if play.ending in UNFINISHED and by_agent]
@@ -78,12 +78,13 @@ def play_worths(
     }
 
 
-def plays_for_figures(episodes: Sequence[Episode], game: bool) -> list[list[Trajectory]]:
+def plays_for_figures(episodes: Sequence[Episode], game: bool = False) -> list[list[Trajectory]]:
     """Returns each episode's own plays that count in a figure, with unfinished ones at their worth.
 
     In a `game` a crash is a forfeit, so the other players keep what they had earned.
     """
     worths = play_worths(episodes)
+    lowest_info = _lowest_info(episodes) if worths else {}
 
     def valued(play: Trajectory, each_reply: bool) -> Trajectory:
         if play not in worths:
@@ -92,7 +93,7 @@ def plays_for_figures(episodes: Sequence[Episode], game: bool) -> list[list[Traj
         if game and play.crash:
             for agent in rewards.keys() - set(play.crash.agents):
                 rewards[agent] = path_reward(play.moves, agent, each_reply)
-        return replace(play, rewards=rewards)
+        return replace(play, rewards=rewards, info={**lowest_info, **play.info})
 
     return [
         [
@@ -148,6 +149,16 @@ def _lowest(rewards: Iterable[Reward]) -> Reward:
     """Returns the lowest of each part, which is then no higher than any under any team weight."""
     teams, locals_ = zip(*rewards, strict=True)
     return Reward(min(teams), min(locals_))
+
+
+def _lowest_info(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Returns what an unfinished play counts as for each number that it had no chance to report."""
+    lowest: dict[str, float] = {}
+    for episode in episodes:
+        for play in episode.own_plays():
+            for key, value in play.info.items():
+                lowest[key] = min(value, lowest.get(key, 0.0))
+    return lowest
 
 
 def _lowest_advantages(episodes: Sequence[Episode]) -> dict[str, float]:

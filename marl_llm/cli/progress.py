@@ -66,6 +66,9 @@ class TrainingProgress:
         if "train/success_rate" in metrics:
             success = "" if players else f" success {metrics['train/success_rate']:.0%}"
             line += f" {success} ({left_out(metrics, 'train/')})"
+        elif "uft/hinted_success_rate" in metrics:
+            success = f"success with hints {metrics['uft/hinted_success_rate']:.0%}"
+            line += f"  {success} ({left_out(metrics, 'train/')})"
         if self._bar.disable:
             left = (last - step) * sum(self._seconds) / len(self._seconds)
             line += f"  {timedelta(seconds=round(left))} left"

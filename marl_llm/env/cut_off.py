@@ -4,6 +4,8 @@ import re
 
 from marl_llm.types import Reply
 
+FEW_TOKENS = 16  # a task that sets so low a limit means to read what fits in it
+_WORD = re.compile(r"[\w'\u2019-]*")
 _ARITHMETIC = re.compile(r"[\d \t.,:/*^+=\-\u00d7\u00f7\u2212]*")
 _NUMBER_START = re.compile(r"[-+.\u2212]?\d")
 
@@ -17,9 +19,23 @@ def is_cut_off(reply: str) -> bool:
     return isinstance(reply, Reply) and reply.cut_off
 
 
+def cut_reply(text: str, keep_last_word: bool) -> Reply:
+    """Marks `text` as cut off, and removes the part of it that may have been meant to go on."""
+    return Reply.cut(without_unfinished_number(text if keep_last_word else without_unfinished_word(text)))
+
+
+def without_unfinished_word(text: str) -> str:
+    """Removes the word in which `text` stops: "cat" may be the start of "catalog"."""
+    return text[: _start_of_tail(_WORD, text)]
+
+
 def without_unfinished_number(text: str) -> str:
     """Removes the number or calculation in which `text` stops: "12" may be the start of "120" or "12.5"."""
-    # The text is matched backwards, since a search for a pattern at its end takes quadratic time.
-    tail = _ARITHMETIC.match(text[::-1])
-    number = _NUMBER_START.search(text, len(text) - tail.end()) if tail else None
+    number = _NUMBER_START.search(text, _start_of_tail(_ARITHMETIC, text))
     return text[: number.start()] if number else text
+
+
+def _start_of_tail(characters: re.Pattern[str], text: str) -> int:
+    # The text is matched backwards, since a search for a pattern at its end takes quadratic time.
+    tail = characters.match(text[::-1])
+    return len(text) - (tail.end() if tail else 0)

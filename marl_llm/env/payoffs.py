@@ -22,7 +22,7 @@ def show_a_game(episodes: Sequence[Episode]) -> bool:
     return any(
         are_own_payoffs([reward.team for reward in play.rewards.values()], episode.rewards_each_reply)
         for episode in episodes
-        for play in (*episode.trajectories, *episode.own_plays())
+        for play in (*episode.trajectories, *episode.fair_plays())
         if play.rewards and play.ending in ("terminated", "truncated")
     )
 

@@ -17,6 +17,10 @@ from marl_llm.utils.seeding import derive_seed
 PATIENCE = 5.0  # seconds, before a blocked loop or a call that is not repeated counts as a fault
 
 
+class NotRepeated(InputError):
+    """A program that was given its earlier replies made other calls than before."""
+
+
 class Waiting(NamedTuple):
     """One reply that a call waits for."""
 
@@ -116,7 +120,7 @@ class Execution:
             instead = (
                 f"called '{other.request.model}' with {other.request.prompt!r:.300}" if other else "ended"
             )
-            raise InputError(
+            raise NotRepeated(
                 f"The program does not repeat itself: given the same problem and replies, it {instead} in "
                 "place of a call that it made before. Keep clocks and unseeded random numbers out of its "
                 "prompts, or take an algorithm that forks no episode, such as algorithm.name=grpo."

@@ -1,5 +1,6 @@
 """The environment `program`: a user's function plays an episode by calling our gateway."""
 
+import asyncio
 import contextlib
 import inspect
 import logging
@@ -17,10 +18,10 @@ from pydantic import Field, validate_call
 
 from marl_llm.config.fields import Text
 from marl_llm.env.game import MAX_REWARD, Environment, View, checked_reward, no_script
-from marl_llm.env.isolation.guard import Failure, explain, users_traceback
+from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
 from marl_llm.env.origin import with_origin
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.gateway.execution import Ended, Execution
+from marl_llm.gateway.execution import Ended, Execution, NotRepeated
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer, ServerFault
 from marl_llm.problems import load_problems
@@ -89,7 +90,8 @@ class Gateway:
     def __init__(self, roles: Sequence[str]) -> None:
         self.roles = roles
         self.loop = BackgroundLoop("gateway")
-        self._programs = BackgroundLoop("programs", threads=4096)  # so that none waits for another's thread
+        self._programs = _programs_loop()  # which async programs share
+        self._blocked: list[BackgroundLoop] = []  # the earlier ones, which a program has held up
         self._executions: dict[str, Execution] = {}
         self._server: ChatServer | None = None
         self._warned: set[str] = set()
@@ -103,8 +105,14 @@ class Gateway:
             if exempt != "*" and _HOST not in exempt:  # or a cluster's proxy would get the calls
                 os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")
         key = f"sk-{secrets.token_hex(16)}"
-        self._executions[key] = Execution(partial(program, self._server.url, key), self._programs, record)
+        loop = self._programs
+        if is_second_try.get():
+            self._leave_blocked_loop()
+            loop = _programs_loop()  # alone, so that it hangs only by its own fault
+        self._executions[key] = Execution(partial(program, self._server.url, key), loop, record)
         lease = Lease(self._executions[key])
+        if loop is not self._programs:
+            weakref.finalize(lease, loop.close)
         weakref.finalize(lease, self.loop.call_soon, self._end, key)
         return lease
 
@@ -138,8 +146,13 @@ class Gateway:
             with contextlib.suppress(TimeoutError):
                 self._serving.result(1.5)
             self._server = None
-        self._programs.close()
-        self.loop.close()
+        for loop in *self._blocked, self._programs, self.loop:
+            loop.close()
+
+    def _leave_blocked_loop(self) -> None:
+        if asyncio.current_task(self._programs.loop):
+            self._blocked.append(self._programs)
+            self._programs = _programs_loop()
 
     def _end(self, key: str) -> None:
         if execution := self._executions.pop(key, None):
@@ -149,6 +162,10 @@ class Gateway:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _programs_loop() -> BackgroundLoop:
+    return BackgroundLoop("programs", threads=4096)  # so that no program waits for another's thread
 
 
 @dataclass(eq=False)
@@ -192,8 +209,10 @@ class ProgramGame:
         start = time.monotonic()
         try:
             event = await lease.execution.next(self.slowest)
-        except BaseException:
+        except BaseException as error:
             lease.execution.end()
+            if isinstance(error, NotRepeated) and is_second_try.get():
+                raise ScoringError("The program hung, and made other calls when it was run again.") from error
             raise
         if isinstance(event, Ended):
             return replace(self, view=self._last_view(event), record=record, live=[])

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.monitoring.failures import CrashWatch, FailureLimit
+from marl_llm.monitoring.failures import CRASHES_IN_A_ROW, CrashWatch, FailureLimit
 from marl_llm.types import Episode
 
 log = logging.getLogger("marl_llm")
@@ -42,9 +42,6 @@ class Alerts:
         self._silent: Counter[str] = Counter()
         self._said: set[tuple[str, str]] = set()
 
-    def note_first_prompts(self, prompts: Iterable[str]) -> None:
-        """Unused: `runs/trained.py` keeps them."""
-
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
         """Raises TrainingError if too many plays were left out, or if all of them crash."""
         self._training.check(episodes)
@@ -64,10 +61,22 @@ class Alerts:
                     "always or never solved, change their difficulty.",
                 )
 
-    def after_run(self, resumed: bool) -> None:
-        """Raises TrainingError if every play of the run crashed, which only an unbroken one can know."""
-        if self._stops_on_crashes and not (resumed or self._evaluation_crashes.any_got_through):
-            self._training_crashes.check(run_is_over=True)
+    def check_any_reply_works(self, play: Callable[[int], Sequence[Episode]]) -> None:
+        """Raises TrainingError if every play so far has crashed, and many further ones do too.
+
+        A short run or a test has too few plays to tell a broken environment from a weak model.
+
+        Args:
+            play: plays that many more episodes with sampled replies. They count in no figure.
+        """
+        watches = self._training_crashes, self._evaluation_crashes
+        if not self._stops_on_crashes or any(watch.any_got_through for watch in watches):
+            return
+        if watch := next((watch for watch in watches if watch.only_crashes), None):
+            log.info("Every play crashed, so %d more are tried.", CRASHES_IN_A_ROW)
+            watch.note(play(CRASHES_IN_A_ROW))
+            if watch.only_crashes:
+                raise watch.error()
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> None:
         self._evaluation.check(episodes)

@@ -16,7 +16,6 @@ FEWEST = 10  # until so many are played, the rest count as good, so that early b
 HOPELESS = 3  # unless so many have failed and none has not
 # A model that gets through 1 play in 20 has so many crashes in a row about once in 700 runs.
 CRASHES_IN_A_ROW = 128
-_CRASHES_OF_A_RUN = 32  # fewer say little, even if a short run had nothing else
 _CRASH_WARNINGS = 3
 
 
@@ -64,7 +63,7 @@ class CrashWatch:
         crashes = [(episode, crash) for episode in episodes for crash in _crashes(episode)]
         if crashes:
             self._warn(len(crashes), *crashes[0])
-        plays = (play for episode in episodes for play in (*episode.trajectories, *episode.own_plays()))
+        plays = (play for episode in episodes for play in (*episode.trajectories, *episode.fair_plays()))
         if any(play.moves and play.ending not in ("crashed", "unscored") for play in plays):
             self.any_got_through = True
             self._in_a_row = 0
@@ -74,15 +73,22 @@ class CrashWatch:
                 self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
             self._in_a_row += len(crashes)
 
-    def check(self, run_is_over: bool = False) -> None:
-        """Raises TrainingError after too many crashes in a row, or if a whole run has had nothing else."""
-        nothing_else = run_is_over and not self.any_got_through and self._in_a_row >= _CRASHES_OF_A_RUN
-        if nothing_else or self._in_a_row >= CRASHES_IN_A_ROW:
-            raise TrainingError(
-                f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "
-                "crashed, so there is nothing to learn from. Fix the error, or pay a low reward for a reply "
-                f"that cannot be read. The first was on {self._first}"
-            )
+    @property
+    def only_crashes(self) -> bool:
+        """Whether some play has crashed, and none has got through."""
+        return self._in_a_row > 0 and not self.any_got_through
+
+    def check(self) -> None:
+        """Raises TrainingError after too many crashes in a row."""
+        if self._in_a_row >= CRASHES_IN_A_ROW:
+            raise self.error()
+
+    def error(self) -> TrainingError:
+        return TrainingError(
+            f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row crashed. "
+            "Fix the error, or pay a low reward for a reply that cannot be read. "
+            f"The first was on {self._first}"
+        )
 
     def _warn(self, count: int, episode: Episode, crash: Crash) -> None:
         if self._warnings < _CRASH_WARNINGS:
@@ -121,7 +127,7 @@ def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
 def _loss(episode: Episode) -> _Loss:
     if episode.failure:
         return _Loss(1.0, f"{_name(episode)}: {episode.failure}")
-    plays = episode.own_plays()
+    plays = episode.fair_plays()
     unscored = sum(play.ending == "unscored" for play in plays)
     return (
         _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}") if unscored else _Loss(0.0)

@@ -7,7 +7,7 @@ from itertools import compress
 from statistics import fmean, mean
 
 from marl_llm.algorithms.groups import all_equal
-from marl_llm.algorithms.unfinished import reply_worths
+from marl_llm.algorithms.unfinished import plays_for_figures, reply_worths
 from marl_llm.types import Candidate, Completion, Decision, Episode, Reward, TokenCount, Trajectory
 
 _TASK_COUNTS = {
@@ -28,9 +28,9 @@ class Group:
 
 
 def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """The figures of the policy's own plays. A play that crashed is a failure in each of them."""
-    played = [play for episode in episodes for play in episode.own_plays()]
-    scored = [play for play in played if play.ending != "unscored"]
+    """The figures of the policy's own plays, with a crash as a failure. The counts take in hinted plays."""
+    played = [play for episode in episodes for play in episode.fair_plays()]
+    scored = [play for plays in plays_for_figures(episodes) for play in plays]
     endings = Counter(play.ending for play in played)
     replies = {reply for play in played for _, reply in play.moves}
     metrics: dict[str, float] = {

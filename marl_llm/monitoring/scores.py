@@ -125,13 +125,15 @@ def role_results(plays: Plays, role_of: Mapping[str, str], game: bool = False) -
     has_forfeits = any(play.forfeits and not play.crash for play in plays)
     results = {}
     for role, side in sides.items():
-        returns = (play.rewards.get(agent, Reward()).total() for play in plays for agent in side)
+        # Where an opponent takes a trained role's seat at times, its plays are not the role's.
+        own = [play for play in plays if not play.stand_ins.issuperset(side)] or plays
+        returns = (play.rewards.get(agent, Reward()).total() for play in own for agent in side)
         results[role] = {"reward": fmean(returns)}
         if has_opponents:
-            ends = Counter(result_of(play, side, role_of) for play in plays)
-            results[role] |= {"win_rate": ends["win"] / len(plays), "draw_rate": ends["draw"] / len(plays)}
+            ends = Counter(result_of(play, side, role_of) for play in own)
+            results[role] |= {"win_rate": ends["win"] / len(own), "draw_rate": ends["draw"] / len(own)}
         if has_opponents or has_forfeits:
-            results[role]["forfeit_rate"] = fmean(not play.forfeits.isdisjoint(side) for play in plays)
+            results[role]["forfeit_rate"] = fmean(not play.forfeits.isdisjoint(side) for play in own)
     return results
 
 

@@ -111,6 +111,6 @@ class Recipe:
 
 
 def failure_rate(episode: Episode) -> float | None:
-    """The share of an episode's scored trajectories that failed; None if none was scored."""
-    scored = [path for path in episode.trajectories if path.ending != "unscored"]
+    """The share of an episode's plays that fail with no choice among replies; None if none was scored."""
+    scored = [path for path in episode.fair_plays() if path.ending != "unscored"]
     return sum(not path.success for path in scored) / len(scored) if scored else None

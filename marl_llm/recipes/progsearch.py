@@ -18,6 +18,7 @@ from marl_llm.types import Episode
 from marl_llm.utils.files import write_atomically
 
 FILE = "hardened.jsonl"
+_VERDICTS = ("terminated", "truncated", "crashed")  # the endings that say whether the team can solve it
 
 
 def harden(
@@ -87,9 +88,7 @@ class Progsearch(Recipe):
         def solves(seeds: list[int]) -> list[bool | None]:
             played.extend(step.play(RolloutRequest.evaluation(seeds, "train", once)))
             ends = [next(iter(episode.trajectories), None) for episode in played[-len(seeds) :]]
-            return [
-                end.success if end and end.ending in ("terminated", "truncated") else None for end in ends
-            ]
+            return [end.success if end and end.ending in _VERDICTS else None for end in ends]
 
         count = self._settings.problems
         problems = self._context.seeds("progsearch", range(number * count, (number + 1) * count))

@@ -17,6 +17,10 @@ def take_batch(buffer: list[int], unsolved: Sequence[int], size: int) -> tuple[l
     return (buffer[:size], buffer[size:]) if len(buffer) >= size else ([], buffer)
 
 
+def _is_unsolved(episode: Episode) -> bool:
+    return failure_rate(episode) == 1 and not any(path.success for path in episode.trajectories)
+
+
 class Relift(Recipe):
     """Buffers the problems that no rollout solved, and imitates their demonstrations once enough wait."""
 
@@ -28,7 +32,7 @@ class Relift(Recipe):
         context.require_script("recipes.relift")
 
     def after_update(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
-        unsolved = [episode.seed for episode in episodes if failure_rate(episode) == 1]
+        unsolved = [episode.seed for episode in episodes if _is_unsolved(episode)]
         size = self._settings.batch or self._context.config.train.episodes_per_step
         taught, self.state = take_batch(self.state, unsolved, size)
         replies = [reply for seed in taught for reply in self._context.demonstrate(seed) or []]

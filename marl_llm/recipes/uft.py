@@ -11,7 +11,7 @@ from typing import NamedTuple
 from marl_llm.config.recipes import UftSettings
 from marl_llm.env.thinking import opens_thinking
 from marl_llm.errors import InputError
-from marl_llm.recipes.base import Recipe, RecipeResult, Step
+from marl_llm.recipes.base import Recipe, RecipeResult, Step, failure_rate
 from marl_llm.recipes.context import RecipeContext, log
 from marl_llm.recipes.demonstrations import Demonstration, example_of, examples_in
 from marl_llm.rollout.runner import RolloutRequest
@@ -79,6 +79,11 @@ class Uft(Recipe):
         metrics = {"uft/probability": self._probability(step), "uft/hinted_share": fmean(shares)}
         first_prompts = [hint.first_prompt for hint in hints if hint.share]
         return RecipeResult(metrics, sft=sft, tokens=sft.tokens, first_prompts=first_prompts)
+
+    def after_update(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
+        rates = [failure_rate(episode) for episode in episodes if episode.hinted]
+        successes = [1 - rate for rate in rates if rate is not None]
+        return RecipeResult({"uft/hinted_success_rate": fmean(successes)} if successes else {})
 
     def _probability(self, step: Step) -> float:
         settings = self._settings

@@ -205,6 +205,7 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
         episode.failure = tree.failure
     else:
         episode.rewards_each_reply = tree.context.environment.rewards_each_reply
+        episode.hinted = tree.is_hinted
         episode.decisions = tree.decisions()
         episode.trajectories = [_trajectory(end, tree.context) for end in ends]
         episode.scoring_error = min(tree.scoring_errors, default=None)
@@ -223,6 +224,7 @@ def _trajectory(end: Node, context: RolloutContext) -> Trajectory:
         agents |= dict.fromkeys(environment.agents)
     rewards = {agent: path_reward(end.history, agent, environment.rewards_each_reply) for agent in agents}
     play = Trajectory([*end.history], end.ending, False, view.info, rewards, view.board, view.team_answer)
+    play.stand_ins = frozenset(context.seats)
     reported = {decision.agent for decision, reply in play.moves if reply.info.get("forfeit")}
     play.forfeits = frozenset({*reported, *view.forfeits, *(play.crash.agents if play.crash else ())})
     if play.crash:

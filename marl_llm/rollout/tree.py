@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.cut_off import is_cut_off, without_unfinished_number
+from marl_llm.env.cut_off import FEW_TOKENS, cut_reply, is_cut_off
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.pictures import BadPicture, pictures_in
@@ -122,6 +122,11 @@ class Tree:
         self.failure: str | None = None  # once set, the tree grows no more
         self.origin: Origin | None = None
 
+    @property
+    def is_hinted(self) -> bool:
+        """Whether play begins after forced replies, or with a hint."""
+        return bool(self._prefix.replies or self._prefix.hint)
+
     async def begin(self, copies: int = 1) -> list[Node]:
         """Starts the problem, and returns `copies` roots, which are sampled independently."""
         if self.context.environment.is_program:
@@ -222,13 +227,17 @@ class Tree:
         draft = BLANK + self.context.client(agent).encode_span(hint, "hint") if hint else BLANK
         return draft if self._request(node, agent, draft, ()).max_new_tokens > 0 else BLANK
 
+    def _users_limit(self, node: Node, agent: str) -> int | None:
+        """Returns the most tokens that the configuration or the program's call allows, if either says."""
+        client, call = self.context.client(agent), node.view.call
+        configured = None if client.limit_is_default else client.max_new_tokens
+        asked_for = call.max_new_tokens if call else None
+        return min(filter(None, (configured, asked_for)), default=None)
+
     def _request(self, node: Node, agent: str, draft: Draft, seeds: tuple[int, ...]) -> Request:
         client, call = self.context.client(agent), node.view.call
-        asked_for = call.max_new_tokens if call else None
-        if asked_for and not client.limit_is_default:
-            asked_for = min(asked_for, client.max_new_tokens)
-        pauses = node.view.pauses.get(agent, ())
-        request = client.request(node.action.prompts[agent], seeds, pauses, draft, asked_for)
+        prompt, pauses = node.action.prompts[agent], node.view.pauses.get(agent, ())
+        request = client.request(prompt, seeds, pauses, draft, self._users_limit(node, agent))
         limit = min(request.max_new_tokens, node.action.allowance - draft.sampled)
         stop = (*request.stop, *call.stop) if call else request.stop
         return replace(request, max_new_tokens=limit, stop=stop)
@@ -297,8 +306,17 @@ class Tree:
         text = draft.text
         if agent not in view.choices:
             text = self.context.client(agent).heard(prompt.text, text, view.pauses.get(agent, ()))
-            text = _marked_if_cut(text, completion)
+            text = self._marked_if_cut(node, agent, text, draft)
         return Reply.of(text, completion, prompt.ids) if view.call else text
+
+    def _marked_if_cut(self, node: Node, agent: str, text: str, draft: Draft) -> str:
+        """Returns `text`, which ends `draft`, as a cut-off reply if a limit stopped the last piece."""
+        if draft.pieces[-1].stop_reason != "length":
+            return text
+        before = Draft(draft.pieces[:-1])
+        limit = before.sampled + self._request(node, agent, before, ()).max_new_tokens
+        on_purpose = limit <= FEW_TOKENS and limit == self._users_limit(node, agent)
+        return cut_reply(text, keep_last_word=on_purpose)
 
     async def _finish(
         self, node: Node, number: int, draft: Draft, result: Game | Crash | None
@@ -315,7 +333,7 @@ class Tree:
             now = replace(node, game=game)  # where the reply pauses may change with each piece
             pieces = await self._sample(now, agent, longer, key, (derive_seed(key),))
             draft = longer + pieces[0] if pieces else replace(draft, cut_off=True)
-            text = _marked_if_cut(pieces[0].text, pieces[0]) if pieces else Reply.cut("")
+            text = self._marked_if_cut(now, agent, pieces[0].text, draft) if pieces else Reply.cut("")
             result = await self._step(node, game, text)
         views += [game.view] if game else []
         events = (*(() if node.history else self._prefix_events), *(e for view in views for e in view.events))
@@ -372,10 +390,6 @@ class Tree:
         if not already_asked and self._tokens_left(history) < len(game.view.prompts):
             return "token_limit"
         return "turn_limit" if game.view.turn >= self.context.limits.max_turns else None
-
-
-def _marked_if_cut(text: str, completion: Completion) -> str:
-    return Reply.cut(without_unfinished_number(text)) if completion.stop_reason == "length" else text
 
 
 def _game_in(result: Game | Crash | None) -> Game | None:

@@ -3,7 +3,7 @@
 import json
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -108,6 +108,8 @@ class RunRecords:
     ) -> pd.DataFrame:
         """Returns one row per trajectory, with its success, ending and turns. No text is read.
 
+        A training trajectory may be the best of K, or hinted. For the policy's rates, use `plays`.
+
         Args:
             source: one of `sources`.
             step: only this step, or these steps.
@@ -115,10 +117,18 @@ class RunRecords:
             seed: only the problems with these seeds.
             success: only the trajectories with this outcome.
         """
-        columns = ["step", "episode", "seed", "success", "ending", "turn"]
-        wanted = _wanted(episode, seed, success) | {"last": [True]}
-        frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
-        return frame.assign(turns=frame.pop("turn") + 1)
+        return _ends(self.files(source, step).values(), _wanted(episode, seed, success) | {"last": [True]})
+
+    def plays(self, source: str = "train", *, step: Numbers = None) -> pd.DataFrame:
+        """Returns `outcomes` for the plays of the policy on its own, which `success_rate` counts.
+
+        Release 0.2.0 did not mark them, so its steps give no rows.
+
+        Args:
+            source: one of `sources`.
+            step: only this step, or these steps.
+        """
+        return _ends(self.files(source, step).values(), {"own_last": [True]})
 
     def picture(self, digest: str) -> "Image":
         """Returns a picture that a prompt held, as a Pillow image, which a notebook displays.
@@ -149,6 +159,11 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
                     f"{folder.metrics}, line {number}: not JSON with a step. Mend or remove the line."
                 ) from None
     return rows
+
+
+def _ends(paths: Iterable[Path], wanted: Mapping[str, list[Any] | None]) -> pd.DataFrame:
+    frame = read_rows(paths, ["step", "episode", "seed", "success", "ending", "turn"], wanted).to_pandas()
+    return frame.assign(turns=frame.pop("turn") + 1)
 
 
 def _wanted(episode: Numbers, seed: Numbers, success: bool | None) -> dict[str, list[Any] | None]:

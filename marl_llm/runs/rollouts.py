@@ -50,6 +50,7 @@ SCHEMA = pa.schema(
         "chosen": pa.bool_(),
         "lookahead": pa.bool_(),
         "last": pa.bool_(),
+        "own_last": pa.bool_(),  # null in the files of release 0.2.0
         "success": pa.bool_(),
         "ending": pa.string(),
         "payoffs": pa.string(),  # JSON
@@ -125,6 +126,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         for move in trajectory.moves
         for part in move
     }
+    own_ends = {play.moves[-1].candidate: play for play in episode.own_plays() if play.moves}
     for number, decision in enumerate(episode.decisions):
         parent = places[decision.parent] if decision.parent else (None, None)
         prompt_ids = PictureToken.plain(decision.prompt_ids) if decision.pictures else decision.prompt_ids
@@ -132,7 +134,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
             completion = candidate.completion
             reward = candidate.reward if decision in through else None  # lookahead is not trained on
             advantage = candidate.advantage
-            trajectory = through.get(candidate, episode.trajectories[0])
+            trajectory = own_ends.get(candidate) or through.get(candidate, episode.trajectories[0])
             last = candidate in through and trajectory.moves[-1].candidate is candidate
             yield {
                 "split": episode.split,
@@ -158,9 +160,10 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "chosen": candidate in through,
                 "lookahead": decision not in through,
                 "last": last,
+                "own_last": candidate in own_ends,
                 "success": trajectory.success,
                 "ending": trajectory.ending,
-                "payoffs": _payoffs(trajectory) if last else None,
+                "payoffs": _payoffs(trajectory) if last or candidate in own_ends else None,
                 "board": _storable(decision.board),
                 "final_board": _storable(trajectory.board) if last else None,
                 "spans": list(map(_record, completion.spans)) or None,

@@ -4,11 +4,13 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
 from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
+from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.env.payoffs import show_a_game
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
@@ -21,6 +23,7 @@ from marl_llm.policies.policy import distinct
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner
 from marl_llm.rollout.schedule import AsyncSchedule, SyncSchedule
+from marl_llm.rollout.strategies import independent
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.trained import TrainingRecord
@@ -173,7 +176,7 @@ class Trainer:
 
     def finish(self, step: int) -> None:
         """Lets the recipes write their reports, once the last `step` is saved."""
-        self.alerts.after_run(resumed=self._resumed_at > 0)
+        self.alerts.check_any_reply_works(self._play_outside_steps)
         for recipe in self._recipes:
             recipe.on_train_end(self._step(step), self.folder)
 
@@ -239,6 +242,12 @@ class Trainer:
         return RolloutRequest(
             problems, "train", (seed, step), self._algorithm.strategy, self._algorithm.settings
         )
+
+    def _play_outside_steps(self, count: int) -> list[Episode]:
+        """Plays the run's first `count` problems once more, outside any step."""
+        request = self._request_at(0, {index: index for index in range(count)})
+        once = AlgorithmSettings(group_size=1)
+        return self._schedule.play(replace(request, strategy=independent, settings=once))
 
     def _refill(self, step: int, episodes: list[Episode], tokens: Metrics) -> Metrics:
         """Adds to `episodes` until a batch's worth has a signal. Returns the metrics of the whole step."""

@@ -13,6 +13,8 @@ from forcing import force
 from scripted import ScriptedSampler, by_trajectory, in_order, play
 
 from marl_llm import InputError, TrainingError, evaluate, train
+from marl_llm.config.schema import EnvSettings
+from marl_llm.env.isolation.environment import on_threads
 from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.gateway import execution, server
 from marl_llm.gateway.program import Program
@@ -250,6 +252,18 @@ def test_a_program_that_does_not_repeat_itself_needs_an_algorithm_without_forks(
 def test_a_blocking_client_in_a_coroutine_is_named():
     with pytest.raises(InputError, match="async client"):
         played("blocking", lambda *_: "ok")
+
+
+@pytest.mark.slow
+def test_on_threads_a_program_that_blocks_the_loop_costs_only_its_own_play(request):
+    request.addfinalizer(programs.released.set)
+    args = {"run": "programs:blocks_on_junk", "roles": ROLES}
+    with contextlib.closing(on_threads(EnvSettings(id="program", args=args, step_timeout=2))) as environment:
+        (first,) = play(environment, in_order("ok", "junk", "ok"), name="grpo", group_size=3)
+        (second,) = play(environment, lambda *_: "ok", name="grpo", group_size=2)
+    endings = [(path.moves[0].candidate.completion.text, path.ending) for path in first.trajectories]
+    assert sorted(endings) == [("junk", "crashed"), ("ok", "terminated"), ("ok", "terminated")]
+    assert all(path.success for path in second.trajectories)
 
 
 def test_a_trained_role_that_is_never_called_ends_the_run(quick, tmp_path):

@@ -89,6 +89,9 @@ def test_hints_are_shared_by_a_group_masked_and_gone_at_evaluation(ladder, tmp_p
         .agg(lambda own: {p.split(", ")[1][0] for p in own})
     )
     assert len(firsts[1]) > 1
+    first_step = run.metrics.iloc[0].dropna()  # in which every problem has a hint
+    assert "uft/hinted_success_rate" in first_step and "train/success_rate" not in first_step
+    assert run.plays(step=1).empty
     hinted = rows[rows["spans"].notna()]
     assert {(spans[0]["source"], spans[0]["text"]) for spans in hinted["spans"]} == {("hint", "1\n")}
     assert set(hinted.groupby(["step", "episode"]).size()) == {4} and set(hinted["decision"]) == {0}

@@ -74,6 +74,25 @@ def test_equal_texts_are_stepped_apart_if_only_one_was_cut():
     assert [reply.info["cut"] for reply in episode.decisions[0].candidates] == [False, True]
 
 
+@pytest.mark.parametrize(
+    ("options", "got"),
+    [
+        ({"max_new_tokens": 19}, "I think it is a "),
+        ({"max_new_tokens": 3}, "I t"),  # a task that samples a few tokens reads them all
+        ({"limits": {"max_tokens": 3}}, "I "),
+        ({"limits": {"max_tokens": 1}}, ""),
+    ],
+)
+def test_a_word_that_may_go_on_is_removed_unless_the_task_asked_for_few_tokens(options, got):
+    (episode,) = play(Twelve(), Limited(in_order("I think it is a catalog")), group_size=1, **options)
+    assert episode.decisions[0].candidates[0].info == {"got": got, "cut": True}
+
+
+def test_a_number_before_the_removed_word_goes_too():
+    (episode,) = play(Twelve(), Limited(in_order("12 hundredandtwenty")), group_size=1, max_new_tokens=17)
+    assert episode.decisions[0].candidates[0].info["got"] == ""
+
+
 def test_the_default_limit_leaves_most_of_a_small_context(quick):
     with preflight(load_config(quick, {"sampling.max_new_tokens": None, "model.context": 200})) as spec:
         assert {client.max_new_tokens for client in role_clients(spec.team_spec).values()} == {50}

@@ -137,18 +137,19 @@ def test_a_run_goes_on_while_any_reply_gets_through():
     alerts, crashes = Alerts(), batch(*["junk"] * (CRASHES_IN_A_ROW - 1))
     for episodes in crashes, batch("0"), crashes:
         alerts.after_rollout(episodes)
-    alerts.after_run(resumed=False)
+    alerts.check_any_reply_works(lambda count: pytest.fail("A play has got through already."))
     with pytest.raises(TrainingError, match=r"(?s)whatever the reply.*Traceback.*toy_envs\.py.*ValueError"):
         alerts.after_rollout(batch("junk"))
 
 
-def test_a_short_run_of_nothing_but_crashes_ends_in_an_error():
-    alerts = Alerts()
-    alerts.after_rollout(batch(*["junk"] * 16))
-    alerts.after_run(resumed=False)  # a model that gets through 1 play in 10 often has so many
-    alerts.after_rollout(batch(*["junk"] * 16))
-    with pytest.raises(TrainingError, match="32 plays in a row"):
-        alerts.after_run(resumed=False)
+@pytest.mark.parametrize("note", [Alerts.after_rollout, Alerts.after_evaluation])
+def test_further_plays_tell_a_weak_model_from_a_broken_environment(note):
+    weak, broken = Alerts(), Alerts()
+    note(weak, batch("junk"))
+    weak.check_any_reply_works(lambda count: batch(*["junk"] * (count - 1), "0"))
+    note(broken, batch("junk"))
+    with pytest.raises(TrainingError, match=r"(?s)129 plays in a row.*Traceback"):
+        broken.check_any_reply_works(lambda count: batch(*["junk"] * count))
 
 
 def test_a_run_stops_when_most_plays_are_left_out():
@@ -162,3 +163,14 @@ def test_a_run_stops_when_most_plays_are_left_out():
 def test_a_reward_that_would_overflow_is_refused(reward):
     with pytest.raises(InputError, match=r"no further from 0 than 1e\+12"):
         play(Told(), lambda prompt, place: reward)
+
+
+def test_a_crash_lowers_the_mean_of_a_number_that_only_finished_plays_report():
+    class Reports(Parser):
+        def advance(self, state, agent, reply):
+            info = {"correct": reply == "1", "score": float(reply)}
+            return Transition(**vars(super().advance(state, agent, reply)) | {"info": info})
+
+    metrics = outcome_metrics(play(Reports(), in_order("1", "-3", "junk", "junk"), name="grpo"))
+    assert metrics["info/correct"] == metrics["success_rate"] == 1 / 4
+    assert metrics["info/score"] == (1 - 3 - 3 - 3) / 4

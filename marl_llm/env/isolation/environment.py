@@ -57,7 +57,7 @@ class _ThreadEnvironment(GuardedEnvironment):
         with contextlib.ExitStack() as resources:
             resources.enter_context(splitting_by(settings.split_by))
             bare = open_environment(settings.id, settings.args, settings.levels)
-            super().__init__(bare, settings.step_timeout)
+            super().__init__(bare, settings.step_timeout, retry_hangs=bare.is_program)
             self._resources = resources.pop_all()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from marl_llm.env.game import Environment, Game, View, too_large
@@ -14,6 +15,7 @@ from marl_llm.types import Split
 from marl_llm.utils.aio import finishes_within, stack_of, track_task
 
 _OURS = __file__.removesuffix("env/isolation/guard.py")
+is_second_try: ContextVar[bool] = ContextVar("is_second_try", default=False)  # of a call that hung
 
 
 class Failure(MaskedError):
@@ -48,18 +50,24 @@ def users_traceback(error: BaseException) -> str:
 
 
 class GuardedEnvironment(Environment):
-    """Adds a time limit to each call. Its games raise only `Failure`, `ScoringError` and `InputError`."""
+    """Adds a time limit to each call. Its games raise only `Failure`, `ScoringError` and `InputError`.
 
-    def __init__(self, inner: Environment, timeout: float) -> None:
+    Args:
+        inner: the environment to guard.
+        timeout: the seconds that a call may take.
+        retry_hangs: try a call that hangs once more, since another episode may have blocked it.
+    """
+
+    def __init__(self, inner: Environment, timeout: float, retry_hangs: bool = False) -> None:
         super().__init__(
             inner.agents, inner.rewards_each_reply, inner.role, inner.problem_count, inner.is_program
         )
         self._inner = inner
-        self._timeout = timeout
+        self._limit = _TimeLimit(timeout, retry_hangs)
 
     async def begin(self, seed: int, split: Split) -> Game:
         try:
-            return await _in_time(lambda: self._inner.begin(seed, split), self._timeout)
+            return await self._limit.guard(lambda: self._inner.begin(seed, split))
         except ScoringError as error:  # there is no reply to leave out
             raise Failure(explain(error)) from error
 
@@ -72,19 +80,34 @@ class GuardedGame:
     """A game of a `GuardedEnvironment`."""
 
     inner: Game
-    timeout: float
+    limit: "_TimeLimit"
 
     @property
     def view(self) -> View:
         return self.inner.view
 
     async def step(self, reply: str | None) -> Game:
-        return await _in_time(lambda: self.inner.step(reply), self.timeout)
+        return await self.limit.guard(lambda: self.inner.step(reply))
 
 
-async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
+@dataclass(frozen=True)
+class _TimeLimit:
+    seconds: float
+    retry_hangs: bool
+
+    async def guard(self, call: Callable[[], Awaitable[Game]]) -> GuardedGame:
+        try:
+            return GuardedGame(await _in_time(call, self.seconds), self)
+        except Hang:
+            if not self.retry_hangs:
+                raise
+        return GuardedGame(await _in_time(call, self.seconds, again=True), self)
+
+
+async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float, again: bool = False) -> Game:
     async def work() -> Game:
         track_task()
+        is_second_try.set(again)
         try:
             game = await call()
         except BadPicture as error:
@@ -96,7 +119,7 @@ async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float) -> Game:
                 raise asyncio.CancelledError from error
             raise Failure(explain(error), users_traceback(error)) from error
         _check_size(game.view)
-        return GuardedGame(game, timeout)
+        return game
 
     task = asyncio.create_task(work())
     try:

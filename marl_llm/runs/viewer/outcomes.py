@@ -41,7 +41,16 @@ def in_order(counts: Mapping[str, int]) -> dict[str, int]:
     return {name: counts[name] for name in sorted(counts, key=lambda name: (ranks.get(name, 0), name))}
 
 
-def tally(counts: Mapping[str, int]) -> str:
+def tally(counts: Mapping[str, int], unit: str = "trajectories") -> str:
     """Such as `success in 94, failure in 6 of 100 trajectories`."""
     each = ", ".join(f"{name} in {count:,}" for name, count in in_order(counts).items())
-    return f"{each} of {sum(counts.values()):,} trajectories"
+    return f"{each} of {sum(counts.values()):,} {unit}"
+
+
+def total_tally(trajectories: Mapping[str, int], own_plays: Mapping[str, int]) -> str:
+    """`tally` for a run. Trajectories that were selected or hinted are not passed off as the policy's."""
+    if trajectories == own_plays:
+        return tally(trajectories)
+    if own_plays:
+        return tally(own_plays, "plays of the policy on its own")
+    return tally(trajectories, "trajectories that were selected or hinted")

@@ -56,7 +56,7 @@ class Page:
             "scope": {name: list(map(str, values)) for name, values in selection.scope.items()},
             "success": selection.success,
             "totals": selection.totals,
-            "outcomes": list(in_order(selection.outcomes)),
+            "outcomes": list(in_order(selection.outcomes + selection.own_outcomes)),
             "episode_bytes": size // max(len(trees), 1),
             "role": role,
             "pictures": pictures,

@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypedDict
 
+import pyarrow.dataset as ds
+
 from marl_llm.errors import InputError
 from marl_llm.runs.reading import Numbers, RunRecords, whole_numbers
 from marl_llm.runs.rollouts import read_rows
 from marl_llm.runs.viewer.outcomes import is_game, outcome_of
 from marl_llm.runs.viewer.sampling import End, in_turn, sample_order
+
+EndsByStep = dict[int, list[End]]
 
 
 class Key(NamedTuple):
@@ -28,6 +32,7 @@ class Totals(TypedDict):
     step: int
     episodes: int
     trajectories: dict[str, int]  # by outcome
+    own_plays: dict[str, int]  # by outcome; only these give the policy's rates
     episodes_with: dict[str, int]  # at least one trajectory of that outcome
 
 
@@ -46,6 +51,11 @@ class Selection:
     def outcomes(self) -> Counter[str]:
         """The trajectories of all the totals, by outcome."""
         return sum((Counter(row["trajectories"]) for row in self.totals), Counter())
+
+    @property
+    def own_outcomes(self) -> Counter[str]:
+        """The policy's own plays of all the totals, by outcome."""
+        return sum((Counter(row["own_plays"]) for row in self.totals), Counter())
 
 
 def select(
@@ -69,8 +79,9 @@ def select(
     queues, totals, matching = [], [], 0
     for name in run.sources if source is None else [source]:
         kept = {}
-        for number, ends in _read_ends(run, name, numbers, game).items():
-            totals.append(_totals(name, number, ends))
+        trajectories, own_plays = _read_ends(run, name, numbers, game)
+        for number, ends in trajectories.items():
+            totals.append(_totals(name, number, ends, own_plays.get(number, [])))
             if wanted := [end for end in ends if success in (None, end.success)]:
                 kept[number] = wanted
                 matching += len({end.episode for end in wanted})
@@ -83,23 +94,35 @@ def select(
 
 def _read_ends(
     run: RunRecords, source: str, numbers: Mapping[str, list[int] | None], game: bool
-) -> dict[int, list[End]]:
-    columns = ["step", "episode", "seed", "success", "ending", "payoffs"]
-    wanted = {"episode": numbers["episode"], "seed": numbers["seed"], "last": [True]}
+) -> tuple[EndsByStep, EndsByStep]:
+    """Returns the ends of the trajectories, and those of the policy's own plays."""
+    columns = ["step", "episode", "seed", "success", "ending", "payoffs", "last", "own_last"]
+    wanted = {"episode": numbers["episode"], "seed": numbers["seed"]}
+    algorithm = run.config.algorithm
+    is_best_of_k = (
+        source == "train" and algorithm.name == "at_grpo" and algorithm.branch == "best" and not game
+    )
+    trajectories: EndsByStep = {}
+    own_plays: EndsByStep = {}
     table = read_rows(run.files(source, numbers["step"]).values(), columns, wanted)
-    steps: dict[int, list[End]] = {}
-    for step, episode, seed, success, ending, payoffs in zip(*table.to_pydict().values(), strict=True):
-        outcome = outcome_of(success, ending, payoffs, game)
-        steps.setdefault(step, []).append(End(episode, seed, success, outcome, ending))
-    return steps
+    for row in table.filter(ds.field("last") | ds.field("own_last")).to_pylist():
+        outcome = outcome_of(row["success"], row["ending"], row["payoffs"], game)
+        end = End(row["episode"], row["seed"], row["success"], outcome, row["ending"])
+        if row["last"]:
+            trajectories.setdefault(row["step"], []).append(end)
+        # Release 0.2.0 marked only the trajectories.
+        if row["own_last"] or (row["own_last"] is None and not is_best_of_k):
+            own_plays.setdefault(row["step"], []).append(end)
+    return trajectories, own_plays
 
 
-def _totals(source: str, step: int, ends: Sequence[End]) -> Totals:
+def _totals(source: str, step: int, ends: Sequence[End], own_ends: Sequence[End]) -> Totals:
     return Totals(
         source=source,
         step=step,
         episodes=len({end.episode for end in ends}),
         trajectories=Counter(end.outcome for end in ends),
+        own_plays=Counter(end.outcome for end in own_ends),
         episodes_with=Counter(outcome for outcome, _ in sorted({(end.outcome, end.episode) for end in ends})),
     )
 

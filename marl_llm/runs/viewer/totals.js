@@ -21,20 +21,28 @@ function share(part, whole) {
 
 function outcomeTable(rows, held, wanted) {
   const inRun = (name) => sum(rows.map((row) => row.trajectories[name] ?? 0));
-  const all = sum(run.outcomes.map(inRun));
+  const own = (name) => sum(rows.map((row) => row.own_plays[name] ?? 0));
+  // As in the run's metrics, a rate is of the policy's own plays, and leaves out what was not scored.
+  const scored = sum(run.outcomes.map(own)) - own("not scored");
+  const areOwn = run.outcomes.every((name) => inRun(name) === own(name));
   const lines = run.outcomes.map((name) =>
     el(
       "tr",
       { class: classes({ wanted: name === wanted }) },
       el("th", { scope: "row", class: MOODS[name] }, spelled(name)),
       el("td", {}, counted(inRun(name))),
-      // As in the run's metrics, a rate leaves out what was not scored.
-      el("td", {}, name !== "not scored" && all > inRun("not scored") && share(inRun(name), all - inRun("not scored"))),
+      el("td", {}, name !== "not scored" && scored > 0 && share(own(name), scored)),
       el("td", {}, counted(sum(held.map((episode) => episode.outcomes[name] ?? 0)))),
     ),
   );
-  const unit = all === sum(rows.map((row) => row.episodes)) ? "episodes" : "trajectories";
-  return el("table", {}, el("tr", {}, el("th", {}, unit), el("th", { colspan: 2 }, "in the run"), el("th", {}, "page")), lines);
+  const unit = sum(run.outcomes.map(inRun)) === sum(rows.map((row) => row.episodes)) ? "episodes" : "trajectories";
+  const headings = areOwn
+    ? [el("th", { colspan: 2 }, "in the run")]
+    : [
+        el("th", { title: "Trajectories that training selected, branched or hinted" }, "trained on"),
+        el("th", { title: "The policy's own plays, with no choice among replies and no hint" }, "own play"),
+      ];
+  return el("table", {}, el("tr", {}, el("th", {}, unit), headings, el("th", {}, "page")), lines);
 }
 
 // The command for a page with every episode of these filters, as far as flags can say them.

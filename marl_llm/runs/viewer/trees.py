@@ -15,7 +15,7 @@ from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
 from marl_llm.runs.viewer.outcomes import in_order, outcome_of
 from marl_llm.runs.viewer.selection import Key, Selection
 
-_UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs")
+_UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs", "own_last")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "pictures", "board", "lookahead")
 _OF_PLACE = ("step", "episode", "seed", "parent_decision", "parent_candidate")
 
@@ -64,7 +64,7 @@ def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
         outcome = outcome_of(row["success"], row["ending"], row["payoffs"], game)
         own["outcome"] = outcome if row["last"] else None
         own["tasks"] = _tasks(own.pop("events") or ())
-        own["payoffs"] = _payoffs(own["payoffs"], own.pop("info"), row["agent"])
+        own["payoffs"] = _payoffs(row["payoffs"] if row["last"] else None, own.pop("info"), row["agent"])
         node["replies"].append({name: _finite(value) for name, value in own.items()})
     index = {parent: place for place, parent in enumerate(nodes)}
     for node in nodes.values():
