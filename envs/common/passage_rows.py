@@ -14,8 +14,10 @@ _PASSAGE_NAME = re.compile(
 _NO_PASSAGE_NAME = re.compile(
     r"answer|solution|rationale|expl|^exp$|reason|think|thought|cot|step|analy|deriv|proof|hint|lecture|fact"
     r"|support|evidence|respon|output|completion|generat|predict|reference|rubric|feedback|comment|note"
-    r"|question|problem|prompt|query|instruction|system|messages|ctx|code|program|option|choice|source|meta"
+    r"|question|problem|prompt|query|instruction|system|messages|ctx|code|program|option|choice|ending|alias|target|distractor|source|meta"
 )
+# Even a short text under these names may be a passage, but it may also be a worked answer.
+_UNCLEAR_NAMES = ("text", "content", "background", "setup", "documents", "sentences")
 _SHORTEST_PASSAGE = 100  # bytes, so that a Chinese character counts about as much as a short word
 
 
@@ -40,24 +42,34 @@ def with_passages(row: Row, question: str) -> str:
 
 
 def unread_passages(row: Row, question: str, answer: str) -> dict[str, str]:
-    """Returns by column the prose that `question` lacks, and that comes before the answer or holds it."""
+    """Returns, by column, the texts that `question` lacks and that may be passages.
+
+    Under an unknown name, that is prose which comes before the answer's column or holds the answer.
+    """
     unread = {}
     is_past_answer = False
-    for name, text in row.items():
+    for name, cell in row.items():
         is_past_answer |= name in ("answer", "answers", "label", "target")
-        if not _is_prose(text) or _NO_PASSAGE_NAME.search(name) or name in row.mapped:
+        if not _is_text(cell) or _NO_PASSAGE_NAME.search(name) or name in row.mapped:
             continue
-        is_shown = text.strip() in question or question in text
+        text = _as_text(decode_cell(cell))
+        if all(line in question for line in text.splitlines()) or question in text:
+            continue
         is_working = _holds(text[-len(answer) - 20 :], answer)  # which ends in the answer
-        if not is_shown and not is_working and (not is_past_answer or _holds(text, answer)):
+        may_be_needed = not is_working and (not is_past_answer or _holds(text, answer))
+        if (name in _UNCLEAR_NAMES and len(text.split()) > 2) or (_is_prose(text) and may_be_needed):
             unread[name] = text
     return unread
 
 
-def _is_prose(cell: Any) -> bool:
-    if not isinstance(cell, str) or len(cell.encode(errors="replace")) < _SHORTEST_PASSAGE:
+def _is_text(cell: Any) -> bool:
+    return all(isinstance(part, str) for part in (cell if isinstance(cell, list) else [cell]))
+
+
+def _is_prose(text: str) -> bool:
+    if len(text.encode(errors="replace")) < _SHORTEST_PASSAGE:
         return False
-    return cell.count(" ") >= 10 or not cell.isascii()  # and no address or base64
+    return text.count(" ") >= 10 or not text.isascii()  # and no address or base64
 
 
 def _holds(text: str, answer: str) -> bool:

@@ -65,12 +65,16 @@ def test_an_instruction_is_followed_by_its_input(load):
     assert asked(load({"instruction": "Add.", "input": "3 4", "answer": 7})) == "Add.\n3 4"
 
 
-def test_a_passage_of_an_unknown_name_is_refused_until_it_is_named_or_dropped(load):
-    row = {"Bericht": STORY, "question": "How many?", "answer": 7}
-    with pytest.raises(InputError, match=r"fields: \{passage: bericht\}.*ignore: \[bericht\]"):
+@pytest.mark.parametrize(
+    ("name", "cell", "text"),
+    [("bericht", STORY, STORY), ("berichte", [STORY], STORY), ("text", "It holds 7.", "It holds 7.")],
+)
+def test_a_passage_of_an_unknown_name_is_refused_until_it_is_named_or_dropped(load, name, cell, text):
+    row = {name: cell, "question": "How many?", "answer": 7}
+    with pytest.raises(InputError, match=rf"fields: \{{passage: {name}\}}.*ignore: \[{name}\]"):
         load(row)
-    assert asked(load(row, fields={"passage": "bericht"})) == f"{STORY}\n\nHow many?"
-    assert asked(load(row, ignore=["bericht"])) == "How many?"
+    assert asked(load(row, fields={"passage": name})) == f"{text}\n\nHow many?"
+    assert asked(load(row, ignore=[name])) == "How many?"
 
 
 def test_a_team_that_searches_finds_a_passage(tmp_path):
