@@ -296,6 +296,7 @@ class Episode:
         unselected: a fair sample of the policy's plays, where the trajectories are not one.
         shows_game: the run has found by now that its agents are opponents.
         hinted: play began after forced replies or with a hint, so it counts in no rate or mean.
+        first_state: a digest of the problem, if a `TextEnv` generated it.
     """
 
     seed: int
@@ -310,6 +311,7 @@ class Episode:
     unselected: list[Trajectory] | None = None
     shows_game: bool = False
     hinted: bool = False
+    first_state: str | None = None
 
     def fair_plays(self) -> list[Trajectory]:
         """Returns a sample of the policy's plays from this episode's start, with no choice among replies."""

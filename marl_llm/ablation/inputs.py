@@ -17,7 +17,7 @@ from marl_llm.training.changed_files import (
     holds_problems,
     is_accepted,
 )
-from marl_llm.training.fingerprints import CODE, config_key, file_digests
+from marl_llm.training.fingerprints import CODE, READ, config_key, file_digests
 
 
 def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> None:
@@ -39,7 +39,7 @@ def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> No
         now = by_variant[slot.variant]
         changes = compare({key: files for key, files in before.items() if key in now}, now)
         config = configs.get(slot.variant) or next(iter(configs.values()))
-        code = {key: text for key, text in changes.items() if key.endswith(CODE)}
+        rules = {key: text for key, text in changes.items() if key.endswith((CODE, READ))}
         data = {
             key: text for key, text in changes.items() if holds_problems(key) or key == "supervised.source"
         }
@@ -49,10 +49,11 @@ def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> No
                 f"{slot} ran with other files than are here now, and one table must not mix them. "
                 f"{describe(data)}. Put them back, or give the sweep a new --out."
             )
-        if refused := {key: text for key, text in code.items() if not is_accepted(config, key)}:
+        if refused := {key: text for key, text in rules.items() if not is_accepted(config, key)}:
             raise InputError(
-                f"{slot} ran with other code than is here now. {describe(refused)}. Put it back, or give the "
-                f"sweep a new --out. If the results stay comparable, add {acceptance(refused)}."
+                f"{slot} ran with other code or files than are here now. {describe(refused)}. Put them back, "
+                f"or give the sweep a new --out. If the results stay comparable, "
+                f"add {acceptance(refused)}."
             )
 
 

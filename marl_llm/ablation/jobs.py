@@ -67,8 +67,7 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
     stored = SweepFolder(root).slots()
     if any(slot.is_of_earlier_release for slot in stored):  # so that all its runs stay comparable
         variants = {
-            name: replace(one, config=with_earlier_defaults(one.config))
-            for name, one in sweep.variants.items()
+            name: replace(one, config=_as_begun_earlier(one.config)) for name, one in sweep.variants.items()
         }
         sweep = replace(sweep, variants=variants)
     lineage = Lineage(sweep)
@@ -103,9 +102,16 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
     for name in dict.fromkeys(slot.variant for slot in left):
         with about(name):
             config = _without_runs(lineage.configs[name], lineage.runs[name])
+            if lineage.links[name]:  # the step is of runs that may not exist yet
+                config = load_config(config, {"train.start_step": "last"})
             resumed = any(slot.variant == name and slot.has_trained for slot in stored)
             _check_settings(config, sweep.test, resumed)
     return jobs, list(left.values())
+
+
+def _as_begun_earlier(config: Config) -> Config:
+    """The sweep's problems were accepted when it began, so its new runs do not check them either."""
+    return load_config(with_earlier_defaults(config), {"env.check_problems": False})
 
 
 def _overrides(test: dict[str, Any]) -> dict[str, Any]:

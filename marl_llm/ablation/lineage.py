@@ -9,6 +9,7 @@ from marl_llm.config.loading import flatten, load_config
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
 from marl_llm.env.registry import open_environment
+from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies.policy import assign_policies
 
@@ -35,9 +36,13 @@ class Lineage:
         roles = {}
         for name, variant in sweep.variants.items():
             with about(name):
-                roles[name] = open_environment(variant.config.env.id, variant.config.env.args).roles
+                env = variant.config.env
+                with reading_as(env.read_as):
+                    roles[name] = open_environment(env.id, env.args).roles
                 self.configs[name] = unlinked(variant.config)
-                self.policies[name] = assign_policies(self.configs[name], roles[name])
+                # So that a start is a run's own folder. Each run of the sweep chooses the step for itself.
+                at_last_step = load_config(self.configs[name], {"train.start_step": "last"})
+                self.policies[name] = assign_policies(at_last_step, roles[name])
         for name, variant in sweep.variants.items():
             with about(name):
                 found = {role: self._link(variant, role) for role in roles[name]}

@@ -19,7 +19,7 @@ from marl_llm.utils.files import write_atomically
 Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
 Settings = Mapping[str, Any]  # by dotted key
 # Of the keys that a record lacks, since its release did not have them.
-DEFAULTS = flatten(Config().model_dump()) | {"env.split_by": "content"}
+DEFAULTS = flatten(Config().model_dump()) | {"env.read_as": "0.2.0", "train.start_step": "last"}
 _ROLE_DEFAULTS = RoleSettings().model_dump()
 _RECIPE_DEFAULTS = RecipeSettings.model_validate(
     dict.fromkeys(RecipeSettings.model_fields, True)
@@ -53,8 +53,7 @@ class Slot:
     def is_of_earlier_release(self) -> bool:
         """Whether it has trained with the defaults of release 0.2.0 or 0.1.0."""
         settings = self.record().get("settings", {})
-        has_fixed_length = settings.get("sampling.max_new_tokens") is not None
-        return has_fixed_length and _value(settings, "env.split_by") == "content" and self.has_trained
+        return bool(settings and _value(settings, "env.read_as")) and self.has_trained
 
     def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
         return self.run.path.with_suffix(suffix)

@@ -67,6 +67,12 @@ def references(values: dict[str, Any]) -> Iterator[Reference]:
         yield from _walk("recipes.sparse.mask", values["recipes"]["sparse"], "mask", "data")
 
 
+def named_problems(config: Config) -> set[str]:
+    """Returns the absolute names of the problem files and data sets in `env.args`, without their options."""
+    found = [one for one in references(config.model_dump()) if one.key.startswith("env.args.")]
+    return {os.path.abspath(os.path.expanduser(one.value)) for one in found if one.kind == "data"}
+
+
 def with_absolute_paths(config: Config) -> Config:
     """Returns `config` with absolute paths, so that it means the same from any working folder."""
     values = config.model_dump()

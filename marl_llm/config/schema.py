@@ -69,7 +69,7 @@ class EnvSettings(Section):
     args: dict[str, Any] = {}
     public_args: list[Text] = []
     levels: dict[Text, dict[str, Any]] = {}
-    split_by: Literal["question", "content"] = "question"
+    read_as: Literal["0.2.0"] | None = None  # the release whose reading of problem files a stored run keeps
     check_problems: bool = True
     max_turns: Count = 100
     max_tokens: Count | None = None
@@ -169,6 +169,7 @@ class TrainSettings(Section):
     devices: Devices | None = None
     shards: Count | None = None
     start_from: Text | None = None
+    start_step: Whole | Literal["last", "best"] | None = None  # of each run that a `start_from` names
 
     @property
     def ranks(self) -> int:

@@ -36,6 +36,7 @@ class View:
     team_answer: str | None = None  # the one that the team has given, for majority votes
     reply_infos: Mapping[str, Info] = field(default_factory=dict)  # by agent, for the replies that led here
     origin: Sequence[Any] | None = None  # an `Origin`'s fields, in the first view of a problem from a file
+    first_state: str | None = None  # a digest, in the first view of a problem that a `TextEnv` generated
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent: the only replies allowed
     own_payoffs: bool = False  # the step that led here named each agent's payoff
     scripted: str | None = None  # see `Game.step`

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, get_args
 
 from marl_llm.errors import InputError, suggest
@@ -12,7 +12,7 @@ from marl_llm.utils.seeding import derive_seed
 T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
 _SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
-_rules: list[str] = []  # the `env.split_by` of each open environment, the newest last
+_releases: list[str | None] = []  # the `env.read_as` of each open environment, the newest last
 
 
 def problem_seed(split: Split, stream: int, index: int) -> int:
@@ -29,32 +29,40 @@ def check_split(split: object) -> Split:
 
 
 @contextlib.contextmanager
-def splitting_by(rule: str) -> Iterator[None]:
-    """Has the problem files that this process loads meanwhile divided as `env.split_by` says.
+def reading_as(release: str | None) -> Iterator[None]:
+    """Has the problem files that this process loads meanwhile read and divided as `env.read_as` says.
 
     It holds for all threads, since an environment calls `load_problems` itself, wherever it likes.
     """
-    _rules.append(rule)
+    _releases.append(release)
     try:
         yield
     finally:
-        _rules.remove(rule)
-
-
-def split_rule() -> str:
-    """Returns the `env.split_by` that holds now."""
-    return _rules[-1] if _rules else "question"
+        # The newest of equal entries, so that an outer block keeps its place.
+        del _releases[-1 - _releases[::-1].index(release)]
 
 
 def is_earlier_run() -> bool:
     """Whether the open environment is that of a run which release 0.2.0 or 0.1.0 began."""
-    return split_rule() == "content"
+    return bool(_releases and _releases[-1])
 
 
 def split_of(content: str) -> Split:
     """Returns the one split that may hold this problem: a tenth each for validation and test."""
     bucket = derive_seed("split", content) % 10
     return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+def state_digest(state: object, prompts: Sequence[str]) -> str | None:
+    """Returns a digest of a problem's first state and prompts; None if the state's text cannot tell."""
+    is_plain_object = type(state).__repr__ is object.__repr__ and hasattr(state, "__dict__")
+    try:
+        text = repr(vars(state) if is_plain_object else state)
+    except Exception:  # a user's `__repr__`, or a number too long to print
+        return None
+    if " at 0x" in text:  # an address says nothing of the content
+        return None
+    return f"{derive_seed(text, *prompts):x}"
 
 
 def generate_problem(

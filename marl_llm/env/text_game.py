@@ -18,6 +18,8 @@ from marl_llm.env.game import (
     reply_info,
 )
 from marl_llm.env.origin import with_origin
+from marl_llm.env.pictures import texts_of
+from marl_llm.env.splits import state_digest
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError
 from marl_llm.types import Event, Message, Prompt, Reward, Split
@@ -39,7 +41,9 @@ class TextGame:
         state, origin = with_origin(lambda: env.start(seed, split))
         waiting = _due(env, state)
         view = _view(env, state, _prompts(env, state, waiting))
-        return cls(env, state, waiting, replace(view, origin=origin))
+        texts = [text for prompt in view.prompts.values() for text in texts_of(prompt)]
+        first_state = None if origin else state_digest(state, texts)
+        return cls(env, state, waiting, replace(view, origin=origin, first_state=first_state))
 
     def scripted_reply(self) -> str:
         """Returns the environment's own reply for the agent that is due, or raises NoScript."""

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.policies.policy import Policy, adapter_in, is_full
+from marl_llm.policies.policy import Policy, is_full
+from marl_llm.policies.starts import adapter_in
 
 
 def opponent_policy(opponent: str, policy: Policy, role: str) -> str:
@@ -29,7 +30,8 @@ def spare_policies(config: Config, roles: Mapping[str, Policy]) -> dict[str, Pol
             players[f"past{slot}"] = Policy("", own.model, False, own.start, rank=rank)
         for name, other in settings.others.items():
             key = f"recipes.self_play.others.{name}.start_from"
-            start = adapter_in(other.start_from, key, role, True) if other.start_from else None
+            step = config.train.start_step
+            start = adapter_in(other.start_from, key, role, True, step) if other.start_from else None
             players[name] = Policy("", other.model or own.model, False, start, is_full(start))
         spare += [
             replace(each, name=opponent_policy(name, own, role), spare=True) for name, each in players.items()

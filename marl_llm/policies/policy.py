@@ -10,8 +10,8 @@ from pathlib import Path
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
+from marl_llm.policies.starts import adapter_in
 from marl_llm.runs.folder import RunFolder, files_in
-from marl_llm.runs.team_folder import TeamFolder, open_saved
 from marl_llm.types import FULL_FILES
 from marl_llm.utils.seeding import with_digest
 
@@ -140,26 +140,7 @@ def _starting_adapter(config: Config, role: str, settings: RoleSettings) -> Path
     if source is None:
         return None
     key = f"roles.{role}.start_from" if settings.start_from else "train.start_from"
-    return adapter_in(source, key, role, bool(settings.start_from))
-
-
-def adapter_in(source: str, key: str, role: str, any_role: bool) -> Path | None:
-    """Returns the weights of `role` in the run, team or adapter folder `source`, which `key` named.
-
-    With `any_role`, those of a run with one role serve whatever that role is called.
-    """
-    path = Path(source).expanduser()
-    if (path / files_in(path)[0]).is_file():
-        return path
-    if not (RunFolder(path).exists or TeamFolder(path).exists):
-        raise InputError(
-            f"{key}: {path} is neither a run folder nor a PEFT adapter folder, nor an exported team."
-        )
-    run = open_saved(path)
-    theirs = run.policies()
-    if role not in theirs and not (any_role and len(theirs) == 1):
-        raise InputError(f"{key}: the run {path} has no role '{role}'. {suggest(role, theirs)}")
-    return run.saved_adapter(theirs.get(role) or next(iter(theirs.values())))
+    return adapter_in(source, key, role, bool(settings.start_from), config.train.start_step)
 
 
 def saved_policies(

@@ -201,6 +201,7 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
         error.add_note(f"Raised on the {tree.split} problem with seed {tree.seed}.")
         raise
     episode = Episode(tree.seed, tree.split, [], [], tree.sampled_tokens, origin=tree.origin)
+    episode.first_state = tree.first_state
     if tree.failure:
         episode.failure = tree.failure
     else:

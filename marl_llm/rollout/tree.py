@@ -121,6 +121,7 @@ class Tree:
         self.scoring_errors: list[str] = []
         self.failure: str | None = None  # once set, the tree grows no more
         self.origin: Origin | None = None
+        self.first_state: str | None = None
 
     @property
     def is_hinted(self) -> bool:
@@ -141,6 +142,7 @@ class Tree:
     async def _first_game(self) -> Game:
         game = await self.context.environment.begin(self.seed, self.split)
         self.origin = Origin(*game.view.origin) if game.view.origin else None
+        self.first_state = game.view.first_state
         try:
             for reply in self._prefix.replies:
                 game = await game.step(reply)

@@ -68,8 +68,8 @@ def keep_if_best(
         return
     tag, sign = ranking(best_by)
     if tag not in metrics:
-        name, names = tag.removeprefix("eval/"), [known.removeprefix("eval/") for known in metrics]
-        raise InputError(f"eval.best_by: validation gave no metric '{name}'. {suggest(name, names)}")
+        _check_ever_reported(folder, tag.removeprefix("eval/"), metrics)
+        return
     value = sign * metrics[tag]
     notes: dict[str, Any] = {} if best_by == "success_rate" else {"best": (best_by, value)}
     if tag == SCORE and not value and REWARD in metrics and not reports_success(read_metrics(folder)):
@@ -83,6 +83,16 @@ def keep_if_best(
             return
     _write(folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes))
     _prune_best(folder)
+
+
+def _check_ever_reported(folder: RunFolder, name: str, metrics: Mapping[str, float]) -> None:
+    """Refuses a misspelt `eval.best_by`. An environment may report a key of `info` only now and then."""
+    if not any(f"{part}/{name}" in row for row in read_metrics(folder) for part in ("train", "eval")):
+        names = [known.removeprefix("eval/") for known in metrics]
+        raise InputError(
+            f"eval.best_by: validation gave no metric '{name}'. {suggest(name, names)} "
+            "Mend the key and add --resume: no step is lost."
+        )
 
 
 def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:

@@ -157,8 +157,11 @@ class RunFolder:
             )
         check_new(self.path, ignoring=(".lock", f".run.json.*{PARTIAL}"))  # of a run killed as it began
 
-    def write_config(self, config: Config, inputs: Fingerprints) -> None:
+    def write_inputs(self, inputs: Fingerprints) -> None:
         write_atomically(self.path / "inputs.json", json.dumps(inputs, indent=2).encode())
+
+    def write_config(self, config: Config, inputs: Fingerprints) -> None:
+        self.write_inputs(inputs)
         stored = config.model_copy(update={"accept_changed": []})  # which holds for one command
         write_atomically(self.path / "config.yaml", dump_config(stored).encode())
 
@@ -189,11 +192,17 @@ def _whole(values: Any, path: Path) -> dict[str, Any]:
 def _upgraded(values: dict[str, Any]) -> dict[str, Any]:
     """Returns a configuration that release 0.2.0 or 0.1.0 stored with the meaning that it had then."""
     env, evaluation = values.get("env"), values.get("eval")
-    if isinstance(env, dict) and "split_by" not in env:
-        env["split_by"] = "content"
+    if isinstance(env, dict) and "read_as" not in env:
+        env["read_as"] = "0.2.0"
         if isinstance(evaluation, dict) and not evaluation.get("temperature"):
             evaluation["samples"] = 1  # all were the same play
     return values
+
+
+def run_of_adapter(adapter: Path) -> RunFolder | None:
+    """Returns the run in whose `adapters/` the folder `adapter` is, if any."""
+    run = RunFolder(adapter.parent.parent)
+    return run if adapter.parent.name == "adapters" and run.is_set_up else None
 
 
 def files_in(adapter: Path) -> tuple[str, str]:

@@ -21,10 +21,11 @@ _ALWAYS: dict[str, str | None] = {
     "roles.*.lr": _TRAINING,
     "trackers.*": _TRAINING,
     "ray.*": "The team plays in this process, without Ray.",
-    **dict.fromkeys(("train.start_from", "train.devices", "train.token_budget")),
+    **dict.fromkeys(("train.start_from", "train.start_step", "train.devices", "train.token_budget")),
     **dict.fromkeys(
         ("train.*", "algorithm.*", "supervised.*", "recipes.*", "eval.every", "eval.best_by"), _TRAINING
     ),
+    "env.read_as": "A run's own files are read as in its training, and all others as today.",
     "env.levels.*": "Levels are for training. Give the arguments in env.args.",
 }
 IN_EVALUATION = _ALWAYS | {
@@ -75,7 +76,8 @@ def overridden(
     for key in sorted(changed, key=lambda key: key.startswith("algorithm.clip")):  # these follow the name
         reason = next((text for pattern, text in reasons.items() if fnmatchcase(key, pattern)), None)
         is_argument = key.startswith("roles.") and ".chat_template_args." in key
-        if reason and changed[key] is not None and before.get(key) != WITHHELD and not is_argument:
+        is_unset = changed[key] is None and key != "env.read_as"
+        if reason and not (is_unset or is_argument or before.get(key) == WITHHELD):
             raise InputError(f"{key} would have no effect here. {reason}")
     return config, changed
 
@@ -84,6 +86,7 @@ def _without_starts(config: Config) -> Config:
     values = config.model_dump()
     for section in (values["train"], *values["roles"].values()):
         section["start_from"] = None
+    values["train"]["start_step"] = None
     return load_config(values)
 
 
@@ -95,6 +98,8 @@ def _overruled(config: Config, roles: Collection[str]) -> dict[str, str]:
             found[key] = f"Every role has its own: set roles.ROLE.{own}."
     if all(config.roles.get(role, RoleSettings()).start_from for role in roles):
         found["train.start_from"] = "Every role has its own."
+    if not (config.train.start_from or any(own.start_from for own in config.roles.values())):
+        found["train.start_step"] = "It is for a run that start_from names. Give --step."
     if config.eval.problems:
         found["env.args.problems*"] = "eval.problems takes its place. Give only one, or eval.problems={}."
     return found

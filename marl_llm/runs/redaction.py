@@ -26,6 +26,7 @@ def redact(config: Config) -> Config:
     """Returns `config` without placement keys, and with `WITHHELD` for problems, paths, servers and code."""
     values = unplaced(config).model_dump()
     values["eval"]["problems"], values["env"]["levels"] = {}, {}
+    values["train"]["start_step"] = None
     values["recipes"]["self_play"] = None  # its opponents may be local runs and servers
     for reference in references(values):
         if reference.slot == "start_from" and reference.kind == "model":

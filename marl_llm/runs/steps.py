@@ -1,11 +1,12 @@
 """Chooses the step whose adapters are played or exported, and reads them."""
 
 import logging
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from marl_llm.errors import InputError
+from marl_llm.errors import InputError, TrainingError
 from marl_llm.runs.best import decline
 from marl_llm.runs.folder import Adapters, RunFolder
 
@@ -38,66 +39,84 @@ def checked_step(step: Step) -> Step:
     return int(text)
 
 
-def adapters_at(folder: RunFolder, step: Step = None) -> Weights:
+def adapters_at(folder: RunFolder, step: Step = None, option: str = "--step") -> Weights:
     """Reads the adapters of `step` from one file, so that they are of one step even while the run trains.
 
-    By default that is the last step, unless validation shows it worse than the best beyond noise.
+    By default that is the last step, unless validation shows it worse than the best beyond noise. Messages
+    name the `option` that chooses the step.
     """
     step = checked_step(step)
     if step is None:
-        return _default(folder)
+        return _default(folder, option)
     if step == "last":
-        return _last(folder)
+        return _read(folder.checkpoints) or _without_checkpoint(folder)
     if step == "best":
-        return _best(folder)
-    return _numbered(folder, int(step))
+        return _best(folder, option)
+    return _numbered(folder, int(step), option)
 
 
-def _default(folder: RunFolder) -> Weights:
+def default_is_last(folder: RunFolder) -> bool:
+    """Whether the default step is the last, as far as one can tell without reading weights."""
+    return _why_best(folder, max(folder.checkpoints(), default=None)) is None
+
+
+def unpack(weights: Weights, prefix: str | None = None) -> tempfile.TemporaryDirectory[str]:
+    """Writes `weights` to a new temporary folder, which is laid out as a run's."""
+    try:
+        copy = tempfile.TemporaryDirectory(prefix=prefix)
+        RunFolder(Path(copy.name)).write_adapters(weights.adapters)
+    except (OSError, TrainingError) as error:
+        raise TrainingError(
+            f"Cannot unpack the adapters in the temporary folder: {error.__cause__ or error}. "
+            "Set TMPDIR to one with more room."
+        ) from error
+    return copy
+
+
+def _default(folder: RunFolder, option: str) -> Weights:
     last = _read(folder.checkpoints)
-    best_step = max(folder.best(), default=None)
-    if best_step is None:
-        return last or _without_checkpoint(folder)
-    from marl_llm.runs.reading import read_metrics  # imports pandas
-
-    metrics = read_metrics(folder)
-    logged = max((row["step"] for row in metrics), default=0)
-    last_step = last.step if last and last.step else logged
-    reason: str | None
-    if last is None and last_step < folder.config().train.steps:
-        reason = "the run has no checkpoint yet"
-    else:
-        reason = decline(folder, metrics, best_step, last_step)
+    reason = _why_best(folder, last.step if last else None)
     if reason and (best := _read(folder.best)):
         log.warning(
-            "Taking step %d, the best on validation, since %s. `--step last` overrules.", best.step, reason
+            "Taking step %d of %s, the best on validation, since %s. Set %s to last to overrule that.",
+            *(best.step, folder.path, reason, option),
         )
         return best
     return last or _without_checkpoint(folder)
 
 
-def _last(folder: RunFolder) -> Weights:
-    return _read(folder.checkpoints) or _without_checkpoint(folder)
+def _why_best(folder: RunFolder, last_checkpoint: int | None) -> str | None:
+    """The reason to take the best step and not the last; None if there is none."""
+    best_step = max(folder.best(), default=None)
+    if best_step is None:
+        return None
+    from marl_llm.runs.reading import read_metrics  # imports pandas
+
+    metrics = read_metrics(folder)
+    last_step = last_checkpoint or max((row["step"] for row in metrics), default=0)
+    if last_checkpoint is None and last_step < folder.config().train.steps:
+        return "the run has no checkpoint yet"
+    return decline(folder, metrics, best_step, last_step)
 
 
-def _best(folder: RunFolder) -> Weights:
+def _best(folder: RunFolder, option: str) -> Weights:
     if found := _read(folder.best):
         return found
     raise InputError(
-        f"--step best: {folder.path} has no adapters from a validation. Leave --step out, or train with "
+        f"{option} best: {folder.path} has no adapters from a validation. Leave {option} out, or train with "
         "eval.every above 0."
     )
 
 
-def _numbered(folder: RunFolder, step: int) -> Weights:
+def _numbered(folder: RunFolder, step: int, option: str) -> Weights:
     def kept() -> dict[int, Path]:
         return folder.earlier_best() | folder.best() | folder.checkpoints()
 
     if found := _read(lambda: {number: path for number, path in kept().items() if number == step}):
         return found
     others = sorted(kept().keys() - {step})
-    advice = f"Choose from: {', '.join(map(str, others))}." if others else "Leave --step out."
-    raise InputError(f"--step {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
+    advice = f"Choose from: {', '.join(map(str, others))}." if others else f"Leave {option} out."
+    raise InputError(f"{option} {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
 
 
 def _read(listing: Callable[[], Mapping[int, Path]]) -> Weights | None:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,18 +16,21 @@ from marl_llm.problems.questions import normalized, row_questions
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import read_first_prompts
+from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.types import Episode
 from marl_llm.utils.files import write_atomically, writing
 from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
 
-# A line of `trained.jsonl` has its `step`, and what was new in that step under these names:
+# A line of `trained.jsonl` has its `step`, which is 0 for what the run's start was trained on, and what was
+# new in that step under these names:
 #   questions: hashes of the normalised questions of the rows that were played
 #   prompts:   hashes of the prompts that episodes and demonstrations opened with
 #   unnamed:   the same, normalised, of those whose question is not known
+#   states:    digests of the first states of generated problems
 #   chats:     the normalised text of the chats that were imitated
-_KINDS = ("questions", "prompts", "unnamed", "chats")
+_KINDS = ("questions", "prompts", "unnamed", "states", "chats")
 Entry = dict[str, Any]
 
 
@@ -48,23 +51,35 @@ class TrainedProblems:
         self._in_chats: dict[str, bool] = {}  # by question, since a search reads all chats
         self._has_warned = False
 
-    def add_run(self, folder: RunFolder) -> None:
-        """Adds all that the run in `folder` has trained on, and the runs that it started from."""
+    @property
+    def states(self) -> Set[str]:
+        """The digests of the first states of the generated problems."""
+        return self._known["states"]
+
+    def as_file(self, with_text: bool) -> bytes:
+        """Returns all of it as the line of step 0 of a `trained.jsonl`. Only the chats are text."""
+        kinds = [kind for kind in _KINDS if self._known[kind] and (with_text or kind != "chats")]
+        return _line(0, {kind: sorted(self._known[kind]) for kind in kinds}).encode()
+
+    def add_run(self, folder: RunFolder, until: int | None = None) -> None:
+        """Adds what a run or an exported team and its starts have trained on, up to the step `until`."""
         if folder.path.resolve() in self._runs:
             return
         self._runs.add(folder.path.resolve())
         for entry in _entries(folder):
-            self._add(entry)
+            if until is None or entry["step"] <= until:
+                self._add(entry)
         self.add_starts(folder.config())
 
     def add_starts(self, config: Config) -> None:
-        """Adds the runs that the `start_from` keys of `config` name, if they are on this machine."""
+        """Adds the runs and teams that the `start_from` keys of `config` name, if they are still there."""
         starts = [config.train.start_from, *(role.start_from for role in config.roles.values())]
         for start in filter(None, starts):
             path = Path(start).expanduser()
-            run = RunFolder(path.parent.parent if path.parent.name == "adapters" else path)
-            if run.is_set_up:
-                self.add_run(run)
+            root = path.parent.parent if path.parent.name == "adapters" else path
+            for folder in (RunFolder(root), TeamFolder(root)):
+                if folder.is_set_up:
+                    self.add_run(folder)
 
     def held_out(self, episodes: Sequence[Episode], is_listed: bool) -> HeldOut:
         """Leaves the trained problems out of an evaluation's `episodes`, and says so once.
@@ -93,10 +108,8 @@ class TrainedProblems:
             return set() if by_prompt == everything else by_prompt
         questions = {episode.seed: _question(episode) for episode in rows}
         played = {seed for seed, text in questions.items() if derive_seed(text) in self._known["questions"]}
-        if (
-            played == everything and not is_listed
-        ):  # it has no test set: like a game, it plays the same always
-            return set()
+        if played == everything and not is_listed:
+            return set()  # it has no test set: like a game, it always plays the same
         imitated = {seed for seed, text in questions.items() if self._is_in_a_chat(text)}
         return played | imitated | self._seeds_by_prompt(rows)
 
@@ -150,10 +163,18 @@ class TrainingRecord(TrainedProblems):
             "questions": [derive_seed(_question(episode)) for episode in played if episode.origin],
             "prompts": [derive_seed(prompt) for prompt in (*imitated, *_first_prompts(played))],
             "unnamed": [derive_seed(normalized(prompt)) for prompt in unnamed],
+            "states": [episode.first_state for episode in played if episode.first_state],
             "chats": [_as_chat(chat) for chat in chats],
         }
         with writing(self._path), self._path.open("a") as file:
             file.write(_line(step, self._add(entry)))
+
+
+def inherit_trained(folder: RunFolder, config: Config) -> None:
+    """Begins a run's `trained.jsonl` with what its `start_from` trained on, whose folder may not last."""
+    inherited = TrainedProblems()
+    inherited.add_starts(config)
+    write_atomically(folder.trained, inherited.as_file(with_text=True))
 
 
 def _line(step: int, entry: Entry) -> str:
@@ -164,7 +185,7 @@ def _entries(folder: RunFolder) -> Iterator[Entry]:
     """Yields the lines of `trained.jsonl`. For a step that it lacks, the rollouts give the prompts."""
     recorded = set()
     for line in folder.trained.read_bytes().splitlines() if folder.trained.exists() else []:
-        with contextlib.suppress(ValueError):  # torn by a crash
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # torn by a crash, or not ours
             entry = json.loads(line)
             recorded.add(entry["step"])
             yield entry

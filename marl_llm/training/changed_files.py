@@ -15,6 +15,7 @@ from marl_llm.training.fingerprints import (
     CODE,
     PICTURES,
     PROBLEMS,
+    READ,
     config_key,
     file_digests,
     model_digests,
@@ -85,21 +86,21 @@ def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Chan
         if key.startswith(("env.id", "env.args.")) and stored[config_key(key)] == named[config_key(key)]
     }
     if not with_code:
-        before = {key: files for key, files in before.items() if holds_problems(key) and _any_exists(files)}
+        before = {key: files for key, files in before.items() if _is_input(key) and _any_exists(files)}
     keys = set(map(config_key, before))
     now = file_digests(config, keys.__contains__)
     return compare({key: files for key, files in before.items() if key in now}, now)
 
 
 def refuse_changes(folder: RunFolder, config: Config, changes: Changes, option: str = "") -> list[str]:
-    """Raises InputError for a model, problem file or picture among `changes` that `config` does not accept.
+    """Raises InputError for a model or an environment's data among `changes` that `config` does not accept.
 
     Returns the keys of the other changes, after a warning. A command without overrides names its `option`.
     """
     refused = {
         key: text
         for key, text in changes.items()
-        if (holds_problems(key) or not key.startswith("env.")) and not is_accepted(config, key)
+        if (_is_input(key) or not key.startswith("env.")) and not is_accepted(config, key)
     }
     if refused:
         on_hub = any("was at revision" in text for text in refused.values())
@@ -132,6 +133,11 @@ def check_accepted(config: Config) -> None:
     for accepted in config.accept_changed:
         if not any(_is_within(key, accepted) for key in keys):
             raise InputError(f"accept_changed: '{accepted}' names no file. {suggest(accepted, keys)}")
+
+
+def _is_input(key: str) -> bool:
+    """Whether a key of the fingerprints is that of data that an environment reads."""
+    return holds_problems(key) or key.endswith(READ)
 
 
 def _is_within(key: str, section: str) -> bool:

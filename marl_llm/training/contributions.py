@@ -52,9 +52,9 @@ def contributions(
     if not (problems := sorted(set.intersection(*map(set, played.values())))):
         raise TrainingError("No problem was scored under every line-up.")
     result: dict[str, Any] = {
-        "problems": len(lineups.seeds),
+        "problems": lineups.problems,
         "problems_scored": len(problems),
-        "trained_problems": len(lineups.trained_problems),
+        "trained_problems": lineups.trained_problems,
         "step": scored_step,
     }
     for name, measure in _MEASURES.items():

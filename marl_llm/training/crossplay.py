@@ -82,13 +82,12 @@ def crossplay(
         mixed = fmean(result["reward"][row][column] for row, column in product(own, own) if row != column)
         result["own_partner_gain"] = together - mixed
     settings = lineups.config.eval.model_dump(include={"samples", "seed", "temperature", "top_p", "top_k"})
-    trained = len(lineups.trained_problems)
     return {
         "players": names,
         **result,
         "steps": steps,
-        "problems": len(lineups.seeds) - trained,
-        "trained_problems": trained,
+        "problems": lineups.problems,
+        "trained_problems": lineups.trained_problems,
         "settings": settings,
     }
 

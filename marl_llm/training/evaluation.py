@@ -154,10 +154,13 @@ def benchmarks(config: Config) -> dict[str, EnvSettings]:
     if len({_file_safe(name).lower() for name in config.eval.problems}) < len(config.eval.problems):
         raise InputError("eval.problems: two names differ only in case or punctuation. Rename one.")
     arguments = {name: {"problems": {"test": source}} for name, source in config.eval.problems.items()}
-    return {
-        name: config.env.model_copy(update={"args": config.env.args | own, "levels": {}})
-        for name, own in (arguments or {"": {}}).items()
+    env = config.env.model_copy(update={"levels": {}})
+    # No run has trained on a benchmark, so it is read as today whichever release began the run.
+    named = {
+        name: env.model_copy(update={"args": env.args | own, "read_as": None})
+        for name, own in arguments.items()
     }
+    return named or {"": env}
 
 
 def prepare_test(
@@ -211,6 +214,7 @@ def _score(
     from marl_llm.runs.trained import TrainedProblems
     from marl_llm.sampling.kvcomm.reuse import Reuse
     from marl_llm.training.first_prompts import check_first_prompts
+    from marl_llm.training.fresh_problems import fresh_problems
     from marl_llm.training.local import LocalRuntime
 
     team_spec = TeamSpec.load(config, team.policies)
@@ -224,19 +228,23 @@ def _score(
     trained.add_run(team.folder)
     trained.add_starts(config)
     game = team.plays_a_game()
-    total = config.eval.samples * sum(map(len, seeds.values()))
+    fresh = {
+        name: fresh_problems(environment, seeds[name], config.eval.seed, trained, game)
+        for name, environment in environments.items()
+    }
+    total = config.eval.samples * sum(len(problems.seeds) for problems in fresh.values())
     counted: list[Episode] = []
     results: dict[str, Result] = {}
     reused = Reuse()
     for name, environment in environments.items():
-        played = runtime.play(environment, seeds[name], "test", config.eval, lambda: on_episode(total))
+        played = runtime.play(environment, fresh[name].seeds, "test", config.eval, lambda: on_episode(total))
         alerts.after_evaluation(played)
         available = environment.problem_count("test")
         held_out = trained.held_out(played, is_listed=available is not None)
         counted += held_out.episodes
         results[name] = _figures(held_out.episodes, config.eval.samples, environment, game) | {
             "problems_available": available,
-            "trained_problems": held_out.trained_problems,
+            "trained_problems": held_out.trained_problems + fresh[name].replaced,
             "seen_prompts": held_out.seen_prompts,
             "settings": evaluation.settings(),
         }

@@ -71,6 +71,7 @@ def export_team(
         TeamFolder.DESCRIPTION: json.dumps(description, indent=2).encode(),
         "config.yaml": dump_config(config).encode(),
         "README.md": model_card(config, models, description).encode(),
+        folder.trained.name: _trained_hashes(folder, chosen),
     }
     for policy in description["adapters"]:
         settings, weights = folder.files_of(policy)
@@ -99,6 +100,15 @@ def _validation(folder: RunFolder, config: Config, step: int | None) -> dict[str
         # Where trained roles play each other, their mean return says nothing of how well.
         "validation_reward": None if plays_itself else row.get(REWARD),
     }
+
+
+def _trained_hashes(folder: RunFolder, step: int | None) -> bytes:
+    """What the run trained on, without any text, so that no test of the team counts it."""
+    from marl_llm.runs.trained import TrainedProblems  # imports torch
+
+    trained = TrainedProblems()
+    trained.add_run(folder, until=step)
+    return trained.as_file(with_text=False)
 
 
 def _without_paths(value: Any) -> Any:

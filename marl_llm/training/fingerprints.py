@@ -39,6 +39,7 @@ _MODEL_FILE = re.compile(
 CODE = " (code)"  # of what the named function or class does
 PICTURES = " (pictures)"  # of those that the key, or the rows of its file, name
 PROBLEMS = " (problems)"  # of a file that holds problems, though its key does not say so
+READ = " (read)"  # of another file of the environment, unless it writes to it; see `read_files.py`
 
 
 def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints:
@@ -74,7 +75,7 @@ def file_digests(config: Config, is_wanted: Callable[[str], bool]) -> Fingerprin
 
 def config_key(key: str) -> str:
     """Returns the configuration key that a key of `fingerprints` belongs to."""
-    return key.removesuffix(CODE).removesuffix(PICTURES).removesuffix(PROBLEMS)
+    return key.removesuffix(CODE).removesuffix(PICTURES).removesuffix(PROBLEMS).removesuffix(READ)
 
 
 def model_key(config: Config, role: str) -> str:
@@ -111,8 +112,10 @@ def _digests(reference: Reference) -> Fingerprints:
     if reference.kind == "data" and not may_name_pictures(reference.value):
         return {"": files}
     rows = table_rows(reference)
-    is_problem_file = reference.kind == "text" and has_problems(rows)
-    return {"": files, PICTURES: _files(pictures_in(rows)), PROBLEMS: files if is_problem_file else {}}
+    digests = {"": files, PICTURES: _files(pictures_in(rows))}
+    if reference.kind == "text":
+        digests[PROBLEMS if has_problems(rows) else READ] = files
+    return digests
 
 
 def _contents(reference: Reference) -> dict[str, str]:

@@ -15,6 +15,7 @@ from jinja2 import Environment
 from marl_llm.algorithms import choose_algorithm, unread_keys
 from marl_llm.config.fields import Section
 from marl_llm.config.loading import flatten
+from marl_llm.config.paths import references
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config, RaySettings
 from marl_llm.errors import InputError
@@ -88,6 +89,8 @@ def _idle_settings(config: Config) -> Iterator[Idle]:
         yield Idle("supervised.observation_tags", "without a file of chats", ("supervised.source",))
     if not config.eval.every and "best_by" in _changed(config.eval):
         yield Idle("eval.best_by", "without validation", ("eval.every",))
+    if config.train.start_step not in (None, "last") and not _has_start(config):
+        yield Idle("train.start_step", "without a start_from", ("train.start_from",))
     if (pool := config.recipes.self_play) and "past" not in pool.opponents:
         for name in _changed(pool, ("every", "keep", "draw")):
             yield Idle(
@@ -96,6 +99,10 @@ def _idle_settings(config: Config) -> Iterator[Idle]:
     for role, settings in config.roles.items():
         if settings.endpoint and settings.chat_template_args:
             yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", (f"roles.{role}.endpoint.url",))
+
+
+def _has_start(config: Config) -> bool:
+    return any(reference.slot == "start_from" for reference in references(config.model_dump()))
 
 
 def _idle_in_algorithm(config: Config) -> Iterator[Idle]:

@@ -36,7 +36,8 @@ class Lineups:
     """The environment and the evaluation settings of `run`, with `overrides`. Closing `stack` ends it.
 
     Attributes:
-        trained_problems: the numbers of the problems that some player was trained on. `play` leaves them out.
+        problems: how many problems `play` has scored.
+        trained_problems: how many it has left out, since some player was trained on them.
     """
 
     def __init__(self, run: str | PathLike[str], overrides: Overrides, stack: contextlib.ExitStack) -> None:
@@ -45,8 +46,9 @@ class Lineups:
         self.config = untrained.config
         check_sampling(self.config.eval)
         self.environment = stack.enter_context(contextlib.closing(start_environment(self.config.env)))
-        self.seeds = evaluation_seeds(self.environment, self.config.eval, "test")
-        self.trained_problems: set[int] = set()
+        self._seeds = evaluation_seeds(self.environment, self.config.eval, "test")
+        self.problems = 0
+        self.trained_problems = 0
         self._stack = stack
         self._untrained = untrained
         self._teams = [untrained]
@@ -88,6 +90,7 @@ class Lineups:
         from marl_llm.monitoring.scores import plays_by_problem
         from marl_llm.policies.team_spec import TeamSpec
         from marl_llm.runs.trained import TrainedProblems
+        from marl_llm.training.fresh_problems import fresh_problems
         from marl_llm.training.local import LocalRuntime
 
         team_spec = TeamSpec.load(self.config, self._policies)
@@ -100,22 +103,26 @@ class Lineups:
         environment, settings = self.environment, self.config.eval
         is_listed = environment.problem_count("test") is not None
         game = self._untrained.plays_a_game()
+        self._seeds, replaced = fresh_problems(environment, self._seeds, settings.seed, trained, game)
+        left_out: set[int] = set()  # the problems' numbers
         played = []
         for lineup in lineups:
             seats = {
                 agent: lineup.get(agent) or lineup[environment.role(agent)] for agent in environment.agents
             }
-            episodes = runtime.play(environment, self.seeds, "test", settings, seats=seats)
+            episodes = runtime.play(environment, self._seeds, "test", settings, seats=seats)
             FailureLimit(self.config.env.max_failures).check(episodes)
             seeds = trained.seeds_among(episodes, is_listed)
-            self.trained_problems |= {number for number, seed in enumerate(self.seeds) if seed in seeds}
+            left_out |= {number for number, seed in enumerate(self._seeds) if seed in seeds}
             played.append(plays_by_problem(episodes, settings.samples, game))
-        if len(self.trained_problems) == len(self.seeds):
+        self.problems = len(self._seeds) - len(left_out)
+        self.trained_problems = replaced + len(left_out)
+        if not self.problems:
             raise InputError("Every test problem was trained on. Give others in env.args.problems.")
-        return [self._held_out(plays) for plays in played]
+        return [self._held_out(plays, left_out) for plays in played]
 
-    def _held_out(self, plays: Plays) -> Plays:
-        kept = {number: scored for number, scored in plays.items() if number not in self.trained_problems}
+    def _held_out(self, plays: Plays, left_out: set[int]) -> Plays:
+        kept = {number: scored for number, scored in plays.items() if number not in left_out}
         if not kept:
             raise TrainingError("No episode could be scored: the environment or its grader failed in each.")
         return kept

@@ -7,7 +7,7 @@ import yaml
 
 from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.placement import PLACEMENT
-from marl_llm.config.privacy import describe_change
+from marl_llm.config.privacy import describe_change, is_built_in
 from marl_llm.config.schema import Config, old_ratio_name
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import folder_name
@@ -21,7 +21,7 @@ from marl_llm.training.changed_files import (
     holds_problems,
     is_accepted,
 )
-from marl_llm.training.fingerprints import CODE
+from marl_llm.training.fingerprints import CODE, READ
 
 log = logging.getLogger("marl_llm")
 MAY_CHANGE = (
@@ -61,17 +61,15 @@ def with_stored_policies(folder: RunFolder, config: Config) -> Config:
     share = len(set(stored.values())) < len(stored) and stored == {role: folder_name(role) for role in stored}
     if share and config.policies == "per_role":
         config = load_config(config, {"policies": stored})
-    if not folder.is_set_up:
-        return config
-    before = folder.config()
-    is_earlier = before.env.split_by == "content" and before.sampling.max_new_tokens is not None
+    is_earlier = folder.is_set_up and folder.config().env.read_as
     return with_earlier_defaults(config) if is_earlier else config
 
 
 def with_earlier_defaults(config: Config) -> Config:
     """Returns `config` as releases up to 0.2.0 understood it, for the runs and sweeps that they began."""
     earlier = {
-        "env.split_by": "content",
+        "env.read_as": "0.2.0",
+        "train.start_step": config.train.start_step or "last",
         "sampling.max_new_tokens": config.sampling.max_new_tokens or 16,
         "eval.samples": config.eval.samples if config.eval.temperature else 1,  # all were the same play
     }
@@ -81,29 +79,36 @@ def with_earlier_defaults(config: Config) -> Config:
 def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> None:
     """Compares `inputs` with the run's files, and refuses changed weights, data and pictures.
 
-    Code that does something else is refused once the run has trained with it, unless that is accepted.
+    Once the run has trained, it also refuses code that does something else, and other files that the
+    environment reads, unless that is accepted.
     """
     if not folder.is_set_up:
         return
     check_accepted(config)
     before = folder.inputs()
+    if is_built_in(config.env.id):  # earlier releases compared its code, which an upgrade changes
+        before.pop("env.id", None)
     # A file may have gained options for reading it, and with them the key `path`.
     now = {key.replace(".path", ""): files for key, files in inputs.items()} | inputs
     differing = compare(before, now)
     changes = _changes(folder, config)
     _refuse(folder, [text for key, text in changes.items() if key in differing or key not in before])
     if data := {key: text for key, text in differing.items() if _is_data(key)}:
+        is_start = any(key.endswith(".start_from") for key in data)
+        name_step = " name the step that it began from in train.start_step," if is_start else ""
         raise InputError(
-            f"--resume needs the files that the run began with, but {describe(data)}. Put them back, or "
-            f"begin a new run from this one's adapters with train.start_from={folder.path}."
+            f"--resume needs the files that the run began with, but {describe(data)}. Put them back,"
+            f"{name_step} or begin a new run from this one's adapters with train.start_from={folder.path}."
         )
-    code = {key: text for key, text in differing.items() if key.endswith(CODE) and folder.checkpoints()}
-    if refused := {key: text for key, text in code.items() if not is_accepted(config, key)}:
+    rules = {key: text for key, text in differing.items() if key.endswith((CODE, READ))}
+    if not folder.checkpoints():
+        rules = {}
+    if refused := {key: text for key, text in rules.items() if not is_accepted(config, key)}:
         raise InputError(
-            f"--resume: the run has trained with other code. {describe(refused)}. Put it back, or go on "
-            f"with the new code by adding {acceptance(refused)}."
+            f"--resume: the run has trained with other code or files. {describe(refused)}. Put them back, or "
+            f"go on with the new ones by adding {acceptance(refused)}."
         )
-    if folder.best() and any(key.startswith("env.") for key in code):
+    if folder.best() and any(key.startswith("env.") for key in rules):
         note_new_measure(folder, changed_code=True)
     if differing:
         log.warning("%s. The run goes on with what is there now.", describe(differing))
@@ -175,14 +180,14 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     """Returns a sentence for each changed key that a resume may not change."""
     stored = with_stored_policies(folder, folder.config())
-    if stored.env.split_by == "content":  # its release guessed how to read files that now need options
+    if stored.env.read_as:  # its release guessed how to read files that now need options
         config = load_config(
             config, {"env": _without_new_options(stored.env.model_dump(), config.env.model_dump())}
         )
     before, now = _stored(stored), _stored(config)
     if before["model.dtype"] == "auto" and config.model.dtype == folder.description()["hardware"]["dtype"]:
         before["model.dtype"] = config.model.dtype
-    free = tuple(f"{key}." for key in MAY_CHANGE)
+    free = tuple(f"{key}." for key in (*MAY_CHANGE, "train.start_step"))  # its weights are compared
     return {
         key: describe_change(key, before.get(key), now.get(key))
         for key in before | now

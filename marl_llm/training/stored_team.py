@@ -1,7 +1,6 @@
 """The one way to open a run or an exported team for play."""
 
 import contextlib
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 
 from marl_llm.cluster.layout import check_placement
 from marl_llm.config.loading import Overrides, load_config
+from marl_llm.config.paths import named_problems
 from marl_llm.config.placement import standalone, unplaced
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError, TrainingError
+from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy, saved_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import overridden
-from marl_llm.runs.steps import Step, adapters_at, checked_step
+from marl_llm.runs.steps import Step, adapters_at, checked_step, unpack
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
 from marl_llm.training.idle_settings import model_mistakes
@@ -40,14 +40,7 @@ class StoredTeam:
             return replace(self, policies=saved_policies(folder, config), step=_exported_step(folder, step))
         weights = adapters_at(folder, step)
         # A copy, since a run that still trains replaces its adapters one by one.
-        try:
-            copy = RunFolder(Path(resources.enter_context(tempfile.TemporaryDirectory())))
-            copy.write_adapters(weights.adapters)
-        except (OSError, TrainingError) as error:
-            raise TrainingError(
-                f"Cannot unpack the adapters in the temporary folder: {error.__cause__ or error}. "
-                "Set TMPDIR to one with more room."
-            ) from error
+        copy = RunFolder(Path(resources.enter_context(unpack(weights))))
         places = {policy: copy.adapter(policy) for policy in weights.adapters}
         return replace(self, policies=saved_policies(folder, config, locate=places.get), step=weights.step)
 
@@ -93,6 +86,8 @@ def open_team(
     stored = folder.config()
     stored = standalone(stored) if for_test else _for_any_machine(stored)
     config, changed = overridden(stored, overrides, folder.policies(), unused)
+    if named_problems(config) != named_problems(stored):  # an earlier release's reading is for its own files
+        config = load_config(config, {"env.read_as": None})
     check_accepted(config)
     check_placement(config, trained_policies=0)
     changed_files = refuse_changes(folder, config, changed_problems(folder, config, with_code=for_test))

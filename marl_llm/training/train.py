@@ -13,11 +13,14 @@ from typing import TYPE_CHECKING
 from marl_llm.config.loading import ConfigSource, Overrides, load_config
 from marl_llm.config.paths import with_absolute_paths
 from marl_llm.config.schema import Config
+from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training import resume as resume_checks
 from marl_llm.training.fingerprints import fingerprints
+from marl_llm.training.idle_settings import refuse_idle_settings
 from marl_llm.training.preflight import RunSpec, preflight
+from marl_llm.training.read_files import note_reads, with_known_reads
 from marl_llm.utils.files import naming_a_full_disk
 
 if TYPE_CHECKING:
@@ -53,7 +56,8 @@ def train(
         KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT, which also lets
             the step under way finish. A second SIGINT does not wait.
     """
-    resolved = with_absolute_paths(load_config(config, overrides))
+    given = load_config(config, overrides)
+    resolved = with_absolute_paths(given)
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to go on with.")
     folder = RunFolder(_new_folder(resolved) if out is None else Path(out).expanduser())
@@ -62,7 +66,12 @@ def train(
         resume_checks.check_keys(folder, resolved)
     else:
         folder.check_unused()
-    with naming_a_full_disk(folder.path), preflight(resolved, resumed=resume) as spec:
+        refuse_idle_settings(given)
+    with (
+        naming_a_full_disk(folder.path),
+        reading_as(resolved.env.read_as),  # for `supervised.source` too
+        preflight(resolved, resumed=resume) as spec,
+    ):
         return _train(spec, folder, resume, on_step)
 
 
@@ -75,9 +84,15 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
     from marl_llm.monitoring.logger import RunLogger, locked
     from marl_llm.runs.checkpoints import newest_sound, rewind
     from marl_llm.runs.run import Run
+    from marl_llm.runs.trained import inherit_trained
     from marl_llm.training.loop import run_steps
     from marl_llm.training.saving import UNLOGGED
     from marl_llm.training.trainer import Trainer
+
+    def after_step(step: int, metrics: dict[str, float]) -> None:
+        if step == done + 1:  # already, since the run may be killed
+            note_reads(folder, resolved, inputs)
+        on_step(step, metrics)
 
     with contextlib.ExitStack() as resources:
         checkpoint = None
@@ -108,14 +123,19 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
         if not folder.is_set_up:
             roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
             folder.describe(roles, adapters, hardware)
-        folder.write_config(resolved, inputs)
+        folder.write_config(resolved, with_known_reads(folder, inputs))
+        if not done:
+            inherit_trained(folder, resolved)
         rewind(folder, done, adapters, resolved.train.keep_checkpoints)
         log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
         log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
         with RunLogger(folder, done) as logger:
             folder.write_adapters(adapters)
             del adapters
-            trainer.finish(run_steps(trainer, logger, done, unlogged, on_step))
+            last = run_steps(trainer, logger, done, unlogged, after_step)
+            if last > done:
+                note_reads(folder, resolved, inputs)
+            trainer.finish(last)
     return Run(folder.path)
 
 

@@ -6,7 +6,7 @@ import unicodedata
 import pytest
 
 from marl_llm import load_problems
-from marl_llm.env.splits import SPLITS, splitting_by
+from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.problems.questions import normalized, row_questions
 
 
@@ -62,7 +62,7 @@ def test_a_file_without_repeats_is_split_as_stored_runs_split_it(tmp_path):
     plain = write(tmp_path / "plain.jsonl", rows)
     twice = write(tmp_path / "twice.jsonl", [row | {"source": name} for row in rows for name in "ab"])
     now = numbers(load_problems(plain))
-    with splitting_by("content"):
+    with reading_as("0.2.0"):
         assert numbers(load_problems(plain)) == now
         stored = numbers(load_problems(twice))
     assert set(stored["train"]) & set(stored["test"])

@@ -120,3 +120,19 @@ def test_the_card_gives_only_figures_that_mean_something_and_the_quantisation(qu
         load_config({"model": {"quantize": "nf4"}}), {}, description | {"validation_reward": 2.5}
     )
     assert "step 4, with a mean reward of 2.5 on" in card and "quantised to nf4" in card
+
+
+def test_a_misspelt_key_of_info_loses_no_step(quick, tmp_path):
+    settings = {"train.steps": 3, "eval.every": 2}
+    with pytest.raises(InputError, match="Did you mean 'info/heard'"):
+        train(quick, settings | {"eval.best_by": "info/haerd"}, out=tmp_path / "run")
+    assert list(RunFolder(tmp_path / "run").checkpoints()) == [2]
+    steps = []
+    settings["eval.best_by"] = "info/heard"
+    train(quick, settings, out=tmp_path / "run", resume=True, on_step=lambda step, _: steps.append(step))
+    assert steps == [3]
+
+
+def test_a_validation_that_lacks_an_occasional_metric_is_not_the_best(tmp_path):
+    folder = run_with(tmp_path, [{"eval/info/length": 3}, {}], "info/length")
+    assert adapters_at(folder, "best").step == 1

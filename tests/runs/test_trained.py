@@ -106,3 +106,36 @@ def test_the_teams_reward_is_a_mean_over_problems():
     assert result == {"reward": 3, "reward_ci95": pytest.approx([3 - 12.7062, 3 + 12.7062], abs=1e-4)}
     episodes = [played(2, -2), played(4, -4)]
     assert team_reward(episodes, 1, "ab", game=True)["reward"] == 4
+
+
+SUMS = """
+import random
+from marl_llm import TextEnv, Transition
+
+class Sums(TextEnv):
+    possible_agents = ["pupil"]
+
+    def __init__(self, count):
+        self.count = count
+
+    def start(self, seed, split):
+        return random.Random(seed).randrange(self.count)
+
+    def prompt(self, state, agent):
+        return f"What is {state} + 1?"
+
+    def advance(self, state, agent, reply):
+        return Transition(state, len(reply), done=True)
+"""
+
+
+@pytest.mark.parametrize(("count", "has_test_set"), [(60, True), (3, False)])
+def test_generated_problems_that_were_trained_on_are_replaced(quick, tmp_path, count, has_test_set):
+    (tmp_path / "sums.py").write_text(SUMS)
+    env = {"id": f"{tmp_path}/sums.py:Sums", "isolation": "thread", "args": {"count": count}}
+    run = train(quick, {"env": env, "train.steps": 1, "train.episodes_per_step": 30}, out=tmp_path / "run")
+    result = evaluate(run, {"eval.episodes": 12})
+    tested = pd.read_parquet(result["saved"])["prompt"]
+    seen = tested.isin(run.rollouts()["prompt"]).sum()
+    assert (result["episodes"], result["seen_prompts"], seen) == (12, *[0 if has_test_set else 12] * 2)
+    assert bool(result["trained_problems"]) == has_test_set

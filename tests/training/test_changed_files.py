@@ -26,6 +26,19 @@ def make(**args):
 if __name__ == "__main__":
     marl_llm.train({}, {"train.steps": 1})
 '''
+LOGGING_ENV = """
+from toy_envs import Relay
+
+class Logging(Relay):
+    def __init__(self, words, log):
+        super().__init__()
+        self.log = log
+
+    def start(self, seed, split):
+        with open(self.log, "a") as file:
+            print(seed, file=file)
+        return super().start(seed, split)
+"""
 
 
 def write_rows(path, word="old"):
@@ -157,3 +170,25 @@ def test_a_sweep_mixes_no_results_from_different_files(settings, tmp_path):
     for changed in ({"seeds": [0, 1]}, {"variants": {"two": {}}}):
         with pytest.raises(InputError, match=r"one, seed 0 ran with other files.*rows\.jsonl has changed"):
             sweep(design | changed, out=out)
+
+
+def test_a_file_that_the_environment_reads_may_not_change_and_one_that_it_writes_may(quick, tmp_path):
+    (tmp_path / "env.py").write_text(LOGGING_ENV)
+    for name in ("words.txt", "log.txt"):
+        (tmp_path / name).write_text("one")
+    args = {"words": str(tmp_path / "words.txt"), "log": str(tmp_path / "log.txt")}
+    settings = quick | {"env": {"id": f"{tmp_path}/env.py:Logging", "isolation": "thread", "args": args}}
+
+    def resume(steps, *accepted):
+        overrides = {"train.steps": steps, "accept_changed": list(accepted)}
+        return train(settings, overrides, out=tmp_path / "run", resume=True)
+
+    resume(1)
+    run = resume(1)
+    evaluate(run)
+    assert evaluate(run)["settings"]["changed_files"] == ["env.args.log"]
+    (tmp_path / "words.txt").write_text("two")
+    for use in (lambda: resume(2), lambda: evaluate(run), lambda: load_team(run)):
+        with pytest.raises(InputError, match=r"accept_changed=\[env.args.words\]"):
+            use()
+    evaluate(resume(2, "env.args.words"))

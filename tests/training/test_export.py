@@ -83,7 +83,7 @@ def test_plain_peft_gives_each_roles_logits(home, tiny):
 
 def test_no_path_or_problem_is_published(home):
     files = contents(home / "team3")
-    assert len(files) == 7
+    assert len(files) == 8
     for private in (str(home.parent), home.name, "secret", "problems.jsonl"):
         assert [name for name, content in files.items() if private.encode() in content] == []
     assert ModelCard.load(home / "team3" / "README.md").data.library_name == "peft"

@@ -21,7 +21,7 @@ from marl_llm.env.game import Environment, Game, NoScript
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
 from marl_llm.env.pictures import PARTS, known_picture
 from marl_llm.env.registry import open_environment
-from marl_llm.env.splits import SPLITS, splitting_by
+from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Picture
 
@@ -45,8 +45,8 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
     log.propagate = False
     resources = contextlib.ExitStack()
     try:
-        id, args, levels, timeout, split_by = calls.recv()
-        resources.enter_context(splitting_by(split_by))
+        id, args, levels, timeout, read_as = calls.recv()
+        resources.enter_context(reading_as(read_as))
         environment = GuardedEnvironment(open_environment(id, args, levels), timeout)
         parent.send("ready", _facts(environment))
     except (Exception, SystemExit) as error:

@@ -15,7 +15,7 @@ from marl_llm.env.game import Environment, View
 from marl_llm.env.isolation.guard import GuardedEnvironment, Hang
 from marl_llm.env.isolation.parent import EnvProcess, Exhausted, ProcessLost, ProcessSpec
 from marl_llm.env.registry import open_environment
-from marl_llm.env.splits import splitting_by
+from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Split
 from marl_llm.utils.aio import ResourcePool
@@ -51,11 +51,11 @@ def on_threads(settings: EnvSettings) -> GuardedEnvironment:
 
 
 class _ThreadEnvironment(GuardedEnvironment):
-    """An environment in this process, whose `env.split_by` holds until it is closed."""
+    """An environment in this process, whose `env.read_as` holds until it is closed."""
 
     def __init__(self, settings: EnvSettings) -> None:
         with contextlib.ExitStack() as resources:
-            resources.enter_context(splitting_by(settings.split_by))
+            resources.enter_context(reading_as(settings.read_as))
             bare = open_environment(settings.id, settings.args, settings.levels)
             super().__init__(bare, settings.step_timeout, retry_hangs=bare.is_program)
             self._resources = resources.pop_all()
@@ -72,7 +72,7 @@ def _spec(settings: EnvSettings) -> ProcessSpec:
         raise InputError(f"env.isolation: a process cannot import '{settings.id}'. Move it to a file.")
     try:
         job = pickle.dumps(
-            (settings.id, settings.args, settings.levels, settings.step_timeout, settings.split_by)
+            (settings.id, settings.args, settings.levels, settings.step_timeout, settings.read_as)
         )
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"env.isolation: env.args cannot be sent to a process: {error}") from error
