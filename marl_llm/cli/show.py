@@ -38,7 +38,7 @@ def show(
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
     from marl_llm.runs.folder import RunFolder
     from marl_llm.runs.run import load_run
-    from marl_llm.runs.viewer.outcomes import tally
+    from marl_llm.runs.viewer.outcomes import total_tally
     from marl_llm.runs.viewer.outline import outline
     from marl_llm.runs.viewer.selection import select
     from marl_llm.runs.viewer.trees import in_run_order, read_trees
@@ -73,4 +73,5 @@ def show(
     more = " For more: --limit, --step, --failed, or --html FILE." if len(trees) < selection.matching else ""
     err.print(f"{len(trees):,} of {selection.matching:,} matching episodes.{more}")
     if len(trees) < (total := sum(row["episodes"] for row in selection.totals)):
-        err.print(printable(f"Over all {total:,} episodes: {tally(selection.outcomes)}."))
+        counts = total_tally(selection.outcomes, selection.own_outcomes)
+        err.print(printable(f"Over all {total:,} episodes: {counts}."))

@@ -8,8 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from itertools import cycle, islice
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marl_llm.config.limits import check_plays
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
@@ -34,6 +35,9 @@ from marl_llm.types import Episode, Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
+if TYPE_CHECKING:
+    from marl_llm.training.local import LocalRuntime
+
 log = logging.getLogger("marl_llm")
 Result = dict[str, Any]
 
@@ -45,6 +49,11 @@ class _Evaluation:
     team: StoredTeam
     variant: str  # trained, base or swapped
     is_default_step: bool
+
+    @property
+    def is_control(self) -> bool:
+        """Whether it leaves out what a run has learned, without which every reply may be unreadable."""
+        return self.variant != "trained" and self.team.config.train.steps > 0
 
     def settings(self) -> dict[str, Any]:
         """Returns the `settings` entry of the result."""
@@ -239,6 +248,8 @@ def _score(
     for name, environment in environments.items():
         played = runtime.play(environment, fresh[name].seeds, "test", config.eval, lambda: on_episode(total))
         alerts.after_evaluation(played)
+        if not evaluation.is_control:
+            alerts.check_any_reply_works(partial(_sample_plays, runtime, environment, played))
         available = environment.problem_count("test")
         held_out = trained.held_out(played, is_listed=available is not None)
         counted += held_out.episodes
@@ -267,6 +278,14 @@ def _score(
         "problems": results,
         **({"kvcomm": reused.summary()} if config.kvcomm else {}),
     }
+
+
+def _sample_plays(
+    runtime: "LocalRuntime", environment: Environment, played: Sequence[Episode], count: int
+) -> list[Episode]:
+    """Plays the problems of `played` again, `count` times in all, at a temperature of 1."""
+    seeds = [episode.seed for episode in islice(cycle(played), count)]
+    return runtime.play(environment, seeds, "test", EvalSettings(temperature=1.0))
 
 
 def _figures(episodes: Sequence[Episode], samples: int, environment: Environment, game: bool) -> Result:
