@@ -115,6 +115,9 @@ class SweepFolder:
             Slot(self.path, name, seed) for name, variant in variants.items() for seed in variant["seeds"]
         ]
 
+    def variant_names(self) -> set[str]:
+        return {slot.variant for slot in self.slots()}
+
     @classmethod
     def at(cls, out: str | os.PathLike[str]) -> "SweepFolder":
         """Returns the folder `out`. Raises InputError unless it is new, empty or holds a sweep."""

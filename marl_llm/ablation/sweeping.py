@@ -47,8 +47,8 @@ def sweep(
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs: give 1 or more, not {jobs}.")
-    design = read_sweep(file, overrides)
     folder = SweepFolder.at(out)
+    design = read_sweep(file, overrides, folder.variant_names())
     every, left = plan_jobs(design, folder.path)
 
     # These import torch and pandas, so bad input is refused first.
@@ -71,7 +71,8 @@ def sweep(
 
 def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]) -> str:
     """Checks everything and says what each run would do, without writing anything."""
-    every, left = plan_jobs(read_sweep(file, overrides), SweepFolder.at(out).path)
+    folder = SweepFolder.at(out)
+    every, left = plan_jobs(read_sweep(file, overrides, folder.variant_names()), folder.path)
     lines = []
     for job in every:
         steps = job.config.train.steps

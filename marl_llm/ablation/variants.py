@@ -6,7 +6,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -47,8 +47,14 @@ class Sweep:
     baseline: str
 
 
-def read_sweep(source: SweepSource, overrides: Overrides = ()) -> Sweep:
-    """Reads and checks a sweep file. `overrides` join its `set`, but for `seeds`, `baseline`, `test.KEY`."""
+def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[str] = ()) -> Sweep:
+    """Reads and checks a sweep file.
+
+    Args:
+        source: the file, or its content.
+        overrides: these join its `set`, but for `seeds`, `baseline` and `test.KEY`.
+        stored: the names of the variants that its folder has already. A grid's value keeps its name there.
+    """
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     file = _mapping(read_yaml(path) if path else source, "A sweep file")
     for key in file.keys() - _KEYS:
@@ -67,7 +73,8 @@ def read_sweep(source: SweepSource, overrides: Overrides = ()) -> Sweep:
     base = _base(file.get("base", {}), path)
     variants: dict[str, Variant] = {}
     folders: dict[str, str] = {}
-    for name, cell, own in list(_expand(file, len(seeds))):
+    in_use = {part for name in stored for part in name.split(",")}
+    for name, cell, own in list(_expand(file, len(seeds), in_use)):
         _check_name(name, folders)
         for key in own.keys() & given.keys():
             log.warning("The variant '%s' keeps its own %s, which the override does not change.", name, key)
@@ -138,7 +145,9 @@ def _base(base: Any, file: Path | None) -> Any:
     return beside if beside and os.path.isfile(beside) else base
 
 
-def _expand(file: Mapping[str, Any], seeds: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _expand(
+    file: Mapping[str, Any], seeds: int, in_use: Collection[str]
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
     listed = _mapping(file.get("variants"), "variants")
     common = _grid(file.get("grid"), "grid")
     if not listed and not common:
@@ -155,7 +164,7 @@ def _expand(file: Mapping[str, Any], seeds: int) -> Iterator[tuple[str, str, dic
         runs += seeds * math.prod(map(len, [*grid.values(), *common.values()]))
         if runs > _MAX_RUNS:
             raise InputError(f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit. Split it up.")
-        for (label, values), (cell, shared) in product(_cells(grid), _cells(common)):
+        for (label, values), (cell, shared) in product(_cells(grid, in_use), _cells(common, in_use)):
             full = ",".join(filter(None, [str(name), label, cell]))
             yield full, cell, settings | _settings(values | shared, "grid")
 
@@ -168,15 +177,29 @@ def _grid(value: Any, where: str) -> dict[str, list[Any]]:
     return grid
 
 
-def _cells(grid: Mapping[str, Iterable[Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _cells(
+    grid: Mapping[str, Iterable[Any]], in_use: Collection[str]
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each combination of a grid's values, with its name."""
     ends = [key.rpartition(".")[2] for key in grid]
     names = [end if ends.count(end) == 1 else key for key, end in zip(grid, ends, strict=True)]
-    for cell in product(*map(enumerate, grid.values())):
-        values = [value for _, value in cell]
-        labels = [grid_label(key, value, place) for key, (place, value) in zip(grid, cell, strict=True)]
-        # The end of a long value, such as a model's path, is what tells it from the others.
-        words = [re.sub(r"[^\w.+-]+", "_", label)[-60:].strip("_.") for label in labels]
-        yield ",".join(map("{}={}".format, names, words)), dict(zip(grid, values, strict=True))
+    axes = []
+    for name, (key, values) in zip(names, grid.items(), strict=True):
+        axis = []
+        for place, value in enumerate(values):
+            part = _name_part(name, str(value))
+            if part not in in_use:  # earlier releases named a variant after any value, even a credential
+                part = _name_part(name, grid_label(key, value, place))
+            axis.append((part, key, value))
+        axes.append(axis)
+    for cell in product(*axes):
+        yield ",".join(part for part, _, _ in cell), {key: value for _, key, value in cell}
+
+
+def _name_part(name: str, label: str) -> str:
+    # The end of a long value, such as a model's path, is what tells it from the others.
+    word = re.sub(r"[^\w.+-]+", "_", label)[-60:].strip("_.")
+    return f"{name}={word}"
 
 
 def _check_name(name: str, folders: dict[str, str]) -> None:

@@ -91,7 +91,8 @@ def grid_label(key: str, value: Any, place: int) -> str:
 
     That is the value itself, or its `place` in the list if it holds what looks like a credential.
     """
-    return str(place) if _secrets_among(key, value) else masked(str(value))
+    is_named_so = _FREE_KEY.search(key) and _names_a_credential(key) and isinstance(value, str)
+    return str(place) if is_named_so or _secrets_among(key, value) else masked(str(value))
 
 
 def describe_change(key: str, old: Any, new: Any) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from marl_llm import InputError, load_config
+from marl_llm.ablation.variants import read_sweep
 from marl_llm.config.limits import check_limits
 from marl_llm.config.loading import preset_names
 from marl_llm.config.privacy import grid_label
@@ -126,3 +127,9 @@ def test_a_credential_names_no_variant_of_a_sweep():
     values = ["easy", 12, "sk-made0up1key2", {"url": "http://ann:longsecret@host"}]
     labels = [grid_label("env.args.x", value, place) for place, value in enumerate(values)]
     assert labels == ["easy", "12", "2", "3"]
+    assert grid_label("env.args.password", "tiger", 0) == "0"
+
+
+def test_a_stored_sweep_keeps_the_names_of_its_variants():
+    file = {"seeds": [0], "grid": {"env.args.board": ["maze_10x10", "maze_20x20"]}}
+    assert list(read_sweep(file, stored=["board=maze_10x10"]).variants) == ["board=maze_10x10", "board=1"]
