@@ -14,12 +14,13 @@ from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
+from marl_llm.training.resume import with_earlier_defaults
 from marl_llm.utils.files import write_atomically
 
 Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
 Settings = Mapping[str, Any]  # by dotted key
-# Of the keys that a record lacks, since its release did not have them.
-DEFAULTS = flatten(Config().model_dump()) | {"env.read_as": "0.2.0", "train.start_step": "last"}
+# What a key was in release 0.2.0 if a record lacks it: that release did not have it, or left out its default.
+DEFAULTS = flatten(with_earlier_defaults(Config()).model_dump())
 _ROLE_DEFAULTS = RoleSettings().model_dump()
 _RECIPE_DEFAULTS = RecipeSettings.model_validate(
     dict.fromkeys(RecipeSettings.model_fields, True)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.splits import SPLITS
+from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.errors import InputError
 from marl_llm.problems import load_problems
 from marl_llm.problems.questions import normalized, row_questions
@@ -207,7 +207,8 @@ def _chats_in_source(folder: RunFolder) -> list[str]:
     if not Path(source).is_file():
         return []
     try:
-        chats = load_problems(source)
+        with reading_as("0.2.0"):
+            chats = load_problems(source)
     except InputError as error:
         log.warning("Imitated chats are recognised only by their first prompts. supervised.source: %s", error)
         return []
