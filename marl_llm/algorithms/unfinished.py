@@ -112,6 +112,20 @@ def rank_unfinished(episodes: Sequence[Episode], team_weight: float) -> None:
         reply.reward = reward
     for play, rewards in play_worths(episodes, margin).items():
         play.rewards = rewards
+    for episode in episodes:
+        for play in episode.trajectories:
+            if play.crash:
+                _charge_last_reply(play, episode.rewards_each_reply)
+
+
+def _charge_last_reply(play: Trajectory, each_reply: bool) -> None:
+    """Makes the rewards along a crashed `play` add up to its worth, for functions that sum them."""
+    charges = {}
+    for agent, worth in play.rewards.items():
+        earned = path_reward(play.moves, agent, each_reply)
+        team = worth.team if each_reply else worth.team - earned.team
+        charges[agent] = Reward(team, worth.local - earned.local)
+    play.moves[-1].candidate.rewards = charges
 
 
 def cap_advantages(episodes: Sequence[Episode]) -> None:

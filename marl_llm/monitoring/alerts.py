@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.monitoring.failures import CRASHES_IN_A_ROW, CrashWatch, FailureLimit
+from marl_llm.monitoring.failures import CrashWatch, FailureLimit, PlayMore
 from marl_llm.types import Episode
 
 log = logging.getLogger("marl_llm")
@@ -43,11 +43,9 @@ class Alerts:
         self._said: set[tuple[str, str]] = set()
 
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
-        """Raises TrainingError if too many plays were left out, or if all of them crash."""
+        """Raises TrainingError if too many plays were left out."""
         self._training.check(episodes)
         self._training_crashes.note(episodes)
-        if self._stops_on_crashes:
-            self._training_crashes.check()
 
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
         self._check_limits(episodes)
@@ -61,22 +59,18 @@ class Alerts:
                     "always or never solved, change their difficulty.",
                 )
 
-    def check_any_reply_works(self, play: Callable[[int], Sequence[Episode]]) -> None:
-        """Raises TrainingError if every play so far has crashed, and many further ones do too.
+    def check_crash_streak(self, play: PlayMore) -> None:
+        """Raises TrainingError if training has long had only crashes, and `play` gives nothing else."""
+        if self._stops_on_crashes and self._training_crashes.has_long_streak:
+            self._training_crashes.check_with(play)
 
-        A short run or a test has too few plays to tell a broken environment from a weak model.
-
-        Args:
-            play: plays that many more episodes with sampled replies. They count in no figure.
-        """
+    def check_any_reply_works(self, play: PlayMore) -> None:
+        """Raises TrainingError if a whole run or test had only crashes, and `play` gives nothing else."""
         watches = self._training_crashes, self._evaluation_crashes
         if not self._stops_on_crashes or any(watch.any_got_through for watch in watches):
             return
         if watch := next((watch for watch in watches if watch.only_crashes), None):
-            log.info("Every play crashed, so %d more are tried.", CRASHES_IN_A_ROW)
-            watch.note(play(CRASHES_IN_A_ROW))
-            if watch.only_crashes:
-                raise watch.error()
+            watch.check_with(play)
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> None:
         self._evaluation.check(episodes)

@@ -1,7 +1,7 @@
 """Reports crashes and the plays that are left out, and stops a run that cannot learn because of them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from marl_llm.errors import TrainingError
@@ -14,9 +14,11 @@ log = logging.getLogger("marl_llm")
 WINDOW = 100
 FEWEST = 10  # until so many are played, the rest count as good, so that early bad luck ends no run
 HOPELESS = 3  # unless so many have failed and none has not
-# A model that gets through 1 play in 20 has so many crashes in a row about once in 700 runs.
-CRASHES_IN_A_ROW = 128
+CRASHES_IN_A_ROW = 128  # after which further plays show whether any reply works
+FURTHER_PLAYS = 256  # a model that gets through 1 play in 30 crashes so many about once in 6,000 tries
 _CRASH_WARNINGS = 3
+
+PlayMore = Callable[[int], Sequence[Episode]]  # plays that many episodes with sampled replies
 
 
 class _Loss(NamedTuple):
@@ -78,17 +80,20 @@ class CrashWatch:
         """Whether some play has crashed, and none has got through."""
         return self._in_a_row > 0 and not self.any_got_through
 
-    def check(self) -> None:
-        """Raises TrainingError after too many crashes in a row."""
-        if self._in_a_row >= CRASHES_IN_A_ROW:
-            raise self.error()
+    @property
+    def has_long_streak(self) -> bool:
+        return self._in_a_row >= CRASHES_IN_A_ROW
 
-    def error(self) -> TrainingError:
-        return TrainingError(
-            f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row crashed. "
-            "Fix the error, or pay a low reward for a reply that cannot be read. "
-            f"The first was on {self._first}"
-        )
+    def check_with(self, play: PlayMore) -> None:
+        """Tells a weak model from a broken environment, and raises TrainingError if no further play works."""
+        log.info("%d plays in a row crashed, so %d more are tried.", self._in_a_row, FURTHER_PLAYS)
+        self.note(play(FURTHER_PLAYS))
+        if self._in_a_row:
+            raise TrainingError(
+                f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "
+                "crashed. Fix the error, or pay a low reward for a reply that cannot be read. "
+                f"The first was on {self._first}"
+            )
 
     def _warn(self, count: int, episode: Episode, crash: Crash) -> None:
         if self._warnings < _CRASH_WARNINGS:

@@ -20,8 +20,9 @@ def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
     """Returns the reward of `agent` over `moves`.
 
     With `each_reply`, a team reward says how the team stands after a reply, so only the last one counts.
+    What a crash is charged is not the environment's reward, and is left out.
     """
-    rewards = [move.candidate.rewards[agent] for move in moves if agent in move.candidate.rewards]
+    rewards = [reply.rewards[agent] for _, reply in moves if agent in reply.rewards and not reply.crash]
     team = sum(reward.team for reward in (rewards[-1:] if each_reply else rewards))
     return Reward(float(team), float(sum(reward.local for reward in rewards)))
 

@@ -71,6 +71,7 @@ class Trainer:
         """Plays the problems of `step`, and returns their episodes with the sampler's metrics."""
         episodes, tokens = self._schedule.step(step)
         self.alerts.after_rollout(episodes)
+        self.alerts.check_crash_streak(self._play_outside_steps)
         if step == 1 and self.spec.environment.is_program:
             check_called(episodes, self.spec.team_spec.policies)
         self._prepare(episodes)

@@ -1,14 +1,19 @@
 """Training figures are those of the policy's own play, whatever the algorithm selects or branches."""
 
 import random
+from dataclasses import replace
 from statistics import fmean
 
+import pyarrow.parquet as pq
 import pytest
-from scripted import ScriptedSampler, completion, play
-from toy_envs import AtOnce
+from recorded import record
+from scripted import ScriptedSampler, completion, in_order, play
+from toy_envs import AtOnce, Told
 
 from marl_llm import TextEnv, Transition
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
+from marl_llm.monitoring.scores import role_results
+from marl_llm.recipes.base import failure_rate
 
 PROBLEMS = range(200)
 
@@ -83,3 +88,35 @@ def test_the_reply_that_made_a_branch_win_is_no_candidate_of_the_next_group(env)
     episodes = play(env, Coins(), seeds=range(50), lookahead="episode")
     firsts = [episode.played()[-1].candidates[0].completion.text == "1" for episode in episodes]
     assert fmean(firsts) == pytest.approx(0.25, abs=0.15)
+
+
+@pytest.mark.parametrize("each_reply", [False, True])
+def test_records_and_recipes_count_the_same_plays(tmp_path, command, each_reply):
+    episodes = play(TwoTries(each_reply), Coins(), seeds=range(20))
+    rate = outcome_metrics(episodes)["success_rate"]
+    run = record(tmp_path, [episodes])
+    plays = run.plays()
+    assert plays["success"].mean() == rate < run.outcomes()["success"].mean()
+    assert fmean(map(failure_rate, episodes)) == pytest.approx(1 - rate)
+    won = plays["success"].sum()
+    totals = f"success in {won}, failure in {len(plays) - won} of {len(plays)} plays of the policy on its own"
+    assert totals in " ".join("".join(command("show", tmp_path)[1:]).split())
+
+
+def test_an_earlier_releases_trajectories_are_shown_as_selected(tmp_path, command):
+    path = record(tmp_path, [play(TwoTries(True), Coins(), seeds=range(5))]).files()[1]
+    pq.write_table(pq.read_table(path).drop_columns("own_last"), path)
+    assert "5 trajectories that were selected" in " ".join("".join(command("show", tmp_path)[1:]).split())
+
+
+def test_a_hinted_play_counts_in_no_mean_but_its_crash_is_counted():
+    lost, won, crashed = (play(Told(), in_order(said), name="grpo", group_size=1)[0] for said in "01x")
+    won.trajectories[0].success = won.hinted = crashed.hinted = True
+    metrics = outcome_metrics([lost, won, crashed]) | reply_metrics([lost, won, crashed], 1.0)
+    assert (metrics["success_rate"], metrics["role/a/team_reward"], metrics["crashes"]) == (0, 0, 1)
+
+
+def test_an_opponent_in_a_roles_seat_earns_that_role_nothing():
+    lost, won = play(Told(), in_order("0", "1"), name="grpo", group_size=2)[0].trajectories
+    plays = [lost, replace(won, stand_ins=frozenset("a"))]
+    assert role_results(plays, {"a": "a"}) == {"a": {"reward": 0}}

@@ -4,7 +4,7 @@ import pytest
 from scripted import ScriptedSampler, by_trajectory, in_order, play, rollout
 from toy_envs import AtOnce, Told
 
-from marl_llm import InputError, ScoringError, TrainingError, Transition
+from marl_llm import InputError, ScoringError, TrainingError, Transition, evaluate, train
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
 from marl_llm.learning.critic import RoleBaseline
@@ -77,6 +77,14 @@ def test_a_play_keeps_what_it_gained_before_a_limit():
     assert by_trajectory(episode) == [1.5, 1.5, -1.5]
 
 
+def test_the_rewards_along_a_crashed_play_add_up_to_its_worth():
+    (episode,) = episodes = play(Parser(), in_order("+-1", "-3", "junk"), name="grpo", group_size=2)
+    rank_unfinished(episodes, 1.0)  # again, as after a refill
+    crashed = episode.trajectories[0]
+    assert crashed.rewards["a"].team == -6
+    assert [reply.rewards["a"].team for _, reply in crashed.moves] == [-1, -5]
+
+
 def test_crashing_early_saves_no_costs():
     (episode,) = play(Parser(), in_order("junk", "+-1", "junk"), name="grpo", group_size=2)
     assert by_trajectory(episode) == [0, 0, 0]
@@ -137,9 +145,13 @@ def test_a_run_goes_on_while_any_reply_gets_through():
     alerts, crashes = Alerts(), batch(*["junk"] * (CRASHES_IN_A_ROW - 1))
     for episodes in crashes, batch("0"), crashes:
         alerts.after_rollout(episodes)
+        alerts.check_crash_streak(lambda count: pytest.fail("The streak is short."))
     alerts.check_any_reply_works(lambda count: pytest.fail("A play has got through already."))
+    alerts.after_rollout(batch("junk"))
+    alerts.check_crash_streak(lambda count: batch("junk", "0"))
+    alerts.after_rollout(crashes * 2)
     with pytest.raises(TrainingError, match=r"(?s)whatever the reply.*Traceback.*toy_envs\.py.*ValueError"):
-        alerts.after_rollout(batch("junk"))
+        alerts.check_crash_streak(lambda count: crashes)
 
 
 @pytest.mark.parametrize("note", [Alerts.after_rollout, Alerts.after_evaluation])
@@ -148,7 +160,7 @@ def test_further_plays_tell_a_weak_model_from_a_broken_environment(note):
     note(weak, batch("junk"))
     weak.check_any_reply_works(lambda count: batch(*["junk"] * (count - 1), "0"))
     note(broken, batch("junk"))
-    with pytest.raises(TrainingError, match=r"(?s)129 plays in a row.*Traceback"):
+    with pytest.raises(TrainingError, match=r"(?s)257 plays in a row.*Traceback"):
         broken.check_any_reply_works(lambda count: batch(*["junk"] * count))
 
 
@@ -174,3 +186,19 @@ def test_a_crash_lowers_the_mean_of_a_number_that_only_finished_plays_report():
     metrics = outcome_metrics(play(Reports(), in_order("1", "-3", "junk", "junk"), name="grpo"))
     assert metrics["info/correct"] == metrics["success_rate"] == 1 / 4
     assert metrics["info/score"] == (1 - 3 - 3 - 3) / 4
+
+
+class Broken(Told):
+    def advance(self, state, agent, reply):
+        raise KeyError("door")
+
+
+@pytest.mark.slow
+def test_one_small_step_and_an_evaluation_stop_if_no_reply_works(quick, tmp_path):
+    settings = {"env": {"id": f"{__file__}:Broken"}, "train": {"steps": 1, "episodes_per_step": 1}}
+    error = r"(?s)whatever the reply.*Traceback.*in advance.*door"
+    with pytest.raises(TrainingError, match=error):
+        train(quick | settings, out=tmp_path)
+    with pytest.raises(TrainingError, match=error):
+        evaluate(tmp_path)
+    assert evaluate(tmp_path, base=True)["success_rate"] == 0
