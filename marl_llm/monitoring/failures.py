@@ -62,14 +62,16 @@ class CrashWatch:
         self.any_got_through = False
 
     def note(self, episodes: Sequence[Episode]) -> None:
-        crashes = [(episode, crash) for episode in episodes for crash in _crashes(episode)]
-        if crashes:
+        if crashes := _crashes(episodes):
             self._warn(len(crashes), *crashes[0])
+        self._count(episodes)
+
+    def _count(self, episodes: Sequence[Episode]) -> None:
         plays = (play for episode in episodes for play in (*episode.trajectories, *episode.fair_plays()))
         if any(play.moves and play.ending not in ("crashed", "unscored") for play in plays):
             self.any_got_through = True
             self._in_a_row = 0
-        elif crashes:
+        elif crashes := _crashes(episodes):
             if not self._in_a_row:
                 episode, crash = crashes[0]
                 self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
@@ -87,7 +89,7 @@ class CrashWatch:
     def check_with(self, play: PlayMore) -> None:
         """Tells a weak model from a broken environment, and raises TrainingError if no further play works."""
         log.info("%d plays in a row crashed, so %d more are tried.", self._in_a_row, FURTHER_PLAYS)
-        self.note(play(FURTHER_PLAYS))
+        self._count(play(FURTHER_PLAYS))
         if self._in_a_row:
             raise TrainingError(
                 f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "
@@ -139,8 +141,14 @@ def _loss(episode: Episode) -> _Loss:
     )
 
 
-def _crashes(episode: Episode) -> list[Crash]:
-    return [reply.crash for decision in episode.decisions for reply in decision.candidates if reply.crash]
+def _crashes(episodes: Sequence[Episode]) -> list[tuple[Episode, Crash]]:
+    return [
+        (episode, reply.crash)
+        for episode in episodes
+        for decision in episode.decisions
+        for reply in decision.candidates
+        if reply.crash
+    ]
 
 
 def _name(episode: Episode) -> str:
