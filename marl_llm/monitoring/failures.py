@@ -136,9 +136,9 @@ def _loss(episode: Episode) -> _Loss:
         return _Loss(1.0, f"{_name(episode)}: {episode.failure}")
     plays = episode.fair_plays()
     unscored = sum(play.ending == "unscored" for play in plays)
-    return (
-        _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}") if unscored else _Loss(0.0)
-    )
+    if not unscored:
+        return _Loss(0.0)
+    return _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}")
 
 
 def _crashes(episodes: Sequence[Episode]) -> list[tuple[Episode, Crash]]:

@@ -36,14 +36,14 @@ async def branching(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
         end = await search.finish(root)
         # Lookahead has played each first reply to the end, before anything was selected.
         starts = list(root.children.values()) or [root]
-        tree.unselected = [await _play_on(tree, start, "episode", 0) for start in starts]
+        tree.unselected = [await _play_out(tree, start) for start in starts]
     elif search.selects:
         # Candidate 0 of every decision makes a play with no selection. It costs nothing until the search
         # leaves it, and from there the two go on side by side.
         fork = root
         while (chosen := await search.step(fork)) and chosen is fork.children[0]:
             fork = chosen
-        both = search.finish(chosen or fork), _play_on(tree, fork, "episode", 0)
+        both = search.finish(chosen or fork), _play_out(tree, fork)
         end, unselected = await tree.barrier.gather(both)
         tree.unselected = [unselected]
     else:
@@ -126,7 +126,7 @@ class _Search:
 async def independent(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
     """K trajectories with one reply per decision and no selection. With K = 1 it is evaluation."""
     roots = await tree.begin(settings.group_size)
-    ends = await tree.barrier.gather(_play_on(tree, root, "episode", 0) for root in roots)
+    ends = await tree.barrier.gather(_play_out(tree, root) for root in roots)
     for root in roots:
         _credit_subtree(tree, root, "none" if tree.context.environment.rewards_each_reply else "episode")
     return ends
@@ -143,7 +143,7 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
     async def branch(node: Node, room: int) -> list[Node]:
         width = settings.group_size
         if not 1 < width <= room:
-            return [await _play_on(tree, node, "episode", 0)]
+            return [await _play_out(tree, node)]
         children = await tree.expand(node, range(width))
         ends = await tree.barrier.gather(
             finish_turn(child, number, node.view.turn, room // width) for number, child in enumerate(children)
@@ -161,7 +161,8 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
 def branched_turns(settings: AlgorithmSettings) -> int:
     """Returns in how many turns `joint` branches. A later reply has no sibling to be compared with."""
     most = settings.max_trajectories
-    return max(1, sum(settings.group_size**turns <= most for turns in range(1, most.bit_length())))
+    fitting = [turns for turns in range(1, most.bit_length()) if settings.group_size**turns <= most]
+    return max(fitting, default=1)
 
 
 def replies_per_problem(
@@ -183,7 +184,8 @@ def _ahead(tree: Tree, node: Node) -> int:
     """The decisions of trained agents from `node` on, as lookahead has played them."""
     count = 0
     while 0 in node.children:
-        count, node = count + (not tree.is_frozen(node)), node.children[0]
+        count += not tree.is_frozen(node)
+        node = node.children[0]
     return count
 
 
@@ -204,6 +206,11 @@ async def _play_on(tree: Tree, node: Node, horizon: Horizon, turn: int) -> Node:
     while not _reached(node, horizon, turn) and (children := await tree.expand(node, [0])):
         node = children[0]
     return node
+
+
+async def _play_out(tree: Tree, node: Node) -> Node:
+    """Plays on from `node` with one reply per decision, to the episode's end."""
+    return await _play_on(tree, node, "episode", 0)
 
 
 def _credit_subtree(tree: Tree, root: Node, horizon: Horizon) -> None:
