@@ -69,8 +69,11 @@ def references(values: dict[str, Any]) -> Iterator[Reference]:
 
 def named_problems(config: Config) -> set[str]:
     """Returns the absolute names of the problem files and data sets in `env.args`, without their options."""
-    found = [one for one in references(config.model_dump()) if one.key.startswith("env.args.")]
-    return {os.path.abspath(os.path.expanduser(one.value)) for one in found if one.kind == "data"}
+    return {
+        os.path.abspath(os.path.expanduser(reference.value))
+        for reference in references(config.model_dump())
+        if reference.key.startswith("env.args.") and "problems" in reference.key.split(".")
+    }
 
 
 def with_absolute_paths(config: Config) -> Config:

@@ -9,10 +9,12 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
+from pathlib import Path
 from typing import TypeVar
 
 from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
+from marl_llm.config.schema import Config
 from marl_llm.errors import TrainingError
 from marl_llm.masking import masked
 from marl_llm.monitoring.trackers import TrackedRun, Tracker, find_trackers
@@ -47,14 +49,7 @@ class Tracking:
             stored = json.loads(self._path.read_bytes())
             sent_before = {name: int(step) for name, step in dict(stored["sent"]).items()}
             self._id, self._sent = str(stored["id"]), sent_before
-        path = folder.path.resolve()
-        in_sweep = (path.parent.parent / "sweep.json").is_file()
-        name, group = (
-            ("/".join(path.parts[-2:]), "/".join(path.parts[-3:-1])) if in_sweep else (path.name, None)
-        )
-        settings = public_settings(config)
-        del settings["trackers"]
-        run = TrackedRun(self._id, name, group, path, flatten(settings))
+        run = _tracked_run(self._id, folder.path.resolve(), config)
         rows = {int(row.pop("step")): row for row in read_metrics(folder)}
         for tracker, build in builders.items():
             sent = min(self._sent.get(tracker, 0), max(rows, default=0))
@@ -81,6 +76,16 @@ class Tracking:
             self._sent |= {name: queue.sent for name, queue in self._queues.items()}
             with contextlib.suppress(TrainingError):  # a full disk is reported by the run's own files
                 write_atomically(self._path, json.dumps({"id": self._id, "sent": self._sent}).encode())
+
+
+def _tracked_run(id: str, path: Path, config: Config) -> TrackedRun:
+    """A sweep's run is named after its variant and seed, and grouped by its sweep and variant."""
+    settings = public_settings(config)
+    del settings["trackers"]
+    name, group = path.name, None
+    if (path.parent.parent / "sweep.json").is_file():
+        name, group = "/".join(path.parts[-2:]), "/".join(path.parts[-3:-1])
+    return TrackedRun(id, name, group, path, flatten(settings))
 
 
 class _Queue:

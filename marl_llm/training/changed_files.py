@@ -5,7 +5,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from marl_llm.config.paths import DATA_ARGUMENTS, references
+from marl_llm.config.paths import references
+from marl_llm.config.privacy import DATA_ARGUMENTS
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
 from marl_llm.masking import WITHHELD

@@ -202,20 +202,24 @@ def _file_safe(name: str) -> str:
     return re.sub(r"\W", "_", name)
 
 
+def _open_benchmarks(team: StoredTeam, resources: contextlib.ExitStack) -> dict[str, Environment]:
+    """Starts and checks the environment of each of `benchmarks`."""
+    trained_on = team.folder.config().env
+    environments = {}
+    for name, settings in benchmarks(team.config).items():
+        environment = resources.enter_context(contextlib.closing(start_environment(settings)))
+        check_roles(environment.roles, team.policies)
+        prepare_test(environment, settings, trained_on, is_named=bool(name))
+        environments[name] = environment
+    return environments
+
+
 def _score(
     evaluation: _Evaluation, on_episode: Callable[[int], object], resources: contextlib.ExitStack
 ) -> Result:
     """Loads the team, plays every benchmark, and saves and returns the result."""
     team, config = evaluation.team, evaluation.team.config
-    environments = {
-        name: resources.enter_context(contextlib.closing(start_environment(settings)))
-        for name, settings in benchmarks(config).items()
-    }
-    for environment in environments.values():
-        check_roles(environment.roles, team.policies)
-    trained_on = team.folder.config().env
-    for name, settings in benchmarks(config).items():
-        prepare_test(environments[name], settings, trained_on, is_named=bool(name))
+    environments = _open_benchmarks(team, resources)
     seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
 
     # These import torch, so bad input is refused first.

@@ -14,6 +14,7 @@ from marl_llm.policies.policy import folder_name
 from marl_llm.runs.best import measure_of, note_new_measure
 from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder
 from marl_llm.training.changed_files import (
+    Changes,
     acceptance,
     check_accepted,
     compare,
@@ -100,9 +101,15 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
             f"--resume needs the files that the run began with, but {describe(data)}. Put them back,"
             f"{name_step} or begin a new run from this one's adapters with train.start_from={folder.path}."
         )
+    if folder.checkpoints():
+        _check_rules(folder, config, differing)
+    if differing:
+        log.warning("%s. The run goes on with what is there now.", describe(differing))
+
+
+def _check_rules(folder: RunFolder, config: Config, differing: Changes) -> None:
+    """Refuses changed code, and changed files that the environment reads, unless they are accepted."""
     rules = {key: text for key, text in differing.items() if key.endswith((CODE, READ))}
-    if not folder.checkpoints():
-        rules = {}
     if refused := {key: text for key, text in rules.items() if not is_accepted(config, key)}:
         raise InputError(
             f"--resume: the run has trained with other code or files. {describe(refused)}. Put them back, or "
@@ -110,8 +117,6 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
         )
     if folder.best() and any(key.startswith("env.") for key in rules):
         note_new_measure(folder, changed_code=True)
-    if differing:
-        log.warning("%s. The run goes on with what is there now.", describe(differing))
 
 
 def _is_data(key: str) -> bool:
