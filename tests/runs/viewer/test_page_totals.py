@@ -76,3 +76,11 @@ def test_trajectories_are_counted_and_the_unscored_are_no_failures(visit, tmp_pa
         "not scored": ["1", "", "1"],
     }
     assert texts(page, "#list .badge") == ["3 of 4 succeed", "not scored"]
+
+
+def test_shares_are_of_the_policys_own_play_and_not_of_the_best_reply(tmp_path, visit):
+    episodes = play(Echo(), in_order("a", "b", "no", "yes", "no", "yes"), group_size=2)
+    assert episodes[0].trajectories[0].success
+    page = visit(record(tmp_path, [episodes]).show().html)
+    assert totals(page) == {"success": ["1", "50%", "1"], "failure": ["0", "50%", "0"]}
+    assert texts(page, "#totals tr:first-child th")[1:3] == ["trained on", "own play"]
