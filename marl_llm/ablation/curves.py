@@ -15,7 +15,7 @@ from marl_llm.errors import InputError, suggest
 
 Metrics = Mapping[str, list[pd.DataFrame]]
 _VALIDATION, _TRAINING = "eval/success_rate", "train/success_rate"
-_TITLES = {_VALIDATION: "validation success", _TRAINING: "training success (flatters tree sampling)"}
+_TITLES = {_VALIDATION: "validation success", _TRAINING: "training success"}
 _AXES = {"step": "training steps", "sampled_tokens": "sampled tokens", "minutes": "minutes of training"}
 _LEGEND_ROWS = 16
 
@@ -25,6 +25,14 @@ def choose_metric(metrics: Metrics, wanted: str | None) -> str:
     if wanted is not None and wanted not in known:
         raise InputError(f"--metric: no finished run logged '{wanted}'. {suggest(wanted, known)}")
     return wanted or (_TRAINING if known and _VALIDATION not in known else _VALIDATION)
+
+
+def title_of(metrics: Metrics, metric: str) -> str:
+    """Release 0.2.0 logged the best of K under `at_grpo`. Its steps are those with no count of crashes."""
+    played = [run.dropna(subset=metric) for runs in metrics.values() for run in runs if metric in run]
+    is_old = any("train/crashes" not in run or run["train/crashes"].isna().any() for run in played)
+    caveat = " (at_grpo: best of K)" if metric == _TRAINING and is_old else ""
+    return _TITLES.get(metric, metric) + caveat
 
 
 def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
@@ -56,7 +64,7 @@ def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
     return table.assign(step=pd.to_numeric(table["step"], downcast="integer"))
 
 
-def draw(report: Report, curves: pd.DataFrame, metric: str) -> Figure:
+def draw(report: Report, curves: pd.DataFrame, metric: str, title: str = "") -> Figure:
     columns = math.ceil(len(report.variants) / _LEGEND_ROWS)
     figure = Figure(figsize=(9.5 + 3 * min(columns, 10), 3.8), layout="constrained")
     axes = figure.subplots(1, len(_AXES), sharey=True)
@@ -77,14 +85,14 @@ def draw(report: Report, curves: pd.DataFrame, metric: str) -> Figure:
                 )
                 ax.fill_between(own[x], own["ci95_low"], own["ci95_high"], color=colour, alpha=0.13, lw=0)
         handles.append((line, f"{name} (n = {seed_count(variant)}{note})"))
-    for ax, title in zip(axes, _AXES.values(), strict=True):
-        ax.set_xlabel(title)
+    for ax, label in zip(axes, _AXES.values(), strict=True):
+        ax.set_xlabel(label)
         ax.set_xlim(left=0)
         ax.grid(alpha=0.25)
         ax.spines[["top", "right"]].set_visible(False)
     axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes[1].xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes[0].set_ylabel(_TITLES.get(metric, metric), parse_math=False)
+    axes[0].set_ylabel(title or _TITLES.get(metric, metric), parse_math=False)
     if metric.endswith("success_rate"):
         axes[0].set_ylim(-0.02, 1.02)
         axes[0].yaxis.set_major_formatter(PercentFormatter(1))

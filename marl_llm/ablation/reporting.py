@@ -46,7 +46,7 @@ def report(
         for name, text in texts.items():
             (target / name).write_text(f"{text}\n", encoding="utf-8")
         with Harmless("Drawing the curves", fatal=(OSError,)).attempt():
-            figure = curves.draw(found, points, metric)
+            figure = curves.draw(found, points, metric, curves.title_of(metrics, metric))
             figure.savefig(target / "curves.png", dpi=130)
             figure.savefig(target / "curves.pdf")
     except OSError as error:
