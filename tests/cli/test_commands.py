@@ -140,7 +140,7 @@ def test_eval_prints_wins_only_for_a_game(command, config, tmp_path, env, is_gam
     settings = (f"env={env}", "roles={}", "model.context=512", "train.steps=0", "eval.episodes=4")
     assert command("train", config, *settings, "--out", tmp_path / "run")[0] == 0
     roles = json.loads(command("eval", tmp_path / "run", "--json")[1])["roles"]
-    assert all("win_rate" in own for own in roles.values())
+    assert {"win_rate" in own for own in roles.values()} == {is_game}
     assert ("wins" in command("eval", tmp_path / "run")[1]) == is_game
 
 
