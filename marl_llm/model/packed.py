@@ -1,6 +1,7 @@
 """The packed path: a stock model run on one row of tokens, with tree attention and per-token adapters."""
 
 import logging
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -37,6 +38,9 @@ from marl_llm.model.vision import has_pictures
 from marl_llm.types import PictureToken
 
 log = logging.getLogger("marl_llm")
+# FlexAttention's backward pass visits all the queries of a block of keys in turn. A root that a whole pack
+# shares would keep one of the GPU's processors at work long after the others are done.
+_TREE_SIZES = {"cuda": 1024}
 _TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.1}  # in the hidden states, relative to their norm
 
 
@@ -156,7 +160,8 @@ class PackedModel:
         tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
         paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
         route = partial(self._route, apply, paths)
-        with self.backbone.checkpointing(len(trie) - trie.padding > self.budget.train_tokens, route):
+        distinct = len(trie) - trie.padding - trie.repeated
+        with self.backbone.checkpointing(distinct > self.budget.train_tokens, route):
             pictures = PictureToken.among(trie.tokens)
             return self.call(
                 apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend
@@ -206,13 +211,14 @@ class PackedModel:
         self, policy: str | None, sequences: Sequence[ScoredSequence]
     ) -> tuple[Tensor, list[int], int]:
         """The trie's hidden states, the node that predicts each scored token, and the tokens reused."""
-        trie = Trie()
-        paths = {inputs: trie.add(inputs) for inputs in sorted({sequence.inputs for sequence in sequences})}
+        device, dtype = self.backbone.device, self.backbone.compute_dtype
+        trie, inputs = Trie(), sorted({sequence.inputs for sequence in sequences})
+        tree_size = _TREE_SIZES.get(device.type, math.inf)
+        paths = dict(zip(inputs, trie.add_sorted(inputs, tree_size), strict=True))
         nodes: list[int] = []
         for sequence in sequences:
             path = paths[sequence.inputs]
             nodes += [path[place - 1] for place in sequence.loss_positions]
-        device, dtype = self.backbone.device, self.backbone.compute_dtype
         works = partial(sparse_kernel_works, device, dtype)
         sparse = len(trie) > FLEX_BLOCK and all(map(works, self.shapes.values()))
         if sparse:

@@ -1,10 +1,13 @@
 """Token sequences as a prefix tree, and how to cut one into packs. No torch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+
+_NODES_PER_REPEAT = 32  # so repeated prefixes add at most 3% to the work
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Trie:
         self.parents: list[int] = []  # negative at a root
         self.depths: list[int] = []
         self.padding = 0  # the last nodes, which belong to no sequence
+        self.repeated = 0  # nodes that an earlier tree has too
         self._children: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:
@@ -50,9 +54,25 @@ class Trie:
         """Returns the node of `token` after `parent`, or `default`."""
         return self._children.get((parent, token), default)
 
-    def add(self, ids: Sequence[int]) -> list[int]:
-        """Adds `ids`, and returns each token's node."""
-        return list(accumulate(ids, self.child, initial=-1))[1:]
+    def add(self, ids: Sequence[int], root: int = -1) -> list[int]:
+        """Adds `ids` to the tree of `root`, and returns each token's node."""
+        return list(accumulate(ids, self.child, initial=root))[1:]
+
+    def add_sorted(self, sequences: Sequence[Sequence[int]], tree_size: float = math.inf) -> list[list[int]]:
+        """Adds `sequences`, which are in sorted order, and returns the nodes of each.
+
+        After `tree_size` nodes it begins another tree, as soon as the prefix that this repeats is short.
+        """
+        paths, root, first_node = [], -1, 0
+        for number, ids in enumerate(sequences):
+            size = len(self) - first_node
+            if size >= tree_size:
+                shared = common_length(ids, sequences[number - 1])
+                if shared * _NODES_PER_REPEAT <= size:
+                    root, first_node = root - 2, len(self)  # -2 is the padding's
+                    self.repeated += shared
+            paths.append(self.add(ids, root))
+        return paths
 
     def pad(self, multiple: int) -> None:
         """Adds a tree of its own at the end, so that the number of nodes is a `multiple`."""

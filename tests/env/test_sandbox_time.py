@@ -58,4 +58,5 @@ def test_waiting_for_a_sandbox_counts_against_neither_the_step_nor_a_tool(isolat
 def test_a_step_that_runs_programs_for_ever_still_times_out():
     settings = EnvSettings(id="napping_env:Napping", args={"hangs": True}, isolation="thread", step_timeout=1)
     (episode,) = episodes_of(settings, lambda prompt, place: "a")
-    assert "No answer in 1 s" in episode.failure
+    assert {play.ending for play in episode.trajectories} == {"crashed"}
+    assert "No answer in 1 s" in str(episode.trajectories[0].crash)

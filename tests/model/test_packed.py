@@ -205,6 +205,21 @@ def test_padding_for_the_block_sparse_kernel_changes_and_counts_nothing(tiny, mo
     torch.testing.assert_close(padded.logprobs, expected.logprobs, atol=5e-5, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_repeating_a_short_root_changes_no_result(tiny, monkeypatch):
+    runtime, rng = load_runtime(tiny()), random.Random(0)
+    sequences = [ScoredSequence((5, 6, *rng.sample(range(7, 200), 40)), (1, 20, 41)) for _ in range(6)]
+    scorer, expected = runtime.pool.scorers["a"], scores_and_gradient(runtime, "a", sequences)
+    computed = scorer.score("a", sequences).computed
+    monkeypatch.setattr("marl_llm.model.packed._TREE_SIZES", {"cpu": 10})
+    torch.testing.assert_close(scores_and_gradient(runtime, "a", sequences), expected, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        dense = scorer.score("a", sequences)
+        monkeypatch.setattr("marl_llm.model.packed.sparse_kernel_works", lambda *_: True)
+        torch.testing.assert_close(scorer.score("a", sequences).logprobs, dense.logprobs, atol=5e-5, rtol=0)
+    assert dense.computed == computed + 2 * 2  # the root pays only for trees of two sequences
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_packs_hold_everything_once_at_a_linear_cost(seed):
     sequences, budget = random_tree(seed, count=40), random.Random(seed).choice([20, 100, 400])
