@@ -12,14 +12,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.pictures import pictures_in, texts_of
-from marl_llm.env.registry import ENTRY_POINT_GROUP
+from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Origin, Split
@@ -207,8 +206,7 @@ class _Problem:
 
 def _wraps_library(id: str) -> bool:
     """Whether `id` names one of our adapters of another library's tasks."""
-    registered = entry_points(group=ENTRY_POINT_GROUP)
-    return (registered[id].value if id in registered.names else id).startswith("marl_llm_envs.outside.")
+    return code_reference(id).startswith("marl_llm_envs.outside.")
 
 
 async def _begin_all(

@@ -21,6 +21,12 @@ def env_names() -> list[str]:
     return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
 
 
+def code_reference(id: str) -> str:
+    """Returns the `module:name` that the environment `id` is registered for, or else `id` itself."""
+    registered = entry_points(group=ENTRY_POINT_GROUP, name=id)
+    return next((entry.value for entry in registered), id)
+
+
 def make_env(id: str, /, **args: Any) -> Any:
     """Builds an environment, and returns it as its author wrote it.
 

@@ -8,13 +8,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from marl_llm.config.paths import Reference, references
 from marl_llm.config.schema import Config
-from marl_llm.env.registry import ENTRY_POINT_GROUP
+from marl_llm.env.registry import code_reference
 from marl_llm.policies.policy import Policy
 from marl_llm.problems import hub
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
@@ -161,8 +160,8 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _code(key: str, reference: str) -> Fingerprints:
-    registered = entry_points(group=ENTRY_POINT_GROUP, name=reference) if key == "env.id" else ()
-    source, _, name = next((entry.value for entry in registered), reference).rpartition(":")
+    location = code_reference(reference) if key == "env.id" else reference
+    source, _, name = location.rpartition(":")
     is_file = source.endswith(".py")
     if not is_file and source.partition(".")[0] in ("marl_llm", "marl_llm_envs"):
         return {}  # a run outlasts an upgrade
