@@ -92,9 +92,10 @@ class Objective:
         """
         if self.trusts_sampler:
             return rows
+        if self.settings.epochs == self.settings.minibatches == 1:
+            return [replace(row, old_logprobs=None) for row in rows]
         old: dict[TrainSample, list[float]] = {}
-        has_several_updates = self.settings.epochs * self.settings.minibatches > 1
-        for part in self._to_score(rows, learn) if has_several_updates else ():
+        for part in self._to_score(rows, learn):
             old |= {row: logprobs.tolist() for row, logprobs in self.logprobs(part).items()}
         return [replace(row, old_logprobs=old.get(row)) for row in rows]
 
