@@ -1,6 +1,7 @@
 """MkDocs hooks that make links to files outside `docs/` work on the site, as they do in the repository.
 
-Each linked file is published under `source/`: a notebook as a download, and any other as a page of code.
+Each linked file is published under `source/`: a notebook as a download, Markdown as a page, and any
+other file as a page of code.
 """
 
 import os
@@ -11,7 +12,7 @@ from mkdocs.structure.files import File, InclusionLevel
 
 DOCS = Path(__file__).resolve().parents[1]
 ROOT = DOCS.parent
-LINK = re.compile(r"(?<=\]\()\.\./[^)#]+(?=\))")
+LINK = re.compile(r"(?<=\]\()\.\./[^)#]+(?=[)#])")
 LANGUAGES = {".py": "python", ".js": "javascript", ".yaml": "yaml", ".cff": "yaml", ".toml": "toml"}
 
 
@@ -25,7 +26,7 @@ def outside_file(page: File, link: str) -> Path | None:
 
 def site_uri(path: Path) -> str:
     visible = path.as_posix().removeprefix(".")  # servers hide folders such as `.ci`
-    return f"source/{visible}" + ("" if path.suffix == ".ipynb" else ".md")
+    return f"source/{visible}" + ("" if path.suffix in (".ipynb", ".md") else ".md")
 
 
 def on_files(files, config):
@@ -33,7 +34,9 @@ def on_files(files, config):
     linked = {outside_file(page, link) for page in pages for link in LINK.findall(page.content_string)}
     for path in sorted(linked - {None}):
         content = (ROOT / path).read_text(encoding="utf-8")
-        if path.suffix != ".ipynb":
+        if path.suffix == ".md":
+            content = content.replace("](docs/", "](../")
+        elif path.suffix != ".ipynb":
             header = f"---\nsearch: {{exclude: true}}\nhide: [navigation, toc]\n---\n# `{path.as_posix()}`"
             language = LANGUAGES.get(path.suffix, "text")
             content = f'{header}\n\n``````{language} linenums="1"\n{content}\n``````\n'
