@@ -55,7 +55,7 @@ def test_an_unknown_extra_is_refused(setup):
 
 
 def test_the_manual_and_the_messages_name_the_extras_that_exist():
-    table = (ROOT / "docs" / "installing.md").read_text().partition("| extra |")[2]
+    table = (ROOT / "docs" / "index.md").read_text().partition("| extra |")[2]
     first_cells = " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE))
     assert set(re.findall(r"`(.+?)`", first_cells)) == set(EXTRAS)
     source = "".join(path.read_text() for top in ("marl_llm", "envs") for path in (ROOT / top).rglob("*.py"))

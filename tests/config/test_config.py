@@ -69,7 +69,7 @@ def test_presets_are_valid_and_change_something(name):
 
 def test_every_key_is_documented():
     docs = Path(__file__).parents[2] / "docs"
-    names = "configuration", "recipes", "games", "trackers"
+    names = "configuration", "recipes", "games", "metrics"
     page = "".join((docs / f"{name}.md").read_text() for name in names)
     recipes = dict.fromkeys(RecipeSettings.model_fields, True)
     every = load_config({"recipes": recipes, "trackers": {"wandb": True, "mlflow": True}}).model_dump()
