@@ -8,7 +8,7 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
-from marl_llm.sampling.native.pages import PagePool
+from marl_llm.sampling.native.kv_cache import PagePool
 from marl_llm.sampling.native.scheduler import Scheduler
 from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request

@@ -11,8 +11,7 @@ from itertools import permutations, product
 from statistics import fmean
 
 from marl_llm import make_env
-from marl_llm_envs.word_problems.calculator import calculate, numbers_in
-from marl_llm_envs.word_problems.env import doubt_about, is_right
+from marl_llm_envs.word_problems import calculate, doubt_about, is_right, numbers_in
 
 PAIRS = {
     "first two": lambda numbers: numbers[:2],

@@ -23,7 +23,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 
 from marl_llm import load_config
 from marl_llm.env.registry import open_environment
-from marl_llm.monitoring.scores import wilson_interval
+from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rllib import RLlibEnv
 from marl_llm.training.evaluation import evaluation_seeds
 from marl_llm_envs.plan_path.navigation import WORDS

@@ -5,13 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.config.loading import load_config
 from marl_llm.config.schema import Config
-from marl_llm.env.cut_off import is_cut_off
 from marl_llm.env.pictures import load_image
 from marl_llm.env.registry import make_env
+from marl_llm.env.replies import is_cut_off, without_thinking
 from marl_llm.env.splits import generate_problem
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_rules import Transition
-from marl_llm.env.thinking import without_thinking
 from marl_llm.errors import InputError, ScoringError, TrainingError, suggest
 from marl_llm.types import Episode, Message, Prompt, Split
 from marl_llm.utils.aio import in_thread, untimed
@@ -24,9 +23,8 @@ if TYPE_CHECKING:
     from marl_llm.problems import load_problems
     from marl_llm.rollout.judge import Judge
     from marl_llm.runs.run import load_run
-    from marl_llm.training.contributions import contributions
-    from marl_llm.training.crossplay import crossplay
     from marl_llm.training.evaluation import evaluate
+    from marl_llm.training.lineups import contributions, crossplay
     from marl_llm.training.team import load_team
     from marl_llm.training.train import train
 
@@ -68,8 +66,8 @@ __all__ = [
 # Imported on first use, so that an environment needs neither torch nor pandas.
 _LATE = {
     "Judge": "rollout.judge",
-    "contributions": "training.contributions",
-    "crossplay": "training.crossplay",
+    "contributions": "training.lineups",
+    "crossplay": "training.lineups",
     "evaluate": "training.evaluation",
     "load_problems": "problems",
     "load_run": "runs.run",

@@ -8,8 +8,8 @@ from gymnasium import Space
 
 from marl_llm.env.game import Game
 from marl_llm.env.registry import open_environment
-from marl_llm.env.spaces import AnyText
 from marl_llm.env.splits import check_split, problem_seed
+from marl_llm.env.text_env import AnyText
 from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import Reward

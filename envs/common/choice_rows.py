@@ -1,4 +1,4 @@
-"""Reads a multiple-choice row: which option its answer names, and how the options are shown.
+"""Reads a multiple-choice row: its options, the one that its answer names, and how they are shown.
 
 An answer of 2 may be an index from 0, a number from 1, or an option's text. The reading that fits the most
 rows of the file holds for all of them.
@@ -6,15 +6,181 @@ rows of the file holds for all of them.
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
+from marl_llm import derive_seed
 from marl_llm.grading import boxed, gold_answer
-from marl_llm.problems import FileError, Row, is_missing, tolerated
+from marl_llm.problems import FileError, Row, decode_cell, is_missing, tolerated
 from marl_llm_envs.common.answer_rows import ANSWER_FIELDS
-from marl_llm_envs.common.option_rows import Options, options_in, read_options, with_options
+
+_LIST_FIELDS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
+_OPTION_COLUMN = re.compile(
+    r"(?P<stem>|op|opt|option|choice|ending|sol|ans|answer|mc_answer)[ _-]?(?P<label>[a-j]|\d\d?)"
+)
+_SCORED_FIELDS = ("mc1_targets", "target_scores")
+_RIGHT_FIELDS = ("correct answer", "correct_answer", "right_answer")
+_WRONG_COLUMN = re.compile(r"(?:(?:incorrect|wrong)[ _]answer|distractor)(?:s|[ _]?\d)")
+_LABEL_IN_TEXT = re.compile(r"(?<!\S)\(?([A-Z])[).:]")
+_LABELLED = re.compile(r"\s*\(?([A-Za-z]) ?[).:]\s*(.*)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Options:
+    """A row's options, and what its layout says of how an answer names one."""
+
+    texts: tuple[str, ...]
+    labels: tuple[str, ...] = ()  # the file's own, if it has any
+    first_number: int | None = None  # from which an answer would count them, if the layout shows that
+    right: int | None = None  # the place of the right one, if the layout shows that
+    may_be_variables: bool = False  # they are from columns named a, b, c
+
+
+def read_options(row: Row) -> Options | None:
+    """Returns the row's options, or None if it has none in a known layout."""
+    options = _find_options(row)
+    return None if options and tolerated("no prompt shows a row's options") else options
+
+
+def _find_options(row: Row) -> Options | None:
+    if "option_a" in row.mapped:
+        return _in_columns([(name, row[name]) for name in row if name.startswith("option_")])
+    is_reclor = isinstance(row.get("label"), int)  # elsewhere, `answers` are all right
+    for name in (*_LIST_FIELDS, "answers") if is_reclor else _LIST_FIELDS:
+        try:
+            cell = row.lookup(name)
+        except KeyError:
+            continue
+        if options := _in_one_cell(cell):
+            return options
+    return _scored(row) or _right_and_wrong(row) or _in_columns(list(row.items()))
+
+
+def options_in(question: str) -> Options | None:
+    """Returns the options that a question lists as `(A) ...`, `A) ...` or `A. ...`, or None."""
+    _, *parts = _LABEL_IN_TEXT.split(question)
+    letters = "".join(parts[::2])
+    letters = letters[letters.rfind("A") :]  # the question itself may end a sentence with a capital
+    if not ascii_uppercase.startswith(letters) or len(letters) < 2:
+        return None
+    texts = _texts([text.strip().partition("\n")[0].rstrip(",;") for text in parts[1::2][-len(letters) :]])
+    return Options(texts) if len(texts) == len(letters) and all(texts) else None
+
+
+def with_options(question: str, texts: Sequence[str]) -> str:
+    """Returns the question with its lettered options, unless it lists them so already."""
+    lettered = list(zip(ascii_uppercase, texts, strict=False))
+    if all(text in question for text in texts) and all(
+        re.search(rf"\b{letter}[).:]\s*{re.escape(text)}", question) for letter, text in lettered
+    ):
+        return question
+    return "\n".join([question, *(f"{letter}) {text}" for letter, text in lettered)])
+
+
+def _in_one_cell(cell: Any) -> Options | None:
+    value = _unpacked(cell)
+    if isinstance(value, Mapping):
+        fields = Row.of(value)
+        if isinstance(fields.get("text"), list):  # ARC's columns
+            return _labelled(fields.get("label") or ascii_uppercase, fields["text"])
+        labels = sorted(value, key=lambda label: (len(str(label)), str(label)))
+        if all(re.fullmatch(r"\(?(?:[A-Za-z]|\d\d?)\)?", str(label)) for label in labels):
+            return _labelled(labels, [value[label] for label in labels])
+    if not isinstance(value, list) or len(value) < 2:
+        return None
+    if all(isinstance(each, Mapping) for each in value):
+        entries = list(map(Row.of, value))
+        labels = [entry.get("label", entry.get("key")) for entry in entries]
+        cells = [entry.get("text", entry.get("value")) for entry in entries]
+        return _labelled(labels if all(labels) else ascii_uppercase, cells)
+    texts = _texts(value)
+    found = [match for text in texts if (match := _LABELLED.fullmatch(text))]
+    if "".join(match[1] for match in found).upper() == ascii_uppercase[: len(texts)]:
+        texts = tuple(match[2] for match in found)
+    return Options(texts, first_number=0) if texts else None
+
+
+def _unpacked(cell: Any) -> Any:
+    """A list or object that a table stores as text: as JSON, as NumPy prints it, or as labelled options."""
+    if not isinstance(cell, str):
+        return cell
+    if re.fullmatch(r"""\[(?:(?:'[^']*'|"[^"]*")\s*)+\]""", cell.strip()):  # Python would join these
+        return [quoted[1:-1] for quoted in re.findall(r"""'[^']*'|"[^"]*\"""", cell)]
+    if (value := decode_cell(cell)) is not cell:
+        return value
+    first, *parts = re.split(r"(?:^|[\s,;|]+)\(?([A-Ja-j]) ?[).:] ", cell.strip())
+    labels = "".join(parts[::2]).upper()
+    return parts[1::2] if not first and ascii_uppercase.startswith(labels) else cell
+
+
+def _labelled(labels: Sequence[Any], cells: Sequence[Any]) -> Options | None:
+    texts = _texts(cells)
+    own = tuple(str(label).strip("() ").upper() for label in labels[: len(texts)])
+    return Options(texts, own, first_number=0) if texts else None
+
+
+def _right_and_wrong(row: Row) -> Options | None:
+    """GPQA's and SciQ's layout."""
+    right = next((row[name] for name in _RIGHT_FIELDS if name in row), None)
+    cells = [
+        _unpacked(row[name]) if name[-1] == "s" else [row[name]]
+        for name in row
+        if _WRONG_COLUMN.fullmatch(name)
+    ]
+    wrong = [each for cell in cells if isinstance(cell, list) for each in cell]
+    return None if right is None else _shuffled(row, right, wrong)
+
+
+def _scored(row: Row) -> Options | None:
+    """TruthfulQA's and BIG-bench's layouts, which give each option a score."""
+    scores = next((decode_cell(row[name]) for name in _SCORED_FIELDS if name in row), None)
+    if "multiple_choice_scores" in row:
+        scores = {"choices": row.get("multiple_choice_targets"), "labels": row["multiple_choice_scores"]}
+    if not isinstance(scores, Mapping):
+        return None
+    if scores.keys() == {"choices", "labels"}:
+        scores = dict(zip(decode_cell(scores["choices"]), decode_cell(scores["labels"]), strict=True))
+    right = [text for text, score in scores.items() if score == 1]
+    if len(right) > 1:
+        raise ValueError("several options are right, and a reply can pick only one.")
+    wrong = [text for text, score in scores.items() if score not in (1, None) and text]
+    return _shuffled(row, right[0], wrong) if right else None
+
+
+def _shuffled(row: Row, right: Any, wrong: Sequence[Any]) -> Options | None:
+    """The options in an order that depends on their texts, so that it is fixed and gives nothing away."""
+    if not (texts := _texts([right, *wrong])):
+        return None
+    shuffled = tuple(sorted(texts, key=lambda text: derive_seed(str(row.get("question")), text)))
+    return Options(shuffled, right=shuffled.index(texts[0]))
+
+
+def _in_columns(columns: Sequence[tuple[str, Any]]) -> Options | None:
+    """Options in columns such as `A` to `D`, `option_a`, `opa` or `choice1`."""
+    by_stem: dict[str, dict[str, Any]] = {}
+    for name, cell in columns:
+        if column := _OPTION_COLUMN.fullmatch(name):
+            by_stem.setdefault(column["stem"], {})[column["label"].upper()] = cell
+    for stem, cells in sorted(by_stem.items(), reverse=True):  # bare letters last
+        for first in None, 0, 1:
+            labels = list(ascii_uppercase) if first is None else list(map(str, range(first, first + 26)))
+            is_run = set(cells) == set(labels[: len(cells)])
+            if is_run and (texts := _texts([cells[label] for label in labels[: len(cells)]])):
+                return Options(texts, first_number=first, may_be_variables=not stem)
+    return None
+
+
+def _texts(cells: Sequence[Any]) -> tuple[str, ...]:
+    """The options as text, without the empty ones at the end. Empty unless there are 2 to 26."""
+    if any(isinstance(cell, list | Mapping) for cell in cells):
+        return ()
+    texts = ["" if not isinstance(cell, str) and is_missing(cell) else str(cell).strip() for cell in cells]
+    while texts and not texts[-1]:
+        texts.pop()
+    return tuple(texts) if 2 <= len(texts) <= len(ascii_uppercase) else ()
+
 
 ASK_FOR_LETTER = "Answer with the letter of the right option."
 # Each reading has a field of its own, with which a file settles a doubt.

@@ -4,14 +4,33 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, takewhile
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from marl_llm import Prompt, Split, TextEnv, Transition
 from marl_llm.grading import python_block, require_sandbox, run_python
-from marl_llm.problems import Problems
-from marl_llm_envs.common.moves import parse_moves
+from marl_llm.problems import LineError, Problems
 from marl_llm_envs.common.replies import after_echo
+
+_WORDS = ("UP", "DOWN", "LEFT", "RIGHT")
+_TOKEN = re.compile(r"""[^\s,;:.\[\]()'"`*>-]+""")
+
+
+def parse_moves(text: str) -> str:
+    """Returns the moves that `text` begins with. The list runs on over lines that hold nothing else."""
+    moves: list[str] = []
+    for line in text.upper().splitlines():
+        tokens = _TOKEN.findall(line)
+        run = [token[0] if token in _WORDS else token for token in takewhile(_is_move, tokens)]
+        if len(run) < len(tokens):
+            return "".join(moves or run)
+        moves += run
+    return "".join(moves)
+
+
+def _is_move(token: str) -> bool:
+    return token in _WORDS or not token.strip("UDLR")
+
 
 Role = Literal["tool", "planner"]
 _MARK = re.compile(r"(?<!#)####(?!#)")
@@ -199,3 +218,15 @@ def _shown(state: GridState[Any]) -> str:
 
 def _cut(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}..."
+
+
+MAX_LINE = 10_000  # characters
+
+
+def numbered_lines(text: str) -> list[tuple[int, str]]:
+    """Returns each line with its number, without the no-break spaces and double spacing that pasting adds."""
+    lines = list(enumerate(text.replace("\xa0", " ").split("\n"), 1))
+    for number, line in lines:
+        if len(line) > MAX_LINE:
+            raise LineError(number, f"the line has {len(line):,} characters; the limit is {MAX_LINE:,}.")
+    return lines if any(line.strip() for _, line in lines[1::2]) else lines[::2]

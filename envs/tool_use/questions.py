@@ -11,10 +11,14 @@ from typing import Any
 from marl_llm.problems import Row, decode_cell
 from marl_llm.tools import Document, paragraphs
 from marl_llm_envs.common.answer_rows import text_answers
-from marl_llm_envs.common.file_checks import refuse_literal_answers
 from marl_llm_envs.common.passage_rows import passages
 from marl_llm_envs.common.picture_rows import check_marks, read_pictures, refuse_pictures
-from marl_llm_envs.common.question_rows import parse_question, read_question, with_answers
+from marl_llm_envs.common.question_rows import (
+    parse_question,
+    read_question,
+    refuse_literal_answers,
+    with_answers,
+)
 
 _LONGEST_ANSWER = 15  # words
 

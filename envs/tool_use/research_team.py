@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Annotated
@@ -14,8 +14,24 @@ from marl_llm.tools import Event, Toolbox
 from marl_llm_envs.common.paired_team import with_arguments
 from marl_llm_envs.common.replies import shortened
 from marl_llm_envs.tool_use.base import ToolUsing, as_tag, last_tag
-from marl_llm_envs.tool_use.citations import citation_score, without_markers
 from marl_llm_envs.tool_use.questions import Inquiry
+
+_MARKER = re.compile(r" ?\[(\d{1,4})\]")
+
+
+def without_markers(text: str) -> str:
+    return _MARKER.sub("", text).strip()
+
+
+def citation_score(cited: str, draft: str, titles: Sequence[str], support: Collection[str]) -> float:
+    """Returns the F1 of the cited titles against `support`; 0 for a changed draft or a made-up source."""
+    numbers = {int(number) for number in _MARKER.findall(cited)}
+    keeps_draft = draft and without_markers(cited) == draft
+    if not (keeps_draft and numbers and all(1 <= number <= len(titles) for number in numbers)):
+        return 0.0
+    chosen = {titles[number - 1] for number in numbers}
+    return 2 * len(chosen & set(support)) / (len(chosen) + len(support)) if support else 1.0
+
 
 CRITERIA = ("factual_accuracy", "citation_accuracy", "completeness", "source_quality", "tool_efficiency")
 LEAST_RUBRIC_SCORE = 0.7  # of a success

@@ -1,10 +1,17 @@
-"""A reply's form: a thought in `<think>`, and then exactly one action in its own tags."""
+"""An agent's actions: their form in a reply, how a repair is run, and how accurate each was."""
 
+import functools
+import io
 import re
-from typing import NamedTuple
+import threading
+from typing import Any, NamedTuple
 
-from marl_llm import is_cut_off, without_thinking
-from marl_llm.grading import python_block
+import numpy as np
+from PIL import Image
+
+from marl_llm import InputError, is_cut_off, load_image, untimed, without_thinking
+from marl_llm.grading import Limits, python_block, run_python
+from marl_llm.tools import ToolError
 
 KINDS = ("problem", "code", "search", "answer")
 DAMAGE_NAMES = ("rotation90", "rotation180", "dark", "overexposure", "blur", "noise", "crop", "none")
@@ -42,3 +49,71 @@ def read_action(reply: str) -> Action:
     once = all(reply.count(f"<{tag}>") == 1 for tag in ("think", kind))
     fits = _WHOLE.fullmatch(reply.strip()) and (kind != "problem" or _SET.fullmatch(text))
     return Action(kind, text, bool(fits and once and alone), alone)
+
+
+_COMPARED = (96, 96)  # pixels
+_loading = threading.Lock()
+
+
+def damage_accuracy(named: frozenset[str], true: frozenset[str]) -> float:
+    """1 for the exact set, and 0.5 for only the rotation of a pair."""
+    is_half = len(true) == 2 and len(named) == 1 and named < true and min(named).startswith("rotation")
+    return 1.0 if named == true else 0.5 * is_half
+
+
+def repair_accuracy(result: Image.Image, before: Image.Image, clean: Image.Image) -> float:
+    """The share of the way to `clean` that `result` has come. `before` and a blank picture earn 0."""
+    ours, start, wanted = (
+        np.asarray(each.convert("L").resize(_COMPARED), float) for each in (result, before, clean)
+    )
+    distance, *baselines = (np.abs(each - wanted).mean() for each in (ours, start, np.median(wanted)))
+    return float(max(0.0, 1 - distance / min(baselines)) if min(baselines) else distance == 0)
+
+
+def query_accuracy(query: str, written: str, embedder: str) -> float:
+    """The cosine between two queries under the sentence model `embedder`; 0 if it is below 0.5."""
+    import torch  # slow to import
+
+    with untimed(), _loading, torch.no_grad():
+        tokenizer, model = _embedder(embedder)
+        ours, theirs = (
+            model(**tokenizer(text or " ", truncation=True, max_length=256, return_tensors="pt"))[0][0].mean(
+                0
+            )
+            for text in (query, written)
+        )
+    cosine = round(torch.cosine_similarity(ours, theirs, dim=0).item(), 5)
+    return cosine if cosine >= 0.5 else 0.0
+
+
+@functools.cache
+def _embedder(name: str) -> tuple[Any, Any]:
+    from transformers import AutoModel, AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
+    except (OSError, ValueError) as error:
+        raise InputError(f"env.args.embedder: cannot load '{name}': {str(error).splitlines()[0]}") from error
+
+
+_NAMES = ("in.png", "out.png")
+_MAT_NAMES = ("path_to_input_image.jpg", "path_to_output_image.jpg")
+_LIMITS = Limits(seconds=10, disk_mb=128, memory_mb=2048)
+_MOST_GROWTH = 16  # times the pixels; a model's cost may follow a picture's size
+
+
+def repaired(picture: Image.Image, program: str) -> Image.Image:
+    """Returns the picture that `program` makes of `picture`, or raises ToolError with the reason."""
+    given, wanted = _MAT_NAMES if _MAT_NAMES[0] in program else _NAMES
+    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    run = run_python(program, limits=_LIMITS, files={given: file.getvalue()}, outputs=[wanted])
+    if not run.ok or wanted not in run.files:
+        raise ToolError(run.failure or f"it saved no {wanted}")
+    try:
+        result = load_image(run.files[wanted])
+    except InputError as error:
+        raise ToolError(str(error)) from None
+    too_large = result.width * result.height > _MOST_GROWTH * picture.width * picture.height
+    if too_large or max(result.size) > 50 * min(result.size):
+        raise ToolError(f"its picture of {result.width} x {result.height} pixels is too large or too thin")
+    return result

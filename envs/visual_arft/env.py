@@ -21,9 +21,16 @@ from marl_llm.grading import require_sandbox
 from marl_llm.problems import Fields, Source, load_problems
 from marl_llm.tools import ToolError, load_documents, search
 from marl_llm_envs.tool_use.questions import same_words, word_f1
-from marl_llm_envs.visual_arft.accuracy import damage_accuracy, query_accuracy, repair_accuracy
-from marl_llm_envs.visual_arft.actions import DAMAGE_NAMES, KINDS, Action, read_action
-from marl_llm_envs.visual_arft.repair import repaired
+from marl_llm_envs.visual_arft.actions import (
+    DAMAGE_NAMES,
+    KINDS,
+    Action,
+    damage_accuracy,
+    query_accuracy,
+    read_action,
+    repair_accuracy,
+    repaired,
+)
 from marl_llm_envs.visual_arft.tasks import (
     DAMAGES,
     Task,

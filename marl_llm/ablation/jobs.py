@@ -3,15 +3,13 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from marl_llm.ablation.inputs import check_same_files, digests_of_test
-from marl_llm.ablation.lineage import Lineage
 from marl_llm.ablation.store import DEFAULTS, Settings, Slot, SweepFolder, changes
-from marl_llm.ablation.variants import Sweep, about
+from marl_llm.ablation.variants import Lineage, Sweep, about
 from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.paths import with_absolute_paths
 from marl_llm.config.placement import standalone
@@ -20,10 +18,17 @@ from marl_llm.env.isolation.environment import on_threads
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import check_roles
 from marl_llm.recipes.sparse import MASK_NEEDS_FULL
-from marl_llm.runs.folder import Fingerprints
+from marl_llm.runs.folder import Fingerprints, RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
 from marl_llm.runs.steps import checked_step
-from marl_llm.training.changed_files import compare
+from marl_llm.training.changed_files import (
+    acceptance,
+    changed_models,
+    compare,
+    describe,
+    holds_problems,
+    is_accepted,
+)
 from marl_llm.training.evaluation import (
     benchmarks,
     check_sampling,
@@ -31,9 +36,65 @@ from marl_llm.training.evaluation import (
     prepare_test,
     with_whole_benchmarks,
 )
+from marl_llm.training.fingerprints import CODE, READ, config_key, file_digests
 from marl_llm.training.preflight import preflight
 from marl_llm.training.resume import MAY_CHANGE, level_order, with_earlier_defaults
 from marl_llm.utils.files import write_atomically, writing
+
+
+def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> None:
+    """Refuses to go on with a sweep if one of its runs was made with other files than are here now.
+
+    Args:
+        slots: the runs that the sweep has listed.
+        configs: the variants that its file has now.
+    """
+    by_variant: dict[str, Fingerprints] = {}  # a variant's seeds name the same files
+    for slot in slots:
+        run = slot.run
+        if not (run.is_set_up and (slot.has_trained or "result" in slot.record())):
+            continue
+        stored = run.config()
+        before = {key: files for key, files in run.inputs().items() if _is_compared(key, stored)}
+        if slot.variant not in by_variant:
+            by_variant[slot.variant] = file_digests(stored, set(map(config_key, before)).__contains__)
+        now = by_variant[slot.variant]
+        changes = compare({key: files for key, files in before.items() if key in now}, now)
+        config = configs.get(slot.variant) or next(iter(configs.values()))
+        rules = {key: text for key, text in changes.items() if key.endswith((CODE, READ))}
+        data = {
+            key: text for key, text in changes.items() if holds_problems(key) or key == "supervised.source"
+        }
+        data |= changed_models(run, stored)
+        if data:
+            raise InputError(
+                f"{slot} ran with other files than are here now, and one table must not mix them. "
+                f"{describe(data)}. Put them back, or give the sweep a new --out."
+            )
+        if refused := {key: text for key, text in rules.items() if not is_accepted(config, key)}:
+            raise InputError(
+                f"{slot} ran with other code or files than are here now. {describe(refused)}. Put them back, "
+                f"or give the sweep a new --out. If the results stay comparable, "
+                f"add {acceptance(refused)}."
+            )
+
+
+def digests_of_test(config: Config, overrides: Mapping[str, Any]) -> Fingerprints:
+    """Returns the digests of the problem files and pictures that only the test plays."""
+    try:
+        tested = load_config(config, overrides)
+    except InputError as error:
+        raise InputError(f"for the test, {error}") from None
+    named = tuple(f"{key}." for key in ("eval.problems", *overrides))
+    digests = file_digests(tested, lambda key: f"{key}.".startswith(named))
+    return {key: files for key, files in digests.items() if key.startswith("eval.") or holds_problems(key)}
+
+
+def _is_compared(key: str, config: Config) -> bool:
+    if key == "supervised.source":  # another variant's run may grow, which the sweep's settings follow
+        return not RunFolder(Path(config.supervised.source)).exists
+    return key.startswith(("env.", "algorithm."))
+
 
 # Of the keys that a resume may change, these alone change a result.
 _MEASURE = ("train.steps", "eval.", "test.")

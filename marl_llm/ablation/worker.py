@@ -10,9 +10,8 @@ from typing import Any
 
 from marl_llm.ablation.store import Slot
 from marl_llm.config.loading import load_config
-from marl_llm.errors import InputError, TrainingError
-from marl_llm.masking import masked
-from marl_llm.monitoring.failures import left_out
+from marl_llm.errors import InputError, TrainingError, masked
+from marl_llm.monitoring.alerts import left_out
 
 log = logging.getLogger("marl_llm")
 

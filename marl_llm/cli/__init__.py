@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from marl_llm.cli import ablation, audit, check_env, commands, export, lineups, play, serve, show, sparsity
+from marl_llm.cli import ablation, commands, environments, runs, teams
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.utils.files import NO_SPACE
@@ -22,16 +22,16 @@ app = typer.Typer(
 )
 app.command("train")(commands.train)
 app.command("eval")(commands.evaluate)
-app.command("crossplay")(lineups.crossplay)
-app.command("contributions")(lineups.contributions)
+app.command("crossplay")(teams.crossplay)
+app.command("contributions")(teams.contributions)
 app.command("list")(commands.list_names)
-app.command("check-env")(check_env.check_env)
-app.command("play")(play.play)
-app.command("show")(show.show)
-app.command("export")(export.export)
-app.command("serve")(serve.serve)
-app.command("audit")(audit.audit)
-app.command("sparsity")(sparsity.sparsity)
+app.command("check-env")(environments.check_env)
+app.command("play")(environments.play)
+app.command("show")(runs.show)
+app.command("export")(teams.export)
+app.command("serve")(teams.serve)
+app.command("audit")(runs.audit)
+app.command("sparsity")(runs.sparsity)
 app.command("sweep")(ablation.sweep)
 app.command("report")(ablation.report)
 

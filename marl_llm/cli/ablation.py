@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from marl_llm.cli.parameters import AsJson, Pairs
-from marl_llm.cli.terminal import err, out, printable
+from marl_llm.cli.terminal import AsJson, Pairs, err, out, printable
 
 
 def sweep(

@@ -6,12 +6,20 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from marl_llm.cli.lineups import with_interval
-from marl_llm.cli.parameters import AsJson, Pairs, RunPath, StepOption
-from marl_llm.cli.progress import TrainingProgress, progress_bar
-from marl_llm.cli.terminal import err, out, printable
+from marl_llm.cli.teams import with_interval
+from marl_llm.cli.terminal import (
+    AsJson,
+    Pairs,
+    RunPath,
+    StepOption,
+    TrainingProgress,
+    err,
+    out,
+    printable,
+    progress_bar,
+)
 from marl_llm.config.loading import load_config, preset_names
-from marl_llm.monitoring.failures import left_out
+from marl_llm.monitoring.alerts import left_out
 
 
 def train(

@@ -13,10 +13,9 @@ from typing import Any
 import torch
 
 from marl_llm.cluster.file_bundle import FileBundle
-from marl_llm.cluster.learners import Call, learner_died
+from marl_llm.cluster.learners import Call, from_arrays, learner_died
 from marl_llm.cluster.rank import LearnerRank
 from marl_llm.cluster.session import own_errors, ray
-from marl_llm.cluster.wire import from_arrays
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.model.hardware import actor_device

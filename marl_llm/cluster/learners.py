@@ -9,15 +9,24 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from marl_llm.algorithms import choose_algorithm
-from marl_llm.cluster.wire import from_arrays
 from marl_llm.errors import TrainingError
 from marl_llm.learning.data_parallel import DataParallelGroup
-from marl_llm.model.backbone import PolicyWeights
-from marl_llm.model.sharding import rows_of
+from marl_llm.model.backbone import PolicyWeights, converted
+from marl_llm.model.sharding import local, rows_of
 from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import Adapters
 from marl_llm.types import FULL_FILES, Episode, SftBatch, SftExample, TrainBatch
+
+Arrays = Mapping[str, Any]  # as `PolicyWeights`, with an array for each tensor
+
+
+def to_arrays(weights: PolicyWeights) -> Arrays:
+    return converted(weights, lambda tensor: local(tensor).cpu().numpy())
+
+
+def from_arrays(arrays: Arrays) -> PolicyWeights:
+    return converted(arrays, torch.tensor)
 
 
 class Call(NamedTuple):

@@ -9,9 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from marl_llm.cluster.actors import Unpublished
-from marl_llm.cluster.pool import ActorPool
-from marl_llm.cluster.session import own_errors, ray, root_cause
-from marl_llm.cluster.wire import to_arrays
+from marl_llm.cluster.learners import to_arrays
+from marl_llm.cluster.session import ActorPool, own_errors, ray, root_cause
 from marl_llm.errors import TrainingError
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.types import Episode, TokenCount

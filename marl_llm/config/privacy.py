@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from marl_llm.config.schema import Config
-from marl_llm.masking import WITHHELD, conceal, masked
+from marl_llm.errors import WITHHELD, conceal, masked
 from marl_llm.utils.importing import code_file
 
 ENTRY_POINT_GROUP = "marl_llm.envs"

@@ -11,15 +11,13 @@ from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.api_checks import check_api
 from marl_llm.env.game import Environment, Game, NoScript, View
-from marl_llm.env.isolation.guard import Failure, GuardedEnvironment
+from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Stuck, Watchdog, users_line
 from marl_llm.env.pictures import texts_of
 from marl_llm.env.problem_check import Findings, sample_problems
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
-from marl_llm.env.watchdog import Stuck, Watchdog, users_line
-from marl_llm.errors import InputError, ScoringError
-from marl_llm.masking import masked
+from marl_llm.errors import InputError, ScoringError, masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed

@@ -1,6 +1,8 @@
 """Finds an environment by its registered name, `module:callable` or `path/to/file.py:callable`."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
@@ -11,10 +13,25 @@ from marl_llm.env.levels import LevelledEnvironment, Levels, level_arguments
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import TextEnvironment
-from marl_llm.env.tracing import keep_traces_private
-from marl_llm.errors import InputError, suggest
-from marl_llm.masking import masked
+from marl_llm.errors import InputError, masked, suggest
 from marl_llm.utils.importing import import_callable
+
+_SWITCH = "OPENAI_AGENTS_DISABLE_TRACING"
+
+
+def keep_traces_private() -> None:
+    """Turns off the Agents SDK's tracing, which by default sends every episode to OpenAI.
+
+    The user's own choice stands, whether it is made with the variable or with `set_tracing_disabled`.
+    """
+    if _SWITCH in os.environ:
+        return
+    os.environ[_SWITCH] = "1"
+    # The SDK reads the variable once, so it is too late for one that this process has used already.
+    if tracing := sys.modules.get("agents.tracing"):
+        provider = tracing.get_trace_provider()
+        if getattr(provider, "_manual_disabled", None) is None:
+            provider.set_disabled(True)
 
 
 def env_names() -> list[str]:

@@ -3,21 +3,64 @@
 import asyncio
 import contextlib
 import copy
+import random
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from marl_llm.env.drivers import Driver, driver_for
 from marl_llm.env.game import Environment, View, no_script
-from marl_llm.env.generators import GlobalGenerators, fingerprint, seed_globals
 from marl_llm.env.origin import with_origin
 from marl_llm.errors import InputError
 from marl_llm.types import Split
 from marl_llm.utils.aio import ResourcePool, Worker, restart_clock
 from marl_llm.utils.seeding import derive_seed
+
+T = TypeVar("T")
+
+
+class GlobalGenerators:
+    """One instance's state of the global generators. Only one thread at a time may call `using`."""
+
+    def __init__(self) -> None:
+        self._state: Any = None
+
+    def using(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls `function` with this state in the global generators, and then gives them their own back."""
+        outer = _state()
+        _restore(self._state) if self._state else seed_globals(None)
+        try:
+            return function(*args)
+        finally:
+            self._state = _state()
+            _restore(outer)
+
+
+def seed_globals(seed: int | None) -> None:
+    """Seeds both global generators."""
+    random.seed(seed)
+    np.random.seed(seed and seed % 2**32)
+
+
+def fingerprint() -> object:
+    """Returns a value that changes whenever either global generator is used."""
+    own, (_, key, *rest) = _state()
+    return own, key.tobytes(), rest
+
+
+def _state() -> Any:
+    return random.getstate(), np.random.get_state()
+
+
+def _restore(state: Any) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+
 
 _generators = ResourcePool([None])  # the global ones, which one instance has at a time
 _THREADS = 128

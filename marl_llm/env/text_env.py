@@ -5,17 +5,38 @@ from collections import defaultdict
 from functools import cached_property
 from typing import Any
 
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Space
 from pettingzoo import AECEnv
 
 from marl_llm.env.game import View
-from marl_llm.env.spaces import AnyText
 from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
 from marl_llm.env.text_rules import State, TextRules
 from marl_llm.errors import InputError
 from marl_llm.types import Reward
 from marl_llm.utils.aio import run_sync
+
+_SAMPLE_ALPHABET = list("abcdefghij UDLR0123456789#\né字🙂")
+
+
+class AnyText(Space[Any]):
+    """The space of all strings and lists of chat messages."""
+
+    @property
+    def is_np_flattenable(self) -> bool:
+        return False
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return "".join(self.np_random.choice(_SAMPLE_ALPHABET, size=self.np_random.integers(1, 16)))
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str) or (isinstance(x, list) and all(isinstance(item, dict) for item in x))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AnyText)
+
+    def __repr__(self) -> str:
+        return "AnyText()"
 
 
 class TextEnv(TextRules[State], AECEnv):

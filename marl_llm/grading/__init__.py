@@ -5,6 +5,7 @@ from marl_llm.grading.code.extract import code_blocks, compiles, python_block
 from marl_llm.grading.code.grade import Grade, grade_code
 from marl_llm.grading.math.answers import boxed, final_answer, numeric_value
 from marl_llm.grading.math.grade import (
+    canonical_answer,
     chosen_option,
     given_answer,
     gold_answer,
@@ -12,8 +13,7 @@ from marl_llm.grading.math.grade import (
     is_understood,
     same_answer,
 )
-from marl_llm.grading.math.votes import canonical_answer
-from marl_llm.sandbox.limits import Limits
+from marl_llm.sandbox.job import Limits
 from marl_llm.sandbox.run import require_sandbox, run_python
 
 __all__ = [

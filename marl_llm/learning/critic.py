@@ -20,7 +20,7 @@ from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.losses import value_loss
 from marl_llm.learning.optimizer import Optimizer
 from marl_llm.learning.passes import forward_each
-from marl_llm.model.scorer import Scorer
+from marl_llm.model.plain import Scorer
 from marl_llm.types import Candidate, Episode, Move
 from marl_llm.utils.seeding import derive_seed
 

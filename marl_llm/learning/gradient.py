@@ -22,7 +22,7 @@ from marl_llm.learning.losses import (
     log_ratio,
 )
 from marl_llm.learning.passes import FILLER, forward_each, within_memory
-from marl_llm.model.scorer import Scorer, Scores
+from marl_llm.model.plain import Scorer, Scores
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import SftBatch
 

@@ -18,8 +18,8 @@ from marl_llm.learning.passes import forward_each
 from marl_llm.learning.sparsity import load_mask
 from marl_llm.model.backbone import PolicyWeights
 from marl_llm.model.hardware import keep_freed_memory, keeps_forward_passes, samples_with_learners_weights
+from marl_llm.model.plain import Scorer
 from marl_llm.model.pool import ModelPool, reference_of
-from marl_llm.model.scorer import Scorer
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.runs.folder import Adapters
 from marl_llm.types import Episode, SftBatch, SftExample, TrainBatch

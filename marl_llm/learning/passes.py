@@ -10,7 +10,7 @@ from torch import Tensor
 from marl_llm.errors import TrainingError
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.model.hardware import Budget
-from marl_llm.model.scorer import Scorer
+from marl_llm.model.plain import Scorer
 from marl_llm.model.trie import ScoredSequence
 
 log = logging.getLogger("marl_llm")

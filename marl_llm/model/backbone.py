@@ -1,11 +1,17 @@
-"""One copy of a base model, and the PEFT LoRA adapters on it."""
+"""One copy of a base model, and the PEFT LoRA adapters on it.
+
+Shows PEFT one adapter at a time.
+
+Whatever PEFT does for one adapter, it walks the modules of all. So a team's cost would grow with the square
+of its roles.
+"""
 
 import contextlib
 import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +21,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
@@ -23,13 +29,27 @@ from transformers.pytorch_utils import Conv1D
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
 from marl_llm.model.host_copy import WeightFiles
-from marl_llm.model.loading import load_model
-from marl_llm.model.lora_view import only_adapter
+from marl_llm.model.loading import EXPERT_TARGETS, Targets, load_model
 from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
-from marl_llm.model.targets import EXPERT_TARGETS, Targets
 from marl_llm.model.vision import Vision, has_pictures
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
+
+
+@contextlib.contextmanager
+def only_adapter(layers: Iterable[Any], slot: str | None) -> Iterator[None]:
+    """Hides every adapter but `slot` in PEFT's `layers`. One that is added within the block stays."""
+    tables = [child for layer in layers for child in layer.children() if isinstance(child, nn.ModuleDict)]
+    whole = [table._modules for table in tables]
+    for table in tables:
+        table._modules = {slot: table[slot]} if slot and slot in table else {}
+    try:
+        yield
+    finally:
+        for table, modules in zip(tables, whole, strict=True):
+            modules.update(table._modules)
+            table._modules = modules
+
 
 log = logging.getLogger("marl_llm")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from marl_llm.model.loading import skeleton
-from marl_llm.model.targets import Targets
+from marl_llm.model.loading import Targets, skeleton
 from marl_llm.policies.model_info import ModelInfo
 
 _BYTES = {

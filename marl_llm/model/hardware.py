@@ -117,7 +117,7 @@ def layer_kernels(device: torch.device) -> Any:
         return None
     try:
         from marl_llm.model import layer_kernels as kernels
-        from marl_llm.model.kernel_check import check_kernels
+        from marl_llm.model.layer_kernels import check_kernels
 
         check_kernels(device, choose_dtype("auto", device))
     except torch.OutOfMemoryError:

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from marl_llm.model.adapter_stack import RowAdapters
@@ -24,18 +24,43 @@ from marl_llm.model.attention import (
 )
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.forward_cache import ForwardCache
-from marl_llm.model.fused_decoder import FusedDecoder
-from marl_llm.model.fused_layers import Linear, fused_forwards
+from marl_llm.model.fused_layers import FusedDecoder, Linear, fused_forwards
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
 from marl_llm.model.head import Head, logprobs_of
 from marl_llm.model.linear import project_thin
-from marl_llm.model.plain import PlainModel
+from marl_llm.model.plain import PlainModel, Scores
 from marl_llm.model.projection import Apply, MatrixProjection, Projection
-from marl_llm.model.recurrent import Paths, recurrent_layers
-from marl_llm.model.scorer import Scores
 from marl_llm.model.trie import ScoredSequence, Trie, cut_by_paths, cut_into_packs
 from marl_llm.model.vision import has_pictures
 from marl_llm.types import PictureToken
+
+
+def recurrent_layers(backbone: Backbone) -> Iterator[nn.Module]:
+    """Yields the modules that mix tokens by other means than attention."""
+    for module in backbone.decoder.modules():
+        number = getattr(module, "layer_idx", None)
+        inner = any(hasattr(child, "layer_idx") for child in module.children())
+        if number in backbone.info.recurrent_layers and not inner:
+            yield module
+
+
+class Paths:
+    """The paths of `trie` from its roots to its leaves, padded on the right."""
+
+    def __init__(self, trie: Trie, device: torch.device) -> None:
+        paths = trie.paths()
+        nodes = np.zeros((len(paths), max(map(len, paths))), dtype=np.int64)
+        cells = np.zeros(len(trie), dtype=np.int64)  # where each node's output is read
+        for row, path in enumerate(paths):
+            nodes[row, : len(path)] = path
+            cells[path] = row * nodes.shape[1] + np.arange(len(path))
+        self._nodes, self._cells = to_device(nodes, device), to_device(cells, device)
+
+    def through(self, layer: Callable[..., Tensor], hidden_states: Tensor, **arguments: Any) -> Tensor:
+        """Runs the stock `layer` over each path of `hidden_states` [1, nodes, hidden]."""
+        rows = hidden_states[0].index_select(0, self._nodes.flatten()).unflatten(0, self._nodes.shape)
+        return layer(rows, **arguments).flatten(0, 1).index_select(0, self._cells)[None]
+
 
 log = logging.getLogger("marl_llm")
 # FlexAttention's backward pass visits all the queries of a block of keys in turn. A root that a whole pack

@@ -1,14 +1,163 @@
-"""Warnings about what quietly spoils a run: no learning signal, and cut-off replies."""
+"""Warns of what quietly spoils a run, reports crashes, and stops a run that cannot go on."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.monitoring.failures import CrashWatch, FailureLimit, PlayMore
-from marl_llm.types import Episode
+from marl_llm.errors import TrainingError
+from marl_llm.types import Crash, Episode
+
+if TYPE_CHECKING:
+    from marl_llm.policies.policy import Policy
 
 log = logging.getLogger("marl_llm")
+WINDOW = 100
+FEWEST = 10  # until so many are played, the rest count as good, so that early bad luck ends no run
+HOPELESS = 3  # unless so many have failed and none has not
+CRASHES_IN_A_ROW = 128  # after which further plays show whether any reply works
+FURTHER_PLAYS = 256  # a model that gets through 1 play in 30 crashes so many about once in 6,000 tries
+_CRASH_WARNINGS = 3
+
+PlayMore = Callable[[int], Sequence[Episode]]  # plays that many episodes with sampled replies
+
+
+class _Loss(NamedTuple):
+    """The share of one episode's plays that were left out, and why."""
+
+    share: float
+    cause: str = ""
+
+
+class FailureLimit:
+    """Raises TrainingError when more than `max_share` of the recent plays were left out."""
+
+    def __init__(self, max_share: float) -> None:
+        self._max_share = max_share
+        self._recent: list[_Loss] = []
+
+    def check(self, episodes: Sequence[Episode]) -> None:
+        """Judges the last `WINDOW` episodes, or all of these if they are more."""
+        losses = list(map(_loss, episodes))
+        for episode, loss in zip(episodes, losses, strict=True):
+            if episode.failure:
+                log.warning("An episode is left out, since the environment failed on %s", loss.cause)
+        self._recent = (self._recent + losses)[-max(WINDOW, len(losses)) :]
+        lost, played = sum(loss.share for loss in self._recent), len(self._recent)
+        hopeless = lost == played >= HOPELESS
+        if lost / (played if hopeless else max(played, FEWEST)) > self._max_share:
+            first = next(loss.cause for loss in self._recent if loss.share)
+            raise TrainingError(
+                f"The plays of {round(lost, 2):g} of the last {played} episodes were left out, more than "
+                f"env.max_failures={self._max_share:g} allows. The first was {first}"
+            )
+
+
+class CrashWatch:
+    """Warns of the first crashes, and tells when the environment seems to crash whatever the reply."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0  # replies that crashed it since a play last got through
+        self._first = ""  # describes the first of those
+        self._warnings = 0
+        self.any_got_through = False
+
+    def note(self, episodes: Sequence[Episode]) -> None:
+        if crashes := _crashes(episodes):
+            self._warn(len(crashes), *crashes[0])
+        self._count(episodes)
+
+    def _count(self, episodes: Sequence[Episode]) -> None:
+        plays = (play for episode in episodes for play in (*episode.trajectories, *episode.fair_plays()))
+        if any(play.moves and play.ending not in ("crashed", "unscored") for play in plays):
+            self.any_got_through = True
+            self._in_a_row = 0
+        elif crashes := _crashes(episodes):
+            if not self._in_a_row:
+                episode, crash = crashes[0]
+                self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
+            self._in_a_row += len(crashes)
+
+    @property
+    def only_crashes(self) -> bool:
+        """Whether some play has crashed, and none has got through."""
+        return self._in_a_row > 0 and not self.any_got_through
+
+    @property
+    def has_long_streak(self) -> bool:
+        return self._in_a_row >= CRASHES_IN_A_ROW
+
+    def check_with(self, play: PlayMore) -> None:
+        """Tells a weak model from a broken environment, and raises TrainingError if no further play works."""
+        log.info("%d plays in a row crashed, so %d more are tried.", self._in_a_row, FURTHER_PLAYS)
+        self._count(play(FURTHER_PLAYS))
+        if self._in_a_row:
+            raise TrainingError(
+                f"The environment seems to crash whatever the reply: {self._in_a_row} plays in a row "
+                "crashed. Fix the error, or pay a low reward for a reply that cannot be read. "
+                f"The first was on {self._first}"
+            )
+
+    def _warn(self, count: int, episode: Episode, crash: Crash) -> None:
+        if self._warnings < _CRASH_WARNINGS:
+            self._warnings += 1
+            log.warning(
+                "%d replies crashed the environment, and count as failures. The first was on %s: %s",
+                *(count, _name(episode), crash.message),
+            )
+
+
+def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) -> None:
+    """Raises TrainingError if the program that played `episodes` never called some trained policy."""
+    plays = [play for episode in episodes for play in episode.trajectories]
+    # A play that ended early does not show which roles the program would have gone on to call.
+    if not plays or any(play.ending != "terminated" for play in plays):
+        return
+    called = {decision.policy for episode in episodes for decision in episode.decisions}
+    for role, policy in policies.items():
+        if policy.trained and policy.name not in called:
+            raise TrainingError(
+                f"The program made no call of '{role}' in the first step. It must give that name as `model`, "
+                "with the base_url and api_key that it gets. If it seldom needs the role, raise "
+                "train.episodes_per_step, or freeze the role under `policies`."
+            )
+
+
+def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
+    """Describes what a success rate leaves out, and the crashes and cut-off replies within it."""
+    parts = [f"{metrics[f'{prefix}failures']:g} failed", f"{metrics[f'{prefix}unscored']:g} unscored"]
+    for name, words in ("crashes", "crashed"), ("cut_off_replies", "replies cut off"):
+        if count := metrics.get(prefix + name):  # the results of earlier releases have neither
+            parts.append(f"{count:g} {words}")
+    return ", ".join(parts)
+
+
+def _loss(episode: Episode) -> _Loss:
+    if episode.failure:
+        return _Loss(1.0, f"{_name(episode)}: {episode.failure}")
+    plays = episode.fair_plays()
+    unscored = sum(play.ending == "unscored" for play in plays)
+    if not unscored:
+        return _Loss(0.0)
+    return _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}")
+
+
+def _crashes(episodes: Sequence[Episode]) -> list[tuple[Episode, Crash]]:
+    return [
+        (episode, reply.crash)
+        for episode in episodes
+        for decision in episode.decisions
+        for reply in decision.candidates
+        if reply.crash
+    ]
+
+
+def _name(episode: Episode) -> str:
+    place = f" ({episode.origin.place})" if episode.origin else ""
+    return f"the {episode.split} problem with seed {episode.seed}{place}"
+
+
 SILENT_STEPS = 10
 _TRUNCATIONS = {
     "context": "A prompt outgrew the model's context, which truncated its episode.",

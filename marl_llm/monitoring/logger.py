@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
-from marl_llm.monitoring.tracking import Tracking
+from marl_llm.monitoring.trackers import Tracking
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.reading import read_metrics
 from marl_llm.runs.rollouts import write_episodes

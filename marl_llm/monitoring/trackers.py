@@ -1,18 +1,32 @@
 """Experiment trackers: Weights & Biases, MLflow, and the user's own."""
 
+import contextlib
+import json
+import logging
+import math
 import os
 import re
 import tempfile
 import time
+import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from filelock import FileLock
 
-from marl_llm.config.trackers import MlflowSettings, TrackerSettings, WandbSettings
+from marl_llm.config.loading import flatten
+from marl_llm.config.privacy import public_settings
+from marl_llm.config.schema import Config, MlflowSettings, TrackerSettings, WandbSettings
+from marl_llm.errors import TrainingError, masked
+from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.reading import read_metrics
+from marl_llm.utils.aio import Worker
+from marl_llm.utils.files import write_atomically
 from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed, with_digest
 
@@ -138,3 +152,138 @@ def _mlflow_name(name: str) -> str:
     """Replaces each character that MLflow refuses by its code, so that different names stay different."""
     allowed = re.sub(r"[^\w./ -]", lambda found: f"_{ord(found[0]):x}_", name.replace("@", "_at_"))
     return allowed if len(allowed) <= 240 else with_digest(allowed, name)
+
+
+T = TypeVar("T")
+log = logging.getLogger("marl_llm")
+PATIENCE = 120.0  # seconds for which a finished run waits for trackers that are still taking steps
+STOPPING_PATIENCE = 5.0  # the same for a run that was stopped or has failed
+HANG_SECONDS = 20.0  # a tracker whose call has taken this long is not waited for
+RETRY_SECONDS = 30.0
+_QUIET_SECONDS = 2.0
+
+
+class Tracking:
+    """A run's trackers. `trackers.json` holds the run's id, and the last step that each has taken.
+
+    Args:
+        folder: the run's. Whatever a tracker lacks of its `metrics.jsonl` is sent first.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        config, self._path = folder.config(), folder.path / "trackers.json"
+        self._queues: dict[str, _Queue] = {}
+        if not (builders := find_trackers(config.trackers)):
+            return
+        self._id, self._sent = uuid.uuid4().hex, dict[str, int]()
+        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+            stored = json.loads(self._path.read_bytes())
+            sent_before = {name: int(step) for name, step in dict(stored["sent"]).items()}
+            self._id, self._sent = str(stored["id"]), sent_before
+        run = _tracked_run(self._id, folder.path.resolve(), config)
+        rows = {int(row.pop("step")): row for row in read_metrics(folder)}
+        for tracker, build in builders.items():
+            sent = min(self._sent.get(tracker, 0), max(rows, default=0))
+            lacking = [(step, row) for step, row in rows.items() if step > sent]
+            self._queues[tracker] = _Queue(tracker, build, run, sent, lacking)
+        self._save()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for queue in self._queues.values():
+            queue.put(step, dict(metrics))
+        self._save()
+
+    def close(self, status: str) -> None:
+        deadline = time.monotonic() + (PATIENCE if status == "finished" else STOPPING_PATIENCE)
+        closing = {name: queue.close(status) for name, queue in self._queues.items()}
+        for name, closed in closing.items():
+            self._queues[name].wait_for(closed, deadline)
+            if rows := self._queues[name].rows:
+                log.warning("The tracker %s lacks %d steps. `train --resume` sends them.", name, len(rows))
+        self._save()
+
+    def _save(self) -> None:
+        if self._queues:
+            self._sent |= {name: queue.sent for name, queue in self._queues.items()}
+            with contextlib.suppress(TrainingError):  # a full disk is reported by the run's own files
+                write_atomically(self._path, json.dumps({"id": self._id, "sent": self._sent}).encode())
+
+
+def _tracked_run(id: str, path: Path, config: Config) -> TrackedRun:
+    """A sweep's run is named after its variant and seed, and grouped by its sweep and variant."""
+    settings = public_settings(config)
+    del settings["trackers"]
+    name, group = path.name, None
+    if (path.parent.parent / "sweep.json").is_file():
+        name, group = "/".join(path.parts[-2:]), "/".join(path.parts[-3:-1])
+    return TrackedRun(id, name, group, path, flatten(settings))
+
+
+class _Queue:
+    """The steps that one tracker has yet to take, and the thread that gives them to it."""
+
+    def __init__(
+        self,
+        name: str,
+        build: Callable[[TrackedRun], Tracker],
+        run: TrackedRun,
+        sent: int,
+        rows: list[tuple[int, dict[str, float]]],
+    ) -> None:
+        self.sent, self.rows = sent, deque(rows)
+        self._name, self._build, self._run = name, build, run
+        self._tracker: Tracker | None = None
+        self._failed_at: float | None = None
+        self._call_began: float | None = None
+        self._closed_at = math.inf
+        self._worker = Worker()
+        self._worker.submit(self._send)
+
+    def put(self, step: int, metrics: dict[str, float]) -> None:
+        self.rows.append((step, metrics))
+        self._worker.submit(self._send)
+
+    def close(self, status: str) -> Future[None]:
+        self._closed_at = time.monotonic()
+        return self._worker.submit(self._send, status)
+
+    def wait_for(self, closed: Future[None], deadline: float) -> None:
+        """Waits until the tracker has `closed`, or hangs, or the `deadline` has passed."""
+        quiet_until = time.monotonic() + _QUIET_SECONDS
+        while not closed.done() and time.monotonic() < deadline and not self._hangs():
+            if time.monotonic() > quiet_until:
+                log.info("Waiting for the tracker %s. Ctrl-C ends the wait.", self._name)
+                quiet_until = deadline
+            wait([closed], timeout=0.05)
+
+    def _hangs(self) -> bool:
+        began = self._call_began
+        return began is not None and time.monotonic() - began > HANG_SECONDS
+
+    def _timed(self, call: Callable[..., T], *args: object) -> T:
+        self._call_began = time.monotonic()
+        try:
+            return call(*args)
+        finally:
+            self._call_began = None
+
+    def _send(self, status: str | None = None) -> None:
+        if not status and self._failed_at and time.monotonic() - self._failed_at < RETRY_SECONDS:
+            return
+        if self._tracker is None and self._failed_at and self._failed_at > self._closed_at:
+            return  # it has had its last attempt to start
+        try:
+            if self._tracker is None:
+                self._tracker = self._timed(self._build, self._run)
+            try:
+                while self.rows:
+                    self._timed(self._tracker.log, *self.rows[0])
+                    self.sent = self.rows.popleft()[0]
+            finally:
+                if status:
+                    self._timed(self._tracker.close, status)
+        except BaseException as error:
+            if self._failed_at is None:
+                reason = masked(f"{type(error).__name__}: {error}")
+                log.warning("The tracker %s failed, and training goes on. %.300s", self._name, reason)
+            self._failed_at = time.monotonic()

@@ -12,7 +12,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from marl_llm.env.thinking import opens_thinking, visible_text
+from marl_llm.env.replies import opens_thinking, visible_text
 from marl_llm.policies.messages import (
     PICTURE,
     THOUGHT_KEYS,

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.policies.policy import Policy, is_full
-from marl_llm.policies.starts import adapter_in
+from marl_llm.policies.policy import Policy, adapter_in, is_full
 
 
 def opponent_policy(opponent: str, policy: Policy, role: str) -> str:

@@ -17,10 +17,16 @@ from marl_llm.problems.earlier import earlier_encoding
 from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
 from marl_llm.problems.material import material_finder
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
-from marl_llm.problems.questions import row_questions
 from marl_llm.problems.rows import file_rows
 from marl_llm.problems.sources import Input, Inputs, Source, data_set_splits, describe, inputs_of
-from marl_llm.problems.splitting import Keyed, Problems, by_question, split_problems, with_questions
+from marl_llm.problems.splitting import (
+    Keyed,
+    Problems,
+    by_question,
+    row_questions,
+    split_problems,
+    with_questions,
+)
 from marl_llm.problems.text import (
     MAX_BYTES,
     MAX_ROWS,

@@ -10,10 +10,10 @@ from marl_llm.env.game import Game
 from marl_llm.env.origin import report_origin
 from marl_llm.env.pictures import pictures_in, texts_of
 from marl_llm.env.registry import open_environment
+from marl_llm.env.replies import without_thinking
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_rules import Transition
-from marl_llm.env.thinking import without_thinking
 from marl_llm.errors import InputError
 from marl_llm.problems import Source
 from marl_llm.types import Origin, Prompt, Split

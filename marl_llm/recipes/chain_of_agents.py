@@ -11,9 +11,8 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.recipes.chain_env import Chain, in_tags
 from marl_llm.recipes.context import RecipeContext
-from marl_llm.recipes.demonstrations import Player
+from marl_llm.recipes.demonstrations import Player, Transcript
 from marl_llm.recipes.supervised import Supervised
-from marl_llm.recipes.transcripts import Transcript
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.reading import read_metrics
 from marl_llm.types import Episode

@@ -20,8 +20,7 @@ from marl_llm.model.backbone import LoraWeights, converted
 from marl_llm.policies.opponents import opponent_policy
 from marl_llm.recipes.base import Recipe, RecipeResult, Step
 from marl_llm.recipes.context import RecipeContext
-from marl_llm.rollout.players import RULES, Player
-from marl_llm.rollout.runner import RolloutRequest
+from marl_llm.rollout.runner import RULES, Player, RolloutRequest
 from marl_llm.types import Episode, Reward
 from marl_llm.utils.seeding import derive_seed
 

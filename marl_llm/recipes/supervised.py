@@ -11,8 +11,7 @@ from marl_llm.errors import InputError
 from marl_llm.recipes.base import Recipe, RecipeResult, Step
 from marl_llm.recipes.chat_files import read_chats
 from marl_llm.recipes.context import RecipeContext
-from marl_llm.recipes.demonstrations import Demonstration, Player, examples_in
-from marl_llm.recipes.transcripts import Transcript, read_transcripts
+from marl_llm.recipes.demonstrations import Demonstration, Player, Transcript, examples_in, read_transcripts
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode, SftBatch

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from marl_llm.config.recipes import UftSettings
-from marl_llm.env.thinking import opens_thinking
+from marl_llm.env.replies import opens_thinking
 from marl_llm.errors import InputError
 from marl_llm.recipes.base import Recipe, RecipeResult, Step, failure_rate
 from marl_llm.recipes.context import RecipeContext, log

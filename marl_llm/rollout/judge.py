@@ -10,10 +10,10 @@ from typing import Any
 
 from marl_llm.config.fields import Count, Positive, Section, Text, Url, Whole
 from marl_llm.config.roles import EndpointSettings
-from marl_llm.env.thinking import without_thinking
+from marl_llm.env.replies import without_thinking
 from marl_llm.errors import ScoringError
 from marl_llm.policies.chat_template import encode_within
-from marl_llm.rollout.openai_client import EndpointError, chat
+from marl_llm.rollout.endpoint_client import EndpointError, chat
 from marl_llm.types import Message
 from marl_llm.utils.aio import in_thread
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from marl_llm.env.game import Game
 from marl_llm.env.pictures import PARTS, pictures_in
-from marl_llm.env.thinking import opens_thinking, visible_text
+from marl_llm.env.replies import opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
 from marl_llm.policies.messages import PICTURE, with_tools_as_text

@@ -1,6 +1,7 @@
 """The trainer's interface to rollouts, and its implementation in one process."""
 
 import logging
+import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any, Protocol
 
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import AlgorithmSettings, EvalSettings
-from marl_llm.env.game import Environment
+from marl_llm.env.game import Environment, Game
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import payoffs_of, result_of
 from marl_llm.errors import InputError
@@ -18,11 +19,57 @@ from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.endpoint_client import EndpointClient
 from marl_llm.rollout.kvcomm_client import KvcommClient
 from marl_llm.rollout.lockstep import Lockstep
-from marl_llm.rollout.players import RULES, Player, RuleClient
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.strategies import RolloutStrategy, independent
 from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutContext, Tree
-from marl_llm.types import UNFINISHED, Episode, Sampler, SamplerControl, Split, Trajectory
+from marl_llm.types import (
+    UNFINISHED,
+    Completion,
+    Episode,
+    Request,
+    Sampler,
+    SamplerControl,
+    Split,
+    Trajectory,
+)
+
+RULES = {"scripted": ":scripted", "random": ":random"}  # in a policy's place, whose name never begins so
+
+
+@dataclass(frozen=True)
+class Player:
+    """A frozen player.
+
+    Attributes:
+        policy: one of the team's, or one of `RULES`.
+        settings: how it is prompted and sampled; by default as the role is.
+    """
+
+    policy: str
+    settings: RoleSettings | None = None
+
+
+class RuleClient(RoleClient):
+    """A `RoleClient` whose replies are the environment's scripted ones, or random choices."""
+
+    def fits(self, length: int) -> bool:
+        return True
+
+    def heard(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
+        return reply
+
+    async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
+        choices: Sequence[str] | None = game.view.choices.get(agent)
+        if self.policy == RULES["scripted"]:
+            texts = [(await game.step(None)).view.scripted or ""] * len(request.seeds)
+        elif choices:
+            texts = [random.Random(seed).choice(choices) for seed in request.seeds]
+        else:
+            raise InputError(f"A random player needs choices, and the environment lists none for '{agent}'.")
+        return [
+            replace(self.encode_span(text or " ", "tool"), text=text, stop_reason="eos") for text in texts
+        ]
+
 
 log = logging.getLogger("marl_llm")
 DEFAULT_REPLY_TOKENS = 1024

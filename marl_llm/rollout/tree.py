@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.cut_off import FEW_TOKENS, cut_reply, is_cut_off
 from marl_llm.env.game import Environment, Game, View
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.pictures import BadPicture, pictures_in
+from marl_llm.env.replies import FEW_TOKENS, cut_reply, is_cut_off
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.credit import sum_rewards
 from marl_llm.rollout.drafts import BLANK, Draft

@@ -1,13 +1,86 @@
 """Checks the recorded events of every branch of every episode."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from marl_llm.runs.rollouts import paths_through, read_rows
 from marl_llm.runs.run import Run
-from marl_llm.tools.properties import Violation, violations
 from marl_llm.types import Event
+
+_STARTS = ("dispatching", "in_progress")
+_FINAL = ("completed", "error", "canceled")
+_NEXT = {
+    "created": ("awaiting_dependency", "ready"),
+    "awaiting_dependency": ("ready",),
+    "ready": _STARTS,
+    "dispatching": ("in_progress", "failed"),
+    "in_progress": ("completed", "failed"),
+    "failed": ("retry_scheduled", "fallback_selected", "error"),
+    "retry_scheduled": ("dispatching",),
+    "fallback_selected": ("dispatching", "failed"),
+}
+
+
+class Violation(NamedTuple):
+    """A property that an episode's events break, and how they break it."""
+
+    property: str
+    message: str
+
+
+def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
+    """Yields each violation in `events`. Those of missing events count only if the episode is `finished`."""
+    grants: dict[str, Event] = {}
+    states: dict[str, str] = {}
+    needs: dict[str, Sequence[str]] = {}
+    started: set[str] = set()
+    spent: Counter[str] = Counter()
+    responded = False
+    for event in events:
+        task, agent = event.task, event.agent
+        if event.kind == "grant":
+            grants[agent] = event
+        elif event.kind == "response":
+            responded = True
+            for unstarted in (t for t, state in states.items() if t not in started and state != "canceled"):
+                yield Violation("response_last", f"{agent} responded before {unstarted} was started")
+        else:
+            if event.state not in _may_follow(states.get(task)):
+                before = states.get(task, "nothing")
+                yield Violation("lifecycle", f"{task} became {event.state} from {before}")
+            if responded and task not in states:
+                yield Violation("response_last", f"{task} was created after the response")
+            needs.setdefault(task, event.names)
+            states[task] = event.state
+            if event.state in _STARTS:
+                spent[agent] += task not in started
+                missing = [need for need in needs[task] if states.get(need) != "completed"]
+                yield from _at_start(event, grants.get(agent), missing, spent[agent])
+                started.add(task)
+    if finished:
+        for task, state in states.items():
+            if state not in _FINAL:
+                yield Violation("ends", f"{task} was left {state}")
+        if events and not any(event.kind == "response" for event in events):
+            yield Violation("responds", "the episode ended with no response")
+
+
+def _may_follow(state: str | None) -> tuple[str, ...]:
+    if state is None:
+        return ("created",)
+    return (*_NEXT[state], "canceled") if state in _NEXT else ()
+
+
+def _at_start(event: Event, grant: Event | None, missing: list[str], spent: int) -> Iterator[Violation]:
+    if missing:
+        yield Violation("inputs_first", f"{event.task} started before {', '.join(missing)} completed")
+    if grant is None or event.executor not in grant.names:
+        yield Violation("granted", f"{event.agent} used {event.executor}, which it was not granted")
+    elif grant.limit is not None and spent > grant.limit:
+        yield Violation("budget", f"{event.task} passed {event.agent}'s budget of {grant.limit}")
+
 
 _COLUMNS = "episode seed decision candidate parent_decision parent_candidate last ending events".split()  # noqa: SIM905
 

@@ -14,8 +14,7 @@ from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.runs.evaluations import saved_tests
 from marl_llm.runs.folder import RunFolder, numbered
-from marl_llm.runs.pictures import read_picture
-from marl_llm.runs.rollouts import read_rows
+from marl_llm.runs.rollouts import read_picture, read_rows
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -11,7 +11,7 @@ from marl_llm.config.paths import references
 from marl_llm.config.placement import unplaced
 from marl_llm.config.privacy import DATA_ARGUMENTS, is_built_in, is_url, public_settings
 from marl_llm.config.schema import Config
-from marl_llm.masking import WITHHELD
+from marl_llm.errors import WITHHELD
 
 _PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
 _CODE = re.compile(r".+:\w+", re.DOTALL)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -12,10 +13,32 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from marl_llm.env.payoffs import payoffs_of
+from marl_llm.env.pictures import picture_of
 from marl_llm.errors import InputError, suggest
-from marl_llm.runs.pictures import store_pictures
-from marl_llm.types import Episode, Event, PictureToken, Span, Trajectory
+from marl_llm.types import Episode, Event, Picture, PictureToken, Span, Trajectory
 from marl_llm.utils.files import write_atomically
+
+_SUFFIXES = ("png", "jpeg")
+
+
+def store_pictures(run: Path, pictures: Iterable[Picture]) -> None:
+    """Writes those of `pictures` that the folder of the `run` lacks."""
+    for picture in set(pictures):
+        if not _stored(run, picture.digest):
+            write_atomically(run / "pictures" / f"{picture.digest}.{picture.format}", picture.data)
+
+
+def read_picture(run: Path, digest: str) -> Picture:
+    """Returns a stored picture. Raises InputError if it is missing or damaged."""
+    if not (path := _stored(run, digest)):
+        raise InputError(f"{run / 'pictures'} has no picture {digest!r:.60}.")
+    return picture_of(path)
+
+
+def _stored(run: Path, digest: str) -> Path | None:
+    paths = (run / "pictures" / f"{digest}.{suffix}" for suffix in _SUFFIXES)
+    return next(filter(Path.is_file, paths), None) if re.fullmatch("[0-9a-f]{32}", str(digest)) else None
+
 
 log = logging.getLogger("marl_llm")
 Row = dict[str, Any]

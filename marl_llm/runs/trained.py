@@ -12,7 +12,7 @@ from marl_llm.config.schema import Config
 from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.errors import InputError
 from marl_llm.problems import load_problems
-from marl_llm.problems.questions import normalized, row_questions
+from marl_llm.problems.splitting import normalized, row_questions
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import read_first_prompts

@@ -11,10 +11,9 @@ from marl_llm.model.plain import PlainModel
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.kvcomm.sampler import KvcommSampler, check_kvcomm, kvcomm_engines
-from marl_llm.sampling.native.full_weight_engine import FullWeightEngine
 from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.plain_engine import PlainEngine
-from marl_llm.sampling.native.sampler import Engine, TorchSampler
+from marl_llm.sampling.native.sampler import Engine, FullWeightEngine, TorchSampler
 from marl_llm.sampling.native.self_check import disagreement
 from marl_llm.sampling.native.switching_engine import SwitchingEngine
 from marl_llm.sampling.vllm.sampler import check_vllm, open_vllm_sampler

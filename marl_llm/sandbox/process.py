@@ -15,10 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.errors import ScoringError
-from marl_llm.sandbox import paths
-from marl_llm.sandbox.job_folder import JobFolder
-from marl_llm.sandbox.limits import MB, Limits
-from marl_llm.sandbox.result import ProgramResult
+from marl_llm.sandbox.job import MB, JobFolder, Limits, ProgramResult, packages, visible
 from marl_llm.utils.aio import Slots
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -103,8 +100,8 @@ class Process:
             job = {
                 "arguments": arguments,
                 "folder": self._folder and self._folder.path,
-                "visible": paths.visible(),
-                "packages": paths.packages(),
+                "visible": visible(),
+                "packages": packages(),
                 "landlock": 0 if self._tier == "off" else _landlock_version(),
                 "user": user,
                 "group": group,

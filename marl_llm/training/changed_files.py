@@ -1,4 +1,9 @@
-"""Refuses a stored team whose model, problem files or pictures are not those that it was trained with."""
+"""Refuses a stored team whose model, problem files or pictures are not those that it was trained with.
+
+Tells the files in `env.args` that an environment only reads from those that it writes, such as a log.
+
+One that is still the same after training steps is only read. A later change to it is then refused.
+"""
 
 import logging
 import os
@@ -8,8 +13,7 @@ from collections.abc import Iterable, Mapping
 from marl_llm.config.paths import references
 from marl_llm.config.privacy import DATA_ARGUMENTS
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError, suggest
-from marl_llm.masking import WITHHELD
+from marl_llm.errors import WITHHELD, InputError, suggest
 from marl_llm.policies.policy import model_of
 from marl_llm.runs.folder import Fingerprints, RunFolder
 from marl_llm.training.fingerprints import (
@@ -165,3 +169,20 @@ def _difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
             on_hub = digest.startswith("revision ")
             found.append(f"{path} was at {before[path]}, now {digest}" if on_hub else f"{path} has changed")
     return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if found[5:] else "")
+
+
+def with_known_reads(folder: RunFolder, inputs: Fingerprints) -> Fingerprints:
+    """Returns `inputs` with only those files marked as read that the run has found to be so."""
+    known = folder.inputs()
+    return {key: files for key, files in inputs.items() if key in known or not key.endswith(READ)}
+
+
+def note_reads(folder: RunFolder, config: Config, at_start: Fingerprints) -> None:
+    """Marks the files as read that are still as they were `at_start`, and no others."""
+    candidates = {key: files for key, files in at_start.items() if key.endswith(READ)}
+    if not candidates:
+        return
+    keys = set(map(config_key, candidates))
+    now = file_digests(config, keys.__contains__)
+    others = {key: files for key, files in folder.inputs().items() if key not in candidates}
+    folder.write_inputs(others | {key: files for key, files in candidates.items() if now.get(key) == files})

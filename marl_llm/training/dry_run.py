@@ -15,9 +15,8 @@ from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import role_clients
 from marl_llm.rollout.strategies import replies_per_problem
-from marl_llm.training.first_prompts import first_prompts
+from marl_llm.training.first_prompts import first_prompts, probe
 from marl_llm.training.preflight import RunSpec
-from marl_llm.training.probe import probe
 from marl_llm.utils.aio import run_sync
 
 _TURNS_TO_SEARCH = 10

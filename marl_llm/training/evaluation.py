@@ -1,5 +1,6 @@
 """Scores a run on its test problems."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -10,7 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from itertools import cycle, islice
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from marl_llm.config.limits import check_plays
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
@@ -21,16 +22,16 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.problem_check import check_problems
 from marl_llm.env.splits import problem_seed
-from marl_llm.errors import InputError, TrainingError
-from marl_llm.masking import WITHHELD
+from marl_llm.errors import WITHHELD, InputError, TrainingError
 from marl_llm.monitoring.alerts import Alerts
-from marl_llm.monitoring.scores import summarize
+from marl_llm.monitoring.metrics import summarize
 from marl_llm.policies.policy import check_roles
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION
 from marl_llm.runs.steps import Step
-from marl_llm.training.returns import team_reward
+from marl_llm.runs.trained import TrainedProblems
 from marl_llm.training.stored_team import StoredTeam, open_team
+from marl_llm.training.validation import team_reward
 from marl_llm.types import Episode, Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
@@ -227,7 +228,6 @@ def _score(
     from marl_llm.runs.trained import TrainedProblems
     from marl_llm.sampling.kvcomm.reuse import Reuse
     from marl_llm.training.first_prompts import check_first_prompts
-    from marl_llm.training.fresh_problems import fresh_problems
     from marl_llm.training.local import LocalRuntime
 
     team_spec = TeamSpec.load(config, team.policies)
@@ -328,3 +328,53 @@ def _save(evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], 
         log.warning("The episodes were not saved in %s: %s", team.folder.evaluation(name), error.__cause__)
         return {}
     return {"saved": str(path)}
+
+
+_MOST_DRAWS = 10  # for each problem that is wanted
+
+
+class FreshProblems(NamedTuple):
+    """The seeds of a test, and how many of those that it began with were trained on."""
+
+    seeds: list[int]
+    replaced: int
+
+
+def fresh_problems(
+    environment: Environment, seeds: Sequence[int], stream: int, trained: TrainedProblems, game: bool
+) -> FreshProblems:
+    """Returns test `seeds` in which later ones of their `stream` stand in for trained problems.
+
+    A game has no test set, nor has a task whose problems mostly repeat or were all trained on. There the
+    untrained rest would be a few odd cases, so `seeds` stay as they are.
+    """
+    unchanged = FreshProblems(list(seeds), 0)
+    if game or not trained.states or environment.problem_count("test") is not None:
+        return unchanged
+    states = run_sync(_first_states(environment, seeds))
+    drawn = set(states.values())
+    if 2 * len(drawn) <= len(seeds):
+        return unchanged
+    kept = [seed for seed in seeds if states[seed] not in trained.states]
+    replaced = len(seeds) - len(kept)
+    for index in range(len(seeds), _MOST_DRAWS * len(seeds)):
+        if len(kept) == len(seeds):
+            break
+        seed = problem_seed("test", stream, index)
+        state = run_sync(_first_state(environment, seed))
+        if state not in drawn and state not in trained.states:
+            drawn.add(state)
+            kept.append(seed)
+    return FreshProblems(kept, replaced) if kept else unchanged
+
+
+async def _first_states(environment: Environment, seeds: Sequence[int]) -> dict[int, str | None]:
+    states = await asyncio.gather(*(_first_state(environment, seed) for seed in seeds))
+    return dict(zip(seeds, states, strict=True))
+
+
+async def _first_state(environment: Environment, seed: int) -> str | None:
+    try:
+        return (await environment.begin(seed, "test")).view.first_state
+    except Failure:
+        return None  # the evaluation counts it

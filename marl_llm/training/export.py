@@ -19,10 +19,9 @@ from marl_llm.errors import TrainingError
 from marl_llm.policies.policy import is_frozen, model_of
 from marl_llm.runs.best import REWARD, SCORE, reports_success
 from marl_llm.runs.folder import FORMAT_VERSION, RunFolder, check_new
-from marl_llm.runs.model_card import model_card
 from marl_llm.runs.redaction import for_publishing, is_path, withheld_keys
 from marl_llm.runs.steps import Step, adapters_at, checked_step, step_name
-from marl_llm.runs.team_folder import TeamFolder
+from marl_llm.runs.team_folder import TeamFolder, model_card
 from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
 from marl_llm.training.fingerprints import model_key, revisions, weight_digests
 from marl_llm.utils.files import sync

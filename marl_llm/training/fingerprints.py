@@ -1,5 +1,6 @@
 """Digests of the files that a configuration names. `changed_files.py` compares them."""
 
+import ast
 import contextlib
 import hashlib
 import importlib.util
@@ -7,24 +8,161 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from marl_llm.config.paths import Reference, references
 from marl_llm.config.schema import Config
 from marl_llm.env.registry import code_reference
+from marl_llm.env.splits import SPLITS
+from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
-from marl_llm.problems import hub
+from marl_llm.problems import Row, decode_cell, hub, load_problems
+from marl_llm.problems.images import image_sources
+from marl_llm.problems.text import MAX_BYTES
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
-from marl_llm.training.code_digest import code_digest
-from marl_llm.training.named_pictures import (
-    has_problems,
-    is_picture,
-    may_name_pictures,
-    pictures_in,
-    table_rows,
-)
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def code_digest(source: bytes, name: str) -> str:
+    """Returns a digest of the statements in `source` that define `name` and whatever it uses.
+
+    Comments, docstrings, layout and the rest of the file make no difference. So a script that holds both an
+    environment and the call that trains it may change that call.
+    """
+    module = ast.parse(source)
+    _drop_docstrings(module)
+    statements = list(_top_level(module.body))
+    imported = {bound for statement in statements if _is_import(statement) for bound in _bound(statement)}
+    changes = {statement: _bound(statement) | (_altered(statement) - imported) for statement in statements}
+    needed = {name.partition(".")[0], "*"}
+    used: set[ast.stmt] = set()
+    while found := [one for one in statements if one not in used and changes[one] & needed]:
+        used.update(found)
+        needed.update(node.id for one in found for node in ast.walk(one) if isinstance(node, ast.Name))
+    text = "\n".join(ast.unparse(statement) for statement in statements if statement in used)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _drop_docstrings(module: ast.Module) -> None:
+    for node in ast.walk(module):
+        if isinstance(node, _DEFINITIONS) and ast.get_docstring(node) is not None:
+            del node.body[0]
+
+
+def _top_level(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yields a module's statements, with those under `if __name__`, and an import for each imported name."""
+    for statement in body:
+        if isinstance(statement, ast.If) and ast.unparse(statement.test).startswith("__name__ =="):
+            yield from _top_level([*statement.body, *statement.orelse])
+        elif isinstance(statement, ast.Import):
+            yield from (ast.Import([alias]) for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            yield from (ast.ImportFrom(statement.module, [one], statement.level) for one in statement.names)
+        else:
+            yield statement
+
+
+def _is_import(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Import | ast.ImportFrom)
+
+
+def _bound(statement: ast.stmt) -> set[str]:
+    """The names that `statement` gives a value."""
+    if isinstance(statement, _DEFINITIONS):
+        return {statement.name}
+    names = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.alias):
+            names.add((node.asname or node.name).partition(".")[0])
+        elif isinstance(node, _DEFINITIONS):
+            names.add(node.name)
+    return names
+
+
+def _altered(statement: ast.stmt) -> set[str]:
+    """The names whose value `statement` may change in place, as `WORDS.append(...)` and `@tool.add` do."""
+    parts = statement.decorator_list if isinstance(statement, _DEFINITIONS) else [statement]
+    return {
+        node.value.id
+        for part in parts
+        for node in ast.walk(part)
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.value, ast.Name)
+    }
+
+
+_PICTURE = re.compile(r"\.(png|jpe?g|gif|bmp|webp|tiff?)\b", re.IGNORECASE)
+_TABLE = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet)(\.gz)?", re.IGNORECASE)
+_PROBLEM_FIELDS = ("question", "problem", "answer", "solution")
+
+
+def is_picture(name: str) -> bool:
+    return bool(_PICTURE.fullmatch(os.path.splitext(name.strip())[1]))
+
+
+def may_name_pictures(name: str) -> bool:
+    """A quick look at a file's bytes, which spares most problem files a second reading as rows."""
+    if name.lower().endswith((".gz", ".parquet")) or not _is_table(name):
+        return _is_table(name)
+    text = Path(name).read_bytes().replace(b"\0", b"").lower()  # UTF-16 has a zero in each ASCII character
+    return bool(re.search(_PICTURE.pattern.encode(), text))
+
+
+def table_rows(reference: Reference) -> list[Row]:
+    """Returns the rows of the file that `reference` names. Empty if it is no table that we can read."""
+    if not _is_table(reference.value):
+        return []
+    has_options = reference.kind == "data" and reference.slot == "path"
+    try:
+        # A constant content saves the work of splitting.
+        rows = load_problems(reference.holder if has_options else reference.value, content=_same)
+    except InputError:
+        return []
+    return [row for split in SPLITS for row in rows.split(split)]
+
+
+def has_problems(rows: Sequence[Row]) -> bool:
+    """Whether `rows` are questions, and not, say, a log that the environment writes."""
+    return any(name in row for row in rows[:1] for name in _PROBLEM_FIELDS)
+
+
+def pictures_in(rows: Sequence[Row]) -> list[Path]:
+    """Returns the picture files that `rows` name, in order."""
+    paths: set[Path] = set()
+    for row in rows:
+        for name in _picture_names(row):
+            for folder in (row.folder, Path.cwd()):  # a program opens a path from the working folder
+                with contextlib.suppress(ValueError):  # it is not there
+                    paths.update(source for source in image_sources(name, folder) if isinstance(source, Path))
+                    break
+    return sorted(paths)
+
+
+def _is_table(name: str) -> bool:
+    """Whether `name` is a file that the reader of problems would take."""
+    is_readable = os.path.isfile(name) and os.access(name, os.R_OK)
+    return bool(_TABLE.fullmatch(name)) and is_readable and os.path.getsize(name) <= MAX_BYTES
+
+
+def _same(row: Row) -> str:
+    return ""
+
+
+def _picture_names(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        if not _PICTURE.search(value):
+            return
+        value = decode_cell(value)
+    if isinstance(value, str) and is_picture(value):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _picture_names(item)
+
 
 WHOLE_BYTES = 64 * 2**20  # a larger file is sampled, unless it holds problems
 _SAMPLES, _SAMPLE_BYTES = 512, 4096

@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from marl_llm.cluster.processes import start_ranks
+from marl_llm.cluster.rank import start_ranks
 from marl_llm.config.schema import EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.learning.group import LearnerGroup
 from marl_llm.model.hardware import learner_device, samples_with_learners_weights
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.rollout.players import Player
-from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
+from marl_llm.rollout.runner import LocalRolloutRunner, Player, RolloutRequest
 from marl_llm.sampling.factory import open_sampler, shares_weights
 from marl_llm.sampling.kvcomm.reuse import Reuse
 from marl_llm.sampling.kvcomm.sampler import KvcommSampler, check_kvcomm

@@ -17,10 +17,10 @@ from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training import resume as resume_checks
+from marl_llm.training.changed_files import note_reads, with_known_reads
 from marl_llm.training.fingerprints import fingerprints
 from marl_llm.training.idle_settings import refuse_idle_settings
 from marl_llm.training.preflight import RunSpec, preflight
-from marl_llm.training.read_files import note_reads, with_known_reads
 from marl_llm.utils.files import naming_a_full_disk
 
 if TYPE_CHECKING:

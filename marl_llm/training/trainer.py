@@ -14,11 +14,15 @@ from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.env.payoffs import show_a_game
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
-from marl_llm.monitoring.alerts import Alerts
-from marl_llm.monitoring.failures import check_called
+from marl_llm.monitoring.alerts import Alerts, check_called
 from marl_llm.monitoring.logger import RunLogger
-from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, staleness_metrics, token_metrics
-from marl_llm.monitoring.scores import role_metrics
+from marl_llm.monitoring.metrics import (
+    outcome_metrics,
+    reply_metrics,
+    role_metrics,
+    staleness_metrics,
+    token_metrics,
+)
 from marl_llm.policies.policy import distinct
 from marl_llm.recipes.base import RecipeResult, Step
 from marl_llm.rollout.runner import RolloutRequest, RolloutRunner

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from marl_llm.ablation import curves, tables
+from marl_llm.ablation import reporting, tables
 from marl_llm.ablation.results import COSTS, read_results
 from marl_llm.ablation.store import Slot, SweepFolder
 
@@ -96,7 +96,7 @@ def test_latex_compiles(folder):
 
 
 def test_curves_average_only_steps_that_every_seed_has(folder):
-    points = curves.mean_curves(results(folder)[1], "eval/success_rate").query("variant == 'grpo'")
+    points = reporting.mean_curves(results(folder)[1], "eval/success_rate").query("variant == 'grpo'")
     assert points[["step", "sampled_tokens", "minutes"]].values.tolist() == [[2, 500, 1], [4, 1000, 2]]
     assert list(points["mean"]) == pytest.approx([0.4675 / 2, 0.4675])
 
@@ -107,7 +107,7 @@ def test_curves_of_runs_that_end_at_different_steps_end_at_their_last_values():
         return pd.DataFrame({"step": range(1, len(rates) + 1), "eval/success_rate": rates, **costs})
 
     metrics = {"budget": [run(None, 0.2, 0.5), run(None, 0.4, None, 0.6, None, 0.9)]}
-    points = curves.mean_curves(metrics, "eval/success_rate")
+    points = reporting.mean_curves(metrics, "eval/success_rate")
     assert points[["step", "sampled_tokens", "minutes"]].values.tolist() == [[2, 120, 2], [4.5, 270, 4.5]]
     assert list(points["mean"]) == pytest.approx([0.3, 0.7])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from marl_llm.cli.progress import TrainingProgress, progress_bar
+from marl_llm.cli.terminal import TrainingProgress, progress_bar
 from marl_llm.config.schema import TrainSettings
 
 

@@ -16,7 +16,7 @@ SETTINGS = {"train.steps": 1, "train.full": ["first"], "train.token_budget": 16,
 
 def ranks():
     children = psutil.Process().children()
-    return [child for child in children if "marl_llm.cluster.processes" in " ".join(child.cmdline())]
+    return [child for child in children if "marl_llm.cluster.rank" in " ".join(child.cmdline())]
 
 
 @pytest.mark.slow

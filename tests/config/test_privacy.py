@@ -9,9 +9,9 @@ import traceback
 
 import pytest
 
-from marl_llm import InputError, load_config, make_env, masking
+from marl_llm import InputError, errors, load_config, make_env
 from marl_llm.config.privacy import describe_change, public_arguments, public_settings, public_url
-from marl_llm.masking import WITHHELD, masked
+from marl_llm.errors import WITHHELD, masked
 from marl_llm.runs.redaction import for_publishing, withheld_keys
 
 KEY = "sk-made0up1key2"
@@ -19,7 +19,7 @@ KEY = "sk-made0up1key2"
 
 @pytest.fixture(autouse=True)
 def nothing_concealed(monkeypatch):
-    monkeypatch.setattr(masking, "_concealed", {})
+    monkeypatch.setattr(errors, "_concealed", {})
 
 
 @pytest.mark.parametrize(

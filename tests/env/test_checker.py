@@ -7,7 +7,7 @@ import typer
 from typer.testing import CliRunner
 
 from marl_llm import InputError
-from marl_llm.cli.check_env import check_env
+from marl_llm.cli.environments import check_env
 from marl_llm.env.checker import check_environment
 from marl_llm.sandbox.run import missing_sandbox
 
@@ -99,7 +99,7 @@ def in_a_process(code):
 
 
 def test_no_torch_is_imported():
-    code = "import marl_llm.cli.check_env, marl_llm.cli.play; check('plan_path', {}, episodes=1)"
+    code = "import marl_llm.cli.environments, marl_llm.cli.environments; check('plan_path', {}, episodes=1)"
     assert in_a_process(f"{code}; print('torch' in sys.modules)").stdout == "False\n"
 
 

@@ -14,7 +14,7 @@ from marl_llm import InputError, TrainingError, evaluate, train
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env import replay
 from marl_llm.env.isolation.environment import start_environment
-from marl_llm.monitoring.failures import FailureLimit
+from marl_llm.monitoring.alerts import FailureLimit
 from marl_llm.monitoring.metrics import outcome_metrics
 from marl_llm.types import Episode
 

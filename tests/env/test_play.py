@@ -6,7 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from marl_llm import InputError
-from marl_llm.cli.play import play
+from marl_llm.cli.environments import play
 
 ENVS = Path(__file__).parent / "broken_envs.py"
 NUMBER = random.Random(0).randrange(10, 10**6)

@@ -10,7 +10,7 @@ from paired_play import on_row
 
 from marl_llm.problems import Row
 from marl_llm.sandbox.run import missing_sandbox
-from marl_llm_envs.code import judges as code_judges
+from marl_llm_envs.code import rows
 from marl_llm_envs.code.grading import grade_reply
 from marl_llm_envs.code.rows import parse_task
 
@@ -77,7 +77,7 @@ def test_an_implicit_import_does_not_stand_in_for_the_function():
 
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_compressed_tests_in_any_protocol(protocol):
-    assert code_judges.unpacked(packed('["é\\n"]', protocol)) == '["é\\n"]'
+    assert rows.unpacked(packed('["é\\n"]', protocol)) == '["é\\n"]'
 
 
 def test_pickled_objects_are_never_loaded(tmp_path):
@@ -101,7 +101,7 @@ def test_pickled_objects_are_never_loaded(tmp_path):
     ],
 )
 def test_bad_rows_are_refused(changes, message, monkeypatch):
-    monkeypatch.setattr(code_judges, "_MOST_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(rows, "_MOST_UNPACKED_BYTES", 2**20)
     with pytest.raises(ValueError, match=message):
         parse_task(livecodebench(**changes))
 

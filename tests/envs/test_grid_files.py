@@ -7,11 +7,9 @@ import pytest
 
 from marl_llm import InputError, make_env
 from marl_llm.env.splits import SPLITS
-from marl_llm_envs.plan_path.files import draw_routes, read_map
-from marl_llm_envs.sokoban.files import read_levels
-from marl_llm_envs.sokoban.search import search
-from marl_llm_envs.sudoku.files import read_grids
-from marl_llm_envs.sudoku.grid import generate_grid, solutions
+from marl_llm_envs.plan_path.env import draw_routes, read_map
+from marl_llm_envs.sokoban import read_levels, search
+from marl_llm_envs.sudoku import generate_grid, read_grids, solutions
 
 DATA = Path(__file__).parents[2].parent / "shared" / "data" / "planning"
 needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the public data in ../shared/data")

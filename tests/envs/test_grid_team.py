@@ -11,11 +11,10 @@ from marl_llm.env.splits import SPLITS
 from marl_llm.env.text_game import TextGame
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.utils.aio import run_sync
-from marl_llm_envs.common.grid_team import GridState
+from marl_llm_envs.common.grid_team import GridState, parse_moves
 from marl_llm_envs.common.maze import Maze
-from marl_llm_envs.common.moves import parse_moves
-from marl_llm_envs.sokoban.files import read_levels
-from marl_llm_envs.sudoku.files import read_grids
+from marl_llm_envs.sokoban import read_levels
+from marl_llm_envs.sudoku import read_grids
 
 needs_sandbox = pytest.mark.skipif(bool(missing_sandbox()), reason="there is no sandbox on this machine")
 each_task = pytest.mark.parametrize("task", ["plan_path", "sokoban", "sudoku"])

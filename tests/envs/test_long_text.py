@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from marl_llm import InputError, make_env
-from marl_llm_envs.long_text.generator import TOPICS
+from marl_llm_envs.long_text import TOPICS
 
 
 def begun(seed=0, split="test", **args):

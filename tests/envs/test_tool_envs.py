@@ -11,9 +11,9 @@ from marl_llm import InputError, ScoringError, load_config, make_env
 from marl_llm.env.checker import check_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.text_game import TextGame
+from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Toolbox
-from marl_llm.tools.properties import violations
 from marl_llm_envs.tool_use.fact_questions import cut_into_paths, generate_inquiry, possible_answers
 from marl_llm_envs.tool_use.questions import Inquiry, word_f1
 from marl_llm_envs.tool_use.research_team import CRITERIA

@@ -13,7 +13,7 @@ from marl_llm.env.pictures import picture_of, pictures_in, text_with_labels
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import SPLITS
 from marl_llm.utils.aio import run_sync
-from marl_llm_envs.visual_arft.accuracy import query_accuracy, repair_accuracy
+from marl_llm_envs.visual_arft.actions import query_accuracy, repair_accuracy
 from marl_llm_envs.visual_arft.tasks import DAMAGES, coding_task
 
 TURN = "from PIL import Image\nImage.open('in.png').rotate({}).save('out.png')"

@@ -7,8 +7,7 @@ from fractions import Fraction
 import pytest
 
 from marl_llm import InputError, evaluate, make_env, train
-from marl_llm_envs.word_problems.calculator import calculate
-from marl_llm_envs.word_problems.env import doubt_about, is_right
+from marl_llm_envs.word_problems import calculate, doubt_about, is_right
 
 QUESTION = "Kim has 12 plums and 5 pears. How many more plums than pears?"
 

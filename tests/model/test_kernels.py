@@ -219,14 +219,14 @@ def test_the_draw_inverts_the_cumulative_distribution(size):
 @needs_triton
 @pytest.mark.parametrize("broken", ["swiglu_backward", "_launch_rotate", "softmax_in_place"])
 def test_the_check_at_first_use_finds_a_faulty_kernel(monkeypatch, broken):
-    from marl_llm.model import kernel_check, layer_kernels
+    from marl_llm.model import layer_kernels
 
-    monkeypatch.setattr(kernel_check, "_ROWS", 20)
-    kernel_check.check_kernels(torch.device(DEVICE), torch.float32)
+    monkeypatch.setattr(layer_kernels, "_ROWS", 20)
+    layer_kernels.check_kernels(torch.device(DEVICE), torch.float32)
     kernel = getattr(layer_kernels, broken)
     monkeypatch.setattr(layer_kernels, broken, lambda x, *rest: kernel(x.flip(-1), *rest))
     with pytest.raises(ValueError, match="differs from torch's"):
-        kernel_check.check_kernels(torch.device(DEVICE), torch.float32)
+        layer_kernels.check_kernels(torch.device(DEVICE), torch.float32)
 
 
 class Rerun(graphs.Recorder):

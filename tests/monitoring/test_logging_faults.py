@@ -16,7 +16,7 @@ from toy_envs import Relay
 
 from marl_llm import load_config
 from marl_llm.cli.terminal import err
-from marl_llm.monitoring import logger, tensorboard, tracking
+from marl_llm.monitoring import logger, tensorboard, trackers
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.monitoring.tensorboard import histogram
 from marl_llm.runs.folder import RunFolder
@@ -86,8 +86,8 @@ def test_events_that_a_full_disk_tore_are_written_later(folder, monkeypatch):
 
 
 def test_a_tracker_that_has_hung_is_not_waited_for(folder, monkeypatch, caplog):
-    monkeypatch.setattr(tracking, "PATIENCE", math.inf)
-    monkeypatch.setattr(tracking, "HANG_SECONDS", 0.05)
+    monkeypatch.setattr(trackers, "PATIENCE", math.inf)
+    monkeypatch.setattr(trackers, "HANG_SECONDS", 0.05)
     folder.write_config(load_config({}, {"trackers.own": f"{__name__}:Hanging"}), {})
     with RunLogger(folder, 0) as log:
         log.metrics(1, {"loss": 1.0})

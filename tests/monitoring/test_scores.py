@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from marl_llm.monitoring.scores import summarize, wilson_interval
+from marl_llm.monitoring.metrics import summarize, wilson_interval
 from marl_llm.types import Episode, Reward, Trajectory
 
 SOLO = {"a": "a"}

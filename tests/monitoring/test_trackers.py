@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from marl_llm import InputError, load_config, sweep, train
-from marl_llm.monitoring import tracking
+from marl_llm.monitoring import trackers
 from marl_llm.runs.redaction import redact
 
 calls, gate = [], threading.Event()
@@ -70,7 +70,7 @@ def test_a_failing_tracker_warns_once_and_loses_nothing(quick, tmp_path, caplog)
 
 
 def test_a_hanging_tracker_holds_up_no_step(quick, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(tracking, "PATIENCE", 0.1)
+    monkeypatch.setattr(trackers, "PATIENCE", 0.1)
     assert len(train(quick, own(Hanging), out=tmp_path).metrics) == 2 and "lacks 2 steps" in caplog.text
 
 

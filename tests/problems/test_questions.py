@@ -7,7 +7,7 @@ import pytest
 
 from marl_llm import load_problems
 from marl_llm.env.splits import SPLITS, reading_as
-from marl_llm.problems.questions import normalized, row_questions
+from marl_llm.problems.splitting import normalized, row_questions
 
 
 def write(path, rows):

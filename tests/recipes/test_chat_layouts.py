@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from marl_llm.recipes.chat_layouts import is_taught, messages_of
+from marl_llm.recipes.chat_files import is_taught, messages_of
 
 ASKED, SAID = {"role": "user", "content": "Which way?"}, {"role": "assistant", "content": "east"}
 SCHEMA = {"name": "walk", "parameters": {"type": "object"}}

@@ -12,7 +12,7 @@ from marl_llm import InputError, evaluate, load_config, train
 from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.gradient import Objective
-from marl_llm.model.scorer import Scores
+from marl_llm.model.plain import Scores
 from marl_llm.recipes.chat_files import read_chats
 from marl_llm.recipes.context import RecipeContext
 from marl_llm.rollout.role_client import RoleClient

@@ -14,7 +14,7 @@ from marl_llm.learning import sparsity
 from marl_llm.learning.losses import Tokens, clipped_loss
 from marl_llm.learning.optimizer import Optimizer
 from marl_llm.recipes import chain_of_agents, dots, l2t, progsearch, relift, sec, uft
-from marl_llm.recipes.transcripts import Said, Transcript
+from marl_llm.recipes.demonstrations import Said, Transcript
 
 
 def near(expected):

@@ -11,14 +11,14 @@ from servers import chat_server, completion
 
 from marl_llm import InputError, ScoringError, load_config, train
 from marl_llm.config.roles import EndpointSettings
-from marl_llm.rollout import openai_client as endpoint
+from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.judge import Judge
 from marl_llm.runs.redaction import redact
 
 
 @pytest.fixture(autouse=True)
 def no_waiting(monkeypatch):
-    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0)
+    monkeypatch.setattr(endpoint_client, "FIRST_WAIT", 0)
 
 
 def judged(*answers, **settings):
@@ -48,7 +48,7 @@ def asked(url, count=1, **settings):
     async def ask_all():
         server = EndpointSettings(url=url, model="m", **settings)
         messages = [{"role": "user", "content": "Hi"}]
-        replies = (endpoint.chat(server, messages, max_tokens=5, temperature=0) for _ in range(count))
+        replies = (endpoint_client.chat(server, messages, max_tokens=5, temperature=0) for _ in range(count))
         return [text for text, _ in await asyncio.gather(*replies)]
 
     return asyncio.run(ask_all())
@@ -98,7 +98,7 @@ def test_retry_after_is_waited_for_and_uses_up_no_try():
 def test_a_limit_that_will_not_lift_is_an_error_at_once(given):
     with (
         chat_server(lambda request: given) as (url, _),
-        pytest.raises(endpoint.EndpointError, match="1 tries"),
+        pytest.raises(endpoint_client.EndpointError, match="1 tries"),
     ):
         asked(url)
 

@@ -11,8 +11,7 @@ from scripted import ScriptedSampler, completion, in_order, play
 from toy_envs import AtOnce, Told
 
 from marl_llm import TextEnv, Transition
-from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
-from marl_llm.monitoring.scores import role_results
+from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, role_results
 from marl_llm.recipes.base import failure_rate
 
 PROBLEMS = range(200)

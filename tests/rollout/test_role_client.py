@@ -4,7 +4,7 @@ import pytest
 from tiny_models import BOS, tiny_tokenizer
 
 from marl_llm import InputError
-from marl_llm.env.thinking import visible_text
+from marl_llm.env.replies import visible_text
 from marl_llm.rollout.role_client import RoleClient
 
 SPEAKER = RoleClient("solver", "solver", tiny_tokenizer(), 100, 1.0, 8)

@@ -8,10 +8,8 @@ from marl_llm import InputError, ScoringError, TrainingError, Transition, evalua
 from marl_llm.algorithms import ALGORITHMS
 from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
 from marl_llm.learning.critic import RoleBaseline
-from marl_llm.monitoring.alerts import Alerts
-from marl_llm.monitoring.failures import CRASHES_IN_A_ROW
-from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
-from marl_llm.monitoring.scores import summarize
+from marl_llm.monitoring.alerts import CRASHES_IN_A_ROW, Alerts
+from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, summarize
 from marl_llm.utils.aio import run_sync
 
 SOLO = {"a": "a"}

@@ -9,8 +9,8 @@ from marl_llm import InputError, evaluate, load_config, load_team, train
 from marl_llm.runs.best import note_new_measure
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.model_card import model_card
 from marl_llm.runs.steps import adapters_at
+from marl_llm.runs.team_folder import model_card
 from marl_llm.training.export import export_team
 
 

@@ -9,7 +9,7 @@ import pytest
 from marl_llm import evaluate, load_config, train
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.trained import TrainingRecord
-from marl_llm.training.returns import team_reward
+from marl_llm.training.validation import team_reward
 from marl_llm.types import Episode, Origin, Reward, Trajectory
 
 

@@ -12,9 +12,9 @@ from marl_llm import InputError
 from marl_llm.config.kvcomm import KvcommSettings
 from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
 from marl_llm.rollout.runner import role_client
-from marl_llm.sampling.kvcomm import estimate
+from marl_llm.sampling.kvcomm import pool
+from marl_llm.sampling.kvcomm.engine import Rope, find_ropes
 from marl_llm.sampling.kvcomm.pool import Reader, Reading, TextPool
-from marl_llm.sampling.kvcomm.rotation import Rope, find_ropes
 from marl_llm.types import Request
 
 pytestmark = pytest.mark.filterwarnings(
@@ -50,24 +50,22 @@ def test_a_key_is_moved_by_one_more_rotation():
     ],
 )
 def test_the_entropy_test(distances, bits, shareable):
-    weights = estimate.anchor_weights(distances)
-    assert estimate.entropy(weights) == near(bits)
-    assert estimate.is_shareable(weights, 0.3) == shareable
+    weights = pool.anchor_weights(distances)
+    assert pool.entropy(weights) == near(bits)
+    assert pool.is_shareable(weights, 0.3) == shareable
 
 
 def test_gamma_1_passes_even_equal_weights():
-    assert all(estimate.is_shareable(estimate.anchor_weights([4] * count), 1) for count in range(2, 21))
+    assert all(pool.is_shareable(pool.anchor_weights([4] * count), 1) for count in range(2, 21))
 
 
 def test_offsets_are_weighted():
-    weights = estimate.anchor_weights((1, 5, 6))
+    weights = pool.anchor_weights((1, 5, 6))
     assert weights.tolist() == near([0.9756, 0.0179, 0.0066])
-    assert estimate.heaviest(weights) == [0]
-    assert estimate.heaviest(estimate.anchor_weights((3, 1, 2))) == [1, 2]
+    assert pool.heaviest(weights) == [0]
+    assert pool.heaviest(pool.anchor_weights((3, 1, 2))) == [1, 2]
     shares = [torch.full((1, 2), share) for share in (0.75, 0.25)]
-    assert estimate.corrected(column(1), [column(0.2), column(0.6)], shares).flatten().tolist() == near(
-        [1.3] * 2
-    )
+    assert pool.corrected(column(1), [column(0.2), column(0.6)], shares).flatten().tolist() == near([1.3] * 2)
 
 
 def test_distances_keep_tokens_keys_and_values_apart():
@@ -75,7 +73,7 @@ def test_distances_keep_tokens_keys_and_values_apart():
     anchor = {0: torch.zeros(3, 2, 1, 2), 1: torch.zeros(3, 2, 1, 2)}
     anchor[0][0, 1, 0, 0], anchor[1][1, 1, 0, 1], anchor[1][0, 0, 0, 0] = 3, -4, 8
     anchor[0][2] = 100  # past the text's end
-    found = estimate.distance(base, anchor)
+    found = pool.distance(base, anchor)
     assert (found.total, found.by_token.tolist()) == (5, [[2, 0.75], [0, 1]])
 
 

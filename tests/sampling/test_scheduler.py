@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from marl_llm.sampling.native.pages import PagePool
+from marl_llm.sampling.native.kv_cache import PagePool
 from marl_llm.sampling.native.scheduler import Scheduler
 from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request

@@ -13,7 +13,7 @@ START = """
 import contextlib, os, tempfile, threading, time
 from marl_llm import ScoringError
 from marl_llm.grading import grade_code, require_sandbox
-from marl_llm.sandbox import job_folder
+from marl_llm.sandbox import job
 
 def fill():
     with contextlib.suppress(OSError), open(os.environ["TMPDIR"] + "/filler", "wb", buffering=0) as filler:

@@ -18,7 +18,7 @@ import pytest
 from restricted import libseccomp
 
 from marl_llm.grading import Limits, run_python
-from marl_llm.sandbox import paths
+from marl_llm.sandbox import job
 from marl_llm.sandbox.inside import landlock
 from marl_llm.sandbox.inside.landlock_tier import LandlockTier
 
@@ -117,8 +117,8 @@ def test_a_file_outside_cannot_be_changed(each_version, readable, tmp_path, monk
     reads = ["open(path)", "os.listdir(os.path.dirname(path))"]
     skipped = ["os.chmod(path, 0o777)", "os.utime(path, (0, 0))"]
     if readable:  # as the user's own packages are
-        visible = [*paths.visible(), str(tmp_path)]
-        monkeypatch.setattr(paths, "visible", lambda: visible)
+        visible = [*job.visible(), str(tmp_path)]
+        monkeypatch.setattr(job, "visible", lambda: visible)
     before = gold.stat()
     assert not_refused(changes + reads + skipped, path=str(gold)) == reads * readable + skipped
     after = gold.stat()

@@ -1,8 +1,8 @@
 import pytest
 
 from marl_llm import TextEnv, Transition, train
+from marl_llm.runs.audit import violations
 from marl_llm.tools import Event
-from marl_llm.tools.properties import violations
 
 GRANT = Event("grant", "host", names=("search",), limit=2)
 RESPONSE = Event("response", "host")

@@ -9,9 +9,9 @@ from tiny_models import tiny_tokenizer
 from marl_llm import InputError
 from marl_llm.grading import require_sandbox
 from marl_llm.rollout.role_client import RoleClient
+from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search
-from marl_llm.tools.properties import violations
 
 
 def convert(amount: float, unit: Literal["km", "mi"], json: bool = False) -> dict:

@@ -8,7 +8,7 @@ import pytest
 from toy_envs import starts_low
 
 from marl_llm import InputError, evaluate, load_team, train
-from marl_llm.env.cut_off import without_unfinished_number
+from marl_llm.env.replies import without_unfinished_number
 from marl_llm.training.export import export_team
 
 

@@ -22,8 +22,7 @@ from typing import Any
 
 from marl_llm.env.game import View
 from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS, from_json
-from marl_llm.env.isolation.guard import Failure, too_slow
-from marl_llm.env.watchdog import users_line
+from marl_llm.env.isolation.guard import Failure, too_slow, users_line
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Call, Event, Reward
 from marl_llm.utils.process import ChildProcess

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.grading.code.cases import CallTest, Case, ScriptTest, StdinTest, Test, read_test
-from marl_llm.sandbox.limits import DEFAULT_LIMITS, Limits
+from marl_llm.sandbox.job import DEFAULT_LIMITS, Limits, ProgramResult
 from marl_llm.sandbox.process import SLOTS, Process, run_script
-from marl_llm.sandbox.result import ProgramResult
 from marl_llm.sandbox.run import require_sandbox
 
 _MOST_OVERRUNS = 3  # tests on which a program may reach a limit

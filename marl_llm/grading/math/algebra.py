@@ -11,7 +11,7 @@ from latex2sympy2_extended.latex2sympy2 import ConversionConfig, _Latex2Sympy
 
 from marl_llm.grading.math.compare import INEQUALITY, assignment, bracketed
 from marl_llm.grading.math.notation import split
-from marl_llm.grading.math.numbers import Number, plain_number, same_number
+from marl_llm.grading.math.quantities import Number, plain_number, same_number
 
 # The parser would drop or misread these: 1 2, 43_5, 5!!, f', 1 + ..., 25%, 1:2:3, 0x1F and 2^T.
 _MISREAD = re.compile(r"\d \d|[\d)]_|!!|'|\.\.|%|:|\\(?:approx|pm|mp|in)(?![a-z])|^0[xb]|\^\{T\}")

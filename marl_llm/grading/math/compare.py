@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from marl_llm.grading.math.notation import LONGEST, UNIT_LETTERS, VARIABLES, closing, split
-from marl_llm.grading.math.numbers import plain_number, same_number
-from marl_llm.grading.math.units import split_unit
+from marl_llm.grading.math.quantities import plain_number, same_number, split_unit
 
 INEQUALITY = r"[<>]|\\(?:le|ge|ne)(?![a-z])"
 LIST_SEPARATOR = r",? (?:and|or) |,"

@@ -1,15 +1,89 @@
 """Grades a math answer. Numbers, lists and words are compared here, and formulas by SymPy in a worker."""
 
+import atexit
+import contextlib
+import functools
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from string import ascii_uppercase
+from typing import Any
 
-from marl_llm.errors import InputError
-from marl_llm.grading.math.answers import boxed, conclusions, final_answer, numeric_value
-from marl_llm.grading.math.choices import chosen_letter
-from marl_llm.grading.math.compare import Comparison, choice
-from marl_llm.grading.math.notation import tidy
-from marl_llm.grading.math.worker_pool import ask_worker
+from marl_llm.errors import InputError, ScoringError
+from marl_llm.grading.math.answers import boxed, chosen_letter, conclusions, final_answer, numeric_value
+from marl_llm.grading.math.compare import Comparison, choice, is_formula, without_spaces
+from marl_llm.grading.math.notation import LONGEST, tidy
+from marl_llm.grading.math.quantities import plain_number, split_unit
+from marl_llm.sandbox.process import SLOTS
+from marl_llm.utils.process import ChildProcess
+
+_idle: list[ChildProcess] = []  # at most one for each slot
+
+
+@functools.lru_cache(maxsize=4096)
+def ask_worker(seconds: float, task: str, *arguments: str | bool) -> Any:
+    """Returns the result of one of the tasks of `worker.py`, or None if that takes over `seconds`."""
+    with SLOTS:
+        worker = _worker()
+        answer = ""
+        assert worker.stdin and worker.stdout
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps([seconds, task, *arguments]), file=worker.stdin, flush=True)
+            answer = worker.stdout.readline()
+        finally:
+            if answer:
+                _idle.append(worker)
+            else:
+                _stop_worker(worker)
+    # These two mean that the expression was too large or too deep, which is the reply's fault.
+    if not answer and -worker.returncode not in (signal.SIGPROF, signal.SIGSEGV):
+        raise ScoringError(f"The math grader ended with status {worker.returncode}.")
+    return json.loads(answer) if answer else None
+
+
+def _worker() -> ChildProcess:
+    with contextlib.suppress(IndexError):
+        while (worker := _idle.pop()).poll() is not None:
+            _stop_worker(worker)
+        return worker
+    try:
+        worker = ChildProcess(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+        )
+    except OSError as error:
+        raise ScoringError(f"The math grader did not start ({error}).") from error
+    assert worker.stdout
+    if (line := worker.stdout.readline().strip()) != "ready":
+        _stop_worker(worker)
+        raise ScoringError(f"The math grader did not start ({line or 'its process was killed'}).")
+    return worker
+
+
+def _stop_worker(worker: ChildProcess) -> None:
+    with contextlib.suppress(BrokenPipeError), worker:
+        worker.end()
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle:
+        _stop_worker(_idle.pop())
+
+
+if hasattr(os, "register_at_fork"):  # two processes that shared a worker would read each other's verdicts
+    os.register_at_fork(after_in_child=_idle.clear)
+
 
 _WORD = re.compile(r"[^\W\d_]{3}")
 _VERDICT = re.compile(r"\b(yes|no|true|false)(?:[,.!;:](?!\w)|\s*$|\s*\n| -)", re.IGNORECASE)
@@ -142,3 +216,27 @@ class _NeedsAlgebra(Exception):
 
 def _needs_algebra(given: str, gold: str) -> bool:
     raise _NeedsAlgebra
+
+
+_SECONDS = 2.0
+
+
+def canonical_answer(text: str) -> str:
+    """Returns a key for counting votes. Equal numbers and formulas share one, and different answers do not.
+
+    A formula is keyed by its value, which the SymPy worker computes.
+
+    Args:
+        text: an answer, as `final_answer` returns it.
+    """
+    answer = tidy(text)
+    if len(answer) > LONGEST:
+        return answer
+    value, unit = split_unit(answer)
+    if found := plain_number(value):
+        return str(found.value) if unit in ("", "dollar") else f"{found.value} {unit}"
+    if (chosen := choice(answer)) and not chosen[1]:
+        return chosen[0]
+    if is_formula(value) and (key := ask_worker(_SECONDS, "value", value)):
+        return f"{key} {unit}".strip()
+    return answer.lower() if re.fullmatch("[A-Z][a-z]{2,}", answer) else without_spaces(answer)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from marl_llm.grading.math.notation import CALL, FUNCTIONS, VARIABLES
-from marl_llm.grading.math.units import CONSONANTS, MEASURE
+from marl_llm.grading.math.quantities import CONSONANTS, MEASURE
 from marl_llm.grading.math.words import AND, CONNECTIVE, MAYBE, NOT, OR
 
 _LETTER = "A-Za-zÀ-ÖØ-öø-ɏ"

@@ -11,10 +11,9 @@ from marl_llm.model.pool import ModelPool
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.sampling.kvcomm.engine import KvcommEngine
+from marl_llm.sampling.kvcomm.engine import KvcommEngine, find_ropes
 from marl_llm.sampling.kvcomm.pool import TextPool
 from marl_llm.sampling.kvcomm.reuse import Reuse
-from marl_llm.sampling.kvcomm.rotation import find_ropes
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
 from marl_llm.types import Completion, Request
 

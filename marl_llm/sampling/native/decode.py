@@ -13,9 +13,9 @@ from marl_llm.model.attention import Weighting
 from marl_llm.model.hardware import to_device
 from marl_llm.model.host_copy import HostCopy
 from marl_llm.model.packed import PackedModel
-from marl_llm.sampling.native.decode_graphs import DecodeGraphs
 from marl_llm.sampling.native.draw import TokenDraw, append_drawn
 from marl_llm.sampling.native.gathered_attention import GatheredAttention
+from marl_llm.sampling.native.graphs import DecodeGraphs
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.scheduler import Row
 from marl_llm.sampling.native.sequence import Version

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.packed import PackedModel
-from marl_llm.model.scorer import Scorer
+from marl_llm.model.plain import Scorer
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native.paged_engine import packed_engine
 from marl_llm.sampling.native.sequence import SequenceState, Version

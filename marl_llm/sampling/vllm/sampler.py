@@ -17,8 +17,9 @@ from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import LoraWeights
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import settings
-from marl_llm.sampling.vllm.adapters import Adapters, AdapterVersion
 from marl_llm.sampling.vllm.engine import (
+    Adapters,
+    AdapterVersion,
     Generated,
     PicturePrompt,
     VllmPrompt,

@@ -15,8 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from marl_llm.config.privacy import public_url
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.model.backbone import LoraWeights
-from marl_llm.model.loading import skeleton
-from marl_llm.model.targets import Targets
+from marl_llm.model.loading import Targets, skeleton
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.sampling.vllm.engine import (
     Generated,

@@ -1,1 +1,0 @@
-"""Five roles read one long generated text, and each looks up a fact in it."""

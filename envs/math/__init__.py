@@ -1,1 +1,0 @@
-"""The `math` environment: math problems for a reasoner and a tool user."""

@@ -1,1 +1,0 @@
-"""The `sokoban` environment, with its levels, file reader and solver."""

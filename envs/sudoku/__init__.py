@@ -1,1 +1,0 @@
-"""The `sudoku` environment, with its grids, file reader and solver."""

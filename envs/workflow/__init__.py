@@ -1,1 +1,0 @@
-"""The `workflow` environment: teams that a configuration defines."""

@@ -1,0 +1,157 @@
+"""The commands that use a trained team: `crossplay`, `contributions`, `export` and `serve`."""
+
+import io
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from marl_llm.cli.terminal import AsJson, Pairs, RunPath, StepOption, err, out, printable
+from marl_llm.runs.steps import step_name
+from marl_llm.utils.files import write_atomically
+
+_PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the first run."
+
+
+def crossplay(
+    players: Annotated[list[str], Argument(metavar="RUN...", help=_PLAYERS)],
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a heat map in this PNG file.")] = None,
+    step: StepOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play every player against, or with, every other, from every seat."""
+    from marl_llm.training import lineups
+
+    pairs = [each for each in players if "=" in each and not os.path.exists(each.partition("@")[0])]
+    result = lineups.crossplay([each for each in players if each not in pairs], pairs, step=step)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _show_crossplay(result)
+    if plot:
+        write_atomically(plot, heat_map(result))
+        err.print(printable(f"The heat map is in {plot}."))
+
+
+def contributions(
+    run: RunPath, overrides: Pairs = None, step: StepOption = None, as_json: AsJson = False
+) -> None:
+    """Measure what each role's training adds, by playing it untrained."""
+    from marl_llm.training import lineups
+
+    result = lineups.contributions(run, overrides or (), step=step)
+    if as_json:
+        print(json.dumps(result))
+        return
+    for measure in ("success_rate", "team_reward"):
+        own = result[measure]
+        table = Table("role", "lost without its training", "Shapley value", box=None)
+        for role, figures in own["roles"].items():
+            table.add_row(Text(printable(role)), *(with_interval(**each) for each in figures.values()))
+        trained, untrained = (with_interval(**own[key]) for key in ("trained", "untrained"))
+        out.print(f"{measure}: trained {trained}, untrained {untrained}", style="bold")
+        out.print(table)
+    out.print(f"With 95% intervals, over {result['problems_scored']} of {result['problems']} problems.")
+    out.print(f"Scored {step_name(result['step'])}.")
+    _show_trained(result)
+
+
+def heat_map(result: dict[str, Any]) -> bytes:
+    """Draws the rewards of a cross-play `result` as a PNG file."""
+    from matplotlib.figure import Figure
+
+    names, rewards = [name[-30:] for name in result["players"]], result["reward"]
+    figure = Figure(figsize=(3.5 + 0.7 * len(names), 2.5 + 0.7 * len(names)), layout="constrained")
+    axes, places = figure.subplots(), range(len(names))
+    largest = max(abs(value) for row in rewards for value in row) or 1
+    image = axes.imshow(rewards, cmap="RdBu", vmin=-1.6 * largest, vmax=1.6 * largest)  # pale behind the text
+    axes.set_xticks(places, names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(places, names, parse_math=False)
+    for row in places:
+        for column in places:
+            axes.text(column, row, f"{rewards[row][column]:z.2f}", ha="center", va="center")
+    figure.colorbar(image, label="the row's mean return")
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+    return buffer.getvalue()
+
+
+def _show_crossplay(result: dict[str, Any]) -> None:
+    names = [Text(printable(name)) for name in result["players"]]
+    table = Table("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits", box=None)
+    for row, name in enumerate(names):
+        for column, other in enumerate(names):
+            rates = (f"{result[key][row][column]:.1%}" for key in ("win_rate", "draw_rate", "forfeit_rate"))
+            table.add_row(
+                name, other, with_interval(result["reward"][row][column], result["ci95"][row][column]), *rates
+            )
+    out.print(table)
+    temperature = result["settings"]["temperature"]
+    out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
+    for name, step in result["steps"].items():
+        out.print(printable(f"{name} played with {step_name(step)}."))
+    _show_trained(result)
+    if gain := round(result.get("own_partner_gain", 0), 3):
+        out.print(f"A run earns {gain:+} more with itself than with the other runs.")
+
+
+def _show_trained(result: dict[str, Any]) -> None:
+    if result["trained_problems"]:
+        out.print(f"{result['trained_problems']} problems were trained on or imitated, and are left out.")
+
+
+def with_interval(mean: float, ci95: list[float] | None) -> str:
+    """Returns a mean as text, with its interval if it has one."""
+    return f"{mean:z.3f}" + (f" ({ci95[0]:z.3f} to {ci95[1]:z.3f})" if ci95 else "")
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder; it may still be training.")],
+    folder: Annotated[Path, Option("--out", metavar="DIR", help="A new or empty folder.")],
+    step: StepOption = None,
+    accept_changed: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Export although the files of this key have changed.")
+    ] = None,
+) -> None:
+    """Write a team to publish: adapters, role map, settings and a model card."""
+    from marl_llm.training.export import export_team
+
+    out.print(printable(str(export_team(run, folder, step, accept_changed or ()))))
+
+
+def serve(
+    source: Annotated[str, Argument(metavar="RUN_OR_TEAM", help="A run's folder, or an exported team.")],
+    overrides: Pairs = None,
+    step: StepOption = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs a key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="MARL_LLM_SERVE_KEY", help="The key that clients must send.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest reply that a request may ask for.")] = 4096,
+    max_queue: Annotated[int, Option(min=1, help="Replies that may wait or be in progress.")] = 256,
+) -> None:
+    """Serve a team to OpenAI clients, with each role as a model, and print the base URL."""
+    from marl_llm.training import serving
+
+    def on_ready(server: Any, roles: Sequence[str]) -> None:
+        err.print(printable(f"Serving the models {', '.join(roles)}. Ctrl-C stops."))
+        print(server.url, flush=True)
+
+    serving.serve(
+        source,
+        overrides or (),
+        step=step,
+        host=host,
+        port=port,
+        key=api_key,
+        max_tokens=max_tokens,
+        max_queue=max_queue,
+        on_ready=on_ready,
+    )
