@@ -6,7 +6,8 @@ from tiny_models import tiny_tokenizer
 
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.unfinished import rank_unfinished
-from marl_llm.config.schema import AlgorithmSettings, EnvSettings
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.schema import EnvSettings
 from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv

@@ -13,7 +13,7 @@ import numpy as np
 
 from marl_llm.algorithms import gae, groups
 from marl_llm.algorithms.groups import Advantages
-from marl_llm.config.schema import AlgorithmSettings, old_ratio_name
+from marl_llm.config.algorithm import AlgorithmSettings, old_ratio_name
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.rollout import strategies
 from marl_llm.types import Candidate, Episode

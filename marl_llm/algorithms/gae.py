@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import fmean, pstdev
 
 from marl_llm.algorithms.groups import Advantages
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.types import UNFINISHED, Episode, Reward, Trajectory
 
 

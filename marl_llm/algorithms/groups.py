@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from statistics import fmean, stdev
 
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.types import Candidate, Decision, Episode, Reward, Trajectory
 
 Advantages = dict[Candidate, float | list[float]]

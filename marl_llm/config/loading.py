@@ -12,8 +12,9 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from marl_llm.config.algorithm import default_clips
 from marl_llm.config.privacy import conceal_settings
-from marl_llm.config.schema import Config, default_clips
+from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
 
 MOST_DEPTH = 100

@@ -2,13 +2,13 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.fields import (
     Count,
     Devices,
     NonNegative,
-    Number,
     Positive,
     RoleName,
     Section,
@@ -55,25 +55,6 @@ class TrackerSettings(Section):
         return [value] if isinstance(value, str) else value or []
 
 
-Horizon = Literal["none", "round", "episode"]
-Normalization = Literal["token", "sequence", "sequence_sum"]
-Ratio = Literal["per_token", "sequence_mean", "sequence_sum", "sequence_word_mean", "token", "sum", "word"]
-RENAMED_RATIOS = {"token": "sequence_mean", "sum": "sequence_sum", "word": "sequence_word_mean"}
-# Unlike an algorithm's other defaults, these are filled in when the configuration is read.
-_CLIP_RANGES = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-
-
-def old_ratio_name(ratio: str | None) -> str | None:
-    """Spells `algorithm.ratio` as 0.1.0 did, which is what stored sweeps hold and users' losses expect."""
-    return next((old for old, new in RENAMED_RATIOS.items() if new == ratio), ratio)
-
-
-def default_clips(algorithm: object) -> dict[str, float]:
-    """Returns the default clip range of the algorithm with this name."""
-    low, high = _CLIP_RANGES.get(str(algorithm), (0.2, 0.2))
-    return {"clip_low": low, "clip_high": high}
-
-
 class ModelSettings(Section):
     """`model`: the base model, and where and how it runs."""
 
@@ -108,59 +89,6 @@ class EnvSettings(Section):
     step_timeout: Positive = 600
     isolation: Literal["auto", "process", "thread"] = "auto"
     max_failures: Share = 0.5
-
-
-class CriticSettings(Section):
-    """`algorithm.critic`: how MARFT's critic is trained."""
-
-    lr: Positive = 1e-4
-    epochs: Count = 8
-    clip: Positive = 0.2
-    warmup_steps: Whole = 0
-
-
-class AlgorithmSettings(Section):
-    """`algorithm`: the rollout strategy, the advantages and the loss.
-
-    None stands for the algorithm's own default, so that changing `name` alone is enough.
-    """
-
-    name: Text = "at_grpo"
-    group_size: Annotated[Count, Field(le=1024)] = 4
-    lookahead: Horizon | Literal["auto"] = "auto"
-    branch: Literal["best", "random"] = "best"
-    max_branches: Count | None = 8
-    game: bool | None = None
-    max_trajectories: Count = 16
-    team_weight: NonNegative = 1.0
-    divide_by_std: bool | None = None
-    divide_by_mean: bool | None = None
-    dynamic_sampling: bool | None = None
-    max_refills: Count = 4
-    loss_normalization: Normalization | None = None
-    ratio: Ratio | None = None
-    clip_low: Share = 0.2
-    clip_high: NonNegative = 0.2
-    importance_cap: Annotated[float, Field(ge=1), Number] = 2.0
-    kl: NonNegative = 0.0
-    entropy_bonus: NonNegative = 0.0
-    epochs: Count = 1
-    minibatches: Count = 1
-    max_update_kl: Positive | None = None
-    update_interval: Whole = 0
-    baseline_decay: Share = 0.95
-    gamma: Share = 0.99
-    gae_lambda: Share = 0.95
-    credit: Literal["equal", "step_discount", "per_step"] = "equal"
-    credit_discount: Share = 1.0
-    critic: CriticSettings = CriticSettings()
-    advantage: Text | None = None
-    loss: Text | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_own_clips(cls, values: Any) -> Any:
-        return default_clips(values.get("name")) | values if isinstance(values, dict) else values
 
 
 class SamplingSettings(Section):

@@ -9,7 +9,7 @@ from itertools import compress
 import numpy as np
 from torch import Tensor
 
-from marl_llm.config.schema import Normalization
+from marl_llm.config.algorithm import Normalization
 from marl_llm.learning.losses import Tokens
 from marl_llm.model.hardware import to_device
 from marl_llm.model.trie import ScoredSequence

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.learning.batch import TokenWeights, TrainSample, tensor_like, token_weights, tokens_of
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from marl_llm.config.schema import RENAMED_RATIOS, AlgorithmSettings
+from marl_llm.config.algorithm import RENAMED_RATIOS, AlgorithmSettings
 from marl_llm.errors import InputError
 from marl_llm.utils.importing import import_callable
 

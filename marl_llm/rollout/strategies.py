@@ -7,7 +7,7 @@ If those are no fair sample of the policy's plays, it sets `tree.unselected`. K 
 import random
 from collections.abc import Awaitable, Callable, Sequence
 
-from marl_llm.config.schema import AlgorithmSettings, Horizon
+from marl_llm.config.algorithm import AlgorithmSettings, Horizon
 from marl_llm.rollout.credit import expected_reward, reply_reward, shortfall
 from marl_llm.rollout.tree import Node, Tree
 from marl_llm.types import Outcome

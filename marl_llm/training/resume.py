@@ -5,10 +5,11 @@ from typing import Any
 
 import yaml
 
+from marl_llm.config.algorithm import old_ratio_name
 from marl_llm.config.loading import dump_config, flatten, load_config
 from marl_llm.config.placement import PLACEMENT
 from marl_llm.config.privacy import describe_change, is_built_in
-from marl_llm.config.schema import Config, old_ratio_name
+from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import folder_name
 from marl_llm.runs.best import measure_of, note_new_measure

@@ -10,7 +10,7 @@ from functools import cached_property
 from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.dynamic_sampling import refill_size, with_signal
 from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.env.payoffs import show_a_game
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup

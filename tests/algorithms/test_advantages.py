@@ -11,7 +11,7 @@ from toy_envs import AtOnce, LateReward, Told
 from marl_llm.algorithms import ALGORITHMS, choose_algorithm, unread_keys
 from marl_llm.algorithms.gae import as_list, gae, reply_rewards, standardize
 from marl_llm.algorithms.groups import normalize
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.learning.batch import rows_by_policy, token_weights
 from marl_llm.rollout.strategies import branched_turns
 from marl_llm.utils.aio import run_sync

@@ -7,7 +7,7 @@ from tiny_models import flat_gradient, load_runtime
 from transformers import AutoModelForCausalLM
 
 from marl_llm.algorithms import choose_algorithm
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.learning.gradient import Objective
 from marl_llm.learning.losses import choose_loss

@@ -6,7 +6,8 @@ from scripted import completion
 from tiny_models import flat_gradient, load_runtime, scramble_weights
 
 from marl_llm import TrainingError
-from marl_llm.config.schema import AlgorithmSettings, TrainSettings
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.schema import TrainSettings
 from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
 from marl_llm.learning.gradient import Objective
 from marl_llm.learning.optimizer import Optimizer

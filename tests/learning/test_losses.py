@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from marl_llm.algorithms import choose_algorithm
-from marl_llm.config.schema import AlgorithmSettings, TrainSettings
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.schema import TrainSettings
 from marl_llm.learning.losses import Tokens, clipped_loss, is_clipped, kl_estimate, log_ratio, value_loss
 from marl_llm.learning.optimizer import lr_factor
 

@@ -9,7 +9,7 @@ from tiny_models import flat_gradient, load_runtime, tiny_tokenizer
 from toy_envs import Ladder
 
 from marl_llm import InputError, evaluate, load_config, train
-from marl_llm.config.schema import AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.env.splits import problem_seed
 from marl_llm.learning.gradient import Objective
 from marl_llm.model.plain import Scores

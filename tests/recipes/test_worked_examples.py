@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.recipes import ChainSettings, SecSettings
-from marl_llm.config.schema import AlgorithmSettings, TrainSettings
+from marl_llm.config.schema import TrainSettings
 from marl_llm.learning import sparsity
 from marl_llm.learning.losses import Tokens, clipped_loss
 from marl_llm.learning.optimizer import Optimizer

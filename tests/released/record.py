@@ -17,9 +17,9 @@ import typer
 import marl_llm
 from marl_llm.algorithms import ALGORITHMS, choose_algorithm
 from marl_llm.cli import app
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.loading import flatten, preset_names
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.schema import AlgorithmSettings
 from marl_llm.env.registry import ENTRY_POINT_GROUP, env_names, open_environment
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.problems import Problems, Row

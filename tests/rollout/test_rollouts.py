@@ -11,7 +11,8 @@ from scripted import TOKENIZER, ScriptedSampler, by_trajectory, in_order, play, 
 from toy_envs import AtOnce, LateReward, Relay
 
 from marl_llm import InputError, ScoringError, TextEnv, Transition
-from marl_llm.config.schema import AlgorithmSettings, EnvSettings
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.schema import EnvSettings
 from marl_llm.env.text_game import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
