@@ -68,18 +68,15 @@ nav:
       - first_run.md
       - first_environment.md
       - first_program.md
+      - coming_from.md
   - How-to guides:
-      - Set up:
-          - models.md
-          - coming_from.md
       - Train and evaluate:
           - runs.md
           - evaluation.md
+          - rollouts.md
           - sweeps.md
           - export.md
           - kvcomm.md
-      - See what happened:
-          - rollouts.md
       - Bring your own task:
           - environments.md
           - problems.md
@@ -88,37 +85,37 @@ nav:
           - programs.md
           - games.md
       - Change how it learns:
+          - extending.md
           - supervised.md
           - recipes.md
-          - extending.md
-      - Use more hardware:
+      - Models and hardware:
+          - models.md
           - scaling.md
-      - Other:
-          - contributing.md
   - Concepts:
       - concepts.md
       - advantages.md
       - algorithms.md
       - failures.md
-      - architecture.md
   - Reference:
       - Runs:
           - configuration.md
           - metrics.md
-          - compatibility.md
       - Python API:
           - marl_llm: api/marl_llm.md
           - api/tasks.md
       - Environments:
-          - Grids: envs/grids.md
+          - envs/grids.md
+          - envs/math.md
           - Code: envs/code.md
-          - Math: envs/math.md
-          - Teams with tools: envs/tool_teams.md
+          - envs/tool_teams.md
           - Visual-ARFT: envs/visual_arft.md
-          - Games and other libraries: envs/games.md
+          - envs/games.md
       - Graders:
           - grading.md
           - sandbox.md
       - Measurements:
           - results.md
           - performance.md
+  - Development:
+      - architecture.md
+      - contributing.md
