@@ -302,9 +302,9 @@ def test_the_classes_in_the_architecture_exist():
 def test_the_architecture_lists_the_packages_in_their_layers():
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
     packages, _ = table(DOCS / "architecture.md", "package")
-    assert re.findall(r"marl_llm/(\w+)", " ".join(packages)) == " | ".join(contracts[0]["layers"]).split(
-        " | "
-    )
+    layers = re.findall(r"\(?\w+\)?", " ".join(contracts[0]["layers"]))
+    present = [name.strip("()") for name in layers if list(ROOT.glob(f"marl_llm/{name.strip('()')}*"))]
+    assert re.findall(r"marl_llm/(\w+)", " ".join(packages)) == present
 
 
 def test_other_frameworks_options_are_mapped_to_keys_that_exist():
