@@ -13,7 +13,6 @@ from itertools import cycle, islice
 from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from marl_llm.config.limits import check_plays
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
 from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
@@ -31,8 +30,8 @@ from marl_llm.runs.overrides import IN_EVALUATION
 from marl_llm.runs.steps import Step
 from marl_llm.runs.trained import TrainedProblems
 from marl_llm.training.stored_team import StoredTeam, open_team
-from marl_llm.training.validation import team_reward
-from marl_llm.types import Episode, Split
+from marl_llm.training.validation import check_sampling, evaluation_seeds, team_reward
+from marl_llm.types import Episode
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
@@ -124,39 +123,6 @@ def with_whole_benchmarks(config: Config, overrides: Overrides) -> Config:
     if config.eval.problems and "eval.episodes" not in flatten(dict(override_pairs(overrides))):
         return load_config(config, {"eval.episodes": "all"})
     return config
-
-
-def check_sampling(settings: EvalSettings) -> None:
-    """Refuses several samples at temperature 0, and warns of other keys that mean nothing there."""
-    if settings.temperature:
-        return
-    if settings.samples > 1:
-        raise InputError(
-            f"eval.samples: at eval.temperature=0 all {settings.samples} plays of a problem are the same. "
-            "Set eval.temperature above 0, such as 0.7."
-        )
-    if settings.top_p < 1 or settings.top_k:
-        log.warning("At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.")
-
-
-def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
-    """Returns the seeds of the problems that an evaluation on `split` plays.
-
-    No problem of a fixed list comes twice, which would make the interval look tighter than it is.
-    """
-    available = environment.problem_count(split)
-    if available == 0:
-        advice = "Give more problems, or set eval.every=0." if split == "validation" else "Give some."
-        raise InputError(f"env.args: the environment has no {split} problems. {advice}")
-    wanted = settings.episodes
-    count = available if wanted == "all" else min(wanted, available or wanted)
-    if count is None:
-        raise InputError(
-            f"eval.episodes: the environment generates its {split} problems or has no problem_count, so "
-            "'all' has no end. Give a number, or a file of problems."
-        )
-    check_plays("eval.episodes times eval.samples", count * settings.samples)
-    return [problem_seed(split, settings.seed, index) for index in range(count)]
 
 
 def benchmarks(config: Config) -> dict[str, EnvSettings]:

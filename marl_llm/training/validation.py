@@ -1,14 +1,53 @@
 """The metrics of a validation, with the standard errors by which two steps are compared."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+from marl_llm.config.limits import check_plays
 from marl_llm.config.schema import EvalSettings
+from marl_llm.env.game import Environment
+from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, suggest
 from marl_llm.monitoring.metrics import plays_by_problem, validation_metrics
 from marl_llm.runs.best import PROBLEMS, REWARD, SCORE, error_tag, ranking
-from marl_llm.types import Episode, Reward, Trajectory
+from marl_llm.types import Episode, Reward, Split, Trajectory
+
+log = logging.getLogger("marl_llm")
+
+
+def check_sampling(settings: EvalSettings) -> None:
+    """Refuses several samples at temperature 0, and warns of other keys that mean nothing there."""
+    if settings.temperature:
+        return
+    if settings.samples > 1:
+        raise InputError(
+            f"eval.samples: at eval.temperature=0 all {settings.samples} plays of a problem are the same. "
+            "Set eval.temperature above 0, such as 0.7."
+        )
+    if settings.top_p < 1 or settings.top_k:
+        log.warning("At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.")
+
+
+def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
+    """Returns the seeds of the problems that an evaluation on `split` plays.
+
+    No problem of a fixed list comes twice, which would make the interval look tighter than it is.
+    """
+    available = environment.problem_count(split)
+    if available == 0:
+        advice = "Give more problems, or set eval.every=0." if split == "validation" else "Give some."
+        raise InputError(f"env.args: the environment has no {split} problems. {advice}")
+    wanted = settings.episodes
+    count = available if wanted == "all" else min(wanted, available or wanted)
+    if count is None:
+        raise InputError(
+            f"eval.episodes: the environment generates its {split} problems or has no problem_count, so "
+            "'all' has no end. Give a number, or a file of problems."
+        )
+    check_plays("eval.episodes times eval.samples", count * settings.samples)
+    return [problem_seed(split, settings.seed, index) for index in range(count)]
 
 
 def team_reward(
