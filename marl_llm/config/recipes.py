@@ -4,7 +4,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from marl_llm.config.fields import Count, NonNegative, Positive, Section, Share, Text, Whole, on_or_off
+from marl_llm.config.fields import (
+    LR_LIMIT,
+    UNPUBLISHED,
+    BatchSize,
+    Count,
+    Names,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    Text,
+    Weight,
+    Whole,
+    on_or_off,
+)
 from marl_llm.config.roles import RoleSettings
 
 _OPPONENTS = ("current", "past", "base", "scripted", "random")
@@ -34,15 +48,15 @@ class UftSettings(_ForRoles):
     p_low: Share = 0.05
     cuts: Count = 5
     unit: Literal["turn", "line"] = "turn"
-    weight: NonNegative = 0.001
+    weight: Weight = 0.001
 
 
 class ReliftSettings(_ForRoles):
     """`recipes.relift`: supervised updates on the problems that no rollout solved."""
 
-    batch: Count | None = None
-    lr: Positive | None = None
-    entropy_bonus: NonNegative = 0.001
+    batch: BatchSize | None = None
+    lr: Annotated[Positive | None, LR_LIMIT] = None
+    entropy_bonus: Weight = 0.001
 
 
 class SecSettings(_ForRoles):
@@ -59,7 +73,7 @@ class DotsSettings(_ForRoles):
     target: Share = 0.5
     temperature: _Temperature = 0.001
     pool: Annotated[Count, Field(le=100_000)] = 64
-    reference: Count = 32
+    reference: BatchSize = 32
     every: Annotated[Count, Field(ge=2)] = 2
     fresh: Annotated[Share, Field(gt=0)] = 0.5
     capacity: Count = 32
@@ -68,7 +82,7 @@ class DotsSettings(_ForRoles):
 class L2tSettings(_ForRoles):
     """`recipes.l2t`: Learning to Think, a dense reward for each step of a reply."""
 
-    weight: NonNegative = 0.8
+    weight: Weight = 0.8
     length_penalty: NonNegative = 0.001
     max_steps: Count = 8
     cue: str = "\nThe answer is"
@@ -85,11 +99,13 @@ class SparseSettings(Section):
     """`recipes.sparse`: a report of which weights changed, and a mask of which may."""
 
     tolerance: NonNegative = 1e-5
-    mask: Text | None = None
+    mask: Annotated[Text | None, Names("data", in_run="adapters/*/*.safetensors")] = None
 
 
 class SelfPlaySettings(Section):
     """`recipes.self_play`: the pool of opponents."""
+
+    section_tags = (UNPUBLISHED,)  # its opponents may be local runs and servers
 
     opponents: Annotated[dict[Text, Positive], Field(min_length=1)] = {"current": 1, "past": 1}  # weights
     others: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = {}
