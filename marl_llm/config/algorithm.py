@@ -5,16 +5,21 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from marl_llm.config.fields import (
+    LR_LIMIT,
+    Code,
     Count,
+    Limit,
     NonNegative,
     Number,
     Positive,
     Section,
     Share,
     Text,
+    Weight,
     Whole,
 )
 
+Repeats = Annotated[Count, Limit(10_000)]
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
 Ratio = Literal["per_token", "sequence_mean", "sequence_sum", "sequence_word_mean", "token", "sum", "word"]
@@ -37,8 +42,8 @@ def default_clips(algorithm: object) -> dict[str, float]:
 class CriticSettings(Section):
     """`algorithm.critic`: how MARFT's critic is trained."""
 
-    lr: Positive = 1e-4
-    epochs: Count = 8
+    lr: Annotated[Positive, LR_LIMIT] = 1e-4
+    epochs: Repeats = 8
     clip: Positive = 0.2
     warmup_steps: Whole = 0
 
@@ -55,21 +60,21 @@ class AlgorithmSettings(Section):
     branch: Literal["best", "random"] = "best"
     max_branches: Count | None = 8
     game: bool | None = None
-    max_trajectories: Count = 16
-    team_weight: NonNegative = 1.0
+    max_trajectories: Annotated[Count, Limit(1_000_000)] = 16
+    team_weight: Weight = 1.0
     divide_by_std: bool | None = None
     divide_by_mean: bool | None = None
     dynamic_sampling: bool | None = None
-    max_refills: Count = 4
+    max_refills: Repeats = 4
     loss_normalization: Normalization | None = None
     ratio: Ratio | None = None
     clip_low: Share = 0.2
     clip_high: NonNegative = 0.2
     importance_cap: Annotated[float, Field(ge=1), Number] = 2.0
-    kl: NonNegative = 0.0
-    entropy_bonus: NonNegative = 0.0
-    epochs: Count = 1
-    minibatches: Count = 1
+    kl: Weight = 0.0
+    entropy_bonus: Weight = 0.0
+    epochs: Repeats = 1
+    minibatches: Repeats = 1
     max_update_kl: Positive | None = None
     update_interval: Whole = 0
     baseline_decay: Share = 0.95
@@ -78,8 +83,8 @@ class AlgorithmSettings(Section):
     credit: Literal["equal", "step_discount", "per_step"] = "equal"
     credit_discount: Share = 1.0
     critic: CriticSettings = CriticSettings()
-    advantage: Text | None = None
-    loss: Text | None = None
+    advantage: Code | None = None
+    loss: Code | None = None
 
     @model_validator(mode="before")
     @classmethod

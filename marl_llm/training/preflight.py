@@ -21,10 +21,9 @@ from marl_llm.policies.opponents import spare_policies
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout import strategies
-from marl_llm.training.evaluation import check_sampling, evaluation_seeds
 from marl_llm.training.first_prompts import check_first_prompts, probe
 from marl_llm.training.idle_settings import check_effects
-from marl_llm.training.validation import check_best_by
+from marl_llm.training.validation import check_best_by, check_sampling, evaluation_seeds
 from marl_llm.utils.aio import run_sync
 
 if TYPE_CHECKING:

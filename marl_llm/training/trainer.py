@@ -31,10 +31,9 @@ from marl_llm.rollout.strategies import independent
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.trained import TrainingRecord
-from marl_llm.training.evaluation import evaluation_seeds
 from marl_llm.training.local import LocalRuntime, launch_sharded
 from marl_llm.training.preflight import RunSpec
-from marl_llm.training.validation import score_validation
+from marl_llm.training.validation import evaluation_seeds, score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
 
 log = logging.getLogger("marl_llm")
