@@ -8,16 +8,21 @@ The tags of a section hold for every key in it. A key with no tag decides what i
 may not change it, a sweep compares it, and an exported team keeps it.
 """
 
+import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
-from types import UnionType
+from pathlib import Path
+from types import ModuleType, UnionType
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Use = Literal["evaluation", "team", "server"]  # of a stored team: `eval`, `load_team` and `serve`
 Kind = Literal["model", "start", "data", "code", "text"]
+# In a free mapping, `module:name` is code only under these names. `file.py:name` always is.
+CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
 
 
 class Flag(Enum):
@@ -30,7 +35,7 @@ class Flag(Enum):
     MAY_CHANGE = auto()  # it changes results, so a sweep refuses to mix its values
 
     PRIVATE = auto()  # a free mapping, which may hold credentials under any name
-    UNPUBLISHED = auto()  # an exported team has the default in its place
+    UNPUBLISHED = auto()  # a team that is exported or loaded has the default in its place
     ON_WORKERS = auto()  # Ray's workers need the data that it names, as well as the code
 
 
@@ -89,6 +94,7 @@ MAY_NAME_FILES = Names("text")
 TRAINING_ONLY = Unused("It is for training only.")
 FIXED_BY_ADAPTER = Unused("A saved adapter keeps its own.")
 USED_IN_PLAY = Unused(None)
+NEEDS_AN_EVALUATION = Unused("It is for `marl-llm eval`.", ("team", "server"))
 
 
 def _not_a_boolean(value: Any) -> Any:
@@ -104,6 +110,46 @@ def on_or_off(value: Any) -> Any:
     return value
 
 
+def importable_name(value: Any) -> Any:
+    """Returns the name under which a run stores a function or a class. Other values stay.
+
+    What a script or a notebook defines is `__main__:name`, which only its own process can import.
+    """
+    if not callable(value):
+        return value
+    module = inspect.getmodule(value)
+    members = vars(module) if module else {}
+    names = [name for name, member in members.items() if member is value]
+    if module is None or not names:
+        raise ValueError(
+            "should be a function or a class that is defined at the top level of a file, "
+            "so that the run can store its name"
+        )
+    name = value.__name__ if getattr(value, "__name__", None) in names else names[0]
+    return f"{_importable_source(module)}:{name}"
+
+
+def _importable_source(module: ModuleType) -> str:
+    """Returns the module's name, or its file if `import_callable` made that name up."""
+    file = getattr(module, "__file__", None)
+    if file is None or module.__name__ == "__main__":
+        return module.__name__
+    is_named_after_file = Path(file).stem in (module.__name__.rpartition(".")[2], "__init__")
+    return module.__name__ if is_named_after_file else file
+
+
+def _with_named_code(arguments: Any) -> Any:
+    """Names the functions and classes among the `arguments` that take code, such as `grader`."""
+    if not isinstance(arguments, dict):
+        return arguments
+    named = dict(arguments)
+    for key in arguments.keys() & CODE_ARGUMENTS:
+        value = arguments[key]
+        is_list = isinstance(value, list)
+        named[key] = list(map(importable_name, value)) if is_list else importable_name(value)
+    return named
+
+
 Number = BeforeValidator(_not_a_boolean)
 RoleName = Annotated[str, Field(coerce_numbers_to_str=True)]  # PettingZoo's agents may be numbers
 Count = Annotated[int, Field(ge=1), Number]
@@ -115,21 +161,22 @@ Text = Annotated[str, Field(min_length=1)]
 Url = Annotated[str, Field(pattern=r"^https?://\S+$")]
 Devices = Annotated[list[Whole], Field(min_length=1)]  # GPU numbers, as torch counts them
 
-Code = Annotated[Text, NAMES_CODE]  # `file.py:name` or `module:name`
-Arguments = Annotated[dict[str, Any], PRIVATE, MAY_NAME_FILES]  # for the user's own code
+# `file.py:name` or `module:name`. From Python it may also be the function or class itself.
+Code = Annotated[Text, NAMES_CODE, BeforeValidator(importable_name)]
+# A free mapping for the user's own code.
+Arguments = Annotated[dict[str, Any], PRIVATE, MAY_NAME_FILES, BeforeValidator(_with_named_code)]
 BatchSize = Annotated[Count, Limit(100_000)]
 Rank = Annotated[Count, Limit(4096), FIXED_BY_ADAPTER]
 Weight = Annotated[NonNegative, Limit(1_000_000)]  # of a term in a loss or a reward
 LR_LIMIT = Limit(10)
-Temperature = Annotated[
-    NonNegative,
+TRAINING_TEMPERATURE = (
     Unused("Set eval.temperature.", ("evaluation", "server")),
     Unused("Give `temperature` to reply or play.", ("team",)),
-]
+)
 
 
 class Section(BaseModel):
-    """A group of configuration keys. It is immutable, and refuses unknown keys, NaN and infinity."""
+    """A group of configuration keys. It is immutable, and refuses unknown keys and NaN."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
     section_tags: ClassVar[tuple[Tag, ...]] = ()  # hold wherever a section of this class stands
@@ -142,13 +189,11 @@ class Setting:
     Attributes:
         path: the parts of its dotted key.
         value: its value.
-        default: its default, which is None for a role's or a recipe's section.
         tags: those of the sections around it, from the outermost on, and then its own.
     """
 
     path: tuple[str, ...]
     value: Any
-    default: Any
     tags: tuple[Tag, ...]
 
     @property
@@ -158,6 +203,11 @@ class Setting:
     def has(self, *flags: Flag) -> bool:
         """Whether it has any of `flags`."""
         return any(flag in self.tags for flag in flags)
+
+    @property
+    def may_change(self) -> bool:
+        """Whether a resume may give it another value."""
+        return self.has(PLACEMENT, UPKEEP, MEASURE, MAY_CHANGE)
 
     def tags_of(self, kind: type[T]) -> list[T]:
         """Returns its tags of one class, the nearest first."""
@@ -169,16 +219,17 @@ def walk(section: BaseModel) -> Iterator[Setting]:
 
     It follows the values' own classes, so it finds the keys that a method or a recipe declares.
     """
-    return _settings_in(Setting((), section, None, ()))
+    return _descendants(Setting((), section, ()))
 
 
 def setting_at(section: BaseModel, key: str) -> Setting:
     """Returns the nearest declared key that is the dotted `key`, or holds it."""
-    nearest = Setting((), section, None, ())
-    for setting in walk(section):
-        if is_within(key, setting.key):
-            nearest = setting
-    return nearest
+    nearest = Setting((), section, ())
+    while True:
+        holders = [child for child in _children(nearest) if is_within(key, child.key)]
+        if not holders:
+            return nearest
+        nearest = holders[0]
 
 
 def is_within(key: str, section: str) -> bool:
@@ -186,26 +237,34 @@ def is_within(key: str, section: str) -> bool:
     return f"{key}.".startswith(f"{section}.")
 
 
-def _settings_in(parent: Setting) -> Iterator[Setting]:
-    for name, value, default, tags in _children(parent.value):
-        if isinstance(value, Section):
-            tags = [*tags, *value.section_tags]
-        setting = Setting((*parent.path, name), value, default, (*parent.tags, *tags))
-        yield setting
-        yield from _settings_in(setting)
+def _descendants(parent: Setting) -> Iterator[Setting]:
+    for child in _children(parent):
+        yield child
+        yield from _descendants(child)
 
 
-def _children(holder: Any) -> Iterator[tuple[str, Any, Any, list[Tag]]]:
-    """Yields the name, value, default and tags of each declared key directly in `holder`."""
-    if isinstance(holder, BaseModel):
-        for name, field in type(holder).model_fields.items():
-            default = field.get_default(call_default_factory=True)
-            yield name, getattr(holder, name), default, _tags_in(field.annotation, *field.metadata)
-        holder = holder.model_extra
-    if isinstance(holder, Mapping):  # sections by a name that the user chose, as in `roles`
-        for name, value in holder.items():
-            if isinstance(value, BaseModel):
-                yield name, value, None, []
+def _children(parent: Setting) -> Iterator[Setting]:
+    """Yields the declared keys that stand directly in `parent`."""
+
+    def child(name: str, value: Any, field_tags: list[Tag]) -> Setting:
+        class_tags = value.section_tags if isinstance(value, Section) else ()
+        return Setting((*parent.path, name), value, (*parent.tags, *field_tags, *class_tags))
+
+    by_name = parent.value
+    if isinstance(parent.value, BaseModel):
+        for name, tags in _field_tags(type(parent.value)).items():
+            yield child(name, getattr(parent.value, name), tags)
+        by_name = parent.value.model_extra
+    if isinstance(by_name, Mapping):  # sections whose names the user chose, as in `roles`
+        for name, value in by_name.items():
+            if isinstance(value, Section):
+                yield child(name, value, [])
+
+
+@functools.cache
+def _field_tags(section: type[BaseModel]) -> dict[str, list[Tag]]:
+    fields = section.model_fields.items()
+    return {name: _tags_in(field.annotation, *field.metadata) for name, field in fields}
 
 
 def _tags_in(*annotations: Any) -> list[Tag]:

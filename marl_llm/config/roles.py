@@ -4,7 +4,21 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from marl_llm.config.fields import Count, NonNegative, Positive, Section, Text, Url, Whole
+from marl_llm.config.fields import (
+    LR_LIMIT,
+    NAMES_MODEL,
+    NAMES_START,
+    TRAINING_ONLY,
+    TRAINING_TEMPERATURE,
+    Count,
+    NonNegative,
+    Positive,
+    Rank,
+    Section,
+    Text,
+    Url,
+    Whole,
+)
 
 
 class EndpointSettings(Section):
@@ -23,12 +37,12 @@ class RoleSettings(Section):
     system: str | None = None
     chat_template_args: dict[str, Any] = {}
     stop: list[Text] = []
-    temperature: NonNegative | None = None
+    temperature: Annotated[NonNegative | None, *TRAINING_TEMPERATURE] = None
     max_new_tokens: Count | None = None
-    lr: NonNegative | None = None
-    rank: Count | None = None
-    model: Text | None = None
-    start_from: Text | None = None
+    lr: Annotated[NonNegative | None, LR_LIMIT, TRAINING_ONLY] = None
+    rank: Rank | None = None
+    model: Annotated[Text | None, NAMES_MODEL] = None
+    start_from: Annotated[Text | None, NAMES_START] = None
     endpoint: EndpointSettings | None = None
 
     @field_validator("stop", mode="before")

@@ -1,4 +1,7 @@
-"""Every configuration key with its type, bounds and default. `docs/configuration.md` explains them."""
+"""Every configuration key with its type, bounds, tags and default.
+
+`fields.py` explains the tags, and `docs/configuration.md` the keys.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -6,21 +9,51 @@ from pydantic import Field, field_validator
 
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.fields import (
+    FIXED_BY_ADAPTER,
+    LR_LIMIT,
+    MAY_CHANGE,
+    MAY_NAME_FILES,
+    MEASURE,
+    NAMES_DATA,
+    NAMES_MODEL,
+    NAMES_START,
+    NEEDS_AN_EVALUATION,
+    ON_WORKERS,
+    PLACEMENT,
+    PRIVATE,
+    TRAINING_ONLY,
+    TRAINING_TEMPERATURE,
+    UNPUBLISHED,
+    UPKEEP,
+    USED_IN_PLAY,
+    Arguments,
+    BatchSize,
+    Code,
     Count,
     Devices,
+    Limit,
+    Names,
     NonNegative,
     Positive,
+    Rank,
     RoleName,
     Section,
     Share,
     Text,
+    Unused,
     Url,
+    Weight,
     Whole,
     on_or_off,
 )
 from marl_llm.config.kvcomm import KvcommSettings
 from marl_llm.config.recipes import RecipeSettings
 from marl_llm.config.roles import RoleSettings
+
+_SEED_IN_TEAM = Unused("Give `seed` to reply or play.", ("team",))
+_SEED_IN_SERVER = Unused("Give `seed` in a request.", ("server",))
+_TokenCount = Annotated[Count, Limit(1_000_000_000)]
+_MOST_PROCESSES = Limit(1024)
 
 
 class WandbSettings(Section):
@@ -41,25 +74,28 @@ class MlflowSettings(Section):
 
 
 class TrackerSettings(Section):
-    """`trackers`: where metrics go besides TensorBoard. Each is off, unless it has `true` or its own keys."""
+    """`trackers`: where metrics go besides TensorBoard. `true` or its own keys turn one on."""
+
+    section_tags = (PLACEMENT, TRAINING_ONLY)
 
     wandb: WandbSettings | None = None
     mlflow: MlflowSettings | None = None
-    own: list[Annotated[str, Field(pattern=r".:.")]] = []
+    own: list[Annotated[Code, Field(pattern=r".:.")]] = []
 
     _on_or_off = field_validator("wandb", "mlflow", mode="before")(on_or_off)
 
     @field_validator("own", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value or []
+        is_one = isinstance(value, str) or callable(value)
+        return [value] if is_one else value or []
 
 
 class ModelSettings(Section):
     """`model`: the base model, and where and how it runs."""
 
-    name: Text = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    name: Annotated[Text, NAMES_MODEL] = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), PLACEMENT] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     quantize: Literal["nf4", "int8"] | None = None
     packed: bool = True
@@ -70,66 +106,88 @@ class ModelSettings(Section):
 class LoraSettings(Section):
     """`lora`: the shape of new adapters."""
 
-    rank: Count = 8
-    alpha: Count = 16
+    section_tags = (FIXED_BY_ADAPTER,)
+
+    rank: Rank = 8
+    alpha: Annotated[Count, Limit(1_000_000)] = 16
     targets: Text | Annotated[list[Text], Field(min_length=1)] = "all-linear"
 
 
 class EnvSettings(Section):
     """`env`: the environment, its arguments, and the limits on an episode."""
 
-    id: Text = "plan_path"
-    args: dict[str, Any] = {}
-    public_args: list[Text] = []
-    levels: dict[Text, dict[str, Any]] = {}
-    read_as: Literal["0.2.0"] | None = None  # the release whose reading of problem files a stored run keeps
-    check_problems: bool = True
+    section_tags = (ON_WORKERS, Unused("A server plays no environment.", ("server",)))
+
+    id: Code = "plan_path"
+    args: Arguments = {}
+    public_args: Annotated[list[Text], PLACEMENT] = []
+    levels: Annotated[
+        dict[Text, dict[str, Any]],
+        PRIVATE,
+        MAY_NAME_FILES,
+        UNPUBLISHED,
+        Unused("Levels are for training. Give the arguments in env.args."),
+    ] = {}
+    # The release whose reading of problem files a stored run keeps.
+    read_as: Annotated[
+        Literal["0.2.0"] | None,
+        Unused("A run's own files are read as in its training, and all others as today."),
+    ] = None
+    check_problems: Annotated[bool, PLACEMENT] = True
     max_turns: Count = 100
     max_tokens: Count | None = None
-    step_timeout: Positive = 600
-    isolation: Literal["auto", "process", "thread"] = "auto"
-    max_failures: Share = 0.5
+    step_timeout: Annotated[Positive, UPKEEP] = 600
+    isolation: Annotated[Literal["auto", "process", "thread"], PLACEMENT] = "auto"
+    max_failures: Annotated[Share, PLACEMENT] = 0.5
 
 
 class SamplingSettings(Section):
     """`sampling`: the sampler's back end, and how replies are sampled in training."""
 
-    backend: Literal["torch", "vllm"] = "torch"
-    temperature: Positive = 1.0
+    backend: Annotated[Literal["torch", "vllm"], MAY_CHANGE, UNPUBLISHED] = "torch"
+    temperature: Annotated[Positive, *TRAINING_TEMPERATURE] = 1.0
     max_new_tokens: Count | None = None
     ignore_eos: bool = False
     lockstep: bool | None = None
-    max_episodes: Count = 256
-    max_rows: Count | None = None
-    cache_tokens: Count | None = None
-    devices: Devices | None = None
-    engine_args: dict[str, Any] = {}
-    server: Url | None = None
-    adapter_dir: Text | None = None
+    max_episodes: Annotated[Count, PLACEMENT] = 256
+    max_rows: Annotated[Count | None, Limit(1_000_000), PLACEMENT] = None
+    cache_tokens: Annotated[_TokenCount | None, PLACEMENT] = None
+    devices: Annotated[Devices | None, PLACEMENT] = None
+    engine_args: Annotated[dict[str, Any], PRIVATE, PLACEMENT] = {}
+    server: Annotated[Url | None, PLACEMENT] = None
+    adapter_dir: Annotated[Text | None, PLACEMENT] = None
 
 
 class TrainSettings(Section):
     """`train`: the length of the run, the optimizer and the checkpoints."""
 
-    steps: Whole = 100
-    episodes_per_step: Count = 8
-    max_tokens: Count | None = None
+    section_tags = (TRAINING_ONLY,)
+
+    steps: Annotated[Whole, MEASURE] = 100
+    episodes_per_step: BatchSize = 8
+    max_tokens: Annotated[Count | None, MAY_CHANGE] = None
     full: bool | list[Text] = False
-    lr: NonNegative = 5e-4
+    lr: Annotated[NonNegative, LR_LIMIT] = 5e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
-    weight_decay: NonNegative = 0.01
+    weight_decay: Weight = 0.01
     adam_epsilon: Positive = 1e-8
     max_grad_norm: Positive = 1.0
-    token_budget: Count | None = None
-    checkpoint_every: Whole = 20
-    checkpoint_minutes: Positive | None = 10.0
-    keep_checkpoints: Count = 2
-    max_staleness: Whole = 0
-    devices: Devices | None = None
-    shards: Count | None = None
-    start_from: Text | None = None
-    start_step: Whole | Literal["last", "best"] | None = None  # of each run that a `start_from` names
+    token_budget: Annotated[_TokenCount | None, PLACEMENT, USED_IN_PLAY] = None
+    checkpoint_every: Annotated[Whole, UPKEEP] = 20
+    checkpoint_minutes: Annotated[Positive | None, UPKEEP] = 10.0
+    keep_checkpoints: Annotated[Count, UPKEEP] = 2
+    max_staleness: Annotated[Whole, Limit(1024), MAY_CHANGE] = 0
+    devices: Annotated[Devices | None, PLACEMENT, USED_IN_PLAY] = None
+    shards: Annotated[Count | None, _MOST_PROCESSES, PLACEMENT] = None
+    start_from: Annotated[Text | None, NAMES_START, USED_IN_PLAY] = None
+    # Of each run that a `start_from` names. A resume compares the weights of that step instead.
+    start_step: Annotated[
+        Whole | Literal["last", "best"] | None,
+        MAY_CHANGE,
+        UNPUBLISHED,
+        USED_IN_PLAY,
+    ] = None
 
     @property
     def ranks(self) -> int:
@@ -140,24 +198,37 @@ class TrainSettings(Section):
 class EvalSettings(Section):
     """`eval`: how often, on which problems and with which sampling the team is scored."""
 
-    every: Whole = 25
-    episodes: Count | Literal["all"] = 100
-    samples: Annotated[Count, Field(le=1024)] = 1
-    seed: Whole = 0
-    temperature: NonNegative = 0.0
+    section_tags = (MEASURE,)
+
+    every: Annotated[Whole, TRAINING_ONLY] = 25
+    episodes: Annotated[Count | Literal["all"], NEEDS_AN_EVALUATION] = 100
+    samples: Annotated[Count, Field(le=1024), NEEDS_AN_EVALUATION] = 1
+    seed: Annotated[Whole, _SEED_IN_TEAM, _SEED_IN_SERVER] = 0
+    temperature: Annotated[
+        NonNegative,
+        Unused("Give `temperature` to reply or play.", ("team",)),
+    ] = 0.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Count | None = None
-    best_by: Text = "success_rate"
-    problems: dict[str, Text | dict[str, Any]] = {}  # a file, or its `path` with options for reading it
+    best_by: Annotated[Text, TRAINING_ONLY] = "success_rate"
+    # By name, a file or its `path` with options for reading it.
+    problems: Annotated[
+        dict[str, Text | dict[str, Any]],
+        NAMES_DATA,
+        UNPUBLISHED,
+        NEEDS_AN_EVALUATION,
+    ] = {}
 
 
 class SupervisedSettings(Section):
     """`supervised`: a warm start of supervised fine-tuning before RL."""
 
+    section_tags = (TRAINING_ONLY,)
+
     steps: Whole = 0
-    source: Text = "scripted"
-    batch: Count = 8
-    lr: Positive | None = None
+    source: Annotated[Text, Names("data", "rollouts/step-*", except_for="scripted")] = "scripted"
+    batch: BatchSize = 8
+    lr: Annotated[Positive | None, LR_LIMIT] = None
     roles: Annotated[list[Text], Field(min_length=1)] | None = None
     observation_tags: list[Text] = ["interpreter", "observation", "result", "tool_response"]
 
@@ -165,13 +236,15 @@ class SupervisedSettings(Section):
 class RaySettings(Section):
     """`ray`: the cluster, and how many workers of each kind run on it."""
 
+    section_tags = (PLACEMENT, Unused("The team plays in this process, without Ray."))
+
     address: Text | None = None
-    rollout_workers: Whole = 0
-    samplers: Count = 1
+    rollout_workers: Annotated[Whole, Limit(4096)] = 0
+    samplers: Annotated[Count, _MOST_PROCESSES] = 1
     sampler_gpus: NonNegative | None = None
-    learners: Whole | None = None
+    learners: Annotated[Whole | None, _MOST_PROCESSES] = None
     learner_gpus: Share | None = None
-    data_parallel: Count = 1
+    data_parallel: Annotated[Count, _MOST_PROCESSES] = 1
 
     @property
     def in_use(self) -> bool:
@@ -186,21 +259,29 @@ class Config(Section):
     Attributes are spelled like the keys: `train.steps` is `config.train.steps`.
     """
 
-    seed: Whole = 0
+    seed: Annotated[
+        Whole,
+        Unused("Set eval.seed.", ("evaluation",)),
+        _SEED_IN_TEAM,
+        _SEED_IN_SERVER,
+    ] = 0
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     env: EnvSettings = EnvSettings()
-    policies: Literal["shared", "per_role"] | dict[RoleName, str] = "per_role"
-    algorithm: AlgorithmSettings = AlgorithmSettings()
+    policies: Annotated[
+        Literal["shared", "per_role"] | dict[RoleName, str],
+        Unused("A run's adapters are fixed to its roles."),
+    ] = "per_role"
+    algorithm: Annotated[AlgorithmSettings, TRAINING_ONLY, ON_WORKERS] = AlgorithmSettings()
     sampling: SamplingSettings = SamplingSettings()
     train: TrainSettings = TrainSettings()
     eval: EvalSettings = EvalSettings()
     roles: dict[RoleName, RoleSettings] = {}
     supervised: SupervisedSettings = SupervisedSettings()
-    recipes: RecipeSettings = RecipeSettings()
+    recipes: Annotated[RecipeSettings, TRAINING_ONLY] = RecipeSettings()
     ray: RaySettings = RaySettings()
     trackers: TrackerSettings = TrackerSettings()
-    kvcomm: KvcommSettings | None = None
-    accept_changed: list[Text] = []
+    kvcomm: Annotated[KvcommSettings | None, UNPUBLISHED] = None
+    accept_changed: Annotated[list[Text], UPKEEP] = []
 
     _on_or_off = field_validator("kvcomm", mode="before")(on_or_off)
