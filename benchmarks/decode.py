@@ -26,7 +26,7 @@ from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.native import graphs
-from marl_llm.training.local import LocalRuntime
+from marl_llm.sampling.runtime import LocalRuntime
 from marl_llm.types import Request
 
 ROWS, PROMPT, FEW = 32, 16, 8

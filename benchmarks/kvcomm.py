@@ -11,6 +11,7 @@ import asyncio
 import json
 import sys
 import time
+from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -25,7 +26,6 @@ from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_EVALUATION
-from marl_llm.sampling.kvcomm.reuse import Reuse
 from marl_llm.training.shared_runtime import load_runtime
 from marl_llm.training.validation import mean_with_interval
 from marl_llm.types import Completion, Prompt, Request
@@ -39,7 +39,7 @@ class Play:
 
     first_token_s: list[float]
     episode_s: float
-    reuse: list[Reuse]
+    reuse: list[Counter[str]]
     replies: list[Completion]
     correct: list[bool]
     kl: float = 0.0
@@ -60,14 +60,15 @@ class Method:
         self.env.reset(seed, {"split": split})
         self.prompts: dict[str, Prompt] = {role: self.env.observe(role)["prompt"] for role in self.env.agents}
         self.requests: dict[str, Request] = {}
-        self.runtime.reuse()
+        self.runtime.sampler.metrics()
         seconds, reuse, begun = [], [], time.process_time()
         for role, prompt in self.prompts.items():
             start, client = time.process_time(), self.clients[role]
             request = self.requests[role] = client.request(client.encode(prompt), (seed,))
             await self.sample(role, replace(request, max_new_tokens=1))
             seconds.append(time.process_time() - start)
-            reuse.append(self.runtime.reuse() or Reuse(1, 0, len(request.prompt_ids), 0))
+            asked = {"calls": 1, "prompt_tokens": len(request.prompt_ids)}
+            reuse.append(Counter(self.runtime.sampler.metrics().get("kvcomm", asked)))
         replies = await asyncio.gather(*(self.sample(*each) for each in self.requests.items()))
         total = time.process_time() - begun
         for reply in replies:
@@ -120,12 +121,13 @@ async def measure(methods: dict[str, Method], episodes: int, split: str) -> None
 def summarize(plays: list[Play], exact: list[Play]) -> dict[str, Any]:
     """A method's figures. Ratios and differences compare it with `exact` on the same problems."""
     pairs = list(zip(plays, exact, strict=True))
-    reusing = [(own, other) for own, other in pairs if all(each.reused_calls for each in own.reuse[1:])]
+    reusing = [(own, other) for own, other in pairs if all(each["reused_calls"] for each in own.reuse[1:])]
 
     def sooner(among: list[tuple[Play, Play]], roles: slice = slice(None)) -> float | None:
         ours, theirs = (sum(sum(pair[side].first_token_s[roles]) for pair in among) for side in (0, 1))
         return theirs / ours if among else None
 
+    reuse = sum((counts for play in plays for counts in play.reuse), Counter())
     successes = [all(own.correct) for own in plays]
     changes = [all(own.correct) - all(other.correct) for own, other in pairs]
     answers = [
@@ -141,7 +143,9 @@ def summarize(plays: list[Play], exact: list[Play]) -> dict[str, Any]:
         "sooner_in_those": sooner(reusing),
         "sooner_for_their_later_readers": sooner(reusing, slice(1, None)),
         "episode_s": fmean(own.episode_s for own in plays),
-        **sum((each for own in plays for each in own.reuse), Reuse()).summary(),
+        **{name: reuse[name] for name in ("calls", "reused_calls", "prompt_tokens", "reused_tokens")},
+        "share_of_calls": reuse["reused_calls"] / reuse["calls"],
+        "share_of_tokens": reuse["reused_tokens"] / reuse["prompt_tokens"],
         "kl_per_token": fmean(own.kl for own in plays),
         "same_replies": fmean(a == b for a, b in answers),
         "answers_right": mean_with_interval([fmean(own.correct) for own in plays]),

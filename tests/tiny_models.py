@@ -16,7 +16,7 @@ from marl_llm import load_config
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.training.local import LocalRuntime
+from marl_llm.sampling.runtime import LocalRuntime
 from marl_llm.types import Request
 
 WINDOW = {"sliding_window": 12}

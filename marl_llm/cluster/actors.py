@@ -21,7 +21,7 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.model.hardware import actor_device
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
-from marl_llm.sampling.factory import open_sampler
+from marl_llm.sampling.backends import open_sampler
 from marl_llm.types import Completion, Episode, Request, Sampler, TokenCount
 
 _GATHER_SECONDS = 0.01

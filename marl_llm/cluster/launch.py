@@ -165,7 +165,9 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
         if device.type == "cuda" and reserved.own_gpu is not None:
             device = torch.device("cuda", reserved.own_gpu)
         trained = [policy.name for policy in policies if policy.trained]
-        learners = LocalLearnerGroup(ModelPool(team_spec, device, layout.own_gpus or 1), trained)
+        models = ModelPool(team_spec, device, layout.own_gpus or 1)
+        models.prepare_to_learn()
+        learners = LocalLearnerGroup(models, trained)
     if shares_cards:
         for actor, strategy in zip(sampler_actors, reserved.samplers, strict=True):
             if strategy != "SPREAD":  # which may have no room yet

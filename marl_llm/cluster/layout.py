@@ -95,8 +95,6 @@ def _check_shards(config: Config) -> None:
         raise InputError("train.shards needs learners as actors. Set ray.learners to 1 or more.")
     if config.model.device == "mps":
         raise InputError(f"{key}: Apple's GPUs cannot shard a model.")
-    if config.recipes.sparse and config.recipes.sparse.mask:
-        raise InputError(f"{key}: recipes.sparse.mask needs whole weights. Use ray.data_parallel.")
     if train.devices and not sampling.server and set(sampling.devices or train.devices) & set(train.devices):
         raise InputError(
             "sampling.devices: a sharded learner has its GPUs to itself. "

@@ -12,11 +12,11 @@ from marl_llm.algorithms import choose_algorithm
 from marl_llm.errors import TrainingError
 from marl_llm.learning.data_parallel import DataParallelGroup
 from marl_llm.model.backbone import PolicyWeights, converted
-from marl_llm.model.sharding import local, rows_of
+from marl_llm.model.tensors import local, rows_of
 from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import Adapters
-from marl_llm.types import FULL_FILES, Episode, SftBatch, SftExample, TrainBatch
+from marl_llm.types import FULL_FILES, Episode, Move, SftBatch, SftExample, TrainBatch
 
 Arrays = Mapping[str, Any]  # as `PolicyWeights`, with an array for each tensor
 
@@ -76,6 +76,12 @@ class RemoteLearnerGroup:
         episodes[:], metrics = self._call(ranks, "compute_advantages", episodes)[0]
         return metrics
 
+    def critic_values(self, moves: Sequence[Move]) -> list[list[float]]:
+        return self._call(self._groups[0], "critic_values", moves)[0]
+
+    def fit_critic(self, advantages: Sequence[list[float] | None]) -> dict[str, float]:
+        return self._call(self._groups[0], "fit_critic", advantages)[0]
+
     def update(self, batch: TrainBatch, step: int) -> dict[str, float]:
         parts = self._call(self._all, "update", batch, step)
         gaps = [part["logprob_gap"] for part in parts if "logprob_gap" in part]
@@ -83,6 +89,9 @@ class RemoteLearnerGroup:
 
     def sft_step(self, sft: SftBatch, lr: float | None) -> dict[str, float]:
         return _merged(self._call(self._all, "sft_step", sft, lr))
+
+    def set_mask(self, policy: str, mask: Mapping[str, Tensor]) -> None:
+        self._call(self._group_of[policy], "set_mask", policy, dict(mask))
 
     def logprobs(self, examples: Sequence[SftExample]) -> list[float]:
         return self._of_each("logprobs", examples)

@@ -4,13 +4,11 @@ import contextlib
 import logging
 import os
 import socket
-import subprocess
-import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import psutil
@@ -26,7 +24,7 @@ from marl_llm.model.hardware import rank_devices
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.types import Episode
-from marl_llm.utils.process import ChildProcess
+from marl_llm.utils.process import WorkerProcess
 
 
 class LearnerRank:
@@ -75,6 +73,7 @@ class LearnerRank:
             models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
             team_spec = replace(team_spec, policies=policies, models=models)
         pool = ModelPool(team_spec, self._device, self._share, sharded=group.sharded)
+        pool.prepare_to_learn()
         self._learners = LocalLearnerGroup(pool, trained, own, group, with_critic)
 
     def compute_advantages(self, episodes: list[Episode]) -> tuple[list[Episode], dict[str, float]] | None:
@@ -101,36 +100,24 @@ class LearnerRank:
         dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
 
 
-_BOOT = (
-    "import sys; fd, sys.path[:], sys.argv[1:] = int(sys.argv[1]), sys.argv[2:], []; "
-    "from marl_llm.cluster.rank import serve; serve(fd)"
-)
-
-
 def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteLearnerGroup:
     """Starts a process for each shard, and returns them as the learners. Closing `resources` ends them."""
     devices = rank_devices(team_spec.config)
     threads = max(1, torch.get_num_threads() // len(devices))
     connections = []
     for device in devices:
-        ours, theirs = Pipe()
-        connections.append(resources.enter_context(ours))
-        with theirs:
-            child = ChildProcess(
-                [sys.executable, "-uP", "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                stdout=sys.__stderr__,
-                pass_fds=[theirs.fileno()],
-                env={"NCCL_SOCKET_IFNAME": "lo", **os.environ},
-            )
-        resources.callback(child.end)
-        ours.send((team_spec.config, team_spec.policies, device, threads, len(connections) == 1))
+        variables = {"NCCL_SOCKET_IFNAME": "lo", **os.environ}
+        worker = WorkerProcess("marl_llm.cluster.rank:serve", env=variables)
+        resources.callback(worker.end)
+        is_first = not connections
+        worker.connection.send((team_spec.config, team_spec.policies, device, threads, is_first))
+        connections.append(worker.connection)
     return RemoteLearnerGroup([connections], team_spec, _ask)
 
 
-def serve(descriptor: int) -> None:
+def serve(parent: Connection) -> None:
     """Answers the parent's calls until it hangs up."""
-    with Connection(descriptor) as parent, contextlib.suppress(EOFError, ConnectionError):
+    with parent, contextlib.suppress(EOFError, ConnectionError):
         config, policies, device, threads, is_first = parent.recv()
         torch.set_num_threads(threads)
         logging.basicConfig(format="%(message)s")

@@ -28,9 +28,8 @@ from transformers.pytorch_utils import Conv1D
 
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
-from marl_llm.model.host_copy import WeightFiles
 from marl_llm.model.loading import EXPERT_TARGETS, Targets, load_model
-from marl_llm.model.sharding import ShardedRoot, copy_own_rows, local
+from marl_llm.model.tensors import WeightFiles, copy_local_rows, local
 from marl_llm.model.vision import Vision, has_pictures
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
@@ -85,7 +84,7 @@ class Backbone:
         device: where the weights go.
         dtype: of the weights.
         compute_dtype: of the matrix products, if that is another.
-        sharded: this process holds only its part of the base weights.
+        root: a `ShardedRoot`, if this process holds only its part of the base weights.
     """
 
     def __init__(
@@ -94,13 +93,13 @@ class Backbone:
         device: torch.device,
         dtype: torch.dtype,
         compute_dtype: torch.dtype | None = None,
-        sharded: bool = False,
+        root: Any = None,
     ) -> None:
         self.info = info
         self.device = device
         self.dtype = dtype
         self.compute_dtype = compute_dtype or dtype
-        self.root = ShardedRoot(device) if sharded else None
+        self.root = root
         load = partial(load_model, info, device, dtype)
         self.model = self.root.load(load) if self.root else load()
         self.targets = Targets(self.model)
@@ -189,7 +188,7 @@ class Backbone:
                 f"The adapter in {folder} cannot be used with '{self.info.name}': {reason}"
             ) from error
 
-    def own(self, name: str, folder: Path | None, trained: bool) -> None:
+    def give_weights_to(self, name: str, folder: Path | None, trained: bool) -> None:
         """Makes the base weights themselves the policy `name`'s, loading them from `folder` if given."""
         self.owner = name
         for part in (self.decoder, self.model.get_output_embeddings()) if self._vision else (self.model,):
@@ -202,7 +201,7 @@ class Backbone:
                     raise ValueError("some of the model's weights are missing")
                 for key, weight in self.model.state_dict().items():
                     if key in file.keys():  # noqa: SIM118, it is no dict
-                        copy_own_rows(file.get_tensor(key), weight)
+                        copy_local_rows(file.get_tensor(key), weight)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(
                 f"The weights in {folder} do not fit '{self.info.name}': {error!s:.200}"

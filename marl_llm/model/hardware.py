@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.model.footprint import Footprint
+from marl_llm.model.tensors import to_device as to_device
 
 log = logging.getLogger("marl_llm")
 _GIB = 2**30
@@ -41,8 +41,10 @@ def rank_devices(config: Config) -> list[torch.device]:
     return [device] * config.train.ranks
 
 
-def sampler_device(config: Config) -> torch.device:
-    """Returns the device on which `config` has the torch sampler."""
+def sampler_device(config: Config, gpus: float | None = None) -> torch.device:
+    """Returns the sampler's device: that of a Ray actor with `gpus`, or else the configured one."""
+    if gpus is not None:
+        return actor_device(config, gpus)
     if config.sampling.devices:
         return choose_device(f"cuda:{config.sampling.devices[0]}", "sampling.devices")
     return learner_device(config)
@@ -82,7 +84,7 @@ def _warn_of_unused_gpu() -> None:
         reason = "torch is a build for CPUs. Was it installed where there was no GPU"
     log.warning(
         "This runs on the CPU, although the machine has an NVIDIA GPU: %s? "
-        "Run scripts/setup again, see docs/installing.md, or set model.device=cpu.",
+        "Run scripts/setup again, see docs/index.md, or set model.device=cpu.",
         reason,
     )
 
@@ -104,10 +106,11 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Returns `array` as a tensor on `device`. On CUDA it does not wait for the work that is queued."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def device_name(device: torch.device) -> str | None:
+    """Returns the name of the CUDA GPU `device`, or else of the processor."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return cpu_features().get("cpu_name")
 
 
 @functools.cache
@@ -171,6 +174,11 @@ class Budget:
             config.sampling.cache_tokens or max(cache, 1024),
             config.sampling.max_rows or rows,
         )
+
+
+def shares_weights(config: Config) -> bool:
+    """Whether a run in one process samples from the learner's own copy of the base model."""
+    return config.sampling.backend == "torch" and sampler_device(config) == learner_device(config)
 
 
 def samples_with_learners_weights(config: Config) -> bool:

@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from marl_llm.config.schema import LoraSettings
 from marl_llm.errors import InputError
 from marl_llm.policies.model_info import ModelInfo, cannot_load
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.importing import require
 
 BITSANDBYTES = ("nf4", "fp4", "int8")
@@ -52,6 +53,17 @@ def skeleton(info: ModelInfo) -> Any:
     _import_bitsandbytes()
     with torch.device("meta"):
         return info.auto_class.from_config(copy.deepcopy(info.config))
+
+
+def check_models(team_spec: TeamSpec) -> None:
+    """Raises InputError if the learner cannot load a model of the team. It loads no weights."""
+    for info in team_spec.models.values():
+        if info.quantized and team_spec.config.train.ranks > 1:
+            raise InputError(
+                f"train.shards: '{info.name}' is quantised to {info.quantized}, and cannot be "
+                "sharded. Take the model that is not quantised, or use ray.data_parallel."
+            )
+        check_libraries(info)
 
 
 def check_libraries(info: ModelInfo) -> None:

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -110,7 +109,7 @@ class PackedModel:
         self.backbone.decoder.set_attn_implementation(self._stock_attention)
         return PlainModel(self.backbone, self.budget)
 
-    def plain_for(self, sequences: Iterable[Sequence[int]]) -> PlainModel | None:
+    def unpack_for_pictures(self, sequences: Iterable[Sequence[int]]) -> PlainModel | None:
         """Returns `plain`, which is set for good if `sequences` hold pictures that this path cannot take."""
         pictures = self.backbone.info.pictures
         if not self.plain and pictures and pictures.why_not_packed and has_pictures(sequences):
@@ -118,14 +117,6 @@ class PackedModel:
             log.warning("With pictures, '%s' takes the slower plain path: %s.", name, pictures.why_not_packed)
             self.plain = self.unpack()
         return self.plain
-
-    @contextmanager
-    def unpacked(self) -> Iterator[PlainModel]:
-        """Lends the plain path on the same weights."""
-        try:
-            yield self.unpack()
-        finally:
-            self._pack()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Returns the logits of a few `hidden` states, with no gradient."""
@@ -209,15 +200,18 @@ class PackedModel:
             return decoder(None if pictures else ids, **{"use_cache": False} | arguments).last_hidden_state
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        if plain := self.plain_for(sequence.ids for sequence in sequences):
-            return plain.split(sequences)
+        return self.micro_batches(sequences)
+
+    def micro_batches(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
+        if plain := self.unpack_for_pictures(sequence.ids for sequence in sequences):
+            return plain.micro_batches(sequences)
         cut = cut_by_paths if self.backbone.info.recurrent_layers else cut_into_packs
         return cut(sequences, self.budget.train_tokens)
 
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
-        if plain := self.plain_for(sequence.ids for sequence in sequences):
+        if plain := self.unpack_for_pictures(sequence.ids for sequence in sequences):
             return plain.score(adapter, sequences, with_entropy)
         hidden, nodes, reused = self._hidden(adapter, sequences)
         with self.backbone.autocast():
@@ -227,7 +221,7 @@ class PackedModel:
         return Scores(logprobs, entropy, len(hidden), reused)
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
-        if plain := self.plain_for(sequence.ids for sequence in sequences):
+        if plain := self.unpack_for_pictures(sequence.ids for sequence in sequences):
             return plain.features(sequences)
         hidden, nodes, _ = self._hidden(None, sequences)
         return hidden[nodes]

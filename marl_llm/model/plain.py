@@ -1,7 +1,7 @@
 """The learner's interface to a model, and its plain path through stock Transformers and PEFT."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +13,6 @@ from marl_llm.model.backbone import Backbone
 from marl_llm.model.footprint import Footprint
 from marl_llm.model.hardware import Budget
 from marl_llm.model.head import restricted
-from marl_llm.model.sharding import ShardedRoot
 from marl_llm.model.trie import ScoredSequence
 
 
@@ -33,7 +32,13 @@ class Scorer(Protocol):
     budget: Budget
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        """Cuts `sequences` into micro-batches within the token budget, and returns their indices."""
+        """Returns `micro_batches` as a list."""
+
+    def micro_batches(self, sequences: Sequence[ScoredSequence]) -> Iterable[list[int]]:
+        """Cuts `sequences` into micro-batches within the token budget, and gives their indices.
+
+        Loop over the result to its end, and make each micro-batch's passes inside that loop.
+        """
 
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
@@ -44,26 +49,6 @@ class Scorer(Protocol):
         """Returns the base model's last hidden state before each loss position: [positions, hidden]."""
 
 
-class ShardedScorer:
-    """Runs the scorer `inner` within FSDP's `root`. All ranks must make the same calls, in the same order."""
-
-    def __init__(self, inner: Scorer, root: ShardedRoot) -> None:
-        self.backbone, self.budget = inner.backbone, inner.budget
-        self.inner = inner
-        self._root = root
-
-    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        return self.inner.split(sequences)
-
-    def score(
-        self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
-    ) -> Scores:
-        return self._root(lambda: self.inner.score(adapter, sequences, with_entropy))
-
-    def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
-        return self._root(lambda: self.inner.features(sequences))
-
-
 @dataclass(eq=False)
 class PlainModel:
     """The `Scorer` that runs each sequence whole, in padded batches."""
@@ -72,6 +57,9 @@ class PlainModel:
     budget: Budget
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
+        return self.micro_batches(sequences)
+
+    def micro_batches(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
         lengths = [len(sequence.inputs) for sequence in sequences]
         footprint = Footprint.of(self.backbone.info, self.backbone.dtype)
         logit_cost = footprint.logits_per_token / footprint.activations_per_token  # in tokens

@@ -1,7 +1,7 @@
 """A model's weights sharded over the ranks of torch's default process group, by FSDP2."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,15 +10,21 @@ from transformers import PreTrainedModel
 from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from marl_llm.model.plain import Scorer, Scores
+from marl_llm.model.tensors import is_sharded as is_sharded
+from marl_llm.model.tensors import local as local
+from marl_llm.model.trie import ScoredSequence
+
 T = TypeVar("T")
 _HOOK = "maybe_distribute_model"  # called between building a model and reading its weights
+_FILLER = ScoredSequence((1, 1, 1), (2,))
 
 
 class ShardedRoot(nn.Module):
-    """FSDP's root module. Each layer is gathered while it runs, and all other weights during `forward`.
+    """FSDP's root module. It gathers each layer while that runs, and all else during `forward`.
 
-    The packed path reads the output layer without calling it, so the model itself cannot be the root.
-    Adapters are added later, and so stay whole on every rank.
+    The packed path reads the output layer without calling it, so the model itself cannot be the
+    root. Adapters are added later, and so stay whole on every rank.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -29,7 +35,7 @@ class ShardedRoot(nn.Module):
         return work()
 
     def load(self, from_pretrained: Callable[..., T]) -> T:
-        """Calls `from_pretrained` so that it shards the empty model, and then reads this rank's part alone.
+        """Has `from_pretrained` shard the empty model, and then read this rank's part alone.
 
         Transformers' own plan names the modules of few families, and has the model as its root.
         """
@@ -44,7 +50,7 @@ class ShardedRoot(nn.Module):
 
         self.model = model
         model.tie_weights()
-        layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
         for module in (*reversed(layers), self):
             sharded = fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
             # A rank's loss is its part of the whole, so gradients are added and not averaged.
@@ -53,25 +59,89 @@ class ShardedRoot(nn.Module):
         return model
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Whether this rank holds only some rows of `tensor`."""
-    return hasattr(tensor, "to_local")
+class _Pass(NamedTuple):
+    """What another rank must know to take part in a pass through a model."""
+
+    scorer: int  # its place in `Ranks.scorers`
+    adapter: str | None
+    with_gradient: bool
 
 
-def local(tensor: Any) -> Tensor:
-    """Returns the rows of `tensor` that this rank holds, as a view without a gradient."""
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+class Ranks:
+    """Keeps the ranks of a sharded learner in step when some have more micro-batches than others.
+
+    Every pass needs the weights of all ranks. So from the moment that one rank has run out, the
+    others announce each of their passes, and it repeats them on a filler sequence.
+    """
+
+    def __init__(self) -> None:
+        self.scorers: list[ShardedScorer] = []  # of one pool, in the same order on every rank
+        self._some_are_idle = False
+
+    def in_step(self, micro_batches: list[list[int]]) -> Iterator[list[int]]:
+        """Yields this rank's `micro_batches`, and ends only when all ranks have done theirs."""
+        counts = _all_gather(len(micro_batches))
+        fewest = min(counts)
+        yield from micro_batches[:fewest]
+        if fewest == max(counts):
+            return
+        self._some_are_idle = True
+        try:
+            yield from micro_batches[fewest:]
+        finally:
+            self._some_are_idle = False
+        while announced := next(filter(None, _all_gather(None)), None):
+            self.scorers[announced.scorer].fill_in(announced.adapter, announced.with_gradient)
+
+    def announce(self, scorer: "ShardedScorer", adapter: str | None) -> None:
+        """Tells any idle ranks of the pass that `scorer` is about to make."""
+        if self._some_are_idle:
+            _all_gather(_Pass(self.scorers.index(scorer), adapter, torch.is_grad_enabled()))
 
 
-def rows_of(rank: int, ranks: int, shape: Sequence[int]) -> slice:
-    """Returns the rows that FSDP gives to `rank`, of a weight of this `shape`."""
-    size = -(-shape[0] // ranks)
-    return slice(min(rank * size, shape[0]), min((rank + 1) * size, shape[0]))
+class ShardedScorer:
+    """The `Scorer` that runs `inner` within FSDP's root.
+
+    All `ranks` must loop over `micro_batches` together, make the same passes for each micro-batch,
+    and follow each pass that has a gradient with its backward pass.
+    """
+
+    def __init__(self, inner: Scorer, ranks: Ranks) -> None:
+        self.backbone = inner.backbone
+        self.budget = inner.budget
+        self.inner = inner
+        self._root = inner.backbone.root
+        self._ranks = ranks
+        ranks.scorers.append(self)
+
+    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
+        return list(self.inner.micro_batches(sequences))
+
+    def micro_batches(self, sequences: Sequence[ScoredSequence]) -> Iterator[list[int]]:
+        return self._ranks.in_step(list(self.inner.micro_batches(sequences)))
+
+    def score(
+        self,
+        adapter: str | None,
+        sequences: Sequence[ScoredSequence],
+        with_entropy: bool = False,
+    ) -> Scores:
+        self._ranks.announce(self, adapter)
+        return self._root(lambda: self.inner.score(adapter, sequences, with_entropy))
+
+    def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
+        self._ranks.announce(self, None)
+        return self._root(lambda: self.inner.features(sequences))
+
+    def fill_in(self, adapter: str | None, with_gradient: bool) -> None:
+        """Takes part in the other ranks' pass, and adds nothing to the gradient."""
+        with torch.set_grad_enabled(with_gradient):
+            logprobs = self.score(adapter, [_FILLER]).logprobs
+            if logprobs.requires_grad:
+                (0 * logprobs.sum()).backward()
 
 
-def copy_own_rows(whole: Tensor, weight: Tensor) -> None:
-    """Copies into `weight` as much of `whole` as this rank holds. Raises ValueError if the shapes differ."""
-    if whole.shape != weight.shape:
-        raise ValueError(f"a weight has the shape {list(whole.shape)}, and not {list(weight.shape)}")
-    rows = rows_of(dist.get_rank(), dist.get_world_size(), whole.shape) if is_sharded(weight) else ...
-    local(weight).copy_(whole[rows])
+def _all_gather(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values

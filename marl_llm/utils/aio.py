@@ -115,6 +115,16 @@ def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
+async def cancel_tasks(tasks: Iterable[asyncio.Task[Any]] | None = None) -> None:
+    """Cancels `tasks` and waits for them to end; by default, all other tasks of this loop."""
+    if tasks is None:
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:
     """Waits up to `seconds` for `task`. Neither a blocked event loop nor an `untimed` block counts."""
     left = _SLICES

@@ -4,29 +4,42 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing.connection import Pipe
 from subprocess import DEVNULL, PIPE
 from typing import IO, Any, cast
 
-# A shell that leads the child's process group. Its input ends when the parent dies, even by SIGKILL, and it
-# needs nothing of the child, which may be stuck in compiled code.
+# A shell that leads a process group. Its input ends when the parent dies, even by SIGKILL. It then
+# stops the target, runs its arguments as a command, and kills the group. It needs nothing of the
+# child, which may be stuck in compiled code.
 _SUPERVISOR = """
 trap '' HUP INT TERM
 read target grace
 read _
 [ "$grace" -gt 0 ] && kill -s TERM "$target"
 while [ "$grace" -gt 0 ] && kill -s 0 "$target"; do sleep 1; grace=$((grace - 1)); done
-[ $# -gt 0 ] && rm -rf -- "$@"
+"$@"
 kill -s KILL 0
+"""
+_WORKER = """
+import importlib, os, sys
+from multiprocessing.connection import Connection
+
+function, descriptor = sys.argv[1], int(sys.argv[2])
+sys.path[:], sys.argv[1:] = sys.argv[3:], []
+os.set_inheritable(descriptor, False)
+module, name = function.split(":")
+getattr(importlib.import_module(module), name)(Connection(descriptor))
 """
 _children: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
 
 
 class ChildProcess(subprocess.Popen[Any]):
-    """A `Popen` in a process group of its own, which is killed if this process dies. Call `end` after use.
+    """A `Popen` in its own process group, which is killed if this process dies.
 
-    The terminal's Ctrl-C does not reach that group.
+    Call `end` after use. The terminal's Ctrl-C does not reach that group.
 
     Args:
         command: the program and its arguments.
@@ -44,10 +57,8 @@ class ChildProcess(subprocess.Popen[Any]):
         folders: Iterable[Any] = (),
         **options: Any,
     ) -> None:
-        shell = ["/bin/sh", "-c", _SUPERVISOR, "sh", *folders]
-        self._supervisor = subprocess.Popen(
-            shell, bufsize=0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0
-        )
+        folders = list(folders)
+        self._supervisor = _start_supervisor(["rm", "-rf", "--", *folders] if folders else [])
         with contextlib.ExitStack() as on_failure:
             self._pipe = cast(IO[bytes], on_failure.enter_context(self._supervisor).stdin)
             super().__init__(command, process_group=self._supervisor.pid, **options)
@@ -68,19 +79,66 @@ class ChildProcess(subprocess.Popen[Any]):
         self.wait()
 
 
+class WorkerProcess(ChildProcess):
+    """A new interpreter, with this one's `sys.path`, that calls a function with a `Connection`.
+
+    `connection` is the other end. Unlike `multiprocessing`, it never imports a user's script again.
+
+    Args:
+        function: as `module:name`.
+        options: for `ChildProcess`. By default the worker prints to our standard error.
+    """
+
+    def __init__(self, function: str, **options: Any) -> None:
+        self.connection, child_end = Pipe()
+        descriptor = child_end.fileno()
+        command = [sys.executable, "-uP", "-c", _WORKER, function, descriptor, *sys.path]
+        options = {"stdin": DEVNULL, "stdout": sys.__stderr__} | options
+        with child_end:
+            super().__init__([str(word) for word in command], pass_fds=[descriptor], **options)
+
+    def end(self) -> None:
+        super().end()
+        self.connection.close()
+
+
 @contextlib.contextmanager
 def if_killed(*command: Any) -> Iterator[None]:
-    """Has `command` run if this process dies within the block, even by SIGKILL. It needs a POSIX shell."""
+    """Has `command` run if this process dies within the block, even by SIGKILL. POSIX only."""
     if os.name != "posix":
         yield
         return
-    shell = ["/bin/sh", "-c", 'trap "" HUP INT TERM; read _ || exec "$@"', "sh", *map(str, command)]
-    with subprocess.Popen(shell, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0) as waiting:
+    with _start_supervisor(command) as supervisor:
         try:
+            cast(IO[bytes], supervisor.stdin).write(b"0 0\n")  # no child to stop first
             yield
         finally:
-            waiting.kill()
+            supervisor.kill()
+
+
+def usable_cores() -> int:
+    """Returns the number of logical cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _start_supervisor(last_command: Sequence[Any]) -> subprocess.Popen[bytes]:
+    shell = ["/bin/sh", "-c", _SUPERVISOR, "sh", *map(str, last_command)]
+    return subprocess.Popen(
+        shell,
+        bufsize=0,
+        stdin=PIPE,
+        stdout=DEVNULL,
+        stderr=DEVNULL,
+        process_group=0,
+    )
+
+
+def _abandon_children() -> None:
+    for child in list(_children):
+        child.abandon()
 
 
 if hasattr(os, "register_at_fork"):  # a fork's copies of the pipes would hide our death
-    os.register_at_fork(after_in_child=lambda: list(map(ChildProcess.abandon, _children)))
+    os.register_at_fork(after_in_child=_abandon_children)

@@ -19,7 +19,7 @@ from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
 
 def scores_and_gradient(runtime, policy, sequences):
     scorer, results = runtime.pool.scorers[policy], {}
-    for indices in scorer.split(sequences):
+    for indices in scorer.micro_batches(sequences):
         scores = scorer.score(policy, [sequences[index] for index in indices], with_entropy=True)
         factors = [
             (index * 7 + place) % 5 - 2.0 for index in indices for place in sequences[index].loss_positions
@@ -176,7 +176,7 @@ def test_the_plain_paths_budget_counts_its_logits(tiny):
         load_runtime(tiny(vocab_size=size), packed=False, train__token_budget=2000).pool.scorers["a"]
         for size in (260, 20_000)
     )
-    assert (len(small.split(sequences)), len(large.split(sequences))) == (1, 40)
+    assert (len(small.micro_batches(sequences)), len(large.micro_batches(sequences))) == (1, 40)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

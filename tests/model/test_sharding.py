@@ -9,7 +9,7 @@ from marl_llm import load_config
 from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.gradient import Objective
 from marl_llm.model.pool import ModelPool
-from marl_llm.model.sharding import is_sharded, local, rows_of
+from marl_llm.model.tensors import is_sharded, local, rows_of
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.types import SftBatch, SftExample

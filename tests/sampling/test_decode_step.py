@@ -13,8 +13,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_llm.model.attention import Weighting
-from marl_llm.model.packed import PackedModel
-from marl_llm.sampling import factory
 from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
@@ -212,16 +210,3 @@ def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
         sample_all(load_runtime(tiny(), roles=roles), requests)
     one, eight = steps
     assert one == eight and one.total() > 50
-
-
-@pytest.mark.parametrize("faulty", [False, True])
-def test_a_self_checked_device_takes_the_plain_path_if_they_differ(tiny, monkeypatch, caplog, faulty):
-    requests, write = mixed_requests(), KvCache.write
-    expected = sample_all(load_runtime(tiny()), requests)
-    monkeypatch.setattr(factory, "_SELF_CHECKED", ("cpu",))
-    if faulty:
-        monkeypatch.setattr(KvCache, "write", lambda *arguments: write(*arguments[:-1], 2 * arguments[-1]))
-    runtime = load_runtime(tiny())
-    assert isinstance(runtime.pool.scorers["a"], PackedModel) != faulty
-    assert ("the sampler's log-probs differ" in caplog.text) == faulty
-    assert ids_of(sample_all(runtime, requests)) == ids_of(expected)

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -156,6 +157,11 @@ def gap(runtime, *requests):
     return largest_gap(runtime, requests, sample_all(runtime, requests))
 
 
+def reuse_of(runtime):
+    """The sampler's figures since the last call."""
+    return SimpleNamespace(**runtime.sampler.metrics()["kvcomm"])
+
+
 class Stock:
     """KVCOMM's steps for a text of one layout, on stock Transformers and PEFT."""
 
@@ -215,9 +221,10 @@ def test_reuse_equals_the_method_on_stock_transformers(tiny, offsets):
     expected = stock.logprobs(second, stock.estimated(text, anchors), reply.token_ids)
     assert list(reply.logprobs) == pytest.approx(expected, abs=1e-4)
     assert runtime.sampler.counts()["b"].computed == 21 + 3 + 3
-    reuse = runtime.reuse()
+    reuse = reuse_of(runtime)
     assert (reuse.calls, reuse.reused_calls, reuse.reused_tokens) == (2 + 2 * len(anchors), 1, 40)
-    assert [anchor.uses for anchor in runtime.sampler.reusing[0].texts.anchors] != [0, 0]
+    (engine,) = runtime.sampler.reusing.values()
+    assert [anchor.uses for anchor in engine.texts.anchors] != [0, 0]
     assert gap(runtime, exact(second)) < 1e-4  # though the same tokens are cached with estimates
 
 
@@ -225,11 +232,11 @@ def test_a_text_that_is_its_own_anchor_gets_its_true_keys_and_values(tiny):
     runtime, text = load_runtime(tiny(), kvcomm=True), tokens(1, 40)
     requests = asking("a", text), asking("b", text)
     sample_all(runtime, requests)
-    assert runtime.reuse().reused_tokens == 0
+    assert reuse_of(runtime).reused_tokens == 0
     runtime.sampler.release()
-    assert gap(runtime, *requests) < 1e-4 and runtime.reuse().reused_tokens == 80
+    assert gap(runtime, *requests) < 1e-4 and reuse_of(runtime).reused_tokens == 80
     scramble(runtime, seed=1, version=1)
-    assert gap(runtime, *requests) < 1e-4 and runtime.reuse().reused_tokens == 0
+    assert gap(runtime, *requests) < 1e-4 and reuse_of(runtime).reused_tokens == 0
 
 
 @pytest.mark.parametrize("gamma", [0, 1])
@@ -240,7 +247,7 @@ def test_gamma_0_with_anchors_at_equal_distances_gives_the_exact_tokens(tiny, ga
         sample_all(runtime, [asking("a", anchor), asking("b", anchor)])
     requests = [asking(role, tokens(7, 40), new_tokens=12) for role in "ab"]
     same = ids_of(sample_all(runtime, requests)) == ids_of(sample_all(runtime, list(map(exact, requests))))
-    assert (same, runtime.reuse().reused_calls) == (gamma == 0, gamma)
+    assert (same, reuse_of(runtime).reused_calls) == (gamma == 0, gamma)
 
 
 def test_one_slot_that_is_not_shareable_has_the_whole_prompt_computed(tiny):
@@ -250,11 +257,11 @@ def test_one_slot_that_is_not_shareable_has_the_whole_prompt_computed(tiny):
         sample_all(runtime, [asking("a", *texts), asking("b", *texts)])
     texts = tokens(3, 30), tokens(4, 25)  # the second is longer than its anchors
     assert gap(runtime, asking("a", *texts), asking("b", *texts)) < 1e-4
-    assert runtime.reuse().reused_tokens == 0
+    assert reuse_of(runtime).reused_tokens == 0
     sample_all(
         runtime, [asking("a", tokens(5, 30), tokens(6, 22)), asking("b", tokens(5, 30), tokens(8, 22))]
     )
-    assert runtime.reuse().reused_tokens == 30  # a new text does not stand in the way
+    assert reuse_of(runtime).reused_tokens == 30  # a new text does not stand in the way
 
 
 @pytest.mark.parametrize("cache_tokens", [10_000, 400])
@@ -270,14 +277,14 @@ def test_in_a_model_of_one_layer_moved_keys_are_the_true_ones(tiny, cache_tokens
     ]
     requests = [replace(each, seeds=(1, 2), temperature=1.0) for each in requests] + [exact(requests[0])]
     assert gap(runtime, *requests) < 1e-4
-    assert runtime.reuse().reused_calls >= 8
+    assert reuse_of(runtime).reused_calls >= 8
 
 
 def test_a_text_that_stands_first_is_left_to_the_prefix_cache(tiny):
     runtime = load_runtime(tiny(), policies="shared", kvcomm={"offsets": False})
     first, second = (asking(role, tokens(1, 40), policy="shared", head=HEADS["a"]) for role in "ab")
     assert gap(runtime, first, replace(second, prompt_ids=(*second.prompt_ids, 5))) < 1e-4
-    assert runtime.reuse().reused_calls == 0
+    assert reuse_of(runtime).reused_calls == 0
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
@@ -309,7 +316,7 @@ def test_each_familys_keys_move_as_its_stock_model_moves_them(tiny, family, chan
     runtime, requests = load_runtime(model, kvcomm=True), [asking(role, tokens(1, 40)) for role in "ab"]
     sample_all(runtime, requests)
     runtime.sampler.release()
-    assert gap(runtime, *requests) < 1e-3 and runtime.reuse().reused_calls == 2
+    assert gap(runtime, *requests) < 1e-3 and reuse_of(runtime).reused_calls == 2
 
 
 @pytest.mark.parametrize(
@@ -322,7 +329,7 @@ def test_each_familys_keys_move_as_its_stock_model_moves_them(tiny, family, chan
     ],
 )
 def test_it_is_refused_before_weights_load(tiny, monkeypatch, family, changes, settings, reason):
-    monkeypatch.setattr("marl_llm.training.local.ModelPool", None)
+    monkeypatch.setattr("marl_llm.sampling.runtime.ModelPool", None)
     with pytest.raises(InputError, match=f"kvcomm: .*{reason}"):
         load_runtime(tiny(family, **changes), kvcomm=True, **settings)
 

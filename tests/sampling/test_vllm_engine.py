@@ -30,7 +30,7 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sampling.native.sequence import SequenceState, Version
-from marl_llm.sampling.vllm.sampler import check_vllm, open_vllm_sampler
+from marl_llm.sampling.vllm.sampler import check_vllm, start_vllm
 from marl_llm.types import Request
 from marl_llm.utils.aio import run_sync
 
@@ -124,7 +124,7 @@ def opened(request, model):
     )
     runtime.team_spec = with_sampling(runtime.team_spec, **where)
     check_vllm(runtime.team_spec)
-    runtime.sampler = open_vllm_sampler(runtime.team_spec, torch.float32, shares_gpu=True)
+    runtime.sampler = start_vllm(runtime.team_spec, torch.float32, shares_gpu=True)
     yield runtime
     runtime.sampler.close()
 
@@ -379,7 +379,7 @@ def test_an_engine_that_cannot_start_says_why(model, tmp_path):
     arguments = SMALL | {"max_loras": 4, "max_cpu_loras": 1}
     team_spec = with_sampling(load_runtime(model).team_spec, engine_args=arguments, adapter_dir=str(tmp_path))
     with pytest.raises(InputError, match=r"sampling\.engine_args: .*max_cpu_loras \(1\) must be"):
-        open_vllm_sampler(team_spec, torch.float32)
+        start_vllm(team_spec, torch.float32)
     assert list(tmp_path.iterdir()) == []
     with pytest.raises(InputError, match="Did you mean 'enforce_eager'"):
         check_vllm(with_sampling(team_spec, engine_args={"enforce-eager": True}))
@@ -417,7 +417,7 @@ def test_nothing_outlives_a_script(model, tmp_path_factory, ending):
 
 def test_a_real_model():
     team = load_runtime("HuggingFaceTB/SmolLM2-135M-Instruct", packed=False, model__context=1024)
-    team.sampler = open_vllm_sampler(with_sampling(team.team_spec, engine_args=SMALL), torch.float32)
+    team.sampler = start_vllm(with_sampling(team.team_spec, engine_args=SMALL), torch.float32)
     prompt = (
         role_clients(team.team_spec)["a"]
         .encode("The goal is north-east, and the north side is open. " * 12)

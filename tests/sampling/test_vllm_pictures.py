@@ -12,7 +12,7 @@ from toy_pictures import asking, noise
 
 from marl_llm.env.game import checked_prompt
 from marl_llm.rollout.runner import role_clients
-from marl_llm.sampling.vllm.sampler import open_vllm_sampler
+from marl_llm.sampling.vllm.sampler import start_vllm
 from marl_llm.types import Request
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.08}  # heads of 32 at least
@@ -44,7 +44,7 @@ def test_vllm_sees_the_pictures_that_the_learner_does(tmp_path, where):
             flags.append(f"--mm-processor-kwargs={json.dumps(arguments)}")
             placed = {"server": stack.enter_context(serving(model, *flags))}
         runtime.team_spec = with_sampling(runtime.team_spec, **placed)
-        runtime.sampler = open_vllm_sampler(runtime.team_spec, torch.float32, shares_gpu=True)
+        runtime.sampler = start_vllm(runtime.team_spec, torch.float32, shares_gpu=True)
         stack.callback(runtime.sampler.close)
         scramble(runtime)
         results = sample_all(runtime, requests)

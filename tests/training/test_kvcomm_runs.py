@@ -81,7 +81,9 @@ def test_a_loaded_team_keeps_its_texts_from_one_reply_to_the_next(run):
     team.reply("job", asking("job"))
     team.reply("city", asking("city"))
     assert team.reply("pet", asking("pet"), choices=["cat", "dog"]) in ("cat", "dog")
-    assert team._runtime.reuse().reused_tokens == 2 * (len(TEXT.strip()) - 8)  # a token is a byte
+    assert team._runtime.sampler.metrics()["kvcomm"]["reused_tokens"] == 2 * (
+        len(TEXT.strip()) - 8
+    )  # a token is a byte
     with pytest.raises(InputError, match="probabilities are exact"):
         team.probabilities("job", "Which?", ["cat", "dog"])
 
@@ -92,7 +94,7 @@ def test_a_stored_configuration_cannot_turn_it_on(small, tmp_path):
     (path / "config.yaml").write_text(
         yaml.safe_dump(yaml.safe_load((path / "config.yaml").read_text()) | MOVED)
     )
-    assert load_team(path)._runtime.reuse() is None
+    assert load_team(path)._runtime.sampler.metrics() == {}
 
 
 def test_a_team_of_endpoints_refuses_it(run):

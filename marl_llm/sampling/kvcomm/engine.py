@@ -15,7 +15,6 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.trie import Trie
 from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
 from marl_llm.sampling.kvcomm.pool import Estimate, Reader, Reading, TextPool
-from marl_llm.sampling.kvcomm.reuse import Reuse
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.paged_engine import PagedEngine, Prompt
@@ -97,13 +96,19 @@ class KvcommEngine:
     caches, and leaves `texts` as it is.
     """
 
-    def __init__(self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool) -> None:
+    def __init__(
+        self,
+        model: PackedModel,
+        ropes: Mapping[int, Rope],
+        texts: TextPool,
+        counts: Counter[str],
+    ) -> None:
         self.backbone = model.backbone
         self.budget = replace(model.budget, cache_tokens=max(model.budget.cache_tokens // 2, 1))
         self.computed: Counter[str] = Counter()
         self.texts = texts
         self._exact = PagedEngine(model)
-        self._reusing = ReusingEngine(model, ropes, texts)
+        self._reusing = ReusingEngine(model, ropes, texts, counts)
         for engine in self._exact, self._reusing:
             engine.budget, engine.computed = self.budget, self.computed
 
@@ -117,11 +122,6 @@ class KvcommEngine:
         self._exact.clear()
         self._reusing.clear()
 
-    def reuse(self) -> Reuse:
-        """Returns the calls and tokens that were reused since it was last called."""
-        counted, self._reusing.reuse = self._reusing.reuse, Reuse()
-        return counted
-
 
 class ReusingEngine(PagedEngine):
     """A `PagedEngine` for `SlottedRequest`s, whose prefill takes the slots that it can from `texts`.
@@ -129,9 +129,15 @@ class ReusingEngine(PagedEngine):
     All other tokens are computed, and attend to the estimated keys and values before them.
     """
 
-    def __init__(self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool) -> None:
+    def __init__(
+        self,
+        model: PackedModel,
+        ropes: Mapping[int, Rope],
+        texts: TextPool,
+        counts: Counter[str],
+    ) -> None:
         super().__init__(model)
-        self.reuse = Reuse()
+        self._counts = counts
         self._ropes = ropes
         self._texts = texts
 
@@ -149,8 +155,8 @@ class ReusingEngine(PagedEngine):
             waiting += runs
             self.computed[row.version.policy] += sum(len(run.tokens[run.stored :]) for run in runs)
             if estimates and not row.replies[0].token_ids:  # or else it was preempted, and is counted already
-                self.reuse.reused_calls += 1
-                self.reuse.reused_tokens += sum(slot.end - max(slot.start, stored) for slot in estimates)
+                self._counts["reused_calls"] += 1
+                self._counts["reused_tokens"] += sum(slot.end - max(slot.start, stored) for slot in estimates)
             if recorded:
                 self._prefiller(cache, decoder.stack, waiting)  # the next rows may read the same texts
                 waiting = []

@@ -1,75 +1,130 @@
-"""The torch sampler with KVCOMM, and the checks of where it can apply."""
+"""KVCOMM as a back end: the torch sampler with reusing engines, and the checks of where it applies."""
 
+import logging
+from collections import Counter
 from collections.abc import Mapping
 
 from marl_llm.config.kvcomm import KvcommSettings
 from marl_llm.config.roles import RoleSettings
 from marl_llm.errors import InputError
 from marl_llm.model.packed import PackedModel
-from marl_llm.model.plain import PlainModel
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.kvcomm.engine import KvcommEngine, find_ropes
 from marl_llm.sampling.kvcomm.pool import TextPool
-from marl_llm.sampling.kvcomm.reuse import Reuse
+from marl_llm.sampling.native.engines import (
+    Model,
+    default_engine,
+    engines_by_policy,
+    models_to_sample,
+)
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
 from marl_llm.types import Completion, Request
 
-Model = PackedModel | PlainModel
+log = logging.getLogger("marl_llm")
+_COUNTS = "calls", "reused_calls", "prompt_tokens", "reused_tokens"
 
 
 class KvcommSampler(TorchSampler):
-    """A `TorchSampler` that counts what its `reusing` engines reuse. Their texts outlive `release`."""
+    """A `TorchSampler` whose engines reuse long texts. The texts outlive `release`.
 
-    def __init__(self, engines: Mapping[str, Engine], live: bool, reusing: list[KvcommEngine]) -> None:
-        super().__init__(engines, live)
-        self.reusing = reusing
-        self._asked = Reuse()
+    Args:
+        pool: the models to sample from.
+        live: as for `TorchSampler`.
+        settings: the section `kvcomm`.
+    """
+
+    def __init__(self, pool: ModelPool, live: bool, settings: KvcommSettings) -> None:
+        self._settings = settings
+        self._counts: Counter[str] = Counter()  # of `_COUNTS`, since it was opened
+        self._reported: Counter[str] = Counter()
+        self.reusing = self._reusing_engines(pool)
+
+        def make_engine(model: Model, live: bool) -> Engine:
+            return self.reusing.get(model) or default_engine(model, live)
+
+        super().__init__(engines_by_policy(pool, live, make_engine), live)
 
     async def sample(self, request: Request) -> list[Completion]:
-        self._asked += Reuse(calls=1, prompt_tokens=len(request.prompt_ids))
+        self._counts.update(calls=1, prompt_tokens=len(request.prompt_ids))
         return await super().sample(request)
 
-    def reuse(self) -> Reuse:
-        """Returns the counts since it was last called."""
-        asked, self._asked = self._asked, Reuse()
-        return sum((engine.reuse() for engine in self.reusing), asked)
+    def metrics(self, since_start: bool = False) -> dict[str, dict[str, float]]:
+        counts = self._counts if since_start else self._counts - self._reported
+        self._reported = self._counts.copy()
+        figures: dict[str, float] = {name: counts[name] for name in _COUNTS}
+        figures["share_of_calls"] = counts["reused_calls"] / max(counts["calls"], 1)
+        figures["share_of_tokens"] = counts["reused_tokens"] / max(counts["prompt_tokens"], 1)
+        return {"kvcomm": figures}
+
+    def close(self) -> None:
+        super().close()
+        if self._counts["calls"] and not self._counts["reused_calls"]:
+            log.warning(
+                "kvcomm reused nothing. It needs a message, or a part of one, of at least %d "
+                "tokens (kvcomm.min_tokens) that is read behind different prefixes%s.",
+                self._settings.min_tokens,
+                ", and two earlier ones as anchors" if self._settings.offsets else "",
+            )
+
+    def _reusing_engines(self, pool: ModelPool) -> dict[Model, KvcommEngine]:
+        """An engine for each model that a role samples from. They split `max_bytes` evenly."""
+        policies = _local_policies(pool.team_spec)
+        models = dict.fromkeys(pool.sampling_models[policy.name] for policy in policies)
+        engines: dict[Model, KvcommEngine] = {}
+        for model in models:
+            if not isinstance(model, PackedModel):
+                raise _refusal(model.backbone.info, "it takes the plain path")
+            ropes = find_ropes(model)
+            if isinstance(ropes, str):
+                raise _refusal(model.backbone.info, ropes)
+            texts = TextPool(self._settings, self._settings.max_bytes // len(models))
+            engines[model] = KvcommEngine(model, ropes, texts, self._counts)
+        return engines
+
+
+def open_kvcomm_sampler(
+    team_spec: TeamSpec,
+    pool: ModelPool | None = None,
+    gpus: float | None = None,
+) -> KvcommSampler:
+    """Starts a `KvcommSampler`. The arguments are those of `open_sampler`."""
+    settings = team_spec.config.kvcomm
+    assert settings is not None
+    pool, live = models_to_sample(team_spec, pool, gpus)
+    return KvcommSampler(pool, live, settings)
 
 
 def check_kvcomm(team_spec: TeamSpec) -> None:
-    """Raises InputError if `kvcomm` is on and cannot apply to the team. It loads no weights."""
+    """Raises InputError if KVCOMM cannot apply to the team. It loads no weights."""
     config = team_spec.config
-    if config.kvcomm is None:
-        return
     if config.sampling.backend != "torch":
-        raise InputError("kvcomm: vLLM's keys and values are out of reach. Set sampling.backend=torch.")
+        raise InputError(
+            "kvcomm: vLLM's keys and values are out of reach. Set sampling.backend=torch.",
+        )
     if not config.model.packed:
         raise InputError("kvcomm: it needs the packed path. Set model.packed=true.")
-    if not (policies := _local_policies(team_spec)):
-        raise InputError("kvcomm: a server plays every role, so nothing is prefilled here. Leave it off.")
+    policies = _local_policies(team_spec)
+    if not policies:
+        raise InputError(
+            "kvcomm: a server plays every role, so nothing is prefilled here. Leave it off.",
+        )
     for policy in policies:
-        if reason := _why_not_movable(info := team_spec.models[policy.model]):
+        info = team_spec.models[policy.model]
+        if reason := _why_not_movable(info):
             raise _refusal(info, reason)
 
 
-def kvcomm_engines(pool: ModelPool, settings: KvcommSettings) -> dict[Model, KvcommEngine]:
-    """Returns an engine for each model of `pool` that a role samples from. They split `max_bytes` evenly."""
-    models = dict.fromkeys(pool.sampling_models[policy.name] for policy in _local_policies(pool.team_spec))
-    engines: dict[Model, KvcommEngine] = {}
-    for model in models:
-        if not isinstance(model, PackedModel):
-            raise _refusal(model.backbone.info, "it takes the plain path")
-        if isinstance(ropes := find_ropes(model), str):
-            raise _refusal(model.backbone.info, ropes)
-        engines[model] = KvcommEngine(model, ropes, TextPool(settings, settings.max_bytes // len(models)))
-    return engines
-
-
 def _local_policies(team_spec: TeamSpec) -> list[Policy]:
-    roles = team_spec.config.roles
-    return [own for role, own in team_spec.roles.items() if not roles.get(role, RoleSettings()).endpoint]
+    """The policies of the roles that no endpoint plays."""
+    settings: Mapping[str, RoleSettings] = team_spec.config.roles
+    return [
+        policy
+        for role, policy in team_spec.roles.items()
+        if role not in settings or not settings[role].endpoint
+    ]
 
 
 def _why_not_movable(info: ModelInfo) -> str | None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from marl_llm.model.adapter_stack import AdapterStack, Joined
 from marl_llm.model.attention import Weighting
 from marl_llm.model.hardware import to_device
-from marl_llm.model.host_copy import HostCopy
 from marl_llm.model.packed import PackedModel
+from marl_llm.model.tensors import HostCopy
 from marl_llm.sampling.native.draw import TokenDraw, append_drawn
 from marl_llm.sampling.native.gathered_attention import GatheredAttention
 from marl_llm.sampling.native.graphs import DecodeGraphs

@@ -18,7 +18,6 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native import graphs
 from marl_llm.sampling.native.decode import Decoder, LaunchedStep
 from marl_llm.sampling.native.graphs import DecodeGraphs
-from marl_llm.sampling.native.hybrid_engine import HybridEngine
 from marl_llm.sampling.native.kv_cache import KvCache, PagePool
 from marl_llm.sampling.native.scheduler import Row, Scheduler
 from marl_llm.sampling.native.sequence import SequenceState, Version
@@ -170,11 +169,6 @@ class _Pass:
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _PAGE_SIZE, _CUDA_PAGE_SIZE = 16, 64  # the second is a tile of the decoding kernel
 _CUDA_PREFILL_STEPS = 3  # a prefill launches its kernels one by one, where a decode step is a graph
-
-
-def packed_engine(model: PackedModel) -> "PagedEngine | HybridEngine":
-    """Returns the engine for `model`, which is the paged one unless it has recurrent layers."""
-    return HybridEngine(model) if model.backbone.info.recurrent_layers else PagedEngine(model)
 
 
 class PagedEngine:

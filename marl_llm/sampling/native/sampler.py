@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping
 from typing import Protocol
 
@@ -84,6 +84,9 @@ class TorchSampler:
             for policy, engine in self._engines.items()
         }
 
+    def metrics(self, since_start: bool = False) -> dict[str, dict[str, float]]:
+        return {}
+
     def release(self) -> None:
         for engine in self._distinct:
             engine.clear()
@@ -92,7 +95,8 @@ class TorchSampler:
         self._open.clear()
         self._driver = None
 
-    close = release
+    def close(self) -> None:
+        self.release()
 
     async def _drive(self) -> None:
         try:
@@ -129,39 +133,3 @@ class TorchSampler:
                 reply.restart()
                 engine.submit(reply)
         return []
-
-
-class FullWeightEngine:
-    """Wraps an engine, and swaps each version's weights into its model.
-
-    A model holds one version at a time, so a newer one's replies wait until the older one's are done.
-    """
-
-    def __init__(self, inner: Engine) -> None:
-        self._inner = inner
-        self.backbone, self.budget, self.computed = inner.backbone, inner.budget, inner.computed
-        self._held: Version | None = None
-        self.clear()
-
-    def clear(self) -> None:
-        self._inner.clear()
-        self._waiting: dict[Version, list[SequenceState]] = defaultdict(list)
-        self._running = 0
-
-    def submit(self, reply: SequenceState) -> None:
-        self._waiting[reply.version].append(reply)
-
-    def step(self) -> list[SequenceState]:
-        if self._waiting and not self._running:
-            self._hold(next(iter(self._waiting)))
-        for reply in self._waiting.pop(self._held, []) if self._held else ():
-            self._inner.submit(reply)
-            self._running += 1
-        finished = self._inner.step()
-        self._running -= len(finished)
-        return finished
-
-    def _hold(self, version: Version) -> None:
-        parameters, self._held = self.backbone.parameters(version.policy), version
-        for name, tensor in version.whole.items():
-            parameters[name].data = tensor  # no copy: a version never changes

@@ -6,15 +6,18 @@ import contextlib
 import math
 import os
 import shutil
-import threading
 from collections.abc import Coroutine, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
+from marl_llm.config.loading import load_config
 from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import LoraWeights
+from marl_llm.model.hardware import choose_dtype, sampler_device
+from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import settings
 from marl_llm.sampling.vllm.engine import (
@@ -30,6 +33,7 @@ from marl_llm.sampling.vllm.engine import (
 from marl_llm.sampling.vllm.local import LocalEngine
 from marl_llm.sampling.vllm.server import ServerEngine
 from marl_llm.types import Completion, PictureToken, Request, Sampler, StopReason, TokenCount
+from marl_llm.utils.aio import BackgroundLoop, cancel_tasks
 
 T = TypeVar("T")
 _CONNECTIONS = 512  # to a server; many systems allow a process 1,024 open files
@@ -38,14 +42,30 @@ _CONNECTIONS = 512  # to a server; many systems allow a process 1,024 open files
 def check_vllm(team_spec: TeamSpec) -> None:
     """Raises InputError for what would fail later, without loading any weights."""
     if team_spec.config.sampling.server:
-        open_vllm_sampler(team_spec, torch.float32).close()
+        start_vllm(team_spec, torch.float32).close()
     else:
         settings.check_settings(team_spec)
         settings.adapter_folder(team_spec.config).rmdir()
 
 
-def open_vllm_sampler(team_spec: TeamSpec, dtype: torch.dtype, *, shares_gpu: bool | None = None) -> Sampler:
-    """Starts a `VllmSampler`. If `shares_gpu` is given, the engine takes every GPU that this process sees."""
+def open_vllm_sampler(
+    team_spec: TeamSpec,
+    pool: ModelPool | None = None,
+    gpus: float | None = None,
+) -> Sampler:
+    """Starts the vLLM sampler. The arguments are those of `open_sampler`."""
+    config = team_spec.config
+    device = sampler_device(config, gpus)
+    dtype = pool.dtype if pool else choose_dtype(config.model.dtype, device)
+    if gpus and gpus < 1:
+        limit = {"gpu_memory_utilization": 0.9 * gpus / len(team_spec.models)}
+        config = load_config(config, {"sampling.engine_args": limit | config.sampling.engine_args})
+        team_spec = replace(team_spec, config=config)
+    return start_vllm(team_spec, dtype, shares_gpu=None if gpus is None else False)
+
+
+def start_vllm(team_spec: TeamSpec, dtype: torch.dtype, shares_gpu: bool | None = None) -> Sampler:
+    """Starts a `VllmSampler`. If `shares_gpu` is given, the engine takes every visible GPU."""
     settings.check_settings(team_spec)
     sampler = VllmSampler(team_spec, dtype)
     try:
@@ -71,9 +91,8 @@ class VllmSampler:
         self._newest = {policy: AdapterVersion(0, None) for policy in self._models}
         self._counts = {policy: TokenCount() for policy in self._models}
         self._sampling: set[asyncio.Task[Any]] = set()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop("vllm")
+        self._closed = False
         atexit.register(self.close)
 
     async def start(self, shares_gpu: bool | None) -> None:
@@ -104,8 +123,7 @@ class VllmSampler:
         self.run(self._replace(policy, published))
 
     async def sample(self, request: Request) -> list[Completion]:
-        future = asyncio.run_coroutine_threadsafe(self._sample(request), self._loop)
-        version, replies = await asyncio.wrap_future(future)
+        version, replies = await self._loop.run(self._sample(request))
         return [self._completion(request, reply, version) for reply in replies]
 
     def counts(self) -> dict[str, TokenCount]:
@@ -115,22 +133,24 @@ class VllmSampler:
 
         return self.run(take())
 
+    def metrics(self, since_start: bool = False) -> dict[str, dict[str, float]]:
+        return {}
+
     def release(self) -> None:
         self.run(self._release())
 
     def close(self) -> None:
-        if self._loop.is_closed() or os.getpid() != self._owner:
+        if self._closed or os.getpid() != self._owner:  # a fork must not end our engines
             return
+        self._closed = True
         atexit.unregister(self.close)
         try:
             self.run(self._close())
         finally:
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._loop.close(wait=True)
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+        return self._loop.submit(coroutine).result()
 
     async def _replace(self, policy: str, published: AdapterVersion) -> None:
         adapters = self.adapters[self._models[policy]]
@@ -183,12 +203,12 @@ class VllmSampler:
         return version.number, replies
 
     async def _release(self) -> None:
-        await _cancel(self._sampling)
+        await cancel_tasks(self._sampling)
         for adapters in self.adapters.values():
             await adapters.release()
 
     async def _close(self) -> None:
-        await _cancel(self._sampling)
+        await cancel_tasks(self._sampling)
         for policy, version in self._newest.items():
             if adapters := self.adapters.get(self._models[policy]):
                 adapters.retire(version)
@@ -198,7 +218,6 @@ class VllmSampler:
                     await asyncio.wait_for(adapters.remove_retired(), 30)
             await adapters.engine.close()
             shutil.rmtree(adapters.engine.folder, ignore_errors=True)
-        await _cancel(asyncio.all_tasks() - {asyncio.current_task()})
 
     def _completion(self, request: Request, reply: Generated, version: int) -> Completion:
         if not all(map(math.isfinite, reply.logprobs)):
@@ -208,9 +227,3 @@ class VllmSampler:
         if reply.token_ids[-1] in info.eos_ids and not request.ignore_eos:
             reason = "eos"
         return info.completion(request, reply.token_ids, reply.logprobs, reason, version)
-
-
-async def _cancel(tasks: set[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
