@@ -1,14 +1,12 @@
 """Loads a user's problems from files and data sets, and splits them by content."""
 
-from marl_llm.problems.cells import is_missing, undamaged
-from marl_llm.problems.earlier import tolerated
+from marl_llm.problems.cells import holds_picture, image_key, is_missing, undamaged
 from marl_llm.problems.fields import Fields, Row, decode_cell, spread
-from marl_llm.problems.images import holds_picture, image_key
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
 from marl_llm.problems.splitting import Problems
 from marl_llm.problems.tables import number_text
-from marl_llm.problems.text import FileError, LineError
+from marl_llm.problems.text import FileError, LineError, tolerated
 
 __all__ = [
     "Fields",

@@ -1,6 +1,19 @@
-"""Recognises cells that hold no usable text: a spreadsheet's errors, and formulas that JSON has damaged."""
+"""Tells what a cell holds: a mark for a missing value, text that JSON has damaged, or pictures.
 
+A picture is a path beside the problem file, a `data:` URL, or bytes as data sets hold them.
+"""
+
+import base64
+import binascii
+import os
 import re
+from collections.abc import Mapping
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from marl_llm.env.pictures import MAX_BYTES
 
 _MISSING = re.compile(
     # Errors such as #DIV/0! and #NAME?, in any language. Only those for "not available" end in a letter.
@@ -38,3 +51,67 @@ def undamaged(text: str) -> str:
     if found := _DAMAGED.search(text):
         raise ValueError(f"{found[0]!r} has become a control character. In JSON, write each backslash twice.")
     return text
+
+
+_SOURCE_KEYS = ("bytes", "image", "image_url", "path", "url", "src")  # of data sets, verl and chats
+_BASE64_STARTS = ("/9j/4", "/9j/2", "/9j/7", "iVBORw0KGgo")  # of JPEG and PNG files
+_PICTURE_BYTES = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|BM|II\*\0|MM\0\*", re.DOTALL)
+# A path of a few words at most, and not a sentence that ends in a file's name.
+_PICTURE_NAME = re.compile(
+    r"(?i)(?=.{5,1000}$)(?:\S+ ){0,4}\S+\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic|avif|svg)(?:\?\S*)?"
+)
+
+
+def image_sources(cell: Any, folder: Path) -> list[Path | bytes]:
+    """Returns each picture in `cell` as a file's path or its bytes. Raises ValueError if one is missing."""
+    cells = cell if isinstance(cell, list | tuple) else [cell]
+    return [_source(own, folder) for own in cells if not is_missing(own)]
+
+
+def image_key(source: Path | bytes) -> str:
+    """Returns a digest of a picture's file, which tells problems with equal text apart.
+
+    Args:
+        source: from `Row.images`.
+    """
+    if isinstance(source, Path):
+        with source.open("rb") as file:
+            source = file.read(MAX_BYTES)
+    return blake2b(source, digest_size=16).hexdigest()
+
+
+def holds_picture(cell: Any) -> bool:
+    """Returns whether a cell, or a list or object in it, is a picture's file name, `data:` URL or bytes.
+
+    Args:
+        cell: a value of a `Row`.
+    """
+    if isinstance(cell, bytes):
+        return bool(_PICTURE_BYTES.match(cell))
+    if isinstance(cell, str):
+        return cell.startswith(("data:image/", *_BASE64_STARTS)) or bool(_PICTURE_NAME.fullmatch(cell))
+    if isinstance(cell, Mapping):
+        cell = list(cell.values())
+    return isinstance(cell, list | tuple) and any(map(holds_picture, cell))
+
+
+def _source(cell: Any, folder: Path) -> Path | bytes:
+    while isinstance(cell, Mapping) and (key := next(filter(cell.get, _SOURCE_KEYS), None)):
+        cell = cell[key]
+    if isinstance(cell, bytes):
+        return cell
+    if not isinstance(cell, str) or cell.startswith(("http://", "https://")):
+        raise ValueError(f"a picture must be a path, a data: URL or bytes, not {cell!r:.80}.")
+    if cell.startswith(("data:", *_BASE64_STARTS)):
+        try:
+            return base64.b64decode(cell.rpartition(",")[2])
+        except binascii.Error as error:
+            raise ValueError(f"a picture's base64 is damaged: {error}.") from None
+    if cell.startswith("file://"):
+        cell = unquote(cell.removeprefix("file://"))
+    path = folder / os.path.expanduser(cell.strip().replace("\\", "/"))  # as Windows writes it, too
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        raise ValueError(
+            f"the picture {str(path)!r:.200} is missing. Give paths from the problem file's folder."
+        )
+    return path

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from marl_llm.errors import InputError
-from marl_llm.problems.images import image_sources
+from marl_llm.problems.cells import image_sources
 
 Fields = Mapping[str, str | list[str]]  # from our name of a field to the file's, or to several to be joined
 Renames = tuple[tuple[str, tuple[str, ...]], ...]  # the same, hashable

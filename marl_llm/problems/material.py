@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from marl_llm.problems.cells import holds_picture
 from marl_llm.problems.fields import Row, decode_cell, fold, spread
-from marl_llm.problems.images import holds_picture
 
 Material = tuple[tuple[str, tuple[str, ...] | None], ...]  # as in `Origin.material`
 

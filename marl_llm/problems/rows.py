@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.errors import InputError
-from marl_llm.problems.earlier import earlier_encoding
 from marl_llm.problems.fields import fold
-from marl_llm.problems.options import ReadOptions
 from marl_llm.problems.origins import Place
+from marl_llm.problems.sources import ReadOptions
 from marl_llm.problems.tables import table_rows
-from marl_llm.problems.text import MAX_ROWS, LineError, decode, read_bytes, too_large, too_many_rows
+from marl_llm.problems.text import (
+    MAX_ROWS,
+    LineError,
+    decode,
+    earlier_encoding,
+    read_bytes,
+    too_large,
+    too_many_rows,
+)
 
 Placed = tuple[Place, Any]
 _WRAPPERS = ("data", "problems", "rows", "examples", "items", "questions")

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 
 from marl_llm.problems.cells import is_missing
-from marl_llm.problems.options import DecimalMark, ReadOptions
 from marl_llm.problems.origins import Place
+from marl_llm.problems.sources import DecimalMark, ReadOptions
 from marl_llm.problems.text import MAX_ROWS, FileError, LineError, log, too_many_rows
 
 _NUMBER = r"[-+\u2212]?[$€£]? ?(?:[1-9]\d{{0,2}}(?:[{thousands}' \xa0\u202f]\d{{3}})+|\d+)(?:[{mark}]\d+)?"

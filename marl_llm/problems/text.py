@@ -1,4 +1,7 @@
-"""Reads a file as text, whatever its compression, encoding and line endings."""
+"""Reads a file as text, whatever its compression, encoding and line endings.
+
+The errors and warnings that all readers of problem files share are here too.
+"""
 
 import gzip
 import json
@@ -7,6 +10,7 @@ import zlib
 from functools import cache
 from pathlib import Path
 
+from marl_llm.env.splits import is_earlier_run
 from marl_llm.errors import InputError
 
 MAX_BYTES = 256 * 2**20
@@ -84,3 +88,26 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep their marks; DOS tools end a file with Ctrl-Z.
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
+
+
+def tolerated(fault: str) -> bool:
+    """Whether the run keeps an earlier release's `fault` in reading problems. If so, it warns once.
+
+    Args:
+        fault: ends the warning, as in "no prompt shows a row's options".
+    """
+    if not is_earlier_run():
+        return False
+    warn_once(f"This run reads its problems as the release that began it did, so {fault}.")
+    return True
+
+
+def earlier_encoding(data: bytes) -> str | None:
+    """Returns what an earlier release took a file for that is not Unicode. None in other runs."""
+    if is_earlier_run():
+        try:
+            data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError:
+            tolerated("a file that is not Unicode is taken for Windows-1252")
+            return "cp1252"
+    return None

@@ -10,7 +10,7 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.origin import with_origin
 from marl_llm.env.splits import SPLITS
 from marl_llm.problems import load_text_problems
-from marl_llm.problems.unusable import report_unusable
+from marl_llm.problems.loading import report_unusable
 from marl_llm_envs.common.question_rows import parse_question
 
 

@@ -7,7 +7,7 @@ import pytest
 from restricted import libseccomp
 
 from marl_llm.sandbox.inside import allowlist, seccomp
-from marl_llm.sandbox.inside.call_numbers import NUMBERS
+from marl_llm.sandbox.inside.seccomp import NUMBERS
 
 each_machine = pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 ALLOWED, REFUSED, MISSING = 0x7FFF0000, 0x50000 | errno.EPERM, 0x50000 | errno.ENOSYS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from marl_llm.runs.rollouts import Row
-from marl_llm.runs.viewer.outcomes import FAILURE, SUCCESS, tally
+from marl_llm.runs.viewer.selection import FAILURE, SUCCESS, tally
 from marl_llm.runs.viewer.trees import EpisodeTree
 
 Line = tuple[str, str]

@@ -15,8 +15,7 @@ from typing import Any
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.runs.reading import RunRecords
-from marl_llm.runs.viewer.outcomes import in_order
-from marl_llm.runs.viewer.selection import Selection
+from marl_llm.runs.viewer.selection import Selection, in_order
 from marl_llm.runs.viewer.trees import EpisodeTree, in_run_order, read_trees
 from marl_llm.types import Picture
 from marl_llm.utils.files import write_atomically

@@ -12,8 +12,7 @@ from typing import Any, TypedDict
 from marl_llm.env.payoffs import leaders
 from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
-from marl_llm.runs.viewer.outcomes import in_order, outcome_of
-from marl_llm.runs.viewer.selection import Key, Selection
+from marl_llm.runs.viewer.selection import Key, Selection, in_order, outcome_of
 
 _UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs", "own_last")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "pictures", "board", "lookahead")

@@ -2,16 +2,16 @@
 
 import builtins
 import json
+import math
 import os
 import sys
 from collections import deque
 
-from . import calls
 from .wire import Channel
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 
@@ -118,7 +118,7 @@ def _verdict(candidate: Candidate, test: "dict[str, Any]") -> tuple[str, str]:
             _run_script(candidate, test["text"], test["wanted"], test["modules"])
         else:
             function = _function(candidate, test["function"])
-            calls.check(function, test["arguments"], test["result"], test["rules"])
+            _check_call(function, test["arguments"], test["result"], test["rules"])
     except SystemExit as ending:  # the test's own: a candidate's exception never arrives as this
         return ("wrong", "the test exited with an error") if ending.code else ("passed", "")
     except Exception as error:
@@ -191,3 +191,51 @@ def _rebuilt(name: str, message: str) -> Exception:
 
 def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _check_call(function: "Callable[..., Any]", arguments: str, result: str, rules: str) -> None:
+    """Raises AssertionError if the function gives another result."""
+    given = json.loads(arguments)
+    expected = json.loads(result)
+    if rules == "apps":
+        got = _as_stored(function(*map(_with_integer_keys, given[:1]), *given[1:]))
+        # APPS wraps some results in a list. Its judge also takes the first item of a longer one.
+        right = _same(got, expected, 1e-6) or _same([got], expected, 1e-6)
+    else:
+        got = function(*given)
+        got = list(got) if isinstance(got, tuple) else got
+        right = _same(got, expected, 1e-5)  # LeetCode stores five decimals
+    if not right:
+        raise AssertionError
+
+
+def _same(got: object, expected: object, tolerance: float) -> bool:
+    """Whether two results are equal, but for `tolerance` wherever a float is expected."""
+    if got == expected:
+        return True
+    if isinstance(expected, float) and type(got) in (int, float):
+        return math.isclose(got, expected, abs_tol=tolerance)  # type: ignore[arg-type]
+    if isinstance(expected, list) and isinstance(got, list) and len(got) == len(expected):
+        return all(_same(ours, theirs, tolerance) for ours, theirs in zip(got, expected, strict=True))
+    if isinstance(expected, dict) and isinstance(got, dict) and got.keys() == expected.keys():
+        return all(_same(got[key], expected[key], tolerance) for key in expected)
+    return False
+
+
+def _with_integer_keys(argument: object) -> object:
+    if not isinstance(argument, dict):
+        return argument
+    try:
+        return {int(key): value for key, value in argument.items()}
+    except ValueError:
+        return argument
+
+
+def _as_stored(value: object) -> object:
+    """Turns tuples into lists and integer keys into text, as JSON did to the expected result."""
+    if isinstance(value, list | tuple):
+        return [_as_stored(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    stored = {str(key) if type(key) is int else key: _as_stored(item) for key, item in value.items()}
+    return stored if len(stored) == len(value) else value

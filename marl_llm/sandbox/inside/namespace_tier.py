@@ -13,8 +13,7 @@ import struct
 from . import landlock, seccomp
 from .folder import DEVICES, MOST_FILES
 from .libc import call, drop_privileges
-from .tier import Tier, lower_limit
-from .usage import Usage, all_processes
+from .tier import Tier, Usage, all_processes, lower_limit
 
 _NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000  # user, mount, pid, net, ipc
 _MS_NOSUID_NODEV, _MS_NOEXEC, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 8, 0x1000, 0x4000, 0x40000
