@@ -100,7 +100,6 @@ nav:
       - Runs:
           - configuration.md
           - metrics.md
-          - compatibility.md
       - Python API:
           - marl_llm: api/marl_llm.md
           - api/tasks.md

@@ -319,7 +319,7 @@ def test_other_frameworks_options_are_mapped_to_keys_that_exist():
 def test_the_api_reference_has_every_public_name(module):
     listed = re.findall(r"^::: .*\.(\w+)$", "".join(page.read_text() for page in PAGES), re.MULTILINE)
     assert set(importlib.import_module(module).__all__) - set(listed) == set()
-    assert f"`{module}`" in (DOCS / "compatibility.md").read_text()
+    assert f"`{module}`" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_the_citation_names_this_release():
