@@ -1,141 +1,102 @@
-"""The keys under `recipes`. `docs/recipes.md` explains them."""
+"""The section `recipes`. A recipe declares its own keys, and `docs/recipes.md` explains them."""
 
-from typing import Annotated, Literal
+import re
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from marl_llm.config.fields import (
-    LR_LIMIT,
-    UNPUBLISHED,
-    BatchSize,
-    Count,
-    Names,
-    NonNegative,
-    Positive,
-    Section,
-    Share,
-    Text,
-    Weight,
-    Whole,
-    on_or_off,
-)
-from marl_llm.config.roles import RoleSettings
+from marl_llm.config.fields import UNPUBLISHED, Arguments, Code, Section, on_or_off
+from marl_llm.errors import suggest
 
-_OPPONENTS = ("current", "past", "base", "scripted", "random")
-_Temperature = Annotated[Positive, Field(ge=1e-9)]
+WARM_START = "supervised"  # a recipe too, whose keys are a section of their own
+_BuiltIn = SerializeAsAny[Section] | None  # an instance of the recipe's own `Settings`
 
 
-class _ForRoles(Section):
-    """The settings of a recipe that can be limited to some roles."""
+class OwnRecipe(Section):
+    """`recipes.NAME` for a recipe in the user's file.
 
-    roles: Annotated[list[Text], Field(min_length=1)] | None = None  # all trained ones
+    Loading a configuration runs none of the user's code, so `args` is checked when a run starts.
+    """
 
+    section_tags = (UNPUBLISHED,)
 
-class ChainSettings(Section):
-    """`recipes.chain_of_agents`: which of a team's episodes one model imitates."""
-
-    min_steps: Count = 5
-    reflection_roles: list[Text] = []
-    keep_unreflective: Share = 0.5
-    repeat_corrected: Count = 2
-
-
-class UftSettings(_ForRoles):
-    """`recipes.uft`: unified fine-tuning, which begins episodes with a shrinking hint."""
-
-    steps: Count = 60
-    p_high: Share = 0.95
-    p_low: Share = 0.05
-    cuts: Count = 5
-    unit: Literal["turn", "line"] = "turn"
-    weight: Weight = 0.001
-
-
-class ReliftSettings(_ForRoles):
-    """`recipes.relift`: supervised updates on the problems that no rollout solved."""
-
-    batch: BatchSize | None = None
-    lr: Annotated[Positive | None, LR_LIMIT] = None
-    entropy_bonus: Weight = 0.001
-
-
-class SecSettings(_ForRoles):
-    """`recipes.sec`: a self-evolving curriculum over difficulty levels."""
-
-    rate: Annotated[Share, Field(gt=0)] = 0.5
-    temperature: _Temperature = 0.4
-    keep_absent: bool = True
-
-
-class DotsSettings(_ForRoles):
-    """`recipes.dots`: difficulty-targeted online data selection, with rollout replay."""
-
-    target: Share = 0.5
-    temperature: _Temperature = 0.001
-    pool: Annotated[Count, Field(le=100_000)] = 64
-    reference: BatchSize = 32
-    every: Annotated[Count, Field(ge=2)] = 2
-    fresh: Annotated[Share, Field(gt=0)] = 0.5
-    capacity: Count = 32
-
-
-class L2tSettings(_ForRoles):
-    """`recipes.l2t`: Learning to Think, a dense reward for each step of a reply."""
-
-    weight: Weight = 0.8
-    length_penalty: NonNegative = 0.001
-    max_steps: Count = 8
-    cue: str = "\nThe answer is"
-
-
-class ProgsearchSettings(Section):
-    """`recipes.progsearch`: raises each problem's level until the team fails it."""
-
-    problems: Annotated[Count, Field(le=100_000)] = 64
-    every: Whole = 0
-
-
-class SparseSettings(Section):
-    """`recipes.sparse`: a report of which weights changed, and a mask of which may."""
-
-    tolerance: NonNegative = 1e-5
-    mask: Annotated[Text | None, Names("data", in_run="adapters/*/*.safetensors")] = None
-
-
-class SelfPlaySettings(Section):
-    """`recipes.self_play`: the pool of opponents."""
-
-    section_tags = (UNPUBLISHED,)  # its opponents may be local runs and servers
-
-    opponents: Annotated[dict[Text, Positive], Field(min_length=1)] = {"current": 1, "past": 1}  # weights
-    others: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = {}
-    every: Count = 10
-    keep: Annotated[Count, Field(le=64)] = 4
-    draw: Literal["uniform", "matched"] = "uniform"
-
-    @model_validator(mode="after")
-    def _named_once(self) -> "SelfPlaySettings":
-        for name in self.opponents.keys() - {*_OPPONENTS, *self.others}:
-            raise ValueError(f"the opponent '{name}' is none of {', '.join(_OPPONENTS)}, and not in `others`")
-        for name, other in self.others.items():
-            if name.rstrip("0123456789") in _OPPONENTS or name not in self.opponents:
-                raise ValueError(f"'{name}' needs a name of its own, and a weight in `opponents`")
-            if other.lr is not None or other.rank:
-                raise ValueError(f"'{name}' is not trained, so it has no lr or rank")
-        return self
+    id: Code
+    args: Arguments = {}
 
 
 class RecipeSettings(Section):
-    """`recipes`: each is off, unless it is given `true` or its own keys."""
+    """`recipes`: a built-in one is off, unless it is given `true` or its own keys.
 
-    chain_of_agents: ChainSettings | None = None
-    uft: UftSettings | None = None
-    relift: ReliftSettings | None = None
-    sec: SecSettings | None = None
-    dots: DotsSettings | None = None
-    l2t: L2tSettings | None = None
-    progsearch: ProgsearchSettings | None = None
-    sparse: SparseSettings | None = None
-    self_play: SelfPlaySettings | None = None
+    Any other name holds an `OwnRecipe`.
+    """
 
-    _on_or_off = field_validator("*", mode="before")(on_or_off)
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, OwnRecipe]
+
+    # In the order in which they act. Each is a module of `marl_llm.recipes`.
+    chain_of_agents: _BuiltIn = None
+    sec: _BuiltIn = None
+    dots: _BuiltIn = None
+    progsearch: _BuiltIn = None
+    uft: _BuiltIn = None
+    self_play: _BuiltIn = None
+    relift: _BuiltIn = None
+    l2t: _BuiltIn = None
+    sparse: _BuiltIn = None
+
+    @staticmethod
+    def section_of(name: str) -> type[Section]:
+        """Returns the class of the section `recipes.NAME`."""
+        return built_in_recipe(name).Settings if name in BUILT_IN else OwnRecipe
+
+    def switched_on(self) -> dict[str, Section]:
+        """Returns the sections that are on: the built-in ones, and then the user's by name."""
+        built_in = {name: getattr(self, name) for name in BUILT_IN}
+        sections = built_in | dict(sorted((self.model_extra or {}).items()))
+        return {name: section for name, section in sections.items() if section is not None}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        kept = {}
+        for name, value in values.items():
+            if name in BUILT_IN:
+                kept[name] = value
+            elif value is not None:
+                _check_own_recipe(str(name), value)
+                kept[name] = value
+        return kept
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_section(cls, value: Any, info: ValidationInfo) -> Section | None:
+        value = on_or_off(value)
+        if value is None:
+            return None
+        return cls.section_of(str(info.field_name)).model_validate(value)
+
+
+BUILT_IN = tuple(RecipeSettings.model_fields)
+
+
+def built_in_recipe(name: str) -> Any:
+    """Imports the class of a built-in recipe: `SelfPlay` for `self_play`."""
+    class_name = "".join(word.capitalize() for word in name.split("_"))
+    return getattr(import_module(f"marl_llm.recipes.{name}"), class_name)
+
+
+def _check_own_recipe(name: str, value: Any) -> None:
+    has_id = isinstance(value, OwnRecipe) or (isinstance(value, Mapping) and "id" in value)
+    if not has_id:
+        raise ValueError(
+            f"'{name}' is an unknown key. {suggest(name, BUILT_IN)} For a recipe of your own, "
+            f"set recipes.{name}.id=file.py:Class, and recipes.{name}=null to switch it off"
+        )
+    if name == WARM_START or not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(
+            f"'{name}' cannot name a recipe. Use letters, digits, '_' and '-', but not '{WARM_START}'"
+        )

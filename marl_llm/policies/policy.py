@@ -79,9 +79,8 @@ class Policy:
     lr: float | None = None  # these two where they differ from train.lr and lora.rank
     rank: int | None = None
     earlier: str | None = None  # in a resumed run, its adapter_config.json: defaults may have changed since
-    spare: bool = (
-        False  # it has no role of its own, and is neither trained nor saved; see `TeamSpec.policies`
-    )
+    spare: bool = False
+    added_by: str | None = None  # for one that has no role of its own, and is not saved
 
     @property
     def has_adapter(self) -> bool:

@@ -49,7 +49,9 @@ class TeamSpec:
     @property
     def roles(self) -> dict[str, Policy]:
         """Each role's own policy."""
-        return {role: policy for role, policy in self.policies.items() if not policy.spare}
+        return {
+            role: policy for role, policy in self.policies.items() if not (policy.spare or policy.added_by)
+        }
 
     def resumed(self, files: Mapping[str, Mapping[str, bytes]]) -> "TeamSpec":
         """Returns the team whose new adapters are on the layers of those in a checkpoint's `files`."""

@@ -14,8 +14,8 @@ from marl_llm.policies.messages import PICTURE, THOUGHT_KEYS, in_parts
 from marl_llm.problems import Row, load_problems
 from marl_llm.problems.images import image_sources
 from marl_llm.problems.text import FileError
-from marl_llm.recipes.demonstrations import Demonstration, Reply, example_of
 from marl_llm.rollout.role_client import RoleClient
+from marl_llm.training.demonstrations import Demonstration, ShownReply, example_of
 from marl_llm.types import Message
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
@@ -190,7 +190,7 @@ def split_observations(text: str, tags: Sequence[str]) -> list[str]:
     return [text[start:end] for start, end in zip(cuts, [*cuts[1:], len(text)], strict=True)]
 
 
-def _reply(client: RoleClient, messages: list[Message], tags: Sequence[str]) -> Reply:
+def _reply(client: RoleClient, messages: list[Message], tags: Sequence[str]) -> ShownReply:
     prompt = client.encode(messages[:-1])
     texts = split_observations(client.write(messages), tags)
     parts = [client.encode_span(text, "tool" if number % 2 else "hint") for number, text in enumerate(texts)]
@@ -199,4 +199,4 @@ def _reply(client: RoleClient, messages: list[Message], tags: Sequence[str]) -> 
         more = " or more" * any(len(text) > PIECE for text in (prompt.text, *texts))
         raise ValueError(f"its {len(example.ids)}{more} tokens do not fit a context of {client.context}.")
     texts[-1] = texts[-1].removesuffix(client.chat.end_of_turn)
-    return Reply(client.role, 0, prompt, texts[::2], example)
+    return ShownReply(client.role, 0, prompt, texts[::2], example)

@@ -5,37 +5,39 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import Annotated
 
 import numpy as np
-from scipy.special import softmax
+from pydantic import Field
 
-from marl_llm.config.recipes import SecSettings
+from marl_llm.config.fields import Share
 from marl_llm.env.levels import levelled_seed
-from marl_llm.recipes.base import Recipe, RecipeResult, Step
-from marl_llm.recipes.context import RecipeContext
+from marl_llm.recipes import SettingsWithRoles, SoftmaxTemperature
 from marl_llm.rollout.runner import RolloutRequest
+from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
 from marl_llm.types import Episode
 from marl_llm.utils.seeding import derive_seed
 
 
-def probabilities(values: Sequence[float], temperature: float) -> list[float]:
-    """Returns each level's probability of being drawn: the softmax of its value."""
-    return softmax(np.array(values) / temperature).tolist()
+class SecSettings(SettingsWithRoles):
+    """`recipes.sec`."""
 
-
-def updated(values: Sequence[float], gains: Mapping[int, float], settings: SecSettings) -> list[float]:
-    """Moves each level's value towards its gain in this step, by `settings.rate`."""
-    return [
-        value + settings.rate * (gains.get(level, value if settings.keep_absent else 0.0) - value)
-        for level, value in enumerate(values)
-    ]
+    rate: Annotated[Share, Field(gt=0)] = 0.5
+    temperature: SoftmaxTemperature = 0.4
+    keep_absent: bool = True
 
 
 class Sec(Recipe):
-    """Draws each problem's level, and favours the levels whose mean absolute advantage has been large."""
+    """Draws each problem's level, and favours levels whose advantages have been large.
+
+    Its state is each level's value: a running mean of the absolute advantage there.
+    """
+
+    Settings = SecSettings
+    chooses_problems = True
 
     def __init__(self, context: RecipeContext, settings: SecSettings) -> None:
-        self._settings = settings
+        super().__init__(context, settings)
         self._levels = context.levels("recipes.sec")
         self._roles = context.roles("recipes.sec", settings.roles)
         self.state = [0.0] * len(self._levels)
@@ -43,18 +45,45 @@ class Sec(Recipe):
     def select_problems(self, step: Step, request: RolloutRequest) -> RolloutRequest:
         rng = random.Random(derive_seed(*request.key, "sec"))
         count = len(self._levels)
-        weights = probabilities(self.state, self._settings.temperature)
-        levels = rng.choices(range(count), weights, k=len(request.problems))
-        pairs = zip(request.problems, levels, strict=True)
-        problems = [(index, levelled_seed(seed, level, count)) for (index, seed), level in pairs]
+        weights = probabilities(self.state, self.settings.temperature)
+        problems = []
+        for index, seed in request.problems:
+            (level,) = rng.choices(range(count), weights)
+            problems.append((index, levelled_seed(seed, level, count)))
         return replace(request, problems=problems)
 
     def after_publish(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
-        sizes = defaultdict(list)
+        self.state = updated(self.state, self._gains(episodes), self.settings)
+        chances = probabilities(self.state, self.settings.temperature)
+        names = [f"sec/probability/{level}" for level in self._levels]
+        return RecipeResult(dict(zip(names, chances, strict=True)))
+
+    def _gains(self, episodes: Sequence[Episode]) -> dict[int, float]:
+        """Returns the mean absolute advantage at each level that was played."""
+        sizes_by_level = defaultdict(list)
         for episode in episodes:
+            level = episode.seed % len(self._levels)
             for decision, reply in episode.moves():
                 if decision.role in self._roles and reply.advantage is not None:
-                    sizes[episode.seed % len(self._levels)].append(float(np.abs(reply.advantage).mean()))
-        self.state = updated(self.state, {level: fmean(own) for level, own in sizes.items()}, self._settings)
-        chances = zip(self._levels, probabilities(self.state, self._settings.temperature), strict=True)
-        return RecipeResult({f"sec/probability/{name}": chance for name, chance in chances})
+                    sizes_by_level[level].append(float(np.abs(reply.advantage).mean()))
+        return {level: fmean(sizes) for level, sizes in sizes_by_level.items()}
+
+
+def probabilities(values: Sequence[float], temperature: float) -> list[float]:
+    """Returns each level's probability of being drawn: the softmax of its value."""
+    from scipy.special import softmax
+
+    return softmax(np.array(values) / temperature).tolist()
+
+
+def updated(
+    values: Sequence[float],
+    gains: Mapping[int, float],
+    settings: SecSettings,
+) -> list[float]:
+    """Moves each level's value towards its gain in this step, by `settings.rate`."""
+    moved = []
+    for level, value in enumerate(values):
+        gain_if_absent = value if settings.keep_absent else 0.0
+        moved.append(value + settings.rate * (gains.get(level, gain_if_absent) - value))
+    return moved

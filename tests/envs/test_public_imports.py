@@ -1,4 +1,4 @@
-"""Users copy the built-in environments, so those import only what `docs/compatibility.md` promises."""
+"""Users copy the built-in environments, so those import only what `CHANGELOG.md` promises."""
 
 import ast
 import subprocess

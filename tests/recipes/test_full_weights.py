@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from marl_llm import InputError, load_team, train
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.rollout.runner import role_clients
-from marl_llm.sampling.factory import open_sampler
+from marl_llm.sampling.backends import open_sampler
 from marl_llm.training.export import export_team
 from marl_llm.types import Request
 

@@ -14,9 +14,9 @@ from marl_llm.env.splits import problem_seed
 from marl_llm.learning.gradient import Objective
 from marl_llm.model.plain import Scores
 from marl_llm.recipes.chat_files import read_chats
-from marl_llm.recipes.context import RecipeContext
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.training.preflight import preflight
+from marl_llm.training.recipe import RecipeContext
 from marl_llm.types import SftBatch, SftExample
 
 TOKENIZER = tiny_tokenizer()

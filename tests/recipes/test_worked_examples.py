@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.config.recipes import ChainSettings, SecSettings
 from marl_llm.config.schema import TrainSettings
-from marl_llm.learning import sparsity
 from marl_llm.learning.losses import Tokens, clipped_loss
 from marl_llm.learning.optimizer import Optimizer
-from marl_llm.recipes import chain_of_agents, dots, l2t, progsearch, relift, sec, uft
-from marl_llm.recipes.demonstrations import Said, Transcript
+from marl_llm.recipes import chain_of_agents, dots, l2t, progsearch, relift, sec, sparse, uft
+from marl_llm.recipes.chain_of_agents import ChainSettings
+from marl_llm.recipes.sec import SecSettings
+from marl_llm.recipes.supervised import Said, Transcript
 
 
 def near(expected):
@@ -102,10 +102,10 @@ def test_progsearch():
 
 
 def test_sparse():
-    assert sparsity.changed(torch.tensor([0, 5e-6, 2e-5, -0.1]), 1e-5).tolist() == [False, False, True, True]
+    assert sparse.changed(torch.tensor([0, 5e-6, 2e-5, -0.1]), 1e-5).tolist() == [False, False, True, True]
     first, second = ({"w": torch.tensor([n in own for n in range(6)])} for own in ({1, 2}, {2, 3, 4}))
-    assert sparsity.overlap(first, second) == {"overlap": 0.5, "chance": 0.5}
-    assert sparsity.overlap(second, first)["overlap"] == near(0.3333)
+    assert sparse.overlap(first, second) == {"overlap": 0.5, "chance": 0.5}
+    assert sparse.overlap(second, first)["overlap"] == near(0.3333)
 
 
 def test_a_masked_update_is_adamw_inside_the_mask_and_nothing_outside():

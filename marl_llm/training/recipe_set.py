@@ -1,0 +1,289 @@
+"""Builds the recipes that a configuration switches on, and calls their hooks for the trainer."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from pydantic import ValidationError
+
+from marl_llm.config.fields import Section
+from marl_llm.config.recipes import WARM_START, OwnRecipe, built_in_recipe
+from marl_llm.config.schema import Config
+from marl_llm.errors import InputError, suggest
+from marl_llm.policies.policy import Policy, distinct
+from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.rollout.runner import RolloutRequest
+from marl_llm.runs.folder import RunFolder
+from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
+from marl_llm.types import Episode
+from marl_llm.utils.importing import import_callable
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from marl_llm.learning.group import LearnerGroup
+
+Metrics = dict[str, float]
+# The parts of a `RecipeResult` that only one hook can return.
+_ONLY_FROM = {"advantages": "adjust_advantages", "replayed": "extend_batch", "sft": "extend_batch"}
+
+
+class _Chosen(NamedTuple):
+    """A recipe that is on, before it is built."""
+
+    kind: type[Recipe]
+    settings: Section
+
+
+class RecipeSet(Mapping[str, Recipe]):
+    """A run's recipes by name, in the order in which they act. It has each hook of `Recipe`."""
+
+    def __init__(self, recipes: Mapping[str, Recipe], team_spec: TeamSpec) -> None:
+        self._recipes = dict(recipes)
+        self._team_spec = team_spec
+        self._results: list[RecipeResult] = []  # since the last `take_usage`
+        self._check_states()
+
+    def __getitem__(self, name: str) -> Recipe:
+        return self._recipes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._recipes)
+
+    def __len__(self) -> int:
+        return len(self._recipes)
+
+    def changing_problems(self) -> list[str]:
+        """Returns the names of the recipes that every problem of a step must pass through."""
+        return [name for name, recipe in self.items() if recipe.changes_problems]
+
+    def set_masks(self, learners: "LearnerGroup") -> None:
+        """Gives `learners` the recipes' gradient masks."""
+        trained = [policy for policy in distinct(self._team_spec.roles) if policy.trained]
+        for policy in trained:
+            masks = {name: recipe.gradient_mask(policy) for name, recipe in self.items()}
+            masking = [name for name, mask in masks.items() if mask is not None]
+            _allow_one(masking, f"mask the gradient of '{policy.name}'")
+            for name, mask in masks.items():
+                if mask is not None:
+                    check_unsharded(self._team_spec.config, f"recipes.{name}")
+                    learners.set_mask(policy.name, mask)
+
+    def select_problems(self, step: Step, request: RolloutRequest) -> RolloutRequest:
+        for name, recipe in self.items():
+            request = recipe.select_problems(step, request)
+            if not isinstance(request, RolloutRequest):
+                raise InputError(
+                    f"recipes.{name}: select_problems must return a RolloutRequest, such as "
+                    "dataclasses.replace(request, problems=...)."
+                )
+        return request
+
+    def adjust_advantages(
+        self, step: Step, episodes: Sequence[Episode], assign: Callable[[Any], object]
+    ) -> Metrics:
+        """Has `assign` store each recipe's advantages, before the next recipe sees the episodes."""
+        metrics: Metrics = {}
+        for name in self:
+            result = self._call(name, "adjust_advantages", step, episodes)
+            assign(result.advantages)
+            metrics |= result.metrics
+        return metrics
+
+    def extend_batch(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
+        """Returns all that the recipes add to the update, with their metrics."""
+        results = self._call_each("extend_batch", step, episodes)
+        terms = {name: result.sft for name, result in results.items() if result.sft}
+        _allow_one(list(terms), "add a supervised term to the update")
+        replayed = [move for result in results.values() for move in result.replayed]
+        return RecipeResult(_metrics_of(results), replayed=replayed, sft=next(iter(terms.values()), None))
+
+    def after_update(self, step: Step, episodes: Sequence[Episode]) -> Metrics:
+        return _metrics_of(self._call_each("after_update", step, episodes))
+
+    def after_publish(self, step: Step, episodes: Sequence[Episode]) -> Metrics:
+        results = self._call_each("after_publish", step, episodes)
+        self._check_states()  # now, and not many steps later at a checkpoint
+        return _metrics_of(results)
+
+    def on_train_end(self, step: Step, folder: RunFolder) -> None:
+        for recipe in self.values():
+            recipe.on_train_end(step, folder)
+
+    def take_usage(self) -> RecipeResult:
+        """Returns the `tokens`, `first_prompts` and `chats` of all hooks since the last call."""
+        results, self._results = self._results, []
+        return RecipeResult(
+            tokens=sum(result.tokens for result in results),
+            first_prompts=[prompt for result in results for prompt in result.first_prompts],
+            chats=[chat for result in results for chat in result.chats],
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Returns each recipe's state, for a checkpoint."""
+        return {name: recipe.state for name, recipe in self.items()}
+
+    def tensors(self) -> "dict[str, Tensor]":
+        """Returns the recipes' tensors, under their names in a checkpoint."""
+        return {
+            f"recipe/{name}/{key}": tensor
+            for name, recipe in self.items()
+            for key, tensor in recipe.tensors().items()
+        }
+
+    def restore(self, step: Step, state: Mapping[str, Any], tensors: "Mapping[str, Tensor]") -> None:
+        """Puts back what `state` and `tensors` returned. Others' tensors are passed over."""
+        for name, recipe in self.items():
+            recipe.state = state[name]
+            prefix = f"recipe/{name}/"
+            keys = [key for key in tensors if key.startswith(prefix)]
+            recipe.restore(step, {key.removeprefix(prefix): tensors[key] for key in keys})
+
+    def _call_each(self, hook: str, step: Step, episodes: Sequence[Episode]) -> dict[str, RecipeResult]:
+        return {name: self._call(name, hook, step, episodes) for name in self}
+
+    def _call(self, name: str, hook: str, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
+        result = getattr(self[name], hook)(step, episodes)
+        if result is None:
+            return RecipeResult()
+        if not isinstance(result, RecipeResult):
+            raise InputError(
+                f"recipes.{name}: {hook} returned a {type(result).__name__}. "
+                "Return RecipeResult(metrics=...) or None."
+            )
+        for part, right_hook in _ONLY_FROM.items():
+            if getattr(result, part) and hook != right_hook:
+                raise InputError(
+                    f"recipes.{name}: `{part}` has no effect in {hook}. Return it from {right_hook}."
+                )
+        self._results.append(result)
+        return result
+
+    def _check_states(self) -> None:
+        for name, recipe in self.items():
+            check_json(recipe.state, f"recipes.{name}: state")
+
+
+@contextlib.contextmanager
+def open_recipes(team_spec: TeamSpec) -> Iterator[RecipeSet]:
+    """Builds the run's recipes, which can be used within the block. Bad settings raise InputError."""
+    with contextlib.closing(RecipeContext(team_spec)) as context:
+        yield build_recipes(context)
+
+
+def build_recipes(context: RecipeContext) -> RecipeSet:
+    check_recipes(context.config)
+    chosen = _chosen(context.config)
+    recipes = {name: kind(context, settings) for name, (kind, settings) in chosen.items()}
+    choosing = [name for name, recipe in recipes.items() if recipe.chooses_problems]
+    _allow_one(choosing, "choose the problems")
+    # A warm start takes a step's problems away, and a hint is for the problem that was chosen.
+    first = [name for name, recipe in recipes.items() if recipe.is_warm_start] + choosing
+    return RecipeSet({name: recipes[name] for name in (*first, *recipes)}, context.team_spec)
+
+
+def check_recipes(config: Config) -> None:
+    """Raises InputError for a recipe's fault that shows in `config` alone."""
+    for kind, settings in _chosen(config).values():
+        kind.check(config, settings)
+
+
+def idle_settings(config: Config) -> Iterator[tuple[str, str, str]]:
+    """Yields `Recipe.idle_settings` of every recipe, with whole dotted keys."""
+    for name, (kind, settings) in _chosen(config).items():
+        is_own = name in (config.recipes.model_extra or {})
+        section = f"recipes.{name}.args" if is_own else f"recipes.{name}"
+        for key, reason, switch in kind.idle_settings(settings):
+            yield f"{section}.{key}", reason, f"{section}.{switch}"
+
+
+def warm_start_keys(config: Config) -> list[str]:
+    """Returns the keys to set to None, to switch the warm start off."""
+    names = [name for name, chosen in _chosen(config).items() if chosen.kind.is_warm_start]
+    return [WARM_START, *(f"recipes.{name}" for name in names if name != WARM_START)]
+
+
+def extra_policies(config: Config, roles: Mapping[str, Policy]) -> dict[str, Policy]:
+    """Returns the policies that the recipes add to those of the `roles`, by name."""
+    taken = {*roles, *(policy.name for policy in roles.values())}
+    extra = {}
+    for name, (kind, settings) in _chosen(config).items():
+        for policy in dict.fromkeys(kind.extra_policies(config, settings, roles)):
+            if policy.trained or policy.name in taken:
+                raise InputError(
+                    f"recipes.{name}: its extra policy '{policy.name}' must not be trained, "
+                    "and needs a name that no role or other policy has."
+                )
+            taken.add(policy.name)
+            extra[policy.name] = replace(policy, added_by=f"recipes.{name}", spare=True)
+    return extra
+
+
+def check_unsharded(config: Config, masked_by: str) -> None:
+    """Refuses the gradient mask of the key `masked_by` if the learner is sharded."""
+    if config.train.ranks > 1:
+        key = "train.devices" if config.train.devices else "train.shards"
+        raise InputError(f"{key}: {masked_by} needs whole weights. Use ray.data_parallel.")
+
+
+def check_json(value: Any, what: str) -> None:
+    """Raises InputError, which begins with `what`, unless `value` comes back from JSON as it is."""
+    if type(value) is dict:
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise InputError(
+                    f"{what} has the key {key!r}, and a checkpoint keeps only strings."
+                )
+            check_json(item, what)
+    elif type(value) is list:
+        for item in value:
+            if type(item) not in (int, float):  # most are, and a call for each would be slow
+                check_json(item, what)
+    elif not isinstance(value, str | int | float | None):
+        raise InputError(
+            f"{what} holds a {type(value).__name__}, which a checkpoint cannot give back. "
+            "Use only dicts, lists, strings, numbers, booleans and None."
+        )
+
+
+def _chosen(config: Config) -> dict[str, _Chosen]:
+    """Imports the recipes that are on, and returns each with its settings."""
+    chosen = {}
+    for name, section in config.recipes.switched_on().items():
+        if isinstance(section, OwnRecipe):
+            chosen[name] = _import_own(f"recipes.{name}", section)
+        else:
+            chosen[name] = _Chosen(built_in_recipe(name), section)
+    warm_starts = [name for name, recipe in chosen.items() if recipe.kind.is_warm_start]
+    _allow_one(warm_starts, "be the warm start")
+    if config.supervised.steps and not warm_starts:
+        return {WARM_START: _Chosen(built_in_recipe(WARM_START), config.supervised)} | chosen
+    return chosen
+
+
+def _import_own(key: str, section: OwnRecipe) -> _Chosen:
+    kind = import_callable(section.id, f"{key}.id")
+    if not (isinstance(kind, type) and issubclass(kind, Recipe)):
+        raise InputError(f"{key}.id: '{section.id}' must be a subclass of marl_llm.Recipe.")
+    if not issubclass(kind.Settings, Section):
+        raise InputError(f"{key}.id: derive {kind.__name__}.Settings from Recipe.Settings.")
+    try:
+        return _Chosen(kind, kind.Settings.model_validate(section.args))
+    except ValidationError as error:
+        fault = error.errors()[0]
+    path = [str(part) for part in fault["loc"]]
+    problem = f"{fault['msg'].removeprefix('Value error, ')}."
+    if fault["type"] == "extra_forbidden":
+        advice = suggest(path[-1], kind.Settings.model_fields)
+        problem = f"unknown key of {kind.__name__}.Settings. {advice}"
+    raise InputError(f"{'.'.join([key, 'args', *path])}: {problem}")
+
+
+def _allow_one(names: Sequence[str], action: str) -> None:
+    if len(names) > 1:
+        raise InputError(f"recipes: {' and '.join(names)} would each {action}. Keep one.")
+
+
+def _metrics_of(results: Mapping[str, RecipeResult]) -> Metrics:
+    return {name: value for result in results.values() for name, value in result.metrics.items()}
