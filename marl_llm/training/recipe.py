@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -97,6 +98,7 @@ class Recipe:
     def __init__(self, context: "RecipeContext", settings: Any) -> None:
         self.context = context
         self.settings = settings
+        self.state = deepcopy(self.state)  # a first value may stand in the class, which runs share
 
     @classmethod
     def check(cls, config: Config, settings: Any) -> None:
