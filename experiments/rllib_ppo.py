@@ -25,7 +25,7 @@ from marl_llm import load_config
 from marl_llm.env.registry import open_environment
 from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rllib import RLlibEnv
-from marl_llm.training.evaluation import evaluation_seeds
+from marl_llm.teams.evaluation import evaluation_seeds
 from marl_llm_envs.plan_path.navigation import WORDS
 
 QUICKSTART = load_config("quickstart")

@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from marl_llm.problems import load_problems
     from marl_llm.rollout.judge import Judge
     from marl_llm.runs.run import load_run
-    from marl_llm.training.evaluation import evaluate
-    from marl_llm.training.lineups import contributions, crossplay
-    from marl_llm.training.team import load_team
+    from marl_llm.teams.evaluation import evaluate
+    from marl_llm.teams.lineups import contributions, crossplay
+    from marl_llm.teams.team import load_team
     from marl_llm.training.train import train
 
 __all__ = [
@@ -66,12 +66,12 @@ __all__ = [
 # Imported on first use, so that an environment needs neither torch nor pandas.
 _LATE = {
     "Judge": "rollout.judge",
-    "contributions": "training.lineups",
-    "crossplay": "training.lineups",
-    "evaluate": "training.evaluation",
+    "contributions": "teams.lineups",
+    "crossplay": "teams.lineups",
+    "evaluate": "teams.evaluation",
     "load_problems": "problems",
     "load_run": "runs.run",
-    "load_team": "training.team",
+    "load_team": "teams.team",
     "report": "ablation.reporting",
     "sweep": "ablation.sweeping",
     "train": "training.train",

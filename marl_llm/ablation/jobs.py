@@ -21,6 +21,13 @@ from marl_llm.recipes.sparse import MASK_NEEDS_FULL
 from marl_llm.runs.folder import Fingerprints, RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
 from marl_llm.runs.steps import checked_step
+from marl_llm.teams.evaluation import (
+    benchmarks,
+    check_sampling,
+    evaluation_seeds,
+    prepare_test,
+    with_whole_benchmarks,
+)
 from marl_llm.training.changed_files import (
     acceptance,
     changed_models,
@@ -28,13 +35,6 @@ from marl_llm.training.changed_files import (
     describe,
     holds_problems,
     is_accepted,
-)
-from marl_llm.training.evaluation import (
-    benchmarks,
-    check_sampling,
-    evaluation_seeds,
-    prepare_test,
-    with_whole_benchmarks,
 )
 from marl_llm.training.fingerprints import CODE, READ, config_key, file_digests
 from marl_llm.training.preflight import preflight

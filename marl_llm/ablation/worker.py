@@ -43,7 +43,7 @@ def work(slot: Slot) -> None:
 
 def _train_and_test(slot: Slot) -> dict[str, Any]:
     from marl_llm.monitoring.logger import log_test_result
-    from marl_llm.training.evaluation import evaluate
+    from marl_llm.teams.evaluation import evaluate
     from marl_llm.training.train import train
 
     config = load_config(slot.file(".yaml"))

@@ -68,7 +68,7 @@ def evaluate(
 ) -> None:
     """Score a run on test problems, with one reply per decision."""
     from marl_llm.runs.steps import step_name
-    from marl_llm.training import evaluation
+    from marl_llm.teams import evaluation
 
     with progress_bar() as bar:
         task = bar.add_task("evaluating", total=None)

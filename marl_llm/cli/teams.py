@@ -25,7 +25,7 @@ def crossplay(
     as_json: AsJson = False,
 ) -> None:
     """Play every player against, or with, every other, from every seat."""
-    from marl_llm.training import lineups
+    from marl_llm.teams import lineups
 
     pairs = [each for each in players if "=" in each and not os.path.exists(each.partition("@")[0])]
     result = lineups.crossplay([each for each in players if each not in pairs], pairs, step=step)
@@ -42,7 +42,7 @@ def contributions(
     run: RunPath, overrides: Pairs = None, step: StepOption = None, as_json: AsJson = False
 ) -> None:
     """Measure what each role's training adds, by playing it untrained."""
-    from marl_llm.training import lineups
+    from marl_llm.teams import lineups
 
     result = lineups.contributions(run, overrides or (), step=step)
     if as_json:
@@ -118,7 +118,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a team to publish: adapters, role map, settings and a model card."""
-    from marl_llm.training.export import export_team
+    from marl_llm.teams.export import export_team
 
     out.print(printable(str(export_team(run, folder, step, accept_changed or ()))))
 
@@ -138,7 +138,7 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Replies that may wait or be in progress.")] = 256,
 ) -> None:
     """Serve a team to OpenAI clients, with each role as a model, and print the base URL."""
-    from marl_llm.training import serving
+    from marl_llm.teams import serving
 
     def on_ready(server: Any, roles: Sequence[str]) -> None:
         err.print(printable(f"Serving the models {', '.join(roles)}. Ctrl-C stops."))

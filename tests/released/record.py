@@ -25,9 +25,9 @@ from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.problems import Problems, Row
 from marl_llm.runs.run import Run
 from marl_llm.sandbox.run import missing_sandbox
+from marl_llm.teams.export import export_team
+from marl_llm.teams.team import Team
 from marl_llm.tools import Toolbox
-from marl_llm.training.export import export_team
-from marl_llm.training.team import Team
 from marl_llm.utils.aio import run_sync
 
 ROOT = "<root>"  # stands for the folder that the files were written in

@@ -11,7 +11,7 @@ from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import adapters_at
 from marl_llm.runs.team_folder import model_card
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 
 def files(step):

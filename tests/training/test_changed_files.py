@@ -8,8 +8,8 @@ import pytest
 from marl_llm import InputError, evaluate, load_config, load_team, sweep, train
 from marl_llm.ablation.sweeping import preview
 from marl_llm.runs.team_folder import TeamFolder
+from marl_llm.teams.export import export_team
 from marl_llm.training.changed_files import changed_models, refuse_changes
-from marl_llm.training.export import export_team
 from marl_llm.training.fingerprints import code_digest
 
 ENV = '''

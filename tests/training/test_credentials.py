@@ -5,7 +5,7 @@ import pytest
 from toy_envs import Relay
 
 from marl_llm import load_run, sweep
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 KEYS = ["made0up1key2", "made3up4key5"]
 

@@ -9,7 +9,7 @@ from marl_llm import InputError, evaluate, train
 from marl_llm.runs.checkpoints import keep_if_best
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import adapters_at
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 WEIGHTS = "adapter_model.safetensors"
 

@@ -18,7 +18,7 @@ from marl_llm import InputError, TrainingError, load_config, load_team, train
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.redaction import WITHHELD, redact, withheld_keys
 from marl_llm.runs.team_folder import model_card
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 ENV = """
 from toy_envs import Relay

@@ -9,7 +9,7 @@ from toy_envs import starts_low
 
 from marl_llm import InputError, evaluate, load_team, train
 from marl_llm.env.replies import without_unfinished_number
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 
 def replies(result, role=None):

@@ -23,8 +23,8 @@ from marl_llm.rollout.runner import RULES, Player
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION, overridden
 from marl_llm.runs.steps import Step
-from marl_llm.training.evaluation import check_sampling, evaluation_seeds
-from marl_llm.training.stored_team import StoredTeam, open_team
+from marl_llm.teams.evaluation import check_sampling, evaluation_seeds
+from marl_llm.teams.stored_team import StoredTeam, open_team
 from marl_llm.training.validation import mean_with_interval
 from marl_llm.types import Reward, Trajectory
 
@@ -98,7 +98,7 @@ class Lineups:
         from marl_llm.monitoring.metrics import plays_by_problem
         from marl_llm.policies.team_spec import TeamSpec
         from marl_llm.runs.trained import TrainedProblems
-        from marl_llm.training.evaluation import fresh_problems
+        from marl_llm.teams.evaluation import fresh_problems
         from marl_llm.training.local import LocalRuntime
 
         team_spec = TeamSpec.load(self.config, self._policies)

@@ -14,8 +14,8 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.redaction import WITHHELD, withheld_keys
 from marl_llm.runs.steps import Step
 from marl_llm.runs.team_folder import find_team
+from marl_llm.teams.stored_team import open_team
 from marl_llm.training.local import LocalRuntime
-from marl_llm.training.stored_team import open_team
 from marl_llm.utils.aio import BackgroundLoop
 
 T = TypeVar("T")

@@ -29,7 +29,7 @@ from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.overrides import IN_EVALUATION
 from marl_llm.runs.steps import Step
 from marl_llm.runs.trained import TrainedProblems
-from marl_llm.training.stored_team import StoredTeam, open_team
+from marl_llm.teams.stored_team import StoredTeam, open_team
 from marl_llm.training.validation import check_sampling, evaluation_seeds, team_reward
 from marl_llm.types import Episode
 from marl_llm.utils.aio import run_sync

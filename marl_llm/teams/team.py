@@ -25,8 +25,8 @@ from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import RolloutRequest, role_client
 from marl_llm.runs.overrides import IN_TEAM
 from marl_llm.runs.steps import Step
+from marl_llm.teams.shared_runtime import SharedRuntime, check_supplied, load_runtime
 from marl_llm.training.local import LocalRuntime
-from marl_llm.training.shared_runtime import SharedRuntime, check_supplied, load_runtime
 from marl_llm.types import Episode, Prompt
 from marl_llm.utils.seeding import derive_seed
 

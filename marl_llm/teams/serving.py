@@ -15,7 +15,7 @@ from marl_llm.gateway.server import ChatServer
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_SERVER
 from marl_llm.runs.steps import Step, step_name
-from marl_llm.training.shared_runtime import SharedRuntime, load_runtime
+from marl_llm.teams.shared_runtime import SharedRuntime, load_runtime
 from marl_llm.types import Reply
 from marl_llm.utils.aio import Worker, run_sync
 from marl_llm.utils.seeding import derive_seed

@@ -8,7 +8,7 @@ import pytest
 from matplotlib.image import imread
 
 from marl_llm import InputError, contributions, crossplay, evaluate, train
-from marl_llm.training.lineups import shapley
+from marl_llm.teams.lineups import shapley
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""Stored teams in use: evaluation, line-ups, export, `load_team` and serving."""
