@@ -13,17 +13,25 @@ if TYPE_CHECKING:
     from marl_llm.policies.policy import Policy
 
 log = logging.getLogger("marl_llm")
-WINDOW = 100
-FEWEST = 10  # until so many are played, the rest count as good, so that early bad luck ends no run
-HOPELESS = 3  # unless so many have failed and none has not
-CRASHES_IN_A_ROW = 128  # after which further plays show whether any reply works
-FURTHER_PLAYS = 256  # a model that gets through 1 play in 30 crashes so many about once in 6,000 tries
+WINDOW = 100  # the recent episodes over which failures are counted
+# Failures count as a share of at least this many episodes, so that early bad luck ends no run.
+FEWEST = 10
+HOPELESS = 3  # a run ends sooner if it has played this many episodes, and all of them failed
+CRASHES_IN_A_ROW = 128  # after this many, further plays show whether any reply works
+# A model that gets through 1 play in 30 crashes in all of these about once in 6,000 tries.
+FURTHER_PLAYS = 256
+SILENT_STEPS = 10  # without a learning signal, before a role is warned of
 _CRASH_WARNINGS = 3
+_TRUNCATIONS = {
+    "context": "A prompt outgrew the model's context, which truncated its episode.",
+    "token_limit": "An episode reached env.max_tokens without ending, and was truncated.",
+    "turn_limit": "An episode reached env.max_turns without ending, and was truncated.",
+}
 
 PlayMore = Callable[[int], Sequence[Episode]]  # plays that many episodes with sampled replies
 
 
-class _Loss(NamedTuple):
+class _Omission(NamedTuple):
     """The share of one episode's plays that were left out, and why."""
 
     share: float
@@ -35,22 +43,26 @@ class FailureLimit:
 
     def __init__(self, max_share: float) -> None:
         self._max_share = max_share
-        self._recent: list[_Loss] = []
+        self._recent: list[_Omission] = []
 
     def check(self, episodes: Sequence[Episode]) -> None:
         """Judges the last `WINDOW` episodes, or all of these if they are more."""
-        losses = list(map(_loss, episodes))
-        for episode, loss in zip(episodes, losses, strict=True):
+        omissions = [_omission(episode) for episode in episodes]
+        for episode, omission in zip(episodes, omissions, strict=True):
             if episode.failure:
-                log.warning("An episode is left out, since the environment failed on %s", loss.cause)
-        self._recent = (self._recent + losses)[-max(WINDOW, len(losses)) :]
-        lost, played = sum(loss.share for loss in self._recent), len(self._recent)
-        hopeless = lost == played >= HOPELESS
-        if lost / (played if hopeless else max(played, FEWEST)) > self._max_share:
-            first = next(loss.cause for loss in self._recent if loss.share)
+                log.warning("An episode is left out, since the environment failed on %s", omission.cause)
+        window = max(WINDOW, len(omissions))
+        self._recent = (self._recent + omissions)[-window:]
+
+        played = len(self._recent)
+        lost = sum(omission.share for omission in self._recent)
+        is_hopeless = lost == played and played >= HOPELESS
+        lost_share = 1.0 if is_hopeless else lost / max(played, FEWEST)
+        if lost_share > self._max_share:
+            first = next(omission.cause for omission in self._recent if omission.share)
             raise TrainingError(
-                f"The plays of {round(lost, 2):g} of the last {played} episodes were left out, more than "
-                f"env.max_failures={self._max_share:g} allows. The first was {first}"
+                f"The plays of {round(lost, 2):g} of the last {played} episodes were left out, "
+                f"more than env.max_failures={self._max_share:g} allows. The first was {first}"
             )
 
 
@@ -69,15 +81,15 @@ class CrashWatch:
         self._count(episodes)
 
     def _count(self, episodes: Sequence[Episode]) -> None:
-        plays = (play for episode in episodes for play in (*episode.trajectories, *episode.fair_plays()))
-        if any(play.moves and play.ending not in ("crashed", "unscored") for play in plays):
+        if any(_got_through(episode) for episode in episodes):
             self.any_got_through = True
             self._in_a_row = 0
-        elif crashes := _crashes(episodes):
-            if not self._in_a_row:
-                episode, crash = crashes[0]
-                self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
-            self._in_a_row += len(crashes)
+            return
+        crashes = _crashes(episodes)
+        if crashes and self._in_a_row == 0:
+            episode, crash = crashes[0]
+            self._first = f"{_name(episode)}: {crash.message}\n{crash.traceback}".rstrip()
+        self._in_a_row += len(crashes)
 
     @property
     def only_crashes(self) -> bool:
@@ -89,7 +101,11 @@ class CrashWatch:
         return self._in_a_row >= CRASHES_IN_A_ROW
 
     def check_with(self, play: PlayMore) -> None:
-        """Tells a weak model from a broken environment, and raises TrainingError if no further play works."""
+        """Plays more, to tell a weak model from a broken environment.
+
+        Raises:
+            TrainingError: all the further plays crashed too.
+        """
         log.info("%d plays in a row crashed, so %d more are tried.", self._in_a_row, FURTHER_PLAYS)
         self._count(play(FURTHER_PLAYS))
         if self._in_a_row:
@@ -104,7 +120,9 @@ class CrashWatch:
             self._warnings += 1
             log.warning(
                 "%d replies crashed the environment, and count as failures. The first was on %s: %s",
-                *(count, _name(episode), crash.message),
+                count,
+                _name(episode),
+                crash.message,
             )
 
 
@@ -126,21 +144,30 @@ def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) 
 
 def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
     """Describes what a success rate leaves out, and the crashes and cut-off replies within it."""
-    parts = [f"{metrics[f'{prefix}failures']:g} failed", f"{metrics[f'{prefix}unscored']:g} unscored"]
-    for name, words in ("crashes", "crashed"), ("cut_off_replies", "replies cut off"):
-        if count := metrics.get(prefix + name):  # the results of earlier releases have neither
-            parts.append(f"{count:g} {words}")
+    failures = metrics[prefix + "failures"]
+    unscored = metrics[prefix + "unscored"]
+    parts = [f"{failures:g} failed", f"{unscored:g} unscored"]
+    if crashes := metrics.get(prefix + "crashes"):
+        parts.append(f"{crashes:g} crashed")
+    if cut_off := metrics.get(prefix + "cut_off_replies"):
+        parts.append(f"{cut_off:g} replies cut off")
     return ", ".join(parts)
 
 
-def _loss(episode: Episode) -> _Loss:
+def _omission(episode: Episode) -> _Omission:
     if episode.failure:
-        return _Loss(1.0, f"{_name(episode)}: {episode.failure}")
+        return _Omission(1.0, f"{_name(episode)}: {episode.failure}")
     plays = episode.fair_plays()
     unscored = sum(play.ending == "unscored" for play in plays)
     if not unscored:
-        return _Loss(0.0)
-    return _Loss(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}")
+        return _Omission(0.0)
+    return _Omission(unscored / len(plays), f"{_name(episode)}: {episode.scoring_error}")
+
+
+def _got_through(episode: Episode) -> bool:
+    """Whether any play of the episode had a reply, and was scored without a crash."""
+    plays = [*episode.trajectories, *episode.fair_plays()]
+    return any(play.moves and play.ending not in ("crashed", "unscored") for play in plays)
 
 
 def _crashes(episodes: Sequence[Episode]) -> list[tuple[Episode, Crash]]:
@@ -156,14 +183,6 @@ def _crashes(episodes: Sequence[Episode]) -> list[tuple[Episode, Crash]]:
 def _name(episode: Episode) -> str:
     place = f" ({episode.origin.place})" if episode.origin else ""
     return f"the {episode.split} problem with seed {episode.seed}{place}"
-
-
-SILENT_STEPS = 10
-_TRUNCATIONS = {
-    "context": "A prompt outgrew the model's context, which truncated its episode.",
-    "token_limit": "An episode reached env.max_tokens without ending, and was truncated.",
-    "turn_limit": "An episode reached env.max_turns without ending, and was truncated.",
-}
 
 
 class Alerts:
@@ -197,15 +216,22 @@ class Alerts:
         self._training_crashes.note(episodes)
 
     def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
+        """Warns of replies and episodes that reach a limit, and of roles that learn nothing."""
         self._check_limits(episodes)
-        for role in sorted(self._trained_roles) if any(episode.decisions for episode in episodes) else ():
-            self._silent[role] = 0 if metrics.get(f"role/{role}/with_signal") else self._silent[role] + 1
+        if not any(episode.decisions for episode in episodes):
+            return
+        for role in sorted(self._trained_roles):
+            if metrics.get(f"role/{role}/with_signal"):
+                self._silent[role] = 0
+            else:
+                self._silent[role] += 1
             if self._silent[role] >= SILENT_STEPS:
                 self._once(
                     ("silent", role),
-                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies all earn the "
-                    "same. If its reward comes later, set algorithm.lookahead=episode; if the problems are "
-                    "always or never solved, change their difficulty.",
+                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies "
+                    "all earn the same. If its reward comes later, set "
+                    "algorithm.lookahead=episode; if the problems are always or never solved, "
+                    "change their difficulty.",
                 )
 
     def check_crash_streak(self, play: PlayMore) -> None:
@@ -218,8 +244,10 @@ class Alerts:
         watches = self._training_crashes, self._evaluation_crashes
         if not self._stops_on_crashes or any(watch.any_got_through for watch in watches):
             return
-        if watch := next((watch for watch in watches if watch.only_crashes), None):
-            watch.check_with(play)
+        for watch in watches:
+            if watch.only_crashes:
+                watch.check_with(play)
+                return
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> None:
         self._evaluation.check(episodes)
@@ -227,21 +255,31 @@ class Alerts:
         self._check_limits(episodes)
 
     def _check_limits(self, episodes: Sequence[Episode]) -> None:
-        moves = [move for episode in episodes for move in episode.moves()]
-        replies = Counter(decision.role for decision, _ in moves)
-        cut = Counter(decision.role for decision, reply in moves if reply.completion.stop_reason == "length")
-        for role in replies:
-            if cut[role] > replies[role] / 2 and not self._fixed_length:
-                self._once(
-                    ("cut", role),
-                    f"{cut[role] / replies[role]:.0%} of the replies of '{role}' were cut off at the length "
-                    f"limit. If that lasts, raise roles.{role}.max_new_tokens or a program's max_tokens, "
-                    f"or turn thinking off with roles.{role}.chat_template_args.enable_thinking=false.",
-                )
-        endings = {trajectory.ending for episode in episodes for trajectory in episode.trajectories}
+        if not self._fixed_length:
+            self._check_reply_lengths(episodes)
+        endings = {play.ending for episode in episodes for play in episode.trajectories}
         for ending, message in _TRUNCATIONS.items():
             if ending in endings:
                 self._once((ending, ""), message)
+
+    def _check_reply_lengths(self, episodes: Sequence[Episode]) -> None:
+        replies: Counter[str] = Counter()
+        cut_off: Counter[str] = Counter()
+        for episode in episodes:
+            for decision, reply in episode.moves():
+                replies[decision.role] += 1
+                if reply.completion.stop_reason == "length":
+                    cut_off[decision.role] += 1
+        for role, count in replies.items():
+            share = cut_off[role] / count
+            if share > 0.5:
+                self._once(
+                    ("cut", role),
+                    f"{share:.0%} of the replies of '{role}' were cut off at the length limit. "
+                    f"If that lasts, raise roles.{role}.max_new_tokens or a program's max_tokens, "
+                    "or turn thinking off with "
+                    f"roles.{role}.chat_template_args.enable_thinking=false.",
+                )
 
     def _once(self, topic: tuple[str, str], message: str) -> None:
         if topic not in self._said:

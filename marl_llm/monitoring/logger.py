@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
-from marl_llm.monitoring.trackers import Tracking
+from marl_llm.monitoring.trackers import Tracking, find_trackers
 from marl_llm.runs.folder import RunFolder, numbered
 from marl_llm.runs.reading import read_metrics
 from marl_llm.runs.rollouts import write_episodes
@@ -43,19 +43,12 @@ class RunLogger:
     def __init__(self, folder: RunFolder, done: int) -> None:
         """Drops whatever an earlier process recorded after step `done`."""
         self._folder = folder
-        kept = [row for row in read_metrics(folder) if row["step"] <= done]
-        write_atomically(folder.metrics, "".join(json.dumps(row) + "\n" for row in kept).encode())
-        for files in (folder.rollouts(), numbered(folder.path / "evals", "-validation.parquet")):
-            for step, path in files.items():
-                if step > done:
-                    path.unlink()
-        for pattern in (f"**/.*{PARTIAL}", "checkpoints/.tmp*", "best/.tmp*"):  # ours, and safetensors' own
-            for path in folder.path.glob(pattern):
-                path.unlink()
+        _drop_records_after(done, folder)
+        _remove_partial_files(folder)
         # A disk that takes no rollouts would take no checkpoint either, so that does end the run.
         self._recording = Harmless("Recording a step's episodes", fatal=(TrainingError,))
         self._tensorboard = TensorBoardLogger(folder, done)
-        self._tracking = Tracking(folder)
+        self._tracking = _open_trackers(folder)
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
         with self._recording.attempt():
@@ -64,7 +57,8 @@ class RunLogger:
 
     def validation(self, step: int, episodes: Sequence[Episode]) -> None:
         with self._recording.attempt():
-            write_episodes(self._folder.evaluation(f"step-{step:06d}-validation"), episodes, step)
+            path = self._folder.evaluation(f"step-{step:06d}-validation")
+            write_episodes(path, episodes, step)
         self._tensorboard.validation(step, episodes)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -73,21 +67,51 @@ class RunLogger:
         self._tensorboard.metrics(step, metrics)
         with writing(self._folder.metrics), self._folder.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
-        self._tracking.log(step, metrics)
+        if self._tracking:
+            self._tracking.log(step, metrics)
 
     def __enter__(self) -> "RunLogger":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._tensorboard.close()
-        self._tracking.close("stopped" if kind is KeyboardInterrupt else "failed" if kind else "finished")
+        if self._tracking:
+            self._tracking.close(_status_after(kind))
 
 
 def log_test_result(folder: RunFolder, result: Mapping[str, Any]) -> None:
-    """Adds the `result` of a sweep's test to the last step of a run, in TensorBoard and its trackers."""
+    """Adds a sweep's test `result` to a run's last step, in TensorBoard and its trackers."""
     step = max((int(row["step"]) for row in read_metrics(folder)), default=0)
     metrics = {f"test/{name}": result[name] for name in ("success_rate", "mean_turns")}
     add_scalars(folder, step, metrics)
-    tracking = Tracking(folder)
-    tracking.log(step, metrics)
-    tracking.close("finished")
+    if tracking := _open_trackers(folder):
+        tracking.log(step, metrics)
+        tracking.close("finished")
+
+
+def _open_trackers(folder: RunFolder) -> Tracking | None:
+    """Returns the run's trackers, or None if it has none."""
+    builders = find_trackers(folder.config().trackers)
+    return Tracking(folder, builders) if builders else None
+
+
+def _status_after(error: type[BaseException] | None) -> str:
+    if error is None:
+        return "finished"
+    return "stopped" if error is KeyboardInterrupt else "failed"
+
+
+def _drop_records_after(last_step: int, folder: RunFolder) -> None:
+    lines = [json.dumps(row) + "\n" for row in read_metrics(folder) if row["step"] <= last_step]
+    write_atomically(folder.metrics, "".join(lines).encode())
+    validations = numbered(folder.path / "evals", "-validation.parquet")
+    for step, path in [*folder.rollouts().items(), *validations.items()]:
+        if step > last_step:
+            path.unlink()
+
+
+def _remove_partial_files(folder: RunFolder) -> None:
+    """Removes what a killed process left half written. safetensors names its files `.tmp*`."""
+    for pattern in (f"**/.*{PARTIAL}", "checkpoints/.tmp*", "best/.tmp*"):
+        for path in folder.path.glob(pattern):
+            path.unlink()

@@ -21,9 +21,12 @@ _TASK_COUNTS = {
     "delegations": ("delegation", "created"),
 }
 
+Plays = Sequence[Trajectory]  # the scored plays of one problem
+Turn = tuple[Decision, Trajectory]  # a decision, and a play that passed through it
+
 
 @dataclass
-class Group:
+class _Group:
     """The replies that one agent gave in one turn of one problem."""
 
     decision: Decision  # the first of them
@@ -32,7 +35,10 @@ class Group:
 
 
 def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """The figures of the policy's own plays, with a crash as a failure. The counts take in hinted plays."""
+    """Returns the figures of the policy's own plays, in which a crash is a failure.
+
+    The counts of endings and of tokens also include hinted plays.
+    """
     played = [play for episode in episodes for play in episode.fair_plays()]
     scored = [play for plays in plays_for_figures(episodes) for play in plays]
     endings = Counter(play.ending for play in played)
@@ -48,25 +54,23 @@ def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
     }
     if scored:
-        metrics["success_rate"] = fmean(trajectory.success for trajectory in scored)
-        metrics["mean_turns"] = fmean(trajectory.turns for trajectory in scored)
+        metrics["success_rate"] = fmean(play.success for play in scored)
+        metrics["mean_turns"] = fmean(play.turns for play in scored)
         metrics["tokens_per_problem"] = fmean(map(_tokens, scored))
-    if any(candidate.events for trajectory in scored for _, candidate in trajectory.moves):
-        for name, (kind, state) in _TASK_COUNTS.items():
-            metrics[name] = fmean(
-                sum((e.kind, e.state) == (kind, state) for _, reply in path.moves for e in reply.events)
-                for path in scored
-            )
-    for key in sorted({key for trajectory in scored for key in trajectory.info}):
-        values = [trajectory.info[key] for trajectory in scored if key in trajectory.info]
+    event_counts = [_count_events(play) for play in scored]
+    if any(event_counts):
+        for name, event in _TASK_COUNTS.items():
+            metrics[name] = fmean(counts[event] for counts in event_counts)
+    for key in sorted({key for play in scored for key in play.info}):
+        values = [play.info[key] for play in scored if key in play.info]
         metrics[f"info/{key}"] = mean(values)  # unlike fmean, it takes numbers whose sum overflows
     return metrics
 
 
 def reply_metrics(episodes: Sequence[Episode], team_weight: float) -> dict[str, float]:
-    """The same measures for each role and for each policy: of its own play, and of its groups."""
-    groups: dict[str, list[Group]] = defaultdict(list)
-    moves: dict[str, list[tuple[Decision, Trajectory]]] = defaultdict(list)
+    """Returns, for each role and each policy, the measures of its own play and of its groups."""
+    groups: dict[str, list[_Group]] = defaultdict(list)
+    turns: dict[str, list[Turn]] = defaultdict(list)
     for episode in episodes:
         for group in _groups(episode):
             for scope in _scopes(group.decision):
@@ -74,18 +78,20 @@ def reply_metrics(episodes: Sequence[Episode], team_weight: float) -> dict[str, 
         for play in episode.own_plays():
             for decision, _ in play.moves:
                 for scope in _scopes(decision):
-                    moves[scope].append((decision, play))
+                    turns[scope].append((decision, play))
 
     # Where an opponent takes a trained role's seat at times, its replies are not the role's.
     worths = reply_worths(episodes)
     measures: dict[str, dict[str, float]] = defaultdict(dict)
-    for scope, all_moves in moves.items():
-        learners = [(decision, play) for decision, play in all_moves if not decision.frozen]
-        measures[scope] |= _measure_play(learners or all_moves, worths)
+    for scope, all_turns in turns.items():
+        trained_turns = [(decision, play) for decision, play in all_turns if not decision.frozen]
+        measures[scope] |= _measure_play(trained_turns or all_turns, worths)
     for scope, all_groups in groups.items():
-        trained = [group for group in all_groups if not group.decision.frozen]
-        measures[scope] |= _measure_groups(trained or all_groups, team_weight)
-    return {f"{scope}/{name}": value for scope, named in measures.items() for name, value in named.items()}
+        trained_groups = [group for group in all_groups if not group.decision.frozen]
+        measures[scope] |= _measure_groups(trained_groups or all_groups, team_weight)
+    return {
+        f"{scope}/{name}": value for scope, by_name in measures.items() for name, value in by_name.items()
+    }
 
 
 def token_metrics(counts: Mapping[str, TokenCount]) -> dict[str, float]:
@@ -107,14 +113,23 @@ def staleness_metrics(episodes: Sequence[Episode], step: int, trained: Collectio
     return {"train/staleness": fmean(lags), "train/max_staleness": max(lags)} if lags else {}
 
 
-def _tokens(trajectory: Trajectory) -> int:
-    return sum(len(asked.prompt_ids) + len(reply.completion.token_ids) for asked, reply in trajectory.moves)
+def _tokens(play: Trajectory) -> int:
+    """The length of all the prompts and replies of a play."""
+    prompts = sum(len(decision.prompt_ids) for decision, _ in play.moves)
+    replies = sum(len(reply.completion.token_ids) for _, reply in play.moves)
+    return prompts + replies
 
 
-def _groups(episode: Episode) -> list[Group]:
-    groups: dict[tuple[str, int], Group] = {}
+def _count_events(play: Trajectory) -> Counter[tuple[str, str]]:
+    """How often a play had each kind and state of event."""
+    return Counter((event.kind, event.state) for _, reply in play.moves for event in reply.events)
+
+
+def _groups(episode: Episode) -> list[_Group]:
+    groups: dict[tuple[str, int], _Group] = {}
     for decision, candidate in episode.moves():
-        groups.setdefault((decision.agent, decision.turn), Group(decision)).candidates.append(candidate)
+        group = groups.setdefault((decision.agent, decision.turn), _Group(decision))
+        group.candidates.append(candidate)
     for trajectory in episode.trajectories:
         for decision, _ in trajectory.moves:
             groups[decision.agent, decision.turn].trajectories.add(trajectory)
@@ -125,62 +140,73 @@ def _scopes(decision: Decision) -> tuple[str, str]:
     return f"role/{decision.role}", f"policy/{decision.policy}"
 
 
-def _measure_play(
-    moves: list[tuple[Decision, Trajectory]], worths: Mapping[Candidate, Reward]
-) -> dict[str, float]:
-    """Averages over the decisions of own plays. Any candidate of such a decision is a fair sample."""
-    shares: dict[Candidate, float] = defaultdict(float)
-    for decision, _ in moves:
+def _measure_play(turns: list[Turn], worths: Mapping[Candidate, Reward]) -> dict[str, float]:
+    """Averages over the decisions of the policy's own plays.
+
+    Every candidate of such a decision is a fair sample, so its candidates share its weight.
+    """
+    weight_of: dict[Candidate, float] = defaultdict(float)
+    for decision, _ in turns:
         for candidate in decision.candidates:
-            shares[candidate] += 1 / len(decision.candidates)
-    replies, weights = [candidate.completion for candidate in shares], list(shares.values())
+            weight_of[candidate] += 1 / len(decision.candidates)
+    replies = [candidate.completion for candidate in weight_of]
+    weights = list(weight_of.values())
     metrics = {
         "reply_length": fmean([sum(reply.loss_mask) for reply in replies], weights),
         "cut_off": fmean([reply.stop_reason == "length" for reply in replies], weights),
     }
-    if plays := {play for _, play in moves if play.ending != "unscored"}:
-        metrics["success_rate"] = fmean(play.success for play in plays)
-    actions = [(p, weight) for reply, weight in zip(replies, weights, strict=True) for p in _actions(reply)]
-    if actions:  # an endpoint gives none
-        metrics["entropy"] = -fmean(*zip(*actions, strict=True))
-    rewards = [(worths.get(reply, reply.reward), share) for reply, share in shares.items() if reply.reward]
+
+    scored_plays = {play for _, play in turns if play.ending != "unscored"}
+    if scored_plays:
+        metrics["success_rate"] = fmean(play.success for play in scored_plays)
+
+    logprobs: list[float] = []
+    logprob_weights: list[float] = []
+    for reply, weight in zip(replies, weights, strict=True):
+        actions = _action_logprobs(reply)
+        logprobs += actions
+        logprob_weights += [weight] * len(actions)
+    if logprobs:  # an endpoint gives none
+        metrics["entropy"] = -fmean(logprobs, logprob_weights)
+
+    rewards = {reply: worths.get(reply, reply.reward) for reply in weight_of if reply.reward}
     if rewards:
-        weights = [share for _, share in rewards]
-        metrics["team_reward"] = fmean([reward.team for reward, _ in rewards], weights)
-        metrics["local_reward"] = fmean([reward.local for reward, _ in rewards], weights)
+        weights = [weight_of[reply] for reply in rewards]
+        metrics["team_reward"] = fmean([reward.team for reward in rewards.values()], weights)
+        metrics["local_reward"] = fmean([reward.local for reward in rewards.values()], weights)
     return metrics
 
 
-def _measure_groups(groups: list[Group], team_weight: float) -> dict[str, float]:
-    """Describes what the learner is given."""
-    ties = []  # for each tied group, whether its episode went on to succeed
-    compared = [group for group in groups if group.candidates[1:]] or groups
-    for group in compared:
-        totals = [candidate.reward.total(team_weight) for candidate in group.candidates if candidate.reward]
-        if totals and all_equal(totals):
-            ties.append(all(trajectory.success for trajectory in group.trajectories))
+def _measure_groups(groups: list[_Group], team_weight: float) -> dict[str, float]:
+    """Describes what the learner is given: how many groups are tied, and how varied they are."""
+    compared = [group for group in groups if len(group.candidates) > 1] or groups
+    tied = [group for group in compared if _is_tied(group, team_weight)]
+    all_right = [group for group in tied if all(play.success for play in group.trajectories)]
+    texts = [{reply.completion.text for reply in group.candidates} for group in groups]
     return {
-        "tied_groups": len(ties) / len(compared),
-        "tied_all_right": sum(ties) / len(compared),
-        "tied_all_wrong": (len(ties) - sum(ties)) / len(compared),
-        "distinct_replies": fmean(
-            len({reply.completion.text for reply in group.candidates}) for group in groups
-        ),
+        "tied_groups": len(tied) / len(compared),
+        "tied_all_right": len(all_right) / len(compared),
+        "tied_all_wrong": (len(tied) - len(all_right)) / len(compared),
+        "distinct_replies": fmean(map(len, texts)),
         "with_signal": fmean(_has_signal(reply) for group in groups for reply in group.candidates),
     }
 
 
-def _actions(reply: Completion) -> list[float]:
+def _is_tied(group: _Group, team_weight: float) -> bool:
+    totals = [reply.reward.total(team_weight) for reply in group.candidates if reply.reward]
+    return bool(totals) and all_equal(totals)
+
+
+def _action_logprobs(reply: Completion) -> list[float]:
     """The log-prob of each sampled token, or of a whole choice."""
-    own = list(compress(reply.logprobs, reply.loss_mask))
-    return [sum(own)] if reply.allowed and own else own
+    sampled = list(compress(reply.logprobs, reply.loss_mask))
+    return [sum(sampled)] if reply.allowed and sampled else sampled
 
 
 def _has_signal(candidate: Candidate) -> bool:
-    return any(candidate.advantage) if isinstance(candidate.advantage, list) else bool(candidate.advantage)
-
-
-Plays = Sequence[Trajectory]  # the scored ones of one problem
+    if isinstance(candidate.advantage, list):
+        return any(candidate.advantage)
+    return bool(candidate.advantage)
 
 
 def summarize(
@@ -213,7 +239,9 @@ def summarize(
         "roles": role_results([play for plays in problems for play in plays], role_of, game),
         "game": game,
     }
-    return result | {name: value for name, value in outcome_metrics(episodes).items() if name not in result}
+    for name, value in outcome_metrics(episodes).items():
+        result.setdefault(name, value)
+    return result
 
 
 def validation_metrics(
@@ -235,11 +263,13 @@ def role_metrics(
     game = game or show_a_game(episodes)
     plays = [play for plays in scored_plays(episodes, 1, game) for play in plays]
     results = role_results(plays, role_of, game) if plays else {}
-    return {f"role/{role}/{name}": value for role, own in results.items() for name, value in own.items()}
+    return {
+        f"role/{role}/{name}": value for role, by_name in results.items() for name, value in by_name.items()
+    }
 
 
 def scored_plays(episodes: Sequence[Episode], samples: int, game: bool = False) -> list[Plays]:
-    """By problem. A problem of which no play was scored is left out."""
+    """Returns the scored plays of each problem that has any."""
     return list(plays_by_problem(episodes, samples, game).values())
 
 
@@ -255,37 +285,43 @@ def plays_by_problem(
 
 
 def pass_at(problems: Sequence[Plays], k: int) -> float:
-    """The unbiased estimate of the chance that any of k plays succeeds.
+    """Returns the unbiased estimate of the chance that any of k plays succeeds.
 
-    A problem with fewer than k scored plays counts with those that it has, which can only lower the figure.
+    A problem with fewer than k scored plays counts with those that it has. That can only lower
+    the figure.
     """
 
     def chance(plays: Plays) -> float:
         drawn = min(k, len(plays))
-        return 1 - comb(sum(not play.success for play in plays), drawn) / comb(len(plays), drawn)
+        failures = sum(not play.success for play in plays)
+        return 1 - comb(failures, drawn) / comb(len(plays), drawn)
 
     return fmean(map(chance, problems))
 
 
 def majority_metrics(problems: Sequence[Plays]) -> dict[str, float]:
-    """The success of each problem's most frequent answer. Empty without several plays or named answers."""
+    """Returns the success of a majority vote, if there are several plays and they name answers."""
+    has_answers = any(play.answer is not None for plays in problems for play in plays)
+    has_several_plays = any(len(plays) > 1 for plays in problems)
+    if not (has_answers and has_several_plays):
+        return {}
+    return {"majority_success_rate": fmean(map(_majority_success, problems))}
 
-    def success(plays: Plays) -> float:
-        votes: dict[str, list[bool]] = defaultdict(list)
-        for play in plays:
-            if play.answer is not None:
-                votes[play.answer].append(play.success)
-        most = max(map(len, votes.values()), default=0)
-        # A tie counts as a draw by lot.
-        return fmean(fmean(own) for own in votes.values() if len(own) == most) if votes else 0.0
 
-    named = any(play.answer is not None for plays in problems for play in plays)
-    several = any(len(plays) > 1 for plays in problems)
-    return {"majority_success_rate": fmean(map(success, problems))} if named and several else {}
+def _majority_success(plays: Plays) -> float:
+    """The success of the most frequent answer. Of several, each is picked equally often."""
+    successes: dict[str, list[bool]] = defaultdict(list)  # of the plays that gave each answer
+    for play in plays:
+        if play.answer is not None:
+            successes[play.answer].append(play.success)
+    if not successes:
+        return 0.0
+    most_votes = max(map(len, successes.values()))
+    return fmean(fmean(votes) for votes in successes.values() if len(votes) == most_votes)
 
 
 def role_results(plays: Plays, role_of: Mapping[str, str], game: bool = False) -> dict[str, dict[str, float]]:
-    """Each role's mean return. In a `game` also its wins and draws, and wherever there are any, forfeits."""
+    """Returns each role's mean return and any forfeits, and in a `game` its wins and draws."""
     sides: dict[str, list[str]] = defaultdict(list)
     for agent, role in role_of.items():
         sides[role].append(agent)
@@ -294,19 +330,24 @@ def role_results(plays: Plays, role_of: Mapping[str, str], game: bool = False) -
     results = {}
     for role, side in sides.items():
         # Where an opponent takes a trained role's seat at times, its plays are not the role's.
-        own = [play for play in plays if not play.stand_ins.issuperset(side)] or plays
-        returns = (play.rewards.get(agent, Reward()).total() for play in own for agent in side)
-        results[role] = {"reward": fmean(returns)}
+        played = [play for play in plays if not play.stand_ins.issuperset(side)] or plays
+        returns = (play.rewards.get(agent, Reward()).total() for play in played for agent in side)
+        figures = {"reward": fmean(returns)}
         if has_opponents:
-            ends = Counter(result_of(play, side, role_of) for play in own)
-            results[role] |= {"win_rate": ends["win"] / len(own), "draw_rate": ends["draw"] / len(own)}
+            ends = Counter(result_of(play, side, role_of) for play in played)
+            figures["win_rate"] = ends["win"] / len(played)
+            figures["draw_rate"] = ends["draw"] / len(played)
         if has_opponents or has_forfeits:
-            results[role]["forfeit_rate"] = fmean(not play.forfeits.isdisjoint(side) for play in own)
+            figures["forfeit_rate"] = fmean(not play.forfeits.isdisjoint(side) for play in played)
+        results[role] = figures
     return results
 
 
 def wilson_interval(successes: float, trials: int) -> list[float]:
+    """Returns Wilson's 95% interval for a rate of success."""
     z = NormalDist().inv_cdf(0.975)
     centre = (successes + z**2 / 2) / (trials + z**2)
     half = z * (successes * (trials - successes) / trials + z**2 / 4) ** 0.5 / (trials + z**2)
-    return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]
+    low = centre - half if successes else 0.0
+    high = centre + half if successes < trials else 1.0
+    return [low, high]

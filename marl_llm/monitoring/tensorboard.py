@@ -1,4 +1,4 @@
-"""Writes a run's TensorBoard event files. `docs/tensorboard.md` says what appears where."""
+"""Writes a run's TensorBoard event files. `docs/metrics.md` says what appears where."""
 
 import json
 import os
@@ -29,15 +29,17 @@ _SAMPLE_EVERY = 10
 _SAMPLE_CHARACTERS = 50_000
 _BINS = 30
 _MOST_UNWRITTEN = 10_000  # events that a file keeps while it cannot be written
-_FIRST = ("success_rate", "team_reward", "local_reward", "with_signal")  # TensorBoard sorts by name
+# These get a section that comes first, since TensorBoard sorts by name.
+_AT_A_GLANCE = ("success_rate", "team_reward", "local_reward", "with_signal")
 _COMPARED = ("test/success_rate", "eval/success_rate", "test/mean_turns", "time/step")
 
 
 class _EventFile:
     """An event file, to which `flush` appends the summaries that were added.
 
-    Readers take a folder's files in the order of their names. `SummaryWriter` names those of one second by
-    host, process and an unpadded count, so a quick resume could be read before the run that it continues.
+    Readers take a folder's files in the order of their names. `SummaryWriter` names the files of
+    one second by host, process and an unpadded count. With it, a quick resume could be read
+    before the run that it continues.
     """
 
     def __init__(self, path: Path, first_step: int | None = None) -> None:
@@ -50,14 +52,16 @@ class _EventFile:
     @classmethod
     def following(cls, folder: Path, first_step: int | None = None) -> "_EventFile":
         """Returns a new file that sorts after all others in `folder`, whatever the clock says."""
-        stamps = [int(path.name.split(".")[3]) + 1 for path in folder.glob(f"{_PREFIX}{'[0-9]' * 10}.*")]
-        return cls(folder / f"{_PREFIX}{max([int(time.time()), *stamps]):010d}.{os.getpid()}", first_step)
+        stamp = int(time.time())
+        for path in folder.glob(f"{_PREFIX}{'[0-9]' * 10}.*"):
+            stamp = max(stamp, int(path.name.split(".")[3]) + 1)
+        return cls(folder / f"{_PREFIX}{stamp:010d}.{os.getpid()}", first_step)
 
     def add(self, summary: Summary, step: int = 0) -> None:
         self._events.append(Event(wall_time=time.time(), step=step, summary=summary))
 
     def flush(self, mode: str = "ab") -> None:
-        """Writes all the new events or none, since readers stop at a torn one. Those that fail are kept."""
+        """Writes all the new events, or else keeps them all: readers stop at a torn one."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.touch()
         size = self._path.stat().st_size if mode == "ab" else 0
@@ -89,10 +93,11 @@ class TensorBoardLogger:
             name = "/".join(folder.path.resolve().parts[-3:])
             _write_settings(path, name, flatten(public_settings(config)))
         self._run = _EventFile.following(path, done + 1)
-        self._roles = {
-            role: _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)
-            for role in (folder.policies() if config.train.steps else ())
-        }
+        self._roles: dict[str, _EventFile] = {}
+        if config.train.steps:
+            for role in folder.policies():
+                role_path = path / f"role-{_folder_name(role)}"
+                self._roles[role] = _EventFile.following(role_path, done + 1)
         self._flush()
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
@@ -124,37 +129,42 @@ class TensorBoardLogger:
         for episode in episodes:
             for decision, candidate in episode.moves():
                 if candidate.reward is not None:
-                    values[decision.role, "reward"].append(candidate.reward.total(self._team_weight))
+                    reward = candidate.reward.total(self._team_weight)
+                    values[decision.role, "reward"].append(reward)
                 if candidate.advantage is not None:
                     values[decision.role, "advantage"].append(float(np.mean(candidate.advantage)))
-        for (role, name), own in values.items():
-            self._roles[role].add(histogram(f"histograms/{name}", own), step)
+        for (role, name), numbers in values.items():
+            self._roles[role].add(histogram(f"histograms/{name}", numbers), step)
 
     def _scalars(self, step: int, metrics: Mapping[str, float]) -> None:
         for tag, value in metrics.items():
             self._run.add(scalar(tag, value), step)
-            # A role's name may hold a slash, and so may a metric's.
-            parts = tag.split("/")
-            for end in range(2, len(parts)) if parts[0] == "role" else ():
-                if file := self._roles.get("/".join(parts[1:end])):
-                    name = "/".join(parts[end:])
-                    file.add(scalar(f"{'at_a_glance' if name in _FIRST else 'by_role'}/{name}", value), step)
+            # The tag is not split, since a role's name may hold a slash, and so may a metric's.
+            for role, file in self._roles.items():
+                prefix = f"role/{role}/"
+                if tag.startswith(prefix):
+                    name = tag.removeprefix(prefix)
+                    section = "at_a_glance" if name in _AT_A_GLANCE else "by_role"
+                    file.add(scalar(f"{section}/{name}", value), step)
 
     def _samples(self, split: str, step: int, episodes: Sequence[Episode]) -> None:
         """Logs the transcripts of the first success and the first failure."""
-        played = [episode for episode in reversed(episodes) if not episode.failure]
-        firsts = {episode.trajectories[0].success: episode for episode in played}
-        blocks = [
-            # An indented block is the one Markdown form that no text can break out of.
-            f"**{'Success' if success else 'Failure'}**\n\n"
-            + "\n".join(f"    {line}" for line in _transcript(episode, self._team_weight).splitlines())
-            for success, episode in sorted(firsts.items(), reverse=True)
-        ]
+        first: dict[bool, Episode] = {}  # by success
+        for episode in episodes:
+            if not episode.failure:
+                first.setdefault(episode.trajectories[0].success, episode)
+        blocks = []
+        for success, title in (True, "Success"), (False, "Failure"):
+            if success in first:
+                lines = _transcript(first[success], self._team_weight).splitlines()
+                # An indented block is the one Markdown form that no text can break out of.
+                indented = "\n".join(f"    {line}" for line in lines)
+                blocks.append(f"**{title}**\n\n{indented}")
         self._run.add(text(f"episodes/{split}", "\n\n".join(blocks)), step)
 
 
 def histogram(tag: str, values: Sequence[float]) -> Summary:
-    """Returns the histogram of the finite `values`. They may all be equal, or differ only by rounding."""
+    """Returns the histogram of the finite `values`, even if they are all equal or nearly so."""
     finite = np.array(values)[np.isfinite(values)]
     low, high = finite.min(), finite.max()
     # Where the range is too narrow for all the bins, their edges coincide.
@@ -187,9 +197,10 @@ def add_scalars(folder: RunFolder, step: int, metrics: Mapping[str, float]) -> N
 
 
 def choose_columns(path: Path, settings: Iterable[Mapping[str, Any]]) -> None:
-    """Narrows the table of hyperparameters to the seed, the `settings` that differ, and the main results."""
+    """Narrows the hyperparameter table to the seed, the `settings` that differ, and the results."""
     with Harmless("TensorBoard's table").attempt():
-        _write_hparams(path, metadata.EXPERIMENT_TAG, HParamsPluginData(experiment=_columns(list(settings))))
+        data = HParamsPluginData(experiment=_columns(list(settings)))
+        _write_hparams(path, metadata.EXPERIMENT_TAG, data)
 
 
 def _columns(runs: Sequence[Mapping[str, Any]]) -> api_pb2.Experiment:
@@ -198,7 +209,8 @@ def _columns(runs: Sequence[Mapping[str, Any]]) -> api_pb2.Experiment:
     for key in dict.fromkeys(key for run in runs for key in run if key != "seed"):
         values = {_cell(None if run.get(key) == [] else run.get(key)) for run in runs}
         if len(values) > 1:
-            kind = api_pb2.DATA_TYPE_STRING if str in map(type, values) else api_pb2.DATA_TYPE_FLOAT64
+            has_text = any(isinstance(value, str) for value in values)
+            kind = api_pb2.DATA_TYPE_STRING if has_text else api_pb2.DATA_TYPE_FLOAT64
             experiment.hparam_infos.add(name=key, type=kind)
     for tag in _COMPARED:
         experiment.metric_infos.add(name=api_pb2.MetricName(tag=tag))
@@ -211,7 +223,10 @@ def _write_settings(path: Path, name: str, settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
         cell = _cell(value)
         entry = data.session_start_info.hparams[key]
-        setattr(entry, "string_value" if isinstance(cell, str) else "number_value", cell)
+        if isinstance(cell, str):
+            entry.string_value = cell
+        else:
+            entry.number_value = cell
     _write_hparams(path, metadata.SESSION_START_INFO_TAG, data)
 
 
@@ -222,9 +237,10 @@ def _cell(value: Any) -> str | float:
 
 
 def _write_hparams(path: Path, tag: str, data: HParamsPluginData) -> None:
-    """Readers keep the first value of such a tag, so it has a file of its own, which is replaced."""
+    """Replaces the file of hyperparameters. Appending would not do: readers keep the first value."""
     file = _EventFile(path / f"{_PREFIX}0000000000.hparams")
-    file.add(Summary(value=[Summary.Value(tag=tag, metadata=metadata.create_summary_metadata(data))]))
+    value = Summary.Value(tag=tag, metadata=metadata.create_summary_metadata(data))
+    file.add(Summary(value=[value]))
     file.flush("wb")
 
 
@@ -235,6 +251,9 @@ def _transcript(episode: Episode, team_weight: float) -> str:
         lines += ["", f"== turn {decision.turn}, {decision.agent} ==", decision.prompt.rstrip()]
         for candidate in decision.candidates:
             reward = f"{candidate.reward.total(team_weight):6.2f}" if candidate.reward else "failed"
-            lines.append(f"{'->' if candidate is chosen else '  '} {reward} {candidate.completion.text!r}")
-    whole = "\n".join(lines)
-    return whole if len(whole) <= _SAMPLE_CHARACTERS else f"{whole[:_SAMPLE_CHARACTERS]}\n[cut off]"
+            mark = "->" if candidate is chosen else "  "
+            lines.append(f"{mark} {reward} {candidate.completion.text!r}")
+    transcript = "\n".join(lines)
+    if len(transcript) > _SAMPLE_CHARACTERS:
+        return f"{transcript[:_SAMPLE_CHARACTERS]}\n[cut off]"
+    return transcript

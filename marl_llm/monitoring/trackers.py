@@ -30,6 +30,14 @@ from marl_llm.utils.files import write_atomically
 from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed, with_digest
 
+T = TypeVar("T")
+log = logging.getLogger("marl_llm")
+
+PATIENCE = 120.0  # seconds for which a finished run waits for trackers that are still taking steps
+STOPPING_PATIENCE = 5.0  # the same for a run that was stopped or has failed
+HANG_SECONDS = 20.0  # a tracker whose call has taken this long is not waited for
+RETRY_SECONDS = 30.0  # between a tracker's failure and the next attempt
+_QUIET_SECONDS = 2.0  # a longer wait for a tracker is announced
 _SERVER_SECONDS = 15.0
 
 
@@ -42,7 +50,7 @@ class TrackedRun:
         name: its folder's name, or in a sweep `VARIANT/seed-N`.
         group: in a sweep `SWEEP/VARIANT`, and otherwise None.
         folder: the run's folder.
-        config: its configuration by dotted key, with "(withheld)" for whatever may be a credential.
+        config: its settings by dotted key, with "(withheld)" for whatever may be a credential.
     """
 
     id: str
@@ -62,14 +70,19 @@ class Tracker(Protocol):
         """Ends this part of the run, which has `finished`, `stopped` or `failed`."""
 
 
-def find_trackers(settings: TrackerSettings) -> dict[str, Callable[[TrackedRun], Tracker]]:
-    """Returns what builds each tracker, by name. Raises InputError for one that cannot be imported."""
-    found: dict[str, Callable[[TrackedRun], Tracker]] = {}
+Builder = Callable[[TrackedRun], Tracker]
+
+
+def find_trackers(settings: TrackerSettings) -> dict[str, Builder]:
+    """Returns what builds each tracker, by name. Raises InputError if one cannot be imported."""
+    builders: dict[str, Builder] = {}
     if settings.wandb:
-        found["wandb"] = partial(Wandb, require("wandb", "wandb"), settings.wandb)
+        builders["wandb"] = partial(Wandb, require("wandb", "wandb"), settings.wandb)
     if settings.mlflow:
-        found["mlflow"] = partial(Mlflow, require("mlflow", "mlflow"), settings.mlflow)
-    return found | {reference: import_callable(reference, "trackers.own") for reference in settings.own}
+        builders["mlflow"] = partial(Mlflow, require("mlflow", "mlflow"), settings.mlflow)
+    for reference in settings.own:
+        builders[reference] = import_callable(reference, "trackers.own")
+    return builders
 
 
 class Wandb:
@@ -89,7 +102,8 @@ class Wandb:
             reinit="create_new",  # the program that trains may have a run of its own
             settings=wandb.Settings(
                 console="off",
-                x_disable_meta=True,  # it holds the command line, with any key that was given as an override
+                # The metadata hold the command line, with any key that was given as an override.
+                x_disable_meta=True,
                 disable_git=True,
                 save_code=False,
                 # At exit the library waits for these, by default for 90 seconds and for ever.
@@ -114,34 +128,44 @@ class Mlflow:
     def __init__(self, mlflow: Any, settings: MlflowSettings, run: TrackedRun) -> None:
         self._entities = mlflow.entities
         # A sweep's runs that create a new database at the same time would damage it.
-        with FileLock(
-            Path(tempfile.gettempdir(), f"marl-llm-{derive_seed(str(Path.home()), settings.uri):x}.lock")
-        ):
+        database = derive_seed(str(Path.home()), settings.uri)
+        with FileLock(Path(tempfile.gettempdir(), f"marl-llm-{database:x}.lock")):
             self._client = mlflow.MlflowClient(settings.uri)
             name = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "marl-llm"
-            found = self._client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self._client.create_experiment(name)
-        earlier = self._client.search_runs([experiment], f"tags.marl_llm_id = '{run.id}'", max_results=1)
-        tags = {"marl_llm_id": run.id} | ({"group": run.group} if run.group else {})
-        own = earlier[0] if earlier else self._client.create_run(experiment, tags=tags, run_name=run.name)
-        self._id, before = own.info.run_id, own.data.params
+            experiment_id = self._experiment_id(name)
+        mlflow_run = self._find_or_create_run(experiment_id, run)
+        self._id = mlflow_run.info.run_id
         self._client.update_run(self._id, "RUNNING")
-        now = {_mlflow_name(key): str(value)[:6000] for key, value in run.config.items()}
-        self._client.log_batch(
-            self._id,
-            params=[self._entities.Param(key, value) for key, value in now.items() if key not in before],
-            tags=[  # a parameter cannot be changed
-                self._entities.RunTag(f"resumed.{key}", value)
-                for key, value in now.items()
-                if before.get(key, value) != value
-            ],
-        )
+        self._log_settings(run.config, logged=mlflow_run.data.params)
+
+    def _experiment_id(self, name: str) -> str:
+        experiment = self._client.get_experiment_by_name(name)
+        return experiment.experiment_id if experiment else self._client.create_experiment(name)
+
+    def _find_or_create_run(self, experiment_id: str, run: TrackedRun) -> Any:
+        query = f"tags.marl_llm_id = '{run.id}'"
+        if matches := self._client.search_runs([experiment_id], query, max_results=1):
+            return matches[0]
+        tags = {"marl_llm_id": run.id}
+        if run.group:
+            tags["group"] = run.group
+        return self._client.create_run(experiment_id, tags=tags, run_name=run.name)
+
+    def _log_settings(self, config: Mapping[str, Any], logged: Mapping[str, str]) -> None:
+        """A parameter cannot be changed, so a setting that a resume changed becomes a tag."""
+        params, tags = [], []
+        for key, value in config.items():
+            name, text = _mlflow_name(key), str(value)[:6000]
+            if name not in logged:
+                params.append(self._entities.Param(name, text))
+            elif logged[name] != text:
+                tags.append(self._entities.RunTag(f"resumed.{name}", text))
+        self._client.log_batch(self._id, params=params, tags=tags)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         now = int(time.time() * 1000)
-        points = [
-            self._entities.Metric(_mlflow_name(tag), value, now, step) for tag, value in metrics.items()
-        ]
+        metric = self._entities.Metric
+        points = [metric(_mlflow_name(tag), value, now, step) for tag, value in metrics.items()]
         self._client.log_batch(self._id, metrics=points)
 
     def close(self, status: str) -> None:
@@ -149,18 +173,10 @@ class Mlflow:
 
 
 def _mlflow_name(name: str) -> str:
-    """Replaces each character that MLflow refuses by its code, so that different names stay different."""
-    allowed = re.sub(r"[^\w./ -]", lambda found: f"_{ord(found[0]):x}_", name.replace("@", "_at_"))
+    """Replaces each character that MLflow refuses by its code, so that names stay distinct."""
+    spelled = name.replace("@", "_at_")
+    allowed = re.sub(r"[^\w./ -]", lambda match: f"_{ord(match[0]):x}_", spelled)
     return allowed if len(allowed) <= 240 else with_digest(allowed, name)
-
-
-T = TypeVar("T")
-log = logging.getLogger("marl_llm")
-PATIENCE = 120.0  # seconds for which a finished run waits for trackers that are still taking steps
-STOPPING_PATIENCE = 5.0  # the same for a run that was stopped or has failed
-HANG_SECONDS = 20.0  # a tracker whose call has taken this long is not waited for
-RETRY_SECONDS = 30.0
-_QUIET_SECONDS = 2.0
 
 
 class Tracking:
@@ -168,24 +184,20 @@ class Tracking:
 
     Args:
         folder: the run's. Whatever a tracker lacks of its `metrics.jsonl` is sent first.
+        builders: from `find_trackers`.
     """
 
-    def __init__(self, folder: RunFolder) -> None:
-        config, self._path = folder.config(), folder.path / "trackers.json"
-        self._queues: dict[str, _Queue] = {}
-        if not (builders := find_trackers(config.trackers)):
-            return
-        self._id, self._sent = uuid.uuid4().hex, dict[str, int]()
-        with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            stored = json.loads(self._path.read_bytes())
-            sent_before = {name: int(step) for name, step in dict(stored["sent"]).items()}
-            self._id, self._sent = str(stored["id"]), sent_before
-        run = _tracked_run(self._id, folder.path.resolve(), config)
+    def __init__(self, folder: RunFolder, builders: Mapping[str, Builder]) -> None:
+        self._path = folder.path / "trackers.json"
+        self._id, self._sent = _read_progress(self._path)
+        run = _tracked_run(self._id, folder.path.resolve(), folder.config())
         rows = {int(row.pop("step")): row for row in read_metrics(folder)}
-        for tracker, build in builders.items():
-            sent = min(self._sent.get(tracker, 0), max(rows, default=0))
-            lacking = [(step, row) for step, row in rows.items() if step > sent]
-            self._queues[tracker] = _Queue(tracker, build, run, sent, lacking)
+        last_step = max(rows, default=0)
+        self._queues: dict[str, _Queue] = {}
+        for name, build in builders.items():
+            sent = min(self._sent.get(name, 0), last_step)
+            unsent = [(step, row) for step, row in rows.items() if step > sent]
+            self._queues[name] = _Queue(name, build, run, sent, unsent)
         self._save()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -197,16 +209,25 @@ class Tracking:
         deadline = time.monotonic() + (PATIENCE if status == "finished" else STOPPING_PATIENCE)
         closing = {name: queue.close(status) for name, queue in self._queues.items()}
         for name, closed in closing.items():
-            self._queues[name].wait_for(closed, deadline)
-            if rows := self._queues[name].rows:
-                log.warning("The tracker %s lacks %d steps. `train --resume` sends them.", name, len(rows))
+            queue = self._queues[name]
+            queue.wait_for(closed, deadline)
+            if unsent := len(queue.rows):
+                log.warning("The tracker %s lacks %d steps. `train --resume` sends them.", name, unsent)
         self._save()
 
     def _save(self) -> None:
-        if self._queues:
-            self._sent |= {name: queue.sent for name, queue in self._queues.items()}
-            with contextlib.suppress(TrainingError):  # a full disk is reported by the run's own files
-                write_atomically(self._path, json.dumps({"id": self._id, "sent": self._sent}).encode())
+        self._sent |= {name: queue.sent for name, queue in self._queues.items()}
+        with contextlib.suppress(TrainingError):  # a full disk is reported by the run's own files
+            write_atomically(self._path, json.dumps({"id": self._id, "sent": self._sent}).encode())
+
+
+def _read_progress(path: Path) -> tuple[str, dict[str, int]]:
+    """Returns the run's id and each tracker's last step. A missing or damaged file begins anew."""
+    try:
+        stored = json.loads(path.read_bytes())
+        return str(stored["id"]), {name: int(step) for name, step in dict(stored["sent"]).items()}
+    except (OSError, ValueError, LookupError, TypeError):
+        return uuid.uuid4().hex, {}
 
 
 def _tracked_run(id: str, path: Path, config: Config) -> TrackedRun:
@@ -225,13 +246,16 @@ class _Queue:
     def __init__(
         self,
         name: str,
-        build: Callable[[TrackedRun], Tracker],
+        build: Builder,
         run: TrackedRun,
         sent: int,
         rows: list[tuple[int, dict[str, float]]],
     ) -> None:
-        self.sent, self.rows = sent, deque(rows)
-        self._name, self._build, self._run = name, build, run
+        self.sent = sent
+        self.rows = deque(rows)
+        self._name = name
+        self._build = build
+        self._run = run
         self._tracker: Tracker | None = None
         self._failed_at: float | None = None
         self._call_began: float | None = None
@@ -268,6 +292,7 @@ class _Queue:
             self._call_began = None
 
     def _send(self, status: str | None = None) -> None:
+        """Gives the tracker the waiting steps. With a `status`, it then closes the tracker."""
         if not status and self._failed_at and time.monotonic() - self._failed_at < RETRY_SECONDS:
             return
         if self._tracker is None and self._failed_at and self._failed_at > self._closed_at:

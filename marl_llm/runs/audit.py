@@ -9,6 +9,8 @@ from marl_llm.runs.rollouts import paths_through, read_rows
 from marl_llm.runs.run import Run
 from marl_llm.types import Event
 
+_TREE_COLUMNS = ["decision", "candidate", "parent_decision", "parent_candidate"]
+_COLUMNS = ["episode", "seed", *_TREE_COLUMNS, "last", "ending", "events"]
 _STARTS = ("dispatching", "in_progress")
 _FINAL = ("completed", "error", "canceled")
 _NEXT = {
@@ -31,7 +33,7 @@ class Violation(NamedTuple):
 
 
 def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
-    """Yields each violation in `events`. Those of missing events count only if the episode is `finished`."""
+    """Yields each violation in `events`. A missing event counts only in a `finished` episode."""
     grants: dict[str, Event] = {}
     states: dict[str, str] = {}
     needs: dict[str, Sequence[str]] = {}
@@ -44,8 +46,9 @@ def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
             grants[agent] = event
         elif event.kind == "response":
             responded = True
-            for unstarted in (t for t, state in states.items() if t not in started and state != "canceled"):
-                yield Violation("response_last", f"{agent} responded before {unstarted} was started")
+            for other, state in states.items():
+                if other not in started and state != "canceled":
+                    yield Violation("response_last", f"{agent} responded before {other} was started")
         else:
             if event.state not in _may_follow(states.get(task)):
                 before = states.get(task, "nothing")
@@ -55,7 +58,8 @@ def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
             needs.setdefault(task, event.names)
             states[task] = event.state
             if event.state in _STARTS:
-                spent[agent] += task not in started
+                if task not in started:
+                    spent[agent] += 1
                 missing = [need for need in needs[task] if states.get(need) != "completed"]
                 yield from _at_start(event, grants.get(agent), missing, spent[agent])
                 started.add(task)
@@ -63,7 +67,7 @@ def violations(events: Sequence[Event], finished: bool) -> Iterator[Violation]:
         for task, state in states.items():
             if state not in _FINAL:
                 yield Violation("ends", f"{task} was left {state}")
-        if events and not any(event.kind == "response" for event in events):
+        if events and not responded:
             yield Violation("responds", "the episode ended with no response")
 
 
@@ -75,14 +79,12 @@ def _may_follow(state: str | None) -> tuple[str, ...]:
 
 def _at_start(event: Event, grant: Event | None, missing: list[str], spent: int) -> Iterator[Violation]:
     if missing:
-        yield Violation("inputs_first", f"{event.task} started before {', '.join(missing)} completed")
+        inputs = ", ".join(missing)
+        yield Violation("inputs_first", f"{event.task} started before {inputs} completed")
     if grant is None or event.executor not in grant.names:
         yield Violation("granted", f"{event.agent} used {event.executor}, which it was not granted")
     elif grant.limit is not None and spent > grant.limit:
         yield Violation("budget", f"{event.task} passed {event.agent}'s budget of {grant.limit}")
-
-
-_COLUMNS = "episode seed decision candidate parent_decision parent_candidate last ending events".split()  # noqa: SIM905
 
 
 @dataclass
@@ -97,7 +99,7 @@ class Audit:
 
 def audit(run: Run) -> Audit:
     """Checks the tool calls and delegations that `run` recorded."""
-    found = Audit()
+    result = Audit()
     for source in run.sources:
         for step, path in run.files(source).items():
             episodes: dict[int, list[dict[str, Any]]] = defaultdict(list)
@@ -105,17 +107,25 @@ def audit(run: Run) -> Audit:
                 episodes[row["episode"]].append(row)
             for number, rows in episodes.items():
                 if any(row["events"] for row in rows):
-                    _check(f"{source}, step {step}, episode {number}, seed {rows[0]['seed']}", rows, found)
-    return found
+                    name = f"{source}, step {step}, episode {number}, seed {rows[0]['seed']}"
+                    _check(name, rows, result)
+    return result
 
 
-def _check(name: str, rows: list[dict[str, Any]], found: Audit) -> None:
-    found.episodes += 1
-    found.tasks += sum(event["state"] == "created" for row in rows for event in row["events"] or ())
+def _check(name: str, rows: list[dict[str, Any]], result: Audit) -> None:
+    """Adds one episode, given as its `rows`, to the audit."""
+    result.episodes += 1
+    result.tasks += sum(event.state == "created" for event in _events(rows))
     broken: list[Violation] = []
     for path in paths_through(rows):
-        finished = path[-1]["last"] and path[-1]["ending"] in ("terminated", "truncated")
-        found.unfinished += path[-1]["last"] and not finished
-        broken += violations([Event(**event) for row in path for event in row["events"] or ()], finished)
+        end = path[-1]
+        finished = end["last"] and end["ending"] in ("terminated", "truncated")
+        if end["last"] and not finished:
+            result.unfinished += 1
+        broken += violations(_events(path), finished)
     if broken:
-        found.broken[name] = list(dict.fromkeys(broken))
+        result.broken[name] = list(dict.fromkeys(broken))
+
+
+def _events(rows: Sequence[dict[str, Any]]) -> list[Event]:
+    return [Event(**event) for row in rows for event in row["events"] or ()]

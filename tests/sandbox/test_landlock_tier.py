@@ -118,7 +118,7 @@ def test_a_file_outside_cannot_be_changed(each_version, readable, tmp_path, monk
     skipped = ["os.chmod(path, 0o777)", "os.utime(path, (0, 0))"]
     if readable:  # as the user's own packages are
         visible = [*job.visible(), str(tmp_path)]
-        monkeypatch.setattr(job, "visible", lambda: visible)
+        monkeypatch.setattr("marl_llm.sandbox.process.visible", lambda: visible)
     before = gold.stat()
     assert not_refused(changes + reads + skipped, path=str(gold)) == reads * readable + skipped
     after = gold.stat()

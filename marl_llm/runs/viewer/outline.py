@@ -12,47 +12,73 @@ _NUMBERS = {"team": "team_reward", "local": "local_reward", "advantage": "advant
 
 
 def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) -> Iterator[Line]:
-    """The branch taken runs down the margin, and every other one is indented under its reply."""
+    """Yields an episode's lines.
 
-    def branch(index: int | None, indent: str, board: str | None) -> Iterator[Line]:
+    The branch taken runs down the margin, and every other one is indented under its reply.
+    """
+
+    def branch(index: int | None, indent: str, last_board: str | None) -> Iterator[Line]:
         while index is not None:
             node = tree["nodes"][index]
-            index = None
-            shown = role in (None, node["role"])
-            faint = "dim" if node["lookahead"] else ""
-            if shown:
-                yield indent + _heading(node), faint or "bold cyan"
-                if node["board"] != board:
-                    yield from _block(indent, "board", board := node["board"], faint)
-                elif board is not None:
-                    yield f"{indent}   board unchanged", "dim"
-                if prompts:
-                    yield from _block(indent, "prompt", node["prompt"], "dim")
-            taken = [reply for reply in node["replies"] if reply["chosen"]] or node["replies"]
+            is_shown = role in (None, node["role"])
+            if is_shown:
+                yield from _prompt_lines(node, indent, last_board, prompts)
+                last_board = node["board"]
+            taken = _reply_taken(node)
             for number, reply in enumerate(node["replies"]):
-                if shown:
-                    mark = "->" if reply["chosen"] else "  "
-                    yield f"{indent}{mark} reply {number}{_facts(reply, node)}", faint or "bold"
-                    yield from _said(indent, reply, faint)
+                if is_shown:
+                    yield from _reply_lines(number, reply, node, indent)
                 if reply["last"]:
-                    style = {SUCCESS: "green", FAILURE: "red"}.get(reply["outcome"], "")
-                    yield f"{indent}   {reply['outcome']} ({reply['ending']})".replace("\n", "\\n"), style
-                    if reply["payoffs"]:
-                        yield f"{indent}   {reply['payoffs']}".replace("\n", "\\n"), "bold"
-                    yield from _block(indent, "final board", reply["final_board"], "")
-                if len(taken) == 1 and reply is taken[0]:
-                    index = reply["next"]
-                else:
-                    yield from branch(reply["next"], indent + "      ", board)
+                    yield from _ending_lines(reply, indent)
+                if reply is not taken:
+                    yield from branch(reply["next"], indent + "      ", last_board)
+            index = taken["next"] if taken else None
 
     step = "" if tree["source"].startswith("test") else f", step {tree['step']}"
     title = f"{tree['source']}{step}, episode {tree['episode']}, seed {tree['seed']}"
-    yield f"== {title}: {_outcomes(tree['outcomes'])} ==".replace("\n", "\\n"), "bold"
+    yield _one_line(f"== {title}: {_outcomes(tree['outcomes'])} =="), "bold"
     yield from branch(0, "", None)
 
 
+def _reply_taken(node: Row) -> Row | None:
+    """The one reply from which play went on. None if it went on from several."""
+    taken = [reply for reply in node["replies"] if reply["chosen"]] or node["replies"]
+    return taken[0] if len(taken) == 1 else None
+
+
+def _prompt_lines(node: Row, indent: str, last_board: str | None, prompts: bool) -> Iterator[Line]:
+    faint = "dim" if node["lookahead"] else ""
+    yield indent + _heading(node), faint or "bold cyan"
+    if node["board"] != last_board:
+        yield from _block(indent, "board", node["board"], faint)
+    elif last_board is not None:
+        yield f"{indent}   board unchanged", "dim"
+    if prompts:
+        yield from _block(indent, "prompt", node["prompt"], "dim")
+
+
+def _reply_lines(number: int, reply: Row, node: Row, indent: str) -> Iterator[Line]:
+    faint = "dim" if node["lookahead"] else ""
+    mark = "->" if reply["chosen"] else "  "
+    yield f"{indent}{mark} reply {number}{_facts(reply, node)}", faint or "bold"
+    yield from _said(indent, reply, faint)
+
+
+def _ending_lines(reply: Row, indent: str) -> Iterator[Line]:
+    colour = {SUCCESS: "green", FAILURE: "red"}.get(reply["outcome"], "")
+    yield _one_line(f"{indent}   {reply['outcome']} ({reply['ending']})"), colour
+    if reply["payoffs"]:
+        yield _one_line(f"{indent}   {reply['payoffs']}"), "bold"
+    yield from _block(indent, "final board", reply["final_board"], "")
+
+
+def _one_line(text: str) -> str:
+    return text.replace("\n", "\\n")
+
+
 def _outcomes(counts: Mapping[str, int]) -> str:
-    if (trajectories := sum(counts.values())) == 1:
+    trajectories = sum(counts.values())
+    if trajectories == 1:
         return next(iter(counts))
     if counts.keys() <= {SUCCESS, FAILURE}:
         return f"{counts.get(SUCCESS, 0)} of {trajectories} trajectories succeed"
@@ -61,13 +87,15 @@ def _outcomes(counts: Mapping[str, int]) -> str:
 
 def _heading(node: Row) -> str:
     who = node["agent"] if node["agent"] == node["role"] else f"{node['agent']} ({node['role']})"
-    return f"{'lookahead, ' if node['lookahead'] else ''}turn {node['turn']}: {who}".replace("\n", "\\n")
+    prefix = "lookahead, " if node["lookahead"] else ""
+    return _one_line(f"{prefix}turn {node['turn']}: {who}")
 
 
 def _facts(reply: Row, node: Row) -> str:
-    facts = [
-        f"{label} {float(reply[name]):.3g}" for label, name in _NUMBERS.items() if reply[name] is not None
-    ]
+    facts = []
+    for label, column in _NUMBERS.items():
+        if reply[column] is not None:
+            facts.append(f"{label} {float(reply[column]):.3g}")
     if reply["team_reward"] is None and not node["lookahead"]:
         facts.append("not scored")
     if reply["stop_reason"] == "length":
@@ -83,8 +111,9 @@ def _said(indent: str, reply: Row, style: str) -> Iterator[Line]:
             yield from _block(indent + "   ", f"{span['source']}, not sampled", span["text"], "dim")
     for task in reply["tasks"]:
         verb = "calls" if task["kind"] == "call" else "delegates to"
-        label = f"{task['agent']} {verb} {task['executor']}: {task['state']}".replace("\n", "\\n")
-        yield from _block(indent, label, "\n".join(filter(None, [task["asked"], task["output"]])), "dim")
+        label = _one_line(f"{task['agent']} {verb} {task['executor']}: {task['state']}")
+        exchange = "\n".join(text for text in (task["asked"], task["output"]) if text)
+        yield from _block(indent, label, exchange, "dim")
 
 
 def _block(indent: str, label: str, text: str | None, style: str) -> Iterator[Line]:
@@ -94,5 +123,5 @@ def _block(indent: str, label: str, text: str | None, style: str) -> Iterator[Li
 
 
 def _quoted(indent: str, text: str, style: str) -> Iterator[Line]:
-    """Behind a bar, so that no text can pass for a line of ours."""
+    """Puts each line behind a bar, so that no text can pass for a line of ours."""
     return ((f"{indent}| {line}", style) for line in re.split("[\n\u2028\u2029]", text))

@@ -23,10 +23,10 @@ from marl_llm.utils.files import write_atomically
 Thumbnails = dict[str, str | None]  # data URLs by digest; None if the file is lost
 _THUMBNAIL = 512  # pixels
 _ASSETS = files("marl_llm.runs.viewer")
-_SCRIPTS = (
-    *("dom.js", "scrolling.js", "run.js", "outcomes.js", "boards.js", "map.js", "episode.js", "search.js"),
-    *("filters.js", "totals.js", "list.js", "address.js", "view.js", "actions.js", "app.js"),
-)
+# The names of the `.js` files, in the order in which they run.
+_SCRIPTS = """
+    dom scrolling run outcomes boards map episode search filters totals list address view actions app
+"""
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,13 +61,14 @@ class Page:
             "pictures": pictures,
             "episodes": sorted(trees, key=in_run_order),
         }
-        script = "".join(_asset(name) for name in _SCRIPTS)
+        script = "".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
         style = _asset("page.css")
         policy = (
             f"default-src 'none'; img-src data:; script-src '{_digest(script)}'; style-src '{_digest(style)}'"
         )
-        page = Template(_asset("page.html"))
-        return cls(page.substitute(policy=policy, style=style, data=_embedded(data), script=script), summary)
+        template = Template(_asset("page.html"))
+        page = template.substitute(policy=policy, style=style, data=_embedded(data), script=script)
+        return cls(page, summary)
 
     def save(self, path: str | PathLike[str]) -> Path:
         """Writes the page, and returns its path.
@@ -78,19 +79,22 @@ class Page:
         target = Path(path).expanduser()
         try:
             if target.is_dir():
-                raise InputError(f"{target} is a folder. Name a file, such as {target / 'episodes.html'}.")
+                example = target / "episodes.html"
+                raise InputError(f"{target} is a folder. Name a file, such as {example}.")
             write_atomically(target, self.html.encode())
         except (OSError, TrainingError) as error:
-            raise InputError(f"Cannot write {target}: {error.__cause__ or error}. Choose another.") from None
+            cause = error.__cause__ or error
+            raise InputError(f"Cannot write {target}: {cause}. Choose another.") from None
         return target
 
     def __repr__(self) -> str:
         return f"<episode viewer: {self.summary}>"
 
     def _repr_html_(self) -> str:
-        """In a frame, so that the page and the notebook share neither styles nor keys nor rights."""
+        """Puts the page in a frame, so that it shares no styles, keys or rights with a notebook."""
         return (
-            '<iframe title="Episodes" sandbox="allow-scripts" style="width:100%;height:720px;border:0" '
+            '<iframe title="Episodes" sandbox="allow-scripts" '
+            'style="width:100%;height:720px;border:0" '
             f'srcdoc="{html.escape(self.html)}"></iframe>'
         )
 
@@ -98,19 +102,21 @@ class Page:
 def _fitting(
     run: RunRecords, selection: Selection, budget: float, prompts: bool
 ) -> tuple[list[EpisodeTree], Thumbnails, int]:
-    """The episodes, their pictures and their size. Going on after one misfit would favour short ones."""
+    """Returns the first episodes that fit in `budget` bytes, their pictures, and their size."""
     trees = []
     pictures: Thumbnails = {}
     used = 0
     for tree in read_trees(run, selection):
-        for node in () if prompts else tree["nodes"]:
-            node |= {"prompt": "", "pictures": None}
+        if not prompts:
+            for node in tree["nodes"]:
+                node |= {"prompt": "", "pictures": None}
         digests = {digest for node in tree["nodes"] for digest in node["pictures"] or ()}
         new = {digest: _thumbnail(run, digest) for digest in sorted(digests - pictures.keys())}
-        if (size := len(_embedded(tree)) + sum(len(url or "") for url in new.values())) > budget:
+        size = len(_embedded(tree)) + sum(len(url or "") for url in new.values())
+        if size > budget:
             continue
         if used + size > budget:
-            break
+            break  # to go on and fill the room that is left would favour short episodes
         used += size
         trees.append(tree)
         pictures |= new
@@ -123,12 +129,13 @@ def _thumbnail(run: RunRecords, digest: str) -> str | None:
     except InputError:
         return None
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=85)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85)
     return Picture(digest, buffer.getvalue()).url
 
 
 def _as_argument(path: Path) -> str:
-    """Relative where it can be, since the page may be sent to others."""
+    """The path for a command line. It is relative if possible, since others may get the page."""
     with suppress(ValueError):
         path = path.relative_to(Path.cwd())
     return f"./{path}" if str(path).startswith("-") else str(path)

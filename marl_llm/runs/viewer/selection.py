@@ -1,4 +1,4 @@
-"""Which of a run's episodes to show, and the totals of all that they were chosen from."""
+"""Chooses which of a run's episodes to show, names their outcomes, and counts them all."""
 
 import json
 import logging
@@ -33,7 +33,10 @@ def is_game(run: RunRecords) -> bool:
 
 
 def outcome_of(success: bool, ending: str, payoffs: str | None, game: bool) -> str:
-    """A game has a winner or a draw, since its `success` says little and is often never set."""
+    """Returns how a trajectory ended, in the words that the viewer counts, filters and prints.
+
+    A game has a winner or a draw, since its `success` says little and is often never set.
+    """
     if ending == "unscored":
         return UNSCORED
     if not game or ending == "crashed":
@@ -45,17 +48,18 @@ def outcome_of(success: bool, ending: str, payoffs: str | None, game: bool) -> s
 def in_order(counts: Mapping[str, int]) -> dict[str, int]:
     """Success or wins first, then failure or draws, and what was not scored last."""
     ranks = {FAILURE: 1, "draw": 1, UNSCORED: 2}
-    return {name: counts[name] for name in sorted(counts, key=lambda name: (ranks.get(name, 0), name))}
+    names = sorted(counts, key=lambda name: (ranks.get(name, 0), name))
+    return {name: counts[name] for name in names}
 
 
 def tally(counts: Mapping[str, int], unit: str = "trajectories") -> str:
     """Such as `success in 94, failure in 6 of 100 trajectories`."""
-    each = ", ".join(f"{name} in {count:,}" for name, count in in_order(counts).items())
-    return f"{each} of {sum(counts.values()):,} {unit}"
+    listed = ", ".join(f"{name} in {count:,}" for name, count in in_order(counts).items())
+    return f"{listed} of {sum(counts.values()):,} {unit}"
 
 
 def total_tally(trajectories: Mapping[str, int], own_plays: Mapping[str, int]) -> str:
-    """`tally` for a run. Trajectories that were selected or hinted are not passed off as the policy's."""
+    """Returns a run's `tally`, which says so if its trajectories were selected or hinted."""
     if trajectories == own_plays:
         return tally(trajectories)
     if own_plays:
@@ -79,7 +83,7 @@ class End(NamedTuple):
 
 
 def sample_order(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
-    """Every episode once, so that a short first part has each outcome, early and late in the run."""
+    """Yields every episode once. The first few cover each outcome, early and late in the run."""
     seen = set()
     for place in _with_repeats(steps):
         if place not in seen:
@@ -89,37 +93,53 @@ def sample_order(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
 
 def in_turn(queues: Iterable[Iterable[T]]) -> Iterator[T]:
     """The first of each, then the second of each, and so on."""
-    return (each for each in chain.from_iterable(zip_longest(*queues)) if each is not None)
+    return (item for item in chain.from_iterable(zip_longest(*queues)) if item is not None)
 
 
 def _with_repeats(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
+    """Yields `sample_order`, but some episodes more than once."""
     numbers = _spread(sorted(steps))
     kinds = {step: _by_kind(steps[step]) for step in numbers}
 
-    # Each kind once, even if only one step has it, and each from another step if possible.
+    # First each kind once, even if only one step has it, and each from another step if possible.
     used: set[int] = set()
     for kind in dict.fromkeys(chain.from_iterable(kinds.values())):
-        step = min((step for step in numbers if kind in kinds[step]), key=used.__contains__)
+        having = [step for step in numbers if kind in kinds[step]]
+        unused = [step for step in having if step not in used]
+        step = (unused or having)[0]
         used.add(step)
         yield step, kinds[step][kind][0].episode
 
-    problems = {step: {(end.episode, end.seed) for end in steps[step]} for step in numbers[:2]}
+    def first_of_each_kind(step: int) -> list[Place]:
+        return [(step, ends[0].episode) for ends in kinds[step].values()]
+
+    def kinds_in_turn(step: int) -> list[tuple[int, End]]:
+        return [(step, end) for end in in_turn(kinds[step].values())]
+
+    last_and_first = numbers[:2]
+    problems = {step: {(end.episode, end.seed) for end in steps[step]} for step in last_and_first}
     for start in range(0, len(numbers), _STEPS_AT_ONCE):
-        some = numbers[start : start + _STEPS_AT_ONCE]
-        yield from in_turn([(step, ends[0].episode) for ends in kinds[step].values()] for step in some)
-        for step, end in in_turn([(step, end) for end in in_turn(kinds[step].values())] for step in some):
+        some_steps = numbers[start : start + _STEPS_AT_ONCE]
+        yield from in_turn(map(first_of_each_kind, some_steps))
+        for step, end in in_turn(map(kinds_in_turn, some_steps)):
             yield step, end.episode
             # The same problem at the last and the first step, to compare with.
-            yield from ((other, end.episode) for other in problems if end[:2] in problems[other])
+            for other in last_and_first:
+                if (end.episode, end.seed) in problems[other]:
+                    yield other, end.episode
 
 
 def _by_kind(ends: Sequence[End]) -> dict[tuple[str, str], list[End]]:
-    """By outcome and ending. Spread over the step, since an evaluation plays its levels one by one."""
-    places = {episode: place for place, episode in enumerate(_spread(sorted({end.episode for end in ends})))}
+    """Groups a step's ends by outcome and ending, with one end for each episode.
+
+    Each group is spread over the step, since an evaluation plays its levels one by one.
+    """
+    episodes = _spread(sorted({end.episode for end in ends}))
+    rank = {episode: number for number, episode in enumerate(episodes)}
     kinds: dict[tuple[str, str], dict[int, End]] = {}
-    for end in sorted(ends, key=lambda end: places[end.episode]):
+    for end in sorted(ends, key=lambda end: rank[end.episode]):
         kinds.setdefault((end.outcome, end.ending), {})[end.episode] = end
-    return {kind: list(own.values()) for kind, own in kinds.items()}
+    return {kind: list(by_episode.values()) for kind, by_episode in kinds.items()}
 
 
 def _spread(items: Sequence[T]) -> list[T]:
@@ -129,7 +149,8 @@ def _spread(items: Sequence[T]) -> list[T]:
     while gaps:
         low, high = gaps.popleft()
         if high - low > 1:
-            order.append(middle := (low + high) // 2)
+            middle = (low + high) // 2
+            order.append(middle)
             gaps += [(low, middle), (middle, high)]
     return [items[index] for index in order]
 
@@ -162,7 +183,7 @@ class Selection:
 
     keys: list[Key]  # any first part of them is a sample of its own
     matching: int
-    totals: list[Totals]  # whatever `success` is: a page of failures must still give the true rate
+    totals: list[Totals]  # not filtered by `success`: a page of failures gives the true rate too
     scope: dict[str, Sequence[str | int]]  # the values given for source, step, episode and seed
     success: bool | None
     game: bool
@@ -209,7 +230,8 @@ def select(
     scope: dict[str, Sequence[str | int]] = {} if source is None else {"source": [source]}
     scope |= {name: values for name, values in numbers.items() if values is not None}
     keys = list(islice(in_turn(queues), limit))
-    return Selection(keys, matching, totals, scope, None if success is None else bool(success), game)
+    success = None if success is None else bool(success)
+    return Selection(keys, matching, totals, scope, success, game)
 
 
 def _read_ends(
@@ -237,13 +259,14 @@ def _read_ends(
 
 
 def _totals(source: str, step: int, ends: Sequence[End], own_ends: Sequence[End]) -> Totals:
+    episode_outcomes = sorted({(end.outcome, end.episode) for end in ends})
     return Totals(
         source=source,
         step=step,
         episodes=len({end.episode for end in ends}),
         trajectories=Counter(end.outcome for end in ends),
         own_plays=Counter(end.outcome for end in own_ends),
-        episodes_with=Counter(outcome for outcome, _ in sorted({(end.outcome, end.episode) for end in ends})),
+        episodes_with=Counter(outcome for outcome, _ in episode_outcomes),
     )
 
 

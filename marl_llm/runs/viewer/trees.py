@@ -1,6 +1,7 @@
-"""Rollout rows put back together as trees: the plain data that both the terminal and the page draw.
+"""Puts rollout rows back together as trees, the plain data that the terminal and the page draw.
 
-A reply carries every column of its row that does not belong to its prompt, so a new column reaches both.
+A reply carries every column of its row that does not belong to its prompt. So a new column
+reaches both.
 """
 
 import json
@@ -27,11 +28,11 @@ class EpisodeTree(TypedDict):
     episode: int
     seed: str  # JavaScript would round a number above 2**53
     outcomes: dict[str, int]  # how many trajectories had each
-    nodes: list[Row]  # a prompt and its `replies`, the root first. A reply's `next` is an index here.
+    nodes: list[Row]  # prompts with their `replies`, the root first; `next` is an index in this
 
 
 def read_trees(run: RunRecords, selection: Selection) -> Iterator[EpisodeTree]:
-    """In the selection's order. A file is read once, when its first episode is due."""
+    """Yields the selected episodes in order. A file is read once, when it is first needed."""
     columns = [name for name in SCHEMA.names if name not in _UNREAD]
     keys = selection.keys
     files = {source: run.files(source) for source in {key.source for key in keys}}
@@ -40,7 +41,9 @@ def read_trees(run: RunRecords, selection: Selection) -> Iterator[EpisodeTree]:
         unread.setdefault((source, step), []).append(episode)
     rows: dict[Key, list[Row]] = {}
     for key in keys:
-        if (episodes := unread.pop(key[:2], None)) and (path := files[key.source].get(key.step)):
+        episodes = unread.pop((key.source, key.step), None)
+        path = files[key.source].get(key.step)
+        if episodes and path:
             for row in read_rows([path], columns, {"episode": episodes}).to_pylist():
                 rows.setdefault(key._replace(episode=row["episode"]), []).append(row)
         if key in rows:
@@ -52,40 +55,51 @@ def in_run_order(tree: EpisodeTree) -> tuple[bool, str, int, int]:
 
 
 def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
-    # Keyed by parent, so the K openings of independent trajectories become one prompt with K replies.
+    # Keyed by parent, so that the openings of K independent trajectories become one prompt.
     nodes: dict[tuple[int | None, int | None], Row] = {}
     for row in _without_replaced_lookahead(rows):
-        node = nodes.setdefault(
-            (row["parent_decision"], row["parent_candidate"]),
-            {name: row[name] for name in _OF_PROMPT} | {"replies": []},
-        )
-        own = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
-        outcome = outcome_of(row["success"], row["ending"], row["payoffs"], game)
-        own["outcome"] = outcome if row["last"] else None
-        own["tasks"] = _tasks(own.pop("events") or ())
-        own["payoffs"] = _payoffs(row["payoffs"] if row["last"] else None, own.pop("info"), row["agent"])
-        node["replies"].append({name: _finite(value) for name, value in own.items()})
-    index = {parent: place for place, parent in enumerate(nodes)}
-    for node in nodes.values():
-        for reply in node["replies"]:
-            reply["next"] = index.get((reply["decision"], reply["candidate"]))
-    ends = Counter(reply["outcome"] for node in nodes.values() for reply in node["replies"] if reply["last"])
+        parent = _parent(row)
+        if parent not in nodes:
+            nodes[parent] = {name: row[name] for name in _OF_PROMPT} | {"replies": []}
+        nodes[parent]["replies"].append(_reply(row, game))
+
+    index_after = {parent: index for index, parent in enumerate(nodes)}
+    replies = [reply for node in nodes.values() for reply in node["replies"]]
+    for reply in replies:
+        reply["next"] = index_after.get((reply["decision"], reply["candidate"]))
+    outcomes = Counter(reply["outcome"] for reply in replies if reply["last"])
     return EpisodeTree(
         source=key.source,
         step=key.step,
         episode=key.episode,
         seed=str(rows[0]["seed"]),
-        outcomes=in_order(ends),
+        outcomes=in_order(outcomes),
         nodes=list(nodes.values()),
     )
 
 
+def _parent(row: Row) -> tuple[int | None, int | None]:
+    return row["parent_decision"], row["parent_candidate"]
+
+
+def _reply(row: Row, game: bool) -> Row:
+    """The part of a row that describes its reply, with its events and its ending in words."""
+    reply = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
+    info = reply.pop("info")
+    reply["outcome"] = reply["payoffs"] = None
+    if row["last"]:
+        reply["outcome"] = outcome_of(row["success"], row["ending"], row["payoffs"], game)
+        reply["payoffs"] = _payoffs(row["payoffs"], info, row["agent"])
+    reply["tasks"] = _tasks(reply.pop("events") or ())
+    return {name: _finite(value) for name, value in reply.items()}
+
+
 def _without_replaced_lookahead(rows: list[Row]) -> Iterator[Row]:
     """Leaves out the lookahead after a reply from which play then went on with new replies."""
-    continued = {(row["parent_decision"], row["parent_candidate"]) for row in rows if not row["lookahead"]}
+    continued = {_parent(row) for row in rows if not row["lookahead"]}
     dropped = set()
     for row in rows:  # parents come first
-        parent = row["parent_decision"], row["parent_candidate"]
+        parent = _parent(row)
         if row["lookahead"] and (parent in continued or parent in dropped):
             dropped.add((row["decision"], row["candidate"]))
         else:
@@ -95,7 +109,9 @@ def _without_replaced_lookahead(rows: list[Row]) -> Iterator[Row]:
 def _tasks(events: Sequence[Row]) -> list[Row]:
     """Each call or delegation that a reply's events touch, as they leave it."""
     tasks: dict[str, Row] = {}
-    for event in (event for event in events if event["task"]):
+    for event in events:
+        if not event["task"]:
+            continue
         task = tasks.setdefault(event["task"], {"asked": "", "output": ""})
         task |= {name: event[name] for name in ("kind", "agent", "executor", "state")}
         task["asked" if event["state"] == "created" else "output"] += event["text"]
@@ -110,9 +126,10 @@ def _payoffs(payoffs: str | None, info: str | None, agent: str) -> str | None:
     best = leaders(by_agent)
     result = f"{best[0]} wins" if len(best) == 1 else f"{' and '.join(best)} draw"
     forfeit = f", {agent} forfeits" if json.loads(info or "{}").get("forfeit") else ""
-    return f"{result}{forfeit}: " + ", ".join(f"{name} {payoff:+g}" for name, payoff in by_agent.items())
+    listed = ", ".join(f"{name} {payoff:+g}" for name, payoff in by_agent.items())
+    return f"{result}{forfeit}: {listed}"
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no such numbers, so they go as text."""
+    """Turns infinity and NaN into text, since JSON has no such numbers."""
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
