@@ -1,9 +1,7 @@
-"""The errors that the command line reports as one message, and the masking of credentials in them.
+"""The errors that the command line reports as one message, and the masking of credentials.
 
-Keeps credentials out of log records and error messages.
-
-Our own messages quote no private setting. Those of a user's code, a library or a server may, so every text
-that is logged or raised passes through `masked`. `config/privacy.py` says which values to conceal.
+Our own messages quote no private setting. Those of a user's code, a library or a server may, so
+every text that is logged or raised passes through `masked`. The configuration says what to conceal.
 """
 
 import logging
@@ -12,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 
 WITHHELD = "(withheld)"
-# Both take linear time, since a message may quote megabytes. A password may hold a slash, unlike a port.
+# Both take linear time, since a message may quote megabytes.
+# A password may hold a slash, unlike a port.
 _LOGIN = re.compile(r"(?<=://)(?:[^\s/]+|[^\s/:]+:(?!\d+/)\S{0,500})@")
 _QUERY = re.compile(r"(?<!\S)([^\s?/]*+/[^\s?]*+\?)[^\s'\")]+(?<![.,:;])")
 _concealed: dict[str, str] = {}
@@ -24,7 +23,7 @@ def conceal(secrets: Mapping[str, str]) -> None:
 
 
 def masked(text: str) -> str:
-    """Returns `text` without the concealed values, and without the login and the query of any URL."""
+    """Returns `text` without the concealed values, and without any URL's login and query."""
     # The longest goes first, since one secret may hold another.
     for secret in sorted(_concealed, key=len, reverse=True):
         text = text.replace(secret, f"<{_concealed[secret]}>")
@@ -41,7 +40,8 @@ class MaskedError(Exception):
 
 def _mask_record(record: logging.LogRecord) -> bool:
     message = record.getMessage()
-    if (safe := masked(message)) != message:
+    safe = masked(message)
+    if safe != message:
         record.msg, record.args = safe, ()
     return True
 
@@ -54,7 +54,7 @@ class InputError(MaskedError, ValueError):
 
 
 class NotOnThisMachine(InputError):
-    """The configuration needs a library or a device that is not here. A dry run goes on without it."""
+    """The configuration needs a library or a device that is not here. A dry run goes on."""
 
 
 class TrainingError(MaskedError, RuntimeError):
@@ -66,7 +66,7 @@ class ScoringError(MaskedError, RuntimeError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """Returns a sentence for an error message, which points from an unknown name to the known ones.
+    """Returns a sentence for an error message, which offers known names for an unknown one.
 
     Args:
         word: the unknown name.

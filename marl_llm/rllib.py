@@ -12,7 +12,7 @@ from marl_llm.env.splits import check_split, problem_seed
 from marl_llm.env.text_env import AnyText
 from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, suggest
-from marl_llm.types import Reward
+from marl_llm.types import Reward, as_given
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.importing import require
 from marl_llm.utils.seeding import derive_seed
@@ -66,7 +66,7 @@ class RLlibEnv(MultiAgentEnv):
         Args:
             agent: an agent that is due or, at an episode's end, any agent.
         """
-        return self._game.view.prompts.get(agent, "")
+        return as_given(self._game.view.prompts.get(agent, ""))
 
     def reply(self, agent: str, action: Any) -> str:
         """Turns an action into the text that the environment gets.

@@ -1,31 +1,45 @@
-"""The data types that the packages exchange: rewards, completions, episodes, batches and requests.
+"""The values that the packages exchange: chats, requests, completions, episodes and batches.
 
-An `Episode` holds `Decision`s (a prompt each), a decision holds `Candidate`s (a sampled reply each), and a
-`Trajectory` is one path through them. This module imports nothing else of the package.
+An `Episode` holds `Decision`s (a prompt each), a decision holds `Candidate`s (a sampled reply
+each), and a `Trajectory` is one path through them. This module imports nothing else of the package.
 """
 
 import base64
 import io
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 Split = Literal["train", "validation", "test"]
+# The forms in which users give a prompt. `Chat.of` reads them.
 Message = Mapping[str, Any]  # role and content; the content is text or a list of parts
 Prompt = str | list[Message]
 Info = Mapping[str, float | bool | str]
 StopReason = Literal["eos", "stop", "length"]
-Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "crashed", "unscored"]
+Ending = Literal[
+    "terminated",
+    "truncated",
+    "context",
+    "turn_limit",
+    "token_limit",
+    "crashed",
+    "unscored",
+]
 Shortfall = Literal["crash", "limit"]  # why a play has no reward of its own
 
-LIMITS: tuple[Ending, ...] = ("context", "turn_limit", "token_limit")  # ours, and not the environment's
+LIMITS: tuple[Ending, ...] = ("context", "turn_limit", "token_limit")  # not the environment's
 UNFINISHED: tuple[Ending, ...] = (*LIMITS, "crashed")
 MAX_CHARACTERS = 4_000_000  # of an observation or a reply; about a million tokens
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-FULL_FILES = ("config.json", "model.safetensors")  # in an adapter's place, for a policy with its own weights
+FULL_FILES = ("config.json", "model.safetensors")  # of a policy that has weights of its own
+PARTS_ADVICE = 'Give parts as {"type": "text", "text": ...} or {"type": "image", "image": ...}.'
+
+
+# Chats
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,8 +71,8 @@ class Picture:
 class PictureToken(int):
     """A token of a picture in a prompt, in place of the `placeholder` id that all pictures share.
 
-    Its value is negative, and follows from the picture's pixels and the token's `index` in it. So whatever
-    compares ids, such as a trie or a prefix cache, tells pictures apart, and ids carry their pictures along.
+    Its value is negative, and follows from the picture's pixels and the token's `index` in it.
+    So whatever compares ids, such as a trie or a prefix cache, tells pictures apart.
     """
 
     picture: Picture
@@ -89,8 +103,160 @@ class PictureToken(int):
         return [token.placeholder if isinstance(token, PictureToken) else token for token in ids]
 
 
+Part = str | Picture
+PictureLoader = Callable[[Any], Picture]
+
+
+@dataclass(frozen=True)
+class ChatMessage:
+    """One message of a `Chat`.
+
+    Attributes:
+        role: such as `system`, `user`, `assistant` or `tool`.
+        content: one text, or parts.
+        extras: the message's other keys, such as `tool_calls`, which go to the chat template.
+    """
+
+    role: str
+    content: str | tuple[Part, ...]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, message: Message, load_picture: PictureLoader | None = None) -> "ChatMessage":
+        """Reads a message that is given as a dict. See `Chat.of`."""
+        content = message["content"]
+        if isinstance(content, list | tuple):
+            content = tuple(_read_part(part, load_picture) for part in content)
+        elif content is None and message.get("tool_calls"):
+            content = ""
+        elif not isinstance(content, str):
+            raise NotText(content)
+        extras = {key: value for key, value in message.items() if key not in _READ_KEYS}
+        return cls(message["role"], content, extras)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return (self.content,) if isinstance(self.content, str) else self.content
+
+    @property
+    def text(self) -> str:
+        """The content as one string, with a label in each picture's place."""
+        return "".join(map(str, self.parts))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the message in the form that `of` reads."""
+        content: Any = self.content
+        if not isinstance(content, str):
+            content = [_part_as_dict(part) for part in content]
+        return {"role": self.role, "content": content, **self.extras}
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt as messages, and the tools that the reply may call.
+
+    Attributes:
+        messages: one or more.
+        tools: their JSON schemas, in OpenAI's form.
+        tools_may_be_text: describe the tools in words if the chat template cannot present them.
+    """
+
+    messages: tuple[ChatMessage, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+    tools_may_be_text: bool = False
+
+    @classmethod
+    def of(cls, prompt: "Prompt | Chat", load_picture: PictureLoader | None = None) -> "Chat":
+        """Reads a prompt in any of its forms. A string is one message of the user.
+
+        Args:
+            prompt: a string, or dicts with `role` and `content`, one of which may list `tools`.
+            load_picture: reads what an image part names. Without it, parts must hold `Picture`s.
+
+        Raises:
+            NotText: some content is neither text nor a picture.
+        """
+        if isinstance(prompt, Chat):
+            return prompt
+        if isinstance(prompt, str):
+            return cls((ChatMessage("user", prompt),))
+        messages = tuple(ChatMessage.of(message, load_picture) for message in prompt)
+        tools = next((message["tools"] for message in prompt if message.get("tools")), ())
+        may_be_text = any(message.get("tools_may_be_text") for message in prompt)
+        return cls(messages, tuple(tools), may_be_text)
+
+    @property
+    def texts(self) -> list[str]:
+        """The text of each message, with a label in each picture's place."""
+        return [message.text for message in self.messages]
+
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        """The pictures of all messages, in order."""
+        parts = (part for message in self.messages for part in message.parts)
+        return tuple(part for part in parts if isinstance(part, Picture))
+
+    def with_system(self, text: str) -> "Chat":
+        """Returns the chat with `text` at the start of its system message, which may be new."""
+        first, *rest = self.messages
+        if first.role != "system":
+            return replace(self, messages=(ChatMessage("system", text), *self.messages))
+        system = ChatMessage("system", (f"{text}\n\n", *first.parts))
+        return replace(self, messages=(system, *rest))
+
+    def as_dicts(self) -> list[Message]:
+        """Returns the chat in the form that `of` reads."""
+        first, *rest = (message.as_dict() for message in self.messages)
+        if self.tools or self.tools_may_be_text:
+            first["tools"] = list(self.tools)
+        if self.tools_may_be_text:
+            first["tools_may_be_text"] = True
+        return [first, *rest]
+
+
+CheckedPrompt = str | Chat
+
+
+class NotText(ValueError):
+    """Content of a message that is neither text nor a picture."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]!r:.80}. {PARTS_ADVICE}"
+
+
+def as_given(prompt: CheckedPrompt) -> Prompt:
+    """Returns a prompt in the form in which users write it."""
+    return prompt if isinstance(prompt, str) else prompt.as_dicts()
+
+
+_READ_KEYS = ("role", "content", "tools", "tools_may_be_text")
+_PICTURE_KEYS = ("image", "image_url", "path", "url")
+
+
+def _read_part(part: Any, load_picture: PictureLoader | None) -> Part:
+    if not isinstance(part, Mapping):
+        raise NotText(part)
+    if isinstance(part.get("image"), Picture):
+        return part["image"]
+    if load_picture and part.get("type") in ("image", "image_url"):
+        sources = (part[key] for key in _PICTURE_KEYS if part.get(key) is not None)
+        return load_picture(next(sources, None))
+    if isinstance(part.get("text"), str):
+        return part["text"]
+    raise NotText(part)
+
+
+def _part_as_dict(part: Part) -> dict[str, Any]:
+    if isinstance(part, Picture):
+        return {"type": "image", "image": part}
+    return {"type": "text", "text": part}
+
+
+# Episodes
+
+
 class Reward(NamedTuple):
-    """An agent's reward: the `team` part for the joint outcome, and the `local` part for its own reply."""
+    """An agent's reward: `team` for the joint outcome, and `local` for its own reply."""
 
     team: float = 0.0
     local: float = 0.0
@@ -110,8 +276,8 @@ class Origin(NamedTuple):
     id: str  # the row's own id, or else its file's name and its line, as in `sums.jsonl:12`
     place: str  # for messages, as in `/data/sums.jsonl, line 12`
     question: str = ""  # the text that identifies the problem, whatever file or row it is in
-    # The row's options and pictures, which some prompt must show: each a column's name and its texts, or
-    # None for pictures. None if the problem is no row of a table.
+    # The row's options and pictures, which some prompt must show. Each is a column's name with its
+    # texts, or with None for pictures. It is None if the problem is no row of a table.
     material: Sequence[tuple[str, Sequence[str] | None]] | None = None
 
 
@@ -140,14 +306,14 @@ class Span(NamedTuple):
 
 
 class Event(NamedTuple):
-    """An entry in the record of an episode's tool calls and delegations. `docs/audit.md` gives the rules."""
+    """An entry in the record of an episode's tool calls and delegations. See `docs/tools.md`."""
 
     kind: Literal["grant", "call", "delegation", "response"]
     agent: str  # who may call, calls or responds
     task: str = ""  # names a call or delegation within its episode
     executor: str = ""  # the tool, or the agent that is delegated to
     state: str = ""  # that the task enters
-    names: tuple[str, ...] = ()  # the tasks that a new one needs, or the executors that a grant allows
+    names: tuple[str, ...] = ()  # the tasks that a new one needs, or a grant's executors
     text: str = ""  # the arguments, or the output
     limit: int | None = None  # of a grant: how many tasks the agent may start
 
@@ -162,53 +328,16 @@ class Completion:
     stop_reason: StopReason
     version: int  # of the policy that wrote it
     spans: tuple[Span, ...] = ()  # empty: every token was sampled
-    allowed: tuple[
-        tuple[int, ...], ...
-    ] = ()  # of a reply among choices: the tokens that could stand at each place
+    # Of a reply among choices: the tokens that could stand at each place.
+    allowed: tuple[tuple[int, ...], ...] = ()
 
     @property
     def loss_mask(self) -> list[bool]:
-        """For each token, whether the policy sampled it. Tool output, hints and a sole option are false."""
+        """For each token, whether the policy chose it, unlike tool output or a sole option."""
         if self.allowed:
             return [len(tokens) > 1 for tokens in self.allowed]
         spans = self.spans or (Span("sampled", len(self.token_ids)),)
         return [span.source == "sampled" for span in spans for _ in range(span.length)]
-
-
-class Call(NamedTuple):
-    """What a program's call asks of a reply, beside its prompt."""
-
-    name: str  # of the reply's random stream, within its trajectory
-    stop: Sequence[str] = ()
-    max_new_tokens: int | None = None
-
-
-class Reply(str):
-    """The text of a reply, with what OpenAI's API says beside it. Programs get it, as do cut-off replies."""
-
-    prompt_tokens = 0
-    tokens = 0
-    cut_off = False  # by the length limit, or with a `refusal` by the context
-    refusal = ""  # why there is no reply
-
-    @classmethod
-    def of(cls, text: str, completion: Completion, prompt_ids: Sequence[int]) -> "Reply":
-        reply = cls(text)
-        reply.prompt_tokens, reply.tokens = len(prompt_ids), len(completion.token_ids)
-        reply.cut_off = completion.stop_reason == "length"
-        return reply
-
-    @classmethod
-    def cut(cls, text: str) -> "Reply":
-        reply = cls(text)
-        reply.cut_off = True
-        return reply
-
-    @classmethod
-    def refusing(cls, reason: str, too_long: bool) -> "Reply":
-        reply = cls()
-        reply.refusal, reply.cut_off = reason, too_long
-        return reply
 
 
 @dataclass(eq=False)
@@ -220,7 +349,7 @@ class Candidate:
     reward: Reward | None  # what the reply is credited with; None if scoring failed
     advantage: float | list[float] | None = None  # per reply or per token; None is not trained
     weight: float = 1.0  # its share of a loss that averages over replies
-    values: list[float] = field(default_factory=list)  # a critic's, before the reply or each sampled token
+    values: list[float] = field(default_factory=list)  # a critic's, per reply or per token
     events: tuple[Event, ...] = ()  # what the environment did while it took this reply
     info: Info = field(default_factory=dict)  # what the environment reported for this reply
     outcomes: tuple[Outcome, ...] = ()  # of the plays from which its `reward` comes
@@ -241,10 +370,11 @@ class Decision:
     parent: Candidate | None  # the reply that led here
     candidates: list[Candidate] = field(default_factory=list)
     board: str | None = None  # the state before it, drawn for a person; no model sees it
-    answer: str | None = None  # the right one, for rewards that need it; never in a prompt that is sampled
+    answer: str | None = None  # the right one, for rewards that need it; never in a prompt
     choices: tuple[str, ...] | None = None  # the only replies allowed
-    frozen: bool = False  # by a player that is not trained
+    frozen: bool = False  # its replies are never trained on
     pictures: tuple[Picture, ...] = ()  # in the prompt, in order
+    substitute: bool = False  # its one reply was given, by `Tree.substitute`; then it is frozen too
 
 
 class Move(NamedTuple):
@@ -266,7 +396,7 @@ class Trajectory:
     board: str | None = None  # the last state
     answer: str | None = None  # the team's, if the environment names it
     forfeits: frozenset[str] = frozenset()  # the agents that gave the play up, or crashed it
-    stand_ins: frozenset[str] = frozenset()  # the agents whose seat an opponent took, as in self-play
+    stand_ins: frozenset[str] = frozenset()  # the agents whose seat an opponent took
 
     @property
     def crash(self) -> Crash | None:
@@ -286,7 +416,7 @@ class Episode:
     Attributes:
         seed: picks the problem.
         split: `train`, `validation` or `test`.
-        decisions: parents first. Those on no trajectory are lookahead, played only to score a candidate.
+        decisions: parents first. Those on no trajectory were played only to score a candidate.
         trajectories: the paths that were played to an end.
         sampled_tokens: all that were sampled, in lookahead too.
         rewards_each_reply: the environment's metadata of that name.
@@ -314,11 +444,11 @@ class Episode:
     first_state: str | None = None
 
     def fair_plays(self) -> list[Trajectory]:
-        """Returns a sample of the policy's plays from this episode's start, with no choice among replies."""
+        """Returns plays from this episode's start in which no reply was selected from several."""
         return self.trajectories if self.unselected is None else self.unselected
 
     def own_plays(self) -> list[Trajectory]:
-        """Returns plays as the policy makes them on its own, with no choice among replies and no hint."""
+        """Returns plays as the policy makes them on its own, with no selection and no hint."""
         return [] if self.hinted else self.fair_plays()
 
     def played(self) -> list[Decision]:
@@ -327,13 +457,18 @@ class Episode:
         return [decision for decision in self.decisions if decision in on_path]
 
     def moves(self) -> Iterator[Move]:
-        """Yields every candidate of the played decisions, also those that play did not go on from."""
-        return (Move(decision, candidate) for decision in self.played() for candidate in decision.candidates)
+        """Yields every candidate of the played decisions, also those that were not continued."""
+        for decision in self.played():
+            for candidate in decision.candidates:
+                yield Move(decision, candidate)
+
+
+# Batches
 
 
 @dataclass(frozen=True)
 class SftExample:
-    """A token sequence for a policy to score or imitate. Only those at `loss_positions` count."""
+    """Tokens for a policy to score or imitate. Only those at `loss_positions` count."""
 
     policy: str
     ids: tuple[int, ...]
@@ -365,7 +500,48 @@ class TrainBatch:
     sft: SftBatch = SftBatch()
 
 
+# Sampling
+
+
 @dataclass(frozen=True)
+class SamplingParams:
+    """How the tokens of a reply are drawn, and what ends it.
+
+    A key of `eval` or a field of a served request sets the option of the same name.
+    """
+
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    top_k: int | None = None
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+
+    @cached_property
+    def distribution(self) -> "SamplingParams":
+        """The options that shape a token's distribution, without those that end a reply."""
+        return replace(self, stop=(), ignore_eos=False)
+
+    @cached_property
+    def filters(self) -> dict[str, Any]:
+        """By name, the options that are set and cut tokens off. Training uses none of them."""
+        unfiltered = SamplingParams(self.temperature)
+        return {
+            name: getattr(self, name)
+            for name in self.__dataclass_fields__
+            if getattr(self.distribution, name) != getattr(unfiltered, name)
+        }
+
+    def with_options(self, options: Mapping[str, Any]) -> "SamplingParams":
+        """Returns a copy with those entries of `options` that name a sampling option."""
+        names = options.keys() & self.__dataclass_fields__.keys()
+        return replace(self, **{name: options[name] for name in names})
+
+    def with_stops(self, stops: Sequence[str]) -> "SamplingParams":
+        """Returns a copy that also stops at these strings."""
+        return replace(self, stop=(*self.stop, *stops)) if stops else self
+
+
+@dataclass(frozen=True, init=False)
 class Request:
     """A request to a sampler: one prompt, and how to sample its replies."""
 
@@ -373,17 +549,43 @@ class Request:
     prompt_ids: tuple[int, ...]
     seeds: tuple[int, ...]  # one reply is sampled for each
     max_new_tokens: int
-    temperature: float = 1.0  # 0 takes the likeliest token
-    stop: tuple[str, ...] = ()
-    ignore_eos: bool = False
-    top_p: float = 1.0  # these two are for evaluation only
-    top_k: int | None = None
+    params: SamplingParams = SamplingParams()
     allowed: tuple[int, ...] = ()  # the only tokens that may be drawn; empty for all
+    role: str = ""
+    # The prompt before its template and the role's system text, for back ends that read text.
+    chat: Chat | None = field(default=None, compare=False, repr=False)
+
+    # BEGIN until the samplers read `params`
+    def __init__(
+        self,
+        policy,
+        prompt_ids,
+        seeds,
+        max_new_tokens,
+        params=None,
+        *flat,
+        allowed=(),
+        role="",
+        chat=None,
+        **options,
+    ):  # type: ignore[no-untyped-def]
+        if not isinstance(params, SamplingParams):
+            params = SamplingParams(1.0 if params is None else params)
+        options |= dict(zip(("stop", "ignore_eos", "top_p", "top_k"), flat, strict=False))
+        vars(self).update(policy=policy, prompt_ids=prompt_ids, seeds=seeds, max_new_tokens=max_new_tokens)
+        vars(self).update(params=replace(params, **options), allowed=allowed, role=role, chat=chat)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in SamplingParams.__dataclass_fields__:
+            raise AttributeError(name)
+        return getattr(self.params, name)
+
+    # END
 
 
 @dataclass
 class TokenCount:
-    """How many tokens a sampler computed, and how many it would have without shared prefixes."""
+    """The tokens that a sampler computed, and those that it would have without sharing."""
 
     computed: int = 0  # went through the model
     represented: int = 0  # would have, with every sequence on its own
@@ -393,17 +595,20 @@ class SamplerControl(Protocol):
     """What the trainer needs of a sampler, or of all samplers of a cluster."""
 
     def publish(self, policy: str, weights: Mapping[str, Any], version: int) -> None:
-        """Use these adapter weights for later requests. Running ones finish on their own version."""
+        """Uses these weights for later requests. Running ones finish on their own version."""
 
     def counts(self) -> dict[str, TokenCount]:
         """The tokens per policy since the last call."""
 
     def release(self) -> None:
-        """No rollout is going on: drop unfinished work, and give the memory of caches to the learner."""
+        """Drops unfinished work and frees the caches for the learner, between rollouts."""
 
 
 class Sampler(SamplerControl, Protocol):
     """Turns requests into completions."""
+
+    def metrics(self, since_start: bool = False) -> dict[str, dict[str, float]]:
+        """Figures of the back end's own, by its name, since the last call."""
 
     async def sample(self, request: Request) -> list[Completion]:
         """One completion for each of the request's seeds, from the policy's newest version."""

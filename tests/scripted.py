@@ -12,10 +12,10 @@ from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import TextEnvironment
+from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.runner import RolloutRequest, play_episodes
-from marl_llm.rollout.tree import RolloutContext
-from marl_llm.types import Completion
+from marl_llm.types import Completion, SamplingParams
 from marl_llm.utils.aio import run_sync
 
 TOKENIZER = tiny_tokenizer()
@@ -61,7 +61,9 @@ def rollout(
         bare = TextEnvironment(env) if isinstance(env, TextEnv) else ReplayEnvironment(env, env())
         environment = GuardedEnvironment(bare, limits.step_timeout)
     clients = {
-        role: RoleClient(role, "shared" if shared else role, TOKENIZER, context, 1.0, max_new_tokens)
+        role: RoleClient(
+            role, "shared" if shared else role, TOKENIZER, context, SamplingParams(), max_new_tokens
+        )
         for role in environment.roles
     }
     algorithm = choose_algorithm(AlgorithmSettings(**settings))

@@ -13,7 +13,6 @@ from marl_llm.cli.terminal import EnvArguments, EnvName, err, out, printable
 from marl_llm.config.loading import parse_overrides
 from marl_llm.env.game import Game, NoScript
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.pictures import text_with_labels
 from marl_llm.env.registry import open_environment
 from marl_llm.env.replies import visible_text
 from marl_llm.env.scripts import scripted_reply
@@ -21,7 +20,7 @@ from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, ScoringError, suggest
 from marl_llm.rollout.choices import named_choice
-from marl_llm.types import Prompt
+from marl_llm.types import CheckedPrompt
 from marl_llm.utils.aio import run_sync
 
 _QUOTES, _FENCE = '"""', "```"
@@ -113,10 +112,10 @@ def _read_reply(agent: str) -> str | None:
     return first
 
 
-def _as_text(prompt: Prompt) -> str:
+def _as_text(prompt: CheckedPrompt) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(f"[{message['role']}]\n{text_with_labels(message['content'])}" for message in prompt)
+    return "\n".join(f"[{message.role}]\n{message.text}" for message in prompt.messages)
 
 
 def _draw(game: Game, wanted: bool) -> None:

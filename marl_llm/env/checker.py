@@ -12,13 +12,12 @@ from typing import Any, Literal, NamedTuple
 from marl_llm.env.api_checks import check_api
 from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Stuck, Watchdog, users_line
-from marl_llm.env.pictures import texts_of
 from marl_llm.env.problem_check import Findings, sample_problems
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.errors import InputError, ScoringError, masked
-from marl_llm.types import Split
+from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
@@ -90,7 +89,7 @@ def _allowed(game: Game, player: str, reply: str, seed: int = 0) -> str:
 
 def _echo(game: Game) -> str:
     prompt = next(iter(game.view.prompts.values()))
-    return "\n".join(texts_of(prompt))
+    return "\n".join(Chat.of(prompt).texts)
 
 
 @dataclass
@@ -117,7 +116,7 @@ class _Checker:
             # The second one shows randomness that is drawn when an environment is built.
             environment, twin = (open_environment(self.id, self.args) for _ in range(2))
             records = self._play_all(environment)
-            if environment.is_program:
+            if environment.spec.is_program:
                 self._check_repeats(twin, records)
                 for program in raw, environment, twin:
                     program.close()

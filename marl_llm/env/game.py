@@ -1,47 +1,98 @@
-"""`Environment`, `Game` and `View`: the interface through which rollouts play and fork episodes."""
+"""The interface through which rollouts play and fork episodes, and checks of what crosses it.
 
+An `Environment` begins `Game`s. A game is one moment of an episode, and its `View` is what can
+be observed then.
+"""
+
+import asyncio
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, get_args
 
 import numpy as np
 
-from marl_llm.env.pictures import with_pictures
+from marl_llm.env.pictures import picture_of
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
-from marl_llm.types import MAX_CHARACTERS, Call, Event, Info, Prompt, Reward, Split
+from marl_llm.types import (
+    MAX_CHARACTERS,
+    Chat,
+    CheckedPrompt,
+    Event,
+    Info,
+    NotText,
+    Origin,
+    Reward,
+    Split,
+)
 
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
 
 
+class ReplyRequest(NamedTuple):
+    """What an environment asks of a reply, beside its prompt.
+
+    An environment that makes requests is also told if a model cannot take the prompt: see
+    `Reply.refusal`.
+    """
+
+    stream: str  # names the reply's random stream in its trajectory, if prompts come in any order
+    stop: Sequence[str] = ()
+    max_new_tokens: int | None = None
+
+
 @dataclass(frozen=True)
 class View:
-    """The observable part of a game: prompts, rewards and outcome."""
+    """The observable part of a game: prompts, rewards and outcome.
 
-    # Who must reply, in order. Several agents answer from one state. Empty once the game is over.
-    prompts: Mapping[str, Prompt]
-    rewards: Mapping[str, Reward] = field(default_factory=dict)  # from the step that led here
+    Attributes:
+        prompts: by agent, in the order of their replies. Empty once the game is over.
+        rewards: from the step that led here.
+        turn: counted from 0. A turn ends when an agent that has replied in it is due again.
+        truncated: the game is over by a limit, and not by its rules.
+        success: the problem is solved.
+        info: the numbers that the environment has reported so far.
+        pending: part of a joint action is in, and its rewards come with the rest.
+        board: the state, drawn for a person. It may show what no agent knows.
+        pauses: by agent; see `TextEnv.pause_at`.
+        splice: the last reply is not over, and goes on after this text.
+        events: of the step that led here.
+        answer: the right one; see `TextEnv.reference_answer`.
+        team_answer: the one that the team has given, for majority votes.
+        reply_infos: by agent, for the replies that led here.
+        origin: in the first view of a problem from a file.
+        first_state: a digest, in the first view of a problem that a `TextEnv` generated.
+        choices: by agent, the only replies allowed.
+        own_payoffs: the step that led here named each agent's payoff.
+        scripted: see `Game.step`.
+        request: for the reply of the one agent that is due.
+        forfeits: the agents whose info has said so, on whoever's reply.
+    """
+
+    prompts: Mapping[str, CheckedPrompt]
+    rewards: Mapping[str, Reward] = field(default_factory=dict)
     turn: int = 0
     truncated: bool = False
     success: bool = False
     info: Mapping[str, float] = field(default_factory=dict)
-    pending: bool = False  # part of a joint action is in, and its rewards come with the rest
-    board: str | None = None  # the state, drawn for a person. It may show what no agent knows.
-    pauses: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent; see `TextEnv.pause_at`
-    splice: str | None = None  # the last reply is not over: it goes on after this text
-    events: Sequence[Event] = ()  # of the step that led here
-    answer: str | None = None  # the right one; see `TextEnv.reference_answer`
-    team_answer: str | None = None  # the one that the team has given, for majority votes
-    reply_infos: Mapping[str, Info] = field(default_factory=dict)  # by agent, for the replies that led here
-    origin: Sequence[Any] | None = None  # an `Origin`'s fields, in the first view of a problem from a file
-    first_state: str | None = None  # a digest, in the first view of a problem that a `TextEnv` generated
-    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by agent: the only replies allowed
-    own_payoffs: bool = False  # the step that led here named each agent's payoff
-    scripted: str | None = None  # see `Game.step`
-    call: Call | None = None  # of a program; its reply is a `Reply`
-    forfeits: Sequence[str] = ()  # the agents whose info has said so, on whoever's reply
+    pending: bool = False
+    board: str | None = None
+    pauses: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    splice: str | None = None
+    events: Sequence[Event] = ()
+    answer: str | None = None
+    team_answer: str | None = None
+    reply_infos: Mapping[str, Info] = field(default_factory=dict)
+    origin: Origin | None = None
+    first_state: str | None = None
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    own_payoffs: bool = False
+    scripted: str | None = None
+    request: ReplyRequest | None = None
+    forfeits: Sequence[str] = ()
 
 
 class NoScript(InputError):
@@ -49,101 +100,162 @@ class NoScript(InputError):
 
 
 class Game(Protocol):
-    """An episode at one moment. It is immutable: `step` returns a new game, so any moment can be forked."""
+    """An episode at one moment. It never changes, so any moment can be forked."""
 
     @property
     def view(self) -> View: ...
 
-    async def step(self, reply: str | None) -> "Game":
+    async def step(self, reply: Reply | str | None) -> "Game":
         """Returns the game after the first agent of `view.prompts` gave `reply`.
 
         For None it returns the same moment, with that agent's scripted reply in `view.scripted`.
         """
 
 
-@dataclass(eq=False)
-class Environment(ABC):
-    """The base class of whatever starts games: a user's environment, or a wrapper around one.
+@dataclass(frozen=True)
+class EnvSpec:
+    """What is known of an environment before it is played. A wrapper passes it on.
 
-    `registry.open_environment` makes a bare one, and `isolation.environment.start_environment` a run's.
-
-    Args:
-        agents: the names of all agents.
+    Attributes:
+        roles: each agent's role.
         rewards_each_reply: each reply gets a reward of its own, and not only the episode.
-        role: gives an agent's role.
-        problem_count: gives the number of a split's problems, or None if there is no fixed list.
-        is_program: each `begin` runs a user's program, which need not do the same again.
+        problem_counts: for each split that is a fixed list of problems.
+        is_program: each game is a run of a user's program, which need not do the same again.
     """
 
-    agents: list[str]
-    rewards_each_reply: bool
-    role: Callable[[str], str]
-    problem_count: Callable[[Split], int | None]
+    roles: Mapping[str, str]
+    rewards_each_reply: bool = False
+    problem_counts: Mapping[Split, int] = field(default_factory=dict)
     is_program: bool = False
+
+
+def count_problems(problem_count: Callable[[Split], int | None]) -> dict[Split, int]:
+    """Returns `EnvSpec.problem_counts`, from a function that counts one split."""
+    counts = {split: problem_count(split) for split in get_args(Split)}
+    return {split: int(count) for split, count in counts.items() if count is not None}
+
+
+class Environment(ABC):
+    """The base class of whatever begins games: a user's environment, or a wrapper around one.
+
+    `open_environment` makes a bare one, and `start_environment` the guarded one of a run.
+    """
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+
+    @property
+    def agents(self) -> list[str]:
+        return list(self.spec.roles)
 
     @property
     def roles(self) -> list[str]:
-        return list(dict.fromkeys(map(self.role, self.agents)))
+        return list(dict.fromkeys(self.spec.roles.values()))
+
+    @property
+    def rewards_each_reply(self) -> bool:
+        return self.spec.rewards_each_reply
+
+    # BEGIN until the trainer has moved
+    @property
+    def is_program(self) -> bool:
+        return self.spec.is_program
+
+    # END
+    def role(self, agent: str) -> str:
+        return self.spec.roles.get(agent, agent)
+
+    def problem_count(self, split: Split) -> int | None:
+        """Returns the number of a split's problems, or None if there is no fixed list."""
+        return self.spec.problem_counts.get(split)
 
     @abstractmethod
     async def begin(self, seed: int, split: Split) -> Game:
         """Starts the problem that `seed` picks from `split`."""
+
+    async def begin_copies(self, seed: int, split: Split, copies: int) -> list[Game]:
+        """Starts one problem for several independent plays."""
+        if not self.spec.is_program:
+            return [await self.begin(seed, split)] * copies
+        # A fork would replay the program, which works only if it repeats itself.
+        starts = [asyncio.ensure_future(self.begin(seed, split)) for _ in range(copies)]
+        try:
+            return await asyncio.gather(*starts)
+        finally:
+            for start in starts:
+                start.cancel()
 
     @abstractmethod
     def close(self) -> None:
         """Frees whatever the environment holds."""
 
 
+def first_due(view: View) -> str:
+    """Returns the agent whose reply the next step takes."""
+    return next(iter(view.prompts))
+
+
 def no_script(view: View) -> NoScript:
     """Returns the error for a scripted reply that is asked of a plain environment."""
-    return NoScript(f"Nobody plays '{next(iter(view.prompts))}': only a TextEnv can have a scripted_reply.")
+    return NoScript(f"Nobody plays '{first_due(view)}': only a TextEnv can have a scripted_reply.")
 
 
-def checked_prompt(agent: str, observation: Any) -> Prompt:
+# Checks of what an environment gives
+
+
+def checked_prompt(agent: str, observation: Any) -> CheckedPrompt:
+    """Returns the prompt in an observation: its string, or its messages as a `Chat`."""
     prompt = observation.get("prompt") if isinstance(observation, Mapping) else observation
-    if isinstance(prompt, str):
+    if isinstance(prompt, str | Chat):
         return prompt
-    if (
-        isinstance(prompt, list | tuple)
-        and prompt
-        and all(isinstance(message, Mapping) and {"role", "content"} <= set(message) for message in prompt)
-    ):
-        return [{**message, "content": with_pictures(message["content"])} for message in prompt]
-    raise InputError(
-        f"The observation of '{agent}' is not text: {observation!r:.80}. Give a string, or a dict whose "
-        "'prompt' is a string or a list of messages with 'role' and 'content'."
-    )
+    if not (isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt))):
+        raise InputError(
+            f"The observation of '{agent}' is not text: {observation!r:.80}. Give a string, or a "
+            "dict whose 'prompt' is a string or a list of messages with 'role' and 'content'."
+        )
+    try:
+        return Chat.of(list(prompt), picture_of)
+    except NotText as error:
+        raise InputError(f"A message to '{agent}' is not text: {error}") from None
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value and "content" in value
 
 
 def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
-    listed = (
-        list(choices) if isinstance(choices, Sequence | np.ndarray) and not isinstance(choices, str) else []
-    )
-    if not listed or not all(isinstance(choice, str) for choice in listed):
+    """Returns the distinct `choices`, which must be one or more strings."""
+    is_list = isinstance(choices, Sequence | np.ndarray) and not isinstance(choices, str)
+    if not (is_list and len(choices) and all(isinstance(choice, str) for choice in choices)):
         raise InputError(
-            f"The choices of '{agent}' must be a list of one or more strings, or None for free text, "
-            f"not {choices!r:.80}."
+            f"The choices of '{agent}' must be a list of one or more strings, "
+            f"or None for free text, not {choices!r:.80}."
         )
-    return tuple(dict.fromkeys(map(str, listed)))
+    return tuple(dict.fromkeys(map(str, choices)))
 
 
 def checked_reward(agent: str, value: Any) -> float:
+    """Returns `value` as a float, which must be finite and not huge."""
     try:
         number = float(np.asarray(value).item())
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not abs(number) <= MAX_REWARD:
         raise InputError(
-            f"The environment gave '{agent}' the reward {value!r:.80}. Rewards must be finite numbers, "
-            f"no further from 0 than {MAX_REWARD:g}."
+            f"The environment gave '{agent}' the reward {value!r:.80}. "
+            f"Rewards must be finite numbers, no further from 0 than {MAX_REWARD:g}."
         )
     return number
 
 
 def checked_flag(name: str, value: Any) -> bool:
     """Returns `value` as a truth value. To Python, NaN and the text "False" would both be true."""
-    if not np.all(value == value) or (isinstance(value, str) and value.lower() in ("false", "nan", "0")):
-        raise InputError(f"The environment gave `{name}` as {value!r:.80}. It must be true or false.")
+    is_nan = not np.all(value == value)
+    is_false_in_words = isinstance(value, str) and value.lower() in ("false", "nan", "0")
+    if is_nan or is_false_in_words:
+        raise InputError(
+            f"The environment gave `{name}` as {value!r:.80}. It must be true or false.",
+        )
     return bool(value)
 
 
@@ -158,28 +270,39 @@ def checked_names(kind: str, names: Sequence[Any]) -> list[str]:
 
 
 def characters_in(value: Any) -> int:
-    """Counts the characters of all strings in `value`, at any depth of mappings and lists."""
+    """Counts the characters of all strings in `value`, at any depth of chats, dicts and lists."""
     if isinstance(value, str):
         return len(value)
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return sum(map(characters_in, parts))
+    if isinstance(value, Chat):
+        return characters_in(value.as_dicts())
+    if isinstance(value, Mapping):
+        return sum(map(characters_in, value.values()))
+    if isinstance(value, list | tuple):
+        return sum(map(characters_in, value))
+    return 0
 
 
 def too_large(name: str, value: Any) -> str | None:
     """Returns the error message if `value` has more text than the limit."""
-    if (size := characters_in(value)) <= MAX_CHARACTERS:
+    size = characters_in(value)
+    if size <= MAX_CHARACTERS:
         return None
     return f"{name} has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it."
 
 
 def reply_info(info: Mapping[str, Any]) -> Info:
     """Returns the texts, truth values and numbers of `info`, which are what a rollout records."""
-    texts = {str(key): str(value) for key, value in info.items() if isinstance(value, str)}
-    flags = {str(key): bool(value) for key, value in info.items() if isinstance(value, bool | np.bool_)}
-    return {**numbers_in(info), **texts, **flags}
+    recorded: dict[str, float | bool | str] = {**numbers_in(info)}
+    for key, value in info.items():
+        if isinstance(value, str):
+            recorded[str(key)] = str(value)
+        elif isinstance(value, bool | np.bool_):
+            recorded[str(key)] = bool(value)
+    return recorded
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
+    """Returns the finite numbers of `info`, other than `success`."""
     return {
         str(key): float(value)
         for key, value in info.items()

@@ -38,9 +38,7 @@ class LevelledEnvironment(Environment):
 
     def __init__(self, build: Callable[[Mapping[str, Any]], Environment], levels: Levels) -> None:
         self._plain = plain = build({})
-        super().__init__(
-            plain.agents, plain.rewards_each_reply, plain.role, plain.problem_count, plain.is_program
-        )
+        super().__init__(plain.spec)
         self._levels = []
         for name, arguments in levels.items():
             try:

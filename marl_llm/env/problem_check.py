@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.pictures import pictures_in, texts_of
 from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.types import Origin, Split
+from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import run_sync
 
 log = logging.getLogger("marl_llm")
@@ -66,7 +65,7 @@ async def sample_problems(
         count = environment.problem_count(split)
         if count is None:
             count = _SAMPLE if is_outside or "problems" in args else 0
-        most = _SMALL_SAMPLE if is_outside or environment.is_program else _SAMPLE
+        most = _SMALL_SAMPLE if is_outside or environment.spec.is_program else _SAMPLE
         seeds = [problem_seed(split, 0, index) for index in range(min(count, most))]
         problems = await _begin_all(environment, seeds, split, is_outside)
         # Those whose first prompts lack something come first: a later prompt may still show it.
@@ -111,7 +110,7 @@ class _Play:
         """Whether a better play would be shown no more: every agent was asked, and none was offered tools."""
         asked = {agent for view in self.views for agent in view.prompts}
         prompts = [prompt for view in self.views for prompt in view.prompts.values()]
-        has_tools = any(not isinstance(prompt, str) and prompt[0].get("tools") for prompt in prompts)
+        has_tools = any(Chat.of(prompt).tools for prompt in prompts)
         return self.is_over and asked >= set(agents) and not has_tools
 
     def returns(self) -> dict[str, float]:
@@ -140,7 +139,7 @@ class _Problem:
     """A sampled problem, with its play of gold replies and its play of junk."""
 
     def __init__(self, game: Game, name: str, environment: Environment) -> None:
-        origin = Origin(*game.view.origin) if game.view.origin else None
+        origin = game.view.origin
         self.game = game
         self.name = origin.place if origin else name
         self.material = origin and origin.material
@@ -158,7 +157,7 @@ class _Problem:
         faults: dict[str, str] = {}
         if gold.is_over or junk.has_seen_all(self.environment.agents):
             faults |= self.unshown()
-        if self.environment.is_program:  # which has no gold reply to compare junk with
+        if self.environment.spec.is_program:  # which has no gold reply to compare junk with
             return faults
         if gold.is_telling and junk.is_over and not self.gold_wins():
             faults["gold"] = (
@@ -176,8 +175,8 @@ class _Problem:
         views = self.gold.views + self.junk.views
         prompts = [prompt for view in views for prompt in view.prompts.values()]
         choices = [choice for view in views for listed in view.choices.values() for choice in listed]
-        text = "\n".join([*(text for prompt in prompts for text in texts_of(prompt)), *choices])
-        has_pictures = any(any(pictures_in(prompt)) for prompt in prompts)
+        text = "\n".join([*(text for prompt in prompts for text in Chat.of(prompt).texts), *choices])
+        has_pictures = any(Chat.of(prompt).pictures for prompt in prompts)
         drop = "or drop the column: {path: FILE, ignore: [COLUMN]}"
         found = {}
         pictures = [what for what, options in self.material or () if options is None]
@@ -197,7 +196,7 @@ class _Problem:
 
     def example(self) -> str:
         agent, prompt = next(iter(self.game.view.prompts.items()))
-        lines = [f"{self.name}, as '{agent}' gets it:", _excerpt("\n".join(texts_of(prompt)))]
+        lines = [f"{self.name}, as '{agent}' gets it:", _excerpt("\n".join(Chat.of(prompt).texts))]
         if self.gold.is_over and self.gold_wins():
             replies = dict.fromkeys([self.gold.replies[0], self.gold.replies[-1]])
             lines += ["A reply that wins:", _excerpt("\n...\n".join(replies))]
@@ -222,7 +221,7 @@ async def _begin_all(
         problem = _Problem(game, f"The {split} problem with seed {seed}", environment)
         # All that can be checked of a program is that it shows options and pictures.
         is_checked = (
-            problem.material if environment.is_program else is_outside or problem.material is not None
+            problem.material if environment.spec.is_program else is_outside or problem.material is not None
         )
         return problem if game.view.prompts and is_checked else None
 

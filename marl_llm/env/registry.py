@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
-from marl_llm.config.privacy import ENTRY_POINT_GROUP, conceal_arguments
+from marl_llm.config.privacy import conceal_arguments
 from marl_llm.env.game import Environment
 from marl_llm.env.levels import LevelledEnvironment, Levels, level_arguments
 from marl_llm.env.replay import ReplayEnvironment
@@ -16,6 +16,7 @@ from marl_llm.env.text_game import TextEnvironment
 from marl_llm.errors import InputError, masked, suggest
 from marl_llm.utils.importing import import_callable
 
+ENTRY_POINT_GROUP = "marl_llm.envs"
 _SWITCH = "OPENAI_AGENTS_DISABLE_TRACING"
 
 

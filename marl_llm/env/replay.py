@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from marl_llm.env.drivers import Driver, driver_for
-from marl_llm.env.game import Environment, View, no_script
+from marl_llm.env.game import Environment, EnvSpec, View, count_problems, no_script
 from marl_llm.env.origin import with_origin
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
 from marl_llm.types import Split
 from marl_llm.utils.aio import ResourcePool, Worker, restart_clock
@@ -94,7 +95,8 @@ class ReplayEnvironment(Environment):
     def __init__(self, create: Callable[[], Any], sample: Any) -> None:
         agents = driver_for(sample).agents()
         each_reply = bool(getattr(sample, "metadata", {}).get("rewards_each_reply"))
-        super().__init__(agents, each_reply, str, getattr(sample, "problem_count", lambda split: None))
+        counts = count_problems(getattr(sample, "problem_count", lambda split: None))
+        super().__init__(EnvSpec({agent: agent for agent in agents}, each_reply, counts))
         # Asked of the class, since a wrapper would pass on the inner environment's.
         self.can_fork = callable(getattr(type(sample), "copy_for_fork", None))
         self._draws_globally = False  # in its steps, which then run one at a time
@@ -181,11 +183,11 @@ class ReplayGame:
     held: Mapping[str, str] = field(default_factory=dict)  # replies that wait for the rest of a joint action
     spare: list[_Instance] = field(default_factory=list)  # a live one, for the first fork or to copy
 
-    async def step(self, reply: str | None) -> "ReplayGame":
+    async def step(self, reply: Reply | str | None) -> "ReplayGame":
         if reply is None:
             raise no_script(self.view)
         agent, *others = self.view.prompts
-        held = {**self.held, agent: reply}
+        held = {**self.held, agent: Reply.of(reply).as_string()}
         if others:
             prompts = {other: self.view.prompts[other] for other in others}
             view = replace(self.view, prompts=prompts, rewards={}, reply_infos={}, pending=True)

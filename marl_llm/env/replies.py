@@ -1,28 +1,80 @@
-"""What an environment gets of a reply: its text without thoughts, and a mark if it was cut off."""
+"""A reply as an environment gets it: its text without thoughts, and whether it was cut off."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from marl_llm.types import Reply
+from marl_llm.types import Completion
 
 FEW_TOKENS = 16  # a task that sets so low a limit means to read what fits in it
+# The families' markers that open a thought. Replies are read into the first, but prompts are not.
+_OPENINGS = ("<think>", "<|channel>thought", "[THINK]", "<seed:think>")
+_THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 _WORD = re.compile(r"[\w'\u2019-]*")
 _ARITHMETIC = re.compile(r"[\d \t.,:/*^+=\-\u00d7\u00f7\u2212]*")
 _NUMBER_START = re.compile(r"[-+.\u2212]?\d")
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a model gives no reply to a prompt."""
+
+    reason: str
+    too_long: bool  # for the model's context
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What `Game.step` takes.
+
+    Attributes:
+        text: as the environment reads it.
+        cut_off: a length limit ended it.
+        prompt_tokens: the length of its prompt.
+        tokens: its own length, with any thinking.
+        refusal: in place of a text. Only a view that has a `request` gets one.
+    """
+
+    text: str
+    cut_off: bool = False
+    prompt_tokens: int = 0
+    tokens: int = 0
+    refusal: Refusal | None = None
+
+    @classmethod
+    def of(cls, reply: "Reply | str") -> "Reply":
+        """Returns a `Reply` for a text that a person, a script or another environment gave."""
+        return reply if isinstance(reply, Reply) else cls(reply, is_cut_off(reply))
+
+    @classmethod
+    def sampled(cls, text: str, completion: Completion, prompt_ids: Sequence[int]) -> "Reply":
+        """Returns the reply for `completion`, of which `text` is the visible part."""
+        cut_off = completion.stop_reason == "length"
+        return cls(text, cut_off, len(prompt_ids), len(completion.token_ids))
+
+    def as_string(self) -> str:
+        """Returns the string that a user's environment gets, on which `is_cut_off` works."""
+        return CutOffText(self.text) if self.cut_off else self.text
+
+
+class CutOffText(str):
+    """The text of a reply that a length limit ended."""
 
 
 def is_cut_off(reply: str) -> bool:
     """Whether the length limit ended `reply`, so that the model had more to say.
 
     Args:
-        reply: as the environment got it. A string that was made from it, as by `strip`, does not know.
+        reply: as the environment got it, and not a string made from it, as by `strip`.
     """
-    return isinstance(reply, Reply) and reply.cut_off
+    return isinstance(reply, CutOffText)
 
 
-def cut_reply(text: str, keep_last_word: bool) -> Reply:
-    """Marks `text` as cut off, and removes the part of it that may have been meant to go on."""
-    return Reply.cut(without_unfinished_number(text if keep_last_word else without_unfinished_word(text)))
+def without_unfinished_end(text: str, keep_last_word: bool) -> str:
+    """Removes the end of a cut-off `text`, which may have been meant to go on."""
+    if not keep_last_word:
+        text = without_unfinished_word(text)
+    return without_unfinished_number(text)
 
 
 def without_unfinished_word(text: str) -> str:
@@ -31,19 +83,15 @@ def without_unfinished_word(text: str) -> str:
 
 
 def without_unfinished_number(text: str) -> str:
-    """Removes the number or calculation in which `text` stops: "12" may be the start of "120" or "12.5"."""
+    """Removes the number or calculation in which `text` stops: "12" may be the start of "12.5"."""
     number = _NUMBER_START.search(text, _start_of_tail(_ARITHMETIC, text))
     return text[: number.start()] if number else text
 
 
 def _start_of_tail(characters: re.Pattern[str], text: str) -> int:
-    # The text is matched backwards, since a search for a pattern at its end takes quadratic time.
+    # Matched backwards, since a search for a pattern at the end takes quadratic time.
     tail = characters.match(text[::-1])
     return len(text) - (tail.end() if tail else 0)
-
-
-_OPENINGS = ("<think>", "<|channel>thought", "[THINK]", "<seed:think>")  # a prompt keeps its model's own
-_THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
 def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
@@ -52,10 +100,11 @@ def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
     Args:
         prompt: the rendered prompt, whose template may already have opened a `<think>` block.
         reply: the sampled text.
-        pauses: the environment's pause strings. With any, thinking is kept, since it may hold a tool call.
+        pauses: the environment's pause strings. With any, thinking stays: it may call a tool.
     """
-    thinking = f"<think>{reply}" if opens_thinking(prompt) else reply
-    return thinking if pauses else without_thinking(thinking)
+    if opens_thinking(prompt):
+        reply = f"<think>{reply}"
+    return reply if pauses else without_thinking(reply)
 
 
 def opens_thinking(prompt: str) -> bool:

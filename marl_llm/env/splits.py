@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar, get_args
 
@@ -13,6 +15,13 @@ T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
 _SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
 _releases: list[str | None] = []  # the `env.read_as` of each open environment, the newest last
+_LOOKALIKES = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2013\u2212",  # curly quotes and dashes
+    "''\"\"--",
+    "\u00ad\u200b\u2060\ufeff",  # invisible, and removed
+)
+# Chinese and Japanese have no spaces, so each of their characters is a word.
+_WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")
 
 
 def problem_seed(split: Split, stream: int, index: int) -> int:
@@ -51,6 +60,16 @@ def split_of(content: str) -> Split:
     """Returns the one split that may hold this problem: a tenth each for validation and test."""
     bucket = derive_seed("split", content) % 10
     return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+
+
+def normalized(text: str) -> str:
+    """Returns the words and signs of `text`, joined by single spaces.
+
+    Case, spacing, Unicode form, the shape of quotes and a final `?` or `.` make no difference.
+    """
+    if not text.isascii():
+        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    return " ".join(_WORD.findall(text.casefold())).rstrip("?.\u3002 ")
 
 
 def state_digest(state: object, prompts: Sequence[str]) -> str | None:

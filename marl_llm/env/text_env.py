@@ -13,7 +13,7 @@ from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame
 from marl_llm.env.text_rules import State, TextRules
 from marl_llm.errors import InputError
-from marl_llm.types import Reward
+from marl_llm.types import Reward, as_given
 from marl_llm.utils.aio import run_sync
 
 _SAMPLE_ALPHABET = list("abcdefghij UDLR0123456789#\né字🙂")
@@ -86,7 +86,7 @@ class TextEnv(TextRules[State], AECEnv):
         """Returns the prompt of `agent`, which is empty unless that agent is due, and any `choices`."""
         view = self._game.view
         choices = {"choices": list(view.choices[agent])} if agent in view.choices else {}
-        return {"prompt": view.prompts.get(agent, ""), **choices}
+        return {"prompt": as_given(view.prompts.get(agent, "")), **choices}
 
     def observation_space(self, agent: str) -> Dict:
         return self._spaces[agent][0]

@@ -1,12 +1,13 @@
 """Plays a `TextEnv`: whose reply is due, when a turn ends, and each agent's prompt and reward."""
 
 import inspect
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from marl_llm.env.game import (
     Environment,
+    EnvSpec,
     NoScript,
     View,
     checked_choices,
@@ -14,16 +15,20 @@ from marl_llm.env.game import (
     checked_names,
     checked_prompt,
     checked_reward,
+    count_problems,
     numbers_in,
     reply_info,
 )
 from marl_llm.env.origin import with_origin
-from marl_llm.env.pictures import texts_of
+from marl_llm.env.replies import Reply
 from marl_llm.env.splits import state_digest
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError
-from marl_llm.types import Event, Message, Prompt, Reward, Split
+from marl_llm.types import Chat, ChatMessage, CheckedPrompt, Event, Reward, Split
 from marl_llm.utils.aio import in_thread
+
+Prompts = Mapping[str, CheckedPrompt]
+Choices = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,10 @@ class TextGame:
         state, origin = with_origin(lambda: env.start(seed, split))
         waiting = _due(env, state)
         view = _view(env, state, _prompts(env, state, waiting))
-        texts = [text for prompt in view.prompts.values() for text in texts_of(prompt)]
-        first_state = None if origin else state_digest(state, texts)
-        return cls(env, state, waiting, replace(view, origin=origin, first_state=first_state))
+        if origin:
+            return cls(env, state, waiting, replace(view, origin=origin))
+        texts = [text for prompt in view.prompts.values() for text in Chat.of(prompt).texts]
+        return cls(env, state, waiting, replace(view, first_state=state_digest(state, texts)))
 
     def scripted_reply(self) -> str:
         """Returns the environment's own reply for the agent that is due, or raises NoScript."""
@@ -57,74 +63,81 @@ class TextGame:
         except InputError as error:
             raise NoScript(str(error)) from error
 
-    async def step(self, reply: str | None) -> "TextGame":
+    async def step(self, reply: Reply | str | None) -> "TextGame":
         """Applies `reply`. Blocking functions run on a thread, so a hang stops no other episode."""
         if reply is None:
-            return replace(self, view=replace(self.view, scripted=await in_thread(self.scripted_reply)))
-        result = await in_thread(self._advance, reply)
-        return result if isinstance(result, TextGame) else await in_thread(self._after, reply, await result)
+            scripted = await in_thread(self.scripted_reply)
+            return replace(self, view=replace(self.view, scripted=scripted))
+        text = Reply.of(reply).as_string()
+        result = await in_thread(self._advance, text)
+        if isinstance(result, TextGame):
+            return result
+        return await in_thread(self._after, text, await result)
 
     def _advance(self, reply: str) -> "TextGame | Awaitable[Any]":
+        """Returns the next game, or what an async `advance` returned."""
         result = self.env.advance(self.state, self.waiting[0], reply)
         return result if inspect.isawaitable(result) else self._after(reply, result)
 
     def _after(self, reply: str, result: object) -> "TextGame":
+        """Returns the game that follows from `result`, which `advance` gave for `reply`."""
         env = self.env
-        agent = self.waiting[0]
-        waiting = self.waiting[1:]
-        turn = self.view.turn
-        if not isinstance(result, Transition):
-            raise InputError(f"{type(env).__name__}.advance must return a Transition, not {result!r:.80}.")
-        if not isinstance(result.splice, str | None) or not all(isinstance(e, Event) for e in result.events):
-            raise InputError(f"{type(env).__name__}.advance: `splice` must be text, and `events` Events.")
-        if isinstance(result.success, str):
-            raise InputError(f"{type(env).__name__}.advance: `success` must be true or false, not text.")
-        for name in "success", "done", "truncated":
-            checked_flag(name, getattr(result, name))
+        transition = _checked_transition(env, result)
+        agent, waiting = self.waiting[0], self.waiting[1:]
+        turn, replied = self.view.turn, self.replied | {agent}
+        truncated = bool(transition.truncated and not transition.done)
+        prompts: Prompts = {}
+        choices: Choices | None = None  # kept for agents that were prompted from an earlier state
 
-        replied = self.replied | {agent}
-        truncated = bool(result.truncated and not result.done)
-        prompts: Mapping[str, Prompt] = {}
-        choices = None  # those of agents that were prompted from an earlier state
-        if result.done or truncated:
+        if transition.done or truncated:
             waiting = ()
-        elif result.splice is not None:
+        elif transition.splice is not None:  # the same reply goes on
             waiting, choices = self.waiting, self.view.choices
-            prompts = dict(self.view.prompts)
-            prompts[agent] = _continued(prompts[agent], reply + result.splice, self.view.splice is not None)
+            prompts = {**self.view.prompts, agent: self._prompt_with(reply + transition.splice)}
         elif waiting and env.simultaneous:
             prompts = {other: self.view.prompts[other] for other in waiting}
-            choices = {other: own for other, own in self.view.choices.items() if other in waiting}
+            choices = {name: listed for name, listed in self.view.choices.items() if name != agent}
         else:
-            waiting = waiting or _due(env, result.state)
+            waiting = waiting or _due(env, transition.state)
             if replied.intersection(waiting):
                 replied, turn = frozenset(), turn + 1
             truncated = env.max_turns is not None and turn >= env.max_turns
-            prompts = {} if truncated else _prompts(env, result.state, waiting)
+            prompts = {} if truncated else _prompts(env, transition.state, waiting)
+
+        answer = transition.answer
         view = replace(
-            _view(env, result.state, prompts, choices),
-            own_payoffs=isinstance(result.team, Mapping),
-            rewards=_rewards(env, agent, result),
+            _view(env, transition.state, prompts, choices),
+            own_payoffs=isinstance(transition.team, Mapping),
+            rewards=_rewards(env, agent, transition),
             turn=turn,
             truncated=truncated,
-            success=bool(result.success),
-            info={**self.view.info, **numbers_in(result.info)},
-            splice=result.splice if prompts else None,
-            events=tuple(result.events),
-            team_answer=self.view.team_answer if result.answer is None else str(result.answer),
-            reply_infos={agent: reply_info(result.info)},
+            success=bool(transition.success),
+            info={**self.view.info, **numbers_in(transition.info)},
+            splice=transition.splice if prompts else None,
+            events=tuple(transition.events),
+            team_answer=self.view.team_answer if answer is None else str(answer),
+            reply_infos={agent: reply_info(transition.info)},
         )
-        return TextGame(env, result.state, waiting if prompts else (), view, replied)
+        return TextGame(env, transition.state, waiting if prompts else (), view, replied)
+
+    def _prompt_with(self, piece: str) -> Chat:
+        """Appends a `piece` of the reply to its prompt, for players that read text, not tokens."""
+        chat = Chat.of(self.view.prompts[self.waiting[0]])
+        messages = list(chat.messages)
+        earlier_pieces = "" if self.view.splice is None else messages.pop().text
+        return replace(chat, messages=(*messages, ChatMessage("assistant", earlier_pieces + piece)))
 
 
 class TextEnvironment(Environment):
-    """Starts the games of a `TextEnv`. One instance serves every episode, since it holds no state."""
+    """Begins the games of a `TextEnv`. One instance serves all episodes, as it holds no state."""
 
     def __init__(self, env: TextRules[Any]) -> None:
+        name = type(env).__name__
+        agents = checked_names(f"The possible_agents of {name}", list(env.possible_agents))
+        roles = {agent: env.role(agent) for agent in agents}
+        checked_names(f"The roles of {name}", list(dict.fromkeys(roles.values())))
         each_reply = bool(env.metadata.get("rewards_each_reply"))
-        agents = checked_names(f"The possible_agents of {type(env).__name__}", list(env.possible_agents))
-        checked_names(f"The roles of {type(env).__name__}", list(dict.fromkeys(map(env.role, agents))))
-        super().__init__(agents, each_reply, env.role, env.problem_count)
+        super().__init__(EnvSpec(roles, each_reply, count_problems(env.problem_count)))
         self.env = env
 
     async def begin(self, seed: int, split: Split) -> TextGame:
@@ -132,6 +145,20 @@ class TextEnvironment(Environment):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _checked_transition(env: TextRules[Any], result: object) -> Transition[Any]:
+    method = f"{type(env).__name__}.advance"
+    if not isinstance(result, Transition):
+        raise InputError(f"{method} must return a Transition, not {result!r:.80}.")
+    has_only_events = all(isinstance(event, Event) for event in result.events)
+    if not (isinstance(result.splice, str | None) and has_only_events):
+        raise InputError(f"{method}: `splice` must be text, and `events` Events.")
+    if isinstance(result.success, str):
+        raise InputError(f"{method}: `success` must be true or false, not text.")
+    for name in "success", "done", "truncated":
+        checked_flag(name, getattr(result, name))
+    return result
 
 
 def _due(env: TextRules[Any], state: Any) -> tuple[str, ...]:
@@ -145,55 +172,56 @@ def _due(env: TextRules[Any], state: Any) -> tuple[str, ...]:
     return agents
 
 
-def _prompts(env: TextRules[Any], state: Any, waiting: tuple[str, ...]) -> dict[str, Prompt]:
+def _prompts(env: TextRules[Any], state: Any, waiting: tuple[str, ...]) -> Prompts:
     agents = waiting if env.simultaneous else waiting[:1]
     return {agent: checked_prompt(agent, env.prompt(state, agent)) for agent in agents}
 
 
-def _view(env: TextRules[Any], state: Any, prompts: Mapping[str, Prompt], choices: Any = None) -> View:
-    pauses = {agent: env.pause_at(state, agent) for agent in prompts}
+def _choices(env: TextRules[Any], state: Any, prompts: Prompts) -> Choices:
+    listed = {agent: env.choices(state, agent) for agent in prompts}
+    return {
+        agent: checked_choices(agent, choices) for agent, choices in listed.items() if choices is not None
+    }
+
+
+def _view(env: TextRules[Any], state: Any, prompts: Prompts, choices: Choices | None = None) -> View:
+    """Returns what `state` shows to the agents that get `prompts`."""
     if choices is None:
-        # An environment from before this method may have data of that name.
-        listed = {agent: env.choices(state, agent) for agent in prompts} if _lists_choices(env) else {}
-        choices = {agent: checked_choices(agent, own) for agent, own in listed.items() if own is not None}
-    for agent in filter(pauses.get, choices):
-        raise InputError(f"'{agent}' has both choices and pause_at strings. A reply can have only one.")
+        choices = _choices(env, state, prompts)
+    pauses = {}
+    for agent in prompts:
+        strings = env.pause_at(state, agent)
+        if strings and agent in choices:
+            fault = f"'{agent}' has both choices and pause_at strings"
+            raise InputError(f"{fault}. A reply can have only one.")
+        if strings:
+            pauses[agent] = (strings,) if isinstance(strings, str) else tuple(strings)
+    has_own_drawing = type(env).draw is not TextRules.draw
     return View(
         prompts,
         choices=choices,
-        board=None if type(env).draw is TextRules.draw else str(env.draw(state)),
-        pauses={
-            agent: (own,) if isinstance(own, str) else tuple(own) for agent, own in pauses.items() if own
-        },
+        board=str(env.draw(state)) if has_own_drawing else None,
+        pauses=pauses,
         answer=env.reference_answer(state) if prompts else None,
     )
 
 
-def _lists_choices(env: TextRules[Any]) -> bool:
-    return callable(env.choices) and len(inspect.signature(env.choices).parameters) == 2
-
-
-def _continued(prompt: Prompt, text: str, again: bool) -> Prompt:
-    """Appends the reply so far to `prompt`, for players that read text. A model keeps its own tokens."""
-    messages: list[Message] = (
-        [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    )
-    earlier = messages.pop()["content"] if again else ""
-    return [*messages, {"role": "assistant", "content": earlier + text}]
-
-
-def _rewards(env: TextRules[Any], actor: str, result: Transition[Any]) -> dict[str, Reward]:
-    local = result.local if isinstance(result.local, Mapping) else {actor: result.local}
-    team = (
-        result.team if isinstance(result.team, Mapping) else dict.fromkeys(env.possible_agents, result.team)
-    )
+def _rewards(env: TextRules[Any], actor: str, transition: Transition[Any]) -> dict[str, Reward]:
+    """Returns each agent's reward for a reply of `actor`."""
+    agents = env.possible_agents
+    team, local = transition.team, transition.local
+    if not isinstance(team, Mapping):
+        team = dict.fromkeys(agents, team)
+    if not isinstance(local, Mapping):
+        local = {actor: local}
     for kind, rewards in ("team", team), ("local", local):
-        if unknown := set(rewards) - set(env.possible_agents):
-            raise InputError(
-                f"A {kind} reward names {sorted(unknown)}; the agents are {env.possible_agents}."
-            )
-    checked_reward(actor, team.get(actor, 0.0))  # a fault is named for the agent that replied
+        if unknown := set(rewards) - set(agents):
+            raise InputError(f"A {kind} reward names {sorted(unknown)}; the agents are {agents}.")
+    checked_reward(actor, team.get(actor, 0.0))  # first, so that an error names who replied
     return {
-        agent: Reward(*(checked_reward(agent, own.get(agent, 0.0)) for own in (team, local)))
-        for agent in env.possible_agents
+        agent: Reward(
+            checked_reward(agent, team.get(agent, 0.0)),
+            checked_reward(agent, local.get(agent, 0.0)),
+        )
+        for agent in agents
     }

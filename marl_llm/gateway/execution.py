@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.requests import ApiError, ChatRequest
-from marl_llm.types import Reply
 from marl_llm.utils.aio import BackgroundLoop, in_thread
 from marl_llm.utils.seeding import derive_seed
 
@@ -61,7 +61,7 @@ class Execution:
     async def ask(self, request: ChatRequest, is_retry: bool) -> list[Reply]:
         """Returns the replies to one of the program's calls, once `give` has had them all."""
         await self._check_not_blocking()
-        content = [request.model, request.prompt, request.stop, request.max_new_tokens]
+        content = [request.model, request.chat.as_dicts(), request.stop, request.max_new_tokens]
         digest = derive_seed(json.dumps(content, default=repr))
         if self._abandoned[digest]:
             occurrence = self._abandoned[digest].pop(0)
@@ -85,9 +85,7 @@ class Execution:
         replies = [self._replies[name] for name in names]
         for reply in replies:
             if reply.refusal:
-                raise ApiError(
-                    reply.refusal, "messages", "context_length_exceeded" if reply.cut_off else None
-                )
+                raise ApiError.of_refusal(reply.refusal)
         return replies
 
     @property
@@ -116,10 +114,9 @@ class Execution:
         if self._fault:
             raise self._fault
         if self._unasked and not (self._ended and self._ended.crash):
-            other = next(iter(self._waiting.values()), None)
-            instead = (
-                f"called '{other.request.model}' with {other.request.prompt!r:.300}" if other else "ended"
-            )
+            instead = "ended"
+            if other := next(iter(self._waiting.values()), None):
+                instead = f"called '{other.request.model}' with {other.request.chat.texts!r:.300}"
             raise NotRepeated(
                 f"The program does not repeat itself: given the same problem and replies, it {instead} in "
                 "place of a call that it made before. Keep clocks and unseeded random numbers out of its "

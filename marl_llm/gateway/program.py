@@ -17,15 +17,25 @@ from typing import Annotated, Any
 from pydantic import Field, validate_call
 
 from marl_llm.config.fields import Text
-from marl_llm.env.game import MAX_REWARD, Environment, View, checked_reward, no_script
+from marl_llm.env.game import (
+    MAX_REWARD,
+    Environment,
+    EnvSpec,
+    ReplyRequest,
+    View,
+    checked_reward,
+    count_problems,
+    no_script,
+)
 from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
 from marl_llm.env.origin import with_origin
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.execution import Ended, Execution, NotRepeated
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer, ServerFault
 from marl_llm.problems import load_problems
-from marl_llm.types import Call, Reply, Reward, Split
+from marl_llm.types import Reward, SamplingParams, Split
 from marl_llm.utils.aio import BackgroundLoop
 from marl_llm.utils.importing import import_callable
 
@@ -63,8 +73,9 @@ class Program(Environment):
                 f"env.args.run: '{run}' must take (problem, base_url, api_key): {error}"
             ) from None
         self._problems = None if problems is None else load_problems(problems)
-        count = self._problems.count if self._problems else lambda split: None
-        super().__init__(roles, False, str, count, is_program=True)
+        counts = count_problems(self._problems.count) if self._problems else {}
+        agents = {role: role for role in roles}
+        super().__init__(EnvSpec(agents, problem_counts=counts, is_program=True))
         self.success_at = success_at
         self.gateway = Gateway(roles)
 
@@ -123,10 +134,9 @@ class Gateway:
 
     async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
         self.authorize(key, _HOST)
-        for name, changes in ("top_p", (request.top_p or 1) < 1), ("top_k", (request.top_k or 0) > 0):
-            if changes:
-                message = f"{name} would change the distribution that is trained. Leave it out."
-                raise ApiError(message, name, "unsupported_parameter")
+        for name in request.sampling(SamplingParams()).filters:
+            message = f"{name} would change the distribution that is trained. Leave it out."
+            raise ApiError(message, name, "unsupported_parameter")
         if request.temperature is not None or request.seed is not None:
             self._warn("The run's temperature and seed are used in place of those in the program's calls.")
         return await self._executions[key].ask(request, is_retry)
@@ -189,15 +199,14 @@ class ProgramGame:
     slowest: float = 0.0  # seconds between two calls
     live: list[Lease] = field(default_factory=list)
 
-    async def step(self, reply: str | None) -> "ProgramGame":
+    async def step(self, reply: Reply | str | None) -> "ProgramGame":
         if reply is None:
             raise no_script(self.view)
-        given = reply if isinstance(reply, Reply) else Reply(reply)
-        return await self.environment.gateway.loop.run(self.advance(given))
+        return await self.environment.gateway.loop.run(self.advance(Reply.of(reply)))
 
     async def advance(self, reply: Reply | None) -> "ProgramGame":
         """Gives `reply` to the call that is due, and runs to the next. It runs on the gateway's loop."""
-        given = {self.view.call.name: reply} if self.view.call and reply is not None else {}
+        given = {self.view.request.stream: reply} if self.view.request and reply is not None else {}
         record = {**self.record, **given}
         if self.live:
             lease = self.live.pop()
@@ -218,8 +227,8 @@ class ProgramGame:
             return replace(self, view=self._last_view(event), record=record, live=[])
         role, slowest = event.request.model, max(self.slowest, time.monotonic() - start)
         again = role in self.asked and not event.number and event.name not in self.together
-        call = Call(event.name, tuple(event.request.stop), event.request.max_new_tokens)
-        view = View({role: event.request.prompt}, turn=self.view.turn + again, call=call)
+        request = ReplyRequest(event.name, tuple(event.request.stop), event.request.max_new_tokens)
+        view = View({role: event.request.chat}, turn=self.view.turn + again, request=request)
         asked = frozenset({role} if again else {role, *self.asked})
         game = replace(self, view=view, record=record, asked=asked, slowest=slowest, live=[lease])
         if again or reply is None:

@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from marl_llm.config.fields import Count, NonNegative, Share, Text
 from marl_llm.env.pictures import picture_of
-from marl_llm.types import Message, Picture
+from marl_llm.env.replies import Refusal
+from marl_llm.types import Chat, ChatMessage, Picture, SamplingParams
 
 MAX_REPLIES = 128
 MAX_PICTURES = 100  # a blank one of a few kilobytes may take a second to decode
@@ -36,6 +37,12 @@ class ApiError(Exception):
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400):
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
+
+    @classmethod
+    def of_refusal(cls, refusal: Refusal) -> "ApiError":
+        """Returns the error for messages that the model cannot take."""
+        code = "context_length_exceeded" if refusal.too_long else None
+        return cls(refusal.reason, "messages", code)
 
 
 class _Part(BaseModel):
@@ -92,6 +99,11 @@ class _Tool(BaseModel):
     function: _Schema
 
 
+def _top_k(value: int) -> int | None:
+    """0 and -1 turn it off, as in vLLM."""
+    return min(value, _MOST_TOP_K) if value > 0 else None
+
+
 class ChatRequest(BaseModel):
     """The body of `POST /v1/chat/completions`. `model` names a role."""
 
@@ -112,8 +124,7 @@ class ChatRequest(BaseModel):
     max_completion_tokens: Count | None = None
     temperature: NonNegative | None = None
     top_p: Annotated[Share, AfterValidator(partial(max, _LEAST_TOP_P))] | None = None
-    # 0 and -1 turn it off, as in vLLM.
-    top_k: Annotated[int, Field(ge=-1), AfterValidator(partial(min, _MOST_TOP_K))] | None = None
+    top_k: Annotated[int, Field(ge=-1), AfterValidator(_top_k)] | None = None
     seed: int | None = None
     stream: bool = False
     stream_options: dict[str, Any] = {}
@@ -155,14 +166,20 @@ class ChatRequest(BaseModel):
         return {tool.function.name: tool.function.parameters or {} for tool in tools}
 
     @cached_property
-    def prompt(self) -> list[Message]:
-        """The messages as chat templates take them."""
-        names = {call.id: call.function.name for each in self.messages for call in each.tool_calls or ()}
-        first, *rest = (_for_template(message, names) for message in self.messages)
-        tools = [_described(tool.function) for tool in self.tools if self.schemas]
-        if tools or names:
-            first |= {"tools": tools, "tools_may_be_text": True}
-        return [first, *rest]
+    def chat(self) -> Chat:
+        """The messages and tools, as a prompt."""
+        calls = [call for message in self.messages for call in message.tool_calls or ()]
+        tool_names = {call.id: call.function.name for call in calls}
+        messages = tuple(_chat_message(message, tool_names) for message in self.messages)
+        tools = tuple(_described(tool.function) for tool in self.tools if self.schemas)
+        return Chat(messages, tools, tools_may_be_text=bool(tools or calls))
+
+    def sampling(self, defaults: SamplingParams) -> SamplingParams:
+        """Returns `defaults` with the options that the request sets, and its stop strings added."""
+        given = self.model_fields_set & type(self).model_fields.keys()
+        options = {name: getattr(self, name) for name in given}
+        stops = options.pop("stop", ())
+        return defaults.with_options(options).with_stops(stops)
 
 
 def _picture_count(fields: Mapping[str, Any]) -> int:
@@ -181,29 +198,21 @@ def _described(schema: _Schema) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _for_template(message: _Message, names: Mapping[str, str]) -> dict[str, Any]:
-    parts = [
-        {"type": "image", "image": part.image_url}
-        if isinstance(part, _ImagePart)
-        else {"type": "text", "text": part.text}
-        for part in message.content
-    ]
-    is_one_text = len(parts) < 2 and all("text" in part for part in parts)
-    result: dict[str, Any] = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "".join(part["text"] for part in parts) if is_one_text else parts,
-    }
+def _chat_message(message: _Message, tool_names: Mapping[str, str]) -> ChatMessage:
+    """Converts a message. `tool_names` says which tool each call's id belongs to."""
+    parts = [part.image_url if isinstance(part, _ImagePart) else part.text for part in message.content]
+    is_one_text = len(parts) < 2 and all(isinstance(part, str) for part in parts)
+    extras: dict[str, Any] = {}
     if message.tool_calls:
-        result["tool_calls"] = [
+        extras["tool_calls"] = [
             {"id": call.id, "type": "function", "function": _with_arguments(call.function)}
             for call in message.tool_calls
         ]
     if message.role == "tool":
-        result |= {
-            "tool_call_id": message.tool_call_id or "",
-            "name": names.get(message.tool_call_id or "", ""),
-        }
-    return result
+        call_id = message.tool_call_id or ""
+        extras |= {"tool_call_id": call_id, "name": tool_names.get(call_id, "")}
+    role = "system" if message.role == "developer" else message.role
+    return ChatMessage(role, "".join(parts) if is_one_text else tuple(parts), extras)
 
 
 def _with_arguments(function: _Function) -> dict[str, Any]:

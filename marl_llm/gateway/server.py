@@ -18,10 +18,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.tools.calls import native_calls, text_beside_calls
-from marl_llm.types import Reply
 from marl_llm.utils.aio import in_thread
 from marl_llm.utils.seeding import derive_seed
 
@@ -60,22 +60,27 @@ def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
 
 
 def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": str(reply)}
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
     ending = "length" if reply.cut_off else "stop"
-    calls = native_calls(reply, request.schemas) if request.schemas else []
+    calls = native_calls(reply.as_string(), request.schemas) if request.schemas else []
     if calls and all(not call.fault and call.name in request.schemas for call in calls):
         ending = "length" if reply.cut_off else "tool_calls"  # a further call may have been lost
-        message["content"] = text_beside_calls(reply) or None
+        message["content"] = text_beside_calls(reply.text) or None
         message["tool_calls"] = [
             {
-                # Some templates print it, so it follows from the chat. Mistral's must have nine characters.
-                "id": f"{derive_seed(json.dumps(request.prompt, default=repr), index, number):09x}"[-9:],
+                "id": _call_id(request, index, number),
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
             }
             for number, call in enumerate(calls if request.parallel_tool_calls else calls[:1])
         ]
     return {"index": index, "message": message, "finish_reason": ending, "logprobs": None}
+
+
+def _call_id(request: ChatRequest, choice: int, number: int) -> str:
+    """Names a tool call by its chat, since some templates print the id into later prompts."""
+    digest = derive_seed(json.dumps(request.chat.as_dicts(), default=repr), choice, number)
+    return f"{digest:09x}"[-9:]  # Mistral's must have nine characters
 
 
 log = logging.getLogger("marl_llm")

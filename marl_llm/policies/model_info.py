@@ -139,7 +139,7 @@ class ModelInfo:
         """
         shown = token_ids[:-1] if stop_reason == "eos" else token_ids
         text = self.chat.read(shown, request.prompt_ids)
-        end = min((text.find(stop) for stop in request.stop if stop in text), default=None)
+        end = min((text.find(stop) for stop in request.params.stop if stop in text), default=None)
         return Completion(tuple(token_ids), tuple(logprobs), text[:end], stop_reason, version)
 
     @property

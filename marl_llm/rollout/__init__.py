@@ -1,5 +1,5 @@
 """Rollouts: plays problems with a sampler, and returns episodes. None of this needs torch.
 
-`schedule` decides when a batch is played, and `runner` plays its problems concurrently. For each problem, one
-of the `strategies` grows a `tree`, which asks a `role_client` for replies. That calls the sampler.
+`runner` plays a batch of problems concurrently. For each, a rollout strategy grows a `tree`.
+`expansion` makes the moves at a node, with replies that a `role_client` gets from the sampler.
 """

@@ -1,7 +1,6 @@
 """The trainer's interface to rollouts, and its implementation in one process."""
 
 import logging
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,36 +9,38 @@ from typing import Any, Protocol
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import EvalSettings
-from marl_llm.env.game import Environment, Game
+from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import payoffs_of, result_of
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.credit import path_reward
-from marl_llm.rollout.endpoint_client import EndpointClient
-from marl_llm.rollout.kvcomm_client import KvcommClient
+from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
+from marl_llm.rollout.players import EndpointClient, RandomClient, ScriptedClient
 from marl_llm.rollout.role_client import RoleClient
-from marl_llm.rollout.strategies import RolloutStrategy, independent
-from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutContext, Tree
+from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutStrategy, Tree
 from marl_llm.types import (
     UNFINISHED,
-    Completion,
     Episode,
-    Request,
     Sampler,
     SamplerControl,
+    SamplingParams,
     Split,
     Trajectory,
 )
 
-RULES = {"scripted": ":scripted", "random": ":random"}  # in a policy's place, whose name never begins so
+log = logging.getLogger("marl_llm")
+DEFAULT_REPLY_TOKENS = 1024
+# Players without a model. These names stand in a policy's place, whose name has no colon.
+RULES = {"scripted": ":scripted", "random": ":random"}
+_RULE_CLIENTS = {RULES["scripted"]: ScriptedClient, RULES["random"]: RandomClient}
 
 
 @dataclass(frozen=True)
 class Player:
-    """A frozen player.
+    """A frozen player, who takes an agent's seat.
 
     Attributes:
         policy: one of the team's, or one of `RULES`.
@@ -50,30 +51,10 @@ class Player:
     settings: RoleSettings | None = None
 
 
-class RuleClient(RoleClient):
-    """A `RoleClient` whose replies are the environment's scripted ones, or random choices."""
-
-    def fits(self, length: int) -> bool:
-        return True
-
-    def heard(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
-        return reply
-
-    async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
-        choices: Sequence[str] | None = game.view.choices.get(agent)
-        if self.policy == RULES["scripted"]:
-            texts = [(await game.step(None)).view.scripted or ""] * len(request.seeds)
-        elif choices:
-            texts = [random.Random(seed).choice(choices) for seed in request.seeds]
-        else:
-            raise InputError(f"A random player needs choices, and the environment lists none for '{agent}'.")
-        return [
-            replace(self.encode_span(text or " ", "tool"), text=text, stop_reason="eos") for text in texts
-        ]
-
-
-log = logging.getLogger("marl_llm")
-DEFAULT_REPLY_TOKENS = 1024
+async def play_once(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
+    """The strategy of evaluation: one play, with one reply for each decision."""
+    (root,) = await tree.begin()
+    return [await tree.play_out(root)]
 
 
 @dataclass(frozen=True)
@@ -93,15 +74,14 @@ class RolloutRequest:
     def evaluation(cls, seeds: Sequence[int], split: Split, settings: EvalSettings) -> "RolloutRequest":
         """`settings.samples` consecutive episodes of each problem, with one reply per decision.
 
-        No reward has any say in an episode. A problem's first play is the same for any number of samples.
+        A problem's first play is the same for any number of samples.
         """
         problems = [
             (sample * len(seeds) + index, seed)
             for index, seed in enumerate(seeds)
             for sample in range(settings.samples)
         ]
-        once = AlgorithmSettings(group_size=1)
-        return cls(problems, split, (split, seeds[0]), independent, once, settings)
+        return cls(problems, split, (split, seeds[0]), play_once, AlgorithmSettings(), settings)
 
 
 class RolloutRunner(Protocol):
@@ -131,72 +111,83 @@ class LocalRolloutRunner:
         self._team_spec = team_spec
         self._environment = environment
         self.sampler = sampler
-        wanted = team_spec.config.sampling.lockstep
-        self._lockstep = repeatable if wanted is None else wanted
+        configured = team_spec.config.sampling.lockstep
+        self._lockstep = repeatable if configured is None else configured
 
     async def play(
         self, request: RolloutRequest, on_episode: Callable[[], object] = lambda: None
     ) -> list[Episode]:
         config = self._team_spec.config
-        clients = role_clients(self._team_spec, request.sampling)
         context = RolloutContext(
-            self._environment, clients, self.sampler, config.env, self._lockstep, config.sampling.max_episodes
+            self._environment,
+            role_clients(self._team_spec, request.sampling),
+            self.sampler,
+            config.env,
+            self._lockstep,
+            config.sampling.max_episodes,
         )
-        seated: dict[tuple[str, int], RoleClient] = {}
+        return await play_episodes(context, request, on_episode, self._seat_clients(request))
 
-        def client_of(agent: str, player: Player) -> RoleClient:
-            if (agent, id(player)) not in seated:
-                role = self._environment.role(agent)
-                seated[agent, id(player)] = role_client(self._team_spec, role, request.sampling, player)
-            return seated[agent, id(player)]
-
-        seats = {
-            index: {agent: client_of(agent, player) for agent, player in request.seats.get(index, {}).items()}
-            for index, _ in request.problems
-        }
-        return await play_episodes(context, request, on_episode, seats)
+    def _seat_clients(self, request: RolloutRequest) -> dict[int, dict[str, RoleClient]]:
+        """Returns the clients of the request's seats, by problem index and agent."""
+        made: dict[tuple[str, int], RoleClient] = {}  # a client caches, so problems share it
+        seats: dict[int, dict[str, RoleClient]] = {index: {} for index, _ in request.problems}
+        for index, clients in seats.items():
+            for agent, player in request.seats.get(index, {}).items():
+                key = agent, id(player)
+                if key not in made:
+                    role = self._environment.role(agent)
+                    made[key] = role_client(self._team_spec, role, request.sampling, player)
+                clients[agent] = made[key]
+        return seats
 
 
 def role_clients(team_spec: TeamSpec, evaluation: EvalSettings | None = None) -> dict[str, RoleClient]:
-    """Returns each role's client. With `evaluation`, all roles sample as it says, not as in training."""
+    """Returns each role's client. With `evaluation`, all sample as it says, not as in training."""
     return {role: role_client(team_spec, role, evaluation) for role in team_spec.roles}
 
 
 def role_client(
-    team_spec: TeamSpec, role: str, evaluation: EvalSettings | None = None, player: Player | None = None
+    team_spec: TeamSpec,
+    role: str,
+    evaluation: EvalSettings | None = None,
+    player: Player | None = None,
 ) -> RoleClient:
     """Returns the client of `role`, or of a `player` in its place."""
     config, sampling = team_spec.config, team_spec.config.sampling
-    own = (player and player.settings) or config.roles.get(role, RoleSettings())
-    name = player.policy if player else team_spec.policies[role].name
-    policy = next(
-        (each for each in team_spec.policies.values() if each.name == name), team_spec.policies[role]
-    )
-    model = team_spec.models[policy.model]
-    temperature = sampling.temperature if own.temperature is None else own.temperature
+    settings = (player and player.settings) or config.roles.get(role, RoleSettings())
+    policy_name = player.policy if player else team_spec.policies[role].name
+    # A player without a model is recorded with the tokenizer of the role's own policy.
+    policies = {policy.name: policy for policy in team_spec.policies.values()}
+    model = team_spec.models[policies.get(policy_name, team_spec.policies[role]).model]
     context = min(model.context, config.model.context or model.context)
-    reply_limit = own.max_new_tokens or sampling.max_new_tokens
-    # The default leaves most of a small context to the prompts that follow. A server has its own context.
-    default_limit = DEFAULT_REPLY_TOKENS if own.endpoint else min(DEFAULT_REPLY_TOKENS, context // 4 or 1)
-    kind: Any = RoleClient
-    if own.endpoint:
-        kind = partial(EndpointClient, endpoint=own.endpoint)
-    elif config.kvcomm:
-        kind = partial(KvcommClient, min_tokens=config.kvcomm.min_tokens)
-    return (RuleClient if name in RULES.values() else kind)(
+
+    temperature = sampling.temperature if settings.temperature is None else settings.temperature
+    params = SamplingParams(temperature, stop=tuple(settings.stop), ignore_eos=sampling.ignore_eos)
+    if evaluation:
+        params = params.with_options(dict(evaluation))
+
+    configured_limit = settings.max_new_tokens or sampling.max_new_tokens
+    default_limit = DEFAULT_REPLY_TOKENS
+    if not settings.endpoint:  # a server has a context of its own
+        # Most of a small context is left to the prompts that follow.
+        default_limit = min(default_limit, context // 4 or 1)
+
+    make_client: Any = RoleClient
+    if policy_name in _RULE_CLIENTS:
+        make_client = _RULE_CLIENTS[policy_name]
+    elif settings.endpoint:
+        make_client = partial(EndpointClient, endpoint=settings.endpoint)
+    return make_client(
         role=role,
-        policy=name,
+        policy=policy_name,
         tokenizer=model.tokenizer,
         context=context,
-        temperature=evaluation.temperature if evaluation else temperature,
-        top_p=evaluation.top_p if evaluation else 1.0,
-        top_k=evaluation.top_k if evaluation else None,
-        max_new_tokens=reply_limit or default_limit,
-        limit_is_default=reply_limit is None,
-        ignore_eos=sampling.ignore_eos,
-        stop=tuple(own.stop),
-        system=own.system,
-        chat_template_args=own.chat_template_args,
+        params=params,
+        max_new_tokens=configured_limit or default_limit,
+        limit_is_default=configured_limit is None,
+        system=settings.system,
+        chat_template_args=settings.chat_template_args,
         eos_ids=model.eos_ids,
         pictures=model.pictures,
         frozen=player is not None or is_frozen(config, role),
@@ -209,84 +200,127 @@ async def play_episodes(
     on_episode: Callable[[], object] = lambda: None,
     seats: Mapping[int, Mapping[str, RoleClient]] | None = None,
 ) -> list[Episode]:
-    """Plays the problems of `request` concurrently, and returns an episode for each, in their order.
+    """Plays the problems of `request` concurrently, and returns their episodes in order.
 
     `seats` has the clients of the request's own seats.
     """
     barrier = Lockstep(context.lockstep)
     unplayed = iter(request.problems)
     episodes: dict[int, Episode] = {}
-    errors: list[str] = []
+    scoring_errors: list[str] = []
 
     async def work() -> None:
         for index, seed in unplayed:
-            prefix = request.prefixes.get(index)
-            tree = Tree(
-                replace(context, seats=seats[index]) if seats else context,
-                barrier,
-                (*request.key, index),
-                seed,
-                request.split,
-                prefix,
-            )
+            seated = replace(context, seats=seats[index]) if seats else context
+            key = (*request.key, index)
+            tree = Tree(seated, barrier, key, seed, request.split, request.prefixes.get(index))
             episodes[index] = await _play(tree, request.strategy, request.settings)
-            errors.extend(tree.scoring_errors)
+            scoring_errors.extend(tree.expander.scoring_errors)
             on_episode()
 
-    await barrier.gather(work() for _ in range(min(context.max_episodes, len(request.problems))))
-    if errors:
-        log.warning("%d replies could not be scored and are left out. The first: %s", len(errors), errors[0])
+    workers = min(context.max_episodes, len(request.problems))
+    await barrier.gather(work() for _ in range(workers))
+    if scoring_errors:
+        message = "%d replies could not be scored and are left out. The first: %s"
+        log.warning(message, len(scoring_errors), scoring_errors[0])
     return [episodes[index] for index, _ in request.problems]
 
 
 async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettings) -> Episode:
     """Grows one problem's `tree` with `strategy`, and returns it as an episode."""
+    ends: list[Node] = []
     try:
         ends = await strategy(tree, settings)
+        if not tree.failure:
+            await _complete(tree, ends)
     except Failure as failure:  # of the reset
-        tree.failure = str(failure)
+        tree.expander.fail(str(failure))
     except InputError as error:
         error.add_note(f"Raised on the {tree.split} problem with seed {tree.seed}.")
         raise
-    episode = Episode(tree.seed, tree.split, [], [], tree.sampled_tokens, origin=tree.origin)
-    episode.first_state = tree.first_state
+
+    episode = Episode(tree.seed, tree.split, [], [], tree.expander.sampled_tokens)
+    if tree.first_view:
+        episode.origin = tree.first_view.origin
+        episode.first_state = tree.first_view.first_state
     if tree.failure:
         episode.failure = tree.failure
-    else:
-        episode.rewards_each_reply = tree.context.environment.rewards_each_reply
-        episode.hinted = tree.is_hinted
-        episode.decisions = tree.decisions()
-        episode.trajectories = [_trajectory(end, tree.context) for end in ends]
-        episode.scoring_error = min(tree.scoring_errors, default=None)
-        if tree.unselected is not None:
-            episode.unselected = [_trajectory(end, tree.context) for end in tree.unselected]
+        return episode
+    episode.rewards_each_reply = tree.rewards_each_reply
+    episode.hinted = bool(tree.prefix.replies or tree.prefix.hint)
+    episode.decisions = tree.decisions()
+    episode.trajectories = [_trajectory(end, tree.context) for end in ends]
+    episode.scoring_error = min(tree.expander.scoring_errors, default=None)
+    if tree.unselected is not None and tree.unselected is not ends:
+        episode.unselected = [_trajectory(end, tree.context) for end in tree.unselected]
     return episode
 
 
+async def _complete(tree: Tree, ends: list[Node]) -> None:
+    """Does what a strategy may leave out: the replies' rewards, and the policy's own plays."""
+    _check_ends(ends, "must return")
+    tree.credit_remaining(ends)
+    if tree.unselected is None:
+        # After the rewards are set, since these plays are for the metrics and not for training.
+        plays = await tree.gather(_follow_first_replies(tree, root) for root in tree.roots)
+        tree.unselected = ends if set(plays) == set(ends) else plays
+    else:
+        _check_ends(tree.unselected, "must set tree.unselected to")
+
+
+async def _follow_first_replies(tree: Tree, node: Node) -> Node:
+    """Returns the end of a play that no strategy had a say in, and samples what it lacks."""
+    while children := await tree.children(node, [0]):
+        node = children[0]
+    return node
+
+
+def _check_ends(ends: object, duty: str) -> None:
+    """Raises InputError unless `ends` is a list of distinct nodes at which play has ended."""
+    if not (isinstance(ends, list | tuple) and ends and all(isinstance(end, Node) for end in ends)):
+        fault = f"It gave {ends!r:.80}."
+    elif not all(end.done for end in ends):
+        fault = "At one, the episode goes on: finish it with `await tree.play_out(node)`."
+    elif len(set(ends)) < len(ends):
+        fault = "It gave one of them twice."
+    else:
+        return
+    wanted = "a list with the last node of each trajectory"
+    raise InputError(f"algorithm.rollout: the strategy {duty} {wanted}. {fault}")
+
+
 def _trajectory(end: Node, context: RolloutContext) -> Trajectory:
+    """Returns the record of the play that led to `end`."""
     assert end.ending is not None
     environment, view = context.environment, end.view
-    agents = dict.fromkeys(
-        agent for decision, candidate in end.history for agent in (decision.agent, *candidate.rewards)
-    )
+    agents = []
+    for decision, candidate in end.history:
+        agents += [decision.agent, *candidate.rewards]
     if end.ending in UNFINISHED:  # it counts against those too whose turn never came
-        agents |= dict.fromkeys(environment.agents)
-    rewards = {agent: path_reward(end.history, agent, environment.rewards_each_reply) for agent in agents}
-    play = Trajectory([*end.history], end.ending, False, view.info, rewards, view.board, view.team_answer)
+        agents += environment.agents
+    rewards = {
+        agent: path_reward(end.history, agent, environment.rewards_each_reply)
+        for agent in dict.fromkeys(agents)
+    }
+    play = Trajectory(list(end.history), end.ending, end.success, view.info, rewards, view.board)
     play.stand_ins = frozenset(context.seats)
-    reported = {decision.agent for decision, reply in play.moves if reply.info.get("forfeit")}
-    play.forfeits = frozenset({*reported, *view.forfeits, *(play.crash.agents if play.crash else ())})
+    forfeits = {decision.agent for decision, reply in play.moves if reply.info.get("forfeit")}
+    forfeits.update(view.forfeits)
     if play.crash:
-        play.answer = None
-    elif end.ending != "unscored":
-        play.success = view.success and not _lost(play, context)
+        forfeits.update(play.crash.agents)
+    else:
+        play.answer = view.team_answer
+    play.forfeits = frozenset(forfeits)
+    frozen = {agent for agent in rewards if context.client(agent).frozen}
+    if play.success and frozen and _is_won_by(frozen, play):
+        play.success = False  # it is not the trained agents' success
     return play
 
 
-def _lost(play: Trajectory, context: RolloutContext) -> bool:
-    """Whether a frozen player won and left the trained ones no gain, so that the success is not theirs."""
+def _is_won_by(frozen: set[str], play: Trajectory) -> bool:
+    """Whether one of the `frozen` agents won `play`, and left the trained ones no gain."""
     payoffs = payoffs_of(play)
-    trained = [agent for agent in payoffs if not context.client(agent).frozen]
+    trained = [agent for agent in payoffs if agent not in frozen]
     if not trained or any(payoffs[agent] > 0 for agent in trained):
         return False
     return result_of(play, trained, payoffs) == "loss" and max(payoffs.values()) > 0

@@ -1,102 +1,146 @@
-"""One problem's tree of environment states. It grows on demand, and nothing is sampled or scored twice."""
+"""The tree of one problem's plays, which a rollout strategy grows."""
 
-import sys
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import TypeVar
 
-from marl_llm.config.schema import EnvSettings
-from marl_llm.env.game import Environment, Game, View
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.env.game import Game, View, first_due
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.pictures import BadPicture, pictures_in
-from marl_llm.env.replies import FEW_TOKENS, cut_reply, is_cut_off
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.rollout.credit import sum_rewards
-from marl_llm.rollout.drafts import BLANK, Draft
+from marl_llm.rollout.credit import expected_reward, path_reward, reply_reward, shortfall
+from marl_llm.rollout.expansion import Expander, Position, ReplyId, RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
-from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import (
     Candidate,
-    Completion,
-    Crash,
     Decision,
     Ending,
     Event,
     Move,
-    Origin,
-    Reply,
-    Request,
-    Sampler,
+    Outcome,
+    Prompt,
     Split,
+    as_given,
 )
 from marl_llm.utils.seeding import derive_seed
 
-_AFRESH = -1  # in a path, where a state is played a second time
+T = TypeVar("T")
+RolloutStrategy = Callable[["Tree", AlgorithmSettings], Awaitable[list["Node"]]]
 
-
-@dataclass(frozen=True)
-class RolloutContext:
-    """What all episodes of a rollout share."""
-
-    environment: Environment  # from `start_environment`, or else any fault of it ends the rollout
-    clients: Mapping[str, RoleClient]
-    sampler: Sampler
-    limits: EnvSettings
-    lockstep: bool = True
-    max_episodes: int = 256
-    seats: Mapping[str, RoleClient] = field(default_factory=dict)  # by agent, in place of its role's client
-
-    def client(self, agent: str) -> RoleClient:
-        """Returns the client that plays `agent`."""
-        return self.seats.get(agent) or self.clients[self.environment.role(agent)]
-
-
-@dataclass
-class JointAction:
-    """The prompts of the agents that act at once from one state, and their replies by candidate number."""
-
-    path: tuple[int, ...]
-    prompts: dict[str, Encoded] = field(default_factory=dict)
-    replies: dict[tuple[str, int], Completion] = field(default_factory=dict)
-    hint: str = ""  # the first agent's replies all begin with it
-    allowance: int = sys.maxsize  # each reply's share of the tokens that the episode has left
+# In a path, sampled replies have numbers from 0 up, and given ones from -2 down.
+_AFRESH = -1  # the same state once more
+_FIRST_GIVEN = -2
 
 
 @dataclass(frozen=True)
 class ForcedPrefix:
-    """Where play begins, if not at the start: after these replies, and with the next one begun."""
+    """Where play begins, if not at the start: after these replies, with the next one begun."""
 
     replies: Sequence[str] = ()
     hint: str = ""
 
 
-@dataclass(eq=False)
 class Node:
-    """One state of the environment, and the moves that led to it. Each candidate reply has a child."""
+    """One state of an episode, and the replies that led to it. Only a `Tree` makes nodes.
 
-    game: Game
-    path: tuple[int, ...]  # the candidate numbers that lead here
-    action: JointAction
-    history: tuple[Move, ...] = ()
-    ending: Ending | None = None
-    decision: Decision | None = None
-    children: dict[int, "Node"] = field(default_factory=dict)
-    twin: "Node | None" = None  # the same state with new replies; see `Tree.afresh`
+    Attributes:
+        ending: why the episode ended here, such as `terminated` or `crashed`; None if it goes on.
+        decision: the prompt at this node with its candidate replies, once it has been expanded.
+        children: the node after each sampled reply, by the reply's number.
+    """
+
+    def __init__(self, position: Position, parent: "Node | None", each_reply: bool) -> None:
+        self.ending: Ending | None = None
+        self.decision: Decision | None = None
+        self.children: dict[int, Node] = {}
+        self._position = position
+        # Weak, so that the games of a finished tree are freed at once.
+        self._parent = weakref.ref(parent) if parent else None
+        self._rewards_each_reply = each_reply
+        self._next_number = 0
+        self._substitutes: list[Node] = []  # after given replies
+        self._next_given = _FIRST_GIVEN
+        self._twin: Node | None = None  # see `Tree.afresh`
+        self._credited = False
+
+    @property
+    def parent(self) -> "Node | None":
+        """The node before the last reply; None at a root."""
+        return self._parent() if self._parent else None
+
+    @property
+    def path(self) -> tuple[int, ...]:
+        """The numbers of the root and of each reply that led here. It names the node."""
+        return self._position.path
+
+    @property
+    def history(self) -> tuple[Move, ...]:
+        """Each decision so far, with the candidate that was played."""
+        return self._position.history
 
     @property
     def view(self) -> View:
-        return self.game.view
+        """All that the environment shows at this node."""
+        return self._position.game.view
+
+    @property
+    def done(self) -> bool:
+        """Whether the episode has ended. A prompt that is too long shows only when expanded."""
+        return self.ending is not None
+
+    @property
+    def success(self) -> bool:
+        """Whether the environment says that the problem is solved."""
+        return self.view.success and self.ending not in ("crashed", "unscored")
+
+    @property
+    def turn(self) -> int:
+        """The turn of the reply that is due, counted from 0."""
+        return self.view.turn
+
+    @property
+    def agent(self) -> str | None:
+        """The agent that is due; None at an end."""
+        return None if self.done else first_due(self.view)
+
+    @property
+    def prompt(self) -> Prompt | None:
+        """What that agent reads, as the environment gave it; None at an end."""
+        return None if self.agent is None else as_given(self.view.prompts[self.agent])
+
+    @property
+    def candidate(self) -> Candidate | None:
+        """The record of the reply that led here; None at a root."""
+        return self.history[-1].candidate if self.history else None
+
+    @property
+    def reply(self) -> str | None:
+        """The text of the reply that led here, with any thinking; None at a root."""
+        return self.candidate.completion.text if self.candidate else None
+
+    def reward(self, agent: str | None = None) -> float:
+        """Returns the team and local reward that an agent has earned from the root to here.
+
+        Args:
+            agent: by default the one that replied last.
+        """
+        if not self.history:
+            return 0.0
+        agent = agent or self.history[-1].decision.agent
+        return path_reward(self.history, agent, self._rewards_each_reply).total()
 
 
 class Tree:
-    """The rollouts of one problem. A strategy calls `begin`, and then `expand` on the nodes that it chooses.
+    """The plays of one problem. A strategy calls `begin`, and grows the nodes that it chooses.
 
-    Args:
-        context: the environment, the roles' clients and the sampler.
-        barrier: orders the requests of all the batch's trees.
-        key: names the random stream of the tree's replies.
+    Attributes:
         seed: picks the problem.
         split: the problem's split.
-        prefix: replies to play before any is sampled.
+        roots: all that `begin` has returned.
+        unselected: the last nodes of plays in which no reply was selected from several, for the
+            training metrics. If a strategy leaves it None, each root's first replies are followed.
     """
 
     def __init__(
@@ -108,291 +152,369 @@ class Tree:
         split: Split,
         prefix: ForcedPrefix | None = None,
     ) -> None:
-        self.context = context
-        self.barrier = barrier
-        self.key = key
         self.seed = seed
         self.split = split
-        self._prefix = prefix or ForcedPrefix()
-        self._prefix_events: tuple[Event, ...] = ()
         self.roots: list[Node] = []
-        self.unselected: list[Node] | None = None  # the ends of `Episode.unselected`
-        self.sampled_tokens = 0
-        self.scoring_errors: list[str] = []
-        self.failure: str | None = None  # once set, the tree grows no more
-        self.origin: Origin | None = None
-        self.first_state: str | None = None
+        self.unselected: list[Node] | None = None
+        self.context = context
+        self.barrier = barrier
+        self.key = key  # names the tree's random streams
+        self.prefix = prefix or ForcedPrefix()
+        self.expander = Expander(context, barrier, key)
+        self.first_view: View | None = None  # before any forced reply
+        self._root_count = 0
 
     @property
-    def is_hinted(self) -> bool:
-        """Whether play begins after forced replies, or with a hint."""
-        return bool(self._prefix.replies or self._prefix.hint)
+    def agents(self) -> list[str]:
+        """The names of the environment's agents."""
+        return self.context.environment.agents
+
+    @property
+    def rewards_each_reply(self) -> bool:
+        """Whether the environment rewards each reply, and not only the episode."""
+        return self.context.environment.rewards_each_reply
+
+    @property
+    def failure(self) -> str | None:
+        """A fault that no reply caused. After one, the tree grows no more and is thrown away."""
+        return self.expander.failure
+
+    # Growing
 
     async def begin(self, copies: int = 1) -> list[Node]:
-        """Starts the problem, and returns `copies` roots, which are sampled independently."""
-        if self.context.environment.is_program:
-            games = await self.barrier.gather(self._first_game() for _ in range(copies))
-        else:
-            games = [await self._first_game()] * copies
-        for copy, game in enumerate(games):
-            action = self._joint_action((copy,), game, (), self._prefix.hint)
-            self.roots.append(Node(game, (copy,), action, ending=self._ending(game, ())))
-        return self.roots
+        """Starts the problem, and returns new roots, which are sampled independently.
 
-    async def _first_game(self) -> Game:
-        game = await self.context.environment.begin(self.seed, self.split)
-        self.origin = Origin(*game.view.origin) if game.view.origin else None
-        self.first_state = game.view.first_state
-        try:
-            for reply in self._prefix.replies:
-                game = await game.step(reply)
-                self._prefix_events += tuple(game.view.events)
-            return await self._past_refusals(game)
-        except ScoringError as error:
-            raise Failure(
-                f"A hint could not be scored: {error}" if self._prefix.replies else str(error)
-            ) from error
+        Args:
+            copies: how many.
+        """
+        self._check_task()
+        _check_count("begin", copies)
+        numbers = range(self._root_count, self._root_count + copies)
+        self._root_count += copies
+        games = await self.context.environment.begin_copies(self.seed, self.split, copies)
+        self.first_view = games[0].view
+        # Copies that share a game share its forced replies too.
+        distinct = {id(game): game for game in games}
+        forced = await self.barrier.gather(map(self._play_prefix, distinct.values()))
+        starts = dict(zip(distinct, forced, strict=True))
 
-    def decisions(self) -> list[Decision]:
-        """Returns all the tree's decisions, breadth first."""
-        nodes = list(self.roots)
-        for node in nodes:  # grows as it is read
-            nodes += [child.twin for child in node.children.values() if child.twin]
-            nodes += node.children.values()
-        return [node.decision for node in nodes if node.decision]
+        roots = []
+        for number, first_game in zip(numbers, games, strict=True):
+            game, events = starts[id(first_game)]
+            path = (number,)
+            action = self.expander.joint_action(path, game.view, ())
+            position = Position(game, path, path, action, hint=self.prefix.hint, events=events)
+            roots.append(self._node(position, None))
+        self.roots = sorted([*self.roots, *roots], key=lambda root: root.path)
+        return roots
 
-    async def expand(self, node: Node, numbers: Iterable[int]) -> list[Node]:
-        """Returns the children with these candidate `numbers`, sampling any that are new; none at an end."""
+    async def expand(self, node: Node, count: int = 1) -> list[Node]:
+        """Samples new replies at a node, and returns a child for each; none at an episode's end.
+
+        Every call samples anew, so a second one adds further children.
+
+        Args:
+            node: where the replies are due.
+            count: how many.
+        """
+        if not isinstance(count, int):  # UNTIL strategies use `children`
+            return await self.children(node, count)
+        self._check_node(node)
+        _check_count("expand", count)
+        numbers = range(node._next_number, node._next_number + count)
+        return await self._grow(node, numbers, independent=True)
+
+    async def play_out(self, node: Node) -> Node:
+        """Plays to the episode's end with one new reply for each decision. Returns the last node.
+
+        Args:
+            node: where to start. Several calls from one node give independent plays.
+        """
+        while children := await self.expand(node):
+            node = children[0]
+        return node
+
+    async def substitute(self, node: Node, text: str) -> Node:
+        """Goes on with a given text in place of the reply that is due, and returns the next node.
+
+        That reply is in no group and is never trained on. At an episode's end it returns `node`.
+
+        Args:
+            node: where the reply is due.
+            text: what the environment gets. If it lists choices, one of those.
+        """
+        self._check_node(node)
+        if not isinstance(text, str):
+            raise InputError(f"tree.substitute needs a string as the reply, not {text!r:.80}.")
+        if not self._can_grow(node):
+            return node
+        choices = node.view.choices.get(first_due(node.view))
+        if choices and text not in choices:
+            raise InputError(f"tree.substitute: {text!r:.80} is not among {list(choices)!r:.200}.")
+
+        number = node._next_given
+        node._next_given -= 1
+        candidate, game = await self.expander.apply_text(node._position, number, text)
+        decision = self.expander.decision(node._position)
+        decision.frozen = decision.substitute = True
+        decision.candidates.append(candidate)
+        child = self._child(node, number, Move(decision, candidate), game, independent=True)
+        node._substitutes.append(child)
+        node._substitutes.sort(key=lambda substitute: substitute.path, reverse=True)
+        return child
+
+    async def gather(self, awaitables: Iterable[Awaitable[T]]) -> list[T]:
+        """Plays side by side, so that replies share batches. Returns the results in order.
+
+        Args:
+            awaitables: calls of this tree's methods, or of async functions that use them.
+        """
+        self._check_task()
+        return await self.barrier.gather(awaitables)
+
+    async def children(self, node: Node, numbers: Iterable[int]) -> list[Node]:
+        """Returns the children with given numbers, and samples only those that are new.
+
+        Unlike in `expand`, siblings share the replies of agents that act at the same time: each
+        gets the same reply for the same number. At an episode's end the list is empty.
+
+        Args:
+            node: where the replies are due.
+            numbers: from 0 up.
+        """
+        self._check_node(node)
         wanted = list(numbers)
-        if node.ending is None and not self._encode(node):
-            node.ending = "context"
-        if node.ending is not None or self.failure:
-            return []
-        if missing := [number for number in wanted if number not in node.children]:
-            # A frozen agent is asked when its turn comes, since it may need fewer replies.
-            first, *others = node.view.prompts
-            asked = [first, *(agent for agent in others if not self.context.client(agent).frozen)]
-            await self.barrier.gather(self._ask(node, agent, missing) for agent in asked)
-            if self.failure:
-                return []
-            await self._apply(node, missing)
-        return [node.children[number] for number in wanted]
+        if not all(isinstance(number, int) and number >= 0 for number in wanted):
+            raise InputError(f"tree.children needs whole numbers from 0 up, not {wanted!r:.80}.")
+        return await self._grow(node, wanted, independent=False)
 
     def afresh(self, node: Node) -> Node:
-        """Returns a second node for this state, where the replies that lookahead saw are sampled anew."""
-        path = (*node.path, _AFRESH)
-        unseen = {(agent, number): reply for (agent, number), reply in node.action.replies.items() if number}
-        action = replace(node.action, path=path, replies=unseen)
-        node.twin = Node(node.game, path, action, node.history)
-        return node.twin
+        """Returns a second node for the same state, whose reply 0 is sampled anew.
+
+        Args:
+            node: one that was selected for how its play went on, which is then no fair sample.
+        """
+        if node._twin is None:
+            old = node._position
+            path = (*old.path, _AFRESH)
+            unseen = {key: reply for key, reply in old.action.replies.items() if key[1] != (0,)}
+            action = replace(old.action, path=path, replies=unseen)
+            position = replace(old, path=path, branch=(*old.branch, _AFRESH), action=action)
+            node._twin = Node(position, node.parent, self.rewards_each_reply)
+            node._twin.ending = node.ending
+        return node._twin
+
+    # Looking
 
     def is_frozen(self, node: Node) -> bool:
-        """Whether the reply that is due at `node` is that of a player who is not trained."""
-        return any(self.context.client(agent).frozen for agent in list(node.view.prompts)[:1])
+        """Whether the reply that is due is that of a player who is not trained.
 
-    def _encode(self, node: Node) -> bool:
-        """Whether every prompt that is due fits its model's context."""
-        for agent, prompt in node.view.prompts.items():
-            client = self.context.client(agent)
-            if agent not in node.action.prompts:
-                try:
-                    node.action.prompts[agent] = client.encode(prompt)
-                except BadPicture as error:
-                    self.failure = self.failure or str(error)
-                    return False
-            encoded = node.action.prompts[agent]
-            choices = client.encode_choices(encoded.ids, own) if (own := node.view.choices.get(agent)) else ()
-            if not client.fits(len(encoded.ids) + max(map(len, choices), default=1) - 1):
-                # A first prompt that only others' replies or tools made too long is no fault of the input.
-                said = sum(len(move.candidate.completion.token_ids) for move in node.history)
-                called = any(move.candidate.events for move in node.history)
-                if node.view.turn == 0 and not called and not client.fits(len(encoded.ids) - said):
-                    self.failure = self.failure or client.too_long(encoded)
-                return False
-        return True
+        Args:
+            node: where it is due.
+        """
+        return bool(node.view.prompts) and self.context.client(first_due(node.view)).frozen
 
-    async def _ask(self, node: Node, agent: str, numbers: list[int]) -> None:
-        """Samples the replies of `agent` with these candidate `numbers`, unless they are there already."""
-        action = node.action
-        if numbers := [number for number in numbers if (agent, number) not in action.replies]:
-            key = (*self.key, action.path, agent)
-            # A program's calls may arrive in any order, so their place in the tree would not name them.
-            restarts = [number for number in node.path if number == _AFRESH]
-            stream = (*self.key, node.path[0], *restarts, call.name) if (call := node.view.call) else key
-            seeds = tuple(derive_seed(stream, number) for number in numbers)
-            completions = await self._sample(node, agent, self._hint_draft(node, agent), key, seeds)
-            action.replies |= zip(((agent, number) for number in numbers), completions, strict=False)
+    def random(self, node: Node, name: str = "") -> Random:
+        """Returns a random generator that depends only on the run's seed, the node and a name.
 
-    def _hint_draft(self, node: Node, agent: str) -> Draft:
-        hint = node.action.hint if not node.history and agent == next(iter(node.view.prompts)) else ""
-        hint = "" if agent in node.view.choices else hint
-        draft = BLANK + self.context.client(agent).encode_span(hint, "hint") if hint else BLANK
-        return draft if self._request(node, agent, draft, ()).max_new_tokens > 0 else BLANK
+        Args:
+            node: where a strategy makes a random choice.
+            name: tells several choices at one node apart.
+        """
+        return Random(derive_seed(self.key, node.path, name))
 
-    def _users_limit(self, node: Node, agent: str) -> int | None:
-        """Returns the most tokens that the configuration or the program's call allows, if either says."""
-        client, call = self.context.client(agent), node.view.call
-        configured = None if client.limit_is_default else client.max_new_tokens
-        asked_for = call.max_new_tokens if call else None
-        return min(filter(None, (configured, asked_for)), default=None)
+    def nodes(self) -> list[Node]:
+        """Returns all nodes, breadth first."""
+        nodes = _with_twins(self.roots)
+        for node in nodes:  # grows as it is read
+            nodes += _with_twins([*node.children.values(), *node._substitutes])
+        return nodes
 
-    def _request(self, node: Node, agent: str, draft: Draft, seeds: tuple[int, ...]) -> Request:
-        client, call = self.context.client(agent), node.view.call
-        prompt, pauses = node.action.prompts[agent], node.view.pauses.get(agent, ())
-        request = client.request(prompt, seeds, pauses, draft, self._users_limit(node, agent))
-        limit = min(request.max_new_tokens, node.action.allowance - draft.sampled)
-        stop = (*request.stop, *call.stop) if call else request.stop
-        return replace(request, max_new_tokens=limit, stop=stop)
+    def decisions(self) -> list[Decision]:
+        """Returns all decisions, parents first."""
+        decisions = []
+        for node in self.nodes():
+            if node.decision:
+                decisions.append(node.decision)
+            decisions += [substitute.history[-1].decision for substitute in node._substitutes]
+        return decisions
 
-    async def _sample(
-        self, node: Node, agent: str, draft: Draft, key: tuple[object, ...], seeds: tuple[int, ...]
-    ) -> list[Completion]:
-        """A piece for each seed, to follow `draft`; none if there is no room, or the episode has failed."""
-        request = self._request(node, agent, draft, seeds)
-        if request.max_new_tokens < 1:
-            return []
-        await self.barrier.wait(key)
-        if self.failure:  # only here has every branch come to rest, so timing cannot change the batch
-            return []
+    # Rewards
+
+    def credit(self, child: Node, ends: Sequence[Node]) -> None:
+        """Sets the reward of a reply to the mean of what it earned in some plays.
+
+        Args:
+            child: the node that the reply led to.
+            ends: where each play stops: `child`, or a node below it.
+        """
+        self._credit(child, [(1.0, end) for end in ends])
+
+    def credit_expected(self, child: Node, to_the_end: bool = False) -> None:
+        """Sets the reward of a reply to its mean over the finished plays below it.
+
+        Siblings count equally. If no play was finished, the reward is None.
+
+        Args:
+            child: the node that the reply led to.
+            to_the_end: count later rewards even if the environment rewards each reply.
+        """
+        own_step_only = self.rewards_each_reply and not to_the_end
+
+        def stops(node: Node) -> bool:
+            return node.done or (own_step_only and not node.view.pending)
+
+        self._credit(child, _stops_below(child, stops))
+
+    def credit_remaining(self, ends: Iterable[Node]) -> None:
+        """Calls `credit_expected` for the candidates on the way to `ends` that have no reward."""
+        played = {move.decision for end in ends for move in end.history}
+        for node in self.nodes():
+            for child in [*node.children.values(), *node._substitutes]:
+                decision, candidate = child.history[-1]
+                if decision in played and candidate.reward is None and not child._credited:
+                    self.credit_expected(child)
+
+    def _credit(self, child: Node, ends: Sequence[tuple[float, Node]]) -> None:
+        """Credits the reply that led to `child` from `ends`, each of which has a share."""
+        if not child.history:
+            raise InputError("No reply led to a root, so the tree cannot credit it.")
+        decision, candidate = child.history[-1]
+        place = len(child.history) - 1
+        outcomes = []
+        for share, end in ends:
+            if end.history[place : place + 1] != child.history[place:]:
+                raise InputError("tree.credit: each end must be the child or lie below it.")
+            if end.ending != "unscored":
+                reward = reply_reward(end.history[place:], self.rewards_each_reply)
+                lack = shortfall(end.ending, end.history, decision.agent, self.rewards_each_reply)
+                outcomes.append(Outcome(reward, lack, share))
+        candidate.outcomes = tuple(outcomes)
+        candidate.reward = expected_reward(outcomes) if outcomes else None
+        child._credited = True
+
+    # Helpers
+
+    async def _play_prefix(self, game: Game) -> tuple[Game, tuple[Event, ...]]:
+        """Plays the forced replies. Returns the game after them, and their events."""
+        events: tuple[Event, ...] = ()
         try:
-            pieces = await self.context.client(agent).reply(self.context.sampler, request, node.game, agent)
-        except Failure as failure:
-            self.failure = self.failure or str(failure)
-            return []
-        self.sampled_tokens += sum(len(piece.token_ids) for piece in pieces)
-        return pieces
-
-    async def _apply(self, node: Node, numbers: list[int]) -> None:
-        """Steps the environment with each sampled reply, and adds the candidates and their child nodes."""
-        agent, *others = node.view.prompts
-        client = self.context.client(agent)
-        prompt = node.action.prompts[agent]
-        view = node.view
-        if node.decision is None:
-            parent = node.history[-1].candidate if node.history else None
-            node.decision = Decision(
-                agent, client.role, client.policy, view.turn, *prompt, client.temperature, parent
-            )
-            node.decision.board = view.board
-            node.decision.answer = view.answer
-            node.decision.choices = tuple(view.choices.get(agent, ())) or None
-            node.decision.frozen = client.frozen
-            node.decision.pictures = tuple(pictures_in(view.prompts[agent]))
-        beginning = self._hint_draft(node, agent)
-        drafts = [beginning + node.action.replies[agent, number] for number in numbers]
-        replies = [self._as_received(node, agent, draft) for draft in drafts]
-        # Equal replies share a step, unless only one of them was cut off.
-        distinct = {(reply, is_cut_off(reply)): reply for reply in replies}
-        steps = await self.barrier.gather(self._step(node, node.game, reply) for reply in distinct.values())
-        results = dict(zip(distinct, steps, strict=True))
-        finished = await self.barrier.gather(
-            self._finish(node, number, draft, results[reply, is_cut_off(reply)])
-            for number, draft, reply in zip(numbers, drafts, replies, strict=True)
-        )
-        for number, (candidate, game) in zip(numbers, finished, strict=True):
-            node.decision.candidates.append(candidate)
-            path = (*node.path, number)
-            history = (*node.history, Move(node.decision, candidate))
-            if game:
-                action = node.action if others else self._joint_action(path, game, history)
-                child = Node(game, path, action, history, self._ending(game, history, bool(others)))
-            else:
-                child = Node(
-                    node.game, path, node.action, history, "crashed" if candidate.crash else "unscored"
-                )
-            node.children[number] = child
-
-    def _as_received(self, node: Node, agent: str, draft: Draft) -> str:
-        """Returns what the environment gets of the reply of `agent`."""
-        view, prompt, completion = node.view, node.action.prompts[agent], draft.completion()
-        text = draft.text
-        if agent not in view.choices:
-            text = self.context.client(agent).heard(prompt.text, text, view.pauses.get(agent, ()))
-            text = self._marked_if_cut(node, agent, text, draft)
-        return Reply.of(text, completion, prompt.ids) if view.call else text
-
-    def _marked_if_cut(self, node: Node, agent: str, text: str, draft: Draft) -> str:
-        """Returns `text`, which ends `draft`, as a cut-off reply if a limit stopped the last piece."""
-        if draft.pieces[-1].stop_reason != "length":
-            return text
-        before = Draft(draft.pieces[:-1])
-        limit = before.sampled + self._request(node, agent, before, ()).max_new_tokens
-        on_purpose = limit <= FEW_TOKENS and limit == self._users_limit(node, agent)
-        return cut_reply(text, keep_last_word=on_purpose)
-
-    async def _finish(
-        self, node: Node, number: int, draft: Draft, result: Game | Crash | None
-    ) -> tuple[Candidate, Game | None]:
-        """While the environment splices text into the reply, samples on from there."""
-        agent = next(iter(node.view.prompts))
-        views = []
-        while (game := _game_in(result)) and game.view.splice is not None and not self.failure:
-            views.append(game.view)
-            if draft.cut_off:
-                raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
-            longer = draft + self.context.client(agent).encode_span(game.view.splice, "tool")
-            key = (*self.key, node.path, agent, number, len(views))
-            now = replace(node, game=game)  # where the reply pauses may change with each piece
-            pieces = await self._sample(now, agent, longer, key, (derive_seed(key),))
-            draft = longer + pieces[0] if pieces else replace(draft, cut_off=True)
-            text = self._marked_if_cut(now, agent, pieces[0].text, draft) if pieces else Reply.cut("")
-            result = await self._step(node, game, text)
-        views += [game.view] if game else []
-        events = (*(() if node.history else self._prefix_events), *(e for view in views for e in view.events))
-        rewards = sum_rewards(view.rewards for view in views) if game else {}
-        info = {key: value for view in views for key, value in view.reply_infos.get(agent, {}).items()}
-        # The last reply of a joint action also brings the infos of the replies that waited for it.
-        infos = game.view.reply_infos if game else {}
-        for decision, earlier in node.history[::-1][: len(infos.keys() - {agent})]:
-            earlier.info = earlier.info or infos.get(decision.agent, {})
-        crash = result if isinstance(result, Crash) else None
-        return Candidate(draft.completion(), rewards, None, events=events, info=info, crash=crash), game
-
-    async def _step(self, node: Node, game: Game, reply: str) -> Game | Crash | None:
-        """Returns the state after `reply`, or how it crashed the environment; None if it was not scored."""
-        try:
-            return await self._past_refusals(await game.step(reply))
+            for reply in self.prefix.replies:
+                game = await game.step(reply)
+                events += tuple(game.view.events)
+            return await self.expander.skip_refused(game), events
         except ScoringError as error:
-            self.scoring_errors.append(str(error))
-            return None
-        except Failure as failure:
-            due = next(iter(game.view.prompts))
-            # A joint action reaches the environment whole, so any of its replies may be the cause.
-            agents = tuple(node.action.prompts) if game.view.pending else (due,)
-            return Crash(agents, str(failure), failure.traceback)
+            cause = "A hint could not be scored: " if self.prefix.replies else ""
+            raise Failure(f"{cause}{error}") from error
 
-    async def _past_refusals(self, game: Game) -> Game:
-        """Tells a program of each call that its model cannot take, as a server would."""
-        while game.view.call and game.view.turn < self.context.limits.max_turns:
-            ((agent, prompt),) = game.view.prompts.items()
-            if (refusal := self.context.client(agent).refusal(prompt)) is None:
-                break
-            try:
-                game = await game.step(refusal)
-            except (Failure, ScoringError):
-                if not refusal.cut_off:
-                    raise
-                break  # it ends as any episode does that outgrows the context
-        return game
+    def _can_grow(self, node: Node) -> bool:
+        """Tokenizes the prompts at `node`, which ends the episode there if one is too long."""
+        if not node.done and not self.expander.encode_prompts(node._position):
+            node.ending = "context"
+        return not node.done and not self.failure
 
-    def _tokens_left(self, history: Sequence[Move]) -> int:
-        if (limit := self.context.limits.max_tokens) is None:
-            return sys.maxsize
-        return limit - sum(sum(move.candidate.completion.loss_mask) for move in history)
+    async def _grow(self, node: Node, numbers: Sequence[int], independent: bool) -> list[Node]:
+        """Returns the children with these `numbers`, after making those that are missing."""
+        if not self._can_grow(node):
+            return []
+        missing = [number for number in dict.fromkeys(numbers) if number not in node.children]
+        if missing:
+            node._next_number = max(node._next_number, max(missing) + 1)
+            position = node._position
+            reply_ids = [_reply_id(position, number, independent) for number in missing]
+            drafts = await self.expander.sample(position, reply_ids)
+            if not drafts:
+                return []
+            results = await self.expander.apply(position, dict(zip(missing, drafts, strict=True)))
 
-    def _joint_action(
-        self, path: tuple[int, ...], game: Game, history: Sequence[Move], hint: str = ""
-    ) -> JointAction:
-        allowance = self._tokens_left(history) // max(len(game.view.prompts), 1)
-        return JointAction(path, hint=hint, allowance=allowance)
+            decision = node.decision = node.decision or self.expander.decision(position)
+            for number, (candidate, game) in zip(missing, results, strict=True):
+                child = self._child(node, number, Move(decision, candidate), game, independent)
+                node.children.setdefault(number, child)
+            # By number, since calls that grow one node side by side may end in any order.
+            node.children = dict(sorted(node.children.items()))
+            decision.candidates = [child.history[-1].candidate for child in node.children.values()]
+        return [node.children[number] for number in numbers]
 
-    def _ending(self, game: Game, history: Sequence[Move], already_asked: bool = False) -> Ending | None:
-        if not game.view.prompts:
-            return "truncated" if game.view.truncated else "terminated"
-        if not already_asked and self._tokens_left(history) < len(game.view.prompts):
-            return "token_limit"
-        return "turn_limit" if game.view.turn >= self.context.limits.max_turns else None
+    def _child(self, node: Node, number: int, move: Move, game: Game | None, independent: bool) -> Node:
+        """Returns the node after `move`, which led to `game` unless it crashed or was unscored."""
+        before = node._position
+        path, history, branch = (*before.path, number), (*before.history, move), before.branch
+        if independent and number and node.view.request:
+            # Or siblings that meet the same request later would get the same reply to it.
+            branch = (*branch, node.view.request.stream, number)
+        position = Position(game or before.game, path, branch, before.action, history)
+        if game is None:
+            child = Node(position, node, self.rewards_each_reply)
+            child.ending = "crashed" if move.candidate.crash else "unscored"
+            return child
+        completes_action = len(node.view.prompts) == 1
+        if completes_action:
+            action = self.expander.joint_action(path, game.view, history)
+            position = replace(position, action=action)
+        return self._node(position, node)
+
+    def _node(self, position: Position, parent: Node | None) -> Node:
+        node = Node(position, parent, self.rewards_each_reply)
+        node.ending = self.expander.ending(position)
+        return node
+
+    def _check_task(self) -> None:
+        if not self.barrier.counts_this_task():
+            raise InputError(
+                "A rollout strategy used the tree from a task of its own, as asyncio.gather and "
+                "create_task make. Use `await tree.gather(...)`, which keeps batches repeatable."
+            )
+
+    def _check_node(self, node: Node) -> None:
+        self._check_task()
+        if not isinstance(node, Node):
+            raise InputError(
+                f"A rollout strategy gave the tree {node!r:.80} in place of one node. "
+                "`await tree.begin(...)` and `await tree.expand(...)` return lists of nodes."
+            )
 
 
-def _game_in(result: Game | Crash | None) -> Game | None:
-    return None if isinstance(result, Crash) else result
+def _check_count(method: str, count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise InputError(f"tree.{method} needs a whole number above 0, not {count!r:.80}.")
+
+
+def _reply_id(position: Position, number: int, independent: bool) -> ReplyId:
+    """Names a reply among those of its agent in the joint action.
+
+    An independent one is named by the numbers of all replies since the action began, less final
+    zeros. So after the first agent's reply n, the others' first replies are their replies n,
+    which were sampled in the same batch.
+    """
+    if not independent:
+        return (number,)
+    numbers = [*position.path[len(position.action.path) :], number]
+    while len(numbers) > 1 and numbers[-1] == 0:
+        numbers.pop()
+    return tuple(numbers)
+
+
+def _with_twins(nodes: Sequence[Node]) -> list[Node]:
+    twins = [node._twin for node in nodes if node._twin]
+    return [*_with_twins(twins), *nodes] if twins else list(nodes)
+
+
+def _stops_below(node: Node, stops: Callable[[Node], bool]) -> list[tuple[float, Node]]:
+    """Returns the nearest nodes from `node` on that `stops` accepts, each with its probability.
+
+    Plays through a given reply count only if there are no others.
+    """
+    while not stops(node) and len(node.children) == 1 and not (node._twin or node._substitutes):
+        (node,) = node.children.values()  # no recursion along a long episode
+    if stops(node):
+        return [(1.0, node)]
+    same_state = _with_twins([node])
+    sampled = [child for twin in same_state for child in twin.children.values()]
+    given = [child for twin in same_state for child in twin._substitutes]
+    for children in sampled, given:
+        by_child = [_stops_below(child, stops) for child in reversed(children)]
+        finished = [ends for ends in by_child if ends]
+        if finished:
+            return [(share / len(finished), end) for ends in finished for share, end in ends]
+    return []

@@ -8,7 +8,7 @@ from dataclasses import replace
 from os import PathLike
 
 from marl_llm.config.loading import Overrides
-from marl_llm.env.replies import visible_text
+from marl_llm.env.replies import Refusal, Reply, visible_text
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer
@@ -16,7 +16,6 @@ from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_SERVER
 from marl_llm.runs.steps import Step, step_name
 from marl_llm.teams.shared_runtime import SharedRuntime, load_runtime
-from marl_llm.types import Reply
 from marl_llm.utils.aio import Worker, run_sync
 from marl_llm.utils.seeding import derive_seed
 
@@ -37,6 +36,7 @@ class TeamBackend:
         log.info("Loaded %s.", step_name(loaded_step))
         self._runtime = SharedRuntime(runtime, _KEEP_CACHE)
         team_spec = self._runtime.local.team_spec
+        self._sampler = runtime.sampler
         self._clients = role_clients(team_spec, team_spec.config.eval)
         self.roles = list(self._clients)
 
@@ -48,30 +48,22 @@ class TeamBackend:
 
     async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
         client = self._clients[request.model]
-        if (limit := request.max_new_tokens or client.max_new_tokens) > max(
-            self._max_tokens, client.max_new_tokens
-        ):
+        limit = request.max_new_tokens or client.max_new_tokens
+        if limit > max(self._max_tokens, client.max_new_tokens):
             raise ApiError(f"max_tokens may be at most {self._max_tokens}.", "max_tokens")
-        try:
-            prompt = await self._encoder.run(client.encode, request.prompt)
-        except InputError as error:
-            raise ApiError(str(error), "messages") from None
-        if not client.fits(len(prompt.ids)):
-            raise ApiError(client.overflow(prompt), "messages", "context_length_exceeded")
+        prompt = await self._encoder.run(client.encode_or_refuse, request.chat)
+        if isinstance(prompt, Refusal):
+            raise ApiError.of_refusal(prompt)
+
         seed = secrets.randbits(63) if request.seed is None else request.seed
-        seeds = tuple(derive_seed(seed, index) if index else derive_seed(seed) for index in range(request.n))
-        asked = client.request(prompt, seeds, max_new_tokens=limit)
-        asked = replace(
-            asked,
-            stop=(*asked.stop, *request.stop),
-            temperature=asked.temperature if request.temperature is None else request.temperature,
-            top_p=request.top_p or asked.top_p,
-            top_k=asked.top_k if request.top_k is None else max(request.top_k, 0) or None,
-        )
-        completions = await self._runtime.run(
-            client.sample(self._runtime.local.sampler, asked, request.prompt)
-        )
-        return [Reply.of(visible_text(prompt.text, each.text), each, prompt.ids) for each in completions]
+        seeds = (derive_seed(seed), *(derive_seed(seed, index) for index in range(1, request.n)))
+        to_sample = client.request(prompt, seeds, max_new_tokens=limit)
+        to_sample = replace(to_sample, params=request.sampling(to_sample.params))
+        completions = await self._runtime.run(client.sample(self._sampler, to_sample))
+        return [
+            Reply.sampled(visible_text(prompt.text, completion.text), completion, prompt.ids)
+            for completion in completions
+        ]
 
     def refused(self, error: ApiError) -> None:
         if error.status >= 500:

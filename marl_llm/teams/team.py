@@ -20,13 +20,14 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.policy import check_roles
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.choices import allowed_after
-from marl_llm.rollout.endpoint_client import EndpointClient
+from marl_llm.rollout.players import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import RolloutRequest, role_client
 from marl_llm.runs.overrides import IN_TEAM
 from marl_llm.runs.steps import Step
+from marl_llm.sampling.backends import require_exact
+from marl_llm.sampling.runtime import LocalRuntime
 from marl_llm.teams.shared_runtime import SharedRuntime, check_supplied, load_runtime
-from marl_llm.training.local import LocalRuntime
 from marl_llm.types import Episode, Prompt
 from marl_llm.utils.seeding import derive_seed
 
@@ -98,15 +99,15 @@ class Team:
     ) -> str:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InputError(f"max_new_tokens must be a whole number above 0, not {limit!r}.")
-        client, asked, encoded, listed = self._prepared(role, prompt, temperature, choices)
+        client, encoded, listed = self._prepared(role, prompt, temperature, choices)
         if listed and limit:
             raise InputError("max_new_tokens cannot cut a choice short. Leave it out.")
         seeds = (derive_seed(secrets.randbits(63) if seed is None else seed),)
         sampler, request = self._runtime.sampler, client.request(encoded, seeds, max_new_tokens=limit)
         try:
             if listed:
-                return (await client.choose(sampler, request, asked, listed))[0].text
-            return visible_text(encoded.text, (await client.sample(sampler, request, asked))[0].text)
+                return (await client.choose(sampler, request, listed))[0].text
+            return visible_text(encoded.text, (await client.sample(sampler, request))[0].text)
         except Failure as failure:
             raise TrainingError(str(failure)) from None
 
@@ -126,11 +127,9 @@ class Team:
             choices: as for `reply`.
             temperature: above 0.
         """
-        if self._runtime.team_spec.config.kvcomm:
-            raise InputError(
-                "probabilities are exact, unlike replies under kvcomm. Load the team without it."
-            )
-        client, _, encoded, listed = self._prepared(role, prompt, temperature, choices)
+        config = self._runtime.team_spec.config
+        require_exact(config, "probabilities are exact, unlike its replies. Load the team without it.")
+        client, encoded, listed = self._prepared(role, prompt, temperature, choices)
         if not listed or not temperature or isinstance(client, EndpointClient):
             raise InputError("probabilities needs choices, a temperature above 0, and a local model.")
         options, start = client.encode_choices(encoded.ids, listed), len(encoded.ids)
@@ -176,7 +175,7 @@ class Team:
 
     def _prepared(
         self, role: str, prompt: Any, temperature: float, choices: Sequence[str] | None
-    ) -> tuple[RoleClient, Prompt, Encoded, Sequence[str]]:
+    ) -> tuple[RoleClient, Encoded, Sequence[str]]:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
         client = self._clients(role, temperature)
@@ -187,10 +186,9 @@ class Team:
         if choices is None and isinstance(prompt, Mapping):
             choices = prompt.get("choices")
         listed = () if choices is None else checked_choices(role, choices)
-        longest = max(map(len, client.encode_choices(encoded.ids, listed))) if listed else 1
-        if not client.fits(len(encoded.ids) + longest - 1):
+        if not client.has_room(encoded, listed):
             raise InputError(client.too_long(encoded))
-        return client, asked, encoded, listed
+        return client, encoded, listed
 
 
 def _client(team_spec: TeamSpec, role: str, temperature: float) -> RoleClient:

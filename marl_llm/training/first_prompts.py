@@ -5,7 +5,7 @@ import contextlib
 import logging
 import random
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -17,11 +17,11 @@ from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.monitoring.alerts import FEWEST
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.problems.unusable import report_unusable
-from marl_llm.rollout.endpoint_client import EndpointClient
+from marl_llm.problems.loading import report_unusable
+from marl_llm.rollout.players import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
-from marl_llm.types import Origin, Split
+from marl_llm.types import Episode, Split
 
 PLACEHOLDER = "..."
 _WITH_CHOICES = 8  # episodes, since random moves may end in a draw
@@ -80,9 +80,26 @@ async def check_first_prompts(team_spec: TeamSpec, environment: Environment, spl
                 f"roles.{role}: the model's chat template marks thinking in a way that cannot be told from "
                 "the reply. Give its tokenizer a response_template, or take another model."
             )
-    if not environment.is_program:  # which is told of a long prompt itself, and may be costly to start
+    if not environment.spec.is_program:  # which is told of a long prompt itself, and may be costly to start
         await _check_lengths(team_spec, environment, split)
     await first_prompts(team_spec, environment, split)
+
+
+def check_roles_called(team_spec: TeamSpec, environment: Environment, episodes: Sequence[Episode]) -> None:
+    """Raises TrainingError if a program never called some trained policy in these `episodes`."""
+    plays = [play for episode in episodes for play in episode.trajectories]
+    # A play that ended early does not show which roles the program would have gone on to call.
+    all_ended = plays and all(play.ending == "terminated" for play in plays)
+    if not (environment.spec.is_program and all_ended):
+        return
+    called = {decision.policy for episode in episodes for decision in episode.decisions}
+    for role, policy in team_spec.policies.items():
+        if policy.trained and policy.name not in called:
+            raise TrainingError(
+                f"The program made no call of '{role}' in the first step. It must give that name "
+                "as `model`, with the base_url and api_key that it gets. If it seldom needs the "
+                "role, raise train.episodes_per_step, or freeze the role under `policies`."
+            )
 
 
 async def first_prompts(
@@ -140,7 +157,7 @@ async def _check_lengths(team_spec: TeamSpec, environment: Environment, split: S
         except Failure:
             return None  # the run counts it
         fault = _too_long(clients, _due_prompts(clients, environment, game))
-        return (Origin(*game.view.origin).place, fault) if game.view.origin else None
+        return (game.view.origin.place, fault) if game.view.origin else None
 
     if not seeds or not await measure(seeds[0]):
         return

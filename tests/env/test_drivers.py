@@ -6,6 +6,7 @@ from plain_envs import Double, Relay, Vote
 
 from marl_llm import InputError
 from marl_llm.env.replay import ReplayEnvironment
+from marl_llm.types import Chat
 from marl_llm.utils.aio import run_sync
 
 
@@ -43,7 +44,7 @@ def test_parallel_roles_act_at_once_skip_and_leave():
     games = play(begin(Vote), "a", "bb", "ccc", "dddd", "e", "ff")
     assert ["".join(game.view.prompts) for game in games] == ["012", "12", "2", "2", "12", "2", ""]
     assert games[2].view.prompts == {"2": "seed 0"}, "nobody sees another's reply of the same round"
-    assert games[3].view.prompts == {"2": [{"role": "user", "content": "a bb ccc"}]}
+    assert games[3].view.prompts == {"2": Chat.of("a bb ccc")}
     assert [paid(game) for game in games[1:]] == [
         {},
         {},
@@ -57,7 +58,7 @@ def test_parallel_roles_act_at_once_skip_and_leave():
 
 def test_a_joint_action_forks_half_way():
     half = play(begin(Vote), "a")[-1]
-    visible_text = [play(half, reply, "c")[-1].view.prompts["2"][0]["content"] for reply in "xy"]
+    visible_text = [play(half, reply, "c")[-1].view.prompts["2"].texts[0] for reply in "xy"]
     assert visible_text == ["a x c", "a y c"]
 
 

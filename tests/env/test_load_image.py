@@ -12,7 +12,7 @@ from toy_pictures import noise
 
 from marl_llm import InputError, load_image
 from marl_llm.env import pictures
-from marl_llm.env.pictures import picture_of, pictures_in
+from marl_llm.env.pictures import picture_of
 from marl_llm.env.registry import open_environment
 from marl_llm.utils.aio import run_sync
 
@@ -78,6 +78,6 @@ def test_a_workflow_shows_the_pictures_of_a_problem_file(tmp_path, kind):
     environment = open_environment("workflow", {"problems": str(path), "grader": "exact", "images": "photo"})
     assert [environment.problem_count(split) for split in ("train", "validation", "test")] == [8, 1, 1]
     game = run_sync(environment.begin(0, "test"))
-    prompt = game.view.prompts["reasoner"]
-    assert list(pictures_in(prompt)) == [picture_of(noise(int(game.scripted_reply())))]
-    assert prompt[1]["content"][1]["text"] == "Which?"
+    chat = game.view.prompts["reasoner"]
+    assert list(chat.pictures) == [picture_of(noise(int(game.scripted_reply())))]
+    assert chat.as_dicts()[1]["content"][1]["text"] == "Which?"

@@ -31,7 +31,7 @@ def test_the_ends_of_the_sampling_ranges():
 def test_a_history_with_a_refusal_and_a_malformed_call():
     call = {"id": "1", "function": {"name": "add", "arguments": '{"a": 2'}}
     said = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}], "tool_calls": [call]}
-    (message,) = read(messages=[said]).prompt
+    (message,) = read(messages=[said]).chat.as_dicts()
     assert message["content"] == "No."
     assert message["tool_calls"][0]["function"] == {"name": "add", "arguments": {"arguments": '{"a": 2'}}
 
@@ -43,7 +43,7 @@ def test_too_many_pictures_are_refused_before_any_is_decoded():
 
 def test_the_table_of_tools_is_built_once():
     request = read(tools=[{"type": "function", "function": {"name": name}} for name in "fg"])
-    assert len(request.prompt[0]["tools"]) == 2 and request.schemas is request.schemas
+    assert len(request.chat.as_dicts()[0]["tools"]) == 2 and request.schemas is request.schemas
 
 
 class Silent:

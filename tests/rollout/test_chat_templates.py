@@ -15,6 +15,7 @@ from marl_llm import InputError, train
 from marl_llm.env.replies import visible_text
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.tools import Toolbox, ToolCall
+from marl_llm.types import SamplingParams
 
 TRL = find_spec("trl")
 TEMPLATES = {
@@ -69,7 +70,9 @@ def client_of(template, tokens=(), **arguments):
     )
     stops = [s for s in STOPS if s in template and (s != "<|user|>" or "<|observation|>" in template)]
     eos_ids = frozenset(tokenizer.convert_tokens_to_ids(stops))
-    return RoleClient("a", "a", tokenizer, 99_999, 1.0, 9, chat_template_args=arguments, eos_ids=eos_ids)
+    return RoleClient(
+        "a", "a", tokenizer, 99_999, SamplingParams(), 9, chat_template_args=arguments, eos_ids=eos_ids
+    )
 
 
 def heard(client, prompt, written):

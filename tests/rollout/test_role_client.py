@@ -6,8 +6,9 @@ from tiny_models import BOS, tiny_tokenizer
 from marl_llm import InputError
 from marl_llm.env.replies import visible_text
 from marl_llm.rollout.role_client import RoleClient
+from marl_llm.types import SamplingParams
 
-SPEAKER = RoleClient("solver", "solver", tiny_tokenizer(), 100, 1.0, 8)
+SPEAKER = RoleClient("solver", "solver", tiny_tokenizer(), 100, SamplingParams(), 8)
 
 
 def test_a_template_with_a_bos_gives_one():

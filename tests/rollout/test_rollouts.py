@@ -16,11 +16,11 @@ from marl_llm.config.schema import EnvSettings
 from marl_llm.env.text_game import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
+from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.runner import RolloutRequest, play_episodes
 from marl_llm.rollout.strategies import branching
-from marl_llm.rollout.tree import RolloutContext
-from marl_llm.types import Reward
+from marl_llm.types import Reward, SamplingParams
 
 
 class Digits(TextEnv):
@@ -208,7 +208,7 @@ def test_a_broken_contract_surfaces_at_once_and_leaves_no_task():
 def test_part_of_a_batch_draws_the_replies_of_the_whole():
     def seeds_of(problems):
         sampler = ScriptedSampler(cycle("0123"))
-        clients = {role: RoleClient(role, role, TOKENIZER, 4096, 1.0, 16) for role in "ab"}
+        clients = {role: RoleClient(role, role, TOKENIZER, 4096, SamplingParams(), 16) for role in "ab"}
         stage = RolloutContext(TextEnvironment(Digits(turns=1)), clients, sampler, EnvSettings())
         episodes = asyncio.run(
             play_episodes(stage, RolloutRequest(problems, "train", (0, 1), branching, AlgorithmSettings()))

@@ -19,12 +19,13 @@ from typing import Any
 
 from marl_llm.env.game import Environment, Game, NoScript
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
-from marl_llm.env.pictures import PARTS, known_picture
+from marl_llm.env.pictures import known_picture
 from marl_llm.env.registry import open_environment
-from marl_llm.env.splits import SPLITS, reading_as
+from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.types import Picture
+from marl_llm.types import PARTS_ADVICE, Chat, Picture
 
+_CHAT = "marl_llm.chat"
 _PICTURE = "marl_llm.picture"
 ERRORS = {kind.__name__: kind for kind in (NoScript, InputError, ScoringError, Hang, Failure)}
 DUMP_STACKS = getattr(signal, "SIGUSR1", signal.SIGABRT)
@@ -48,7 +49,7 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
         id, args, levels, timeout, read_as = calls.recv()
         resources.enter_context(reading_as(read_as))
         environment = GuardedEnvironment(open_environment(id, args, levels), timeout)
-        parent.send("ready", _facts(environment))
+        parent.send("ready", vars(environment.spec))
     except (Exception, SystemExit) as error:
         wrong_input = isinstance(error, InputError)
         parent.send("refused", str(error) if wrong_input else f"env.id: cannot build it: {explain(error)}")
@@ -56,16 +57,6 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
     asyncio.run(_Games(environment, parent).serve(calls, timeout))
     environment.close()
     resources.close()
-
-
-def _facts(environment: Environment) -> dict[str, Any]:
-    counts = {split: environment.problem_count(split) for split in SPLITS}
-    return {
-        "roles": {agent: environment.role(agent) for agent in environment.agents},
-        "rewards_each_reply": environment.rewards_each_reply,
-        "is_program": environment.is_program,
-        "problem_counts": {split: int(count) for split, count in counts.items() if count is not None},
-    }
 
 
 class _Parent(logging.Handler):
@@ -86,16 +77,20 @@ class _Parent(logging.Handler):
         self.send("log", record.levelno, record.getMessage())
 
 
-def _as_json(value: object) -> dict[str, list[str]]:
+def _as_json(value: object) -> dict[str, Any]:
+    if isinstance(value, Chat):
+        return {_CHAT: value.as_dicts()}
     if isinstance(value, Picture):
         return {_PICTURE: [value.digest, base64.b64encode(value.data).decode()]}
-    raise InputError(f"A prompt holds {value!r:.80}, which is not text. {PARTS}")
+    raise InputError(f"A prompt holds {value!r:.80}, which is not text. {PARTS_ADVICE}")
 
 
 def from_json(line: str | bytes | bytearray) -> Any:
     """Reads one of the child's answers."""
 
     def with_picture(found: dict[str, Any]) -> Any:
+        if _CHAT in found:
+            return Chat.of(found[_CHAT])
         if _PICTURE not in found:
             return found
         digest, data = found[_PICTURE]

@@ -15,6 +15,7 @@ from marl_llm.env.game import Environment, View
 from marl_llm.env.isolation.guard import GuardedEnvironment, Hang
 from marl_llm.env.isolation.parent import EnvProcess, Exhausted, ProcessLost, ProcessSpec
 from marl_llm.env.registry import open_environment
+from marl_llm.env.replies import Reply
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Split
@@ -57,7 +58,7 @@ class _ThreadEnvironment(GuardedEnvironment):
         with contextlib.ExitStack() as resources:
             resources.enter_context(reading_as(settings.read_as))
             bare = open_environment(settings.id, settings.args, settings.levels)
-            super().__init__(bare, settings.step_timeout, retry_hangs=bare.is_program)
+            super().__init__(bare, settings.step_timeout, retry_hangs=bare.spec.is_program)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -113,12 +114,10 @@ class ProcessEnvironment(Environment):
         self._alone = ResourcePool(_Slot(spec, self._started) for _ in range(_RETRY_PROCESSES))
         weakref.finalize(self, _stop, self._started)
         try:
-            facts = self._shared.process(again=False).facts.result()
+            env_spec = self._shared.process(again=False).env_spec.result()
         except ProcessLost as error:
             raise TrainingError(f"The environment could not be built. {error}") from None
-        roles, counts = facts["roles"], facts["problem_counts"]
-        super().__init__(list(roles), facts["rewards_each_reply"], lambda a: roles.get(a, a), counts.get)
-        self.is_program = facts["is_program"]
+        super().__init__(env_spec)
 
     async def begin(self, seed: int, split: Split) -> "ProcessGame":
         return await self.make(ProcessGame(self, None, (seed, split)))
@@ -137,7 +136,7 @@ class ProcessEnvironment(Environment):
                 log.warning("The environment seems to leak, so its process is replaced as needed: %s", error)
             game.view = await self._make_alone(game)
         except Hang:
-            if not self.is_program:
+            if not self.spec.is_program:
                 raise
             # Async programs share a loop, so one that blocks it makes all the others hang too.
             game.view = await self._make_alone(game)
@@ -163,12 +162,12 @@ class ProcessGame:
 
     environment: ProcessEnvironment
     before: "ProcessGame | None" = field(repr=False)
-    move: str | tuple[int, Split] | None  # the reply that led here, or the problem
+    move: Reply | str | tuple[int, Split] | None  # the reply that led here, or the problem
     view: View = field(init=False, repr=False)
     _number: int = field(default_factory=_numbers.__next__)
     _processes: "weakref.WeakSet[EnvProcess]" = field(default_factory=weakref.WeakSet)
 
-    async def step(self, reply: str | None) -> "ProcessGame":
+    async def step(self, reply: Reply | str | None) -> "ProcessGame":
         return await self.environment.make(ProcessGame(self.environment, self, reply))
 
     async def make_in(self, process: EnvProcess) -> View:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from marl_llm.env.game import Environment, Game, View, too_large
 from marl_llm.env.pictures import BadPicture
+from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError, MaskedError, ScoringError, masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import Worker, finishes_within, stack_of, track_task
@@ -117,9 +118,7 @@ class GuardedEnvironment(Environment):
     """
 
     def __init__(self, inner: Environment, timeout: float, retry_hangs: bool = False) -> None:
-        super().__init__(
-            inner.agents, inner.rewards_each_reply, inner.role, inner.problem_count, inner.is_program
-        )
+        super().__init__(inner.spec)
         self._inner = inner
         self._limit = _TimeLimit(timeout, retry_hangs)
 
@@ -144,7 +143,7 @@ class GuardedGame:
     def view(self) -> View:
         return self.inner.view
 
-    async def step(self, reply: str | None) -> Game:
+    async def step(self, reply: Reply | str | None) -> Game:
         return await self.limit.guard(lambda: self.inner.step(reply))
 
 

@@ -20,11 +20,11 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
-from marl_llm.env.game import View
+from marl_llm.env.game import EnvSpec, ReplyRequest, View
 from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS, from_json
 from marl_llm.env.isolation.guard import Failure, too_slow, users_line
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.types import Call, Event, Reward
+from marl_llm.types import Event, Origin, Reward
 from marl_llm.utils.process import ChildProcess
 
 log = logging.getLogger("marl_llm")
@@ -62,7 +62,7 @@ class EnvProcess:
     """One environment process. Two threads read and write its pipes, so it needs no event loop."""
 
     def __init__(self, spec: ProcessSpec, again: bool) -> None:
-        self.facts: Future[dict[str, Any]] = Future()  # known once the environment is built
+        self.env_spec: Future[EnvSpec] = Future()  # known once the environment is built
         self.usable = True  # takes new calls
         self._timeout = spec.timeout
         self._again = again
@@ -147,7 +147,7 @@ class EnvProcess:
             cause = str(error)
         except InputError as error:
             cause = str(error)
-            self.facts.set_exception(error)
+            self.env_spec.set_exception(error)
         finally:
             self._end(cause)
 
@@ -172,7 +172,7 @@ class EnvProcess:
                 if self._child.poll() is not None:  # something that it forked holds the pipe open
                     raise ProcessLost(self._death())
                 silent += interval
-                limit = self._timeout if self.facts.done() else max(self._timeout, _START_SECONDS)
+                limit = self._timeout if self.env_spec.done() else max(self._timeout, _START_SECONDS)
                 if silent > limit * (1 + 2 / HEARTBEATS):
                     self._child.send_signal(DUMP_STACKS)
                     self._wait()
@@ -180,17 +180,14 @@ class EnvProcess:
 
     def _take(self, kind: str, *content: Any) -> None:
         if kind == "ready":
-            self.facts.set_result(content[0])
+            self.env_spec.set_result(EnvSpec(**content[0]))
         elif kind == "refused":
             raise InputError(content[0])
-        elif kind == "log" and (self.facts.done() or not self._again):
+        elif kind == "log" and (self.env_spec.done() or not self._again):
             log.log(content[0], "%s", content[1])
         elif kind == "view":
             number, view = content
-            rewards = {agent: Reward(*parts) for agent, parts in view["rewards"].items()}
-            events = [Event(*parts) for parts in view["events"]]
-            typed = {"rewards": rewards, "events": events, "call": view["call"] and Call(*view["call"])}
-            self._pending.pop(number).set_result(View(**view | typed))
+            self._pending.pop(number).set_result(_read_view(view))
         elif kind == "exhausted":
             self.usable = False
             self._pending.pop(content[0]).set_exception(Exhausted(content[1]))
@@ -226,10 +223,19 @@ class EnvProcess:
         with self._lock:
             self._lost = cause
             unanswered, self._pending = self._pending, {}
-        futures: list[Future[Any]] = [self.facts, *unanswered.values()]
+        futures: list[Future[Any]] = [self.env_spec, *unanswered.values()]
         for future in futures:
             if not future.done():
                 future.set_exception(ProcessLost(cause))
+
+
+def _read_view(fields: dict[str, Any]) -> View:
+    """Restores the named tuples of a view, which JSON has made lists."""
+    fields["rewards"] = {agent: Reward(*parts) for agent, parts in fields["rewards"].items()}
+    fields["events"] = [Event(*parts) for parts in fields["events"]]
+    fields["request"] = fields["request"] and ReplyRequest(*fields["request"])
+    fields["origin"] = fields["origin"] and Origin(*fields["origin"])
+    return View(**fields)
 
 
 @atexit.register
