@@ -15,9 +15,8 @@ from marl_llm.env.game import Game, NoScript
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import open_environment
 from marl_llm.env.replies import visible_text
-from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import check_split
-from marl_llm.env.text_game import TextGame
+from marl_llm.env.text_game import TextGame, scripted_reply
 from marl_llm.errors import InputError, ScoringError, suggest
 from marl_llm.rollout.choices import named_choice
 from marl_llm.types import CheckedPrompt

@@ -14,8 +14,8 @@ from marl_llm.env.game import Environment, Game, NoScript, View
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Stuck, Watchdog, users_line
 from marl_llm.env.problem_check import Findings, sample_problems
 from marl_llm.env.registry import make_env, open_environment
-from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.text_game import scripted_reply
 from marl_llm.errors import InputError, ScoringError, masked
 from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import run_sync

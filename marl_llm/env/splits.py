@@ -1,20 +1,25 @@
-"""Keeps training, validation and test problems apart, by seed and by content."""
+"""Tells problems apart: their seeds, splits and digests, and the row of a file that each came from.
+
+Training, validation and test problems are kept apart both by seed and by content.
+"""
 
 import contextlib
 import random
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import TypeVar, get_args
 
 from marl_llm.errors import InputError, suggest
-from marl_llm.types import Split
+from marl_llm.types import Origin, Split
 from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
 _SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
 _releases: list[str | None] = []  # the `env.read_as` of each open environment, the newest last
+_origins: ContextVar[list[Origin]] = ContextVar("origins")  # of the game that is beginning
 _LOOKALIKES = str.maketrans(
     "\u2018\u2019\u201c\u201d\u2013\u2212",  # curly quotes and dashes
     "''\"\"--",
@@ -109,3 +114,21 @@ def generate_problem(
         if problem is not None and split_of(content(problem)) == split:
             return problem
     raise InputError(f"Found no {split} problem in {attempts} attempts. {advice}")
+
+
+def report_origin(origin: Origin) -> None:
+    """Notes the row that `Problems.pick` chose, so that an environment needs no code for it."""
+    origins = _origins.get([])
+    if origin not in origins:
+        origins.append(origin)
+
+
+def with_origin(start: Callable[[], T]) -> tuple[T, Origin | None]:
+    """Returns the result of `start`, and the row that it picked: None if none, or several."""
+    origins: list[Origin] = []
+    token = _origins.set(origins)
+    try:
+        result = start()
+    finally:
+        _origins.reset(token)
+    return result, origins[0] if len(origins) == 1 else None

@@ -8,6 +8,7 @@ from typing import Any
 from marl_llm.env.game import (
     Environment,
     EnvSpec,
+    Game,
     NoScript,
     View,
     checked_choices,
@@ -16,12 +17,13 @@ from marl_llm.env.game import (
     checked_prompt,
     checked_reward,
     count_problems,
+    no_script,
     numbers_in,
     reply_info,
 )
-from marl_llm.env.origin import with_origin
+from marl_llm.env.isolation.guard import GuardedGame
 from marl_llm.env.replies import Reply
-from marl_llm.env.splits import state_digest
+from marl_llm.env.splits import state_digest, with_origin
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError
 from marl_llm.types import Chat, ChatMessage, CheckedPrompt, Event, Reward, Split
@@ -145,6 +147,20 @@ class TextEnvironment(Environment):
 
     def close(self) -> None:
         self.env.close()
+
+
+def text_game(game: Game | None) -> TextGame | None:
+    """Returns the `TextGame` behind `game`, or None if it is not a `TextEnv`'s."""
+    bare = game.inner if isinstance(game, GuardedGame) else game
+    return bare if isinstance(bare, TextGame) else None
+
+
+def scripted_reply(game: Game) -> str:
+    """Returns the environment's scripted reply for the agent that is due."""
+    bare = text_game(game)
+    if bare is None:
+        raise no_script(game.view)
+    return bare.scripted_reply()
 
 
 def _checked_transition(env: TextRules[Any], result: object) -> Transition[Any]:

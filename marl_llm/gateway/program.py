@@ -28,8 +28,8 @@ from marl_llm.env.game import (
     no_script,
 )
 from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
-from marl_llm.env.origin import with_origin
 from marl_llm.env.replies import Reply
+from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.execution import Ended, Execution, NotRepeated
 from marl_llm.gateway.requests import ApiError, ChatRequest
