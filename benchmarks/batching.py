@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from marl_llm.sampling.native.kv_cache import PagePool
+from marl_llm.sampling.native.sampler import SequenceState, Version
 from marl_llm.sampling.native.scheduler import Scheduler
-from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request
 
 EPISODES, TURNS, GROUP, PAGE = 128, 4, 4, 64

@@ -21,11 +21,11 @@ from transformers import AutoModelForCausalLM
 from workloads import RANDOM_MODELS, THIN, write_random_model
 
 from marl_llm import load_config
-from marl_llm.model.footprint import Footprint, Weights
+from marl_llm.model.loading import Footprint, Weights
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.sampling.native import graphs
+from marl_llm.sampling.native import decode
 from marl_llm.sampling.runtime import LocalRuntime
 from marl_llm.types import Request
 
@@ -121,7 +121,7 @@ def main() -> None:
             thin_ms=steps, **{f"eight / {other}": steps["eight"] / steps[other] for other in ("one", "stock")}
         )
     if args.device.startswith("cuda") and not getattr(
-        graphs.recorder(torch.device("cuda", 0)), "works", False
+        decode.recorder(torch.device("cuda", 0)), "works", False
     ):
         raise SystemExit("The decode step did not run as a CUDA graph.")
 

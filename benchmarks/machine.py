@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from marl_llm.model.cpu import by_onednn
 from marl_llm.model.hardware import cpu_features
-from marl_llm.model.linear import by_onednn
 
 
 def describe_machine(device: str) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from transformers import AutoConfig
 from workloads import RANDOM_MODELS, Shape, write_prompts, write_random_model
 
 from marl_llm import load_run
-from marl_llm.model.footprint import Weights
+from marl_llm.model.loading import Weights
 from marl_llm.policies.model_info import ModelInfo
 
 HERE = Path(__file__).parent

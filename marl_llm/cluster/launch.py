@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from marl_llm.cluster.actors import LearnerActor, RolloutWorker, SamplerActor, ask_learners
+from marl_llm.cluster.actors import LearnerActor, RayRolloutRunner, RolloutWorker, SamplerActor, ask_learners
 from marl_llm.cluster.file_bundle import FileBundle
 from marl_llm.cluster.layout import Layout
 from marl_llm.cluster.learners import RemoteLearnerGroup
-from marl_llm.cluster.rollouts import RayRolloutRunner
 from marl_llm.cluster.session import ActorPool, connect, ray
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError

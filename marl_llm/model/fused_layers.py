@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_llm.model.adapter_stack import RowAdapters
 from marl_llm.model.attention import Attend, Weighting
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.hardware import layer_kernels
-from marl_llm.model.projection import Projection
+from marl_llm.model.projection import Projection, RowAdapters
 
 # The families whose attention, MLP and norm are written as the functions below assume.
 _KINDS = {

@@ -15,7 +15,7 @@ import torch
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine
-from marl_llm.model.footprint import Footprint
+from marl_llm.model.loading import Footprint
 from marl_llm.model.tensors import to_device as to_device
 
 log = logging.getLogger("marl_llm")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
+from marl_llm.model.cpu import project
 from marl_llm.model.hardware import layer_kernels, to_device
-from marl_llm.model.linear import project
 from marl_llm.model.trie import ScoredSequence
 
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27

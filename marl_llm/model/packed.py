@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from marl_llm.model.adapter_stack import RowAdapters
 from marl_llm.model.attention import (
     FLEX_BLOCK,
     Attend,
@@ -22,13 +21,13 @@ from marl_llm.model.attention import (
     sparse_kernel_works,
 )
 from marl_llm.model.backbone import Backbone
+from marl_llm.model.cpu import project_thin
 from marl_llm.model.forward_cache import ForwardCache
 from marl_llm.model.fused_layers import FusedDecoder, Linear, fused_forwards
 from marl_llm.model.hardware import Budget, release_freed_memory, to_device
 from marl_llm.model.head import Head, logprobs_of
-from marl_llm.model.linear import project_thin
 from marl_llm.model.plain import PlainModel, Scores
-from marl_llm.model.projection import Apply, MatrixProjection, Projection
+from marl_llm.model.projection import Apply, MatrixProjection, Projection, RowAdapters
 from marl_llm.model.trie import ScoredSequence, Trie, cut_by_paths, cut_into_packs
 from marl_llm.model.vision import has_pictures
 from marl_llm.types import PictureToken

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Backbone
-from marl_llm.model.footprint import Footprint
 from marl_llm.model.hardware import Budget
 from marl_llm.model.head import restricted
+from marl_llm.model.loading import Footprint
 from marl_llm.model.trie import ScoredSequence
 
 

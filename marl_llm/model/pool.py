@@ -12,8 +12,8 @@ from transformers.utils.logging import disable_progress_bar
 from marl_llm.errors import InputError
 from marl_llm.model import hardware
 from marl_llm.model.backbone import Backbone, PolicyWeights
-from marl_llm.model.footprint import Footprint
 from marl_llm.model.hardware import Budget
+from marl_llm.model.loading import Footprint
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel, Scorer
 from marl_llm.model.sharding import Ranks, ShardedRoot, ShardedScorer

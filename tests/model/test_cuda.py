@@ -13,9 +13,9 @@ from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random
 from marl_llm import evaluate, load_config, train
 from marl_llm.model import hardware
 from marl_llm.model.attention import LayerShape, sparse_kernel_works
-from marl_llm.model.footprint import Footprint
+from marl_llm.model.loading import Footprint
 from marl_llm.model.trie import ScoredSequence
-from marl_llm.sampling.native import graphs
+from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.types import Request
 
@@ -30,7 +30,7 @@ WIDE = {"hidden_size": 64, "head_dim": 32}  # FlexAttention takes no head under 
 @pytest.fixture(autouse=True)
 def no_fast_path_gives_way(caplog):
     """They would give the right results all the same, so no other assertion would notice."""
-    graphs.recorder.cache_clear()
+    decode.recorder.cache_clear()
     sparse_kernel_works.cache_clear()
     yield
     said = [record.getMessage() for record in caplog.get_records("call") if record.name == "marl_llm"]

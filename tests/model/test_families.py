@@ -13,7 +13,7 @@ from transformers import AutoConfig
 
 from marl_llm import evaluate, load_team, train
 from marl_llm.errors import InputError
-from marl_llm.model.footprint import Weights
+from marl_llm.model.loading import Weights
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence

@@ -9,7 +9,7 @@ import pytest
 
 PRODUCTS = """
 import torch
-from marl_llm.model.linear import by_onednn
+from marl_llm.model.cpu import by_onednn
 for rows in (7, *range(8, 208), 207, 7):
     by_onednn(torch.ones(rows, 64), torch.ones(64, 64))
 """

@@ -12,7 +12,7 @@ from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from marl_llm.model.attention import LayerShape, Weighting
-from marl_llm.sampling.native import draw, graphs
+from marl_llm.sampling.native import decode, draw
 from marl_llm.types import Request
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -229,7 +229,7 @@ def test_the_check_at_first_use_finds_a_faulty_kernel(monkeypatch, broken):
         layer_kernels.check_kernels(torch.device(DEVICE), torch.float32)
 
 
-class Rerun(graphs.Recorder):
+class Rerun(decode.Recorder):
     """Stands in for a CUDA graph, in the interpreter."""
 
     def new_pool(self):
@@ -255,7 +255,7 @@ def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypa
     expected = sample_all(plain, requests)
     with monkeypatch.context() as patch:
         if INTERPRETED:
-            patch.setattr(graphs, "recorder", Rerun)
+            patch.setattr(decode, "recorder", Rerun)
             patch.setattr(draw, "_draw_kernel", draw._draw_kernel.__wrapped__)
             for name in "model.fused_decoder", "sampling.native.prefill", "sampling.native.draw":
                 patch.setattr(f"marl_llm.{name}.layer_kernels", lambda device: layer_kernels)

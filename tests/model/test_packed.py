@@ -10,9 +10,9 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from marl_llm.model import attention, hardware, head, linear
+from marl_llm.model import attention, cpu, hardware, head
 from marl_llm.model.attention import BlockAttention, SparseAttention, Weighting
-from marl_llm.model.linear import project_thin
+from marl_llm.model.cpu import project_thin
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
 
@@ -147,7 +147,7 @@ def test_the_chunked_head_equals_autograd_and_keeps_no_logits(monkeypatch, scale
 @pytest.mark.parametrize("rows", [1, 17, 128, 129])
 @pytest.mark.parametrize("change", [("_ON_INTEL", True), ("_ON_INTEL", False), ("_ONEDNN_LINEAR", None)])
 def test_a_thin_product_is_the_product_by_each_kernel(monkeypatch, rows, change):
-    monkeypatch.setattr(linear, *change)
+    monkeypatch.setattr(cpu, *change)
     x, weight, bias = torch.randn(rows, 7), torch.randn(3000, 7), torch.randn(3000)
     torch.testing.assert_close(project_thin(x, weight, bias), x @ weight.T + bias)
 

@@ -10,8 +10,7 @@ from tiny_models import flat_gradient, largest_gap, load_runtime, mixed_requests
 
 from marl_llm import evaluate, load_team, train
 from marl_llm.errors import InputError
-from marl_llm.model.footprint import Weights
-from marl_llm.model.loading import load_model
+from marl_llm.model.loading import Weights, load_model
 from marl_llm.model.packed import PackedModel
 from marl_llm.policies.model_info import ModelInfo
 

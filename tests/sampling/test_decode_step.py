@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_llm.model.attention import Weighting
-from marl_llm.sampling.native import graphs
+from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.types import Request
@@ -31,7 +31,7 @@ SYNCS = (
 )
 
 
-class Tracer(graphs.Recorder):
+class Tracer(decode.Recorder):
     def __init__(self):
         super().__init__(torch.device("cpu"))
         self.traced, self.replays = [], 0
@@ -93,7 +93,7 @@ def graphed(tiny, monkeypatch):
         module = SimpleNamespace(attend_in_pages=kernel)
         monkeypatch.setitem(sys.modules, "marl_llm.sampling.native.paged_kernel", module)
         with monkeypatch.context() as patch:
-            patch.setattr(graphs, "recorder", lambda device: recorder)
+            patch.setattr(decode, "recorder", lambda device: recorder)
             return load_runtime(tiny(family), sampling__cache_tokens=1024, **settings)
 
     return load

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from marl_llm.sampling.native.kv_cache import PagePool
+from marl_llm.sampling.native.sampler import SequenceState, Version
 from marl_llm.sampling.native.scheduler import Scheduler
-from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import Request
 
 END, SIZE = 0, 4

@@ -17,7 +17,7 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.sampling.native.draw import TokenDraw
-from marl_llm.sampling.native.sequence import SequenceState, Version
+from marl_llm.sampling.native.sampler import SequenceState, Version
 from marl_llm.types import Request, TokenCount
 
 PROMPT = (1, 40, 41, 42)

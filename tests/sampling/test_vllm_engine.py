@@ -29,7 +29,7 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
-from marl_llm.sampling.native.sequence import SequenceState, Version
+from marl_llm.sampling.native.sampler import SequenceState, Version
 from marl_llm.sampling.vllm.sampler import check_vllm, start_vllm
 from marl_llm.types import Request
 from marl_llm.utils.aio import run_sync

@@ -18,8 +18,8 @@ from marl_llm.sampling.kvcomm.pool import Estimate, Reader, Reading, TextPool
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.paged_engine import PagedEngine, Prompt
+from marl_llm.sampling.native.sampler import SequenceState
 from marl_llm.sampling.native.scheduler import Row
-from marl_llm.sampling.native.sequence import SequenceState
 
 _TRIAL_TOKENS = (5, 9, 14, 7, 21, 11, 6, 18, 8, 23, 12)
 _TRIAL_SHIFT = 1000

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from marl_llm.errors import TrainingError
 from marl_llm.model.hardware import layer_kernels, to_device
 from marl_llm.model.head import restricted
-from marl_llm.sampling.native.sequence import SequenceState
+from marl_llm.sampling.native.sampler import SequenceState
 from marl_llm.types import Request
 
 log = logging.getLogger("marl_llm")

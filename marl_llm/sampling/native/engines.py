@@ -8,11 +8,9 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.sampling.native.hybrid_engine import HybridEngine
+from marl_llm.sampling.native.padded_engines import HybridEngine, PlainEngine
 from marl_llm.sampling.native.paged_engine import PagedEngine
-from marl_llm.sampling.native.plain_engine import PlainEngine
-from marl_llm.sampling.native.sampler import Engine, TorchSampler
-from marl_llm.sampling.native.sequence import SequenceState, Version
+from marl_llm.sampling.native.sampler import Engine, SequenceState, TorchSampler, Version
 
 Model = PackedModel | PlainModel
 MakeEngine = Callable[[Model, bool], Engine]  # the flag is `TorchSampler`'s `live`

@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from marl_llm.model.adapter_stack import AdapterStack, joined
 from marl_llm.model.attention import BlockAttention, Weighting
 from marl_llm.model.hardware import layer_kernels, to_device
 from marl_llm.model.packed import PackedModel
-from marl_llm.sampling.native import graphs
-from marl_llm.sampling.native.decode import Decoder, LaunchedStep
-from marl_llm.sampling.native.graphs import DecodeGraphs
+from marl_llm.model.projection import AdapterStack, joined
+from marl_llm.sampling.native import decode
+from marl_llm.sampling.native.decode import DecodeGraphs, Decoder, LaunchedStep
 from marl_llm.sampling.native.kv_cache import KvCache, PagePool
+from marl_llm.sampling.native.sampler import SequenceState, Version
 from marl_llm.sampling.native.scheduler import Row, Scheduler
-from marl_llm.sampling.native.sequence import SequenceState, Version
 from marl_llm.types import PictureToken
 
 log = logging.getLogger("marl_llm")
@@ -182,7 +181,7 @@ class PagedEngine:
         self.budget = model.budget
         self.computed: Counter[str] = Counter()
         self._model = model
-        recorder = graphs.recorder(model.backbone.device)
+        recorder = decode.recorder(model.backbone.device)
         self._graphs = DecodeGraphs(recorder, max(model.shapes) + 1) if recorder else None
         self._prefiller = Prefiller(model)
         self.clear()

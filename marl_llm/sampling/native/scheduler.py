@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from marl_llm.model.forward_cache import NOT_KEPT
 from marl_llm.sampling.native.kv_cache import PagePool, Tokens
-from marl_llm.sampling.native.sequence import SequenceState, Version
+from marl_llm.sampling.native.sampler import SequenceState, Version
 
 _LONGEST_WAIT = 64  # decode steps, for other prompts to share a prefill with
 

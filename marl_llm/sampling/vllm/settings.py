@@ -17,8 +17,8 @@ import torch
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine, suggest
 from marl_llm.model.backbone import ADAPTER_CONFIG
-from marl_llm.model.footprint import Weights
 from marl_llm.model.hardware import choose_device
+from marl_llm.model.loading import Weights
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
