@@ -8,9 +8,8 @@ from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
-from marl_llm.sampling.native.kv_cache import PagePool
-from marl_llm.sampling.native.sampler import SequenceState, Version
-from marl_llm.sampling.native.scheduler import Scheduler
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
+from marl_llm.sampling.native.scheduler import PagePool, Scheduler
 from marl_llm.types import Request
 
 EPISODES, TURNS, GROUP, PAGE = 128, 4, 4, 64
@@ -52,7 +51,7 @@ def ideal_steps(lengths: Lengths, rows: int) -> int:
 
 def scheduled_steps(lengths: Lengths, rows: int, cache_tokens: int) -> int:
     """Each turn's prompt is the last one, its first reply and 50 more tokens."""
-    scheduler, version = Scheduler(), Version("policy", 0, {})
+    scheduler, version = Scheduler(), PolicyVersion("policy", 0, {})
     scheduler.use(PagePool(cache_tokens // PAGE, PAGE))
     model: Any = SimpleNamespace(eos_ids=())
     groups: dict[SequenceState, tuple[int, int, list[SequenceState]]] = {}

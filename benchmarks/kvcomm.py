@@ -26,7 +26,7 @@ from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.overrides import IN_EVALUATION
-from marl_llm.training.shared_runtime import load_runtime
+from marl_llm.teams.shared_runtime import load_runtime
 from marl_llm.training.validation import mean_with_interval
 from marl_llm.types import Completion, Prompt, Request
 

@@ -3,8 +3,8 @@
 import torch
 
 
-def attend_densely(cache, size, table, positions, query, key, value, weighting):
-    scale, window, softcap, sinks = weighting
+def attend_densely(cache, size, table, positions, query, key, value, options):
+    scale, window, softcap, sinks = options
     outputs = []
     for row, position in enumerate(positions.tolist()):
         places = torch.arange(

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from marl_llm.cluster.file_bundle import FileBundle
-from marl_llm.cluster.learners import Call, from_arrays, learner_died, to_arrays
+from marl_llm.cluster.learners import RankCall, from_arrays, learner_died, to_arrays
 from marl_llm.cluster.rank import LearnerRank
 from marl_llm.cluster.session import ActorPool, own_errors, ray, root_cause
 from marl_llm.env.game import Environment
@@ -137,7 +137,7 @@ class LearnerActor(_Actor):
         return self._rank.answer(method, arguments)
 
 
-def ask_learners(calls: Sequence[Call]) -> list[Any]:
+def ask_learners(calls: Sequence[RankCall]) -> list[Any]:
     """The `Ask` that reaches `LearnerActor`s."""
     distinct = {id(call.arguments): call.arguments for call in calls}
     stored = {key: ray.put(arguments) for key, arguments in distinct.items()}

@@ -29,7 +29,7 @@ def from_arrays(arrays: Arrays) -> PolicyWeights:
     return converted(arrays, torch.tensor)
 
 
-class Call(NamedTuple):
+class RankCall(NamedTuple):
     """A call of `LearnerRank.answer`."""
 
     rank: Any  # an actor or a child process
@@ -38,7 +38,7 @@ class Call(NamedTuple):
 
 
 # Makes calls at the same time. It fails with the first that does: the others may be waiting for that one.
-Ask = Callable[[Sequence[Call]], list[Any]]
+Ask = Callable[[Sequence[RankCall]], list[Any]]
 
 
 class RemoteLearnerGroup:
@@ -68,7 +68,7 @@ class RemoteLearnerGroup:
             own, with_critic = names[number :: len(groups)], self._critic and number == 0
             for index, rank in enumerate(group):
                 place = DataParallelGroup(index, size, sharded)
-                starts.append(Call(rank, "start", (trained, own, place, host, with_critic)))
+                starts.append(RankCall(rank, "start", (trained, own, place, host, with_critic)))
         ask(starts)
 
     def compute_advantages(self, episodes: list[Episode]) -> dict[str, float]:
@@ -134,7 +134,7 @@ class RemoteLearnerGroup:
         return self._call(self._all[:1], "hardware")[0]
 
     def _call(self, ranks: Sequence[Any], method: str, *arguments: Any) -> list[Any]:
-        return self._ask([Call(rank, method, arguments) for rank in ranks])
+        return self._ask([RankCall(rank, method, arguments) for rank in ranks])
 
     def _collect(self, method: str, decode: Callable[[Any], Any] = dict) -> dict[str, list[Any]]:
         """Each key of what `method` returns, with its value on every rank that has a part of it."""

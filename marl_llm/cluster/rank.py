@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load, save
 
-from marl_llm.cluster.learners import Arrays, Call, RemoteLearnerGroup, learner_died, to_arrays
+from marl_llm.cluster.learners import Arrays, RankCall, RemoteLearnerGroup, learner_died, to_arrays
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.learning.data_parallel import DataParallelGroup
 from marl_llm.learning.group import LocalLearnerGroup
@@ -135,7 +135,7 @@ def serve(parent: Connection) -> None:
             del answer, arguments
 
 
-def _ask(calls: Sequence[Call]) -> list[Any]:
+def _ask(calls: Sequence[RankCall]) -> list[Any]:
     answers: dict[Any, Any] = {}
     try:
         for call in calls:

@@ -1,8 +1,13 @@
-"""Attention over a prefix tree, in which a token sees its ancestors and itself."""
+"""Attention over a prefix tree, in which a token sees its ancestors and itself.
+
+There is no dense mask over the whole tree. A block of tokens reads only its ancestors, so the cost
+is linear in the size of the tree. Each layer brings its own window, cap and sinks. On a GPU the
+learner uses FlexAttention's block-sparse kernel, on a tree that is padded to whole blocks.
+"""
 
 import logging
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +17,14 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
-from marl_llm.model.hardware import to_device
+from marl_llm.model import cpu
+from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import Trie
 
 log = logging.getLogger("marl_llm")
 
 
-class Weighting(NamedTuple):
+class AttentionOptions(NamedTuple):
     """How a layer turns queries and keys into attention weights."""
 
     scale: float | None = None
@@ -38,38 +44,47 @@ class LayerShape(NamedTuple):
     has_sinks: bool = False
 
 
-# (layer, query, key, value, weighting), each tensor [1, heads, tokens, dim] -> [1, tokens, heads, dim]
-Attend = Callable[[int, Tensor, Tensor, Tensor, Weighting], Tensor]
-# (start, end, window) -> the sorted places of the keys that any of the queries start:end sees, and a mask
+# Takes a layer's number, and its queries, keys and values, each [1, heads, tokens, dim].
+# Returns [1, tokens, heads, dim].
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+# Takes a start, an end and a window. Returns the sorted places of the keys that any of the queries
+# start:end sees, and the mask between those queries and keys.
 Visible = Callable[[int, int, int | None], tuple[np.ndarray, np.ndarray]]
 
 FLEX_BLOCK = 128
-# Private, so a torch without them takes the public kernel, which keeps more for the backward pass.
-_CPU_FORWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu", None)
-_CPU_BACKWARD: Any = getattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward", None)
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Turns a boolean `mask` into 0 and -inf, once: attention would convert it in each layer."""
-    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, float("-inf"))
+    zeros = torch.zeros(mask.shape, dtype=dtype, device=mask.device)
+    return zeros.masked_fill_(~mask, float("-inf"))
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, weighting: Weighting) -> Tensor:
-    """Attention under an additive `mask` that has the window in it. Sinks must broadcast to the queries."""
-    scale, _, softcap, sinks = weighting
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
+) -> Tensor:
+    """Attention under an additive `mask`, which has the window in it. Sinks must broadcast."""
+    scale, _, softcap, sinks = options
     if softcap is None and sinks is None:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale)
     # torch's fused kernels for masks have neither.
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
-    scores = (scores if softcap is None else (scores / softcap).tanh() * softcap) + mask
+    if softcap is not None:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores + mask
     if sinks is not None:
         scores = torch.cat([scores, sinks[..., None].expand(*scores.shape[:-1], 1)], -1)
     return scores.float().softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
 
 
-def by_head(weighting: Weighting) -> Weighting:
+def by_head(options: AttentionOptions) -> AttentionOptions:
     """Shapes the sinks for queries that are [rows, heads, tokens, dim]."""
-    return weighting if weighting.sinks is None else weighting._replace(sinks=weighting.sinks[:, None])
+    return options if options.sinks is None else options._replace(sinks=options.sinks[:, None])
+
+
+def with_adjacent_numbers(x: Tensor) -> Tensor:
+    """Returns `x` with each head's numbers adjacent in memory, which kernels take for granted."""
+    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 class _Block(NamedTuple):
@@ -105,19 +120,24 @@ class BlockAttention:
         self._count = count
         self._blocks: dict[int | None, list[_Block]] = {}  # by window
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
-        if weighting.window not in self._blocks:
-            self._blocks[weighting.window] = list(self._cut(weighting.window, query.device, query.dtype))
-        blocks = self._blocks[weighting.window]
-        if query.is_cpu and _CPU_FORWARD and _CPU_BACKWARD and weighting.softcap is weighting.sinks is None:
-            # That kernel takes it for granted that a head's numbers are adjacent.
-            query, key, value = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, key, value))
-            return _CpuBlocks.apply(query, key, value, blocks, weighting.scale)
-        outputs, group = [], query.shape[1] // key.shape[1]
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        window = options.window
+        if window not in self._blocks:
+            self._blocks[window] = list(self._cut(window, query.device, query.dtype))
+        blocks = self._blocks[window]
+        is_plain = options.softcap is None and options.sinks is None
+        if query.is_cpu and is_plain and cpu.flash_forward and cpu.flash_backward:
+            query, key, value = map(with_adjacent_numbers, (query, key, value))
+            return _CpuBlocks.apply(query, key, value, blocks, options.scale)
+        outputs = []
+        group = query.shape[1] // key.shape[1]
         for block in blocks:
             # CUDA's fused kernels take either a mask or grouped heads.
             k, v = (block.read(x).repeat_interleave(group, dim=1) for x in (key, value))
-            output = masked_attention(query[:, :, block.queries], k, v, block.mask, by_head(weighting))
+            q = query[:, :, block.queries]
+            output = masked_attention(q, k, v, block.mask, by_head(options))
             outputs.append(rearrange(output, "1 heads tokens dim -> 1 tokens heads dim"))
         return torch.cat(outputs, dim=1)
 
@@ -125,13 +145,18 @@ class BlockAttention:
         size = 64 if device.type == "cpu" else 1024
         for first in range(0, self._count, size):
             places, mask = self._visible(first, min(first + size, self._count), window)
-            in_a_row = places[-1] - places[0] == len(places) - 1
-            keys = slice(int(places[0]), int(places[-1]) + 1) if in_a_row else to_device(places, device)
+            lowest, highest = int(places[0]), int(places[-1])
+            consecutive = highest - lowest == len(places) - 1
+            keys = slice(lowest, highest + 1) if consecutive else to_device(places, device)
             yield _Block(slice(first, first + size), keys, additive(to_device(mask, device), dtype))
 
 
 class _CpuBlocks(torch.autograd.Function):
-    """Autograd would keep each block's copy of the keys, and give each block a gradient of the whole row."""
+    """`BlockAttention` on a CPU, with a backward pass of its own.
+
+    Autograd would keep each block's copy of the keys, and give each block a gradient as large as
+    the whole tree.
+    """
 
     @staticmethod
     def forward(
@@ -141,9 +166,9 @@ class _CpuBlocks(torch.autograd.Function):
         log_sums = query.new_empty(query.shape[:3], dtype=torch.float32)
         for block in blocks:
             inputs = query[:, :, block.queries], block.read(key), block.read(value)
-            output.transpose(1, 2)[:, :, block.queries], log_sums[:, :, block.queries] = _CPU_FORWARD(
-                *inputs, attn_mask=block.mask, scale=scale
-            )
+            attended, block_sums = cpu.flash_forward(*inputs, attn_mask=block.mask, scale=scale)
+            output.transpose(1, 2)[:, :, block.queries] = attended
+            log_sums[:, :, block.queries] = block_sums
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.blocks, ctx.scale = blocks, scale
         return output
@@ -152,12 +177,13 @@ class _CpuBlocks(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         # In bfloat16 this kernel takes twice as long. Autograd converts the results back.
         grad, query, key, value, output, log_sums = (x.float() for x in (*grads, *ctx.saved_tensors))
-        grad_query, grad_key, grad_value = torch.empty_like(query), *map(torch.zeros_like, (key, value))
+        grad_query = torch.empty_like(query)
+        grad_key, grad_value = torch.zeros_like(key), torch.zeros_like(value)
         by_query = grad.transpose(1, 2), query, output.transpose(1, 2), log_sums
         for block in ctx.blocks:
             g, q, *results = (x[:, :, block.queries] for x in by_query)
             inputs = q, block.read(key), block.read(value)
-            grad_query[:, :, block.queries], to_key, to_value = _CPU_BACKWARD(
+            grad_query[:, :, block.queries], to_key, to_value = cpu.flash_backward(
                 g, *inputs, *results, 0.0, False, attn_mask=block.mask.float(), scale=ctx.scale
             )
             block.add_to(grad_key, to_key)
@@ -166,7 +192,7 @@ class _CpuBlocks(torch.autograd.Function):
 
 
 class SparseAttention:
-    """FlexAttention's block-sparse kernel over a whole trie whose sequences were added in sorted order.
+    """FlexAttention's block-sparse kernel, over a trie whose sequences were added in sorted order.
 
     It is faster if the trie is padded to a multiple of `FLEX_BLOCK`.
     """
@@ -175,21 +201,29 @@ class SparseAttention:
         self._trie = trie
         self._masks: dict[int | None, BlockMask] = {}  # by window
 
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
-        if weighting.window not in self._masks:
-            self._masks[weighting.window] = block_mask(self._trie, weighting.window, query.device)
-        scale, _, softcap, sinks = by_head(weighting)
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        if options.window not in self._masks:
+            self._masks[options.window] = block_mask(self._trie, options.window, query.device)
+        scale, _, softcap, sinks = by_head(options)
         kernel: Any = _compiled() if query.is_cuda else flex_attention
-        # The strides of a view would be compiled as unknowns, and the kernels would take twice as long.
+        # A view's strides would be compiled as unknowns, and the kernels would take twice as long.
         query, key, value = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (query, key, value))
         capping = None if softcap is None else _capping(softcap, query.shape[1], query.device)
-        options: Any = {"block_mask": self._masks[weighting.window], "scale": scale, "enable_gqa": True}
         # With sizes that vary the compiler cannot tell, and would check the bounds of every read.
-        options["kernel_options"] = {"IS_DIVISIBLE": len(self._trie) % FLEX_BLOCK == 0}
+        is_divisible = len(self._trie) % FLEX_BLOCK == 0
+        attend = partial(
+            kernel,
+            block_mask=self._masks[options.window],
+            scale=scale,
+            enable_gqa=True,
+            kernel_options={"IS_DIVISIBLE": is_divisible},
+        )
         if sinks is None:
-            output = kernel(query, key, value, capping, **options)
+            output = attend(query, key, value, capping)
         else:
-            output, extra = kernel(query, key, value, capping, return_aux=AuxRequest(lse=True), **options)
+            output, extra = attend(query, key, value, capping, return_aux=AuxRequest(lse=True))
             output = output * torch.sigmoid(extra.lse - sinks)[..., None].to(output.dtype)
         return rearrange(output, "1 heads tokens dim -> 1 tokens heads dim")
 
@@ -206,7 +240,7 @@ def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMas
     size = len(trie)
     # The kernel reads whole blocks, past the last node.
     nodes = np.pad([trie.subtree_ends(), trie.depths], ((0, 0), (0, -size % FLEX_BLOCK)))
-    ends, depths = (to_device(each.astype(np.int32), device) for each in nodes)
+    ends, depths = (to_device(row.astype(np.int32), device) for row in nodes)
     reach = depths + (window or size)  # the first depth that does not see a key
 
     def is_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -215,8 +249,8 @@ def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMas
     def is_near_ancestor(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return is_ancestor(batch, head, query, key) & (depths[query] < reach[key])
 
-    # A key is seen by the queries from itself to the end of its subtree, so the ends in a block of keys
-    # tell which later blocks of queries see some of it, and which see all.
+    # A key is seen by the queries from itself to the end of its subtree. So the ends in a block of
+    # keys tell which later blocks of queries see some of it, and which see all.
     block_ends, block_depths = nodes.reshape(2, -1, FLEX_BLOCK)
     blocks = np.arange(len(block_ends))
     first_query = FLEX_BLOCK * blocks[:, None]
@@ -235,22 +269,21 @@ def block_mask(trie: Trie, window: int | None, device: torch.device) -> BlockMas
 
 def _listed(blocks: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
     """How many blocks each row of `blocks` marks, and their numbers, as `BlockMask` takes them."""
-    counts, numbers = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
-    return to_device(counts[None, None].astype(np.int32), device), to_device(
-        numbers[None, None].astype(np.int32), device
-    )
+    counts = blocks.sum(1)[None, None].astype(np.int32)
+    numbers = np.argsort(~blocks, axis=1, kind="stable")[None, None].astype(np.int32)
+    return to_device(counts, device), to_device(numbers, device)
 
 
 @cache
 def _compiled() -> Any:
-    # Each kind of layer takes a few compilations. Past the limit it would hold all scores in memory.
+    # Each kind of layer takes a few compilations. Past the limit, all scores would be in memory.
     torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 64)
     return torch.compile(flex_attention, dynamic=True)
 
 
 @cache
 def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerShape) -> bool:
-    """Whether FlexAttention compiles on `device` for this shape, and agrees with `BlockAttention`."""
+    """Whether FlexAttention compiles on `device` for `shape`, and agrees with `BlockAttention`."""
     if device.type != "cuda":
         return False
     trie = Trie()
@@ -259,14 +292,18 @@ def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerSh
     trie.pad(FLEX_BLOCK)  # like the learner's, so that one compilation serves both
     generator = torch.Generator(device).manual_seed(0)
     counts = [shape.heads, shape.key_heads, shape.key_heads]
-    heads = torch.randn(1, len(trie), sum(counts), shape.dim, device=device, dtype=dtype, generator=generator)
-    sinks = torch.linspace(0, 5, shape.heads, device=device, dtype=dtype) if shape.has_sinks else None
-    weighting = Weighting(shape.dim**-0.5, shape.window and 100, shape.softcap, sinks)
+    size = 1, len(trie), sum(counts), shape.dim
+    heads = torch.randn(size, device=device, dtype=dtype, generator=generator)
+    sinks = None
+    if shape.has_sinks:
+        sinks = torch.linspace(0, 5, shape.heads, device=device, dtype=dtype)
+    options = AttentionOptions(shape.dim**-0.5, shape.window and 100, shape.softcap, sinks)
 
     @torch.enable_grad()
     def run(attend: Attend) -> list[Tensor]:
-        inputs = [part.transpose(1, 2) for part in heads.requires_grad_().split_with_sizes(counts, 2)]
-        output = attend(0, inputs[0], inputs[1], inputs[2], weighting)
+        parts = heads.requires_grad_().split_with_sizes(counts, 2)
+        inputs = [part.transpose(1, 2) for part in parts]
+        output = attend(0, inputs[0], inputs[1], inputs[2], options)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
     try:
@@ -275,6 +312,6 @@ def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerSh
             if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
                 raise ValueError("its results differ from the reference")
     except Exception as error:
-        log.warning("FlexAttention is unusable here, so the tree is attended in dense blocks: %.200s", error)
+        log.warning("FlexAttention is unusable here, so attention is slower: %.200s", error)
         return False
     return True

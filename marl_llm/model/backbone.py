@@ -1,17 +1,11 @@
-"""One copy of a base model, and the PEFT LoRA adapters on it.
-
-Shows PEFT one adapter at a time.
-
-Whatever PEFT does for one adapter, it walks the modules of all. So a team's cost would grow with the square
-of its roles.
-"""
+"""One copy of a base model, and the PEFT LoRA adapters on it."""
 
 import contextlib
 import copy
 import json
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,24 +28,16 @@ from marl_llm.model.vision import Vision, has_pictures
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
 
-
-@contextlib.contextmanager
-def only_adapter(layers: Iterable[Any], slot: str | None) -> Iterator[None]:
-    """Hides every adapter but `slot` in PEFT's `layers`. One that is added within the block stays."""
-    tables = [child for layer in layers for child in layer.children() if isinstance(child, nn.ModuleDict)]
-    whole = [table._modules for table in tables]
-    for table in tables:
-        table._modules = {slot: table[slot]} if slot and slot in table else {}
-    try:
-        yield
-    finally:
-        for table, modules in zip(tables, whole, strict=True):
-            modules.update(table._modules)
-            table._modules = modules
-
-
 log = logging.getLogger("marl_llm")
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = ADAPTER_FILES
+_NOT_PLAIN_LORA = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "alora_invocation_tokens",
+    "trainable_token_indices",
+    "layer_replication",
+)
 
 
 class LoraWeights(NamedTuple):
@@ -63,17 +49,18 @@ class LoraWeights(NamedTuple):
 
 
 Adapter = dict[str, LoraWeights]  # by layer name; empty for the base model
-PolicyWeights = Mapping[str, LoraWeights | Tensor]  # an adapter, or all of a model's weights by name
+PolicyWeights = Mapping[str, LoraWeights | Tensor]  # an adapter, or all of a model's weights
 
 
 def converted(weights: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
     """Returns a policy's `weights` with `convert` applied to each tensor."""
-    return {
-        name: LoraWeights(convert(own.down), convert(own.up), own.scale)
-        if isinstance(own, LoraWeights)
-        else convert(own)
-        for name, own in weights.items()
-    }
+    result = {}
+    for name, weight in weights.items():
+        if isinstance(weight, LoraWeights):
+            result[name] = LoraWeights(convert(weight.down), convert(weight.up), weight.scale)
+        else:
+            result[name] = convert(weight)
+    return result
 
 
 class Backbone:
@@ -107,10 +94,11 @@ class Backbone:
         self.decoder = self.model.get_submodule(self.decoder_name)
         self._vision = Vision(self.model, info.pictures) if info.pictures else None
         self._peft: Any = None
-        self._slots: dict[str, str] = {}  # PEFT makes attributes of names, so users' names stay out of it
+        # By policy. PEFT makes attributes of its adapters' names, so users' names stay out of it.
+        self._peft_names: dict[str, str] = {}
         self._layers: dict[str, Any] = {}
         self._adapters: dict[str, Adapter] = {}
-        self._by_key: dict[str, dict[str, Tensor]] = {}
+        self._states: dict[str, dict[str, Tensor]] = {}  # what `_state` has found
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
 
@@ -128,10 +116,8 @@ class Backbone:
         """
         try:
             self._inject(name, self.targets.config(lora, earlier), seed, trained)
-            adapted = [*self._adapters[name], *(EXPERT_TARGETS if self.adapts_experts else ())]
-            for target in lora.targets if isinstance(lora.targets, list) else ():
-                if not any(f".{layer}".endswith(f".{target}") for layer in adapted):
-                    raise ValueError(f"no layer is named {target}")
+            if isinstance(lora.targets, list):
+                self._require_adapted(name, lora.targets)
         except (ValueError, re.error) as error:
             linear = sorted({layer.rpartition(".")[2] for layer in self.targets.linear})
             raise InputError(
@@ -146,15 +132,17 @@ class Backbone:
 
     @property
     def adapts_experts(self) -> bool:
-        """Whether an adapter changes weights that are in no linear layer, which only PEFT can apply."""
+        """Whether an adapter changes weights outside linear layers, which only PEFT can apply."""
         return any(isinstance(layer, ParamWrapper) for layer in self.lora_layers().values())
 
     @property
     def vision(self) -> Vision:
-        """The vision tower of a model that takes pictures. It must be the same for every policy."""
+        """The vision tower of a model that takes pictures. All policies must share it."""
         assert self._vision is not None
         if self.root:
-            raise InputError("train.shards: a sharded learner takes no pictures. Use ray.data_parallel.")
+            raise InputError(
+                "train.shards: a sharded learner takes no pictures. Use ray.data_parallel.",
+            )
         for name, adapter in self._adapters.items():
             if not all(layer.startswith(f"{self.decoder_name}.") for layer in adapter):
                 raise InputError(
@@ -164,7 +152,9 @@ class Backbone:
 
     def stock_inputs(self, sequences: Sequence[Sequence[int]], ids: Tensor) -> dict[str, Any]:
         """Returns the stock model's arguments for `sequences`, which `ids` holds padded."""
-        return self.vision.arguments(sequences, ids) if has_pictures(sequences) else {"input_ids": ids}
+        if has_pictures(sequences):
+            return self.vision.arguments(sequences, ids)
+        return {"input_ids": ids}
 
     def load_adapter(self, name: str, folder: Path, trained: bool) -> None:
         """Loads the PEFT adapter in `folder` for the policy `name`, frozen unless `trained`."""
@@ -172,16 +162,19 @@ class Backbone:
             config = LoraConfig.from_pretrained(str(folder))
             weights = load_file(folder / ADAPTER_WEIGHTS)
             _require_plain_lora(config)
-            if (made_for := config.base_model_name_or_path) not in (None, self.info.name):
+            made_for = config.base_model_name_or_path
+            if made_for not in (None, self.info.name):
                 log.warning(
                     "The adapter in %s was made for '%s', not '%s'.", folder, made_for, self.info.name
                 )
-            config.init_lora_weights, config.base_model_name_or_path = True, None
+            config.init_lora_weights = True
+            config.base_model_name_or_path = None
             self._inject(name, config, 0, trained)
             if weights.keys() != self._state(name).keys():
                 raise ValueError("its tensors are named for other layers")
-            with only_adapter(self._layers.values(), self._slots[name]):
-                set_peft_model_state_dict(self._peft, weights, adapter_name=self._slots[name])
+            peft_name = self._peft_names[name]
+            with self._showing_only(peft_name):
+                set_peft_model_state_dict(self._peft, weights, adapter_name=peft_name)
         except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
             reason = str(error).splitlines()[0]
             raise InputError(
@@ -189,18 +182,22 @@ class Backbone:
             ) from error
 
     def give_weights_to(self, name: str, folder: Path | None, trained: bool) -> None:
-        """Makes the base weights themselves the policy `name`'s, loading them from `folder` if given."""
+        """Makes the base weights the policy `name`'s alone, and loads them from any `folder`."""
         self.owner = name
-        for part in (self.decoder, self.model.get_output_embeddings()) if self._vision else (self.model,):
-            part.requires_grad_(trained)
+        if self._vision:  # the tower stays frozen
+            self.decoder.requires_grad_(trained)
+            self.model.get_output_embeddings().requires_grad_(trained)
+        else:
+            self.model.requires_grad_(trained)
         if folder is None:
             return
         try:
             with safe_open(folder / FULL_FILES[1], "pt") as file:
-                if not set(file.keys()) >= self.parameters(name).keys():
+                stored = set(file.keys())
+                if not stored >= self.parameters(name).keys():
                     raise ValueError("some of the model's weights are missing")
                 for key, weight in self.model.state_dict().items():
-                    if key in file.keys():  # noqa: SIM118, it is no dict
+                    if key in stored:
                         copy_local_rows(file.get_tensor(key), weight)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
             raise InputError(
@@ -209,18 +206,21 @@ class Backbone:
 
     def twin(self) -> "Backbone":
         """Returns a copy for another thread, with its own modules and the same frozen weights."""
-        base = [p for name, p in self.model.named_parameters() if "lora_" not in name and not p.requires_grad]
-        int8_weights = [module.state for module in self.model.modules() if hasattr(module, "state")]
-        shared = (self.info, self._vision, *base, *int8_weights)
-        return copy.deepcopy(self, {id(each): each for each in shared})
+        shared: list[Any] = [self.info, self._vision]
+        for name, parameter in self.model.named_parameters():
+            if "lora_" not in name and not parameter.requires_grad:
+                shared.append(parameter)
+        # bitsandbytes keeps its int8 weights in `state`.
+        shared += [module.state for module in self.model.modules() if hasattr(module, "state")]
+        return copy.deepcopy(self, memo={id(value): value for value in shared})
 
     def adapter_files(self, name: str) -> Mapping[str, bytes]:
         """Returns the files of the policy `name`: a PEFT adapter folder's, or a whole model's."""
         if name == self.owner:
-            weights = {key: local(value).cpu().contiguous() for key, value in self.parameters(name).items()}
+            weights = converted(self.parameters(name), lambda x: local(x).cpu().contiguous())
             contents = self.model.config.to_json_string().encode(), save(weights, {"format": "pt"})
             return dict(zip(FULL_FILES, contents, strict=True))
-        config = self._peft.peft_config[self._slots[name]].to_dict()
+        config = self._peft.peft_config[self._peft_names[name]].to_dict()
         config |= {"base_model_name_or_path": self.info.name, "inference_mode": True}
         text = json.dumps(config, indent=2, sort_keys=True, default=sorted)
         return WeightFiles(ADAPTER_FILES, text.encode(), self._state(name))
@@ -230,7 +230,7 @@ class Backbone:
         return self._adapters.get(name, {}) if name else {}
 
     def published(self, name: str) -> PolicyWeights:
-        """Returns the live parameters of the policy `name` that a sampler needs beyond the base model."""
+        """Returns the live parameters that a sampler needs for policy `name`, beyond the base."""
         return self.trained_parameters(name) if name == self.owner else self.adapter(name)
 
     def trained_parameters(self, name: str) -> dict[str, Tensor]:
@@ -253,13 +253,13 @@ class Backbone:
 
     def activate(self, name: str | None) -> None:
         """Makes PEFT's own layers apply the adapter of the policy `name`, or none."""
-        name = name if name in self._slots else None
+        name = name if name in self._peft_names else None
         if self._peft is None or name == self._active:
             return
         self._active = name
-        # PEFT ties `requires_grad` to the active adapter, but it cannot change those that it does not see.
-        with only_adapter(self._layers.values(), None):
-            self._peft.base_model.set_adapter([self._slots[name]] if name else [])
+        # PEFT would freeze every adapter but the active one, so it is shown none.
+        with self._showing_only(None):
+            self._peft.base_model.set_adapter([self._peft_names[name]] if name else [])
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Returns a context in which products are computed in `compute_dtype`."""
@@ -270,7 +270,7 @@ class Backbone:
 
     @contextlib.contextmanager
     def rounding_anew(self) -> Iterator[None]:
-        """Changes the last bit of a few numbers in each embedding, so that every layer rounds differently."""
+        """Changes the last bit of some embeddings' numbers, so that every layer rounds anew."""
 
         def nudge(module: Any, inputs: Any, embeddings: Tensor) -> None:
             embeddings[..., ::16] *= 1 + torch.finfo(self.compute_dtype).eps
@@ -280,8 +280,9 @@ class Backbone:
 
     @contextlib.contextmanager
     def checkpointing(self, enabled: bool, restore: Callable[[], object]) -> Iterator[None]:
-        """Recomputes each decoder layer in the backward pass, after `restore` has put its adapter back.
+        """Has the backward pass recompute each decoder layer, if `enabled`.
 
+        `restore` puts the pass's adapter back first, since another may be active by then.
         Transformers' own switch needs training mode, which turns dropout on.
         """
 
@@ -289,8 +290,9 @@ class Backbone:
             restore()
             return forward(*args, **kwargs)
 
-        modules = self.model.modules() if enabled and torch.is_grad_enabled() else ()
-        layers = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        layers = []
+        if enabled and torch.is_grad_enabled():
+            layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
         for layer in layers:
             layer.forward = partial(checkpoint, recomputable, layer.forward, use_reentrant=False)
         try:
@@ -299,60 +301,90 @@ class Backbone:
             for layer in layers:
                 del layer.forward
 
+    @contextlib.contextmanager
+    def _showing_only(self, peft_name: str | None) -> Iterator[None]:
+        """Hides every other adapter from PEFT. One that is added within the block stays.
+
+        Whatever PEFT does for one adapter, it walks the modules of all. So a team's cost would grow
+        with the square of its roles.
+        """
+        children = [child for layer in self._layers.values() for child in layer.children()]
+        tables = [child for child in children if isinstance(child, nn.ModuleDict)]
+        originals = [table._modules for table in tables]
+        for table in tables:
+            table._modules = {peft_name: table[peft_name]} if peft_name and peft_name in table else {}
+        try:
+            yield
+        finally:
+            for table, modules in zip(tables, originals, strict=True):
+                modules.update(table._modules)
+                table._modules = modules
+
+    def _require_adapted(self, name: str, targets: Sequence[str]) -> None:
+        """Raises ValueError if one of `targets` matched nothing, which PEFT lets pass."""
+        adapted = list(self._adapters[name])
+        if self.adapts_experts:
+            adapted += EXPERT_TARGETS
+        for target in targets:
+            if not any(f".{layer}".endswith(f".{target}") for layer in adapted):
+                raise ValueError(f"no layer is named {target}")
+
     def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
-        slot = self._slots[name] = f"adapter{len(self._slots)}"
-        with only_adapter(self._layers.values(), slot), torch.random.fork_rng(devices=[]):
-            config.fan_in_fan_out = any(isinstance(module, Conv1D) for module in self.model.modules())
+        """Has PEFT add an adapter of `config` for the policy `name`."""
+        peft_name = f"adapter{len(self._peft_names)}"
+        self._peft_names[name] = peft_name
+        with self._showing_only(peft_name), torch.random.fork_rng(devices=[]):
+            config.fan_in_fan_out = any(isinstance(m, Conv1D) for m in self.model.modules())
             torch.default_generator.manual_seed(seed)
             if self._peft is None:
-                self._peft = get_peft_model(self.model, config, adapter_name=slot)
+                self._peft = get_peft_model(self.model, config, adapter_name=peft_name)
                 self._active = name
             else:
-                self._peft.add_adapter(slot, config)
+                self._peft.add_adapter(peft_name, config)
             self.model.eval()
             modules = self.model.named_modules()
             self._layers = {key: module for key, module in modules if isinstance(module, LoraLayer)}
-        head, adapter = self.model.get_output_embeddings(), {}
-        for layer_name, layer in self.lora_layers().items():
-            if slot in layer.scaling:
-                if layer is head or slot not in layer.lora_A:
-                    raise ValueError("it adapts the embeddings or the output head")
-                down, up = layer.lora_A[slot].float(), layer.lora_B[slot].float()
-                adapter[layer_name] = LoraWeights(down.weight, up.weight, layer.scaling[slot])
-        if not adapter:
-            raise ValueError("it adapts no layer of this model")
-        self._adapters[name] = adapter
+        self._adapters[name] = self._weights_of(peft_name)
         for parameter in self.parameters(name).values():
             parameter.requires_grad_(trained)
 
+    def _weights_of(self, peft_name: str) -> Adapter:
+        """The matrices of one of PEFT's adapters, which it turns to float32."""
+        head = self.model.get_output_embeddings()
+        adapter = {}
+        for layer_name, layer in self._layers.items():
+            if peft_name not in layer.scaling:
+                continue
+            if layer is head or peft_name not in layer.lora_A:
+                raise ValueError("it adapts the embeddings or the output head")
+            down, up = layer.lora_A[peft_name].float(), layer.lora_B[peft_name].float()
+            adapter[layer_name] = LoraWeights(down.weight, up.weight, layer.scaling[peft_name])
+        if not adapter:
+            raise ValueError("it adapts no layer of this model")
+        return adapter
+
     def _state(self, name: str) -> dict[str, Tensor]:
-        """The adapter's weights under PEFT's keys, which take long to find and are wanted at every step."""
-        if (state := self._by_key.get(name)) is None:
-            slot = self._slots[name]
-            with only_adapter(self._layers.values(), slot):
-                every = self._peft.state_dict(keep_vars=True)
-                state = get_peft_model_state_dict(self._peft, every, slot, save_embedding_layers=False)
-            if all(isinstance(own, torch.nn.Parameter) for own in state.values()):  # a copy would go stale
-                self._by_key[name] = state
-        return {key: own.detach() for key, own in state.items()}
+        """The adapter's weights under PEFT's keys. They take long to find, so they are kept."""
+        state = self._states.get(name)
+        if state is None:
+            peft_name = self._peft_names[name]
+            with self._showing_only(peft_name):
+                state = get_peft_model_state_dict(
+                    self._peft,
+                    self._peft.state_dict(keep_vars=True),
+                    peft_name,
+                    save_embedding_layers=False,
+                )
+            is_live = all(isinstance(tensor, nn.Parameter) for tensor in state.values())
+            if is_live:  # copies would go stale
+                self._states[name] = state
+        return {key: tensor.detach() for key, tensor in state.items()}
 
 
 def _require_plain_lora(config: Any) -> None:
-    extras = (
-        "use_dora",
-        "lora_bias",
-        "modules_to_save",
-        "alora_invocation_tokens",
-        "trainable_token_indices",
-        "layer_replication",
-    )
-    if (
-        config.peft_type != "LORA"
-        or config.bias != "none"
-        or any(getattr(config, name, None) for name in extras)
-    ):
+    has_extras = any(getattr(config, name, None) for name in _NOT_PLAIN_LORA)
+    if config.peft_type != "LORA" or config.bias != "none" or has_extras:
         raise ValueError("it is not plain LoRA")
-    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise ValueError(
-            f"'{config.init_lora_weights}' changes the base weights; convert it to plain LoRA first"
-        )
+    start = config.init_lora_weights
+    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise ValueError(f"'{start}' changes the base weights; convert it to plain LoRA first")

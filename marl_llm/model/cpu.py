@@ -1,28 +1,55 @@
-"""Matrix products, each by the kernel that is the fastest for its shape."""
+"""What makes a CPU fast: private calls of torch, and settings of oneDNN and of glibc's allocator.
 
+Every private call is looked up here, and has a public fallback for a torch that lacks it. Matrix
+products in float32 on x86 go to oneDNN where that beats torch's default: for thin batches, and on
+AMD's processors for all. On other devices the products below are torch's own.
+"""
+
+import ctypes
 import os
 import platform
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from marl_llm.model.hardware import cpu_features
-
-THIN = 128  # rows; up to here a CPU's product is bound by reading the weight, not by arithmetic
+THIN = 128  # rows; up to here a product is bound by reading the weight, not by arithmetic
+_VERY_THIN = 16
 _TINY = 2**14  # numbers in a weight; up to here a call to oneDNN costs more than its arithmetic
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
+
+
+def cpu_features() -> Mapping[str, Any]:
+    """Returns the processor's name and instruction sets; nothing if this torch cannot tell."""
+    return getattr(torch.cpu, "get_capabilities", dict)()
+
+
+def has_native_bfloat16() -> bool:
+    """Whether the processor has AMX, and the operating system lets us use it."""
+    init_amx = getattr(torch.cpu, "_init_amx", None)
+    return bool(cpu_features().get("amx_bf16") and init_amx and init_amx())
+
+
 _ON_X86 = platform.machine() in ("x86_64", "AMD64")
-_ONEDNN_LINEAR = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _ON_X86 else None  # private
 _ON_INTEL = any(word in str(cpu_features().get("cpu_name")) for word in ("Intel", "Xeon"))
-# oneDNN and torch each keep the kernels of 1,024 shapes, at some 100 KB a shape. New numbers of rows never
-# stop coming, so memory would creep for thousands of steps. Both read these at their first product.
-for _cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
-    os.environ.setdefault(_cache, "128")
+_ONEDNN_LINEAR = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _ON_X86 else None
+
+# The two halves of torch's attention kernel. The public call keeps more for the backward pass.
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+flash_forward: Any = getattr(torch.ops.aten, _FLASH, None)
+flash_backward: Any = getattr(torch.ops.aten, f"{_FLASH}_backward", None)
+
+# oneDNN and torch each keep the kernels of 1,024 shapes, at some 100 KB a shape. New numbers of
+# rows never stop coming, so memory would creep. Both read these at their first product.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "128")
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiplies `x` [rows, in] by `weight` [out, in], and adds `bias`."""
-    # torch's default is MKL, which is the faster on Intel's processors, but uses no AVX-512 on AMD's.
+    # torch's default is MKL, which is the faster on Intel, but uses no AVX-512 on AMD.
     return linear(x, weight, bias) if _ON_INTEL else by_onednn(x, weight, bias)
 
 
@@ -32,26 +59,46 @@ def project_thin(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
         return linear(x, weight, bias)
     if x.shape[0] > THIN:
         return project(x, weight, bias)
-    if x.shape[0] <= 16 or not weight.is_contiguous():
+    if x.shape[0] <= _VERY_THIN or not weight.is_contiguous():
         return by_onednn(x, weight, bias)
-    # This way round the weight is streamed, where it would first be repacked.
+    # With the operands swapped, oneDNN streams the weight and does not repack it first.
     output = by_onednn(weight, x).T
     return output if bias is None else output.add_(bias)
 
 
 def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear`, by oneDNN if it is in float32 on an x86 CPU and needs no gradient."""
-    tracked = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    plain = x.is_cpu and x.dtype == torch.float32 and not (tracked or torch.is_autocast_enabled("cpu"))
-    if _ONEDNN_LINEAR and plain:
+    needs_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    in_float32 = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if _ONEDNN_LINEAR and in_float32 and not needs_gradient:
         return _ONEDNN_LINEAR.default(x, weight, bias, "none", [], "")
     return linear(x, weight, bias)
 
 
 def over_rows(narrow: Tensor, wide: Tensor) -> Tensor:
-    """`narrow.T @ wide`. A CPU is twice as fast at it in runs of rows that fit its cache."""
-    whole = len(wide) - len(wide) % THIN if wide.is_cpu else 0
-    if not whole:
+    """Returns `narrow.T @ wide`. A CPU is twice as fast at it in runs of rows that fit its cache."""
+    if not wide.is_cpu or len(wide) < THIN:
         return narrow.T @ wide
-    runs = torch.bmm(narrow[:whole].unflatten(0, (-1, THIN)).mT, wide[:whole].unflatten(0, (-1, THIN)))
-    return runs.sum(0).addmm_(narrow[whole:].T, wide[whole:])
+    end = len(wide) - len(wide) % THIN  # of the whole runs
+    narrow_runs = narrow[:end].unflatten(0, (-1, THIN))
+    wide_runs = wide[:end].unflatten(0, (-1, THIN))
+    return torch.bmm(narrow_runs.mT, wide_runs).sum(0).addmm_(narrow[end:].T, wide[end:])
+
+
+def keep_freed_memory() -> None:
+    """Has glibc keep freed memory, so that a micro-batch reuses the pages of the one before."""
+    set_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not set_by_user:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)  # its largest; larger blocks would fragment the heap
+
+
+def release_freed_memory() -> None:
+    """Has glibc return its free memory to the system.
+
+    Each thread has its own heap. So what the threads that loaded a model have freed would else stay
+    resident, and be of no use to any other thread.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

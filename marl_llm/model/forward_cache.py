@@ -1,75 +1,104 @@
-"""The outputs of the sampler's linear layers, kept so that the learner need not compute them again."""
+"""The outputs of the sampler's linear layers, kept so that the learner need not compute them again.
 
-from collections.abc import Callable, Collection, Sequence
+Without overlap, the learner's forward pass repeats products that the sampler has just computed with
+the same weights. On a CPU it is faster to keep them. Tokens are found again through a prefix tree,
+whose node numbers are the rows of the kept outputs.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from marl_llm.model.backbone import Adapter
-from marl_llm.model.projection import Apply, Factors, MatrixProjection, Projection
+from marl_llm.model.projection import Apply, LoraFactors, MatrixProjection, Projection
 from marl_llm.model.trie import Trie
 
 NOT_KEPT = 2**62  # in place of a node
+_MOST_MISSING = 0.75  # of a pack's tokens; past that, moving the rows would cost what it saves
+Project = Callable[[Projection, Tensor, LoraFactors | None], Tensor]
+
+
+class _Root(NamedTuple):
+    """Where the sequences of one policy begin in the tree."""
+
+    node: int
+    adapter: Adapter  # that samples them
+    weights: Tensor  # a flat copy of it
 
 
 class ForwardCache:
     """Keeps the outputs of `projections` for a rollout's first `capacity` distinct tokens.
 
-    A token's outputs serve only the same tokens before it, under an adapter with the same numbers in it.
+    A token's outputs serve only behind the same tokens, and under an adapter with equal weights.
 
     Args:
-        projections: those whose outputs are kept.
+        projections: those whose outputs are kept. With none, the cache does nothing.
         policies: those that are trained.
         capacity: in tokens.
     """
 
     def __init__(
-        self, projections: Sequence[MatrixProjection], policies: Collection[str], capacity: int
+        self,
+        projections: Sequence[MatrixProjection] = (),
+        policies: Collection[str] = (),
+        capacity: int = 0,
     ) -> None:
         self._policies = policies
         self._capacity = capacity
-        # One more row takes the tokens that do not fit.
+        # One more row takes the tokens that are not kept.
         self._outputs: dict[Projection, Tensor] = {
-            one: one.weight.new_empty(capacity + 1, len(one.weight)) for one in projections
+            projection: projection.weight.new_empty(capacity + 1, len(projection.weight))
+            for projection in projections
         }
         self.clear()
 
     def clear(self) -> None:
-        self._trie = Trie()  # a node's number is its row
-        self._roots: dict[str, int] = {}
-        self._adapters: dict[str, Tensor] = {}
+        self._trie = Trie()
+        self._roots: dict[str, _Root] = {}
+        self._last_nodes: dict[Hashable, int] = {}  # by reply
 
-    def root(self, policy: str, adapter: Adapter) -> int:
-        """Returns the node before the first token of every sequence that `adapter` samples from now on."""
-        if policy not in self._policies or not (adapter and self._outputs):
-            return NOT_KEPT
-        self._roots[policy] = min(self._roots.values(), default=0) - 1
-        self._adapters[policy] = self._flat(adapter)
-        return self._roots[policy]
-
-    def extend(self, node: int, tokens: Sequence[int]) -> list[int]:
-        """Returns the nodes of `tokens`, which follow `node`. New ones must be recorded next."""
+    def begin(
+        self,
+        replies: Sequence[Hashable],
+        policy: str,
+        adapter: Adapter,
+        tokens: Sequence[int],
+    ) -> list[int]:
+        """Returns the nodes of the `tokens` with which `replies` begin. Record the new ones next."""
+        if policy not in self._policies or not adapter or not self._outputs:
+            return [NOT_KEPT] * len(tokens)
+        node = self._root(policy, adapter)
         nodes = []
         for token in tokens:
-            if node != NOT_KEPT:
-                has_room = len(self._trie) < self._capacity
-                node = self._trie.child(node, token) if has_room else self._trie.find(node, token, NOT_KEPT)
+            node = self._child(node, token)
             nodes.append(node)
+        self._last_nodes.update(dict.fromkeys(replies, node))
         return nodes
 
-    def recording(self, apply: Apply, nodes: Sequence[int]) -> Apply:
+    def advance(self, replies: Sequence[Hashable], token: int) -> int:
+        """Returns the node of the next `token` of `replies`, which have been equal so far."""
+        if replies[0] not in self._last_nodes:
+            return NOT_KEPT
+        node = self._child(self._last_nodes[replies[0]], token)
+        self._last_nodes.update(dict.fromkeys(replies, node))
+        return node
+
+    def recording(self, apply: Apply, nodes: list[int]) -> Apply:
         """Wraps `apply`, whose rows are `nodes`, so that its outputs are kept."""
         if min(nodes) == NOT_KEPT:
             return apply
         rows = torch.tensor(nodes).clamp_(max=self._capacity)
-        in_a_row = list(nodes) == list(range(nodes[0], nodes[0] + len(nodes)))
+        consecutive = nodes == list(range(nodes[0], nodes[0] + len(nodes)))
 
         def record(projection: Projection, x: Tensor) -> Tensor:
             output = apply(projection, x)
-            if (kept := self._outputs.get(projection)) is None:
+            kept = self._outputs.get(projection)
+            if kept is None:
                 return output
-            if in_a_row:
+            if consecutive:
                 kept[nodes[0] : nodes[-1] + 1] = output
             else:
                 kept.index_copy_(0, rows, output.contiguous())
@@ -77,23 +106,21 @@ class ForwardCache:
 
         return record
 
-    def recall(
-        self, policy: str | None, adapter: Adapter, trie: Trie
-    ) -> tuple[Callable[[Projection, Tensor, Factors | None], Tensor], int]:
-        """Returns a function that projects the nodes of `trie`, and how many of them it finds kept."""
-        if policy not in self._roots or not torch.equal(self._adapters[policy], self._flat(adapter)):
+    def recall(self, policy: str | None, adapter: Adapter, trie: Trie) -> tuple[Project, int]:
+        """Returns a function that projects the nodes of `trie`, and how many of them are kept."""
+        root = self._roots.get(policy) if policy else None
+        if root is None or not torch.equal(root.weights, self._flat(adapter)):
             return Projection.__call__, 0
         nodes: list[int] = []
         for token, parent in zip(trie.tokens, trie.parents, strict=True):
-            nodes.append(
-                self._trie.find(nodes[parent] if parent >= 0 else self._roots[policy], token, NOT_KEPT)
-            )
+            parent_node = nodes[parent] if parent >= 0 else root.node
+            nodes.append(self._trie.find(parent_node, token, NOT_KEPT))
         rows = torch.tensor(nodes).clamp_(max=self._capacity)
         missing = torch.from_numpy(np.flatnonzero(np.array(nodes) == NOT_KEPT))
-        if 4 * len(missing) > 3 * len(rows):  # moving the rows would cost what it saves
+        if len(missing) > _MOST_MISSING * len(rows):
             return Projection.__call__, 0
 
-        def project(projection: Projection, x: Tensor, factors: Factors | None) -> Tensor:
+        def project(projection: Projection, x: Tensor, factors: LoraFactors | None) -> Tensor:
             if projection not in self._outputs:
                 return projection(x, factors)
             output = self._outputs[projection].index_select(0, rows)
@@ -103,9 +130,22 @@ class ForwardCache:
 
         return project, len(rows) - len(missing)
 
+    def _root(self, policy: str, adapter: Adapter) -> int:
+        """The node before every sequence of `adapter`. A policy's new adapter gets a new one."""
+        if policy not in self._roots or self._roots[policy].adapter is not adapter:
+            node = min((root.node for root in self._roots.values()), default=0) - 1
+            self._roots[policy] = _Root(node, adapter, self._flat(adapter))
+        return self._roots[policy].node
+
+    def _child(self, node: int, token: int) -> int:
+        if node == NOT_KEPT:
+            return NOT_KEPT
+        if len(self._trie) < self._capacity:
+            return self._trie.child(node, token)
+        return self._trie.find(node, token, NOT_KEPT)
+
     def _flat(self, adapter: Adapter) -> Tensor:
-        """The adapter's numbers as the products see them, which is rounded to the weights' format."""
+        """The adapter's weights as the products see them, which is in the base weights' dtype."""
         dtype = next(iter(self._outputs)).dtype
-        return torch.cat(
-            [side.detach().flatten().to(dtype) for pair in adapter.values() for side in pair[:2]]
-        )
+        matrices = [matrix for pair in adapter.values() for matrix in (pair.down, pair.up)]
+        return torch.cat([matrix.detach().flatten().to(dtype) for matrix in matrices])

@@ -1,4 +1,9 @@
-"""Attention, MLP and norm layers that take fewer operations, and keep less for the backward pass."""
+"""Attention, MLP and norm layers that take fewer operations, and keep less for the backward pass.
+
+They serve the families that are built like Llama. On CUDA, Triton's kernels do the SwiGLU in one
+pass, and the norms and rotation of queries and keys in another. For sampling there, `FusedDecoder`
+has one small kernel between any two matrix products.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
@@ -7,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from marl_llm.model.attention import Attend, Weighting
+from marl_llm.model.attention import Attend, AttentionOptions
 from marl_llm.model.backbone import Backbone
-from marl_llm.model.hardware import layer_kernels
+from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.projection import Projection, RowAdapters
 
 # The families whose attention, MLP and norm are written as the functions below assume.
@@ -22,11 +27,11 @@ Linear = Callable[[Tensor], Tensor]
 
 
 def fused_forwards(backbone: Backbone, join: Callable[..., Linear]) -> Iterator[tuple[nn.Module, Any]]:
-    """Yields layers of the decoder, each with a faster forward pass. Other families keep their stock layers.
+    """Yields the decoder's layers of known families, each with a faster forward pass.
 
     Args:
         backbone: the model.
-        join: turns the names of linear layers into one function, which gives their outputs side by side.
+        join: turns the names of linear layers into one function, with their outputs side by side.
     """
     info = backbone.info
     for name, module in backbone.decoder.named_modules(prefix=backbone.decoder_name):
@@ -36,15 +41,15 @@ def fused_forwards(backbone: Backbone, join: Callable[..., Linear]) -> Iterator[
             yield module, partial(_gated_mlp, gate_up, join(f"{name}.down_proj", gated=True))
         elif kind == "Attention":
             qkv = join(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
-            weighting = Weighting(module.scaling, info.window(module.layer_idx))
-            yield module, partial(_rotary_attention, module, weighting, qkv, join(f"{name}.o_proj"))
+            options = AttentionOptions(module.scaling, info.window(module.layer_idx))
+            yield module, partial(_rotary_attention, module, options, qkv, join(f"{name}.o_proj"))
         elif kind == "RMSNorm":
             yield module, partial(_rms_norm, module)
 
 
 def _rotary_attention(
     layer: Any,
-    weighting: Weighting,
+    options: AttentionOptions,
     qkv: Linear,
     out: Linear,
     hidden_states: Tensor,
@@ -58,12 +63,15 @@ def _rotary_attention(
     sizes = [heads.shape[2] - 2 * key_heads, key_heads]
     norms = (layer.q_norm, layer.k_norm) if hasattr(layer, "q_norm") else ()
     trains_norms = torch.is_grad_enabled() and any(norm.weight.requires_grad for norm in norms)
-    if (kernels := layer_kernels(heads.device)) and not trains_norms:
-        heads = kernels.NormAndRotate.apply(heads, *position_embeddings, key_heads, norms)
-        query, key, value = (part.transpose(1, 2) for part in heads.split_with_sizes([*sizes, key_heads], 2))
+    cos, sin = position_embeddings
+    kernels = triton_kernels(heads.device)
+    if kernels and not trains_norms:
+        heads = kernels.NormAndRotate.apply(heads, cos, sin, key_heads, norms)
+        parts = heads.split_with_sizes([*sizes, key_heads], 2)
+        query, key, value = (part.transpose(1, 2) for part in parts)
     else:
-        query, key, value = _normed_and_rotated(heads.transpose(1, 2), sizes, norms, *position_embeddings)
-    return out(attend(layer.layer_idx, query, key, value, weighting).flatten(2)), None
+        query, key, value = _normed_and_rotated(heads.transpose(1, 2), sizes, norms, cos, sin)
+    return out(attend(layer.layer_idx, query, key, value, options).flatten(2)), None
 
 
 def _normed_and_rotated(
@@ -75,10 +83,10 @@ def _normed_and_rotated(
         query, key = query_key.transpose(1, 2).split_with_sizes(sizes, 2)
         query_key = torch.cat([norms[0](query), norms[1](key)], 2).transpose(1, 2)
     if cos.dtype != heads.dtype:  # under autocast
-        query_key, cos, sin = (each.to(heads.dtype) for each in (query_key, cos, sin))
+        query_key, cos, sin = (x.to(heads.dtype) for x in (query_key, cos, sin))
     if heads.requires_grad:
         query_key = _Rotate.apply(query_key, cos, sin)
-        value = value.clone()  # as a view it would keep the queries and keys from before the rotation
+        value = value.clone()  # a view would keep the queries and keys from before the rotation
     else:
         query_key = _rotated(query_key, cos, sin, 1)
     return *query_key.split_with_sizes(sizes, 1), value
@@ -110,7 +118,8 @@ def _scalar(value: float) -> Tensor:
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     output = x * cos
-    (first, second), (new_first, new_second) = x.chunk(2, -1), output.chunk(2, -1)
+    first, second = x.chunk(2, -1)
+    new_first, new_second = output.chunk(2, -1)
     sin = sin[..., : first.shape[-1]]  # its halves are equal
     new_first.addcmul_(second, sin, value=-direction)
     new_second.addcmul_(first, sin, value=direction)
@@ -118,6 +127,8 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 class _Rotate(torch.autograd.Function):
+    """RoPE, whose gradient is the opposite rotation. So no activation is kept."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
@@ -130,6 +141,8 @@ class _Rotate(torch.autograd.Function):
 
 
 class _RmsNorm(torch.autograd.Function):
+    """An RMS norm with a frozen weight, which keeps only its input and one scale a token."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         scale = _inverse_rms(x, epsilon)
@@ -149,7 +162,7 @@ _DECODERS = "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"
 
 class _Layer(NamedTuple):
     attention: Any
-    weighting: Weighting
+    options: AttentionOptions
     qkv: Projection
     out: Projection
     mlp_norm: Any
@@ -161,7 +174,7 @@ class _Layer(NamedTuple):
 class FusedDecoder:
     """Computes what the decoder of `backbone` does, with no gradient.
 
-    The kernel after each product also adds the adapters' term to it, and a norm's kernel adds the residual.
+    The kernel after each product adds the adapters' term, and a norm's also adds the residual.
 
     Args:
         backbone: a model that `fits`.
@@ -169,17 +182,17 @@ class FusedDecoder:
     """
 
     def __init__(self, backbone: Backbone, projections: Sequence[Projection]) -> None:
-        self._kernels = layer_kernels(backbone.device)
+        self._kernels = triton_kernels(backbone.device)
         self._decoder = decoder = backbone.decoder
         self._layers = []
-        by_first_name = {next(iter(projection.sizes)): projection for projection in projections}
+        by_first_name = {projection.name: projection for projection in projections}
         next_norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
         for number, layer in enumerate(decoder.layers):
             name = f"{backbone.decoder_name}.layers.{number}"
             self._layers.append(
                 _Layer(
                     attention=layer.self_attn,
-                    weighting=Weighting(layer.self_attn.scaling, backbone.info.window(number)),
+                    options=AttentionOptions(layer.self_attn.scaling, backbone.info.window(number)),
                     qkv=by_first_name[f"{name}.self_attn.q_proj"],
                     out=by_first_name[f"{name}.self_attn.o_proj"],
                     mlp_norm=layer.post_attention_layernorm,
@@ -196,7 +209,7 @@ class FusedDecoder:
             type(backbone.decoder).__name__ in _DECODERS
             and backbone.info.text_config.hidden_act == "silu"
             and backbone.compute_dtype == backbone.dtype
-            and layer_kernels(backbone.device) is not None
+            and triton_kernels(backbone.device) is not None
         )
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, adapters: RowAdapters) -> Tensor:
@@ -207,7 +220,7 @@ class FusedDecoder:
         x = decoder.layers[0].input_layernorm(residual)
         for number, layer in enumerate(self._layers):
             query, key, value = self._heads(layer, x, cos, sin, adapters)
-            x = attend(number, query, key, value, layer.weighting).reshape(len(tokens), -1)
+            x = attend(number, query, key, value, layer.options).reshape(len(tokens), -1)
             x = kernels.add_and_norm(residual, *adapters.in_parts(layer.out, x), layer.mlp_norm)
             x = kernels.swiglu(*adapters.in_parts(layer.gate_up, x))
             x = kernels.add_and_norm(residual, *adapters.in_parts(layer.down, x), layer.next_norm)

@@ -1,13 +1,10 @@
 """Chooses the device, the number format and the memory budgets."""
 
-import ctypes
 import functools
 import logging
 import os
-import platform
 import shutil
 import subprocess
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +12,16 @@ import torch
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine
+from marl_llm.model.cpu import cpu_features, has_native_bfloat16
+from marl_llm.model.cpu import keep_freed_memory as keep_freed_memory
 from marl_llm.model.loading import Footprint
 from marl_llm.model.tensors import to_device as to_device
 
 log = logging.getLogger("marl_llm")
 _GIB = 2**30
 _CPU_TRAIN_TOKENS = 1536
+_GPU_TRAIN_TOKENS = 16_384
 _GPU_CACHE_TOKENS = 2**22  # the scheduler's lists grow with it
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
 def learner_device(config: Config) -> torch.device:
@@ -36,8 +35,11 @@ def rank_devices(config: Config) -> list[torch.device]:
     """Returns the device of each rank of a sharded learner, without Ray."""
     if config.train.devices:
         return [choose_device(f"cuda:{number}", "train.devices") for number in config.train.devices]
-    if (device := learner_device(config)).type != "cpu":
-        raise InputError("train.shards: name the learner's GPUs in train.devices, or set model.device=cpu.")
+    device = learner_device(config)
+    if device.type != "cpu":
+        raise InputError(
+            "train.shards: name the learner's GPUs in train.devices, or set model.device=cpu.",
+        )
     return [device] * config.train.ranks
 
 
@@ -51,8 +53,9 @@ def sampler_device(config: Config, gpus: float | None = None) -> torch.device:
 
 
 def actor_device(config: Config, gpus: float) -> torch.device:
-    """Returns the device of a Ray actor that was given `gpus`. It sees no others, and one may be Apple's."""
-    return choose_device(config.model.device.partition(":")[0] if gpus else "cpu")
+    """Returns the device of a Ray actor that was given `gpus`."""
+    kind = config.model.device.partition(":")[0]  # with no number, since it sees only its own
+    return choose_device(kind if gpus else "cpu")
 
 
 def choose_device(name: str, key: str = "model.device") -> torch.device:
@@ -63,12 +66,15 @@ def choose_device(name: str, key: str = "model.device") -> torch.device:
             _warn_of_unused_gpu()
     device = torch.device(name)
     if device.type == "mps" and not torch.backends.mps.is_available():
-        raise NotOnThisMachine(f"{key}: torch sees no Apple GPU, so there is no 'mps'. Leave the key out.")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise NotOnThisMachine(f"{key}: torch sees no Apple GPU for 'mps'. Leave the key out.")
+    if device.type != "cuda":
+        return device
+    index, count = device.index or 0, torch.cuda.device_count()
+    if index >= count:
         raise NotOnThisMachine(
-            f"{key}: there is no '{name}'; torch sees {torch.cuda.device_count()} GPUs. Leave the key out."
+            f"{key}: there is no '{name}'; torch sees {count} GPUs. Leave the key out.",
         )
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    return torch.device("cuda", index)
 
 
 @functools.cache
@@ -79,7 +85,8 @@ def _warn_of_unused_gpu() -> None:
     if subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode:
         return
     if torch.version.cuda:
-        reason = f"torch is built for CUDA {torch.version.cuda}, and cannot use it. Is the driver older"
+        built = f"torch is built for CUDA {torch.version.cuda}"
+        reason = f"{built}, and cannot use it. Is the driver older"
     else:
         reason = "torch is a build for CPUs. Was it installed where there was no GPU"
     log.warning(
@@ -90,19 +97,16 @@ def _warn_of_unused_gpu() -> None:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Returns the dtype called `name`. `auto` is bfloat16 only where `device` multiplies it natively.
+    """Returns the dtype called `name`. `auto` is bfloat16 where `device` multiplies it natively.
 
-    The answer comes from the processor's features, not a timing, so that one machine always gives one run.
+    That follows from the processor's features and not from a timing, so a run can be repeated.
     """
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device) >= (8, 0)
-    elif device.type == "mps":
-        native = False
     else:
-        # The operating system must allow AMX too, which only a private function tells.
-        native = bool(cpu_features().get("amx_bf16")) and getattr(torch.cpu, "_init_amx", bool)()
+        native = device.type == "cpu" and has_native_bfloat16()
     return torch.bfloat16 if native else torch.float32
 
 
@@ -114,61 +118,43 @@ def device_name(device: torch.device) -> str | None:
 
 
 @functools.cache
-def layer_kernels(device: torch.device) -> Any:
-    """Returns the module of that name if Triton runs on `device`, which takes CUDA and a C compiler."""
+def triton_kernels(device: torch.device) -> Any:
+    """Returns the module `layer_kernels`; None unless `device` has CUDA and Triton runs on it."""
     if device.type != "cuda":
         return None
     try:
-        from marl_llm.model import layer_kernels as kernels
-        from marl_llm.model.layer_kernels import check_kernels
+        from marl_llm.model import layer_kernels
 
-        check_kernels(device, choose_dtype("auto", device))
+        layer_kernels.check_kernels(device, choose_dtype("auto", device))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        log.warning("Triton is unusable here, so layers take torch's slower operations: %.200s", error)
+        log.warning("Triton is unusable here, so layers are slower: %.200s", error)
         return None
-    return kernels
-
-
-def keep_freed_memory() -> None:
-    """Has glibc keep what a pack frees for the next one, which would otherwise fault each page in again."""
-    set_by_user = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not set_by_user:
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        mallopt(_M_MMAP_THRESHOLD, 2**25)  # its largest; larger blocks in the heap would fragment it
-
-
-def release_freed_memory() -> None:
-    """Has glibc give back what is free. It would keep what other threads allocated for those alone."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def cpu_features() -> Mapping[str, Any]:
-    """Returns the processor's name and instruction sets; nothing if this torch cannot tell."""
-    return getattr(torch.cpu, "get_capabilities", dict)()
+    return layer_kernels
 
 
 @dataclass
 class Budget:
-    """Bounds on one model's work at a time. The sampler frees its cache before the learner starts."""
+    """Bounds on one model's work at a time. The sampler frees its cache before an update."""
 
-    train_tokens: int
-    cache_tokens: int
-    rows: int
+    train_tokens: int  # in a micro-batch, or in one pass of a prefill
+    cache_tokens: int  # whose keys and values the sampler holds
+    rows: int  # in a decode step
 
     @classmethod
     def plan(
         cls, config: Config, footprint: Footprint, device: torch.device, free: int, models: int
     ) -> "Budget":
-        """Takes each bound from `config`, or else fits it to the `free` bytes that `models` models share."""
+        """Takes each bound from `config`, or fits it to the `free` bytes that `models` share."""
         if device.type == "cuda":
-            train = min(16_384, int(0.6 * free) // footprint.activations_per_token)
-            cache, rows = min(_GPU_CACHE_TOKENS, int(0.6 * free / models) // footprint.cache_per_token), 1024
+            train = min(_GPU_TRAIN_TOKENS, int(0.6 * free) // footprint.activations_per_token)
+            cache = min(_GPU_CACHE_TOKENS, int(0.6 * free / models) // footprint.cache_per_token)
+            rows = 1024
         else:
-            train, cache, rows = _CPU_TRAIN_TOKENS, _GIB // max(footprint.cache_per_token, 2**14), 128
+            train = _CPU_TRAIN_TOKENS
+            cache = _GIB // max(footprint.cache_per_token, 2**14)
+            rows = 128
         return cls(
             config.train.token_budget or max(train, 256),
             config.sampling.cache_tokens or max(cache, 1024),
@@ -182,7 +168,7 @@ def shares_weights(config: Config) -> bool:
 
 
 def samples_with_learners_weights(config: Config) -> bool:
-    """Whether replies come from the very weights that the learner then scores, through the torch sampler."""
+    """Whether the torch sampler writes replies with the very weights that then score them."""
     return config.sampling.backend == "torch" and not config.train.max_staleness
 
 

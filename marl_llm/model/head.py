@@ -1,4 +1,8 @@
-"""Log-probs from hidden states, without ever holding all the logits."""
+"""Log-probs from hidden states, without ever holding all the logits.
+
+The output layer runs in chunks, and only where a loss is due. Its derivative is taken while a
+chunk's logits exist, so none are kept for the backward pass.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +14,8 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
 from marl_llm.model.cpu import project
-from marl_llm.model.hardware import layer_kernels, to_device
+from marl_llm.model.hardware import triton_kernels
+from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import ScoredSequence
 
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
@@ -28,9 +33,12 @@ class Head(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> "Head":
         """Reads the head of a language model of Transformers."""
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
-        scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return cls(layer.weight, layer.bias, scale, getattr(config, "final_logit_softcapping", None))
+        layer = model.get_output_embeddings()
+        config = model.config.get_text_config()
+        factor = getattr(config, "logit_scale", None) or 1
+        divisor = getattr(config, "logits_scaling", None) or 1
+        softcap = getattr(config, "final_logit_softcapping", None)
+        return cls(layer.weight, layer.bias, factor / divisor, softcap)
 
     def logits(self, hidden: Tensor, product: Any = project) -> Tensor:
         """Returns the logits of `hidden` states in float32, with the matrix `product` given."""
@@ -40,47 +48,77 @@ class Head(NamedTuple):
         return logits if self.scale == 1 else logits * self.scale
 
 
+class _Target(NamedTuple):
+    """A token whose log-prob is wanted."""
+
+    token: int
+    node: int  # whose hidden state predicts it
+    temperature: float
+    allowed: Sequence[int]  # the tokens that could stand there; empty for all
+
+
 def logprobs_of(
     sequences: Sequence[ScoredSequence], hidden: Tensor, nodes: Sequence[int], head: Head, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns the log-probs at the loss positions of `sequences`, which these `nodes` of `hidden` predict."""
-    temperatures = [sequence.temperature for sequence in sequences for _ in sequence.loss_positions]
-    targets = [sequence.ids[place] for sequence in sequences for place in sequence.loss_positions]
-    allowed = [own for s in sequences for own in s.allowed or [()] * len(s.loss_positions)]
-    free, listed = ([n for n, own in enumerate(allowed) if bool(own) == kind] for kind in (False, True))
+    """Returns the log-probs at the loss positions of `sequences`, and their entropies if asked.
 
-    def tensor(values: Sequence[float], dtype: type = np.int64) -> Tensor:
-        return to_device(np.array(values, dtype=dtype), hidden.device)
-
+    `nodes` holds the row of `hidden` that predicts each of those tokens.
+    """
+    targets: list[_Target] = []
+    for sequence in sequences:
+        for place, allowed in zip(sequence.loss_positions, sequence.allowed_tokens, strict=True):
+            node = nodes[len(targets)]
+            targets.append(_Target(sequence.ids[place], node, sequence.temperature, allowed))
+    free = [number for number, target in enumerate(targets) if not target.allowed]
+    choices = [number for number, target in enumerate(targets) if target.allowed]
+    if not choices:
+        return _free_logprobs(hidden, head, targets, with_entropy)
     parts: list[Any] = []
     if free:
-        # Candidates of one prompt predict their first token from one node, which needs the head only once.
-        distinct: dict[tuple[int, float], int] = {}
-        rows = [distinct.setdefault((nodes[n], temperatures[n]), len(distinct)) for n in free]
-        states = hidden.index_select(0, tensor([node for node, _ in distinct]))
-        own = tensor([temperature for _, temperature in distinct], np.float32)
-        parts.append(
-            token_logprobs(states, head, own, tensor(rows), tensor([targets[n] for n in free]), with_entropy)
-        )
-        if not listed:
-            return parts[0]
-    states = hidden.index_select(0, tensor([nodes[n] for n in listed]))
-    own = tensor([temperatures[n] for n in listed], np.float32)
-    parts.append(
-        choice_logprobs(states, head, own, [allowed[n] for n in listed], [targets[n] for n in listed])
-    )
-    order = tensor(np.argsort(free + listed).tolist())
-    logprobs, entropy = zip(*parts, strict=True)
-    return torch.cat(logprobs)[order], torch.cat(entropy)[order] if with_entropy else None
+        parts.append(_free_logprobs(hidden, head, [targets[n] for n in free], with_entropy))
+    parts.append(_choice_logprobs(hidden, head, [targets[n] for n in choices]))
+    order = to_device(np.argsort(free + choices), hidden.device)
+    logprobs, entropies = zip(*parts, strict=True)
+    return torch.cat(logprobs)[order], torch.cat(entropies)[order] if with_entropy else None
+
+
+def _free_logprobs(
+    hidden: Tensor, head: Head, targets: Sequence[_Target], with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`logprobs_of`, for `targets` that were drawn from the whole vocabulary."""
+    # The replies to one prompt predict their first token from one node, which needs the head once.
+    distinct: dict[tuple[int, float], int] = {}
+    rows = [distinct.setdefault((t.node, t.temperature), len(distinct)) for t in targets]
+    device = hidden.device
+    states = hidden.index_select(0, _tensor([node for node, _ in distinct], device))
+    temperatures = _tensor([temperature for _, temperature in distinct], device, np.float32)
+    tokens = _tensor([target.token for target in targets], device)
+    return token_logprobs(states, head, temperatures, _tensor(rows, device), tokens, with_entropy)
+
+
+def _choice_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> tuple[Tensor, Tensor]:
+    """The log-probs of `targets` among their allowed tokens, and the entropies.
+
+    Only the head's rows for those tokens are multiplied.
+    """
+    device = hidden.device
+    states = hidden.index_select(0, _tensor([target.node for target in targets], device))
+    temperatures = _tensor([target.temperature for target in targets], device, np.float32)
+    tokens = sorted({token for target in targets for token in target.allowed})
+    column = {token: number for number, token in enumerate(tokens)}
+    head_rows = _tensor(tokens, device)
+    bias = None if head.bias is None else head.bias[head_rows]
+    small_head = head._replace(weight=head.weight[head_rows], bias=bias)
+    logits = small_head.logits(states, linear) / temperatures[:, None]
+    allowed = [[column[token] for token in target.allowed] for target in targets]
+    columns = _tensor([column[target.token] for target in targets], device)
+    return _logprobs_and_entropies(restricted(logits, dict(enumerate(allowed))), columns)
 
 
 def token_logprobs(
     hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the log-probs of `targets`, and their distributions' entropies if `with_entropy`.
-
-    Where the head is frozen, a chunk's derivative by its hidden states is only one vector a token. It is
-    worked out while the chunk's logits exist, and the backward pass needs none of them.
 
     Args:
         hidden: [states, hidden], the distinct states that predict a token.
@@ -90,56 +128,73 @@ def token_logprobs(
         targets: [tokens].
         with_entropy: also compute the entropies.
     """
+    size = _chunk_size(head)
+    if not (torch.is_grad_enabled() and head.weight.requires_grad):
+        return _through_frozen_head(hidden, head, temperatures, rows, targets, with_entropy)
+
+    def chunk_logprobs(states: Tensor, divisors: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        return _logprobs_and_entropies(head.logits(states) / divisors[:, None], tokens)
+
+    chunks = zip(*(x.split(size) for x in (hidden[rows], temperatures[rows], targets)), strict=True)
+    parts = [checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks]
+    logprobs, entropies = zip(*parts, strict=True)
+    return torch.cat(logprobs), torch.cat(entropies) if with_entropy else None
+
+
+def _through_frozen_head(
+    hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`token_logprobs`, where only `hidden` can need a gradient.
+
+    A log-prob's derivative by its hidden state is one vector: the target's row of the head, minus
+    the rows' mean under the distribution. It is worked out while the chunk's logits exist.
+    """
     weight = head.weight
-    size = max(1, (_CPU_CHUNK_LOGITS if hidden.is_cpu else _GPU_CHUNK_LOGITS) // len(weight))
-    if torch.is_grad_enabled() and weight.requires_grad:
-        chunks = zip(
-            hidden[rows].split(size), temperatures[rows].split(size), targets.split(size), strict=True
-        )
-        parts = [checkpoint(_trained_head, head, *chunk, use_reentrant=False) for chunk in chunks]
-        return torch.cat([p[0] for p in parts]), torch.cat([p[1] for p in parts]) if with_entropy else None
+    size = _chunk_size(head)
     with_grad = torch.is_grad_enabled() and hidden.requires_grad
     states = hidden.detach()
     logprobs = torch.empty(len(rows), device=hidden.device)
     entropy = torch.zeros(len(hidden), device=hidden.device)
-    target_slope = torch.ones_like(logprobs)
-    expected, entropy_slope = (torch.zeros_like(states, dtype=torch.float32) for _ in range(2))
+    target_slope = torch.ones_like(logprobs)  # of the soft cap, at each target's logit
+    mean_row = torch.zeros_like(states, dtype=torch.float32)
+    entropy_slope = torch.zeros_like(states, dtype=torch.float32)
 
     def weighted_rows(factors: Tensor, slope: Tensor | None) -> Tensor:
         return project((factors if slope is None else factors * slope).to(weight.dtype), weight.T)
 
-    kernels = None if head.softcap or with_entropy else layer_kernels(hidden.device)
+    kernels = None if head.softcap or with_entropy else triton_kernels(hidden.device)
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
-        # Indexing by `here` would wait for the device.
-        here = (rows >= start) & (rows < start + size)
+        # All targets are looked up in each chunk: indexing by `in_chunk` would wait for the device.
+        in_chunk = (rows >= start) & (rows < start + size)
         cells = (rows - start).clamp_(0, len(states[part]) - 1), targets
         slope = None  # of the soft cap's tanh
         if kernels:
-            probs, factors = project(states[part], weight, head.bias), head.scale / temperatures[part]
+            probs = project(states[part], weight, head.bias)  # until the softmax, the products
+            factors = head.scale / temperatures[part]
             chosen = probs[cells] * factors[cells[0]]
             chosen -= kernels.softmax_in_place(probs, factors)[cells[0]]
         else:
             logits = head.logits(states[part])
             if head.softcap and with_grad:
                 slope = 1 - (logits / head.softcap).square_()
-                target_slope = torch.where(here, slope[cells], target_slope)
+                target_slope = torch.where(in_chunk, slope[cells], target_slope)
             logits = logits.div_(temperatures[part, None]).log_softmax(-1)
             chosen = logits[cells]
             if with_entropy or with_grad:
                 probs = logits.exp() if with_entropy else logits.exp_()
-        logprobs = torch.where(here, chosen, logprobs)
+        logprobs = torch.where(in_chunk, chosen, logprobs)
         if with_entropy:
             entropy[part] = -(probs * logits).sum(-1)
             if with_grad:
-                entropy_slope[part] = -weighted_rows(logits.add_(entropy[part, None]).mul_(probs), slope)
+                by_logit = logits.add_(entropy[part, None]).mul_(probs)
+                entropy_slope[part] = -weighted_rows(by_logit, slope)
         if with_grad:
-            expected[part] = weighted_rows(probs, slope)
+            mean_row[part] = weighted_rows(probs, slope)
     if with_grad:
-        change = (hidden - states).float() * (
-            head.scale / temperatures[:, None]
-        )  # zero, with the right gradient
-        slopes = weight[targets].float() * target_slope[:, None] - expected[rows]
+        # `change` is zero, so these sums keep their values and gain the right gradients.
+        change = (hidden - states).float() * (head.scale / temperatures[:, None])
+        slopes = weight[targets].float() * target_slope[:, None] - mean_row[rows]
         logprobs = logprobs + (change.index_select(0, rows) * slopes).sum(-1)
         if with_entropy:
             entropy = entropy + (change * entropy_slope).sum(-1)
@@ -147,33 +202,24 @@ def token_logprobs(
 
 
 def restricted(logits: Tensor, allowed: Mapping[int, Sequence[int]]) -> Tensor:
-    """Returns `logits` in which each row of `allowed` gives all other tokens the probability 0."""
-    cells = np.array([(row, token) for row, tokens in allowed.items() for token in tokens], dtype=np.int64)
-    rows, tokens = to_device(cells, logits.device).T
+    """Returns `logits` in which a row with `allowed` tokens gives all others the probability 0."""
+    cells = [(row, token) for row, tokens in allowed.items() for token in tokens]
+    rows, tokens = _tensor(cells, logits.device).T
     barred = torch.zeros_like(logits, dtype=torch.bool).index_fill_(0, rows, True)
     barred[rows, tokens] = False
     return logits.masked_fill(barred, NEVER)
 
 
-def choice_logprobs(
-    hidden: Tensor, head: Head, temperatures: Tensor, allowed: Sequence[Sequence[int]], targets: Sequence[int]
-) -> tuple[Tensor, Tensor]:
-    """Returns the log-probs of `targets` among the `allowed` tokens of each state, and the entropies."""
-    tokens = sorted(set().union(*allowed))
-    column = {token: number for number, token in enumerate(tokens)}
-    chosen, columns = (
-        to_device(np.array(own, dtype=np.int64), hidden.device)
-        for own in (tokens, [column[t] for t in targets])
-    )
-    bias = None if head.bias is None else head.bias[chosen]
-    logits = (
-        head._replace(weight=head.weight[chosen], bias=bias).logits(hidden, linear) / temperatures[:, None]
-    )
-    by_row = {row: [column[token] for token in own] for row, own in enumerate(allowed)}
-    logprobs = restricted(logits, by_row).log_softmax(-1)
-    return logprobs.gather(1, columns[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
-
-
-def _trained_head(head: Head, hidden: Tensor, temperatures: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    logprobs = (head.logits(hidden) / temperatures[:, None]).log_softmax(-1)
+def _logprobs_and_entropies(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(-1)
     return logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
+
+
+def _chunk_size(head: Head) -> int:
+    """The number of hidden states whose logits may exist at a time."""
+    logits = _CPU_CHUNK_LOGITS if head.weight.is_cpu else _GPU_CHUNK_LOGITS
+    return max(1, logits // len(head.weight))
+
+
+def _tensor(values: Sequence[Any], device: torch.device, dtype: type = np.int64) -> Tensor:
+    return to_device(np.array(values, dtype=dtype), device)

@@ -13,20 +13,18 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from marl_llm.model import layer_kernels as kernels
-
-# (narrow [rows, rank], mask of that shape or None, up [rank, width]) stands for `(narrow * mask) @ up`.
+# Stands for `(narrow * mask) @ up`: narrow [rows, rank], such a mask or None, up [rank, width].
 Term = tuple[Tensor, Tensor | None, Tensor]
 _COLUMNS = 128
 
 
 def _tile_rows(rows: int) -> int:
-    """A decode step needs many small tiles to fill the GPU. Large ones read the low-rank term less often."""
+    """A decode step needs many small tiles to fill the GPU. Large ones read a term less often."""
     return 16 if rows <= 512 else 32
 
 
 def _arguments(term: Term | None, at_most: int = 64) -> tuple[Tensor | int | None, ...]:
-    """The tensors and the rank of `term`, and how many ranks to read at a time: 0 if there is no term.
+    """The tensors and the rank of `term`, and how many ranks to read at a time: 0 without a term.
 
     Only that last number is compiled in, so that teams of all sizes share a few kernels.
     """
@@ -73,7 +71,7 @@ def swiglu(both: Tensor, term: Term | None = None) -> Tensor:
 
 
 def swiglu_backward(both: Tensor, grad: Tensor, term: Term | None = None) -> tuple[Tensor, Tensor]:
-    """Returns the SwiGLU of `both`, and the gradient of `both`. That of the SwiGLU is `grad` plus `term`."""
+    """Returns the SwiGLU of `both`, and the gradient of `both`. The SwiGLU's is `grad` + `term`."""
     output, grad_both = both.new_empty(grad.shape), both.new_empty(both.shape)
     _launch_swiglu(both, output, grad.contiguous(), grad_both, term)
     return output, grad_both
@@ -129,7 +127,7 @@ def _swiglu(
 
 
 def add_and_norm(residual: Tensor, x: Tensor, term: Term | None, norm: Any) -> Tensor:
-    """Adds `x` [rows, width] and `term` to `residual` in place, and returns the RMS `norm` of the sum."""
+    """Adds `x` [rows, width] and `term` to `residual` in place, and returns the sum's `norm`."""
     rows, width = residual.shape
     output = torch.empty_like(residual)
     columns = triton.next_power_of_2(width)
@@ -176,7 +174,7 @@ def _add_and_norm(
 
 
 def softmax_in_place(x: Tensor, factors: Tensor) -> Tensor:
-    """Turns each row of `x` into the softmax of it times its factor, and returns the rows' log-sum-exps."""
+    """Turns each row of `x` times its factor into its softmax, and returns the log-sum-exps."""
     log_totals = x.new_empty(len(x), dtype=torch.float32)
     with torch.cuda.device_of(x):
         _softmax[len(x),](x, factors, log_totals, x.shape[1], 8192, num_warps=16)
@@ -206,7 +204,7 @@ def _softmax(
 def norm_and_rotate(
     heads: Tensor, cos: Tensor, sin: Tensor, key_heads: int, norms: Any, term: Term | None = None
 ) -> Tensor:
-    """Applies the frozen RMS `norms`, if any, and RoPE to the queries and keys among `heads` plus `term`.
+    """Applies any frozen RMS `norms`, and RoPE, to the queries and keys in `heads` plus `term`.
 
     `heads` is [1, tokens, heads, dim]: the queries, and then `key_heads` each of keys and values.
     """
@@ -307,7 +305,7 @@ def _halves(cells: tl.tensor, inside: tl.tensor, HALF: tl.constexpr) -> tuple[tl
     return tl.load(cells, inside, 0.0).to(tl.float32), tl.load(cells + HALF, inside, 0.0).to(tl.float32)
 
 
-_ROWS, _WIDTH, _RANK = 600, 256, 8  # enough rows for the tiles that a learner takes
+_ROWS, _WIDTH, _RANK = 600, 256, 8  # of the check; enough rows for the tiles that a learner takes
 
 
 @torch.inference_mode(False)
@@ -326,7 +324,7 @@ def check_kernels(device: torch.device, dtype: torch.dtype) -> None:
         heads, random(*heads.shape), random(1, _ROWS, heads.shape[3] // 2), random(heads.shape[3])
     )
     probs = x.detach().clone()
-    log_totals = kernels.softmax_in_place(probs, torch.full((_ROWS,), 2.0, device=device))
+    log_totals = softmax_in_place(probs, torch.full((_ROWS,), 2.0, device=device))
     _require_close("softmax", probs, (2 * x.float()).softmax(-1))
     _require_close("softmax", log_totals, (2 * x.float()).logsumexp(-1))
 
@@ -335,8 +333,8 @@ def _check_swiglu(both: Tensor, grad: Tensor, narrow: Tensor, up: Tensor) -> Non
     gate, value = both.float().chunk(2, -1)
     expected = silu(gate) * value
     (expected_grad,) = torch.autograd.grad(expected, both, grad.float() + narrow.float() @ up.float())
-    _require_close("SwiGLU", kernels.swiglu(both), expected)
-    again, grad_both = kernels.swiglu_backward(both, grad, (narrow, None, up))
+    _require_close("SwiGLU", swiglu(both), expected)
+    again, grad_both = swiglu_backward(both, grad, (narrow, None, up))
     _require_close("SwiGLU", again, expected)
     _require_close("SwiGLU's gradient", grad_both, expected_grad)
 
@@ -345,7 +343,7 @@ def _check_rotation(heads: Tensor, grad: Tensor, angles: Tensor, gain: Tensor) -
     """Of `heads`, two are queries, one is a key and one a value."""
     cos, sin = angles.cos().repeat(1, 1, 2), angles.sin().repeat(1, 1, 2)
     norm = SimpleNamespace(weight=gain, variance_epsilon=1e-6)
-    output = kernels.NormAndRotate.apply(heads, cos, sin, 1, (norm, norm))
+    output = NormAndRotate.apply(heads, cos, sin, 1, (norm, norm))
     normed = rms_norm(heads[:, :, :3].float(), gain.shape, gain.float(), 1e-6)
     first, second = normed.chunk(2, -1)
     rotated = normed * cos[:, :, None] + torch.cat([-second, first], -1) * sin[:, :, None]

@@ -1,4 +1,4 @@
-"""Loads a base model's weights, or only its shapes, and finds the layers that an adapter changes."""
+"""Loads a base model or only its shapes, finds the layers to adapt, and estimates its memory."""
 
 import contextlib
 import copy
@@ -24,25 +24,32 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.importing import require
 
 BITSANDBYTES = ("nf4", "fp4", "int8")
+# The names by which PEFT adapts the experts of a mixture.
+EXPERT_TARGETS = ("gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+_TARGET_KEYS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
+# The bytes of one quantised weight, with its share of the scales.
+_BYTES = {"nf4": 0.5625, "fp4": 0.5625, "gptq": 0.53, "awq": 0.53, "int8": 1, "fp8": 1}
 
 
 def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype, **options: Any) -> Any:
-    """Returns the model of `info` on `device`, frozen and in evaluation mode, loaded with `options`."""
-    # On a GPU, Transformers would download native code for many layers, in its form for inference.
+    """Loads the model of `info` with `options` onto `device`, frozen and in evaluation mode."""
+    # On a GPU, Transformers would download kernels for many layers, some with no backward pass.
     options |= {"use_kernels": False} | _quantization(info, dtype)
     if getattr(info.text_config, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # older versions default to a kernel that ignores the cap
+        options["attn_implementation"] = "eager"  # the default kernel may ignore the cap
     try:
         model = info.auto_class.from_pretrained(info.name, dtype=dtype, device_map=device, **options)
     except ImportError as error:
-        raise InputError(f"model.name: '{info.name}' needs a library that is missing. {error}") from error
+        message = f"model.name: '{info.name}' needs a library that is missing. {error}"
+        raise InputError(message) from error
     except (OSError, ValueError, SafetensorError) as error:
         raise cannot_load("model.name", info.name, error) from error
-    model.requires_grad_(False).eval()  # never in training mode: dropout would split the log-probs
+    model.requires_grad_(False).eval()  # dropout would change the log-probs from pass to pass
     model.generation_config = GenerationConfig()  # its top_k and penalties are not ours
+    quantizer = getattr(model, "hf_quantizer", None)
     if info.quantized in BITSANDBYTES:
-        _compute_alike(model, dtype)
-    elif (quantizer := getattr(model, "hf_quantizer", None)) and not quantizer.is_trainable:
+        _make_repeatable(model, dtype)
+    elif quantizer and not quantizer.is_trainable:
         raise InputError(
             f"model.name: no gradient passes through the {info.quantized} layers of '{info.name}'. "
             "Take the model that is not quantised, with model.quantize=nf4 if memory is short."
@@ -76,9 +83,10 @@ def check_libraries(info: ModelInfo) -> None:
 
 
 def _import_bitsandbytes() -> None:
-    """Imports it, if it is installed, before PEFT does so for any model.
+    """Imports bitsandbytes, if it is installed, with the library `kernels` hidden from it.
 
-    On some CPUs its import fetches native code from the Hub through `kernels`, for layers that we never use.
+    On some CPUs its import would fetch native code from the Hub, for layers that we never use. PEFT
+    imports it for any model, so this must come first.
     """
     if "bitsandbytes" in sys.modules:
         return
@@ -103,20 +111,16 @@ def _quantization(info: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:
     return {}
 
 
-def _compute_alike(model: Any, dtype: torch.dtype) -> None:
-    """Makes bitsandbytes' layers give a token the same output in any batch, with or without a gradient."""
+def _make_repeatable(model: Any, dtype: torch.dtype) -> None:
+    """Makes bitsandbytes give a token the same output in any batch, with a gradient or without."""
     layers = require("bitsandbytes.nn", "quantize")
     for module in model.modules():
         if isinstance(module, layers.Linear4bit):
             module.compute_dtype = dtype
-            # Without a gradient it would repack its weights for good, in a form that has no backward pass.
+            # Without a gradient it would repack its weights, in a form that has no backward pass.
             module.support_avx512bf16_for_cpu = False
         elif isinstance(module, layers.Linear8bitLt):
-            module.state.threshold = 0.0  # one row's outliers would change the rounding of all the others
-
-
-EXPERT_TARGETS = ("gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")  # to PEFT
-_TARGET_KEYS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
+            module.state.threshold = 0.0  # one row's outliers would change all rows' rounding
 
 
 class Targets:
@@ -124,11 +128,11 @@ class Targets:
 
     def __init__(self, model: Any) -> None:
         decoder = model.get_decoder()
-        self.decoder_name: str = next(name for name, module in model.named_modules() if module is decoder)
+        names = {module: name for name, module in model.named_modules()}
+        self.decoder_name: str = names[decoder]
         self.is_multimodal = model.config.get_text_config() is not model.config
-        self.has_experts = any(
-            "expert" in name or "moe" in name for name, weight in model.named_parameters() if weight.ndim == 3
-        )
+        stacked = [name for name, weight in model.named_parameters() if weight.ndim == 3]
+        self.has_experts = any("expert" in name or "moe" in name for name in stacked)
         head = model.get_output_embeddings()
         self.linear: dict[str, Any] = {
             name: module
@@ -137,9 +141,9 @@ class Targets:
             if not self.is_multimodal or name.startswith(f"{self.decoder_name}.")
         }
         # Experts are no linear layers, and PEFT confuses a dense MLP beside them with them.
-        self.default = [
-            name for name in self.linear if not self.has_experts or re.search("attn|attention", name)
-        ]
+        self.default = list(self.linear)
+        if self.has_experts:
+            self.default = [name for name in self.linear if re.search("attn|attention", name)]
 
     def config(self, lora: LoraSettings, earlier: str | None = None) -> LoraConfig:
         """Returns PEFT's configuration for `lora`, on the layers of any `earlier` adapter_config.json."""
@@ -158,23 +162,12 @@ class Targets:
         return config
 
     def remark(self, adapted: list[str]) -> str | None:
-        """Says what the layers `adapted` are, for a model in which `all-linear` is not everything."""
+        """Names the kinds of the `adapted` layers, if `all-linear` leaves part of the model out."""
         if not (self.has_experts or self.is_multimodal):
             return None
-        kinds = ", ".join(
-            dict.fromkeys(name.removesuffix(".base_layer").rpartition(".")[2] for name in adapted)
-        )
+        names = [name.removesuffix(".base_layer").rpartition(".")[2] for name in adapted]
+        kinds = ", ".join(dict.fromkeys(names))
         return f"Adapted in the text decoder: {kinds}. All else stays frozen"
-
-
-_BYTES = {
-    "nf4": 0.5625,
-    "fp4": 0.5625,
-    "gptq": 0.53,
-    "awq": 0.53,
-    "int8": 1,
-    "fp8": 1,
-}  # a weight, with scales
 
 
 @dataclass(frozen=True)
@@ -183,7 +176,7 @@ class Footprint:
 
     cache_per_token: int
     activations_per_token: int
-    logits_per_token: int = 0  # on the plain path: logits, log-probs and their gradients, in float32
+    logits_per_token: int = 0  # on the plain path: logits, log-probs and their gradients
     products_per_token: int = 0  # the outputs of all linear layers
 
     @classmethod
@@ -191,28 +184,32 @@ class Footprint:
         """Estimates the model of `info`, computing in `dtype`."""
         config = info.text_config
 
-        def first(*keys: str) -> Any:
-            """The largest value in any layer, of the first key that has one."""
-            values = ([getattr(layer, key, None) or 0 for layer in info.layer_configs] for key in keys)
-            return next((int(np.max(own)) for own in values if any(own)), 0)
+        def size(*keys: str) -> int:
+            """The largest value in any layer, of the first of `keys` that is set; or else 0."""
+            for key in keys:
+                values = [getattr(layer, key, None) or 0 for layer in info.layer_configs]
+                if any(values):
+                    return int(np.max(values))
+            return 0
 
-        hidden, layers, heads = (
-            config.hidden_size,
-            config.num_hidden_layers,
-            first("num_attention_heads") or 1,
-        )
-        head = first("head_dim") or hidden // heads
-        query, key = heads * head, (first("num_key_value_heads") or heads) * head
-        inner = first("intermediate_size") or 4 * hidden
-        if experts := first("num_experts_per_tok", "top_k_experts"):  # each also gets a copy of the token
-            inner = experts * ((first("moe_intermediate_size") or inner) + hidden)
+        hidden = config.hidden_size
+        heads = size("num_attention_heads") or 1
+        head_dim = size("head_dim") or hidden // heads
+        query = heads * head_dim
+        key = (size("num_key_value_heads") or heads) * head_dim
+        inner = size("intermediate_size") or 4 * hidden
+        products = 2 * hidden + query + 2 * key
+        experts = size("num_experts_per_tok", "top_k_experts")
+        if experts:  # each also gets a copy of the token
+            inner = experts * ((size("moe_intermediate_size") or inner) + hidden)
+        else:
+            products += 2 * inner
+        in_all_layers = config.num_hidden_layers * dtype.itemsize  # the bytes of one number in each
         return cls(
-            cache_per_token=layers * 2 * key * dtype.itemsize,
-            activations_per_token=layers * (4 * hidden + 3 * query + 6 * key + 3 * inner) * dtype.itemsize,
-            logits_per_token=4 * 4 * config.vocab_size,
-            products_per_token=layers
-            * (2 * hidden + query + 2 * key + 2 * inner * (not experts))
-            * dtype.itemsize,
+            cache_per_token=2 * key * in_all_layers,
+            activations_per_token=(4 * hidden + 3 * query + 6 * key + 3 * inner) * in_all_layers,
+            logits_per_token=4 * config.vocab_size * torch.float32.itemsize,
+            products_per_token=products * in_all_layers,
         )
 
 
@@ -232,6 +229,7 @@ class Weights:
         targets = Targets(model)
         count = sum(weight.numel() for weight in model.parameters())
         linear = sum(layer.weight.numel() for layer in targets.linear.values())
-        nbytes = (count - linear) * dtype.itemsize + linear * _BYTES.get(info.quantized or "", dtype.itemsize)
+        linear_bytes = linear * _BYTES.get(info.quantized or "", dtype.itemsize)
+        nbytes = linear_bytes + (count - linear) * dtype.itemsize
         per_rank = sum(sum(targets.linear[name].weight.shape) for name in targets.default)
         return cls(count, round(nbytes), per_rank, targets.remark(targets.default))

@@ -1,4 +1,10 @@
-"""The packed path: a stock model run on one row of tokens, with tree attention and per-token adapters."""
+"""The packed path: a stock model run on one row of tokens, with tree attention.
+
+In a team's rollouts most tokens are repeats: several replies share a prompt, and many prompts share
+a system message. So a policy's sequences go into a prefix tree, and each distinct prefix runs once
+through the Transformers model. Its attention function and its linear layers are replaced by those
+of `attention.py` and `projection.py`. The results must equal those of `plain.py`.
+"""
 
 import logging
 import math
@@ -14,31 +20,39 @@ from transformers import AttentionInterface
 from marl_llm.model.attention import (
     FLEX_BLOCK,
     Attend,
+    AttentionOptions,
     BlockAttention,
     LayerShape,
     SparseAttention,
-    Weighting,
     sparse_kernel_works,
 )
 from marl_llm.model.backbone import Backbone
-from marl_llm.model.cpu import project_thin
+from marl_llm.model.cpu import project_thin, release_freed_memory
 from marl_llm.model.forward_cache import ForwardCache
 from marl_llm.model.fused_layers import FusedDecoder, Linear, fused_forwards
-from marl_llm.model.hardware import Budget, release_freed_memory, to_device
+from marl_llm.model.hardware import Budget
 from marl_llm.model.head import Head, logprobs_of
 from marl_llm.model.plain import PlainModel, Scores
 from marl_llm.model.projection import Apply, MatrixProjection, Projection, RowAdapters
+from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import ScoredSequence, Trie, cut_by_paths, cut_into_packs
 from marl_llm.model.vision import has_pictures
 from marl_llm.types import PictureToken
+
+log = logging.getLogger("marl_llm")
+# FlexAttention's backward pass visits all the queries of a block of keys in turn. A root that a
+# whole pack shares would keep one of the GPU's processors at work long after the others are done.
+_TREE_SIZES = {"cuda": 1024}
+# The mean error in the hidden states, relative to their norm.
+_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.1}
 
 
 def recurrent_layers(backbone: Backbone) -> Iterator[nn.Module]:
     """Yields the modules that mix tokens by other means than attention."""
     for module in backbone.decoder.modules():
         number = getattr(module, "layer_idx", None)
-        inner = any(hasattr(child, "layer_idx") for child in module.children())
-        if number in backbone.info.recurrent_layers and not inner:
+        has_inner_layer = any(hasattr(child, "layer_idx") for child in module.children())
+        if number in backbone.info.recurrent_layers and not has_inner_layer:
             yield module
 
 
@@ -52,40 +66,40 @@ class Paths:
         for row, path in enumerate(paths):
             nodes[row, : len(path)] = path
             cells[path] = row * nodes.shape[1] + np.arange(len(path))
-        self._nodes, self._cells = to_device(nodes, device), to_device(cells, device)
+        self._nodes = to_device(nodes, device)
+        self._cells = to_device(cells, device)
 
     def through(self, layer: Callable[..., Tensor], hidden_states: Tensor, **arguments: Any) -> Tensor:
         """Runs the stock `layer` over each path of `hidden_states` [1, nodes, hidden]."""
-        rows = hidden_states[0].index_select(0, self._nodes.flatten()).unflatten(0, self._nodes.shape)
+        rows = hidden_states[0].index_select(0, self._nodes.flatten())
+        rows = rows.unflatten(0, self._nodes.shape)
         return layer(rows, **arguments).flatten(0, 1).index_select(0, self._cells)[None]
-
-
-log = logging.getLogger("marl_llm")
-# FlexAttention's backward pass visits all the queries of a block of keys in turn. A root that a whole pack
-# shares would keep one of the GPU's processors at work long after the others are done.
-_TREE_SIZES = {"cuda": 1024}
-_TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 0.1}  # in the hidden states, relative to their norm
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    weighting = Weighting(*map(kwargs.get, ("scaling", "sliding_window", "softcap", "s_aux")))
-    return attend(module.layer_idx, query, key, value, weighting), None
+    options = AttentionOptions(
+        scale=kwargs.get("scaling"),
+        window=kwargs.get("sliding_window"),
+        softcap=kwargs.get("softcap"),
+        sinks=kwargs.get("s_aux"),
+    )
+    return attend(module.layer_idx, query, key, value, options), None
 
 
 AttentionInterface.register("marl_llm_tree", _attention)
 
 
 class PackedModel:
-    """The `Scorer` that computes each shared prefix once. `trial.try_packing` makes and checks one."""
+    """The `Scorer` that computes each shared prefix once. `try_packing` makes and checks one."""
 
     def __init__(self, backbone: Backbone, budget: Budget) -> None:
         self.backbone = backbone
         self.budget = budget
         self.shapes: dict[int, LayerShape] = {}  # by attention layer, as the trial finds them
         self.projections: list[Projection] = []
-        self.forward_cache = ForwardCache((), (), 0)
+        self.forward_cache = ForwardCache()
         self.plain: PlainModel | None = None  # once set, it does all the work
         self._apply: Apply | None = None
         self._paths: Paths | None = None
@@ -97,8 +111,12 @@ class PackedModel:
                 self._forwards[layer] = self._join(name)
         for layer in recurrent_layers(backbone):
             self._forwards[layer] = partial(self._recurrent, layer.forward)
-        self._fused = FusedDecoder(backbone, self.projections) if FusedDecoder.fits(backbone) else None
-        self._pack()
+        self._fused = None
+        if FusedDecoder.fits(backbone):
+            self._fused = FusedDecoder(backbone, self.projections)
+        backbone.decoder.set_attn_implementation("marl_llm_tree")
+        for module, forward in self._forwards.items():
+            module.forward = forward
         release_freed_memory()  # the weights as they were before they were joined
 
     def unpack(self) -> PlainModel:
@@ -109,11 +127,14 @@ class PackedModel:
         return PlainModel(self.backbone, self.budget)
 
     def unpack_for_pictures(self, sequences: Iterable[Sequence[int]]) -> PlainModel | None:
-        """Returns `plain`, which is set for good if `sequences` hold pictures that this path cannot take."""
-        pictures = self.backbone.info.pictures
-        if not self.plain and pictures and pictures.why_not_packed and has_pictures(sequences):
-            name = self.backbone.info.name
-            log.warning("With pictures, '%s' takes the slower plain path: %s.", name, pictures.why_not_packed)
+        """Moves to the plain path for good, if `sequences` hold pictures that only it can take.
+
+        Returns the plain path if the model is on it, since this call or an earlier one.
+        """
+        info = self.backbone.info
+        reason = info.pictures.why_not_packed if info.pictures else None
+        if reason and not self.plain and has_pictures(sequences):
+            log.warning("With pictures, '%s' takes the slower plain path: %s.", info.name, reason)
             self.plain = self.unpack()
         return self.plain
 
@@ -123,13 +144,16 @@ class PackedModel:
             return Head.of(self.backbone.model).logits(hidden, project_thin)
 
     def keep_forward_passes(self, policies: Collection[str], tokens: int) -> None:
-        """Lets the learner reuse up to so many `tokens` of what the sampler computes for `policies`."""
+        """Lets the learner reuse the sampler's products for `policies`, of so many `tokens`."""
         if self.backbone.info.recurrent_layers:
             return
-        # The last layer is always computed again, so that `logprob_gap` still compares two computations.
-        last = f".{max(self.shapes)}."
-        matrices = [one for one in self.projections if isinstance(one, MatrixProjection)]
-        kept = [one for one in matrices if last not in next(iter(one.sizes))]
+        # The last layer is computed again, so that `logprob_gap` still compares two computations.
+        last_layer = f".{max(self.shapes)}."
+        kept = [
+            projection
+            for projection in self.projections
+            if isinstance(projection, MatrixProjection) and last_layer not in projection.name
+        ]
         self.forward_cache = ForwardCache(kept, policies, tokens)
 
     def run(
@@ -140,7 +164,7 @@ class PackedModel:
         apply: Apply,
         pictures: Sequence[PictureToken] = (),
     ) -> Tensor:
-        """Runs the decoder on one row, and returns each token's last hidden state: [tokens, hidden].
+        """Runs the decoder on one row, and returns the last hidden states: [tokens, hidden].
 
         Args:
             tokens: their ids.
@@ -149,7 +173,8 @@ class PackedModel:
             apply: computes each linear layer, with the tokens' adapters.
             pictures: those of the tokens that belong to pictures.
         """
-        return self.call(apply, tokens[None], None, pictures, position_ids=positions[None], attend=attend)[0]
+        arguments = {"position_ids": positions[None], "attend": attend}
+        return self.call(apply, tokens[None], None, pictures, **arguments)[0]
 
     def run_fused(
         self,
@@ -159,7 +184,7 @@ class PackedModel:
         adapters: RowAdapters,
         pictures: Sequence[PictureToken] = (),
     ) -> Tensor:
-        """`run` with no gradient, in fewer kernels if the model allows. Check a first result by `agree`."""
+        """`run` with no gradient, in fewer kernels if possible. Check a first result by `agree`."""
         if self._fused and not pictures:
             return self._fused(tokens, positions, attend, adapters)
         return self.run(tokens, positions, attend, adapters, pictures)
@@ -170,17 +195,15 @@ class PackedModel:
         return bool(errors.mean() < _TOLERANCE[self.backbone.compute_dtype])
 
     def run_tree(self, trie: Trie, attend: Attend, apply: Apply) -> Tensor:
-        """`run`, for the nodes of `trie`. Past the token budget the backward pass recomputes each layer."""
+        """`run`, for the nodes of `trie`. Past the token budget, the backward pass recomputes."""
         device = self.backbone.device
         tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
         paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
-        route = partial(self._route, apply, paths)
-        distinct = len(trie) - trie.padding - trie.repeated
-        with self.backbone.checkpointing(distinct > self.budget.train_tokens, route):
-            pictures = PictureToken.among(trie.tokens)
-            return self.call(
-                apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend
-            )[0]
+        pictures = PictureToken.among(trie.tokens)
+        arguments = {"position_ids": positions[None], "attend": attend}
+        over_budget = len(trie) - trie.padding - trie.repeated > self.budget.train_tokens
+        with self.backbone.checkpointing(over_budget, partial(self._route, apply, paths)):
+            return self.call(apply, tokens[None], paths, pictures, **arguments)[0]
 
     def call(
         self,
@@ -190,13 +213,14 @@ class PackedModel:
         pictures: Sequence[PictureToken] = (),
         **arguments: Any,
     ) -> Tensor:
-        """Returns the decoder's last hidden states for `ids` [rows, tokens] and its other `arguments`."""
+        """Calls the decoder on `ids` [rows, tokens], and returns its last hidden states."""
         self._route(apply, paths)
         decoder = self.backbone.decoder
         if pictures:
             arguments["inputs_embeds"] = self.backbone.vision.embeddings(decoder, ids, pictures)
+        arguments.setdefault("use_cache", False)
         with self.backbone.autocast():
-            return decoder(None if pictures else ids, **{"use_cache": False} | arguments).last_hidden_state
+            return decoder(None if pictures else ids, **arguments).last_hidden_state
 
     def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
         return self.micro_batches(sequences)
@@ -213,10 +237,9 @@ class PackedModel:
         if plain := self.unpack_for_pictures(sequence.ids for sequence in sequences):
             return plain.score(adapter, sequences, with_entropy)
         hidden, nodes, reused = self._hidden(adapter, sequences)
+        head = Head.of(self.backbone.model)
         with self.backbone.autocast():
-            logprobs, entropy = logprobs_of(
-                sequences, hidden, nodes, Head.of(self.backbone.model), with_entropy
-            )
+            logprobs, entropy = logprobs_of(sequences, hidden, nodes, head, with_entropy)
         return Scores(logprobs, entropy, len(hidden), reused)
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
@@ -228,51 +251,53 @@ class PackedModel:
     def _hidden(
         self, policy: str | None, sequences: Sequence[ScoredSequence]
     ) -> tuple[Tensor, list[int], int]:
-        """The trie's hidden states, the node that predicts each scored token, and the tokens reused."""
+        """The hidden states, the node that predicts each scored token, and the tokens reused."""
         device, dtype = self.backbone.device, self.backbone.compute_dtype
-        trie, inputs = Trie(), sorted({sequence.inputs for sequence in sequences})
+        trie = Trie()
+        inputs = sorted({sequence.inputs for sequence in sequences})
         tree_size = _TREE_SIZES.get(device.type, math.inf)
         paths = dict(zip(inputs, trie.add_sorted(inputs, tree_size), strict=True))
         nodes: list[int] = []
         for sequence in sequences:
             path = paths[sequence.inputs]
             nodes += [path[place - 1] for place in sequence.loss_positions]
+        attend: Attend
         works = partial(sparse_kernel_works, device, dtype)
-        sparse = len(trie) > FLEX_BLOCK and all(map(works, self.shapes.values()))
-        if sparse:
+        if len(trie) > FLEX_BLOCK and all(map(works, self.shapes.values())):
             trie.pad(FLEX_BLOCK)
-        attend = SparseAttention(trie) if sparse else BlockAttention(trie.visible, len(trie))
+            attend = SparseAttention(trie)
+        else:
+            attend = BlockAttention(trie.visible, len(trie))
         adapter = self.backbone.adapter(policy)
         project, reused = self.forward_cache.recall(policy, adapter, trie)
 
         def apply(projection: Projection, x: Tensor) -> Tensor:
-            return projection.with_gradient(x, projection.factors(adapter), partial(project, projection))
+            factors = projection.factors(adapter)
+            return projection.with_gradient(x, factors, partial(project, projection))
 
         return self.run_tree(trie, attend, apply)[: len(trie) - trie.padding], nodes, reused
 
-    def _pack(self) -> None:
-        self.backbone.decoder.set_attn_implementation("marl_llm_tree")
-        for module, forward in self._forwards.items():
-            module.forward = forward
-
     def _route(self, apply: Apply, paths: Paths | None) -> None:
+        """Tells the replaced layers, which the stock decoder calls, how to compute this pass."""
         self._apply, self._paths = apply, paths
 
     def _recurrent(
         self, stock: Any, *inputs: Tensor, attend: Attend | None = None, **arguments: Any
     ) -> Tensor:
-        return (
-            self._paths.through(stock, *inputs, **arguments) if self._paths else stock(*inputs, **arguments)
-        )
+        if self._paths:
+            return self._paths.through(stock, *inputs, **arguments)
+        return stock(*inputs, **arguments)
 
     def _join(self, *names: str, gated: bool = False) -> Linear:
-        layers = {name: self.backbone.model.get_submodule(name) for name in names}
-        # A policy's own weights are trained, swapped and saved one by one, and shards are gathered so.
-        as_matrix = MatrixProjection.fits(layers) and not (self.backbone.owner or self.backbone.root)
-        self.projections.append(
-            (MatrixProjection if as_matrix else Projection)(layers, self.backbone.dtype, gated)
-        )
-        return partial(self._linear, self.projections[-1])
+        """Returns one function for the linear layers `names`, with their outputs side by side."""
+        backbone = self.backbone
+        layers = {name: backbone.model.get_submodule(name) for name in names}
+        # Weights that are trained or sharded are handled one by one, so they must stay apart.
+        as_matrix = MatrixProjection.fits(layers) and not backbone.owner and not backbone.root
+        kind = MatrixProjection if as_matrix else Projection
+        projection = kind(layers, backbone.dtype, gated)
+        self.projections.append(projection)
+        return partial(self._linear, projection)
 
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:
         assert self._apply is not None

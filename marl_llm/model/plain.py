@@ -1,4 +1,8 @@
-"""The learner's interface to a model, and its plain path through stock Transformers and PEFT."""
+"""The learner's interface to a model, and the plain path.
+
+The plain path is padded batches through unmodified Transformers and PEFT. It serves the models that
+the packed path does not, and is the reference against which that is tested.
+"""
 
 import inspect
 from collections.abc import Iterable, Sequence
@@ -43,10 +47,10 @@ class Scorer(Protocol):
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
-        """Returns the log-probs at the loss positions of `sequences`, under the policy `adapter`."""
+        """Returns the log-probs at the loss positions of `sequences`, under policy `adapter`."""
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
-        """Returns the base model's last hidden state before each loss position: [positions, hidden]."""
+        """Returns the base model's last hidden state before each loss position."""
 
 
 @dataclass(eq=False)
@@ -64,7 +68,7 @@ class PlainModel:
         footprint = Footprint.of(self.backbone.info, self.backbone.dtype)
         logit_cost = footprint.logits_per_token / footprint.activations_per_token  # in tokens
         batches: list[list[int]] = []
-        columns: set[int] = set()  # every row of a batch gets logits wherever any of them needs some
+        columns: set[int] = set()  # every row of a batch gets logits wherever any needs some
         for index in sorted(range(len(lengths)), key=lengths.__getitem__):
             columns.update(sequences[index].loss_positions)
             row_cost = lengths[index] + logit_cost * len(columns)
@@ -77,26 +81,25 @@ class PlainModel:
     def score(
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
-        model, tensor = self.backbone.model, partial(torch.tensor, device=self.backbone.device)
+        backbone, model = self.backbone, self.backbone.model
+        tensor = partial(torch.tensor, device=backbone.device)
         inputs, rows, columns = self._pad(sequences)
         if "logits_to_keep" in inspect.signature(model.forward).parameters:
             inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
         size = inputs["input_ids"].numel()
         activate = partial(self.backbone.activate, adapter)
         activate()
-        with self.backbone.autocast(), self.backbone.checkpointing(size > self.budget.train_tokens, activate):
+        with backbone.autocast(), backbone.checkpointing(size > self.budget.train_tokens, activate):
             logits = model(**inputs).logits[rows, columns].float()
         temperatures = tensor([sequence.temperature for sequence in sequences])[rows, None]
         logits = logits / temperatures
-        allowed = (own for s in sequences for own in s.allowed or [()] * len(s.loss_positions))
-        if by_row := {row: own for row, own in enumerate(allowed) if own}:
-            logits = restricted(logits, by_row)
+        allowed = [tokens for sequence in sequences for tokens in sequence.allowed_tokens]
+        if any(allowed):
+            logits = restricted(logits, dict(enumerate(allowed)))
         logprobs = logits.log_softmax(-1)
-        targets = tensor(
-            [[sequence.ids[place]] for sequence in sequences for place in sequence.loss_positions]
-        )
+        targets = [sequence.ids[place] for sequence in sequences for place in sequence.loss_positions]
         entropy = -(logprobs.exp() * logprobs).sum(-1) if with_entropy else None
-        return Scores(logprobs.gather(1, targets)[:, 0], entropy, size)
+        return Scores(logprobs.gather(1, tensor(targets)[:, None])[:, 0], entropy, size)
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
         inputs, rows, columns = self._pad(sequences)
@@ -107,15 +110,12 @@ class PlainModel:
         """The model's arguments, and the row and column that predict each scored token."""
         inputs = [sequence.inputs for sequence in sequences]
         ids, mask = padded(inputs, "right", self.backbone.device)
-        cells = [
-            (row, place - 1) for row, sequence in enumerate(sequences) for place in sequence.loss_positions
-        ]
+        cells = []
+        for row, sequence in enumerate(sequences):
+            cells += [(row, place - 1) for place in sequence.loss_positions]
         rows, columns = torch.tensor(cells, device=ids.device).T
-        return (
-            self.backbone.stock_inputs(inputs, ids) | {"attention_mask": mask, "use_cache": False},
-            rows,
-            columns,
-        )
+        arguments = self.backbone.stock_inputs(inputs, ids)
+        return arguments | {"attention_mask": mask, "use_cache": False}, rows, columns
 
 
 def padded(sequences: Sequence[Sequence[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:

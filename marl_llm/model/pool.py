@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 from marl_llm.errors import InputError
 from marl_llm.model import hardware
 from marl_llm.model.backbone import Backbone, PolicyWeights
+from marl_llm.model.cpu import keep_freed_memory
 from marl_llm.model.hardware import Budget
 from marl_llm.model.loading import Footprint
 from marl_llm.model.packed import PackedModel
@@ -98,7 +99,7 @@ class ModelPool:
     def prepare_to_learn(self) -> None:
         """Sets up this process for the learner's passes, which only a CPU needs."""
         if self.device.type == "cpu":
-            hardware.keep_freed_memory()
+            keep_freed_memory()
         if hardware.keeps_forward_passes(self.team_spec.config, self.device):
             self.keep_forward_passes()
 

@@ -1,4 +1,10 @@
-"""Frozen linear layers that read one input, with a LoRA adapter on top of them."""
+"""Frozen linear layers that read one input, with LoRA adapters on top of them.
+
+The adapters are PEFT's parameters, applied here. Nothing is ever merged into the base weights.
+Queries, keys and values are one matrix product, and so are an MLP's gate and value. The sampler
+joins all policies' adapters along their rank, and a mask gives each row its own. So a decode step
+has as many operations for eight policies as for one.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -13,10 +19,11 @@ from transformers.pytorch_utils import Conv1D
 
 from marl_llm.model.backbone import Adapter
 from marl_llm.model.cpu import over_rows, project, project_thin
-from marl_llm.model.hardware import layer_kernels, to_device
+from marl_llm.model.hardware import triton_kernels
+from marl_llm.model.tensors import to_device
 
 
-class Factors(NamedTuple):
+class LoraFactors(NamedTuple):
     """Low-rank matrices that add `x @ down.T @ up` to a projection's output."""
 
     down: Tensor  # [rank, in]
@@ -31,7 +38,7 @@ class LowRank(NamedTuple):
     up: Tensor  # [rank, out]
 
 
-Forward = Callable[[Tensor, Factors | None], Tensor]
+Forward = Callable[[Tensor, LoraFactors | None], Tensor]
 
 
 class Projection:
@@ -44,24 +51,28 @@ class Projection:
     """
 
     def __init__(self, layers: Mapping[str, Any], dtype: torch.dtype, gated: bool) -> None:
+        self.name = next(iter(layers))
         self.dtype = dtype
         self.gated = gated
         self._bases = [getattr(layer, "base_layer", layer) for layer in layers.values()]
-        widths = (base.nf if isinstance(base, Conv1D) else base.out_features for base in self._bases)
-        self.sizes = dict(zip(layers, widths, strict=True))
+        self.sizes = {  # the width of each layer's output
+            name: base.nf if isinstance(base, Conv1D) else base.out_features
+            for name, base in zip(layers, self._bases, strict=True)
+        }
 
-    def factors(self, adapter: Adapter) -> Factors | None:
+    def factors(self, adapter: Adapter) -> LoraFactors | None:
         """Joins what `adapter` has for these layers; None if it has nothing."""
-        if not (downs := [adapter[name].down for name in self.sizes if name in adapter]):
+        downs = [adapter[name].down for name in self.sizes if name in adapter]
+        if not downs:
             return None
-        ups = [
-            pair.up.T * pair.scale if (pair := adapter.get(name)) else downs[0].new_empty(0, size)
-            for name, size in self.sizes.items()
-        ]
-        return Factors(torch.cat(downs).to(self.dtype), torch.block_diag(*ups).to(self.dtype))
+        ups = []
+        for name, size in self.sizes.items():
+            pair = adapter.get(name)
+            ups.append(pair.up.T * pair.scale if pair else downs[0].new_empty(0, size))
+        return LoraFactors(torch.cat(downs).to(self.dtype), torch.block_diag(*ups).to(self.dtype))
 
     def __call__(
-        self, x: Tensor, factors: Factors | None, mask: Tensor | None = None, beside: Stream | None = None
+        self, x: Tensor, factors: LoraFactors | None, mask: Tensor | None = None, beside: Stream | None = None
     ) -> Tensor:
         """Projects `x` [rows, in].
 
@@ -75,25 +86,28 @@ class Projection:
         if term is None:
             return output
         narrow = term.narrow if mask is None else term.narrow.mul_(mask)
-        return (torch.addmm if output.requires_grad else Tensor.addmm_)(output, narrow, term.up)
+        if output.requires_grad:
+            return torch.addmm(output, narrow, term.up)
+        return output.addmm_(narrow, term.up)
 
     def in_parts(
-        self, x: Tensor, factors: Factors | None, mask: Tensor | None = None, beside: Stream | None = None
+        self, x: Tensor, factors: LoraFactors | None, mask: Tensor | None = None, beside: Stream | None = None
     ) -> tuple[Tensor, LowRank | None]:
-        """Like a call, for `x` after any SwiGLU, but it leaves the adapters' term to the next kernel."""
+        """Projects `x` after any SwiGLU, and leaves the adapters' term for a kernel to add."""
         if factors is None:
             return self._product(x), None
         if beside is None:
             output, narrow = self._product(x), linear(x, factors.down)
         else:
-            beside.wait_stream(main := torch.cuda.current_stream())
+            main = torch.cuda.current_stream()
+            beside.wait_stream(main)
             with torch.cuda.stream(beside):
                 narrow = linear(x, factors.down)
             output = self._product(x)
             main.wait_stream(beside)
         return output, LowRank(narrow, mask, factors.up)
 
-    def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
+    def with_gradient(self, x: Tensor, factors: LoraFactors | None, forward: Forward) -> Tensor:
         """Returns `forward(x, factors)`, which is this projection's output, with its gradient."""
         return forward(x, factors)
 
@@ -108,18 +122,21 @@ class MatrixProjection(Projection):
     def __init__(self, layers: Mapping[str, Any], dtype: torch.dtype, gated: bool) -> None:
         super().__init__(layers, dtype, gated)
         bases = self._bases
-        self.weight = _joined([base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases])
-        self.bias = None if bases[0].bias is None else _joined([base.bias for base in bases])
+        weights = [base.weight.T if isinstance(base, Conv1D) else base.weight for base in bases]
+        self.weight = _concatenate_in_place(weights)
+        self.bias = None
+        if bases[0].bias is not None:
+            self.bias = _concatenate_in_place([base.bias for base in bases])
 
     @staticmethod
     def fits(layers: Mapping[str, Any]) -> bool:
         """Whether `layers` are plain, and not quantised or otherwise special."""
-        return all(
-            type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D) for layer in layers.values()
-        )
+        bases = [getattr(layer, "base_layer", layer) for layer in layers.values()]
+        return all(type(base) in (nn.Linear, Conv1D) for base in bases)
 
-    def with_gradient(self, x: Tensor, factors: Factors | None, forward: Forward) -> Tensor:
-        return _LoraLinear.apply(x, *factors or (None, None), self, forward)
+    def with_gradient(self, x: Tensor, factors: LoraFactors | None, forward: Forward) -> Tensor:
+        down, up = factors or (None, None)
+        return _LoraLinear.apply(x, down, up, self, forward)
 
     def _product(self, x: Tensor) -> Tensor:
         return project_thin(x, self.weight, self.bias)
@@ -131,13 +148,15 @@ Apply = Callable[[Projection, Tensor], Tensor]
 
 def swiglu(both: Tensor) -> Tensor:
     """Multiplies the second half of `both` by the SiLU of the first."""
-    if (kernels := layer_kernels(both.device)) and not (both.requires_grad and torch.is_grad_enabled()):
+    kernels = triton_kernels(both.device)
+    if kernels and not (both.requires_grad and torch.is_grad_enabled()):
         return kernels.swiglu(both)
     gate, up = both.chunk(2, -1)
     return silu(gate).mul_(up)
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
+def _concatenate_in_place(parts: Sequence[Tensor]) -> Tensor:
+    """Returns `parts` as one tensor, and makes them views of it, so that no memory is added."""
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -152,7 +171,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 
 class _LoraLinear(torch.autograd.Function):
-    """Adds the low-rank terms in place, where autograd would make three more passes over the activations."""
+    """Adds the low-rank terms in place, where autograd would pass over them three more times."""
 
     @staticmethod
     def forward(
@@ -160,13 +179,16 @@ class _LoraLinear(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(x if projection.gated or down is not None else None, down, up)
         ctx.projection = projection
-        return forward(x, None if down is None or up is None else Factors(down, up))
+        return forward(x, None if down is None or up is None else LoraFactors(down, up))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x, down, up), projection = grads, ctx.saved_tensors, ctx.projection
+        (grad,) = grads
+        x, down, up = ctx.saved_tensors
+        projection = ctx.projection
         grad_x = project(grad, projection.weight.T) if ctx.needs_input_grad[0] else None
-        term = None if down is None else LowRank(linear(grad, up), None, down)  # the adapter's part of grad_x
+        # The adapter's part of grad_x.
+        term = None if down is None else LowRank(linear(grad, up), None, down)
         if projection.gated:  # computing the SwiGLU again saves a fifth of what is kept
             x, grad_x = _swiglu_backward(x, grad_x, term)
         elif grad_x is not None and term:
@@ -177,25 +199,29 @@ class _LoraLinear(torch.autograd.Function):
 
 
 def _swiglu_backward(both: Tensor, grad: Tensor | None, term: LowRank | None) -> tuple[Tensor, Tensor | None]:
-    """The SwiGLU of `both`, and the gradient of `both`, given that of the SwiGLU as `grad` plus `term`."""
+    """The SwiGLU of `both`, and the gradient of `both`. The SwiGLU's own is `grad` plus `term`."""
     if grad is None:
         return swiglu(both), None
-    if kernels := layer_kernels(both.device):
+    if kernels := triton_kernels(both.device):
         return kernels.swiglu_backward(both, grad, term)
     if term:
         grad.addmm_(term.narrow, term.up)
+    gate, value = both.detach().chunk(2, -1)
+    with torch.enable_grad():
+        opened = silu(gate.requires_grad_())
+    (through_silu,) = torch.autograd.grad(opened, gate, grad)
+    opened = opened.detach()
     grad_both = torch.empty_like(both)
-    (gate, value), (grad_gate, grad_value) = both.chunk(2, -1), grad_both.chunk(2, -1)
-    output = torch.ops.aten.silu.out(gate, out=grad_value) * value
-    torch.ops.aten.silu_backward.grad_input(grad, gate, grad_input=grad_gate).mul_(value)
-    grad_value.mul_(grad)
-    return output, grad_both
+    grad_gate, grad_value = grad_both.chunk(2, -1)
+    torch.mul(through_silu, value, out=grad_gate)
+    torch.mul(opened, grad, out=grad_value)
+    return opened.mul_(value), grad_both
 
 
-Joined = dict[Projection, Factors]  # one adapter, in the form in which projections take it
+JoinedAdapter = dict[Projection, LoraFactors]  # one adapter, as projections take it
 
 
-def joined(projections: Sequence[Projection], adapter: Adapter) -> Joined:
+def joined(projections: Sequence[Projection], adapter: Adapter) -> JoinedAdapter:
     """Returns the factors of `adapter` for each of `projections` that it adapts."""
     factors = {projection: projection.factors(adapter) for projection in projections}
     return {projection: pair for projection, pair in factors.items() if pair}
@@ -204,42 +230,53 @@ def joined(projections: Sequence[Projection], adapter: Adapter) -> Joined:
 class AdapterStack:
     """A copy of `adapters`, side by side along their rank.
 
-    The adapters may differ in rank and in the layers that they adapt. An empty one is the base model.
+    They may differ in rank and in the layers that they adapt. An empty one is the base model.
     """
 
-    def __init__(self, adapters: Sequence[Joined]) -> None:
-        self._factors: dict[Projection, Factors] = {}
-        self._ranks: dict[Projection, tuple[int, ...]] = {}
-        self._owners: dict[tuple[int, ...], Tensor] = {}  # the adapter that each stacked rank belongs to
-        for projection in dict.fromkeys(projection for adapter in adapters for projection in adapter):
+    def __init__(self, adapters: Sequence[JoinedAdapter]) -> None:
+        self._factors: dict[Projection, LoraFactors] = {}
+        self._ranks: dict[Projection, tuple[int, ...]] = {}  # of each adapter
+        # The adapter that each stacked rank belongs to. Projections with equal ranks share one.
+        self._owners: dict[tuple[int, ...], Tensor] = {}
+        projections = dict.fromkeys(projection for adapter in adapters for projection in adapter)
+        for projection in projections:
             parts = [adapter.get(projection) for adapter in adapters]
-            present = [part for part in parts if part]
-            self._factors[projection] = Factors(*map(torch.cat, zip(*present, strict=True)))
-            ranks = self._ranks[projection] = tuple(len(part.down) if part else 0 for part in parts)
+            down = torch.cat([part.down for part in parts if part])
+            up = torch.cat([part.up for part in parts if part])
+            ranks = tuple(len(part.down) if part else 0 for part in parts)
+            self._factors[projection] = LoraFactors(down, up)
+            self._ranks[projection] = ranks
             if ranks not in self._owners:
-                self._owners[ranks] = to_device(np.repeat(np.arange(len(ranks)), ranks), present[0].up.device)
+                self._owners[ranks] = to_device(np.repeat(np.arange(len(ranks)), ranks), up.device)
 
-    def adapters(self, count: int) -> list[Joined]:
+    def adapters(self, count: int) -> list[JoinedAdapter]:
         """Returns the `count` adapters that it was made of, as views."""
-        adapters: list[Joined] = [{} for _ in range(count)]
-        for projection, (down, up) in self._factors.items():
+        adapters: list[JoinedAdapter] = [{} for _ in range(count)]
+        for projection, stacked in self._factors.items():
             ranks = self._ranks[projection]
-            for adapter, own_down, own_up in zip(adapters, down.split(ranks), up.split(ranks), strict=True):
-                if len(own_down):
-                    adapter[projection] = Factors(own_down, own_up)
+            parts = zip(adapters, stacked.down.split(ranks), stacked.up.split(ranks), strict=True)
+            for adapter, down, up in parts:
+                if len(down):
+                    adapter[projection] = LoraFactors(down, up)
         return adapters
 
     def refill(self, other: "AdapterStack") -> bool:
-        """Makes what `by_row` has returned apply the adapters of `other`. False if they do not fit."""
-        projections = self._factors.keys() | other._factors.keys()
-        pairs = {(self._ranks.get(each, ()), other._ranks.get(each, ())) for each in projections}
-        # Projections that share their owners here must do so there.
-        if len(dict(pairs)) < len(pairs) or any(sum(new) > sum(own) for own, new in pairs):
+        """Copies the adapters of `other` into this stack's tensors, which CUDA graphs may read.
+
+        Returns False, and changes nothing, if they do not fit.
+        """
+        changes = {
+            (self._ranks.get(projection, ()), other._ranks.get(projection, ()))
+            for projection in self._factors.keys() | other._factors.keys()
+        }
+        if len(dict(changes)) < len(changes):  # projections that share owners here do not there
             return False
-        for own, new in pairs:
-            self._owners[own].fill_(-1)
+        if any(sum(new) > sum(old) for old, new in changes):
+            return False
+        for old, new in changes:
+            self._owners[old].fill_(-1)
             if new:
-                self._owners[own][: sum(new)] = other._owners[new]
+                self._owners[old][: sum(new)] = other._owners[new]
         for projection, factors in other._factors.items():
             for target, source in zip(self._factors[projection], factors, strict=True):
                 target[: len(source)] = source
@@ -248,7 +285,7 @@ class AdapterStack:
     def by_row(
         self, numbers: Tensor, among: range | None = None, beside: torch.cuda.Stream | None = None
     ) -> "RowAdapters":
-        """Gives each row the adapter that `numbers` [rows] names, in as many operations for any of them.
+        """Gives each row the adapter that `numbers` [rows] names.
 
         Args:
             numbers: on the device.
@@ -257,16 +294,16 @@ class AdapterStack:
         """
         masks: dict[tuple[int, ...], Tensor | None] = {}
         chosen = {}
+        alone = among is not None and len(among) == 1  # then all rows take all ranks
         for projection, factors in self._factors.items():
             ranks = self._ranks[projection]
             span = slice(None)
             if among is not None and len(among) < len(ranks):
                 span = slice(sum(ranks[: among.start]), sum(ranks[: among.stop]))
-                factors = Factors(factors.down[span], factors.up[span])
+                factors = LoraFactors(factors.down[span], factors.up[span])
             if ranks not in masks:
-                is_alone = among is not None and len(among) == 1
                 owners = self._owners[ranks][span]
-                masks[ranks] = None if is_alone else (owners == numbers[:, None]).to(projection.dtype)
+                masks[ranks] = None if alone else (owners == numbers[:, None]).to(projection.dtype)
             if len(factors.down):
                 chosen[projection] = factors, masks[ranks]
         return RowAdapters(chosen, beside)
@@ -276,7 +313,7 @@ class RowAdapters:
     """The `Apply` that gives each row its own adapter, from each projection's factors and mask."""
 
     def __init__(
-        self, chosen: Mapping[Projection, tuple[Factors, Tensor | None]], beside: torch.cuda.Stream | None
+        self, chosen: Mapping[Projection, tuple[LoraFactors, Tensor | None]], beside: torch.cuda.Stream | None
     ) -> None:
         self._chosen = chosen
         self._beside = beside

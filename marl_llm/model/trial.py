@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from marl_llm.model.attention import BlockAttention, LayerShape, Weighting
+from marl_llm.model.attention import AttentionOptions, BlockAttention, LayerShape
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.hardware import Budget
 from marl_llm.model.packed import PackedModel
@@ -53,7 +53,7 @@ def _packed_logits(model: PackedModel) -> Tensor:
     nodes = [trie.add(sequence) for sequence in _SEQUENCES]
     blocks = BlockAttention(trie.visible, len(trie))
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: Weighting) -> Tensor:
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         _, key_heads, tokens, dim = key.shape
         if layer in model.shapes or key.shape != value.shape or tokens != len(trie):
             raise ValueError("its keys and values did not fit the sampler's cache")
@@ -71,7 +71,7 @@ def _packed_logits(model: PackedModel) -> Tensor:
 
     def apply(projection: Projection, x: Tensor) -> Tensor:
         if len(x) != len(trie) and not info.recurrent_layers:
-            raise ValueError(f"{next(iter(projection.sizes))} did not read one row for each token")
+            raise ValueError(f"{projection.name} did not read one row for each token")
         return projection(x, None)
 
     logits = model.logits(model.run_tree(trie, attend, apply))

@@ -1,4 +1,8 @@
-"""Token sequences as a prefix tree, and how to cut one into packs. No torch."""
+"""Token sequences as a prefix tree, and how to cut them into packs.
+
+A pack is a micro-batch of the packed path. It holds at most `train.token_budget` distinct tokens,
+or twice the length of a long shared prefix.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 _NODES_PER_REPEAT = 32  # so repeated prefixes add at most 3% to the work
+_PADDING_ROOT = -2  # the trees of sequences have odd roots
 
 
 @dataclass(frozen=True)
@@ -17,9 +22,13 @@ class ScoredSequence:
     ids: tuple[int, ...]
     loss_positions: tuple[int, ...]  # ascending, each at least 1
     temperature: float = 1.0
-    allowed: tuple[
-        tuple[int, ...], ...
-    ] = ()  # of a choice: the tokens that could stand at each loss position
+    # Of a reply among choices: the tokens that could stand at each loss position.
+    allowed: tuple[tuple[int, ...], ...] = ()
+
+    @property
+    def allowed_tokens(self) -> Sequence[tuple[int, ...]]:
+        """`allowed`, with an empty entry for each loss position of a free reply."""
+        return self.allowed or [()] * len(self.loss_positions)
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -28,11 +37,11 @@ class ScoredSequence:
 
 
 class Trie:
-    """A prefix tree of tokens. Nodes are numbered as they are added, so a parent precedes its children."""
+    """A prefix tree of tokens. Nodes are numbered as they are added, so parents come first."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
-        self.parents: list[int] = []  # negative at a root
+        self.parents: list[int] = []  # a negative one names a tree
         self.depths: list[int] = []
         self.padding = 0  # the last nodes, which belong to no sequence
         self.repeated = 0  # nodes that an earlier tree has too
@@ -42,7 +51,7 @@ class Trie:
         return len(self.tokens)
 
     def child(self, parent: int, token: int) -> int:
-        """Returns the node of `token` after `parent`, adding it if it is new. A negative parent is a root."""
+        """Returns the node of `token` after `parent`, and adds it if it is new."""
         node = self._children.setdefault((parent, token), len(self.tokens))
         if node == len(self.tokens):
             self.tokens.append(token)
@@ -61,7 +70,7 @@ class Trie:
     def add_sorted(self, sequences: Sequence[Sequence[int]], tree_size: float = math.inf) -> list[list[int]]:
         """Adds `sequences`, which are in sorted order, and returns the nodes of each.
 
-        After `tree_size` nodes it begins another tree, as soon as the prefix that this repeats is short.
+        After `tree_size` nodes it begins another tree, once the prefix to repeat is short.
         """
         paths, root, first_node = [], -1, 0
         for number, ids in enumerate(sequences):
@@ -69,14 +78,16 @@ class Trie:
             if size >= tree_size:
                 shared = common_length(ids, sequences[number - 1])
                 if shared * _NODES_PER_REPEAT <= size:
-                    root, first_node = root - 2, len(self)  # -2 is the padding's
+                    root -= 2
+                    first_node = len(self)
                     self.repeated += shared
             paths.append(self.add(ids, root))
         return paths
 
     def pad(self, multiple: int) -> None:
         """Adds a tree of its own at the end, so that the number of nodes is a `multiple`."""
-        self.padding, node = -len(self) % multiple, -2
+        self.padding = -len(self) % multiple
+        node = _PADDING_ROOT
         for _ in range(self.padding):
             node = self.child(node, 0)
 
@@ -85,10 +96,11 @@ class Trie:
 
         With a `window`, a node attends to only so many nodes, itself included.
         """
-        paths = {parent: self._path(parent) for parent in set(self.parents[start:end]) if parent < start}
+        parents = self.parents[start:end]
+        paths = {parent: self._path(parent) for parent in set(parents) if parent < start}
         earlier = np.unique(np.concatenate(list(paths.values())))
         mask = np.zeros((end - start, len(earlier) + end - start), dtype=bool)
-        for row, parent in enumerate(self.parents[start:end]):
+        for row, parent in enumerate(parents):
             if parent >= start:
                 mask[row] = mask[parent - start]
             else:
@@ -97,18 +109,22 @@ class Trie:
         nodes = np.concatenate([earlier, np.arange(start, end)])
         if window is None:
             return nodes, mask
-        mask &= np.array(self.depths[start:end])[:, None] - np.array(self.depths)[nodes] < window
-        return nodes[mask.any(0)], mask[:, mask.any(0)]
+        depths = np.array(self.depths)
+        mask &= depths[start:end, None] - depths[nodes] < window
+        seen = mask.any(0)
+        return nodes[seen], mask[:, seen]
 
     def paths(self) -> list[np.ndarray]:
         """Returns the nodes from the root to each leaf."""
-        return [self._path(leaf)[::-1] for leaf in sorted(set(range(len(self))) - set(self.parents))]
+        leaves = set(range(len(self))) - set(self.parents)
+        return [self._path(leaf)[::-1] for leaf in sorted(leaves)]
 
     def subtree_ends(self) -> list[int]:
-        """Returns `ends`, where node n's subtree is `n:ends[n]` if sequences were added in sorted order."""
+        """Returns `ends`. If sequences were added in order, node n's subtree is `n:ends[n]`."""
         ends = list(range(1, len(self) + 1))
         for node in reversed(range(len(self))):
-            if (parent := self.parents[node]) >= 0:
+            parent = self.parents[node]
+            if parent >= 0:
                 ends[parent] = max(ends[parent], ends[node])
         return ends
 
@@ -123,8 +139,8 @@ class Trie:
 def cut_into_packs(sequences: Sequence[ScoredSequence], budget: int) -> list[list[int]]:
     """Groups the sequences' indices so that each group's trie has at most `budget` nodes.
 
-    A new pack computes its prefix again. So a pack may pass the budget up to twice the prefix that the next
-    one would repeat, which keeps the total cost linear when prompts are long.
+    A new pack computes its prefix again. So a pack may grow past the budget, up to twice the prefix
+    that the next one would repeat. That keeps the total cost linear when prompts are long.
     """
     inputs = [sequence.inputs for sequence in sequences]
     packs: list[list[int]] = []
@@ -142,7 +158,7 @@ def cut_into_packs(sequences: Sequence[ScoredSequence], budget: int) -> list[lis
 
 
 def cut_by_paths(sequences: Sequence[ScoredSequence], budget: int) -> list[list[int]]:
-    """Like `cut_into_packs`, where the `budget` bounds a trie's paths once they are padded side by side."""
+    """`cut_into_packs` for recurrent layers, where `budget` bounds the padded paths of a trie."""
     inputs = [sequence.inputs for sequence in sequences]
     packs: list[list[int]] = []
     longest = 0
@@ -157,5 +173,7 @@ def cut_by_paths(sequences: Sequence[ScoredSequence], budget: int) -> list[list[
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     """Returns how many leading tokens `first` and `second` share."""
-    differences = (place for place, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    for place, (a, b) in enumerate(zip(first, second, strict=False)):
+        if a != b:
+            return place
+    return min(len(first), len(second))

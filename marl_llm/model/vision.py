@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -58,27 +59,28 @@ class Vision:
 
     def embeddings(self, decoder: Any, ids: Tensor, tokens: Sequence[PictureToken]) -> Tensor:
         """Returns what `decoder` reads for `ids`, of which the negative ones are these `tokens`."""
-        encoded = {picture: self._encode(picture).rows for picture in {token.picture for token in tokens}}
+        pictures = {token.picture for token in tokens}
+        encoded = {picture: self._encode(picture).rows for picture in pictures}
         rows = torch.stack([encoded[token.picture][token.index] for token in tokens])
         embedded = decoder.get_input_embeddings()(ids.clamp(min=0))
         return embedded.masked_scatter((ids < 0)[..., None], rows.to(embedded.dtype))
 
     def arguments(self, sequences: Sequence[Sequence[int]], ids: Tensor) -> dict[str, Any]:
         """Returns the stock model's arguments for `sequences`, which `ids` holds padded."""
-        encoded = [self._encode(picture) for own in sequences for picture in PictureToken.pictures(own)]
-        first, is_picture = encoded[0], ids < 0
-        parts = [part for one in encoded for part in one.features]
-        fields = {"pooler_output": torch.stack(parts) if isinstance(first.features, Tensor) else parts}
-        if first.deepstack is not None:
-            layers = zip(*(one.deepstack or () for one in encoded), strict=True)
-            fields["deepstack_features"] = [[part for own in layer for part in own] for layer in layers]
-        taken = inspect.signature(self._model.forward).parameters
-        return {
+        pictures = [picture for sequence in sequences for picture in PictureToken.pictures(sequence)]
+        encoded = [self._encode(picture) for picture in pictures]
+        is_picture = ids < 0
+        arguments: dict[str, Any] = {
             "input_ids": ids.masked_fill(is_picture, self.processor.placeholder),
-            "mm_encoder_outputs": {"image": first.kind(**fields)},
-            **{name: is_picture.long() for name in ("token_type_ids", "mm_token_type_ids") if name in taken},
-            **({} if first.grid is None else {"image_grid_thw": torch.cat([one.grid for one in encoded])}),  # type: ignore[misc]
+            "mm_encoder_outputs": {"image": _as_one_output(encoded)},
         }
+        parameters = inspect.signature(self._model.forward).parameters
+        for name in ("token_type_ids", "mm_token_type_ids"):
+            if name in parameters:
+                arguments[name] = is_picture.long()
+        if grids := [picture.grid for picture in encoded if picture.grid is not None]:
+            arguments["image_grid_thw"] = torch.cat(grids)
+        return arguments
 
     def _encode(self, picture: Picture) -> _Encoded:
         with self._lock:
@@ -92,14 +94,27 @@ class Vision:
             return self._cache[picture.digest]
 
     def _through_tower(self, picture: Picture) -> _Encoded:
-        """Each picture goes alone, and in the weights' own format, so the result depends on nothing else."""
-        device, taken = self._model.device, inspect.signature(self._model.get_image_features).parameters
-        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            inputs = {
-                name: own.to(device) for name, own in self.processor.inputs(picture).items() if name in taken
-            }
+        """Encodes `picture` alone and without autocast, so the result depends on nothing else."""
+        device = self._model.device
+        parameters = inspect.signature(self._model.get_image_features).parameters
+        no_autocast = torch.autocast(device.type, enabled=False)
+        with torch.inference_mode(False), torch.no_grad(), no_autocast:
+            given = self.processor.inputs(picture)
+            inputs = {name: tensor.to(device) for name, tensor in given.items() if name in parameters}
             inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
             output = self._model.get_image_features(**inputs, return_dict=True)
             rows = torch.cat([part.flatten(0, -2) for part in output.pooler_output])
         deepstack = getattr(output, "deepstack_features", None)
-        return _Encoded(type(output), output.pooler_output, deepstack, inputs.get("image_grid_thw"), rows)
+        grid = inputs.get("image_grid_thw")
+        return _Encoded(type(output), output.pooler_output, deepstack, grid, rows)
+
+
+def _as_one_output(encoded: Sequence[_Encoded]) -> ModelOutput:
+    """What the tower would have returned for all the pictures at once."""
+    first = encoded[0]
+    tiles = [tile for picture in encoded for tile in picture.features]
+    fields = {"pooler_output": torch.stack(tiles) if isinstance(first.features, Tensor) else tiles}
+    if first.deepstack is not None:
+        layers = zip(*(picture.deepstack or () for picture in encoded), strict=True)
+        fields["deepstack_features"] = [list(chain.from_iterable(layer)) for layer in layers]
+    return first.kind(**fields)

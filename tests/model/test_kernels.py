@@ -11,7 +11,7 @@ from paged_reference import attend_densely
 from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random_tree, sample_all
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
-from marl_llm.model.attention import LayerShape, Weighting
+from marl_llm.model.attention import AttentionOptions, LayerShape
 from marl_llm.sampling.native import decode, draw
 from marl_llm.types import Request
 
@@ -31,7 +31,7 @@ SHAPES = [
 
 def weighting_of(shape, dtype):
     sinks = torch.linspace(-1, 5, shape.heads, dtype=dtype, device=DEVICE) if shape.has_sinks else None
-    return Weighting(shape.window and 0.2, shape.window, shape.softcap, sinks)
+    return AttentionOptions(shape.window and 0.2, shape.window, shape.softcap, sinks)
 
 
 def random_term(rows, rank, width, dtype):
@@ -76,8 +76,8 @@ def test_paged_attention_reads_each_rows_pages_and_stores_its_token(shape, rows,
         cache[slots] = torch.randn_like(cache[slots])
     counts = shape.heads, shape.key_heads, shape.key_heads
     heads = torch.randn(1, rows, sum(counts), shape.dim, dtype=dtype, device=DEVICE).transpose(1, 2)
-    weighting = weighting_of(shape, dtype)
-    inputs = size, pages, torch.tensor(lengths, device=DEVICE), *heads.split(counts, 1), weighting
+    options = weighting_of(shape, dtype)
+    inputs = size, pages, torch.tensor(lengths, device=DEVICE), *heads.split(counts, 1), options
     expected = attend_densely(expected_cache := cache.clone(), *inputs)
     output = attend_in_pages(torch.tensor([cache.data_ptr()], device=DEVICE), *inputs)
     assert ((output - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
@@ -96,13 +96,13 @@ def test_a_prefill_attends_to_each_runs_own_slots(shape, dtype, tolerance):
     slots = 1 + torch.randperm(399, dtype=torch.int32, device=DEVICE)
     runs = [[0, 1, 0, 0], [1, 70, 0, 5], [71, 9, 150, 100]]
     query = torch.randn(1, 80, shape.heads, shape.dim, dtype=dtype, device=DEVICE).transpose(1, 2)
-    weighting, expected = weighting_of(shape, dtype), []
+    options, expected = weighting_of(shape, dtype), []
     for first, length, position, offset in runs:
         positions = position + torch.arange(length, device=DEVICE)
         key, value = cache[slots[offset + positions]][None].permute(2, 0, 3, 1, 4)
         inputs = slots[offset:].expand(length, -1), positions, query[:, :, first : first + length], key, value
-        expected.append(attend_densely(cache, 1, *inputs, weighting))
-    output = attend_to_slots(cache, slots, slots.new_tensor(runs), 70, query, weighting)
+        expected.append(attend_densely(cache, 1, *inputs, options))
+    output = attend_to_slots(cache, slots, slots.new_tensor(runs), 70, query, options)
     expected = torch.cat(expected, 1)
     assert ((output - expected).norm(dim=-1) < tolerance * expected.norm(dim=-1)).all()
 
@@ -257,8 +257,8 @@ def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypa
         if INTERPRETED:
             patch.setattr(decode, "recorder", Rerun)
             patch.setattr(draw, "_draw_kernel", draw._draw_kernel.__wrapped__)
-            for name in "model.fused_decoder", "sampling.native.prefill", "sampling.native.draw":
-                patch.setattr(f"marl_llm.{name}.layer_kernels", lambda device: layer_kernels)
+            for name in "model.fused_layers", "sampling.native.paged_engine", "sampling.native.draw":
+                patch.setattr(f"marl_llm.{name}.triton_kernels", lambda device: layer_kernels)
         runtime = load_runtime(tiny(family), model__device=DEVICE, **settings)
         sample_all(runtime, requests)  # in which each kernel is compared with torch's, whose results count
         runtime.sampler.release()
@@ -278,6 +278,6 @@ def test_learning_with_every_kernel_gives_the_plain_paths_gradient(tiny, monkeyp
 
     expected = learn(load_runtime(tiny("qwen3"), packed=False))
     for name in ("fused_layers", "projection", "head") if INTERPRETED else ():
-        monkeypatch.setattr(f"marl_llm.model.{name}.layer_kernels", lambda device: layer_kernels)
+        monkeypatch.setattr(f"marl_llm.model.{name}.triton_kernels", lambda device: layer_kernels)
     for got, wanted in zip(learn(load_runtime(tiny("qwen3"), model__device=DEVICE)), expected, strict=True):
         assert_close(got, wanted, torch.float32, 1e-4)

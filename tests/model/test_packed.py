@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
 from marl_llm.model import attention, cpu, hardware, head
-from marl_llm.model.attention import BlockAttention, SparseAttention, Weighting
+from marl_llm.model.attention import AttentionOptions, BlockAttention, SparseAttention
 from marl_llm.model.cpu import project_thin
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence, Trie, cut_into_packs
@@ -49,7 +49,7 @@ def test_packed_equals_plain_on_random_trees(tiny, family):
 def test_a_torch_without_the_private_attention_kernel_gives_the_same(tiny, monkeypatch):
     runtime = load_runtime(tiny())
     expected = scores_and_gradient(runtime, "a", random_tree(0))
-    monkeypatch.setattr(attention, "_CPU_FORWARD", None)
+    monkeypatch.setattr(cpu, "flash_forward", None)
     torch.testing.assert_close(
         scores_and_gradient(runtime, "a", random_tree(0)), expected, atol=2e-4, rtol=1e-4
     )
@@ -181,16 +181,21 @@ def test_the_plain_paths_budget_counts_its_logits(tiny):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize(
-    "weighting", [Weighting(0.2), Weighting(0.2, window=150), Weighting(0.2, 9, 0.5, torch.arange(4.0))]
+    "options",
+    [
+        AttentionOptions(0.2),
+        AttentionOptions(0.2, window=150),
+        AttentionOptions(0.2, 9, 0.5, torch.arange(4.0)),
+    ],
 )
-def test_the_block_sparse_mask_is_the_tree(weighting):
+def test_the_block_sparse_mask_is_the_tree(options):
     trie = Trie()
     for ids in sorted(sequence.ids for sequence in random_tree(1, count=6, longest_edge=300)):
         trie.add(ids)
     query, key, value = (torch.randn(1, heads, len(trie), 16) for heads in (4, 2, 2))
-    dense = BlockAttention(trie.visible, len(trie))(0, query, key, value, weighting)
+    dense = BlockAttention(trie.visible, len(trie))(0, query, key, value, options)
     assert len(trie) > 256
-    torch.testing.assert_close(SparseAttention(trie)(0, query, key, value, weighting), dense)
+    torch.testing.assert_close(SparseAttention(trie)(0, query, key, value, options), dense)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from marl_llm.model.attention import Weighting
+from marl_llm.model.attention import AttentionOptions
 from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
@@ -69,7 +69,9 @@ def opaque(
     sinks: Tensor | None,
 ) -> Tensor:
     """One operation in a trace, as the kernel is in a CUDA graph."""
-    return attend_densely(layers[int(address)], size, *inputs, Weighting(scale, window, softcap, sinks))
+    return attend_densely(
+        layers[int(address)], size, *inputs, AttentionOptions(scale, window, softcap, sinks)
+    )
 
 
 def stand_in(address, size, *inputs):

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from marl_llm.sampling.native.kv_cache import PagePool
-from marl_llm.sampling.native.sampler import SequenceState, Version
-from marl_llm.sampling.native.scheduler import Scheduler
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
+from marl_llm.sampling.native.scheduler import PagePool, Scheduler
 from marl_llm.types import Request
 
 END, SIZE = 0, 4
@@ -20,7 +19,7 @@ MODEL = SimpleNamespace(eos_ids=(END,))
 def test_every_row_reads_its_own_history(seed, pages, runs_ahead):
     rng, scheduler, slots = random.Random(seed), Scheduler(), {}
     scheduler.use(PagePool(pages, SIZE))
-    versions = [Version(policy, 0, {}) for policy in "ab"]
+    versions = [PolicyVersion(policy, 0, {}) for policy in "ab"]
     prompts, unfinished, submitted = [(1, 2, 3)], set(), 0
     launched = [], {}
 
@@ -81,7 +80,7 @@ def test_every_row_reads_its_own_history(seed, pages, runs_ahead):
 def test_a_prompt_waits_as_long_as_its_prefill_would_hold_up_the_others(
     prefill_steps, running, arriving, wait
 ):
-    scheduler, version = Scheduler(prefill_steps), Version("a", 0, {})
+    scheduler, version = Scheduler(prefill_steps), PolicyVersion("a", 0, {})
     scheduler.use(PagePool(200, 16))
 
     def submit(token, seed):

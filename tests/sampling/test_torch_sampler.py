@@ -17,7 +17,7 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.sampling.native.draw import TokenDraw
-from marl_llm.sampling.native.sampler import SequenceState, Version
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 from marl_llm.types import Request, TokenCount
 
 PROMPT = (1, 40, 41, 42)
@@ -134,7 +134,7 @@ def test_every_way_to_stop(tiny, tmp_path):
 
     def write(tokens, **settings):
         reply = SequenceState(
-            Request("a", PROMPT, (0,), 4, **settings), Version("a", 0, {}), 0, backbone.info
+            Request("a", PROMPT, (0,), 4, **settings), PolicyVersion("a", 0, {}), 0, backbone.info
         )
         for token in tokens:
             if not reply.stop_reason:

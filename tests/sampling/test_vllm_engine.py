@@ -29,7 +29,7 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
-from marl_llm.sampling.native.sampler import SequenceState, Version
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 from marl_llm.sampling.vllm.sampler import check_vllm, start_vllm
 from marl_llm.types import Request
 from marl_llm.utils.aio import run_sync
@@ -259,7 +259,7 @@ def test_replies_end_as_the_torch_samplers_do(team, ignore_eos):
     request = Request("a", SHORT, tuple(range(300)), 10, 2.0, ("a", "e", "<s>", "</s>"), ignore_eos)
     (completions,) = sample_all(team, [request])
     for completion in completions:
-        oracle = SequenceState(request, Version("a", 0, {}), 0, team.pool.scorers["a"].backbone.info)
+        oracle = SequenceState(request, PolicyVersion("a", 0, {}), 0, team.pool.scorers["a"].backbone.info)
         for token, logprob in zip(completion.token_ids, completion.logprobs, strict=True):
             assert oracle.stop_reason is None
             oracle.append(token, logprob)

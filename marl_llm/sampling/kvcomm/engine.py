@@ -1,4 +1,4 @@
-"""The engines that sample with KVCOMM: one that reuses texts, beside an exact one for all other prompts."""
+"""KVCOMM's engines: one that reuses texts, beside an exact one for all other prompts."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,27 +8,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_llm.model.attention import BlockAttention, Weighting
-from marl_llm.model.forward_cache import NOT_KEPT
-from marl_llm.model.hardware import to_device
+from marl_llm.model.attention import AttentionOptions, BlockAttention
 from marl_llm.model.packed import PackedModel
+from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import Trie
 from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
 from marl_llm.sampling.kvcomm.pool import Estimate, Reader, Reading, TextPool
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
-from marl_llm.sampling.native.paged_engine import PagedEngine, Prompt
+from marl_llm.sampling.native.paged_engine import Admitted, PagedEngine, Prefill
 from marl_llm.sampling.native.sampler import SequenceState
-from marl_llm.sampling.native.scheduler import Row
+from marl_llm.sampling.native.scheduler import DecodeRow
 
 _TRIAL_TOKENS = (5, 9, 14, 7, 21, 11, 6, 18, 8, 23, 12)
 _TRIAL_SHIFT = 1000
-_EXACT, _ROUNDED = 2e-3, 0.1  # the error of a moved key, relative to its norm
+# The largest error of a moved key, relative to its norm.
+_EXACT_TOLERANCE = 2e-3
+_ROUNDED_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """How a layer rotates its keys: pair j of their first numbers, by `position * frequencies[j]`."""
+    """How a layer rotates its keys: their pair j of numbers by `position * frequencies[j]`."""
 
     frequencies: Tensor  # empty in a layer without positions
     interleaved: bool = False  # a pair's numbers are adjacent, and not one in each half
@@ -49,51 +50,55 @@ class Rope:
 
 @torch.no_grad()
 def find_ropes(model: PackedModel) -> dict[int, Rope] | str:
-    """Returns the rotation of each attention layer; or else the reason why the keys cannot be moved.
+    """Returns the rotation of each attention layer, or the reason why the keys cannot be moved.
 
-    It runs a few tokens at two positions, and takes the rotation that turns the first keys into the second.
+    It runs a few tokens at two positions, and takes the rotation that best maps keys between them.
     """
     buffers = model.backbone.decoder.named_buffers()
     frequencies = [buffer.float().cpu() for name, buffer in buffers if name.endswith("inv_freq")]
-    ropes = [Rope(torch.empty(0)), *(Rope(own, pairs) for own in frequencies for pairs in (False, True))]
+    candidates = [Rope(torch.empty(0))]
+    for rates in frequencies:
+        candidates += [Rope(rates), Rope(rates, interleaved=True)]
     shift = min(_TRIAL_SHIFT, model.backbone.info.context - len(_TRIAL_TOKENS))
     before, after = _keys_and_values(model, 0), _keys_and_values(model, shift)
-    limit = _EXACT if model.backbone.is_exact else _ROUNDED
-    found = {}
+    tolerance = _EXACT_TOLERANCE if model.backbone.is_exact else _ROUNDED_TOLERANCE
+    ropes = {}
     for layer, (keys, values) in before.items():
         later_keys, later_values = after[layer]
-        fitting = [rope for rope in ropes if 2 * len(rope.frequencies) <= keys.shape[-1]]
+        fitting = [rope for rope in candidates if 2 * len(rope.frequencies) <= keys.shape[-1]]
         errors = {rope: _error(rope.moved(keys, shift), later_keys) for rope in fitting}
-        found[layer] = min(errors, key=errors.__getitem__)
-        if not max(errors[found[layer]], _error(values, later_values)) < limit:
+        best = ropes[layer] = min(errors, key=errors.__getitem__)
+        if not max(errors[best], _error(values, later_values)) < tolerance:
             return f"in layer {layer}, a move does more than rotate the keys"
-    return found
+    return ropes
 
 
 def _keys_and_values(model: PackedModel, start: int) -> dict[int, tuple[Tensor, Tensor]]:
-    trie, found = Trie(), {}
+    by_layer = {}
+    trie = Trie()
     trie.add(_TRIAL_TOKENS)
     blocks = BlockAttention(trie.visible, len(trie))
 
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
-        found[layer] = key.float(), value.float()
-        return blocks(layer, query, key, value, weighting)
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        by_layer[layer] = key.float(), value.float()
+        return blocks(layer, query, key, value, options)
 
     tokens, depths = torch.tensor([trie.tokens, trie.depths], device=model.backbone.device)
     model.run(tokens, depths + start, attend, lambda projection, x: projection(x, None))
-    return found
+    return by_layer
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
     # The median, since rounding can send a token to other experts.
-    return ((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)).median().item()
+    errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-9)
+    return errors.median().item()
 
 
 class KvcommEngine:
     """Sends prompts with slots to a `ReusingEngine`, and all others to an exact engine.
 
-    Each has its own cache, of half the budget, so no exact prompt can read an estimate. `clear` empties the
-    caches, and leaves `texts` as it is.
+    Each has its own cache, of half the budget, so no exact prompt can read an estimate. `clear`
+    empties the caches, and leaves `texts` as it is. What is reused is added to `counts`.
     """
 
     def __init__(
@@ -113,7 +118,8 @@ class KvcommEngine:
             engine.budget, engine.computed = self.budget, self.computed
 
     def submit(self, reply: SequenceState) -> None:
-        (self._reusing if isinstance(reply.request, SlottedRequest) else self._exact).submit(reply)
+        engine = self._reusing if isinstance(reply.request, SlottedRequest) else self._exact
+        engine.submit(reply)
 
     def step(self) -> list[SequenceState]:
         return self._exact.step() + self._reusing.step()
@@ -141,37 +147,34 @@ class ReusingEngine(PagedEngine):
         self._ropes = ropes
         self._texts = texts
 
-    def _prefill(
-        self, cache: KvCache, decoder: Decoder, admitted: list[tuple[Row, int]], origins: np.ndarray
-    ) -> None:
-        waiting: list[Prompt] = []  # to be computed together
-        for row, stored in admitted:
-            places = origins[cache.slots_of(row.pages, row.length)]
-            readings = _readings(row, stored)
-            estimates, recorded = self._plan(readings)
+    def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[Admitted]) -> None:
+        waiting: list[Prefill] = []  # to be computed together
+        for new in admitted:
+            readings = _readings(new.row, new.stored)
+            estimates, to_record = self._choose(readings)
             for slot, estimate in estimates.items():
-                self._write(cache, places, slot, estimate, stored)
-            runs = _between(row, places, stored, list(estimates), decoder.numbers[row.version])
-            waiting += runs
-            self.computed[row.version.policy] += sum(len(run.tokens[run.stored :]) for run in runs)
-            if estimates and not row.replies[0].token_ids:  # or else it was preempted, and is counted already
-                self._counts["reused_calls"] += 1
-                self._counts["reused_tokens"] += sum(slot.end - max(slot.start, stored) for slot in estimates)
-            if recorded:
-                self._prefiller(cache, decoder.stack, waiting)  # the next rows may read the same texts
+                self._write(cache, new.slots, slot, estimate, new.stored)
+            for start, end in _gaps(new, list(estimates)):
+                waiting.append(self._plan(decoder, new, start, end))
+            was_preempted = bool(new.row.replies[0].token_ids)  # and so is counted already
+            if estimates and not was_preempted:
+                reused = sum(slot.end - max(slot.start, new.stored) for slot in estimates)
+                self._counts.update(reused_calls=1, reused_tokens=reused)
+            if to_record:
+                self._prefiller(cache, decoder.stack, waiting)  # now: the next rows may read them
                 waiting = []
-                for slot in recorded:
-                    self._texts.record(readings[slot], self._read(cache, places, slot))
+                for slot in to_record:
+                    self._texts.record(readings[slot], self._read(cache, new.slots, slot))
         if waiting:
             self._prefiller(cache, decoder.stack, waiting)
 
-    def _plan(self, readings: Mapping[Slot, Reading]) -> tuple[dict[Slot, Estimate], list[Slot]]:
-        """The estimates of the slots that are reused, and the slots to record once they are computed."""
-        found = {slot: self._texts.estimate(reading) for slot, reading in readings.items()}
-        missing = [slot for slot, estimate in found.items() if estimate is None]
+    def _choose(self, readings: Mapping[Slot, Reading]) -> tuple[dict[Slot, Estimate], list[Slot]]:
+        """The estimates of the texts that are reused, and the texts to record once computed."""
+        offered = {slot: self._texts.estimate(reading) for slot, reading in readings.items()}
+        missing = [slot for slot, estimate in offered.items() if estimate is None]
         if any(readings[slot].tokens in self._texts for slot in missing):
             return {}, missing  # an offset is taken from a prompt that is computed whole
-        estimates = {slot: estimate for slot, estimate in found.items() if estimate is not None}
+        estimates = {slot: estimate for slot, estimate in offered.items() if estimate is not None}
         for estimate in estimates.values():
             for anchor in estimate.used:
                 anchor.uses += 1
@@ -195,7 +198,7 @@ class ReusingEngine(PagedEngine):
         return kv
 
 
-def _readings(row: Row, stored: int) -> dict[Slot, Reading]:
+def _readings(row: DecodeRow, stored: int) -> dict[Slot, Reading]:
     """The slots of `row` that go beyond its first `stored` tokens."""
     request = row.replies[0].request
     assert isinstance(request, SlottedRequest)
@@ -211,12 +214,8 @@ def _readings(row: Row, stored: int) -> dict[Slot, Reading]:
     }
 
 
-def _between(row: Row, places: np.ndarray, stored: int, reused: list[Slot], adapter: int) -> list[Prompt]:
-    """The runs of tokens that are left to compute, before, between and after the `reused` slots."""
-    tokens = row.history()
-    starts = [stored, *(slot.end for slot in reused)]
-    ends = [*(max(slot.start, stored) for slot in reused), len(tokens)]
-    return [
-        Prompt(tokens[:end], places[:end], [NOT_KEPT] * end, start, adapter)
-        for start, end in zip(starts, ends, strict=True)
-    ]
+def _gaps(admitted: Admitted, reused: list[Slot]) -> list[tuple[int, int]]:
+    """The runs of tokens that are left to compute: before, between and after the `reused` texts."""
+    starts = [admitted.stored, *(slot.end for slot in reused)]
+    ends = [*(max(slot.start, admitted.stored) for slot in reused), admitted.row.length]
+    return list(zip(starts, ends, strict=True))

@@ -13,8 +13,11 @@ from torch import Tensor
 
 from marl_llm.config.kvcomm import KvcommSettings
 
-Kv = Mapping[int, Tensor]  # by layer, each [tokens, 2, key heads, dim]: a token's keys, then its values
+log = logging.getLogger("marl_llm")
+Kv = Mapping[int, Tensor]  # by layer, [tokens, 2, key heads, dim]: a token's keys, then its values
 _COUNTED_WEIGHT = 0.9
+_OLDEST = 5  # of so many anchors, the least used is dropped
+_REMEMBERED_DROPS = 4096
 
 
 class Distance(NamedTuple):
@@ -27,8 +30,8 @@ class Distance(NamedTuple):
 def distance(base: Kv, anchor: Kv) -> Distance:
     """Compares `base` with the first tokens of `anchor`."""
     norms, means = [], []
-    for layer, own in base.items():
-        difference = (own - anchor[layer][: len(own)]).flatten(2).float()
+    for layer, kv in base.items():
+        difference = (kv - anchor[layer][: len(kv)]).flatten(2).float()
         norms.append(torch.linalg.vector_norm(difference[:, 1]))
         means.append(difference.abs_().mean(-1))
     return Distance(torch.stack(norms).norm().item(), torch.stack(means).mean(0))
@@ -45,9 +48,11 @@ def entropy(weights: Tensor) -> float:
 
 
 def is_shareable(weights: Tensor, gamma: float) -> bool:
-    """The entropy test: whether there are several anchors, and few of them hold most of the `weights`."""
+    """The entropy test: whether there are several anchors, and a few hold most of the `weights`."""
+    if len(weights) < 2:
+        return False
     # Rounding must not fail equal weights at gamma 1, which turns the test off.
-    return len(weights) >= 2 and (gamma == 1 or entropy(weights) <= gamma * math.log2(len(weights)))
+    return gamma == 1 or entropy(weights) <= gamma * math.log2(len(weights))
 
 
 def heaviest(weights: Tensor) -> list[int]:
@@ -58,7 +63,7 @@ def heaviest(weights: Tensor) -> list[int]:
 
 def token_weights(distances: Sequence[Distance]) -> Tensor:
     """Returns each anchor's weight for each token's keys and values: [anchors, tokens, 2]."""
-    return torch.stack([own.by_token for own in distances]).neg().softmax(0)
+    return torch.stack([gap.by_token for gap in distances]).neg().softmax(0)
 
 
 def corrected(base: Tensor, offsets: Sequence[Tensor], weights: Sequence[Tensor]) -> Tensor:
@@ -67,11 +72,6 @@ def corrected(base: Tensor, offsets: Sequence[Tensor], weights: Sequence[Tensor]
     for offset, weight in zip(offsets, weights, strict=True):
         total.addcmul_(offset[: len(base)], weight[:, :, None, None])
     return total
-
-
-log = logging.getLogger("marl_llm")
-_OLDEST = 5  # of so many anchors, the least used is dropped
-_REMEMBERED_DROPS = 4096
 
 
 class Reader(NamedTuple):
@@ -112,7 +112,7 @@ class StoredText:
 
     @property
     def nbytes(self) -> int:
-        compared = sum(own.by_token.nbytes for own in self.distances.values())
+        compared = sum(gap.by_token.nbytes for gap in self.distances.values())
         return self._base_bytes * (1 + len(self.offsets)) + compared
 
 
@@ -126,19 +126,22 @@ class Estimate(NamedTuple):
 
     def layer(self, number: int) -> Tensor:
         """Returns the keys and values of a layer, as if the text began at position 0."""
-        return corrected(self.base[number], [offset[number] for offset in self.offsets], self.weights)
+        offsets = [offset[number] for offset in self.offsets]
+        return corrected(self.base[number], offsets, self.weights)
 
 
 class TextPool:
-    """Keeps bases and anchors. Anchors may take half of `max_bytes`, so that new texts always have room.
+    """Keeps bases and anchors. Anchors may take half of `max_bytes`, so new texts always have room.
 
-    An offset is a difference between two readers, so an anchor serves only texts with the same first reader.
+    An offset is a difference between two readers, so an anchor serves only texts with the same
+    first reader.
     """
 
     def __init__(self, settings: KvcommSettings, max_bytes: int) -> None:
         self._settings = settings
         self._max_bytes = max_bytes
-        self._texts: OrderedDict[tuple[int, ...], StoredText] = OrderedDict()  # least recently read first
+        # By their tokens, least recently read first.
+        self._texts: OrderedDict[tuple[int, ...], StoredText] = OrderedDict()
         self.anchors: list[StoredText] = []  # oldest first
         self._dropped: deque[int] = deque(maxlen=_REMEMBERED_DROPS)  # hashes of texts
         self._warned = False
@@ -153,26 +156,29 @@ class TextPool:
 
     def estimate(self, reading: Reading) -> Estimate | None:
         """Returns the estimate for `reading`; None if its text is new, or fails the entropy test."""
-        if (text := self._texts.get(reading.tokens)) is None:
+        text = self._texts.get(reading.tokens)
+        if text is None:
             return None
         self._texts.move_to_end(reading.tokens)
         if reading.context == text.first.context or not self._settings.offsets:
             return Estimate(text.base)
-        if (own := text.offsets.get(reading.reader)) and own.context == reading.context:
+        offset = text.offsets.get(reading.reader)
+        if offset and offset.context == reading.context:
             whole = next(iter(text.base.values())).new_ones(len(reading.tokens), 2)
-            return Estimate(text.base, [own.kv], [whole])
+            return Estimate(text.base, [offset.kv], [whole])
         return self._from_anchors(text, reading.reader)
 
     def record(self, reading: Reading, kv: Kv) -> None:
         """Keeps the computed `kv` of `reading`: as the base of a new text, or else as an offset."""
-        if (text := self._texts.get(reading.tokens)) is None:
+        text = self._texts.get(reading.tokens)
+        if text is None:
             if hash(reading.tokens) in self._dropped:
                 self._warn("a text was dropped before it was read again")
             text = self._texts[reading.tokens] = StoredText(reading, kv)
         elif self._settings.offsets:
             if not text.offsets:
                 self.anchors.append(text)
-            offset = {layer: own - text.base[layer] for layer, own in kv.items()}
+            offset = {layer: kv[layer] - text.base[layer] for layer in kv}
             text.offsets[reading.reader] = Offset(offset, reading.context)
             self._trim_anchors(text)
         self._trim_texts()
@@ -190,7 +196,7 @@ class TextPool:
                 text.distances[anchor] = distance(text.base, anchor.base)
         distances = [text.distances[anchor] for anchor in anchors]
         self._trim_texts()
-        weights = anchor_weights([own.total for own in distances])
+        weights = anchor_weights([gap.total for gap in distances])
         if not is_shareable(weights, self._settings.gamma):
             return None
         offsets = [anchor.offsets[reader].kv for anchor in anchors]
@@ -201,8 +207,9 @@ class TextPool:
         return [anchor for anchor in self.anchors if anchor.first.reader == text.first.reader]
 
     def _trim_anchors(self, newest: StoredText) -> None:
-        """Drops anchors down to their limits. The `newest` goes last, since it has had no time to be used."""
-        if len(pool := self._pool_of(newest)) > self._settings.anchors:
+        """Drops anchors down to their limits. The `newest` goes last: it had no time to be used."""
+        pool = self._pool_of(newest)
+        if len(pool) > self._settings.anchors:
             self._drop(_least_used(pool, newest))
         while sum(anchor.nbytes for anchor in self.anchors) > self._max_bytes // 2:
             if len(self.anchors) <= 2:
@@ -214,7 +221,8 @@ class TextPool:
 
     def _trim_texts(self) -> None:
         excess = self.nbytes - self._max_bytes
-        for text in sorted(self._texts.values(), key=lambda own: bool(own.offsets)) if excess > 0 else ():
+        anchors_last = sorted(self._texts.values(), key=lambda text: bool(text.offsets))
+        for text in anchors_last:
             if excess <= 0:
                 return
             excess -= text.nbytes
@@ -229,12 +237,13 @@ class TextPool:
     def _warn(self, reason: str) -> None:
         if not self._warned:
             log.warning(
-                "kvcomm.max_bytes: %s, so less is reused. Raise it, or play fewer episodes at a time with "
-                "sampling.max_episodes.",
+                "kvcomm.max_bytes: %s, so less is reused. Raise it, or play fewer episodes at a "
+                "time with sampling.max_episodes.",
                 reason,
             )
         self._warned = True
 
 
 def _least_used(anchors: Sequence[StoredText], spared: StoredText) -> StoredText:
-    return min([anchor for anchor in anchors if anchor is not spared][:_OLDEST], key=lambda own: own.uses)
+    others = [anchor for anchor in anchors if anchor is not spared]
+    return min(others[:_OLDEST], key=lambda anchor: anchor.uses)

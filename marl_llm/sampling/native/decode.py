@@ -1,6 +1,14 @@
-"""One decode step: each row reads its last token, and each of its replies draws the next."""
+"""One decode step: each row reads its last token, and each of its replies draws the next.
+
+On CUDA a step is replayed as a graph, one for each bucket of batch sizes, in which a Triton kernel
+reads the pages in place. The graphs last from rollout to rollout: new adapters are copied into
+their tensors, and the kernel looks up the cache's address. The draw is outside the graph, so
+choices, top-k and top-p need no other one. Each graph is compared with torch's own kernels at its
+first use. If they differ, sampling goes on with those, with a warning.
+"""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cache, partial
@@ -10,17 +18,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_llm.model.attention import Weighting
-from marl_llm.model.hardware import to_device
+from marl_llm.model.attention import AttentionOptions
 from marl_llm.model.packed import PackedModel
-from marl_llm.model.projection import AdapterStack, Joined
-from marl_llm.model.tensors import HostCopy
+from marl_llm.model.projection import AdapterStack, JoinedAdapter
+from marl_llm.model.tensors import HostCopy, to_device
 from marl_llm.sampling.native.draw import TokenDraw, append_drawn
 from marl_llm.sampling.native.kv_cache import GatheredAttention, KvCache
-from marl_llm.sampling.native.sampler import Version
-from marl_llm.sampling.native.scheduler import Row
+from marl_llm.sampling.native.sampler import PolicyVersion
+from marl_llm.sampling.native.scheduler import DecodeRow
 
-Graph = Callable[[Sequence[Tensor]], Tensor]  # its output holds until a graph of its pool runs again
+log = logging.getLogger("marl_llm")
+_EAGER_STEPS = 2  # of a shape, before it is worth a graph
+_TABLE_WIDTH = 1024  # pages; a graph takes rows of up to so many, or a multiple
+Graph = Callable[[Sequence[Tensor]], Tensor]  # its output holds until a graph of its pool runs
 
 
 class Recorder:
@@ -29,8 +39,8 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.works = True
-        # A capture has the first stream, and may run work beside it on the second. There are no more, since
-        # cuBLAS keeps a workspace for each.
+        # A capture has the first stream, and may run work beside it on the second. There are no
+        # more, since cuBLAS keeps a workspace for each.
         self._stream, self.branch = (
             torch.cuda.Stream(device) if device.type == "cuda" else None for _ in range(2)
         )
@@ -40,7 +50,7 @@ class Recorder:
         return torch.cuda.graph_pool_handle()
 
     def capture(self, function: Callable[..., Tensor], examples: Sequence[Tensor], pool: Any) -> Graph:
-        """Captures `function` in `pool`, on inputs like `examples`. A later input may have fewer columns."""
+        """Captures `function` in `pool`, on inputs like `examples` or with fewer columns."""
         buffers = [example.clone() for example in examples]
         replay = self._record(function, buffers, pool)
 
@@ -80,7 +90,7 @@ def recorder(device: torch.device) -> Recorder | None:
 
 
 class DecodeGraphs:
-    """The graphs of one model, with the tensors through which they read the adapters and find the cache.
+    """The graphs of one model, with the tensors through which they find adapters and cache.
 
     Args:
         recorder: captures them.
@@ -101,9 +111,10 @@ class DecodeGraphs:
         self.uses: Counter[Hashable] = Counter()
         self.pool = self.recorder.new_pool()
 
-    def read_from(self, stack: AdapterStack, versions: Sequence[Version]) -> None:
+    def read_from(self, stack: AdapterStack, versions: Sequence[PolicyVersion]) -> None:
         """Makes the graphs compute `versions`, whose adapters are in `stack`, or else drops them."""
-        weights = [tensor.data_ptr() for version in versions for tensor in version.whole.values()]
+        tensors = [tensor for version in versions for tensor in version.full_weights.values()]
+        weights = [tensor.data_ptr() for tensor in tensors]
         if weights != self._weights or not self.stack.refill(stack):
             self.forget()
             self.stack, self._weights = stack, weights
@@ -115,11 +126,6 @@ class DecodeGraphs:
             self.addresses.copy_(to_device(np.array(cache.addresses), cache.device))
 
 
-log = logging.getLogger("marl_llm")
-_EAGER_STEPS = 2  # of a shape, before it is worth a graph
-_TABLE_WIDTH = 1024  # pages; a graph takes rows of up to so many, or a multiple
-
-
 class LaunchedStep:
     """A decode step that the device may still be computing.
 
@@ -128,7 +134,7 @@ class LaunchedStep:
         drawn: [2, replies], the token and the log-prob of each reply of `rows`.
     """
 
-    def __init__(self, rows: list[Row], drawn: Tensor) -> None:
+    def __init__(self, rows: list[DecodeRow], drawn: Tensor) -> None:
         self.rows = rows
         self.tokens = drawn[0]
         replies = [reply for row in rows for reply in row.replies]
@@ -143,20 +149,20 @@ class LaunchedStep:
 
 
 class Decoder:
-    """Decodes rows of any of `versions` together. Where it can, it captures each shape's step as a graph.
+    """Decodes rows of any of `versions` together, by graphs where it can.
 
     Args:
         model: the base model.
         cache: holds the rows' keys and values.
         versions: the policies' adapters, by version.
-        graphs: those of earlier decoders of `model`, which it takes over; None if the device has none.
+        graphs: those of earlier decoders, which it takes over; None if the device has no graphs.
     """
 
     def __init__(
         self,
         model: PackedModel,
         cache: KvCache,
-        versions: Mapping[Version, Joined],
+        versions: Mapping[PolicyVersion, JoinedAdapter],
         graphs: DecodeGraphs | None,
     ) -> None:
         self.numbers = {version: number for number, version in enumerate(versions)}
@@ -167,19 +173,20 @@ class Decoder:
         if graphs:
             graphs.read_from(self.stack, list(versions))
 
-    def versions(self) -> dict[Version, Joined]:
-        """Returns its `versions`, so that a decoder for more of them need not join these again."""
+    def versions(self) -> dict[PolicyVersion, JoinedAdapter]:
+        """Returns its `versions`, so that the next decoder need not join their adapters again."""
         return dict(zip(self.numbers, self.stack.adapters(len(self.numbers)), strict=True))
 
-    def launch(self, rows: list[Row], previous: LaunchedStep | None) -> LaunchedStep:
-        """Starts to draw a token for every reply of `rows`, which have a place for the token that they read.
+    def launch(self, rows: list[DecodeRow], previous: LaunchedStep | None) -> LaunchedStep:
+        """Starts to draw a token for every reply of `rows`, which have room for the one they read.
 
         A row that is still in the `previous` step reads the token that its first reply draws there.
         """
         graphs = self._graphs if self._graphs and self._graphs.recorder.works else None
         state, table = self._describe(rows, bucket(len(rows)) if graphs else len(rows), previous)
         draw = TokenDraw([row.replies for row in rows], [row.in_flight - 1 for row in rows])
-        on_device, *draw_inputs = (to_device(array, self._cache.device) for array in (state, *draw.inputs))
+        on_device = to_device(state, self._cache.device)
+        draw_inputs = [to_device(array, self._cache.device) for array in draw.inputs]
         if previous:
             tokens, sources = on_device[0], on_device[4]
             torch.where(sources < 0, tokens, previous.tokens[sources].long(), out=tokens)
@@ -190,12 +197,12 @@ class Decoder:
         return LaunchedStep(rows, draw(self._model.logits(hidden), *draw_inputs))
 
     def _describe(
-        self, rows: Sequence[Row], count: int, previous: LaunchedStep | None
+        self, rows: Sequence[DecodeRow], count: int, previous: LaunchedStep | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The state of `count` rows, of which those past `rows` are all 0, and their page table.
 
-        The state is [5, count]: each row's token, position, slot and adapter, and its token's place in the
-        `previous` step, or -1 if the token is known.
+        The state is [5, count]: each row's token, position, slot and adapter, and the place of its
+        token in the `previous` step, or -1 if the token is known.
         """
         size = self._cache.page_size
         table = np.zeros((count, max(len(row.pages) for row in rows)), dtype=np.int32)
@@ -210,37 +217,43 @@ class Decoder:
         state.T[: len(rows)] = columns
         return state, table
 
-    def _eager(self, rows: Sequence[Row], state: Tensor, table: np.ndarray) -> Tensor:
+    def _eager(self, rows: Sequence[DecodeRow], state: Tensor, table: np.ndarray) -> Tensor:
         """Returns the hidden states of `rows`, by torch's own kernels."""
         model, cache = self._model, self._cache
-        for row in rows:
-            (row.node,) = model.forward_cache.extend(row.node, [row.last_token()])
-        attention = GatheredAttention(cache, table[: len(rows)], np.array([row.length for row in rows]))
+        lengths = np.array([row.length for row in rows])
+        attention = GatheredAttention(cache, table[: len(rows)], lengths)
         tokens, positions, slots, adapters, _ = state[:, : len(rows)].unbind()
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        ) -> Tensor:
             cache.write(layer, slots, key, value)
-            return attention(layer, query, weighting)
+            return attention(layer, query, options)
 
-        apply = model.forward_cache.recording(self.stack.by_row(adapters), [row.node for row in rows])
+        nodes = [model.forward_cache.advance(row.replies, row.last_token()) for row in rows]
+        apply = model.forward_cache.recording(self.stack.by_row(adapters), nodes)
         return model.run(tokens, positions, attend, apply)
 
     def _fixed(self, graphs: DecodeGraphs, state: Tensor, table: Tensor) -> Tensor:
-        """The step that is captured. Its operations and shapes do not depend on what the tensors hold."""
-        from marl_llm.sampling.native.paged_kernel import attend_in_pages  # Triton comes with CUDA alone
+        """The step that is captured. No operation or shape depends on what the tensors hold."""
+        from marl_llm.sampling.native.paged_kernel import attend_in_pages  # needs Triton
 
         size = self._cache.page_size
         tokens, positions, _, adapters, _ = state.unbind()
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        ) -> Tensor:
             address = graphs.addresses[layer : layer + 1]
-            return attend_in_pages(address, size, table, positions, query, key, value, weighting)
+            return attend_in_pages(address, size, table, positions, query, key, value, options)
 
         apply = graphs.stack.by_row(adapters, beside=graphs.recorder.branch)
         return self._model.run_fused(tokens, positions, attend, apply)
 
-    def _graphed(self, graphs: DecodeGraphs, rows: Sequence[Row], state: Tensor, table: np.ndarray) -> Tensor:
-        """Returns the hidden states of `rows`, from the graph of their shape once that has been checked."""
+    def _graphed(
+        self, graphs: DecodeGraphs, rows: Sequence[DecodeRow], state: Tensor, table: np.ndarray
+    ) -> Tensor:
+        """Returns the hidden states of `rows`, from their shape's graph once that is checked."""
         inputs = state, to_device(table, self._cache.device)
         spare = -table.shape[1] % _TABLE_WIDTH
         key = len(table), table.shape[1] + spare
@@ -275,5 +288,6 @@ def _stop_using(graphs: DecodeGraphs, reason: object) -> None:
 
 
 def bucket(count: int) -> int:
-    """Rounds `count` up to one of a few sizes: powers of two from 8, and multiples of 128 above that."""
-    return max(8, min(1 << (count - 1).bit_length(), -(-count // 128) * 128))
+    """Rounds `count` up to a power of two from 8 to 128, or else to a multiple of 128."""
+    power_of_two = 1 << (count - 1).bit_length()
+    return max(8, min(power_of_two, math.ceil(count / 128) * 128))

@@ -11,19 +11,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from marl_llm.errors import TrainingError
-from marl_llm.model.hardware import layer_kernels, to_device
+from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.head import restricted
+from marl_llm.model.tensors import to_device
 from marl_llm.sampling.native.sampler import SequenceState
 from marl_llm.types import Request
 
 log = logging.getLogger("marl_llm")
-_BLOCK = 128  # tokens; a draw picks a block and then a token in it, so no sum runs over the whole vocabulary
+# A draw picks a block of tokens and then one in it, so no running sum spans the vocabulary.
+_BLOCK = 128
 _BELOW_ONE = 1 - 2**-23
-_TINY = 1e-20  # a lower temperature or top-p draws the same tokens, but leaves the range of float32
+_TINY = 1e-20  # a lower temperature or top-p draws the same tokens, but overflows float32
 
 
 class TokenDraw:
-    """One token for each reply, by inverting the cumulative distribution at a number from its own stream.
+    """One token for each reply: where the cumulative distribution meets the reply's random number.
 
     Args:
         rows: the replies that share each row of logits, and with it their other settings.
@@ -43,10 +45,11 @@ class TokenDraw:
         # These decide which operations run. All else reaches them through `inputs`.
         self._greedy = any(not request.temperature for request in requests)
         self._truncated = any(request.top_k or request.top_p < 1 for request in requests)
-        self._allowed = {row: request.allowed for row, request in enumerate(requests) if request.allowed}
+        allowed = [request.allowed for request in requests]
+        self._allowed = dict(enumerate(allowed)) if any(allowed) else {}
 
     def __call__(self, logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
-        """Returns the tokens and their log-probs, [2, replies]. `settings` and `draws` are `inputs`."""
+        """Returns the tokens and their log-probs: [2, replies]. Pass `inputs` after `logits`."""
         kernel = _draw_kernel(logits.device)
         if kernel and not (self._allowed or self._truncated):
             return kernel(logits, settings, draws)
@@ -81,7 +84,7 @@ def _settings(request: Request) -> tuple[float, float, float]:
 
 
 def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:
-    """Draws from the softmax of `logits`, but takes the likeliest token in each row that `is_greedy`."""
+    """Draws from the softmax of `logits`. A row that `is_greedy` takes its likeliest token."""
     rows, uniform = draws[:, 0].long(), draws[:, 1:]
     probs = logits.softmax(-1)
     if short := -probs.shape[1] % _BLOCK:
@@ -91,14 +94,15 @@ def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:
     tokens = _BLOCK * block + _invert(blocks[rows, block], uniform)[0]
     if is_greedy is not None:
         tokens = torch.where(is_greedy[rows], logits.argmax(-1)[rows], tokens)
-    # Logits that are not finite must give a real token too, which the next step may read before we see them.
-    return torch.stack([tokens.clamp(max=logits.shape[1] - 1).float(), probs[rows, tokens].log()])
+    logprobs = probs[rows, tokens].log()
+    # Even NaN logits must give a real token, since the next step may read it before we see them.
+    return torch.stack([tokens.clamp(max=logits.shape[1] - 1).float(), logprobs])
 
 
 @functools.cache
 def _draw_kernel(device: torch.device) -> Callable[[Tensor, Tensor, Tensor], Tensor] | None:
     """Triton's draw, if it runs on `device` and picks the tokens that `_draw` picks."""
-    if not layer_kernels(device):
+    if not triton_kernels(device):
         return None
     logits = torch.full((1, 5000), -50.0, device=device)
     logits[0, [7, 2100, 2101, 4999]] = 0.0
@@ -127,7 +131,9 @@ def _invert(weights: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
 def _truncated(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """Keeps each row's `top_k` likeliest tokens, and of those the fewest that hold `top_p`."""
     ordered, order = logits.sort(dim=-1, descending=True, stable=True)
-    ordered = ordered.masked_fill(torch.arange(logits.shape[1], device=logits.device) >= top_k, -math.inf)
+    ranks = torch.arange(logits.shape[1], device=logits.device)
+    ordered = ordered.masked_fill(ranks >= top_k, -math.inf)
     probs = ordered.softmax(-1)
-    ordered = ordered.masked_fill((probs.cumsum(-1) - probs >= top_p) & (top_p < 1), -math.inf)
+    mass_before = probs.cumsum(-1) - probs
+    ordered = ordered.masked_fill((mass_before >= top_p) & (top_p < 1), -math.inf)
     return logits.scatter(-1, order, ordered)

@@ -9,7 +9,7 @@ _BLOCK = 2048  # tokens
 
 
 def draw_tokens(logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
-    """Returns the tokens and their log-probs, [2, replies], with no top-k, top-p or list of allowed tokens.
+    """Returns the tokens and their log-probs, [2, replies], drawn from the whole vocabulary.
 
     Args:
         logits: [rows, vocabulary].

@@ -10,7 +10,7 @@ from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.native.padded_engines import HybridEngine, PlainEngine
 from marl_llm.sampling.native.paged_engine import PagedEngine
-from marl_llm.sampling.native.sampler import Engine, SequenceState, TorchSampler, Version
+from marl_llm.sampling.native.sampler import Engine, PolicyVersion, SequenceState, TorchSampler
 
 Model = PackedModel | PlainModel
 MakeEngine = Callable[[Model, bool], Engine]  # the flag is `TorchSampler`'s `live`
@@ -125,12 +125,12 @@ class FullWeightEngine:
         self.budget = inner.budget
         self.computed = inner.computed
         self._inner = inner
-        self._loaded: Version | None = None
+        self._loaded: PolicyVersion | None = None
         self.clear()
 
     def clear(self) -> None:
         self._inner.clear()
-        self._waiting: dict[Version, list[SequenceState]] = defaultdict(list)
+        self._waiting: dict[PolicyVersion, list[SequenceState]] = defaultdict(list)
         self._running = 0
 
     def submit(self, reply: SequenceState) -> None:
@@ -147,8 +147,8 @@ class FullWeightEngine:
         self._running -= len(finished)
         return finished
 
-    def _load(self, version: Version) -> None:
+    def _load(self, version: PolicyVersion) -> None:
         self._loaded = version
         parameters = self.backbone.parameters(version.policy)
-        for name, tensor in version.whole.items():
+        for name, tensor in version.full_weights.items():
             parameters[name].data = tensor  # no copy: a version never changes

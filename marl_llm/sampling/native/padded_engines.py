@@ -1,4 +1,8 @@
-"""Sampling through Transformers' `generate`: for models that the tuned path does not fit, and its oracle."""
+"""The engines that decode padded batches in Transformers' own cache, with no pages.
+
+`PlainEngine` serves the plain path, and is the reference for all others. `HybridEngine` serves the
+packed path of models with recurrent layers, whose state does not fit a paged cache.
+"""
 
 import inspect
 from collections import Counter
@@ -8,17 +12,17 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
-from marl_llm.model.attention import Weighting, additive, by_head, masked_attention
+from marl_llm.model.attention import AttentionOptions, additive, by_head, masked_attention
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel, padded
 from marl_llm.model.projection import AdapterStack, joined
 from marl_llm.sampling.native.draw import TokenDraw
-from marl_llm.sampling.native.sampler import SequenceState
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 from marl_llm.sampling.native.scheduler import row_key
 
 
 class PlainEngine:
-    """The engine of the plain path: one padded batch of one policy at a time.
+    """Samples one batch of one policy at a time, by Transformers' `generate`.
 
     It samples through PEFT's layers. Unless those are `live`, each version is copied into them.
     """
@@ -45,6 +49,7 @@ class PlainEngine:
         ids, mask = padded(prompts, "left", self.backbone.device)
 
         def choose(_: Tensor, logits: Tensor) -> Tensor:
+            """Draws each reply's token, and leaves `generate` no other one to take."""
             live = [row for row, reply in enumerate(batch) if not reply.stop_reason]
             TokenDraw([[batch[row]] for row in live]).append_from(logits[live])
             forced = torch.full_like(logits, float("-inf"))
@@ -52,39 +57,45 @@ class PlainEngine:
             return forced
 
         def finished(*_: object, **__: object) -> Tensor:
-            return torch.tensor([reply.stop_reason is not None for reply in batch], device=ids.device)
+            has_stopped = [reply.stop_reason is not None for reply in batch]
+            return torch.tensor(has_stopped, device=ids.device)
 
         self.backbone.activate(policy)
-        for layer, pair in batch[0].version.adapter.items():
-            own = self.backbone.adapter(policy)[layer]
-            # A frozen adapter has later versions only where it stands for a past one of another policy.
-            if self._live and (own.down.requires_grad or not batch[0].version.number):
-                break
-            own.down.copy_(pair.down)
-            own.up.copy_(pair.up)
-        limit = max(reply.request.max_new_tokens for reply in batch)
+        self._load(batch[0].version)
+        limit = batch[0].request.max_new_tokens
+        greedy = GenerationConfig(max_new_tokens=limit, do_sample=False, pad_token_id=0)
         written = self.backbone.model.generate(
             **self.backbone.stock_inputs(prompts, ids),
             attention_mask=mask,
-            generation_config=GenerationConfig(max_new_tokens=limit, do_sample=False, pad_token_id=0),
+            generation_config=greedy,
             logits_processor=[choose],
             stopping_criteria=[finished],
         )
         self.computed[policy] += written.numel() - len(batch)
         return batch
 
+    def _load(self, version: PolicyVersion) -> None:
+        """Copies the adapter of `version` into PEFT's layers, unless they hold it already."""
+        for layer, published in version.adapter.items():
+            held = self.backbone.adapter(version.policy)[layer]
+            # A frozen adapter gets later versions only if it stands for another policy's past.
+            if self._live and (held.down.requires_grad or version.number == 0):
+                return
+            held.down.copy_(published.down)
+            held.up.copy_(published.up)
+
     def _next_batch(self) -> list[SequenceState]:
-        batch: list[SequenceState] = []
-        longest = 0
-        for reply in self._waiting:
+        first = self._waiting[0]
+        batch = [first]
+        longest = first.longest
+        for reply in self._waiting[1:]:
             # Rows of one length limit, so that none is carried past the end of the context.
-            alike = (reply.version, reply.request.max_new_tokens)
-            if batch and alike != (batch[0].version, batch[0].request.max_new_tokens):
+            same_limit = reply.request.max_new_tokens == first.request.max_new_tokens
+            if reply.version is not first.version or not same_limit:
                 continue
-            longest = max(longest, len(reply.request.prompt_ids) + reply.request.max_new_tokens)
-            if batch and (
-                len(batch) >= self.budget.rows or (len(batch) + 1) * longest > self.budget.cache_tokens
-            ):
+            longest = max(longest, reply.longest)
+            rows = len(batch) + 1
+            if rows > self.budget.rows or rows * longest > self.budget.cache_tokens:
                 break
             batch.append(reply)
         self._waiting = [reply for reply in self._waiting if reply not in batch]
@@ -95,7 +106,7 @@ Rows = list[list[SequenceState]]  # the replies that have been equal so far
 
 
 class HybridEngine:
-    """Decodes a padded batch of any policies, in Transformers' own cache. Each prompt is read once."""
+    """Decodes one batch of any policies at a time. Each prompt is read once."""
 
     def __init__(self, model: PackedModel) -> None:
         self.backbone, self.budget = model.backbone, model.budget
@@ -129,7 +140,7 @@ class HybridEngine:
         for key, replies in list(self._waiting.items()):
             request = replies[0].request
             count += len(replies)
-            longest = max(longest, len(request.prompt_ids) + request.max_new_tokens)
+            longest = max(longest, replies[0].longest)
             prefilled = (len(rows) + 1) * (longest - request.max_new_tokens)
             too_many = count > self.budget.rows or count * longest > self.budget.cache_tokens
             if rows and (too_many or prefilled > 4 * self.budget.train_tokens):
@@ -145,12 +156,12 @@ class _Batch:
         self.rows = rows
         self._model = model
         self._versions = list(dict.fromkeys(row[0].version for row in rows))
-        self._stack = AdapterStack([joined(model.projections, version.adapter) for version in self._versions])
+        adapters = [joined(model.projections, version.adapter) for version in self._versions]
+        self._stack = AdapterStack(adapters)
         decoder = model.backbone.decoder
         self._cache = DynamicCache(config=decoder.config)
-        self._cache_name = (
-            "cache" if "cache" in inspect.signature(decoder.forward).parameters else "past_key_values"
-        )
+        parameters = inspect.signature(decoder.forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._mask = torch.zeros(len(rows), 0, dtype=torch.long, device=model.backbone.device)
 
     def unread(self) -> list[Any]:
@@ -176,7 +187,8 @@ class _Batch:
         backbone = self._model.backbone
         ids, mask = padded(self.unread(), "left", backbone.device)
         self._mask = torch.cat([self._mask, mask], 1)
-        numbers = torch.tensor([self._versions.index(row[0].version) for row in self.rows], device=ids.device)
+        adapters = [self._versions.index(row[0].version) for row in self.rows]
+        numbers = torch.tensor(adapters, device=ids.device)
         return self._model.call(
             self._stack.by_row(numbers.repeat_interleave(ids.shape[1])),
             ids,
@@ -187,12 +199,16 @@ class _Batch:
             **{self._cache_name: self._cache},
         )[:, -1]
 
-    def _attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, weighting: Weighting) -> Tensor:
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         places = torch.arange(key.shape[2], device=key.device)
         distances = places[-query.shape[2] :, None] - places
         # Padding sees itself, or its softmax would be over nothing.
-        seen = (self._mask[:, None, None, -len(places) :].bool() & (distances > 0)) | (distances == 0)
-        seen &= distances < (weighting.window or len(places))
-        key, value = (side.repeat_interleave(query.shape[1] // key.shape[1], 1) for side in (key, value))
+        is_token = self._mask[:, None, None, -len(places) :].bool()
+        seen = (is_token & (distances > 0)) | (distances == 0)
+        seen &= distances < (options.window or len(places))
+        group = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         mask = additive(seen, query.dtype)
-        return masked_attention(query, key, value, mask, by_head(weighting)).transpose(1, 2)
+        return masked_attention(query, key, value, mask, by_head(options)).transpose(1, 2)

@@ -1,7 +1,7 @@
 """Triton kernels for attention over the paged cache, which they read in place.
 
-The decoding kernel finds the cache through an address in a tensor. So a CUDA graph that holds it stays valid
-when the cache is freed for an update, or grows. One compilation serves any number of rows and pages.
+The decoding kernel finds the cache through an address in a tensor. So a CUDA graph that holds it
+stays valid when the cache is freed or grows. One compilation serves any number of rows and pages.
 """
 
 import torch
@@ -9,12 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from marl_llm.model.attention import Weighting
+from marl_llm.model.attention import AttentionOptions, with_adjacent_numbers
 
 _PROGRAMS = 256  # enough to fill a GPU; few rows are each split into parts, to get there
 _MAX_PARTS = 16
 _TILE_BYTES = 2**14  # of keys; shared memory must also hold the values and the next tile
-_LOWEST = tl.constexpr(-1e30)  # a softmax's peak before any score; finite, so that an empty one has no NaN
+_LOWEST = tl.constexpr(-1e30)  # a softmax's first peak; finite, so that an empty one has no NaN
 _OPTIONS = {"num_stages": 2, "num_warps": 4}
 
 
@@ -26,7 +26,7 @@ def attend_in_pages(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    weighting: Weighting,
+    options: AttentionOptions,
 ) -> Tensor:
     """Stores each row's new `key` and `value`, and returns its attention: [1, rows, heads, dim].
 
@@ -38,25 +38,25 @@ def attend_in_pages(
         query: [1, heads, rows, dim].
         key: [1, key heads, rows, dim].
         value: like `key`.
-        weighting: the layer's.
+        options: the layer's.
     """
     _, heads, rows, dim = query.shape
     key_heads = key.shape[1]
-    query, key, value = (_with_adjacent_numbers(x) for x in (query.to(key.dtype), key, value))
+    query, key, value = (with_adjacent_numbers(x) for x in (query.to(key.dtype), key, value))
     output = query.new_empty(1, rows, heads, dim)
     parts = max(1, min(_MAX_PARTS, _PROGRAMS // (rows * key_heads)))
     means = log_totals = None
     if parts > 1:
         means = query.new_empty(rows, heads, parts, dim, dtype=torch.float32)
         log_totals = means.new_empty(rows, heads, parts)
-    layer = _layer_constants(query, key_heads, weighting)
+    layer = _layer_constants(query, key_heads, options)
     _decode[rows, key_heads, parts](
         address,
         table,
         table.stride(0),
         positions,
         *(argument for x in (query, key, value) for argument in (x, x.stride(1), x.stride(2))),
-        weighting.sinks,
+        options.sinks,
         output if means is None else means,
         log_totals,
         PAGE=page_size,
@@ -73,22 +73,22 @@ def attend_in_pages(
 
 
 def attend_to_slots(
-    cache: Tensor, slots: Tensor, runs: Tensor, longest: int, query: Tensor, weighting: Weighting
+    cache: Tensor, slots: Tensor, runs: Tensor, longest: int, query: Tensor, options: AttentionOptions
 ) -> Tensor:
-    """Returns the causal attention of runs of tokens that are in `cache` already: [1, tokens, heads, dim].
+    """Returns the causal attention of runs of tokens that `cache` holds: [1, tokens, heads, dim].
 
     Args:
         cache: [slots, 2, key heads, dim], of the layer.
-        slots: of the tokens of each run's sequence, from its first token on, and sequence after sequence.
-        runs: [runs, 4]. Each has its first place in `query`, its length, its first position in its sequence,
-            and that sequence's first place in `slots`.
+        slots: of all the tokens of each run's sequence, one sequence after the other.
+        runs: [runs, 4]. Each has its first place in `query`, its length, its first position in its
+            sequence, and that sequence's first place in `slots`.
         longest: the length of the longest run.
         query: [1, heads, tokens, dim].
-        weighting: the layer's.
+        options: the layer's.
     """
     _, heads, tokens, dim = query.shape
     key_heads = cache.shape[2]
-    query = _with_adjacent_numbers(query.to(cache.dtype))
+    query = with_adjacent_numbers(query.to(cache.dtype))
     output = query.new_empty(1, tokens, heads, dim)
     tile = _tile(query)
     with torch.cuda.device_of(query):
@@ -99,17 +99,13 @@ def attend_to_slots(
             query,
             query.stride(1),
             query.stride(2),
-            weighting.sinks,
+            options.sinks,
             output,
             TILE=tile,
-            **_layer_constants(query, key_heads, weighting),
+            **_layer_constants(query, key_heads, options),
             num_stages=2,
         )
     return output
-
-
-def _with_adjacent_numbers(x: Tensor) -> Tensor:
-    return x if x.stride(3) == 1 else x.contiguous()
 
 
 def _width(query: Tensor) -> int:
@@ -121,12 +117,12 @@ def _tile(query: Tensor) -> int:
     return max(16, min(64, _TILE_BYTES // (_width(query) * query.itemsize)))
 
 
-def _layer_constants(query: Tensor, key_heads: int, weighting: Weighting) -> dict[str, float | None]:
+def _layer_constants(query: Tensor, key_heads: int, options: AttentionOptions) -> dict[str, float | None]:
     _, heads, _, dim = query.shape
     return {
-        "SCALE": weighting.scale or dim**-0.5,
-        "SOFTCAP": weighting.softcap,
-        "WINDOW": weighting.window,
+        "SCALE": options.scale or dim**-0.5,
+        "SOFTCAP": options.softcap,
+        "WINDOW": options.window,
         "KEY_HEADS": key_heads,
         "GROUP": heads // key_heads,
         "DIM": dim,
@@ -163,7 +159,7 @@ def _decode(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One key head's attention over one part of a row. The first part also has the new token and the sink."""
+    """One key head's attention over one part of a row. Part 0 has the new token and the sink."""
     row, group, part, parts = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     cache = tl.multiple_of(tl.load(address).to(query.dtype), 16) + group * DIM
     pages = table + row * table_row
@@ -327,7 +323,7 @@ def _attend_to_tile(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Adds the tokens in `slots` to a running softmax: its highest score, its total and its sum of values."""
+    """Adds the tokens in `slots` to a running softmax: its peak, total and sum of values."""
     columns = tl.arange(0, WIDTH)[None, :]
     cells, inside = (
         cache + slots[:, None] * 2 * KEY_HEADS * DIM + columns,

@@ -1,4 +1,4 @@
-"""The in-process sampler: gathers the episodes' requests and drives an engine for each base model."""
+"""The torch sampler: gathers the episodes' requests, and drives an engine for each base model."""
 
 import asyncio
 import logging
@@ -17,17 +17,18 @@ from marl_llm.model.hardware import Budget
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.types import Completion, Request, StopReason, TokenCount
 
+log = logging.getLogger("marl_llm")
 _UNIFORMS_AT_ONCE = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Version:
+class PolicyVersion:
     """One published state of a policy. Cached keys and values belong to exactly one of these."""
 
     policy: str
     number: int
     adapter: Adapter
-    whole: Mapping[str, Tensor] = field(default_factory=dict)  # of a policy that trains all its weights
+    full_weights: Mapping[str, Tensor] = field(default_factory=dict)  # in place of an adapter
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class SequenceState:
     """One reply in progress: its tokens so far and its random stream."""
 
     request: Request
-    version: Version
+    version: PolicyVersion
     seed: int
     model: ModelInfo
     token_ids: list[int] = field(init=False)
@@ -48,20 +49,25 @@ class SequenceState:
         self._uniforms: list[float] = []
         self.restart()
 
+    @property
+    def longest(self) -> int:
+        """The most tokens that its prompt and it can have together."""
+        return len(self.request.prompt_ids) + self.request.max_new_tokens
+
     def restart(self) -> None:
         """Forgets the tokens so far, so that the same reply is sampled again."""
         self.token_ids, self.logprobs = [], []
         self.stop_reason = None
 
     def uniform(self, ahead: int = 0) -> float:
-        """Returns the number at which its next token is drawn, or the token so many `ahead` of that."""
+        """Returns the random number that draws its next token, or the one `ahead` tokens later."""
         place = len(self.token_ids) + ahead
         while place >= len(self._uniforms):
             self._uniforms += self._random.random(_UNIFORMS_AT_ONCE).tolist()
         return self._uniforms[place]
 
     def append(self, token: int, logprob: float) -> None:
-        """Adds a sampled `token` with its `logprob`, and sets `stop_reason` if the reply ends there."""
+        """Adds a sampled `token` and its `logprob`, and sets `stop_reason` if it is the last."""
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         if token in self.model.eos_ids and not self.request.ignore_eos:
@@ -78,19 +84,17 @@ class SequenceState:
         )
 
     def _reached_stop_string(self) -> bool:
+        stops = self.request.stop
         # Decoding is slow, and most tokens cannot be the end of any stop string.
         text = " " + self.model.token_text(self.token_ids[-1])
-        if "\N{REPLACEMENT CHARACTER}" not in text and not any(
-            stop[-1:] in text for stop in self.request.stop
-        ):
+        is_part_of_character = "\N{REPLACEMENT CHARACTER}" in text
+        if not is_part_of_character and not any(stop[-1:] in text for stop in stops):
             return False
         # A token is at least a byte. One more, since some tokenizers drop the first token's space.
-        window = max(len(stop.encode()) for stop in self.request.stop) + 1
-        tail = self.model.tokenizer.decode(self.token_ids[-window:], clean_up_tokenization_spaces=False)
-        return any(stop in tail for stop in self.request.stop)
-
-
-log = logging.getLogger("marl_llm")
+        window = max(len(stop.encode()) for stop in stops) + 1
+        last_tokens = self.token_ids[-window:]
+        tail = self.model.tokenizer.decode(last_tokens, clean_up_tokenization_spaces=False)
+        return any(stop in tail for stop in stops)
 
 
 class Engine(Protocol):
@@ -100,12 +104,14 @@ class Engine(Protocol):
     budget: Budget
     computed: Counter[str]  # tokens per policy
 
-    def submit(self, reply: SequenceState) -> None: ...
+    def submit(self, reply: SequenceState) -> None:
+        """Takes on a reply, which later steps write."""
 
     def step(self) -> list[SequenceState]:
         """Does a little work, and returns the replies that it finished."""
 
-    def clear(self) -> None: ...
+    def clear(self) -> None:
+        """Drops all unfinished replies, and frees its cache."""
 
 
 class TorchSampler:
@@ -119,9 +125,9 @@ class TorchSampler:
     def __init__(self, engines: Mapping[str, Engine], live: bool = False) -> None:
         self._engines = engines
         self._live = live
-        self._distinct = list(dict.fromkeys(engines.values()))
-        self._versions = {policy: Version(policy, 0, {}) for policy in engines}
-        self._open: dict[SequenceState, asyncio.Future[Completion]] = {}
+        self._distinct_engines = list(dict.fromkeys(engines.values()))
+        self._versions = {policy: PolicyVersion(policy, 0, {}) for policy in engines}
+        self._unfinished: dict[SequenceState, asyncio.Future[Completion]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._represented: Counter[str] = Counter()
 
@@ -132,23 +138,25 @@ class TorchSampler:
             return tensor.detach().to(backbone.device, backbone.dtype, copy=not self._live)
 
         copies = converted(weights, copy)
-        is_adapter = all(isinstance(own, LoraWeights) for own in copies.values())
-        self._versions[policy] = Version(policy, version, *((copies, {}) if is_adapter else ({}, copies)))
+        if all(isinstance(weight, LoraWeights) for weight in copies.values()):
+            self._versions[policy] = PolicyVersion(policy, version, adapter=copies)
+        else:
+            self._versions[policy] = PolicyVersion(policy, version, {}, full_weights=copies)
 
     async def sample(self, request: Request) -> list[Completion]:
-        engine, loop = self._engines[request.policy], asyncio.get_running_loop()
-        replies = [
-            SequenceState(request, self._versions[request.policy], seed, engine.backbone.info)
-            for seed in request.seeds
-        ]
+        loop = asyncio.get_running_loop()
+        engine = self._engines[request.policy]
+        version = self._versions[request.policy]
+        info = engine.backbone.info
+        replies = [SequenceState(request, version, seed, info) for seed in request.seeds]
         for reply in replies:
-            self._open[reply] = loop.create_future()
+            self._unfinished[reply] = loop.create_future()
             engine.submit(reply)
         if self._driver is None or self._driver.done():
             # It starts after the tasks that are ready now, so their requests join this batch.
             self._driver = loop.create_task(self._drive())
         try:
-            return await asyncio.gather(*(self._open[reply] for reply in replies))
+            return await asyncio.gather(*(self._unfinished[reply] for reply in replies))
         except asyncio.CancelledError:
             for reply in replies:
                 reply.abandoned = True
@@ -164,11 +172,11 @@ class TorchSampler:
         return {}
 
     def release(self) -> None:
-        for engine in self._distinct:
+        for engine in self._distinct_engines:
             engine.clear()
-        for future in self._open.values():
+        for future in self._unfinished.values():
             future.cancel()
-        self._open.clear()
+        self._unfinished.clear()
         self._driver = None
 
     def close(self) -> None:
@@ -176,35 +184,42 @@ class TorchSampler:
 
     async def _drive(self) -> None:
         try:
-            while self._open:
-                for engine in self._distinct:
+            while self._unfinished:
+                for engine in self._distinct_engines:
                     for reply in self._step(engine):
-                        request, future = reply.request, self._open.pop(reply)
-                        self._represented[request.policy] += (
-                            len(request.prompt_ids) + len(reply.token_ids) - 1
-                        )
-                        if not future.done():
-                            future.set_result(reply.completion())
+                        self._deliver(reply)
                 await asyncio.sleep(0)  # finished replies go to their graders while the rest decode
         except Exception as error:
-            for future in self._open.values():
+            for future in self._unfinished.values():
                 if not future.done():
                     future.set_exception(error)
             self.release()
 
+    def _deliver(self, reply: SequenceState) -> None:
+        request = reply.request
+        self._represented[request.policy] += len(request.prompt_ids) + len(reply.token_ids) - 1
+        future = self._unfinished.pop(reply)
+        if not future.done():
+            future.set_result(reply.completion())
+
     def _step(self, engine: Engine) -> list[SequenceState]:
+        """Steps `engine`. If that runs out of memory, it starts over with half its budget."""
+        budget = engine.budget
         try:
             return engine.step()
         except torch.OutOfMemoryError:
-            budget = engine.budget
             if budget.rows == 1:
-                raise TrainingError("Out of memory while sampling one reply. Use a smaller model.") from None
-        budget.rows, budget.cache_tokens = budget.rows // 2, max(budget.cache_tokens // 2, 1)
+                message = "Out of memory while sampling one reply. Use a smaller model."
+                raise TrainingError(message) from None
+        # Not in the handler, where the traceback still holds the failed step's tensors.
+        budget.rows //= 2
+        budget.cache_tokens = max(budget.cache_tokens // 2, 1)
         log.warning(
-            "Out of memory while sampling: trying again with sampling.cache_tokens=%d.", budget.cache_tokens
+            "Out of memory while sampling: trying again with sampling.cache_tokens=%d.",
+            budget.cache_tokens,
         )
         engine.clear()
-        for reply in self._open:
+        for reply in self._unfinished:
             if self._engines[reply.request.policy] is engine:
                 reply.restart()
                 engine.submit(reply)

@@ -1,31 +1,130 @@
-"""Continuous batching: decides which replies are prefilled and decoded next, and in which pages."""
+"""Continuous batching: decides which replies are prefilled and decoded next, and in which pages.
+
+Sequences with the same beginning, under the same version of a policy, share its pages. So a later
+turn computes only what is new, and the replies to one prompt share a row while they are equal. If
+pages run out, the youngest replies wait, and are prefilled again.
+"""
 
 from array import array
+from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from marl_llm.model.forward_cache import NOT_KEPT
-from marl_llm.sampling.native.kv_cache import PagePool, Tokens
-from marl_llm.sampling.native.sampler import SequenceState, Version
+import numpy as np
+
+from marl_llm.model.trie import common_length
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 
 _LONGEST_WAIT = 64  # decode steps, for other prompts to share a prefill with
+Tokens = tuple[int, ...]
+
+
+class PageCopy(NamedTuple):
+    """The first tokens of a shared page, which a row needs in a page of its own."""
+
+    source: int
+    target: int
+    tokens: int
+
+
+class PagePool:
+    """Hands out `count` pages of `size` tokens. Page 0 is never handed out: padding writes to it.
+
+    A page is pinned while a running sequence reads it. A remembered sequence keeps its pages until
+    they are needed for something else, so that a later prompt can share them.
+    """
+
+    def __init__(self, count: int, size: int) -> None:
+        self.count = count
+        self.size = size
+        self.highest = 0  # that was ever handed out
+        self._free = list(range(count - 1, 0, -1))
+        self._pins = np.zeros(count, dtype=np.int64)
+        self._holders = np.zeros(count, dtype=np.int64)  # pins and remembered sequences
+        # The pages of each remembered sequence, least recently used first.
+        self._remembered: OrderedDict[tuple[PolicyVersion, Tokens], list[int]] = OrderedDict()
+        self._sorted: dict[PolicyVersion, list[Tokens]] = {}
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.size)
+
+    @property
+    def available(self) -> int:
+        """The number of pages that are not pinned."""
+        return self.count - 1 - int(np.count_nonzero(self._pins))
+
+    def allocate(self) -> int | None:
+        """Returns a pinned page, or None if all are pinned."""
+        if not self._free and self.available:
+            while not self._free:
+                self._forget(*next(iter(self._remembered)))
+        if not self._free:
+            return None
+        page = self._free.pop()
+        self._pins[page] = self._holders[page] = 1
+        self.highest = max(self.highest, page)
+        return page
+
+    def pin(self, pages: Sequence[int]) -> None:
+        self._pins[list(pages)] += 1
+        self._holders[list(pages)] += 1
+
+    def unpin(self, pages: Sequence[int]) -> None:
+        self._pins[list(pages)] -= 1
+        self._release(list(pages))
+
+    def remember(self, version: PolicyVersion, tokens: Tokens, pages: Sequence[int]) -> None:
+        """Notes that `pages` store `tokens`, as computed by `version`."""
+        if tokens and (version, tokens) not in self._remembered:
+            held = list(pages[: self.pages_for(len(tokens))])
+            self._remembered[version, tokens] = held
+            self._holders[held] += 1
+            insort(self._sorted.setdefault(version, []), tokens)
+
+    def match(self, version: PolicyVersion, tokens: Tokens) -> tuple[int, list[int]]:
+        """Returns the length of the longest stored prefix of `tokens`, and its pages."""
+        known = self._sorted.get(version, [])
+        place = bisect_left(known, tokens)
+        # In sorted order, the longest common prefix is with a neighbour.
+        neighbours = known[max(place - 1, 0) : place + 1]
+        matches = [(common_length(tokens, neighbour), neighbour) for neighbour in neighbours]
+        length, best = max(matches, default=(0, ()))
+        if not length:
+            return 0, []
+        self._remembered.move_to_end((version, best))
+        return length, self._remembered[version, best][: self.pages_for(length)]
+
+    def forget_version(self, version: PolicyVersion) -> None:
+        for tokens in list(self._sorted.get(version, ())):
+            self._forget(version, tokens)
+
+    def _forget(self, version: PolicyVersion, tokens: Tokens) -> None:
+        known = self._sorted[version]
+        del known[bisect_left(known, tokens)]
+        if not known:
+            del self._sorted[version]
+        self._release(self._remembered.pop((version, tokens)))
+
+    def _release(self, pages: list[int]) -> None:
+        self._holders[pages] -= 1
+        self._free += [page for page in reversed(pages) if not self._holders[page]]
 
 
 @dataclass(eq=False)
-class Row:
+class DecodeRow:
     """Replies to one prompt that have been equal so far, which are computed as one."""
 
     replies: list[SequenceState]
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     length: int = 0  # the tokens that have a place in those pages
     borrows: bool = False  # another row may write to the rest of its last page
-    node: int = NOT_KEPT  # of its last token, in the model's forward cache
-    in_flight: int = 0  # decode steps that were launched with it, and whose tokens are not yet appended
+    in_flight: int = 0  # decode steps that were launched with it, and have not been read yet
 
     @property
-    def version(self) -> Version:
+    def version(self) -> PolicyVersion:
         return self.replies[0].version
 
     def history(self) -> Tokens:
@@ -43,23 +142,24 @@ class Row:
 
 
 class Scheduler:
-    """Admits replies in order of arrival. If pages run out, the youngest wait to be prefilled again.
+    """Admits replies in order of arrival, and gives each row its pages.
 
-    `next_batch` may be called before the previous batch's `regroup`, so that the device never waits for the
-    host. A row in both then goes on with the token of its first reply. Replies that drew another one lose
-    the later step, and take it again in a row of their own.
+    `next_batch` may be called before the previous batch's `regroup`, so that the device never waits
+    for the host. A row in both then goes on with the token of its first reply. Replies that drew
+    another one lose the later step, and take it again in a row of their own, at the same random
+    number. So the replies are those of a sampler that waits.
 
     Args:
-        prefill_steps: how many decode steps even a small prefill costs. New replies wait to share one,
-            until they have lost as many tokens as it would cost those that are running.
+        prefill_steps: how many decode steps even a small prefill costs. A prefill pauses decoding,
+            so new prompts are collected and prefilled together.
     """
 
     def __init__(self, prefill_steps: int = 0) -> None:
         self._prefill_steps = prefill_steps
         self._waited = 0
         self.pool = PagePool(1, 1)
-        self.running: list[Row] = []  # oldest first; a prompt's rows are adjacent
-        self.copies: list[tuple[int, int, int]] = []  # the page to read, the page to write, and the tokens
+        self.running: list[DecodeRow] = []  # oldest first; a prompt's rows are adjacent
+        self.copies: list[PageCopy] = []
         self._waiting: OrderedDict[Hashable, list[SequenceState]] = OrderedDict()
 
     def submit(self, reply: SequenceState) -> None:
@@ -75,26 +175,22 @@ class Scheduler:
     def copying(self) -> Iterator[None]:
         """Within this, `admit` or `next_batch` lists `copies`, which the caller must make."""
         yield
-        for source, _, _ in self.copies:
-            self.pool.unpin([source])
+        for copy in self.copies:
+            self.pool.unpin([copy.source])
         self.copies = []
 
-    def admit(self, max_rows: int) -> list[tuple[Row, int]]:
-        """Returns the rows that start now, each with the number of its tokens that are stored already."""
+    def admit(self, max_rows: int) -> list[tuple[DecodeRow, int]]:
+        """Returns the rows that start now, each with how many of its tokens are stored already."""
+        if not self._waiting or len(self.running) >= max_rows or not self._has_waited_enough():
+            return []
         pool = self.pool
-        admitted: list[tuple[Row, int]] = []
-        if not self._waiting or len(self.running) >= max_rows:
-            return admitted
-        self._waited += 1
-        lost = self._waited * sum(map(len, self._waiting.values()))
-        if lost < self._prefill_steps * len(self.running) and self._waited < _LONGEST_WAIT:
-            return admitted
-        self._waited = 0
+        admitted: list[tuple[DecodeRow, int]] = []
         forks = sum(len(row.replies) - 1 for row in self.running)  # each may need a page
-        # A prefill reads all the weights, so it waits for room for several prompts, and takes a few ahead.
+        # A prefill reads all the weights, so it should serve several prompts. The first needs more
+        # spare pages than the rest, and a few rows are admitted before there is a seat for them.
         while self._waiting and len(self.running) < max_rows + max_rows // 8:
             spare = pool.count // (64 if admitted else 24)
-            row = Row(next(iter(self._waiting.values())))
+            row = DecodeRow(next(iter(self._waiting.values())))
             history = row.history()
             stored, pages = pool.match(row.version, history)
             pool.pin(pages)
@@ -104,16 +200,16 @@ class Scheduler:
                 pool.unpin(pages)
                 break
             self._waiting.popitem(last=False)
-            row = Row(row.replies, array("i", pages), stored, borrows=True)
+            row = DecodeRow(row.replies, array("i", pages), stored, borrows=True)
             self._grow(row, len(history) - stored)
             pool.remember(row.version, history, row.pages)
             self.running.append(row)
             admitted.append((row, stored))
         return admitted
 
-    def next_batch(self, max_rows: int) -> list[Row]:
+    def next_batch(self, max_rows: int) -> list[DecodeRow]:
         """Returns the rows to decode, each with a place for one more token."""
-        batch: list[Row] = []
+        batch: list[DecodeRow] = []
         place = 0
         while place < len(self.running) and len(batch) < max_rows:
             row = self.running[place]
@@ -127,10 +223,10 @@ class Scheduler:
                 self._preempt()
         return batch
 
-    def regroup(self, batch: list[Row]) -> list[SequenceState]:
-        """Splits the rows of `batch` whose replies drew different tokens. Returns the finished replies."""
+    def regroup(self, batch: list[DecodeRow]) -> list[SequenceState]:
+        """Splits the rows of `batch` whose replies have parted, and returns those that finished."""
         finished: list[SequenceState] = []
-        successors: dict[Row, list[Row]] = {}
+        successors: dict[DecodeRow, list[DecodeRow]] = {}
         for row in batch:
             row.in_flight -= 1
             goes_on_alone = len(row.replies) == 1 and not row.replies[0].stop_reason
@@ -141,33 +237,44 @@ class Scheduler:
             self.running = [new for row in self.running for new in successors.get(row, (row,))]
         return finished
 
-    def _split(self, row: Row) -> list[Row]:
+    def _has_waited_enough(self) -> bool:
+        """Counts a step of waiting, and ends the wait once it has cost as much as a prefill would."""
+        self._waited += 1
+        tokens_lost = self._waited * sum(map(len, self._waiting.values()))
+        prefill_cost = self._prefill_steps * len(self.running)
+        if tokens_lost < prefill_cost and self._waited < _LONGEST_WAIT:
+            return False
+        self._waited = 0
+        return True
+
+    def _split(self, row: DecodeRow) -> list[DecodeRow]:
         """Returns a row for each token that the unfinished replies of `row` drew."""
         branches: dict[int, list[SequenceState]] = {}
         for reply in row.replies:
             if not reply.stop_reason:
                 branches.setdefault(reply.token_ids[-1], []).append(reply)
-        own_token = row.replies[0].token_ids[-1] if row.in_flight else next(iter(branches), -1)
-        staying = branches.pop(own_token, None)
+        # A step in flight has read the first reply's token, so only that branch can keep the row.
+        kept_token = row.replies[0].token_ids[-1] if row.in_flight else next(iter(branches), -1)
+        staying = branches.pop(kept_token, None)
         length = row.length - row.in_flight
         forks = []
         for replies in branches.values():
             pages = row.pages[: self.pool.pages_for(length)]
             self.pool.pin(pages)
-            forks.append(Row(replies, pages, length, borrows=True, node=row.node))
+            forks.append(DecodeRow(replies, pages, length, borrows=True))
         if not staying:
             self._retire(row)
             return forks
         row.replies = staying
         return [row, *forks]
 
-    def _grow(self, row: Row, tokens: int) -> bool:
+    def _grow(self, row: DecodeRow, tokens: int) -> bool:
         """Makes places for more tokens. False if there is no page for them."""
         used = row.length % self.pool.size
         if tokens and used and row.borrows:
             if (page := self.pool.allocate()) is None:
                 return False
-            self.copies.append((row.pages[-1], page, used))
+            self.copies.append(PageCopy(row.pages[-1], page, used))
             row.pages[-1] = page
         while len(row.pages) * self.pool.size < row.length + tokens:
             if (page := self.pool.allocate()) is None:
@@ -177,7 +284,7 @@ class Scheduler:
         row.borrows = row.borrows and not tokens
         return True
 
-    def _retire(self, row: Row) -> None:
+    def _retire(self, row: DecodeRow) -> None:
         self.pool.remember(row.version, row.history(), row.pages)  # a later turn may quote the reply
         self.pool.unpin(row.pages)
         row.replies = []  # so a step that is in flight adds no token to them
@@ -191,7 +298,7 @@ class Scheduler:
 
 
 def row_key(reply: SequenceState) -> Hashable:
-    """Is equal for replies whose next token has the same distribution."""
+    """Returns a key that is equal for replies whose next token has the same distribution."""
     request = reply.request
     distribution = request.temperature, request.top_p, request.top_k, request.allowed
     return reply.version, request.prompt_ids, tuple(reply.token_ids), distribution
