@@ -4,7 +4,6 @@ import asyncio
 
 from tiny_models import tiny_tokenizer
 
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.unfinished import rank_unfinished
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import EnvSettings
@@ -12,6 +11,7 @@ from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.env.replay import ReplayEnvironment
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import TextEnvironment
+from marl_llm.methods import choose_algorithm
 from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.runner import RolloutRequest, play_episodes

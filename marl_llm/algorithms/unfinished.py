@@ -1,8 +1,8 @@
 """What a play is worth if it crashed, or if a limit ended it before it had a reward.
 
-Such a play has earned little or nothing, which beats a finished one wherever rewards are negative. So it is
-held under a ceiling that the batch's other plays set. Figures use that value. Training takes a margin off a
-crash as well, so that it ranks last even where a wrong answer earns 0.
+Such a play has earned little or nothing, which beats a finished one wherever rewards are negative.
+So it is held under a ceiling that the batch's other plays set. Figures use that value. Training
+also takes a margin off a crash, so that it ranks last even where a wrong answer earns 0.
 """
 
 from collections import defaultdict
@@ -10,12 +10,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from marl_llm.algorithms.gae import as_list
+import numpy as np
+
+from marl_llm.algorithms.groups import Advantages, as_list
 from marl_llm.rollout.credit import expected_reward, path_reward, shortfall
-from marl_llm.types import UNFINISHED, Candidate, Episode, Outcome, Reward, Trajectory
+from marl_llm.types import UNFINISHED, Candidate, Episode, Outcome, Reward, Shortfall, Trajectory
 
 _NO_MARGIN = Reward()
-_CRASH_GAP = 0.1  # by which a capped crash's advantage stays below the lowest finished one
+_CRASH_GAP = 0.1  # by which a crash's advantage stays below the lowest finished one
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Ceilings:
 
     @classmethod
     def of(cls, outcomes: Sequence[Outcome], margin: Reward) -> "Ceilings":
-        """Returns the ceilings that `outcomes` set. `margin` is in units of their largest reward."""
+        """Returns the ceilings that `outcomes` set. `margin` is in units of the largest reward."""
         rewards = [outcome.reward for outcome in outcomes]
         finished = [outcome.reward for outcome in outcomes if not outcome.shortfall]
         unit = max(abs(part) for reward in rewards for part in reward) or 1.0
@@ -36,6 +38,7 @@ class Ceilings:
         return cls(crash, _lowest(finished) if finished else None)
 
     def worth(self, outcome: Outcome) -> Reward:
+        """Returns the reward of `outcome`, held under the ceiling that applies to it."""
         if outcome.shortfall == "crash":
             return self.crash
         if outcome.shortfall == "limit" and self.limit is not None:
@@ -45,17 +48,17 @@ class Ceilings:
 
 def reply_worths(episodes: Sequence[Episode], margin: Reward = _NO_MARGIN) -> dict[Candidate, Reward]:
     """Returns the reward of each reply whose credit comes from an unfinished play."""
-    replies = [
-        reply for episode in episodes for decision in episode.decisions for reply in decision.candidates
-    ]
+    decisions = [decision for episode in episodes for decision in episode.decisions]
+    replies = [reply for decision in decisions for reply in decision.candidates]
     affected = [reply for reply in replies if any(outcome.shortfall for outcome in reply.outcomes)]
     if not affected:
         return {}
     ceilings = Ceilings.of([outcome for reply in replies for outcome in reply.outcomes], margin)
-    return {
-        reply: expected_reward([each._replace(reward=ceilings.worth(each)) for each in reply.outcomes])
-        for reply in affected
-    }
+    worths = {}
+    for reply in affected:
+        held = [outcome._replace(reward=ceilings.worth(outcome)) for outcome in reply.outcomes]
+        worths[reply] = expected_reward(held)
+    return worths
 
 
 def play_worths(
@@ -68,10 +71,11 @@ def play_worths(
         for play in (*episode.trajectories, *episode.fair_plays())
         if play.ending != "unscored"
     }
-    affected = [play for play, by_agent in outcomes.items() if play.ending in UNFINISHED and by_agent]
+    affected = [play for play in outcomes if play.ending in UNFINISHED and outcomes[play]]
     if not affected:
         return {}
-    ceilings = Ceilings.of([each for by_agent in outcomes.values() for each in by_agent.values()], margin)
+    all_outcomes = [outcome for by_agent in outcomes.values() for outcome in by_agent.values()]
+    ceilings = Ceilings.of(all_outcomes, margin)
     return {
         play: {agent: ceilings.worth(outcome) for agent, outcome in outcomes[play].items()}
         for play in affected
@@ -95,18 +99,15 @@ def plays_for_figures(episodes: Sequence[Episode], game: bool = False) -> list[l
                 rewards[agent] = path_reward(play.moves, agent, each_reply)
         return replace(play, rewards=rewards, info={**lowest_info, **play.info})
 
-    return [
-        [
-            valued(play, episode.rewards_each_reply)
-            for play in episode.own_plays()
-            if play.ending != "unscored"
-        ]
-        for episode in episodes
-    ]
+    by_episode = []
+    for episode in episodes:
+        scored = [play for play in episode.own_plays() if play.ending != "unscored"]
+        by_episode.append([valued(play, episode.rewards_each_reply) for play in scored])
+    return by_episode
 
 
 def rank_unfinished(episodes: Sequence[Episode], team_weight: float) -> None:
-    """Lowers the rewards of unfinished plays, and of their replies, for any advantage function to read."""
+    """Lowers the rewards of unfinished plays and of their replies, for any estimator to read."""
     margin = Reward(team=1.0, local=0.0 if team_weight else 1.0)
     for reply, reward in reply_worths(episodes, margin).items():
         reply.reward = reward
@@ -118,8 +119,40 @@ def rank_unfinished(episodes: Sequence[Episode], team_weight: float) -> None:
                 _charge_last_reply(play, episode.rewards_each_reply)
 
 
+def cap_advantages(episodes: Sequence[Episode], advantages: Advantages) -> Advantages:
+    """Returns `advantages`, with no reply of an unfinished play above those of finished plays.
+
+    A discount or a moving baseline can undo the order of the rewards, as for a long play that ends
+    badly. A reply is compared with its agent's replies to the same problem, or else in the step.
+
+    Args:
+        episodes: the whole step.
+        advantages: what an estimator has computed for them.
+    """
+    capped = dict(advantages)
+    lowest_in_step = _lowest_advantages(episodes, advantages)
+    for episode in episodes:
+        lowest = lowest_in_step | _lowest_advantages([episode], advantages)
+        finished = {reply for play in _finished_plays([episode]) for _, reply in play.moves}
+        for play in episode.trajectories:
+            outcomes = _outcomes(play, episode.rewards_each_reply)
+            for decision, reply in play.moves:
+                most = _cap(outcomes[decision.agent].shortfall, lowest.get(decision.agent))
+                # In a tree, a reply may also lie on a play that finished.
+                if most is not None and reply in capped and reply not in finished:
+                    capped[reply] = np.minimum(capped[reply], most).tolist()
+    return capped
+
+
+def _cap(cause: Shortfall | None, lowest_finished: float | None) -> float | None:
+    """Returns the highest advantage for a reply of a play with this shortfall; None for any."""
+    if cause == "crash":
+        return 0.0 if lowest_finished is None else lowest_finished - _CRASH_GAP
+    return lowest_finished if cause == "limit" else None
+
+
 def _charge_last_reply(play: Trajectory, each_reply: bool) -> None:
-    """Makes the rewards along a crashed `play` add up to its worth, for functions that sum them."""
+    """Makes the rewards along a crashed `play` add up to its worth, for estimators that sum them."""
     charges = {}
     for agent, worth in play.rewards.items():
         earned = path_reward(play.moves, agent, each_reply)
@@ -128,35 +161,15 @@ def _charge_last_reply(play: Trajectory, each_reply: bool) -> None:
     play.moves[-1].candidate.rewards = charges
 
 
-def cap_advantages(episodes: Sequence[Episode]) -> None:
-    """Keeps the advantages of an unfinished play's replies from passing those of finished ones.
-
-    A discount or a moving baseline can undo the order of the rewards, as for a long play that ends badly.
-    A reply is compared with its agent's replies to the same problem, or else with those of the step.
-    """
-    in_step = _lowest_advantages(episodes)
-    for episode in episodes:
-        lowest = in_step | _lowest_advantages([episode])
-        for play in episode.trajectories:
-            outcomes = _outcomes(play, episode.rewards_each_reply)
-            for decision, reply in play.moves:
-                cause = outcomes[decision.agent].shortfall
-                if cause == "crash":
-                    _cap(reply, lowest[decision.agent] - _CRASH_GAP if decision.agent in lowest else 0.0)
-                elif cause == "limit" and decision.agent in lowest:
-                    _cap(reply, lowest[decision.agent])
-
-
 def _outcomes(play: Trajectory, each_reply: bool) -> dict[str, Outcome]:
-    """Returns what each agent earned in `play`, whatever `rank_unfinished` has made of its rewards."""
+    """Returns what each agent earned in `play`, before `rank_unfinished` lowered it."""
     if play.ending not in UNFINISHED:
         return {agent: Outcome(reward) for agent, reward in play.rewards.items()}
-    return {
-        agent: Outcome(
-            path_reward(play.moves, agent, each_reply), shortfall(play.ending, play.moves, agent, each_reply)
-        )
-        for agent in play.rewards
-    }
+    outcomes = {}
+    for agent in play.rewards:
+        earned = path_reward(play.moves, agent, each_reply)
+        outcomes[agent] = Outcome(earned, shortfall(play.ending, play.moves, agent, each_reply))
+    return outcomes
 
 
 def _lowest(rewards: Iterable[Reward]) -> Reward:
@@ -166,7 +179,7 @@ def _lowest(rewards: Iterable[Reward]) -> Reward:
 
 
 def _lowest_info(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Returns what an unfinished play counts as for each number that it had no chance to report."""
+    """Returns what an unfinished play counts as, for each number that it could not report."""
     lowest: dict[str, float] = {}
     for episode in episodes:
         for play in episode.own_plays():
@@ -175,20 +188,16 @@ def _lowest_info(episodes: Sequence[Episode]) -> dict[str, float]:
     return lowest
 
 
-def _lowest_advantages(episodes: Sequence[Episode]) -> dict[str, float]:
-    advantages = defaultdict(list)
-    finished = (
-        play for episode in episodes for play in episode.trajectories if play.ending not in UNFINISHED
-    )
-    for play in finished:
+def _finished_plays(episodes: Sequence[Episode]) -> list[Trajectory]:
+    plays = (play for episode in episodes for play in episode.trajectories)
+    return [play for play in plays if play.ending not in UNFINISHED]
+
+
+def _lowest_advantages(episodes: Sequence[Episode], advantages: Advantages) -> dict[str, float]:
+    """Returns each agent's lowest advantage in the finished plays of `episodes`."""
+    by_agent = defaultdict(list)
+    for play in _finished_plays(episodes):
         for decision, reply in play.moves:
-            if reply.advantage is not None:
-                advantages[decision.agent].append(fmean(as_list(reply.advantage)))
-    return {agent: min(values) for agent, values in advantages.items()}
-
-
-def _cap(reply: Candidate, most: float) -> None:
-    if isinstance(reply.advantage, list):
-        reply.advantage = [min(advantage, most) for advantage in reply.advantage]
-    elif reply.advantage is not None:
-        reply.advantage = min(reply.advantage, most)
+            if reply in advantages:
+                by_agent[decision.agent].append(fmean(as_list(advantages[reply])))
+    return {agent: min(values) for agent, values in by_agent.items()}

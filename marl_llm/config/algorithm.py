@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from marl_llm.config.fields import (
     LR_LIMIT,
+    Arguments,
     Code,
     Count,
     Limit,
@@ -83,8 +84,21 @@ class AlgorithmSettings(Section):
     credit: Literal["equal", "step_discount", "per_step"] = "equal"
     credit_discount: Share = 1.0
     critic: CriticSettings = CriticSettings()
+    rollout: Code | None = None
     advantage: Code | None = None
     loss: Code | None = None
+    args: Arguments = {}
+
+    def differs(self, key: str) -> bool:
+        """Whether `key` has another value than its default."""
+        return getattr(self, key) != AlgorithmSettings.model_fields[key].default
+
+    def own_code(self) -> dict[str, str]:
+        """Returns the references to the user's own functions and classes, by key."""
+        references = {"rollout": self.rollout, "advantage": self.advantage}
+        if self.loss and ":" in self.loss:  # any other is a built-in loss's name
+            references["loss"] = self.loss
+        return {key: reference for key, reference in references.items() if reference}
 
     @model_validator(mode="before")
     @classmethod

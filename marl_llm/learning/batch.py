@@ -1,4 +1,4 @@
-"""Turns episodes into training rows, one per reply, and rows into mini-batches and tensors."""
+"""Turns episodes into training rows, one for each reply, and rows into mini-batches and tensors."""
 
 import random
 from collections import defaultdict
@@ -11,19 +11,23 @@ from torch import Tensor
 
 from marl_llm.config.algorithm import Normalization
 from marl_llm.learning.losses import Tokens
-from marl_llm.model.hardware import to_device
+from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import Candidate, Decision, Episode, Move
 
 
 @dataclass(frozen=True, eq=False)
 class TrainSample:
-    """One row of a training batch: a prompt and a sampled reply. Its length counts the trained tokens."""
+    """One row of a training batch: a prompt and a sampled reply.
+
+    Its length is the number of trained tokens, and each of its lists has a value for each of them.
+    """
 
     decision: Decision
     sequence: ScoredSequence
-    sampled_logprobs: list[float]  # from the sampler; each of these lists has a value per trained token
-    old_logprobs: list[float] | None  # the ratio's denominator; None if the policy has not moved since
+    trained_ids: tuple[int, ...]
+    sampled_logprobs: list[float]
+    old_logprobs: list[float] | None  # the ratio's denominator; None if the policy has not moved
     advantages: list[float]
     weight: float  # the reply's share of a loss that averages over replies
     words: int
@@ -33,12 +37,20 @@ class TrainSample:
     def of(cls, decision: Decision, candidate: Candidate, replayed: bool = False) -> "TrainSample":
         """Builds the row for one `candidate` reply of `decision`."""
         completion = candidate.completion
-        logprobs = list(compress(completion.logprobs, completion.loss_mask))
+        is_trained = completion.loss_mask
+        logprobs = list(compress(completion.logprobs, is_trained))
         advantage = candidate.advantage or 0.0
-        advantages = advantage if isinstance(advantage, list) else [advantage] * len(logprobs)
-        words = max(1, len(completion.text.split()))
-        sequence = scored_sequence(decision, candidate)
-        return cls(decision, sequence, logprobs, logprobs, advantages, candidate.weight, words, replayed)
+        return cls(
+            decision,
+            scored_sequence(decision, candidate),
+            trained_ids=tuple(compress(completion.token_ids, is_trained)),
+            sampled_logprobs=logprobs,
+            old_logprobs=logprobs,
+            advantages=advantage if isinstance(advantage, list) else [advantage] * len(logprobs),
+            weight=candidate.weight,
+            words=max(1, len(completion.text.split())),
+            replayed=replayed,
+        )
 
     def __len__(self) -> int:
         return len(self.advantages)
@@ -49,28 +61,31 @@ TokenWeights = dict[TrainSample, float]  # the factor on the loss of each of a r
 
 def scored_sequence(decision: Decision, candidate: Candidate) -> ScoredSequence:
     """Returns the ids of a prompt and its reply exactly as sampled, with the trained positions."""
-    mask = enumerate(candidate.completion.loss_mask, start=len(decision.prompt_ids))
-    positions = tuple(position for position, sampled in mask if sampled)
-    ids = decision.prompt_ids + candidate.completion.token_ids
-    allowed = tuple(tokens for tokens in candidate.completion.allowed if len(tokens) > 1)
+    completion = candidate.completion
+    ids = decision.prompt_ids + completion.token_ids
+    positions = tuple(compress(range(len(decision.prompt_ids), len(ids)), completion.loss_mask))
+    allowed = tuple(tokens for tokens in completion.allowed if len(tokens) > 1)
     return ScoredSequence(ids, positions, decision.temperature, allowed)
 
 
 def rows_by_policy(
     episodes: Iterable[Episode], replayed: Iterable[Move] = ()
 ) -> dict[str, list[TrainSample]]:
-    """Returns, by policy, a row for each reply in `episodes` or `replayed` that has an advantage to learn."""
-    rows = defaultdict(list)
+    """Returns a row for each reply in `episodes` or `replayed` that has an advantage, by policy."""
     fresh = (move for episode in episodes for move in episode.moves())
-    for moves, is_replayed in (fresh, False), (replayed, True):
-        for decision, candidate in moves:
-            if (
-                candidate.advantage is not None
-                and not decision.frozen
-                and any(candidate.completion.loss_mask)
-            ):
-                rows[decision.policy].append(TrainSample.of(decision, candidate, is_replayed))
-    return rows
+    rows = [TrainSample.of(*move) for move in fresh if _is_trained(move)]
+    rows += [TrainSample.of(*move, replayed=True) for move in replayed if _is_trained(move)]
+    by_policy = defaultdict(list)
+    for row in rows:
+        by_policy[row.decision.policy].append(row)
+    return by_policy
+
+
+def _is_trained(move: Move) -> bool:
+    decision, candidate = move
+    if decision.frozen or candidate.advantage is None:
+        return False
+    return any(candidate.completion.loss_mask)
 
 
 def minibatches(rows: Sequence[TrainSample], count: int, seed: int) -> list[list[TrainSample]]:
@@ -87,28 +102,33 @@ def minibatches(rows: Sequence[TrainSample], count: int, seed: int) -> list[list
 def token_weights(rows: Sequence[TrainSample], normalization: Normalization | None) -> TokenWeights:
     """Returns each row's factor on its tokens' losses, such that their sum is the normalized loss.
 
-    `rows` is a whole mini-batch, so the result does not depend on how that is cut into micro-batches.
+    `rows` is a whole mini-batch, so that cutting it into micro-batches changes nothing.
     """
     if normalization == "token":
-        return dict.fromkeys(rows, 1 / max(sum(map(len, rows)), 1))
+        tokens = sum(len(row) for row in rows)
+        return {row: 1 / tokens for row in rows}
     total = sum(row.weight for row in rows)
-    return {row: row.weight / total / (len(row) if normalization == "sequence" else 1) for row in rows}
+    if normalization == "sequence":
+        return {row: row.weight / total / len(row) for row in rows}
+    return {row: row.weight / total for row in rows}
 
 
 def tokens_of(rows: Sequence[TrainSample], logprobs: Tensor) -> Tokens:
     """Builds a loss function's input from `rows` and their current `logprobs`."""
     old = [value for row in rows for value in row.old_logprobs or ()]
-    reply_numbers = np.repeat(np.arange(len(rows)), list(map(len, rows)))
+    reply_numbers = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
     return Tokens(
         logprobs,
-        tensor_like(logprobs, old) if old else logprobs.detach(),
-        tensor_like(logprobs, [value for row in rows for value in row.advantages]),
-        to_device(reply_numbers, logprobs.device),
-        tensor_like(logprobs, [row.words for row in rows]),
+        old_logprobs=tensor_like(logprobs, old) if old else logprobs.detach(),
+        advantages=tensor_like(logprobs, [value for row in rows for value in row.advantages]),
+        reply=to_device(reply_numbers, logprobs.device),
+        words=tensor_like(logprobs, [row.words for row in rows]),
+        reply_ids=tuple(row.trained_ids for row in rows),
+        roles=tuple(row.decision.role for row in rows),
     )
 
 
 def tensor_like(other: Tensor, values: Sequence[float]) -> Tensor:
-    """Returns `values` on the device of `other` and in its format, without waiting for that device."""
+    """Returns `values` with the device and dtype of `other`, without waiting for that device."""
     with np.errstate(over="ignore"):  # an infinite loss has its own message
         return to_device(np.array(values, dtype=np.float32), other.device).to(other.dtype)

@@ -1,86 +1,40 @@
-"""Computes a step's advantages, against a group's baseline or a learned critic.
-
-The formulas are in `marl_llm/algorithms/`.
-"""
+"""A central critic: a small value head on the frozen base model's last hidden state."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from marl_llm.algorithms import Algorithm
-from marl_llm.algorithms.gae import as_list, standardize
-from marl_llm.algorithms.groups import Advantages
 from marl_llm.config.schema import Config
 from marl_llm.errors import TrainingError
 from marl_llm.learning.batch import scored_sequence
-from marl_llm.learning.data_parallel import SINGLE_LEARNER, DataParallelGroup
-from marl_llm.learning.losses import value_loss
 from marl_llm.learning.optimizer import Optimizer
-from marl_llm.learning.passes import forward_each
+from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup, forward_each
 from marl_llm.model.plain import Scorer
-from marl_llm.types import Candidate, Episode, Move
+from marl_llm.model.trie import ScoredSequence
+from marl_llm.types import Move
 from marl_llm.utils.seeding import derive_seed
 
 
-class GroupBaseline:
-    """Computes the advantages of an algorithm that has no critic, such as GRPO."""
+class _Valued(NamedTuple):
+    """A reply that the critic has valued, and may then be trained on."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
-        self._algorithm = algorithm
-
-    def compute_advantages(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Stores an advantage on the candidates of `episodes`, and returns metrics."""
-        self._algorithm.assign(episodes, self._algorithm.advantages(episodes))
-        return {}
-
-    def state(self) -> dict[str, Tensor]:
-        """Returns the tensors to checkpoint."""
-        return {}
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Loads what `state` returned."""
+    head: nn.Module
+    hidden: Tensor  # [positions, size]
+    output: int  # which of the head's outputs is its value
+    values: list[float]
 
 
-class RoleBaseline(GroupBaseline):
-    """SPIRAL's role-conditioned advantage: a return, less the running mean of that agent's earlier ones."""
-
-    def __init__(self, algorithm: Algorithm) -> None:
-        super().__init__(algorithm)
-        self._means: dict[str, float] = {}
-
-    def compute_advantages(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        returns, decay = self._algorithm.advantages(episodes), self._algorithm.settings.baseline_decay
-        for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
-            before = dict(self._means)
-            for decision, reply in trajectory.moves:
-                if reply in returns:
-                    mean, (own,) = before.get(decision.agent, 0.0), as_list(returns[reply])
-                    reply.advantage = own - mean
-                    self._means[decision.agent] = decay * mean + (1 - decay) * own
-        return {f"baseline/{agent}": mean for agent, mean in self._means.items()}
-
-    def state(self) -> dict[str, Tensor]:
-        return {
-            f"baseline/{agent}": torch.tensor(mean, dtype=torch.float64)
-            for agent, mean in self._means.items()
-        }
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        own = {
-            key.removeprefix("baseline/"): mean for key, mean in state.items() if key.startswith("baseline/")
-        }
-        self._means = {agent: mean.item() for agent, mean in own.items()}
-
-
-class Critic(GroupBaseline):
-    """MARFT's central critic: a small value head on the frozen base model's last hidden state.
+class Critic:
+    """Values a step's replies, and is then trained on their advantages.
 
     Args:
-        algorithm: says which positions are valued, and turns the values into advantages.
-        scorers: each policy's model. Hidden states of different models do not mix, so each has its own head.
+        algorithm: says which positions are valued, and how the critic is trained.
+        scorers: each policy's model. Hidden states of two models do not mix, so each has a head.
         config: gives the seed of the heads and their optimizer's settings.
         roles: the team's. In a game each has a value of its own.
         group: the learners that share the forward passes. Each trains an equal critic.
@@ -94,72 +48,61 @@ class Critic(GroupBaseline):
         roles: Sequence[str] = (),
         group: DataParallelGroup = SINGLE_LEARNER,
     ) -> None:
-        super().__init__(algorithm)
-        self._group = group
-        self._outputs = {role: number for number, role in enumerate(roles)} if algorithm.settings.game else {}
         self._settings = algorithm.settings.critic
+        self._values_each_token = algorithm.critic == "token"
+        self._group = group
+        self._scorer_of = scorers
         self._scorers = list({id(scorer): scorer for scorer in scorers.values()}.values())
-        self._policies = [{policy for policy in scorers if scorers[policy] is one} for one in self._scorers]
+        valued_roles = roles if algorithm.settings.game else ()
+        self._output_of = {role: number for number, role in enumerate(valued_roles)}
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(config.seed, "critic"))
-            self._heads = nn.ModuleList(_head(scorer, len(self._outputs) or 1) for scorer in self._scorers)
+            outputs = len(valued_roles) or 1
+            self._heads = nn.ModuleList(_new_head(scorer, outputs) for scorer in self._scorers)
         self._optimizer = Optimizer(dict(self._heads.named_parameters()), config.train)
+        self._valued: dict[int, _Valued] = {}  # by place in the last call of `values`
 
-    def compute_advantages(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """Values the replies of `episodes`, stores their advantages, and then trains the critic on them."""
-        moves = [move for episode in episodes for move in episode.moves()]
-        moves = [move for move in moves if not (self._algorithm.settings.game and move.decision.frozen)]
-        features = [
-            self._features(scorer, [move for move in moves if move.decision.policy in policies])
-            for scorer, policies in zip(self._scorers, self._policies, strict=True)
-        ]
-        outputs = {reply: self._outputs.get(decision.role, 0) for decision, reply in moves}
-        with torch.no_grad():
-            for head, own in zip(self._heads, features, strict=True):
-                for candidate, hidden in own.items():
-                    candidate.values = head(hidden)[:, outputs[candidate]].tolist()
-        raw = self._algorithm.advantages(episodes)
-        self._algorithm.assign(episodes, standardize(raw, self._algorithm.settings.divide_by_std))
-        trained = [{reply: own[reply] for reply in own if reply in raw} for own in features]
-        return self._fit(trained, raw, outputs) if raw else {}
+    @torch.no_grad()
+    def values(self, moves: Sequence[Move]) -> list[list[float]]:
+        """Returns the value before each reply of `moves`, or before each of its sampled tokens."""
+        self._valued = {}
+        for scorer, head in zip(self._scorers, self._heads, strict=True):
+            for place, hidden in self._hidden_states(scorer, moves).items():
+                output = self._output_of.get(moves[place].decision.role, 0)
+                values = head(hidden)[:, output].tolist()
+                self._valued[place] = _Valued(head, hidden, output, values)
+        return [self._valued[place].values for place in range(len(moves))]
 
-    def state(self) -> dict[str, Tensor]:
-        return self._optimizer.state("critic")
-
-    def restore(self, state: Mapping[str, Tensor]) -> None:
-        self._optimizer.restore("critic", state)
-
-    def _features(self, scorer: Scorer, moves: list[Move]) -> dict[Candidate, Tensor]:
-        """Returns the hidden states to value: the one before each reply, or before each sampled token."""
-        sequences = {}
-        for decision, candidate in moves:
-            sequence = scored_sequence(decision, candidate)
-            # A reply from an endpoint has no sampled tokens, and is valued at its start.
-            positions = sequence.loss_positions or (len(decision.prompt_ids),)
-            valued = positions[:1] if self._algorithm.critic == "reply" else positions
-            sequences[candidate] = replace(sequence, loss_positions=valued)
-        return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float(), self._group)
-
-    def _fit(
-        self, features: list[dict[Candidate, Tensor]], raw: Advantages, outputs: Mapping[Candidate, int]
-    ) -> dict[str, float]:
-        """Trains the heads towards the returns: the old values plus the `raw` advantages."""
-        by_head = zip(self._heads, features, strict=True)
-        inputs = [(head, torch.cat(list(own.values()))) for head, own in by_head if own]
-        replies = [reply for own in features for reply in own]
-        tensor = inputs[0][1].new_tensor
+    def fit(self, advantages: Sequence[list[float] | None]) -> dict[str, float]:
+        """Trains the heads towards the returns: the last `values` plus their `advantages`."""
+        valued, self._valued = self._valued, {}
+        trained = {place: reply for place, reply in valued.items() if advantages[place] is not None}
+        if not trained:
+            return {}
+        replies = list(trained.values())  # head by head, as `values` went through them
+        inputs = []
+        for head in self._heads:
+            hidden = [reply.hidden for reply in replies if reply.head is head]
+            if hidden:
+                inputs.append((head, torch.cat(hidden)))
+        tensor = replies[0].hidden.new_tensor
         old = torch.cat([tensor(reply.values) for reply in replies])
-        returns = torch.cat([tensor(reply.values) + tensor(as_list(raw[reply])) for reply in replies])
-        columns = tensor([[outputs[reply]] for reply in replies for _ in reply.values]).long()
+        returns = torch.cat(
+            [tensor(reply.values) + tensor(advantages[place]) for place, reply in trained.items()]
+        )
+        columns = tensor([[reply.output] for reply in replies for _ in reply.values]).long()
+
         losses = []
         for _ in range(self._settings.epochs):
             values = torch.cat([head(hidden) for head, hidden in inputs]).gather(1, columns)[:, 0]
             loss = value_loss(values, old, returns, self._settings.clip).mean()
             loss.backward()
             losses.append(loss.item())
-            if not math.isfinite(losses[-1] + self._optimizer.clip()):
-                raise TrainingError("The critic's loss is not finite. Check the size of the rewards.")
+            gradient_norm = self._optimizer.clip()
+            if not math.isfinite(losses[-1] + gradient_norm):
+                raise TrainingError("The critic's loss is not finite. Check the rewards' size.")
             self._optimizer.step(self._settings.lr)
+
         variance = returns.var(correction=0).item()
         residual = (returns - old).var(correction=0).item()
         return {
@@ -168,8 +111,43 @@ class Critic(GroupBaseline):
             "critic/value": old.mean().item(),
         }
 
+    def state(self) -> dict[str, Tensor]:
+        """Returns the heads and their optimizer's moments, for a checkpoint."""
+        return self._optimizer.state("critic")
 
-def _head(scorer: Scorer, outputs: int) -> nn.Module:
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Loads what `state` returned."""
+        self._optimizer.restore("critic", state)
+
+    def _hidden_states(self, scorer: Scorer, moves: Sequence[Move]) -> dict[int, Tensor]:
+        """Returns the states to value for those of `moves` that `scorer` holds, by their place."""
+        sequences = {
+            place: self._valued_sequence(move)
+            for place, move in enumerate(moves)
+            if self._scorer_of[move.decision.policy] is scorer
+        }
+        return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float(), self._group)
+
+    def _valued_sequence(self, move: Move) -> ScoredSequence:
+        sequence = scored_sequence(*move)
+        # A reply from an endpoint has no sampled tokens, and is valued at its start.
+        positions = sequence.loss_positions or (len(move.decision.prompt_ids),)
+        if not self._values_each_token:
+            positions = positions[:1]
+        return replace(sequence, loss_positions=positions)
+
+
+def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    """PPO's clipped value loss, with a Huber loss in place of the square."""
+
+    def huber(predicted: Tensor) -> Tensor:
+        return nn.functional.huber_loss(predicted, returns, reduction="none", delta=10.0)
+
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum(huber(values), huber(clipped))
+
+
+def _new_head(scorer: Scorer, outputs: int) -> nn.Module:
     size = scorer.backbone.model.get_output_embeddings().weight.shape[1]
     last = nn.Linear(512, outputs, bias=False)
     nn.init.zeros_(last.weight)  # random values would be noise in the first advantages

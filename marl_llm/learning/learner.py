@@ -1,241 +1,378 @@
-"""The policy update: epochs and mini-batches over a step's rows, and their metrics."""
+"""The learners: each policy's epochs and mini-batches over a step's rows, and their metrics."""
 
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import fmean
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from marl_llm.config.schema import Config
-from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy, tokens_of
-from marl_llm.learning.gradient import LossStats, Objective, not_finite
-from marl_llm.learning.losses import kl_estimate, log_ratio
+from marl_llm.algorithms import Algorithm, CriticHost
+from marl_llm.config.schema import TrainSettings
+from marl_llm.errors import InputError
+from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
+from marl_llm.learning.critic import Critic
+from marl_llm.learning.gradient import LossStats, Objective, UpdateGate, not_finite
 from marl_llm.learning.optimizer import Optimizer, lr_factor
-from marl_llm.types import SftBatch, SftExample, TrainBatch
+from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup, forward_each
+from marl_llm.model.backbone import PolicyWeights
+from marl_llm.model.hardware import samples_with_learners_weights
+from marl_llm.model.plain import Scorer
+from marl_llm.model.pool import ModelPool, reference_of
+from marl_llm.model.trie import ScoredSequence
+from marl_llm.runs.folder import Adapters
+from marl_llm.types import Move, SftBatch, SftExample, TrainBatch
 from marl_llm.utils.seeding import derive_seed
 
-_REPLIES = 32  # on which rounding is measured
-_STANDARD_ERRORS = 4
-
-
-class UpdateGate:
-    """Tells whether one policy's measured KL passes the limit by more than rounding explains.
-
-    In bfloat16 the least change of the weights changes how every later layer rounds. A ratio that sums over
-    a long reply makes a KL of that noise, which can be far above the limit.
-    """
-
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
-        self._settings = objective.settings
-        self._rounding = 0.0  # the KL that it causes
-        self._replies = 1  # on which that was measured
-
-    def measure_rounding(self, rows: Sequence[TrainSample]) -> None:
-        """Measures the KL between the unmoved policy's old log-probs of `rows`, and others rounded anew."""
-        backbone = self._objective.scorer.backbone
-        sample = [row for row in rows if row.old_logprobs and not row.replayed][:_REPLIES]
-        if self._settings.max_update_kl is None or backbone.is_exact or not sample:
-            return
-        with backbone.rounding_anew():
-            found = self._objective.logprobs(sample)
-        tokens = tokens_of(sample, torch.cat([found[row] for row in sample]))
-        self._rounding = kl_estimate(log_ratio(tokens, self._settings)).mean().item()
-        self._replies = len(sample)
-
-    def is_open(self, stats: LossStats) -> bool:
-        """Whether the mini-batch with these `stats` may be applied."""
-        limit, tokens = self._settings.max_update_kl, stats.total("fresh")
-        if limit is None or not tokens:
-            return True
-        # Each figure is a mean of squares, one for each reply, so its relative variance is 2 / replies.
-        error = math.sqrt(2 / stats.total("replies") + 2 / self._replies)
-        return stats.total("update_kl") / tokens <= limit + self._rounding * (1 + _STANDARD_ERRORS * error)
-
-
 log = logging.getLogger("marl_llm")
+Metrics = dict[str, float]
 
 
-class Learner:
-    """Owns the optimizers of some policies, and updates those policies.
+class LearnerGroup(CriticHost, Protocol):
+    """All the learners of a run, in this process or in others."""
+
+    def update(self, batch: TrainBatch, step: int) -> Metrics:
+        """Makes the policy-gradient updates of `step` on `batch`, and returns their metrics."""
+
+    def sft_step(self, sft: SftBatch, lr: float | None) -> Metrics:
+        """Makes one supervised update of each policy in `sft`, at `lr` or else its own rate."""
+
+    def set_mask(self, policy: str, mask: Mapping[str, Tensor]) -> None:
+        """Lets only the true entries of `mask` change. A weight that it lacks stays as it is."""
+
+    def logprobs(self, examples: Sequence[SftExample]) -> list[float]:
+        """Returns each example's summed log-prob under its policy's current weights."""
+
+    def embed(self, examples: Sequence[SftExample]) -> np.ndarray:
+        """Returns the base model's hidden state before each example's only loss position."""
+
+    def adapters(self) -> Mapping[str, PolicyWeights]:
+        """Returns each policy's weights, to publish to the samplers."""
+
+    def adapter_files(self) -> Adapters:
+        """Returns each policy's weights as the files that a run stores."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Returns the tensors that a resume needs: weights, optimizer moments and any critic."""
+
+    def restore(self, state: Mapping[str, Tensor]) -> None:
+        """Loads what `state` returned."""
+
+    def hardware(self) -> dict[str, Any]:
+        """Describes the device, the dtype and the threads, for `run.json`."""
+
+
+class _PolicyLearner:
+    """What trains one policy."""
+
+    def __init__(self, objective: Objective, train: TrainSettings, lr: float | None) -> None:
+        parameters = objective.scorer.backbone.trained_parameters(objective.policy)
+        self.objective = objective
+        self.lr = train.lr if lr is None else lr  # before the schedule
+        self.gate = UpdateGate(objective)
+        self.optimizer = Optimizer(parameters, train)
+        # A supervised gradient is of another size, and would spoil the first optimizer's moments.
+        self.sft_optimizer = Optimizer(parameters, train)
+        self.optimizer.reserve()
+
+
+@dataclass
+class _PolicyStep:
+    """One policy's part of a training step."""
+
+    learner: _PolicyLearner
+    rows: list[TrainSample]
+    sft_examples: list[SftExample]
+    learns: bool  # if not, its rows are only compared with the sampler
+    minibatches: list[list[TrainSample]] = field(default_factory=list)  # one for each update
+    stats: list[LossStats] = field(default_factory=list)
+    gradient_norms: list[float] = field(default_factory=list)
+    updates: int = 0  # that were applied
+
+
+class LocalLearnerGroup:
+    """A `LearnerGroup` in this process. Each rank of a `RemoteLearnerGroup` has one too.
 
     Args:
-        objectives: one for each policy that this learner trains.
-        trained: all the run's trained policies, those of other learners too.
-        config: the run's settings.
-        idle_steps: the first steps, without a policy gradient: the warm start and a critic's warm-up.
-        masks: for a policy with a sparsity mask, which entries of each weight may change.
-        rates: each policy's learning rate, before the schedule.
+        pool: the loaded models.
+        trained: all the run's trained policies, those of other processes too.
+        held: the policies that this process holds; by default all.
+        data_parallel: this process's rank among those that train the same policies.
+        with_critic: this process holds the critic, if there is one. On Ray only one group does.
+        algorithm: gives the loss and its settings.
     """
 
     def __init__(
         self,
-        objectives: Sequence[Objective],
+        pool: ModelPool,
         trained: Sequence[str],
-        config: Config,
-        idle_steps: int,
-        masks: Mapping[str, Mapping[str, Tensor]],
-        rates: Mapping[str, float],
+        held: Collection[str] | None = None,
+        data_parallel: DataParallelGroup = SINGLE_LEARNER,
+        with_critic: bool = True,
+        *,
+        algorithm: Algorithm | None = None,
     ) -> None:
-        self._objectives = {objective.policy: objective for objective in objectives}
+        self.pool = pool
+        self._config = config = pool.team_spec.config
+        if algorithm is None:  # until all callers give it
+            algorithm = __import__("marl_llm.methods").methods.choose_algorithm(config.algorithm)
+        self._settings = algorithm.settings
         self._trained = list(trained)
-        self._config = config
-        self._rates = rates
-        self._idle_steps = idle_steps
-        self._gates = {objective.policy: UpdateGate(objective) for objective in objectives}
+        self._held = [policy for policy in pool.policies if held is None or policy.name in held]
+        self._data_parallel = data_parallel
+        self._idle_steps = config.supervised.steps  # the first ones, with no policy gradient
         self._has_warned = False
-        parameters = {
-            each.policy: each.scorer.backbone.trained_parameters(each.policy) for each in objectives
-        }
-        # A supervised gradient is of another size, and would spoil the other optimizer's moments.
-        self._optimizers, self._sft_optimizers = (
-            {policy: Optimizer(own, config.train, masks.get(policy)) for policy, own in parameters.items()}
-            for _ in range(2)
-        )
-        for optimizer in self._optimizers.values():
-            optimizer.reserve()
 
-    def update(self, batch: TrainBatch, step: int) -> dict[str, float]:
-        """Trains on the candidates of `batch` that have an advantage, and returns the metrics of `step`."""
-        settings = self._config.algorithm
+        self._critic = None
+        if algorithm.critic:
+            self._idle_steps += self._settings.critic.warmup_steps
+            if with_critic:
+                roles = list(pool.team_spec.roles)
+                self._critic = Critic(algorithm, pool.scorers, config, roles, data_parallel)
+
+        self._learners: dict[str, _PolicyLearner] = {}
+        for policy in self._held:
+            if policy.trained:
+                objective = Objective(
+                    pool.scorers[policy.name],
+                    policy.name,
+                    reference_of(policy),
+                    algorithm.settings,
+                    algorithm.loss,
+                    same_policy=samples_with_learners_weights(config),
+                    data_parallel=data_parallel,
+                    start=pool.starts[policy.name],
+                )
+                self._learners[policy.name] = _PolicyLearner(objective, config.train, policy.lr)
+
+    def update(self, batch: TrainBatch, step: int) -> Metrics:
         factor = lr_factor(self._config.train, step)
-        found = rows_by_policy(batch.episodes, batch.replayed)
-        sft_examples = self._by_policy(batch.sft)
-        rows = {
-            policy: found.get(policy, []) for policy in (*found, *sft_examples) if policy in self._objectives
-        }
-        plans = {policy: self._plan(policy, rows[policy], step) for policy in rows}
-        updates: Counter[str] = Counter()
-        history: dict[str, list[LossStats]] = defaultdict(list)
-        norms: dict[str, list[float]] = defaultdict(list)
-        for update in range(settings.epochs * settings.minibatches):
+        parts = self._plan(batch, step)
+        for number in range(self._settings.epochs * self._settings.minibatches):
             # Every gradient is checked before any adapter moves.
-            ready = []
-            for policy, plan in plans.items():
-                minibatch = plan[update]
-                examples = sft_examples.get(policy, [])[update % settings.minibatches :: settings.minibatches]
-                if minibatch or examples:
-                    sft = replace(batch.sft, examples=examples)
-                    stats = self._objectives[policy].backward(minibatch, policy in self.learning(step), sft)
-                    history[policy].append(stats)
-                    norms[policy].append(_clip_gradient(self._optimizers[policy], policy))
-                    if stats.has_gradient and self._gates[policy].is_open(stats):
-                        ready.append(policy)
-            for policy, optimizer in self._optimizers.items():
-                optimizer.step(factor * self._rates[policy]) if policy in ready else optimizer.discard()
-            updates.update(ready)
+            applies = {
+                policy: self._compute_gradient(part, number, batch.sft) for policy, part in parts.items()
+            }
+            for policy, part in parts.items():
+                if applies[policy]:
+                    part.learner.optimizer.step(factor * part.learner.lr)
+                    part.updates += 1
+                else:
+                    part.learner.optimizer.discard()
 
         metrics = {"train/lr": factor * self._config.train.lr}
-        for policy in rows:
-            metrics[f"policy/{policy}/lr"] = factor * self._rates[policy]
-            metrics |= self._metrics(policy, rows[policy], history[policy]) if rows[policy] else {}
-            metrics[f"policy/{policy}/grad_norm"] = fmean(norms[policy])
-            metrics[f"policy/{policy}/updates"] = updates[policy]
-            self._warn_if_mostly_skipped(policy, updates[policy], history[policy])
-        for policy in sft_examples:
-            metrics[f"policy/{policy}/hint_loss"] = fmean(stats.sft_loss for stats in history[policy])
-        gaps = [gap for policy in rows if (gap := metrics.get(f"policy/{policy}/logprob_gap")) is not None]
-        return metrics | ({"logprob_gap": max(gaps)} if gaps else {})
-
-    def sft_step(self, sft: SftBatch, lr: float | None) -> dict[str, float]:
-        """Makes one supervised update of each policy with examples in `sft`, at `lr` or its own rate."""
-        metrics = {}
-        own = self._by_policy(sft)
-        for policy, examples in own.items():
-            stats = self._objectives[policy].backward([], sft=replace(sft, examples=examples))
-            _clip_gradient(self._sft_optimizers[policy], policy)
-            metrics[f"policy/{policy}/supervised_loss"] = stats.sft_loss
-        for policy in own:
-            self._sft_optimizers[policy].step(lr or self._rates[policy])
+        for policy, part in parts.items():
+            metrics[f"policy/{policy}/lr"] = factor * part.learner.lr
+            metrics |= self._metrics(policy, part)
+            self._warn_if_mostly_skipped(policy, part)
+        gap_names = [f"policy/{policy}/logprob_gap" for policy in parts]
+        gaps = [metrics[name] for name in gap_names if name in metrics]
+        if gaps:
+            metrics["logprob_gap"] = max(gaps)
         return metrics
 
     def learning(self, step: int) -> list[str]:
-        """Returns the policies that `step` updates. With `algorithm.update_interval` they take turns."""
+        """Returns the policies that `step` updates. With `update_interval` they take turns."""
         if step <= self._idle_steps:
             return []
-        interval = self._config.algorithm.update_interval
-        return [self._trained[(step - 1) // interval % len(self._trained)]] if interval else self._trained
+        if not self._settings.update_interval:
+            return self._trained
+        turn = (step - 1) // self._settings.update_interval
+        return [self._trained[turn % len(self._trained)]]
+
+    def sft_step(self, sft: SftBatch, lr: float | None) -> Metrics:
+        metrics = {}
+        by_policy = self._examples_by_policy(sft)
+        for policy, examples in by_policy.items():
+            learner = self._learners[policy]
+            stats = learner.objective.backward([], sft=replace(sft, examples=examples))
+            _clip_gradient(learner.sft_optimizer, policy)
+            metrics[f"policy/{policy}/supervised_loss"] = stats.sft_loss
+        for policy in by_policy:  # only once every gradient is checked
+            learner = self._learners[policy]
+            learner.sft_optimizer.step(lr or learner.lr)
+        return metrics
+
+    def critic_values(self, moves: Sequence[Move]) -> list[list[float]]:
+        assert self._critic is not None
+        return self._critic.values(moves)
+
+    def fit_critic(self, advantages: Sequence[list[float] | None]) -> Metrics:
+        assert self._critic is not None
+        return self._critic.fit(advantages)
+
+    def set_mask(self, policy: str, mask: Mapping[str, Tensor]) -> None:
+        learner = self._learners[policy]
+        weights = learner.optimizer.parameters
+        for name, entries in mask.items():
+            if name not in weights or entries.shape != weights[name].shape:
+                shape = list(entries.shape)
+                raise InputError(f"A mask does not fit: the model has no weight '{name}' of {shape}.")
+        whole = {name: torch.zeros_like(weights[name], dtype=torch.bool) for name in weights}
+        for name, entries in mask.items():
+            whole[name].copy_(entries)
+        learner.optimizer.mask = learner.sft_optimizer.mask = whole
+
+    def logprobs(self, examples: Sequence[SftExample]) -> list[float]:
+        by_token = self._forward(examples, lambda scorer, policy, batch: scorer.score(policy, batch).logprobs)
+        return [logprobs.sum().item() for logprobs in by_token]
+
+    def embed(self, examples: Sequence[SftExample]) -> np.ndarray:
+        states = self._forward(examples, lambda scorer, _, batch: scorer.features(batch))
+        return torch.cat(states).float().cpu().numpy()
+
+    def adapters(self) -> Mapping[str, PolicyWeights]:
+        weights = self.pool.adapters()
+        return {policy.name: weights[policy.name] for policy in self._held}
+
+    def adapter_files(self) -> Adapters:
+        names = [policy.name for policy in self._held if policy.has_adapter and not policy.added_by]
+        return {name: self.pool.scorers[name].backbone.adapter_files(name) for name in names}
 
     def state(self) -> dict[str, Tensor]:
-        """Returns the weights and the optimizers' moments, for a checkpoint."""
-        states = (optimizer.state(f"policy/{policy}") for policy, optimizer in self._optimizers.items())
-        moments = (each.moments(f"supervised/{policy}") for policy, each in self._sft_optimizers.items())
-        return {name: tensor for state in (*states, *moments) for name, tensor in state.items()}
+        state = self._critic.state() if self._critic else {}
+        for policy, learner in self._learners.items():
+            state |= learner.optimizer.state(f"policy/{policy}")
+            state |= learner.sft_optimizer.moments(f"supervised/{policy}")
+        return state
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
-        """Loads what `state` returned."""
-        for policy, optimizer in self._optimizers.items():
-            optimizer.restore(f"policy/{policy}", state)
-            self._sft_optimizers[policy].restore_moments(f"supervised/{policy}", state)
+        for policy, learner in self._learners.items():
+            learner.optimizer.restore(f"policy/{policy}", state)
+            learner.sft_optimizer.restore_moments(f"supervised/{policy}", state)
+        if self._critic:
+            self._critic.restore(state)
 
-    def _by_policy(self, sft: SftBatch) -> dict[str, list[SftExample]]:
-        examples = defaultdict(list)
-        for example in sft.examples:
-            if example.policy in self._objectives:
-                examples[example.policy].append(example)
-        return examples
+    def hardware(self) -> dict[str, Any]:
+        return self.pool.hardware()
 
-    def _plan(self, policy: str, rows: list[TrainSample], step: int) -> list[list[TrainSample]]:
-        """The mini-batch of each of the step's updates, with its old log-probs."""
-        objective, settings = self._objectives[policy], self._config.algorithm
+    def _plan(self, batch: TrainBatch, step: int) -> dict[str, _PolicyStep]:
+        """Sorts `batch` by policy, and cuts each policy's rows into mini-batches."""
+        rows = rows_by_policy(batch.episodes, batch.replayed)
+        examples = self._examples_by_policy(batch.sft)
+        parts = {}
+        for policy in dict.fromkeys([*rows, *examples]):
+            if policy in self._learners:
+                learns = policy in self.learning(step)
+                part = _PolicyStep(self._learners[policy], rows[policy], examples[policy], learns)
+                part.minibatches = self._minibatches(part, step)
+                parts[policy] = part
+        return parts
+
+    def _minibatches(self, part: _PolicyStep, step: int) -> list[list[TrainSample]]:
+        """Returns the mini-batch of each of the step's updates, with its old log-probs."""
+        objective, epochs = part.learner.objective, self._settings.epochs
 
         def split(epoch: int) -> list[list[TrainSample]]:
             seed = derive_seed(self._config.seed, "minibatches", step, epoch)
-            return minibatches(rows, settings.minibatches, seed)
+            return minibatches(part.rows, self._settings.minibatches, seed)
 
         if objective.trusts_sampler:
-            return [minibatch for epoch in range(settings.epochs) for minibatch in split(epoch)]
-        # Old log-probs are rounded as their own mini-batch rounds them, so every epoch keeps this split.
-        epoch = [
-            objective.with_old_logprobs(minibatch, policy in self.learning(step)) for minibatch in split(0)
-        ]
-        self._gates[policy].measure_rounding([row for minibatch in epoch for row in minibatch])
-        return epoch * settings.epochs
+            return [minibatch for epoch in range(epochs) for minibatch in split(epoch)]
+        # Old log-probs are rounded as their mini-batch rounds them, so all epochs keep one split.
+        one_epoch = [objective.with_old_logprobs(rows, part.learns) for rows in split(0)]
+        part.learner.gate.measure_rounding([row for rows in one_epoch for row in rows])
+        return one_epoch * epochs
 
-    def _warn_if_mostly_skipped(self, policy: str, updates: int, history: list[LossStats]) -> None:
-        possible = sum(stats.has_gradient for stats in history)
-        if 2 * updates < possible and not self._has_warned:
+    def _compute_gradient(self, part: _PolicyStep, number: int, sft: SftBatch) -> bool:
+        """Leaves the clipped gradient of an update on the weights. Returns whether to apply it."""
+        count = self._settings.minibatches
+        rows = part.minibatches[number]
+        examples = part.sft_examples[number % count :: count]
+        if not (rows or examples):
+            return False
+        learner = part.learner
+        stats = learner.objective.backward(rows, part.learns, replace(sft, examples=examples))
+        part.stats.append(stats)
+        part.gradient_norms.append(_clip_gradient(learner.optimizer, learner.objective.policy))
+        return stats.has_gradient and learner.gate.is_open(stats)
+
+    def _examples_by_policy(self, sft: SftBatch) -> dict[str, list[SftExample]]:
+        examples = defaultdict(list)
+        for example in sft.examples:
+            if example.policy in self._learners:
+                examples[example.policy].append(example)
+        return examples
+
+    def _forward(
+        self,
+        examples: Sequence[SftExample],
+        forward: Callable[[Scorer, str, list[ScoredSequence]], Tensor],
+    ) -> list[Tensor]:
+        """Returns the output of `forward` for each of `examples`, of whichever policy."""
+        outputs: dict[SftExample, Tensor] = {}
+        for policy in dict.fromkeys(example.policy for example in examples):
+            scorer = self.pool.scorers[policy]
+            sequences = {
+                example: ScoredSequence(example.ids, example.loss_positions)
+                for example in examples
+                if example.policy == policy
+            }
+            with_policy = partial(forward, scorer, policy)
+            outputs |= forward_each(scorer, sequences, with_policy, self._data_parallel)
+        return [outputs[example] for example in examples]
+
+    def _warn_if_mostly_skipped(self, policy: str, part: _PolicyStep) -> None:
+        possible = len([stats for stats in part.stats if stats.has_gradient])
+        if part.updates < possible / 2 and not self._has_warned:
             self._has_warned = True
             log.warning(
-                "algorithm.max_update_kl skipped %d of the %d updates of '%s' in this step. "
-                "If policy/%s/updates stays so low, lower train.lr or raise the limit.",
-                possible - updates,
-                possible,
-                policy,
-                policy,
+                f"algorithm.max_update_kl skipped {possible - part.updates} of the {possible} "
+                f"updates of '{policy}' in this step. If policy/{policy}/updates stays so low, "
+                "lower train.lr or raise the limit."
             )
 
-    def _metrics(self, policy: str, rows: list[TrainSample], history: list[LossStats]) -> dict[str, float]:
-        roles = list(dict.fromkeys(row.decision.role for row in rows))
-        metrics = self._summary(f"policy/{policy}", roles, history)
-        for role in roles:
-            metrics |= self._summary(f"role/{role}", [role], history)
-        represented = self._config.algorithm.epochs * sum(len(row.sequence.inputs) for row in rows)
-        return metrics | {
-            f"policy/{policy}/learner_tokens_computed": sum(stats.computed for stats in history),
-            f"policy/{policy}/learner_tokens_reused": sum(stats.reused for stats in history),
-            f"policy/{policy}/learner_tokens_represented": represented,
+    def _metrics(self, policy: str, part: _PolicyStep) -> Metrics:
+        """Returns the metrics of one policy and of its roles."""
+        scopes: dict[str, Metrics] = {}
+        of_policy: Metrics = {"grad_norm": fmean(part.gradient_norms), "updates": part.updates}
+        if part.sft_examples:
+            of_policy["hint_loss"] = fmean(stats.sft_loss for stats in part.stats)
+        if part.rows:
+            roles = list(dict.fromkeys(row.decision.role for row in part.rows))
+            scopes = {f"role/{role}": self._loss_metrics([role], part.stats) for role in roles}
+            tokens = sum(len(row.sequence.inputs) for row in part.rows)
+            of_policy |= self._loss_metrics(roles, part.stats) | {
+                "learner_tokens_computed": sum(stats.computed for stats in part.stats),
+                "learner_tokens_reused": sum(stats.reused for stats in part.stats),
+                "learner_tokens_represented": self._settings.epochs * tokens,
+            }
+        scopes[f"policy/{policy}"] = of_policy
+        return {
+            f"{scope}/{name}": value for scope, metrics in scopes.items() for name, value in metrics.items()
         }
 
-    def _summary(self, scope: str, roles: list[str], history: list[LossStats]) -> dict[str, float]:
-        def total(name: str, among: list[LossStats] = history) -> float:
-            return sum(stats.sums[role][name] for stats in among for role in roles)
+    def _loss_metrics(self, roles: list[str], updates: list[LossStats]) -> Metrics:
+        """Averages the statistics of `roles` over the step's `updates`."""
 
-        metrics = {"loss": total("loss") / len(history), "clip_fraction": total("clipped") / total("tokens")}
-        if self._config.algorithm.kl and total("scored"):
+        def total(name: str) -> float:
+            return sum(stats.sums[role][name] for stats in updates for role in roles)
+
+        def in_first_update(name: str) -> float:
+            return sum(updates[0].sums[role][name] for role in roles)
+
+        metrics = {
+            "loss": total("loss") / len(updates),
+            "clip_fraction": total("clipped") / total("tokens"),
+        }
+        if self._settings.kl and total("scored"):
             metrics["kl"] = total("kl") / total("scored")
-        if fresh := total("fresh", history[:1]):  # after the first update the two should differ
-            metrics["logprob_gap"] = total("gap", history[:1]) / fresh
-            metrics["importance_capped"] = total("capped", history[:1]) / total("scored", history[:1])
-        return {f"{scope}/{name}": value for name, value in metrics.items()}
+        # After the first update, the learner should differ from the sampler.
+        if in_first_update("fresh"):
+            metrics["logprob_gap"] = in_first_update("gap") / in_first_update("fresh")
+            metrics["importance_capped"] = in_first_update("capped") / in_first_update("scored")
+        return metrics
 
 
 def _clip_gradient(optimizer: Optimizer, policy: str) -> float:
-    """Clips the gradient, and returns the norm that it had. One that is not finite stops the run."""
-    if not math.isfinite(norm := optimizer.clip()):
+    """Clips the gradient, and returns the norm that it had. One that is not finite is an error."""
+    norm = optimizer.clip()
+    if not math.isfinite(norm):
         raise not_finite("gradient", policy)
     return norm

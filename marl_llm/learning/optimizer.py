@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from marl_llm.config.schema import TrainSettings
-from marl_llm.model.sharding import is_sharded, local
+from marl_llm.model.tensors import is_sharded, local
 
 
 def lr_factor(settings: TrainSettings, step: int) -> float:
@@ -18,13 +18,16 @@ def lr_factor(settings: TrainSettings, step: int) -> float:
     """
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
-    done = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return factors[settings.schedule]
+    progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    if settings.schedule == "linear":
+        return 1 - progress
+    if settings.schedule == "cosine":
+        return (1 + math.cos(math.pi * progress)) / 2
+    return 1.0
 
 
 class Optimizer:
-    """AdamW with gradient clipping, whose state is a flat dict of the tensors that this rank holds.
+    """AdamW with gradient clipping. Its state is a flat dict of the tensors that this rank holds.
 
     Args:
         parameters: the weights to train, by name.
@@ -33,38 +36,42 @@ class Optimizer:
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], train: TrainSettings, mask: Mapping[str, Tensor] | None = None
+        self,
+        parameters: Mapping[str, Tensor],
+        train: TrainSettings,
+        mask: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self._parameters = parameters
+        self.parameters = parameters
+        self.mask = mask or {}
         self._train = train
-        self._masked = [(parameters[name], own) for name, own in (mask or {}).items()]
-        decay = 0 if mask else train.weight_decay  # `step` decays a mask's entries itself
-        self._adamw = torch.optim.AdamW(
-            parameters.values(), eps=train.adam_epsilon, weight_decay=decay, fused=True
-        )
+        self._adamw = torch.optim.AdamW(parameters.values(), eps=train.adam_epsilon, fused=True)
         for parameter in parameters.values():
-            # Made in the middle of a backward pass, they would split the memory that activations reuse.
+            # Made in the middle of a backward pass, gradients would fragment the memory.
             parameter.grad = torch.zeros_like(parameter)
 
     def reserve(self) -> None:
-        """Allocates the moments now. After a backward pass they would fragment the activations' memory."""
-        for parameter in self._parameters.values():
+        """Allocates the moments now. After a backward pass they would fragment the memory."""
+        for parameter in self.parameters.values():
             self._adamw.state[parameter] = _zero_moments(parameter)
 
     def clip(self) -> float:
         """Masks and clips the gradient, and returns its norm before clipping."""
-        for parameter, mask in self._masked:
-            assert parameter.grad is not None
-            parameter.grad.mul_(mask)
-        norm: Any = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._train.max_grad_norm)
+        for name, may_change in self.mask.items():
+            gradient = self.parameters[name].grad
+            assert gradient is not None
+            gradient.mul_(may_change)
+        parameters = self.parameters.values()
+        norm: Any = torch.nn.utils.clip_grad_norm_(parameters, self._train.max_grad_norm)
         return (norm.full_tensor() if is_sharded(norm) else norm).item()
 
     def step(self, lr: float) -> None:
         """Applies the gradient at the rate `lr`, and zeroes it."""
-        self._adamw.param_groups[0]["lr"] = lr
-        for parameter, mask in self._masked:
-            weight = parameter.data
-            weight.addcmul_(weight, mask.to(weight.dtype), value=-lr * self._train.weight_decay)
+        decay = self._train.weight_decay
+        # AdamW would decay all entries, so those of a mask are decayed here.
+        self._adamw.param_groups[0].update(lr=lr, weight_decay=0 if self.mask else decay)
+        for name, may_change in self.mask.items():
+            weight = self.parameters[name].data
+            weight.addcmul_(weight, may_change.to(weight.dtype), value=-lr * decay)
         self._adamw.step()
         self.discard()
 
@@ -74,32 +81,33 @@ class Optimizer:
 
     def state(self, prefix: str) -> dict[str, Tensor]:
         """Returns the parameters and their moments, under names that begin with `prefix`."""
-        values = {f"{prefix}/{name}": local(parameter) for name, parameter in self._parameters.items()}
-        return values | self.moments(prefix)
+        weights = {f"{prefix}/{name}": local(weight) for name, weight in self.parameters.items()}
+        return weights | self.moments(prefix)
 
     def moments(self, prefix: str) -> dict[str, Tensor]:
         """Returns the moments alone, for a second optimizer of the same parameters."""
         return {
             f"{prefix}/{name}/{key}": local(value)
-            for name, parameter in self._parameters.items()
+            for name, parameter in self.parameters.items()
             for key, value in self._adamw.state.get(parameter, {}).items()
         }
 
     @torch.no_grad()
     def restore(self, prefix: str, state: Mapping[str, Tensor]) -> None:
         """Loads what `state` returned."""
-        for name, parameter in self._parameters.items():
+        for name, parameter in self.parameters.items():
             local(parameter).copy_(state[f"{prefix}/{name}"])
         self.restore_moments(prefix, state)
 
     def restore_moments(self, prefix: str, state: Mapping[str, Tensor]) -> None:
         """Loads what `moments` returned."""
-        for name, parameter in self._parameters.items():
-            if f"{prefix}/{name}/step" in state:
-                if parameter not in self._adamw.state:
-                    self._adamw.state[parameter] = _zero_moments(parameter)
-                for key, moment in self._adamw.state[parameter].items():
-                    local(moment).copy_(state[f"{prefix}/{name}/{key}"])
+        for name, parameter in self.parameters.items():
+            if f"{prefix}/{name}/step" not in state:  # the optimizer had not stepped yet
+                continue
+            if parameter not in self._adamw.state:
+                self._adamw.state[parameter] = _zero_moments(parameter)
+            for key, moment in self._adamw.state[parameter].items():
+                local(moment).copy_(state[f"{prefix}/{name}/{key}"])
 
 
 def _zero_moments(parameter: Tensor) -> dict[str, Tensor]:

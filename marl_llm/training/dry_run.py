@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from marl_llm.algorithms import EpisodeShape
 from marl_llm.cluster.layout import Layout
 from marl_llm.config.loading import dump_settings
 from marl_llm.config.privacy import public_settings, public_url
@@ -14,7 +15,6 @@ from marl_llm.model.footprint import Footprint, Weights
 from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import role_clients
-from marl_llm.rollout.strategies import replies_per_problem
 from marl_llm.training.first_prompts import first_prompts, probe
 from marl_llm.training.preflight import RunSpec
 from marl_llm.utils.aio import run_sync
@@ -41,20 +41,18 @@ def describe(spec: RunSpec) -> str:
 
 
 def _cost(spec: RunSpec) -> str:
+    """Estimates what a step samples, from the length of an episode of stand-in replies."""
     config, environment, algorithm = spec.config, spec.environment, spec.algorithm
-    agents = run_sync(probe(config, environment)).agents
-    replies = replies_per_problem(
-        algorithm.strategy,
-        algorithm.settings,
-        environment.rewards_each_reply,
-        len(agents),
-        len(set(agents)) or 1,
-    )
+    speakers = run_sync(probe(config, environment)).agents
+    length = f"An episode of stand-in replies had {len(speakers):,} decisions."
+    if algorithm.method.replies is None:
+        return f"{length} How many replies a step samples is up to algorithm.rollout."
+    shape = EpisodeShape(len(speakers), len(set(speakers)) or 1, environment.rewards_each_reply)
+    replies = algorithm.method.replies(algorithm.settings, shape) * config.train.episodes_per_step
     longest = max(client.max_new_tokens for client in role_clients(spec.team_spec).values())
-    step = replies * config.train.episodes_per_step
     return (
-        f"An episode of stand-in replies had {len(agents):,} decisions. At that length a step samples about "
-        f"{step:,} replies, and at most {step * longest:,} tokens."
+        f"{length} At that length a step samples about {replies:,} replies, "
+        f"and at most {replies * longest:,} tokens."
     )
 
 

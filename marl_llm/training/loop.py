@@ -2,12 +2,13 @@
 
 Each phase is a method of `Trainer`. From there, in `marl_llm/`:
 
-- `roll_out` goes through `rollout/runner.py` to `rollout/tree.py`, which has `RoleClient.sample` call the
-  sampler. `sampling/factory.py` chooses that: the native one or vLLM.
-- `compute_advantages` goes through `learning/critic.py` to `algorithms/groups.py` or `gae.py`.
-- `update` goes to the epochs in `learning/learner.py`, the backward pass in `learning/gradient.py` and the
-  loss in `learning/losses.py`. It then gives the sampler the new weights.
-- `checkpoint` goes through `training/saving.py` to `runs/checkpoints.py`.
+- `roll_out` goes through `rollout/runner.py` to the method's strategy in `methods/`. That grows a
+  `rollout/tree.py`, whose replies come from the sampler.
+- `compute_advantages` has the `Algorithm` in `algorithms/` run the method's estimator.
+- `update` goes to the epochs in `learning/learner.py`, the backward pass in `learning/gradient.py`
+  and the loss in `learning/losses.py`. It then gives the sampler the new weights.
+
+`Saver` decides when a checkpoint is due, and asks the trainer for it.
 """
 
 import contextlib
@@ -22,16 +23,22 @@ OnStep = Callable[[int, dict[str, float]], object]
 
 
 def run_steps(
-    trainer: Trainer, logger: RunLogger, done: int, unlogged: Metrics | None, on_step: OnStep
+    trainer: Trainer,
+    logger: RunLogger,
+    done: int,
+    unlogged: Metrics | None,
+    on_step: OnStep,
+    after_first_step: Callable[[], object],
 ) -> int:
-    """Trains until the last step, and returns its number. After a signal it raises KeyboardInterrupt.
+    """Trains until the last step, and returns its number. A signal raises KeyboardInterrupt.
 
     Args:
         trainer: holds the models, and does each phase.
         logger: takes the metrics and the episodes.
         done: the steps that an earlier process has trained.
-        unlogged: the metrics of step `done`, if that process was stopped before it had validated the step.
+        unlogged: the metrics of step `done`, if that process stopped before it had logged them.
         on_step: is called after each step with its number and metrics.
+        after_first_step: is called once, when this process has trained a step.
     """
     step = done
     with Saver(trainer, done) as saver:
@@ -43,8 +50,8 @@ def run_steps(
             metrics: Metrics = {}
             with timed(metrics, "step"):
                 with timed(metrics, "rollout"):
-                    episodes, token_counts = trainer.roll_out(step)
-                    metrics |= token_counts
+                    episodes, sampler_metrics = trainer.roll_out(step)
+                    metrics |= sampler_metrics
                 saver.updating()
                 with timed(metrics, "advantages"):
                     metrics |= trainer.compute_advantages(episodes, step)
@@ -54,6 +61,8 @@ def run_steps(
                     metrics |= trainer.record(logger, step, episodes)
                     saver.updated(step, metrics)
             _end_step(trainer, logger, saver, step, metrics)
+            if step == done + 1:
+                after_first_step()
             on_step(step, metrics)
     if not trainer.is_finished(step):
         raise saver.interrupt()

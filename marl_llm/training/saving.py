@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from marl_llm.errors import TrainingError
-from marl_llm.model.host_copy import Snapshot
+from marl_llm.model.tensors import Snapshot
 from marl_llm.runs.checkpoints import Checkpoint, save_checkpoint
 from marl_llm.training.trainer import Trainer
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from itertools import count
 from os import PathLike
 from pathlib import Path
@@ -89,11 +90,6 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
     from marl_llm.training.saving import UNLOGGED
     from marl_llm.training.trainer import Trainer
 
-    def after_step(step: int, metrics: dict[str, float]) -> None:
-        if step == done + 1:  # already, since the run may be killed
-            note_reads(folder, resolved, inputs)
-        on_step(step, metrics)
-
     with contextlib.ExitStack() as resources:
         checkpoint = None
         done = 0
@@ -132,9 +128,11 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
         with RunLogger(folder, done) as logger:
             folder.write_adapters(adapters)
             del adapters
-            last = run_steps(trainer, logger, done, unlogged, after_step)
+            # The files that the environment reads are noted early too, since a run may be killed.
+            note_files = partial(note_reads, folder, resolved, inputs)
+            last = run_steps(trainer, logger, done, unlogged, on_step, note_files)
             if last > done:
-                note_reads(folder, resolved, inputs)
+                note_files()
             trainer.finish(last)
     return Run(folder.path)
 

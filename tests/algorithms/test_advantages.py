@@ -8,12 +8,12 @@ import pytest
 from scripted import ScriptedSampler, by_trajectory, in_order, play, rollout
 from toy_envs import AtOnce, LateReward, Told
 
-from marl_llm.algorithms import ALGORITHMS, choose_algorithm, unread_keys
-from marl_llm.algorithms.gae import as_list, gae, reply_rewards, standardize
-from marl_llm.algorithms.groups import normalize
+from marl_llm.algorithms.groups import as_list, normalize, standardize
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.learning.batch import rows_by_policy, token_weights
-from marl_llm.rollout.strategies import branched_turns
+from marl_llm.methods import ALGORITHMS, choose_algorithm, idle_keys
+from marl_llm.methods.magrpo import branched_turns
+from marl_llm.methods.marft import gae, reply_rewards
 from marl_llm.utils.aio import run_sync
 
 
@@ -33,7 +33,8 @@ def test_advantage_functions_change_nothing_that_they_are_given(name):
         candidate.values = [0.5]
     before = pickle.dumps((episode, algorithm.settings))
     found = algorithm.advantages([episode])
-    algorithm.weights(episode)
+    if algorithm.method.weights:
+        algorithm.method.weights(episode)
     assert any(found.values())
     assert pickle.dumps((episode, algorithm.settings)) == before
 
@@ -171,8 +172,10 @@ def test_a_team_that_stands_well_each_turn_gains_nothing_by_stalling():
 
 def test_keys_of_another_algorithm_are_noticed():
     changed = {"gamma": 0.5, "branch": "random"}
-    assert unread_keys(AlgorithmSettings(**changed)) == ["gamma"]
-    assert unread_keys(AlgorithmSettings(name="marft", **changed)) == ["branch"]
+    assert [idle.key for idle in idle_keys(AlgorithmSettings(**changed))] == ["algorithm.gamma"]
+    assert [idle.key for idle in idle_keys(AlgorithmSettings(name="marft", **changed))] == [
+        "algorithm.branch"
+    ]
 
 
 @pytest.mark.parametrize(("size", "most", "turns"), [(4, 16, 2), (4, 63, 2), (2, 16, 4), (4, 1, 1)])

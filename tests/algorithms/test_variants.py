@@ -6,9 +6,9 @@ from finished_runs import adapters
 from safetensors.torch import load_file
 
 from marl_llm import InputError, load_config, train
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.algorithms.dynamic_sampling import refill_size
 from marl_llm.algorithms.groups import normalize
+from marl_llm.methods import choose_algorithm
 
 DAPO = {"env.id": "toy_envs:HalfTied", "algorithm.name": "dapo", "train.episodes_per_step": 4}
 
@@ -82,7 +82,7 @@ def test_each_role_has_its_own_rate_and_rank(quick, tmp_path):
         (["policies={first: a, second: frozen}", "roles.second.lr=1"], "this role is frozen"),
         (["train.full=true", "roles.first.rank=2"], "trains all its weights"),
         (["algorithm.name=marft", "algorithm.dynamic_sampling=true"], "has a critic"),
-        (["algorithm.name=dapo", "recipes.uft=true"], "dynamic_sampling=false"),
+        (["algorithm.name=dapo", "recipes.uft=true", "env.id=toy_envs:Ladder"], "dynamic_sampling=false"),
         (["algorithm.divide_by_mean=true", "algorithm.divide_by_std=true"], "Set only one"),
         (["algorithm.loss=cisp"], "give clipped, cispo or file.py:function"),
     ],

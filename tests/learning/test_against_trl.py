@@ -6,11 +6,10 @@ from peft import PeftModel
 from tiny_models import flat_gradient, load_runtime
 from transformers import AutoModelForCausalLM
 
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.learning.batch import rows_by_policy
 from marl_llm.learning.gradient import Objective
-from marl_llm.learning.losses import choose_loss
+from marl_llm.methods import choose_algorithm
 from marl_llm.types import Candidate, Completion, Decision, Episode, Move, Reward, Trajectory
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -111,7 +110,7 @@ def test_loss_and_gradient_equal_trls(tiny, tmp_path, ours, trls):
         # TRL's Dr. GRPO also divides by the longest length that is allowed.
         candidate.advantage = advantage / 9 if ours["name"] == "dr_grpo" else advantage
     rows = rows_by_policy(episodes)["a"]
-    report = Objective(scorer, "a", None, algorithm.settings, choose_loss(algorithm.settings)).backward(rows)
+    report = Objective(scorer, "a", None, algorithm.settings, algorithm.loss).backward(rows)
     assert len(set(map(len, rows))) > 1 and report.total("clipped") > 0
     scale = 200 if ours["name"] == "dr_grpo" else 1  # of the advantages
     assert report.total("loss") == pytest.approx(expected.item(), abs=1e-5 * scale)

@@ -32,7 +32,7 @@ def shake(trainer, seed=0):
 
 def step(trainer, number=1, edit=lambda episodes: None):
     episodes, _ = trainer.roll_out(number)
-    metrics = trainer.learners.compute_advantages(episodes)
+    metrics = trainer.compute_advantages(episodes, number)
     edit(episodes)
     metrics |= trainer.update(episodes, number)
     return metrics
@@ -75,13 +75,13 @@ def test_loss_normalization_by_hand(tiny, budget, normalization, advantages, exp
 
 
 @pytest.mark.parametrize("normalization", ["token", "sequence", "sequence_sum"])
-@pytest.mark.parametrize("extras", [{}, {"kl": 0.3, "entropy_bonus": 0.1, "ratio": "word"}])
+@pytest.mark.parametrize("extras", [{}, {"kl": 0.3, "entropy_bonus": 0.1, "ratio": "sequence_word_mean"}])
 def test_the_gradient_depends_on_neither_micro_batches_nor_the_path(
     make_trainer, quick, normalization, extras
 ):
     trainer = make_trainer(quick, sampling__max_new_tokens=6, roles__first__stop=list("abcdefghijklmnopq"))
     episodes, _ = trainer.roll_out(1)
-    trainer.learners.compute_advantages(episodes)
+    trainer.compute_advantages(episodes, 1)
     rows, gradients = rows_by_policy(episodes)["first"], []
     assert len(set(map(len, rows))) > 1
     settings = AlgorithmSettings(loss_normalization=normalization, **extras)
@@ -121,7 +121,7 @@ def test_a_step_changes_only_the_policies_with_a_signal(make_trainer, quick, pac
 def test_an_update_makes_better_replies_likelier(make_trainer, quick):
     trainer = make_trainer(quick, train__lr=1e-3)
     episodes, _ = trainer.roll_out(1)
-    trainer.learners.compute_advantages(episodes)
+    trainer.compute_advantages(episodes, 1)
     trainer.update(episodes, 1)
     assert trainer.update(episodes, 2)["policy/first/loss"] < -0.01
 
@@ -212,7 +212,7 @@ def test_updates_stop_once_the_policy_has_moved_too_far(make_trainer, quick):
 def test_minibatches_keep_a_group_together(make_trainer, quick):
     trainer = make_trainer(quick)
     episodes, _ = trainer.roll_out(1)
-    trainer.learners.compute_advantages(episodes)
+    trainer.compute_advantages(episodes, 1)
     batches = minibatches(rows_by_policy(episodes)["first"], 4, seed=0)
     assert [(len(batch), len({row.decision for row in batch})) for batch in batches] == [
         (8, 2),
@@ -228,7 +228,7 @@ def test_agent_by_agent_after_a_critic_warm_up(make_trainer, quick):
     )
     changed = [changed_by(trainer, number) for number in range(1, 6)]
     assert changed == [set(), {"first"}, {"second"}, {"second"}, {"first"}]
-    slow = make_trainer(quick, algorithm__update_interval=1000).learners._learner
+    slow = make_trainer(quick, algorithm__update_interval=1000).learners
     assert [slow.learning(done + 1) for done in (999, 1000, 2000)] == [["first"], ["second"], ["first"]]
 
 

@@ -1,11 +1,12 @@
 import pytest
 import torch
 
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import TrainSettings
-from marl_llm.learning.losses import Tokens, clipped_loss, is_clipped, kl_estimate, log_ratio, value_loss
+from marl_llm.learning.critic import value_loss
+from marl_llm.learning.losses import Tokens, clipped_loss, is_clipped, kl_estimate, log_ratio
 from marl_llm.learning.optimizer import lr_factor
+from marl_llm.methods import choose_algorithm
 
 
 def one_reply(changes, advantages, words=1):
@@ -26,21 +27,14 @@ def test_clipping(high, first):
 
 
 @pytest.mark.parametrize(
-    ("new", "old", "expected"),
-    [
-        ("sequence_sum", "sum", 1.3499),
-        ("sequence_mean", "token", 1.1052),
-        ("sequence_word_mean", "word", 1.1618),
-    ],
+    ("ratio", "expected"),
+    [("sequence_sum", 1.3499), ("sequence_mean", 1.1052), ("sequence_word_mean", 1.1618)],
 )
-def test_one_ratio_per_reply_under_either_name(new, old, expected):
+def test_one_ratio_per_reply(ratio, expected):
     tokens = one_reply([0.5, -0.3, 0.1], [1.0] * 3, words=2)
-    for name in new, old:
-        given = AlgorithmSettings(ratio=name)
-        passed_to_losses = choose_algorithm(given).settings
-        assert passed_to_losses.ratio == old
-        for settings in given, passed_to_losses:
-            assert log_ratio(tokens, settings).exp().tolist() == pytest.approx([expected] * 3, abs=1e-4)
+    settings = choose_algorithm(AlgorithmSettings(ratio=ratio)).settings
+    assert settings.ratio == ratio  # as a user's loss gets it
+    assert log_ratio(tokens, settings).exp().tolist() == pytest.approx([expected] * 3, abs=1e-4)
 
 
 def test_kl_estimate():

@@ -8,9 +8,8 @@ from toy_envs import Told
 from toy_games import FirstMove, Long
 
 from marl_llm import InputError, TextEnv, Transition, evaluate, load_config, load_team, train
-from marl_llm.algorithms import ALGORITHMS
-from marl_llm.learning.critic import RoleBaseline
-from marl_llm.rollout.strategies import replies_per_problem
+from marl_llm.algorithms import EpisodeShape
+from marl_llm.methods import ALGORITHMS, choose_algorithm
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import adapters_at
 from marl_llm.training.preflight import preflight
@@ -164,12 +163,12 @@ def test_spiral_takes_a_running_mean_from_each_return():
     coroutine, algorithm = rollout(
         Told(), ScriptedSampler(in_order("1", "1", "-1")), name="spiral", group_size=3
     )
-    (episode,), baseline = run_sync(coroutine), RoleBaseline(algorithm)
-    assert baseline.compute_advantages([episode]) == pytest.approx({"baseline/a": 0.0426}, abs=1e-4)
+    (episode,) = run_sync(coroutine)
+    assert algorithm.assign_advantages([episode], None) == pytest.approx({"baseline/a": 0.0426}, abs=1e-4)
     assert by_trajectory(episode) == pytest.approx([1, 0.95, -1.0975])
-    restored = RoleBaseline(algorithm)
-    restored.restore(baseline.state())
-    assert restored.compute_advantages([episode]) == baseline.compute_advantages([episode])
+    restored = choose_algorithm(algorithm.settings)
+    restored.restore(algorithm.state)
+    assert restored.assign_advantages([episode], None) == algorithm.assign_advantages([episode], None)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +189,7 @@ def test_ten_times_the_turns_cost_at_most_twenty_times_the_tokens():
     short, long = (long_episode(turns) for turns in (5, 50))
     assert long.sampled_tokens <= 20 * short.sampled_tokens
     assert sum(len(decision.candidates) == 4 for decision in long.decisions) == 8
-    estimate = replies_per_problem(ALGORITHMS["at_grpo"].strategy, load_config({}).algorithm, False, 100, 2)
+    estimate = ALGORITHMS["at_grpo"].replies(load_config({}).algorithm, EpisodeShape(100, 2, False))
     assert estimate == pytest.approx(long.sampled_tokens, rel=0.4)
 
 

@@ -15,11 +15,11 @@ from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.text_game import TextEnvironment
 from marl_llm.learning.batch import rows_by_policy
+from marl_llm.methods.at_grpo import branching
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics
 from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.runner import RolloutRequest, play_episodes
-from marl_llm.rollout.strategies import branching
 from marl_llm.types import Reward, SamplingParams
 
 

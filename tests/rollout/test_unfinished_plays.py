@@ -5,9 +5,8 @@ from scripted import ScriptedSampler, by_trajectory, in_order, play, rollout
 from toy_envs import AtOnce, Told
 
 from marl_llm import InputError, ScoringError, TrainingError, Transition, evaluate, train
-from marl_llm.algorithms import ALGORITHMS
-from marl_llm.algorithms.unfinished import cap_advantages, rank_unfinished
-from marl_llm.learning.critic import RoleBaseline
+from marl_llm.algorithms.unfinished import rank_unfinished
+from marl_llm.methods import ALGORITHMS
 from marl_llm.monitoring.alerts import CRASHES_IN_A_ROW, Alerts
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, summarize
 from marl_llm.utils.aio import run_sync
@@ -24,6 +23,14 @@ class Parser(Told):
         return Transition(**vars(super().advance(state, agent, reply)) | {"success": reply == "1"})
 
 
+class ZeroCritic:
+    def critic_values(self, moves):
+        return [[0.0] for _ in moves]
+
+    def fit_critic(self, advantages):
+        return {}
+
+
 def first_advantages(name, openings, each_reply=False, **options):
     """By first reply. After a `+` the policy says `+` for ever. A critic values every state at 0."""
     remaining = iter(openings)
@@ -33,14 +40,7 @@ def first_advantages(name, openings, each_reply=False, **options):
     )
     (episode,) = episodes = run_sync(coroutine)
     rank_unfinished(episodes, algorithm.settings.team_weight)
-    for _, reply in episode.moves():
-        reply.values = [0.0]
-    if algorithm.running_baseline:
-        RoleBaseline(algorithm).compute_advantages(episodes)
-    else:
-        algorithm.assign(episodes, algorithm.advantages(episodes))
-    if algorithm.critic or algorithm.running_baseline:
-        cap_advantages(episodes)
+    algorithm.assign_advantages(episodes, ZeroCritic())
     return {reply.completion.text: reply.advantage for asked, reply in episode.moves() if not asked.parent}
 
 

@@ -26,7 +26,7 @@ from marl_llm.cli import main
 from marl_llm.learning.optimizer import Optimizer
 from marl_llm.runs.checkpoints import newest_sound
 from marl_llm.runs.folder import RunFolder
-from marl_llm.training.export import export_team
+from marl_llm.teams.export import export_team
 
 trap = {}
 

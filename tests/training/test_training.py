@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 import marl_llm
 from marl_llm import InputError, TrainingError, evaluate, load_config, load_team, train
-from marl_llm.algorithms import ALGORITHMS
+from marl_llm.methods import ALGORITHMS
 from marl_llm.monitoring.logger import locked
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import SCHEMA

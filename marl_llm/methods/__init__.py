@@ -1,0 +1,95 @@
+"""The built-in methods by name, and the choice of a run's algorithm.
+
+Each method's file holds its strategy, its estimator, its defaults and its checks. The strategies and
+estimators have the form that a user's have: see `docs/extending.md`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from marl_llm.algorithms import Algorithm, IdleKey, Loss, Method
+from marl_llm.algorithms.own_code import OwnStrategy, own_estimator, own_loss
+from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.errors import InputError, suggest
+from marl_llm.learning.losses import CLIPPED_LOSS
+from marl_llm.methods import at_grpo, grpo, magrpo, marft, spiral
+
+ALGORITHMS: dict[str, Method] = {
+    "at_grpo": at_grpo.AT_GRPO,
+    "grpo": grpo.GRPO,
+    "dapo": grpo.DAPO,
+    "dr_grpo": grpo.DR_GRPO,
+    "gspo": grpo.GSPO,
+    "cispo": grpo.CISPO,
+    "flow_grpo": grpo.FLOW_GRPO,
+    "dr_mas": grpo.DR_MAS,
+    "spiral": spiral.SPIRAL,
+    "magrpo": magrpo.MAGRPO,
+    "marft": marft.MARFT,
+    "marft_token": marft.MARFT_TOKEN,
+}
+LOSSES = {"clipped": CLIPPED_LOSS, "cispo": grpo.CISPO_LOSS}
+
+
+def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
+    """Returns the algorithm that `settings` names, with the user's own parts in place of its own."""
+    method = _named_method(settings)
+    if settings.rollout:
+        method = replace(
+            method,
+            strategy=OwnStrategy.load(settings.rollout),
+            needs_group=False,
+            describe=None,
+            in_a_game="",
+            replies=None,
+        )
+    if settings.advantage:
+        method = replace(
+            method,
+            estimator=own_estimator(settings.advantage),
+            needs_group=False,
+            check=None,
+            weights=None,
+            metric_prefix=Method.metric_prefix,
+        )
+    return Algorithm(method, _named_loss(str(method.with_defaults(settings).loss)), settings)
+
+
+def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
+    """Yields the keys that were set but that nothing would read. A user's own code may read any."""
+    if given.own_code():
+        return
+    method = _named_method(given)
+    settings = method.with_defaults(given)
+    if settings.args:
+        switches = ("algorithm.advantage", "algorithm.rollout", "algorithm.loss")
+        yield IdleKey("algorithm.args", "without a function of your own to read it", switches)
+    if settings.differs("max_refills") and not settings.dynamic_sampling:
+        switches = ("algorithm.dynamic_sampling", "algorithm.name")
+        yield IdleKey("algorithm.max_refills", f"on {settings.name}", switches)
+    methods_keys = dict.fromkeys(key for other in ALGORITHMS.values() for key in other.keys)
+    for key in methods_keys:
+        if key not in method.keys and settings.differs(key):
+            yield IdleKey(f"algorithm.{key}", f"on {settings.name}", ("algorithm.name",))
+    if method.idle_keys:
+        yield from method.idle_keys(settings)
+
+
+def _named_method(settings: AlgorithmSettings) -> Method:
+    name = settings.name
+    if name not in ALGORITHMS:
+        raise InputError(f"algorithm.name: unknown algorithm '{name}'. {suggest(name, ALGORITHMS)}")
+    return ALGORITHMS[name]
+
+
+def _named_loss(name: str) -> Loss:
+    if name in LOSSES:
+        return LOSSES[name]
+    if ":" not in name:
+        raise InputError(f"algorithm.loss: give {', '.join(LOSSES)} or file.py:function, not '{name}'.")
+    return Loss(own_loss(name), CLIPPED_LOSS.is_clipped, needs_advantage=False)
+
+
+def unread_keys(settings: AlgorithmSettings) -> list[str]:  # until its importer has moved
+    idle = [key for key, reason, _ in idle_keys(settings) if reason[:3] == "on " or "args" in key]
+    return [key.removeprefix("algorithm.") for key in idle]
