@@ -27,7 +27,7 @@ from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.native import decode
 from marl_llm.sampling.runtime import LocalRuntime
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 
 ROWS, PROMPT, FEW = 32, 16, 8
 Generate = Callable[[int], object]  # adds so many tokens to each row
@@ -44,7 +44,7 @@ def ours(model: str, policies: int, device: str, dtype: str) -> Generate:
 
     async def sample(tokens: int) -> None:
         requests = (
-            Request(roles[row % policies], prompt, (row,), tokens, ignore_eos=True)
+            Request(roles[row % policies], prompt, (row,), tokens, SamplingParams(ignore_eos=True))
             for row, prompt in enumerate(prompts())
         )
         await asyncio.gather(*map(sampler.sample, requests))

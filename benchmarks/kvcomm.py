@@ -76,7 +76,7 @@ class Method:
         self.plays.append(Play(seconds, total, reuse, replies, list(self.env.state().correct)))
 
     async def sample(self, role: str, request: Request) -> Completion:
-        return (await self.clients[role].sample(self.runtime.sampler, request, self.prompts[role]))[0]
+        return (await self.clients[role].sample(self.runtime.sampler, request))[0]
 
     async def logprobs(self, replies: list[Completion]) -> torch.Tensor:
         """The distribution of each token of `replies`, on the last problem: [tokens, vocabulary]."""

@@ -16,7 +16,7 @@ def force(monkeypatch, script):
                 text = script(tokenizer.decode(request.prompt_ids), reply.seed)
                 ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
                 token = ids[len(reply.token_ids)]
-                drawn.append((token, (own / (request.temperature or 1)).log_softmax(-1)[token].item()))
+                drawn.append((token, (own / (request.params.temperature or 1)).log_softmax(-1)[token].item()))
         return torch.tensor(drawn).T
 
     monkeypatch.setattr(TokenDraw, "__call__", draw)

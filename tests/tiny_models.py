@@ -17,7 +17,7 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.runtime import LocalRuntime
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 
 WINDOW = {"sliding_window": 12}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -160,8 +160,7 @@ def mixed_requests(seed=0):
             sequence.ids,
             tuple(rng.getrandbits(60) for _ in range(rng.choice([1, 4, 11]))),
             rng.choice([1, 4, 9]),
-            rng.choice([0, 0.2, 1.0, 1.6]),
-            stop=("a", "e", "1"),
+            SamplingParams(rng.choice([0, 0.2, 1.0, 1.6]), stop=("a", "e", "1")),
         )
         for sequence in random_tree(seed, count=10)
     ]
@@ -177,7 +176,7 @@ def largest_gap(runtime, requests, results):
         for completion in completions:
             ids = request.prompt_ids + completion.token_ids
             sequence = ScoredSequence(
-                ids, tuple(range(len(request.prompt_ids), len(ids))), request.temperature or 1
+                ids, tuple(range(len(request.prompt_ids), len(ids))), request.params.temperature or 1
             )
             with torch.no_grad():
                 scored = runtime.pool.scorers[request.policy].score(request.policy, [sequence]).logprobs

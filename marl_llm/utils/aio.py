@@ -1,4 +1,4 @@
-"""Bridges between blocking code and coroutines."""
+"""Bridges between blocking code and coroutines, and time limits that leave out waiting."""
 
 import asyncio
 import contextlib
@@ -15,10 +15,11 @@ from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-_SLICES = 20
+_SLICES = 20  # into which a time limit is cut
 # Weak, or a task would keep itself and its result alive through its own context.
 _Tasks = frozenset[weakref.ref[asyncio.Task[Any]]]
-_callers: ContextVar[_Tasks] = ContextVar("callers", default=frozenset())  # the tasks that await this code
+# The tasks that await the running code.
+_callers: ContextVar[_Tasks] = ContextVar("callers", default=frozenset())
 _untimed: dict[object, _Tasks] = {}  # the callers of each open `untimed` block
 _restarted: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
 
@@ -35,6 +36,7 @@ def run_sync(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _run_beside(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs `coroutine` on another thread's loop, and cancels it on Ctrl-C."""
     started: Future[asyncio.Task[Any] | None] = Future()
 
     async def main() -> T:
@@ -99,7 +101,7 @@ class BackgroundLoop:
                 loop.call_soon_threadsafe(function, *args)
 
     def close(self, wait: bool = False) -> None:
-        """Has the loop cancel its tasks and end. Do not `wait` for one that a user's code may block."""
+        """Has the loop cancel its tasks and end. Do not `wait` if a user's code may block it."""
         if loop := self._loops.pop(os.getpid(), None):
             loop.call_soon_threadsafe(loop.stop)
             if wait:
@@ -108,7 +110,8 @@ class BackgroundLoop:
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     loop.run_forever()
-    for task in (tasks := asyncio.all_tasks(loop)):
+    tasks = asyncio.all_tasks(loop)
+    for task in tasks:
         task.cancel()
     if tasks:
         loop.run_until_complete(asyncio.wait(tasks, timeout=5))
@@ -126,11 +129,13 @@ async def cancel_tasks(tasks: Iterable[asyncio.Task[Any]] | None = None) -> None
 
 
 async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:
-    """Waits up to `seconds` for `task`. Neither a blocked event loop nor an `untimed` block counts."""
+    """Waits up to `seconds` for `task`. Time in a blocked loop or in `untimed` does not count."""
     left = _SLICES
     while left and not task.done():
         await asyncio.wait([task], timeout=seconds / _SLICES)
-        left -= not any(weakref.ref(task) in tasks for tasks in _untimed.copy().values())
+        is_untimed = any(weakref.ref(task) in callers for callers in _untimed.copy().values())
+        if not is_untimed:
+            left -= 1
         if task in _restarted:
             _restarted.discard(task)
             left = _SLICES
@@ -139,18 +144,20 @@ async def finishes_within(task: asyncio.Task[Any], seconds: float) -> bool:
 
 def restart_clock() -> None:
     """Gives the tasks that await this code their whole time limit again."""
-    _restarted.update(task for reference in _callers.get() if (task := reference()))
+    for reference in _callers.get():
+        if task := reference():
+            _restarted.add(task)
 
 
 def track_task() -> None:
-    """Lets `untimed` blocks in the tasks and workers that the running task starts stop its clock too."""
+    """Makes the running task's clock stop for `untimed` blocks in the work that it starts."""
     if task := asyncio.current_task():
         _callers.set(_callers.get() | {weakref.ref(task)})
 
 
 @contextlib.contextmanager
 def untimed() -> Iterator[None]:
-    """A context manager whose time does not count against `env.step_timeout`, as for waiting in a queue."""
+    """A block whose time does not count against `env.step_timeout`, as for waiting in a queue."""
     key = object()
     _untimed[key] = _callers.get()
     try:
@@ -174,7 +181,7 @@ class Slots:
 
 
 class ResourcePool(Generic[T]):
-    """A pool that lends each item to one task at a time. Unlike asyncio's locks, it spans event loops."""
+    """Lends each of its items to one task at a time. Unlike asyncio's locks, it spans loops."""
 
     def __init__(self, items: Iterable[T]) -> None:
         self._free = deque(items)
@@ -204,12 +211,13 @@ class ResourcePool(Generic[T]):
     def _hand_out(self) -> None:
         with self._lock:
             while self._free and self._waiting:
-                if (loan := self._waiting.popleft()).set_running_or_notify_cancel():
+                loan = self._waiting.popleft()
+                if loan.set_running_or_notify_cancel():
                     loan.set_result(self._free.popleft())
 
 
 class Worker:
-    """One thread that runs calls in turn. Unlike an executor's, it does not hold up the exit if one hangs."""
+    """One thread that runs calls in turn. Unlike an executor, it lets Python exit if one hangs."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -223,11 +231,12 @@ class Worker:
         callers = _callers.get()
 
         def call() -> None:
-            _callers.set(callers)  # the rest of the context, such as Decimal's precision, stays the thread's
+            # The rest of the context, such as Decimal's precision, stays the thread's.
+            _callers.set(callers)
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(function(*args))
-                except StopIteration as error:  # asyncio cannot carry this one, and would wait for ever
+                except StopIteration as error:  # asyncio cannot carry it, and would hang
                     future.set_exception(RuntimeError(f"{function} raised {error!r}"))
                 except BaseException as error:
                     future.set_exception(error)
@@ -251,7 +260,9 @@ def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Runs a blocking function on a new thread, and returns its result. If it hangs, Python can still exit.
+    """Runs a blocking function on a new thread, and returns its result.
+
+    If the function hangs, Python can still exit.
 
     Args:
         function: the function to call.

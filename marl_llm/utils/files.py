@@ -14,7 +14,7 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Reports a full disk, or the like, as one message."""
+    """Turns any OSError in the block into a TrainingError that names `path`."""
     try:
         yield
     except OSError as error:
@@ -26,7 +26,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming_a_full_disk(path: Path) -> Iterator[None]:
-    """`writing` for a long block, in which a library may write too. It takes only a lack of space."""
+    """Reports a full disk in the block as `writing` does, and lets any other OSError pass.
+
+    It suits a long block, where an OSError may have nothing to do with a write of ours.
+    """
     try:
         yield
     except OSError as error:

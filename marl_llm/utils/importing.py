@@ -24,12 +24,14 @@ def import_callable(reference: str, key: str) -> Callable[..., Any]:
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
     except Exception as error:
-        raise InputError(f"{key}: cannot import '{source}': {type(error).__name__}: {error}") from error
-    found = getattr(module, name, None)
-    if not callable(found):
-        known = [known for known, value in vars(module).items() if callable(value) and known[0] != "_"]
-        raise InputError(f"{key}: '{source}' has no function or class '{name}'. {suggest(name, known)}")
-    return found
+        reason = f"{type(error).__name__}: {error}"
+        raise InputError(f"{key}: cannot import '{source}': {reason}") from error
+    function = getattr(module, name, None)
+    if not callable(function):
+        names = [known for known, value in vars(module).items() if callable(value)]
+        hint = suggest(name, [known for known in names if not known.startswith("_")])
+        raise InputError(f"{key}: '{source}' has no function or class '{name}'. {hint}")
+    return function
 
 
 def code_file(text: str) -> str:
@@ -40,7 +42,7 @@ def code_file(text: str) -> str:
 
 def _import_module(name: str) -> ModuleType:
     if "" not in sys.path:
-        sys.path.append("")  # a console script, unlike `python`, does not look in the working folder
+        sys.path.append("")  # unlike `python`, a console script skips the working folder
     return importlib.import_module(name)
 
 
@@ -76,5 +78,6 @@ def require(module: str, extra: str) -> ModuleType:
         extra = extra.replace("_", "-")  # before version 23.3, pip finds it under no other spelling
         raise NotOnThisMachine(
             f"This needs the extra '{extra}' ({error}). marl-llm is not on PyPI: in a clone, run "
-            f"`scripts/setup {extra}`, or from a git URL, `pip install 'marl-llm[{extra}] @ git+URL'`."
+            f"`scripts/setup {extra}`, or from a git URL, "
+            f"`pip install 'marl-llm[{extra}] @ git+URL'`."
         ) from error

@@ -13,5 +13,5 @@ def derive_seed(*key: object) -> int:
 
 
 def with_digest(short: str, name: str) -> str:
-    """Returns the start of `short`, a lossy form of `name`, with a digest that tells it from other names'."""
+    """Returns `short`, a lossy form of `name`, with a digest of `name` that makes it unique."""
     return f"{short[:50]}-{derive_seed(name) % 2**32:08x}"

@@ -17,7 +17,7 @@ from marl_llm.model.loading import Footprint
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -45,7 +45,7 @@ def quick(quick, tiny):
 
 def uneven_requests():
     return [
-        Request(policy, tuple(range(3, size)), (1, 2, 3), size, ignore_eos=True)
+        Request(policy, tuple(range(3, size)), (1, 2, 3), size, SamplingParams(ignore_eos=True))
         for policy in "ab"
         for size in (40, 150)
     ]

@@ -18,7 +18,7 @@ from marl_llm.model.packed import PackedModel
 from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.model_info import ModelInfo
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 
 QUICK = ("qwen3_moe", "lfm2", "mistral3")
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
@@ -110,7 +110,10 @@ def test_a_hybrid_reads_each_prompt_once_and_all_policies_in_one_batch(tiny, mon
 
     monkeypatch.setattr(PackedModel, "call", noted)
     prompts = {"a": tuple(range(3, 33)), "b": tuple(range(50, 70))}
-    sample_all(runtime, [Request(name, ids, (1, 2, 3), 2, ignore_eos=True) for name, ids in prompts.items()])
+    sample_all(
+        runtime,
+        [Request(name, ids, (1, 2, 3), 2, SamplingParams(ignore_eos=True)) for name, ids in prompts.items()],
+    )
     assert batches == [(2, 30), (6, 1)]
 
 

@@ -16,7 +16,7 @@ from marl_llm.model.attention import AttentionOptions
 from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 
 # They wait for the device, have a shape that depends on the data, or copy from the host.
 SYNCS = (
@@ -104,7 +104,7 @@ def graphed(tiny, monkeypatch):
 def uneven_requests():
     lengths = {"a": (5, 30), "b": (40, 24)}
     return [
-        Request(policy, tuple(range(3, 3 + prompt)), (1, 2, 3), reply, ignore_eos=True)
+        Request(policy, tuple(range(3, 3 + prompt)), (1, 2, 3), reply, SamplingParams(ignore_eos=True))
         for policy, (prompt, reply) in lengths.items()
     ]
 
@@ -146,7 +146,8 @@ def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(gra
     for version, policies in enumerate(["b", "ba", "ab", "a", "b"]):
         scramble(runtime, version, version)
         requests = [
-            Request(one, tuple(range(3, 15 + version)), (1, 2), 5, ignore_eos=True) for one in policies
+            Request(one, tuple(range(3, 15 + version)), (1, 2), 5, SamplingParams(ignore_eos=True))
+            for one in policies
         ]
         assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 1e-4
         runtime.sampler.release()
@@ -156,7 +157,7 @@ def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(gra
 
 
 def test_a_graph_never_reads_whole_weights_of_an_earlier_version(graphed):
-    tracer, requests = Tracer(), [Request("a", (3, 4, 5), (1, 2), 5, ignore_eos=True)]
+    tracer, requests = Tracer(), [Request("a", (3, 4, 5), (1, 2), 5, SamplingParams(ignore_eos=True))]
     runtime = graphed(tracer, roles="a", train__full=True)
     for version in range(2):
         for parameter in runtime.pool.scorers["a"].backbone.parameters("a").values():

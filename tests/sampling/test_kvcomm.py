@@ -11,12 +11,11 @@ from transformers import DynamicCache
 
 from marl_llm import InputError
 from marl_llm.config.kvcomm import KvcommSettings
-from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
 from marl_llm.rollout.runner import role_client
 from marl_llm.sampling.kvcomm import pool
-from marl_llm.sampling.kvcomm.engine import Rope, find_ropes
+from marl_llm.sampling.kvcomm.engine import LongText, RequestWithTexts, Rope, find_ropes
 from marl_llm.sampling.kvcomm.pool import Reader, Reading, TextPool
-from marl_llm.types import Request
+from marl_llm.types import Chat, Picture, Request, SamplingParams
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:`past_key_values` is deprecated"
@@ -141,15 +140,27 @@ def asking(role, *texts, policy=None, head=None, new_tokens=4):
     """A request with the head of `role`, and with three more tokens after each of `texts`."""
     ids, slots = head or HEADS[role], []
     for number, text in enumerate(texts):
-        slots.append(Slot((0, number), len(ids), len(ids) + len(text)))
+        slots.append(LongText((0, number), len(ids), len(ids) + len(text)))
         ids += text + tokens(number, 3)
-    return SlottedRequest(
-        policy or role, ids, (0,), new_tokens, 0.0, ignore_eos=True, role=role, slots=(*slots,)
+    return RequestWithTexts(
+        policy or role,
+        ids,
+        (0,),
+        new_tokens,
+        SamplingParams(0.0, ignore_eos=True),
+        role=role,
+        texts=(*slots,),
     )
 
 
 def exact(request):
-    return Request(request.policy, request.prompt_ids, request.seeds, request.max_new_tokens, 0.0, (), True)
+    return Request(
+        request.policy,
+        request.prompt_ids,
+        request.seeds,
+        request.max_new_tokens,
+        SamplingParams(0.0, stop=(), ignore_eos=True),
+    )
 
 
 def gap(runtime, *requests):
@@ -199,7 +210,7 @@ class Stock:
         cache = DynamicCache()
         for layer, (keys, values) in enumerate(whole):
             cache.update(keys[None], values[None], layer)
-        end = request.slots[0].end
+        end = request.texts[0].end
         logits, _ = self.run("b", request.prompt_ids[end:] + reply[:-1], end, cache)
         return logits[-len(reply) :].log_softmax(-1)[range(len(reply)), reply].tolist()
 
@@ -250,7 +261,7 @@ def test_gamma_0_with_anchors_at_equal_distances_gives_the_exact_tokens(tiny, ga
     assert (same, reuse_of(runtime).reused_calls) == (gamma == 0, gamma)
 
 
-def test_one_slot_that_is_not_shareable_has_the_whole_prompt_computed(tiny):
+def test_one_text_that_is_not_shareable_has_the_whole_prompt_computed(tiny):
     runtime = load_runtime(tiny(), kvcomm={"gamma": 1})
     for seed in (1, 2):
         texts = tokens(seed, 30), tokens(-seed - 10, 20)
@@ -275,7 +286,9 @@ def test_in_a_model_of_one_layer_moved_keys_are_the_true_ones(tiny, cache_tokens
         asking(rng.choice("abc"), *rng.sample(texts, rng.randint(1, 3)), policy="shared", new_tokens=20)
         for _ in range(16)
     ]
-    requests = [replace(each, seeds=(1, 2), temperature=1.0) for each in requests] + [exact(requests[0])]
+    requests = [replace(each, seeds=(1, 2), params=SamplingParams(ignore_eos=True)) for each in requests] + [
+        exact(requests[0])
+    ]
     assert gap(runtime, *requests) < 1e-4
     assert reuse_of(runtime).reused_calls >= 8
 
@@ -339,13 +352,14 @@ def test_the_trial_finds_positions_that_are_no_rotation(tiny):
 
 
 @pytest.fixture
-def slots_of(tiny):
-    client = role_client(load_runtime(tiny(), kvcomm={"min_tokens": 20}).team_spec, "a")
+def texts_in(tiny):
+    runtime = load_runtime(tiny(), kvcomm={"min_tokens": 20})
+    client = role_client(runtime.team_spec, "a")
 
     def found(prompt, ids=None):
-        request = client.request(client.encode(prompt if ids is None else "x"), (0,))
-        request = client.with_slots(replace(request, prompt_ids=ids or request.prompt_ids), prompt)
-        slots = getattr(request, "slots", ())
+        chat = Chat.of(prompt)
+        request = Request("a", ids or client.encode(chat).ids, (0,), 1, chat=chat)
+        slots = getattr(runtime.sampler.with_texts(request), "texts", ())
         return {
             slot.place: client.tokenizer.decode(request.prompt_ids[slot.start : slot.end]) for slot in slots
         }
@@ -358,23 +372,31 @@ def user(*texts):
     return {"role": "user", "content": [{"type": "text", "text": text} for text in texts]}
 
 
-def test_long_messages_and_parts_are_slots(slots_of):
+def test_long_messages_and_parts_are_shared(texts_in):
     text, inner = "b123 the text that all read 321a", " the text that all read "
-    assert slots_of(text) == {(0, 0): inner}
+    assert texts_in(text) == {(0, 0): inner}
     # "ab" is one token, so these neighbours change the text's first and last ones.
-    assert slots_of([user("a", text, "b", "short", f"\n{text} ")]) == {(0, 1): inner, (0, 4): inner}
-    assert slots_of([{"role": "system", "content": "Read."}, {"role": "user", "content": text}]) == {
+    assert texts_in([user("a", text, "b", "short", f"\n{text} ")]) == {(0, 1): inner, (0, 4): inner}
+    assert texts_in([{"role": "system", "content": "Read."}, {"role": "user", "content": text}]) == {
         (1, 0): inner
     }
-    assert slots_of("short") == {}
+    assert texts_in("short") == {}
 
 
-def test_a_prompt_with_a_picture_has_no_slots(slots_of):
+def test_a_prompt_with_a_picture_shares_no_text(texts_in):
     message = user("the text that all of them read")
-    ids = slots_of.client.encode([message]).ids
-    assert len(slots_of([message], ids)) == 1
-    assert slots_of([message], (-5, *ids)) == slots_of([message], (260, *ids)) == {}
+    ids = texts_in.client.encode(Chat.of([message])).ids
+    assert len(texts_in([message], ids)) == 1
+    assert texts_in([message], (-5, *ids)) == texts_in([message], (260, *ids)) == {}
     assert (
-        slots_of([{**message, "content": [*message["content"], {"type": "image", "image": "a.png"}]}], ids)
+        texts_in(
+            [
+                {
+                    **message,
+                    "content": [*message["content"], {"type": "image", "image": Picture("0" * 16, b"")}],
+                }
+            ],
+            ids,
+        )
         == {}
     )

@@ -18,7 +18,7 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.sampling.native.draw import TokenDraw
 from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
-from marl_llm.types import Request, TokenCount
+from marl_llm.types import Request, SamplingParams, TokenCount
 
 PROMPT = (1, 40, 41, 42)
 
@@ -62,13 +62,18 @@ def test_requests_may_arrive_while_others_decode(tiny):
 @pytest.mark.parametrize("temperature", [0.05, 0.7, 5.0])
 def test_the_learner_agrees_at_any_temperature(tiny, temperature):
     runtime = load_runtime(tiny())
-    requests = [Request("a", tuple(range(3, 3 + size)), (1, 2, 3), 12, temperature) for size in (3, 20)]
+    requests = [
+        Request("a", tuple(range(3, 3 + size)), (1, 2, 3), 12, SamplingParams(temperature))
+        for size in (3, 20)
+    ]
     assert largest_gap(runtime, requests, sample_all(runtime, requests)) < 1e-3
 
 
 def test_tokens_follow_the_models_distribution(tiny):
     draws, plain = 3000, load_runtime(tiny(), packed=False).pool.scorers["a"]
-    (completions,) = sample_all(load_runtime(tiny()), [Request("a", PROMPT, tuple(range(draws)), 1, 0.5)])
+    (completions,) = sample_all(
+        load_runtime(tiny()), [Request("a", PROMPT, tuple(range(draws)), 1, SamplingParams(0.5))]
+    )
     counts = Counter(completion.token_ids[0] for completion in completions)
     with torch.no_grad():
         expected = (
@@ -82,7 +87,10 @@ def test_tokens_follow_the_models_distribution(tiny):
 
 
 def test_seeds_decide_the_replies(tiny):
-    runtime, request = load_runtime(tiny()), Request("a", PROMPT, tuple(range(8)), 32, ignore_eos=True)
+    runtime, request = (
+        load_runtime(tiny()),
+        Request("a", PROMPT, tuple(range(8)), 32, SamplingParams(ignore_eos=True)),
+    )
     first, again, other = ids_of(sample_all(runtime, [request, request, replace(request, seeds=(8,))]))
     assert len(set(first)) == 8
     assert first == again
@@ -100,7 +108,7 @@ def test_a_new_version_never_reads_the_old_ones_cache(tiny):
 
 def test_prefixes_and_equal_replies_are_computed_once(tiny):
     runtime, stem = load_runtime(tiny()), tuple(range(3, 53))
-    greedy = Request("a", (*stem, 60), (1, 2, 3, 4), 3, temperature=0, ignore_eos=True)
+    greedy = Request("a", (*stem, 60), (1, 2, 3, 4), 3, SamplingParams(temperature=0, ignore_eos=True))
     sample_all(runtime, [greedy, replace(greedy, prompt_ids=(*stem, 61)), replace(greedy, policy="b")])
     sample_all(runtime, [replace(greedy, prompt_ids=(*stem, 60, 62))])  # a later turn
     assert runtime.sampler.counts() == {
@@ -134,7 +142,10 @@ def test_every_way_to_stop(tiny, tmp_path):
 
     def write(tokens, **settings):
         reply = SequenceState(
-            Request("a", PROMPT, (0,), 4, **settings), PolicyVersion("a", 0, {}), 0, backbone.info
+            Request("a", PROMPT, (0,), 4, SamplingParams(**settings)),
+            PolicyVersion("a", 0, {}),
+            0,
+            backbone.info,
         )
         for token in tokens:
             if not reply.stop_reason:
@@ -186,7 +197,9 @@ def test_logits_that_are_not_finite_stop_the_run(words):
 
 @pytest.mark.parametrize("settings", [{"temperature": 1e-40}, {"temperature": 1e-300}, {"top_p": 1e-60}])
 def test_a_setting_below_the_range_of_float32_takes_the_likeliest_token(settings):
-    reply = SequenceState(Request("a", (1,), (), 9, **settings), None, 0, SimpleNamespace(eos_ids=()))
+    reply = SequenceState(
+        Request("a", (1,), (), 9, SamplingParams(**settings)), None, 0, SimpleNamespace(eos_ids=())
+    )
     TokenDraw([[reply]]).append_from(torch.tensor([[-30.0, 29.0, 30.0, 0.0]]))
     assert (reply.token_ids, reply.logprobs) == ([2], [0.0])
 
@@ -196,7 +209,10 @@ def test_top_k_and_top_p_leave_the_distribution_that_transformers_leaves(top_k, 
     logits = 2 * torch.randn(2, 40, generator=torch.Generator().manual_seed(0))
     warped = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 40)(None, logits / 0.8))
     expected = [warped[0].log_softmax(-1), (logits[1] / 0.8).log_softmax(-1)]
-    requests = [Request("a", (1,), (), 9, 0.8, top_p=top_p, top_k=top_k), Request("a", (1,), (), 9, 0.8)]
+    requests = [
+        Request("a", (1,), (), 9, SamplingParams(0.8, top_p=top_p, top_k=top_k)),
+        Request("a", (1,), (), 9, SamplingParams(0.8)),
+    ]
     model = SimpleNamespace(eos_ids=())
     rows = [[SequenceState(request, None, seed, model) for seed in range(300)] for request in requests]
     TokenDraw(rows).append_from(logits)
@@ -213,7 +229,7 @@ def test_a_reply_stops_at_the_first_token_that_completes_a_stop_string(tiny, sto
     model, rng = ModelInfo.load(tiny()), random.Random(0)
     text = "".join(rng.choices(["a", "b", " ", "\n", "é", "!", "日", "本"], k=200)) + stop
     ids = model.tokenizer.encode(text, add_special_tokens=False)
-    reply = SequenceState(Request("a", (1,), (), 9999, stop=(stop,)), None, 0, model)
+    reply = SequenceState(Request("a", (1,), (), 9999, SamplingParams(stop=(stop,))), None, 0, model)
     while not reply.stop_reason:
         reply.append(ids[len(reply.token_ids)], 0.0)
     assert stop in model.tokenizer.decode(reply.token_ids)

@@ -31,7 +31,7 @@ from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 from marl_llm.sampling.vllm.sampler import check_vllm, start_vllm
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 from marl_llm.utils.aio import run_sync
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="see scripts/test-vllm")]
@@ -160,7 +160,7 @@ def test_the_engine_takes_the_batch_sizes_for_throughput(team):
 
 def test_two_adapters_and_the_base_in_one_batch_match_the_learner(team):
     requests = [
-        Request(policy, prompt, (1, 2, 2**63 - 1), 8, temperature, ignore_eos=True)
+        Request(policy, prompt, (1, 2, 2**63 - 1), 8, SamplingParams(temperature, ignore_eos=True))
         for policy in ("a", "b", "frozen")
         for prompt in (SHORT, LONG)
         for temperature in (0, 0.5, 1.0, 1.6)
@@ -181,7 +181,9 @@ def test_two_adapters_and_the_base_in_one_batch_match_the_learner(team):
 
 def test_choices_have_the_learners_probabilities(team):
     choices = {(50, 2): "a", (50, 60, 2): "ab", (51, 2): "c"}
-    replies = run_sync(sample_choices(team.sampler, Request("a", SHORT, tuple(range(60)), 1, 1.6), choices))
+    replies = run_sync(
+        sample_choices(team.sampler, Request("a", SHORT, tuple(range(60)), 1, SamplingParams(1.6)), choices)
+    )
     assert {reply.text for reply in replies} == set(choices.values())
     for reply in set(replies):
         allowed = tuple(own for own in reply.allowed if len(own) > 1)
@@ -192,7 +194,7 @@ def test_choices_have_the_learners_probabilities(team):
 
 @pytest.mark.parametrize("sleep", [False, True])
 def test_an_update_is_followed_though_the_prefix_is_cached(team, sleep):
-    requests = [Request("a", LONG, (1,), 4, ignore_eos=True)]
+    requests = [Request("a", LONG, (1,), 4, SamplingParams(ignore_eos=True))]
     old = sample_all(team, requests)
     assert (count := team.sampler.counts()["a"]).computed == count.represented == len(LONG) + 3
     sample_all(team, requests)
@@ -205,7 +207,7 @@ def test_an_update_is_followed_though_the_prefix_is_cached(team, sleep):
 
 
 def test_only_an_engine_of_ours_sleeps_and_it_keeps_its_adapters(team):
-    requests = [Request("a", LONG, (1,), 4, ignore_eos=True)]
+    requests = [Request("a", LONG, (1,), 4, SamplingParams(ignore_eos=True))]
     sample_all(team, requests)
     team.sampler.release()
     team.sampler.counts()
@@ -228,7 +230,7 @@ def test_old_versions_are_released_and_no_name_comes_back(team):
 
 
 def test_a_running_request_finishes_on_its_own_version(team):
-    request = Request("a", SHORT, (1, 2), 200, ignore_eos=True)
+    request = Request("a", SHORT, (1, 2), 200, SamplingParams(ignore_eos=True))
 
     async def overlap():
         running = asyncio.create_task(team.sampler.sample(request))
@@ -245,7 +247,7 @@ def test_a_running_request_finishes_on_its_own_version(team):
 
 
 def test_seeds_decide_and_the_models_defaults_do_not(team):
-    request = Request("a", SHORT, tuple(range(8)), 16, ignore_eos=True)
+    request = Request("a", SHORT, tuple(range(8)), 16, SamplingParams(ignore_eos=True))
     others = replace(request, seeds=tuple(range(8, 16)))
     (first,) = ids_of(sample_all(team, [request]))
     different, backwards = ids_of(sample_all(team, [others, replace(request, seeds=request.seeds[::-1])]))
@@ -256,7 +258,13 @@ def test_seeds_decide_and_the_models_defaults_do_not(team):
 
 @pytest.mark.parametrize("ignore_eos", [False, True])
 def test_replies_end_as_the_torch_samplers_do(team, ignore_eos):
-    request = Request("a", SHORT, tuple(range(300)), 10, 2.0, ("a", "e", "<s>", "</s>"), ignore_eos)
+    request = Request(
+        "a",
+        SHORT,
+        tuple(range(300)),
+        10,
+        SamplingParams(2.0, stop=("a", "e", "<s>", "</s>"), ignore_eos=ignore_eos),
+    )
     (completions,) = sample_all(team, [request])
     for completion in completions:
         oracle = SequenceState(request, PolicyVersion("a", 0, {}), 0, team.pool.scorers["a"].backbone.info)
@@ -284,7 +292,7 @@ def test_cancelled_requests_leave_nothing(team):
     async def give_up():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(
-                team.sampler.sample(Request("a", SHORT, (1, 2), 2000, ignore_eos=True)), 0.5
+                team.sampler.sample(Request("a", SHORT, (1, 2), 2000, SamplingParams(ignore_eos=True))), 0.5
             )
 
     asyncio.run(give_up())
@@ -324,7 +332,7 @@ def check_training(quick, folder, model, sampling, **roles):
     assert metrics["logprob_gap"].max() < 1e-3
     assert list((folder / "adapters").iterdir()) == []
     left = set(psutil.Process().children(recursive=True)) - before
-    assert not [process for process in left if is_alive(process) and "vllm/worker" in str(process.cmdline())]
+    assert not [process for process in left if is_alive(process) and "vllm.worker" in str(process.cmdline())]
 
 
 def test_training_with_an_engine_for_each_of_two_models(quick, tmp_path, model, tiny):
@@ -341,7 +349,7 @@ def test_training_a_program(quick, tmp_path, model, server):
 
 
 def test_two_runs_share_a_server_and_load_again_what_it_forgot(model, server):
-    requests = [Request("a", LONG, (1,), 4, ignore_eos=True)]
+    requests = [Request("a", LONG, (1,), 4, SamplingParams(ignore_eos=True))]
     runs = [load_runtime(model, sampling={"backend": "vllm", "server": f"{server}/v1/"}) for _ in range(2)]
     scramble(runs[1], seed=5)
     for run in runs:
@@ -391,7 +399,7 @@ def test_an_engine_that_dies_is_an_error_not_a_hang(model):
     processes = [psutil.Process(os.getpgid(worker.pid)), *worker.children(recursive=True)]
     threading.Timer(0.3, worker.kill).start()
     with pytest.raises(TrainingError, match="its process has ended"):
-        sample_all(team, [Request("a", SHORT, (1, 2), 2000, ignore_eos=True)])
+        sample_all(team, [Request("a", SHORT, (1, 2), 2000, SamplingParams(ignore_eos=True))])
     wait_until(lambda: not any(map(is_alive, processes)), 30)
     team.sampler.close()
 
@@ -423,7 +431,9 @@ def test_a_real_model():
         .encode("The goal is north-east, and the north side is open. " * 12)
         .ids
     )
-    requests = [Request(p, prompt, (1, 2), 12, t, ignore_eos=True) for p in "ab" for t in (0.7, 1.0)]
+    requests = [
+        Request(p, prompt, (1, 2), 12, SamplingParams(t, ignore_eos=True)) for p in "ab" for t in (0.7, 1.0)
+    ]
     with contextlib.closing(team.sampler):
         for version in (1, 2):
             scramble(team, seed=version, version=version)

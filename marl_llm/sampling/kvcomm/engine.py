@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +13,34 @@ from marl_llm.model.attention import AttentionOptions, BlockAttention
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import Trie
-from marl_llm.rollout.kvcomm_client import Slot, SlottedRequest
 from marl_llm.sampling.kvcomm.pool import Estimate, Reader, Reading, TextPool
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
 from marl_llm.sampling.native.paged_engine import Admitted, PagedEngine, Prefill
 from marl_llm.sampling.native.sampler import SequenceState
 from marl_llm.sampling.native.scheduler import DecodeRow
+from marl_llm.types import Request
 
 _TRIAL_TOKENS = (5, 9, 14, 7, 21, 11, 6, 18, 8, 23, 12)
 _TRIAL_SHIFT = 1000
 # The largest error of a moved key, relative to its norm.
 _EXACT_TOLERANCE = 2e-3
 _ROUNDED_TOLERANCE = 0.1
+
+
+class LongText(NamedTuple):
+    """Where a prompt holds a text that other roles may read too."""
+
+    place: tuple[int, int]  # the number of its message, and of its part in that message
+    start: int  # in the prompt's tokens
+    end: int
+
+
+@dataclass(frozen=True)
+class RequestWithTexts(Request):
+    """A `Request` whose prompt has long texts."""
+
+    texts: tuple[LongText, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +111,7 @@ def _error(got: Tensor, expected: Tensor) -> float:
 
 
 class KvcommEngine:
-    """Sends prompts with slots to a `ReusingEngine`, and all others to an exact engine.
+    """Sends prompts with long texts to a `ReusingEngine`, and all others to an exact engine.
 
     Each has its own cache, of half the budget, so no exact prompt can read an estimate. `clear`
     empties the caches, and leaves `texts` as it is. What is reused is added to `counts`.
@@ -118,7 +134,7 @@ class KvcommEngine:
             engine.budget, engine.computed = self.budget, self.computed
 
     def submit(self, reply: SequenceState) -> None:
-        engine = self._reusing if isinstance(reply.request, SlottedRequest) else self._exact
+        engine = self._reusing if isinstance(reply.request, RequestWithTexts) else self._exact
         engine.submit(reply)
 
     def step(self) -> list[SequenceState]:
@@ -130,7 +146,7 @@ class KvcommEngine:
 
 
 class ReusingEngine(PagedEngine):
-    """A `PagedEngine` for `SlottedRequest`s, whose prefill takes the slots that it can from `texts`.
+    """A `PagedEngine` whose prefill takes the long texts that it can from the pool `texts`.
 
     All other tokens are computed, and attend to the estimated keys and values before them.
     """
@@ -152,70 +168,74 @@ class ReusingEngine(PagedEngine):
         for new in admitted:
             readings = _readings(new.row, new.stored)
             estimates, to_record = self._choose(readings)
-            for slot, estimate in estimates.items():
-                self._write(cache, new.slots, slot, estimate, new.stored)
+            for text, estimate in estimates.items():
+                self._write(cache, new.slots, text, estimate, new.stored)
             for start, end in _gaps(new, list(estimates)):
                 waiting.append(self._plan(decoder, new, start, end))
             was_preempted = bool(new.row.replies[0].token_ids)  # and so is counted already
             if estimates and not was_preempted:
-                reused = sum(slot.end - max(slot.start, new.stored) for slot in estimates)
+                reused = sum(text.end - max(text.start, new.stored) for text in estimates)
                 self._counts.update(reused_calls=1, reused_tokens=reused)
             if to_record:
                 self._prefiller(cache, decoder.stack, waiting)  # now: the next rows may read them
                 waiting = []
-                for slot in to_record:
-                    self._texts.record(readings[slot], self._read(cache, new.slots, slot))
+                for text in to_record:
+                    self._texts.record(readings[text], self._read(cache, new.slots, text))
         if waiting:
             self._prefiller(cache, decoder.stack, waiting)
 
-    def _choose(self, readings: Mapping[Slot, Reading]) -> tuple[dict[Slot, Estimate], list[Slot]]:
+    def _choose(
+        self, readings: Mapping[LongText, Reading]
+    ) -> tuple[dict[LongText, Estimate], list[LongText]]:
         """The estimates of the texts that are reused, and the texts to record once computed."""
-        offered = {slot: self._texts.estimate(reading) for slot, reading in readings.items()}
-        missing = [slot for slot, estimate in offered.items() if estimate is None]
-        if any(readings[slot].tokens in self._texts for slot in missing):
+        offered = {text: self._texts.estimate(reading) for text, reading in readings.items()}
+        missing = [text for text, estimate in offered.items() if estimate is None]
+        if any(readings[text].tokens in self._texts for text in missing):
             return {}, missing  # an offset is taken from a prompt that is computed whole
-        estimates = {slot: estimate for slot, estimate in offered.items() if estimate is not None}
+        estimates = {text: estimate for text, estimate in offered.items() if estimate is not None}
         for estimate in estimates.values():
             for anchor in estimate.used:
                 anchor.uses += 1
         return estimates, missing
 
-    def _write(self, cache: KvCache, places: np.ndarray, slot: Slot, estimate: Estimate, stored: int) -> None:
+    def _write(
+        self, cache: KvCache, slots: np.ndarray, text: LongText, estimate: Estimate, stored: int
+    ) -> None:
         """Puts `estimate` into the cache, but for its first tokens if the cache has those."""
-        start = max(slot.start, stored)
-        index = to_device(places[start : slot.end], cache.device)
+        start = max(text.start, stored)
+        index = to_device(slots[start : text.end], cache.device)
         for layer, rope in self._ropes.items():
-            kv = estimate.layer(layer)[start - slot.start :]
-            kv[:, 0] = rope.moved(kv[:, 0], slot.start)
+            kv = estimate.layer(layer)[start - text.start :]
+            kv[:, 0] = rope.moved(kv[:, 0], text.start)
             cache.layers[layer].index_copy_(0, index, kv.to(cache.dtype))
 
-    def _read(self, cache: KvCache, places: np.ndarray, slot: Slot) -> dict[int, Tensor]:
-        """A copy of the keys and values of `slot`, moved to position 0."""
-        index = to_device(places[slot.start : slot.end], cache.device)
+    def _read(self, cache: KvCache, slots: np.ndarray, text: LongText) -> dict[int, Tensor]:
+        """A copy of the keys and values of `text`, moved to position 0."""
+        index = to_device(slots[text.start : text.end], cache.device)
         kv = {layer: cache.layers[layer].index_select(0, index) for layer in self._ropes}
         for layer, rope in self._ropes.items():
-            kv[layer][:, 0] = rope.moved(kv[layer][:, 0], -slot.start)
+            kv[layer][:, 0] = rope.moved(kv[layer][:, 0], -text.start)
         return kv
 
 
-def _readings(row: DecodeRow, stored: int) -> dict[Slot, Reading]:
-    """The slots of `row` that go beyond its first `stored` tokens."""
+def _readings(row: DecodeRow, stored: int) -> dict[LongText, Reading]:
+    """The long texts of `row` that go beyond its first `stored` tokens."""
     request = row.replies[0].request
-    assert isinstance(request, SlottedRequest)
+    assert isinstance(request, RequestWithTexts)
     ids = request.prompt_ids
     return {
-        slot: Reading(
-            ids[slot.start : slot.end],
-            Reader(row.version, request.role, slot.place),
-            hash((row.version, ids[: slot.start])),
+        text: Reading(
+            ids[text.start : text.end],
+            Reader(row.version, request.role, text.place),
+            hash((row.version, ids[: text.start])),
         )
-        for slot in request.slots
-        if slot.end > stored
+        for text in request.texts
+        if text.end > stored
     }
 
 
-def _gaps(admitted: Admitted, reused: list[Slot]) -> list[tuple[int, int]]:
+def _gaps(admitted: Admitted, reused: list[LongText]) -> list[tuple[int, int]]:
     """The runs of tokens that are left to compute: before, between and after the `reused` texts."""
-    starts = [admitted.stored, *(slot.end for slot in reused)]
-    ends = [*(max(slot.start, admitted.stored) for slot in reused), admitted.row.length]
+    starts = [admitted.stored, *(text.end for text in reused)]
+    ends = [*(max(text.start, admitted.stored) for text in reused), admitted.row.length]
     return list(zip(starts, ends, strict=True))

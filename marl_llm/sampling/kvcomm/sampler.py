@@ -2,17 +2,18 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from marl_llm.config.kvcomm import KvcommSettings
-from marl_llm.config.roles import RoleSettings
 from marl_llm.errors import InputError
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.pool import ModelPool
+from marl_llm.policies.chat_template import encode_within
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.sampling.kvcomm.engine import KvcommEngine, find_ropes
+from marl_llm.sampling.kvcomm.engine import KvcommEngine, LongText, RequestWithTexts, find_ropes
 from marl_llm.sampling.kvcomm.pool import TextPool
 from marl_llm.sampling.native.engines import (
     Model,
@@ -21,10 +22,11 @@ from marl_llm.sampling.native.engines import (
     models_to_sample,
 )
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
-from marl_llm.types import Completion, Request
+from marl_llm.types import Chat, Completion, Request
 
 log = logging.getLogger("marl_llm")
 _COUNTS = "calls", "reused_calls", "prompt_tokens", "reused_tokens"
+_EDGE = 4  # tokens left out at each end of a text, which its neighbours may change
 
 
 class KvcommSampler(TorchSampler):
@@ -40,6 +42,7 @@ class KvcommSampler(TorchSampler):
         self._settings = settings
         self._counts: Counter[str] = Counter()  # of `_COUNTS`, since it was opened
         self._reported: Counter[str] = Counter()
+        self._tokens_of = lru_cache(256)(self._tokenize)  # a reply among choices asks many times
         self.reusing = self._reusing_engines(pool)
 
         def make_engine(model: Model, live: bool) -> Engine:
@@ -49,7 +52,16 @@ class KvcommSampler(TorchSampler):
 
     async def sample(self, request: Request) -> list[Completion]:
         self._counts.update(calls=1, prompt_tokens=len(request.prompt_ids))
-        return await super().sample(request)
+        return await super().sample(self.with_texts(request))
+
+    def with_texts(self, request: Request) -> Request:
+        """Returns `request` with its prompt's long texts. A prompt with a picture has none."""
+        ids = request.prompt_ids
+        vocabulary = len(self._engines[request.policy].backbone.info.tokenizer)
+        if request.chat is None or request.chat.pictures or min(ids) < 0 or max(ids) >= vocabulary:
+            return request
+        texts = tuple(self._find_texts(request.policy, request.chat, ids))
+        return RequestWithTexts(**vars(request), texts=texts) if texts else request
 
     def metrics(self, since_start: bool = False) -> dict[str, dict[str, float]]:
         counts = self._counts if since_start else self._counts - self._reported
@@ -68,6 +80,26 @@ class KvcommSampler(TorchSampler):
                 self._settings.min_tokens,
                 ", and two earlier ones as anchors" if self._settings.offsets else "",
             )
+
+    def _find_texts(self, policy: str, chat: Chat, ids: Sequence[int]) -> Iterator[LongText]:
+        """Looks for each part's own tokens in `ids`. One that the template rewrites is not found."""
+        prompt = _as_string(ids[:-1])  # the last token is always computed, for its logits
+        end = 0
+        for message_number, message in enumerate(chat.messages):
+            for part_number, part in enumerate(message.parts):
+                tokens = self._tokens_of(policy, part)
+                if len(tokens) < self._settings.min_tokens:
+                    continue
+                inner = tokens[_EDGE:-_EDGE]
+                start = prompt.find(_as_string(inner), end)
+                if start >= 0:
+                    end = start + len(inner)
+                    yield LongText((message_number, part_number), start, end)
+
+    def _tokenize(self, policy: str, text: str) -> list[int]:
+        info = self._engines[policy].backbone.info
+        valid = text.strip().encode(errors="replace").decode()
+        return encode_within(info.tokenizer, valid, info.context, add_special_tokens=False)
 
     def _reusing_engines(self, pool: ModelPool) -> dict[Model, KvcommEngine]:
         """An engine for each model that a role samples from. They split `max_bytes` evenly."""
@@ -119,7 +151,7 @@ def check_kvcomm(team_spec: TeamSpec) -> None:
 
 def _local_policies(team_spec: TeamSpec) -> list[Policy]:
     """The policies of the roles that no endpoint plays."""
-    settings: Mapping[str, RoleSettings] = team_spec.config.roles
+    settings = team_spec.config.roles
     return [
         policy
         for role, policy in team_spec.roles.items()
@@ -137,3 +169,8 @@ def _why_not_movable(info: ModelInfo) -> str | None:
 
 def _refusal(info: ModelInfo, reason: str) -> InputError:
     return InputError(f"kvcomm: the keys of '{info.name}' cannot be moved: {reason}. Leave it off.")
+
+
+def _as_string(ids: Sequence[int]) -> str:
+    """One character for each token, since only strings can be searched for a run of items."""
+    return "".join(map(chr, ids))

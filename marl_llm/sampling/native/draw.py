@@ -15,7 +15,7 @@ from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.head import restricted
 from marl_llm.model.tensors import to_device
 from marl_llm.sampling.native.sampler import SequenceState
-from marl_llm.types import Request
+from marl_llm.types import SamplingParams
 
 log = logging.getLogger("marl_llm")
 # A draw picks a block of tokens and then one in it, so no running sum spans the vocabulary.
@@ -40,11 +40,11 @@ class TokenDraw:
             for number, row in enumerate(rows)
             for reply in row
         ]
-        settings = list(map(_settings, requests))
+        settings = [_settings(request.params) for request in requests]
         self.inputs = np.array(settings, dtype=np.float32), np.array(draws, dtype=np.float32)
         # These decide which operations run. All else reaches them through `inputs`.
-        self._greedy = any(not request.temperature for request in requests)
-        self._truncated = any(request.top_k or request.top_p < 1 for request in requests)
+        self._greedy = any(not request.params.temperature for request in requests)
+        self._truncated = any(request.params.filters for request in requests)
         allowed = [request.allowed for request in requests]
         self._allowed = dict(enumerate(allowed)) if any(allowed) else {}
 
@@ -78,9 +78,9 @@ def append_drawn(replies: Sequence[SequenceState], drawn: np.ndarray) -> None:
         reply.append(int(token), logprob)
 
 
-def _settings(request: Request) -> tuple[float, float, float]:
-    temperature = max(request.temperature, _TINY) if request.temperature else 0
-    return temperature, max(request.top_p, _TINY), request.top_k or math.inf
+def _settings(params: SamplingParams) -> tuple[float, float, float]:
+    temperature = max(params.temperature, _TINY) if params.temperature else 0
+    return temperature, max(params.top_p, _TINY), params.top_k or math.inf
 
 
 def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:

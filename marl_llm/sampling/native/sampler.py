@@ -70,9 +70,9 @@ class SequenceState:
         """Adds a sampled `token` and its `logprob`, and sets `stop_reason` if it is the last."""
         self.token_ids.append(token)
         self.logprobs.append(logprob)
-        if token in self.model.eos_ids and not self.request.ignore_eos:
+        if token in self.model.eos_ids and not self.request.params.ignore_eos:
             self.stop_reason = "eos"
-        elif self.request.stop and self._reached_stop_string():
+        elif self.request.params.stop and self._reached_stop_string():
             self.stop_reason = "stop"
         elif self.abandoned or len(self.token_ids) >= self.request.max_new_tokens:
             self.stop_reason = "length"
@@ -84,7 +84,7 @@ class SequenceState:
         )
 
     def _reached_stop_string(self) -> bool:
-        stops = self.request.stop
+        stops = self.request.params.stop
         # Decoding is slow, and most tokens cannot be the end of any stop string.
         text = " " + self.model.token_text(self.token_ids[-1])
         is_part_of_character = "\N{REPLACEMENT CHARACTER}" in text

@@ -300,5 +300,5 @@ class Scheduler:
 def row_key(reply: SequenceState) -> Hashable:
     """Returns a key that is equal for replies whose next token has the same distribution."""
     request = reply.request
-    distribution = request.temperature, request.top_p, request.top_k, request.allowed
+    distribution = request.params.distribution, request.allowed
     return reply.version, request.prompt_ids, tuple(reply.token_ids), distribution

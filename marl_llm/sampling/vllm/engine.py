@@ -1,4 +1,4 @@
-"""The interface between the vLLM sampler and an engine, and the LoRA adapters that the engine holds."""
+"""The interface between the vLLM sampler and an engine, and the adapters that an engine holds."""
 
 import asyncio
 import json
@@ -40,9 +40,9 @@ class PicturePrompt(NamedTuple):
         """Raises TrainingError unless vLLM expanded the prompt as we do."""
         if list(theirs) != self.expanded:
             raise TrainingError(
-                f"vLLM made other tokens of a prompt with pictures than we did: {len(theirs)} against "
-                f"{len(self.expanded)}. Give a server model.image_args as --mm-processor-kwargs, or set "
-                "sampling.backend=torch."
+                f"vLLM made other tokens of a prompt with pictures than we did: {len(theirs)} "
+                f"against {len(self.expanded)}. Give a server model.image_args as "
+                "--mm-processor-kwargs, or set sampling.backend=torch."
             )
 
 
@@ -50,7 +50,7 @@ VllmPrompt = list[int] | PicturePrompt
 
 
 class VllmEngine(Protocol):
-    """A vLLM engine, in a child process or a server. An adapter is named by its folder; None is the base."""
+    """An engine in a child process or a server. An adapter is a folder; None is the base model."""
 
     folder: Path  # where it can read adapters
 
@@ -72,7 +72,7 @@ class VllmEngine(Protocol):
 def sampling_options(**chosen: Any) -> dict[str, Any]:
     """Fields of both vLLM's `SamplingParams` and its completions API.
 
-    Everything that shapes the distribution is spelled out, or a server fills in the model's own defaults.
+    All that shapes the distribution is spelled out, or a server would take the model's defaults.
     """
     return {
         "top_p": 1.0,
@@ -90,7 +90,7 @@ def sampling_options(**chosen: Any) -> dict[str, Any]:
 
 
 def unique_name(label: str) -> str:
-    """Returns a name that never repeats, since vLLM keys cached weights and prefixes by adapter name."""
+    """Returns a name that never repeats, since vLLM keys its caches by an adapter's name."""
     return f"{label}-{uuid.uuid4().hex}"
 
 
@@ -100,9 +100,10 @@ def write_adapter(folder: Path, weights: Mapping[str, LoraWeights], dtype: torch
     tensors = {}
     for layer, (down, up, scale) in weights.items():
         missing = rank - len(down)
-        sides = {"A": pad(down.detach(), (0, 0, 0, missing)), "B": pad(up.detach() * scale, (0, missing))}
-        for side, tensor in sides.items():
-            tensors[f"base_model.model.{layer}.lora_{side}.weight"] = tensor.to("cpu", dtype).contiguous()
+        prefix = f"base_model.model.{layer}"
+        tensors[f"{prefix}.lora_A.weight"] = pad(down.detach(), (0, 0, 0, missing))
+        tensors[f"{prefix}.lora_B.weight"] = pad(up.detach() * scale, (0, missing))
+    tensors = {name: tensor.to("cpu", dtype).contiguous() for name, tensor in tensors.items()}
     targets = sorted({layer.rpartition(".")[2] for layer in weights})
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
     try:
@@ -140,7 +141,8 @@ class Adapters:
         self._lock = asyncio.Lock()
 
     def is_ready(self, version: AdapterVersion) -> bool:
-        return not self._lock.locked() and not self._asleep and (version.loaded or not version.adapter)
+        is_loaded = version.loaded or not version.adapter
+        return is_loaded and not self._asleep and not self._lock.locked()
 
     async def prepare(self, version: AdapterVersion) -> None:
         """Wakes the engine, and loads `version` into it."""
@@ -162,7 +164,7 @@ class Adapters:
             await self._remove_retired()
 
     async def release(self) -> None:
-        """Removes the retired versions, and puts the engine to sleep if it shares the learner's GPU."""
+        """Removes the retired versions, and puts an engine on the learner's GPU to sleep."""
         async with self._lock:
             await self._remove_retired()
             if self._sleeps and not self._asleep:
@@ -170,7 +172,7 @@ class Adapters:
                 self._asleep = True
 
     async def check_layers(self, weights: Mapping[str, LoraWeights]) -> None:
-        """Raises unless each kind of layer changes the output: vLLM skips a name that it does not know."""
+        """Raises unless each kind of layer changes the output. vLLM would skip an unknown name."""
         kinds: dict[str, dict[str, LoraWeights]] = defaultdict(dict)
         for layer in sorted(weights.keys() - self._checked):
             kinds[re.sub(r"\.\d+\.", ".*.", layer)][layer] = weights[layer]
@@ -181,7 +183,8 @@ class Adapters:
             try:
                 changed = await self._probe(layers)
             except TrainingError as error:
-                raise InputError(f"lora.targets: vLLM cannot load an adapter for '{kind}'. {error}") from None
+                message = f"lora.targets: vLLM cannot load an adapter for '{kind}'. {error}"
+                raise InputError(message) from None
             gap = max(abs(a - b) for a, b in zip(plain.logprobs, changed.logprobs, strict=True))
             if changed.token_ids == plain.token_ids and gap < 1e-3:
                 raise InputError(
@@ -191,7 +194,7 @@ class Adapters:
             self._checked.update(layers)
 
     async def _probe(self, layers: Mapping[str, LoraWeights]) -> Generated:
-        """Samples a few greedy tokens with large random weights in `layers`: a new adapter's are zero."""
+        """Samples greedily with large random weights in `layers`, since a new adapter's are 0."""
         generator = torch.Generator().manual_seed(0)
         large = {
             layer: LoraWeights(
@@ -201,7 +204,8 @@ class Adapters:
             )
             for layer, (down, up, _) in layers.items()
         }
-        probe = AdapterVersion(0, self.engine.folder / unique_name("probe") if large else None, users=1)
+        folder = self.engine.folder / unique_name("probe") if large else None
+        probe = AdapterVersion(0, folder, users=1)
         self.retire(probe)
         try:
             if probe.adapter:
@@ -213,7 +217,9 @@ class Adapters:
             probe.users = 0
 
     async def _remove_retired(self) -> None:
-        for version in [old for old in self._retired if not old.users and not (old.loaded and self._asleep)]:
+        for version in list(self._retired):
+            if version.users or (version.loaded and self._asleep):
+                continue
             self._retired.remove(version)
             if version.adapter:
                 if version.loaded:

@@ -8,7 +8,6 @@ import re
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,14 @@ import torch
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.sampling.vllm import worker
 from marl_llm.sampling.vllm.engine import Generated, PicturePrompt, VllmPrompt
-from marl_llm.utils.process import ChildProcess
+from marl_llm.utils.process import WorkerProcess
 
 _SECONDS_TO_END = 20
-_DEFAULTS = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1", "VLLM_MAX_STOP_STRINGS": "1024"}
+_DEFAULTS = {
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_MAX_STOP_STRINGS": "1024",
+}
 
 
 class LocalEngine:
@@ -31,23 +34,21 @@ class LocalEngine:
         self.folder = folder
         self._scratch = tempfile.mkdtemp(prefix="marl-llm-")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._socket, theirs = socket.socketpair()
         self._numbers = itertools.count()
         self._started = False
         self._waiting: dict[int, asyncio.Future[Any]] = {}
         ours = {"VLLM_NO_USAGE_STATS": "1", "VLLM_DO_NOT_TRACK": "1"}
         ours |= dict.fromkeys(["VLLM_RPC_BASE_PATH", "TMPDIR"], self._scratch)
-        with theirs:
-            self.process = ChildProcess(
-                [sys.executable, "-P", worker.__file__],
-                grace=3,  # for vLLM's processes to free their shared memory
-                terminate_group=True,
-                folders=(self._scratch, folder),
-                stdin=theirs.fileno(),
-                stdout=2 if "VLLM_LOGGING_LEVEL" in os.environ else self._log,
-                stderr=subprocess.STDOUT,
-                env=_DEFAULTS | os.environ | ours | variables,
-            )
+        self.process = WorkerProcess(
+            f"{worker.__name__}:main",
+            grace=3,  # for vLLM's processes to free their shared memory
+            terminate_group=True,
+            folders=(self._scratch, folder),
+            stdout=2 if "VLLM_LOGGING_LEVEL" in os.environ else self._log,
+            stderr=subprocess.STDOUT,
+            env=_DEFAULTS | os.environ | ours | variables,
+        )
+        self._socket = worker.as_socket(self.process.connection)
 
     async def start(self, arguments: dict[str, Any]) -> None:
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
@@ -55,7 +56,8 @@ class LocalEngine:
         try:
             await self.call("start", arguments)
         except TrainingError as error:
-            raise InputError(f"sampling.engine_args: no engine for '{arguments['model']}'. {error}") from None
+            model = arguments["model"]
+            raise InputError(f"sampling.engine_args: no engine for '{model}'. {error}") from None
         self._started = True
 
     async def load(self, adapter: Path) -> None:
@@ -110,7 +112,8 @@ class LocalEngine:
     async def _listen(self, reader: asyncio.StreamReader) -> None:
         while message := await worker.receive(reader):
             number, *answer = message
-            if (future := self._waiting.get(number)) and not future.done():
+            future = self._waiting.get(number)
+            if future and not future.done():
                 future.set_result(answer)
         self.process.abandon()  # if it was killed, vLLM's other processes are still running
         for future in self._waiting.values():
@@ -118,13 +121,13 @@ class LocalEngine:
                 future.set_result((None, "its process has ended"))
 
     def _failure(self, problem: str) -> TrainingError:
-        """Builds the error for `problem`, with causes from the log, since other processes may hold them."""
+        """Builds the error for `problem`, with the last errors that vLLM's processes logged."""
         log = self._log.fileno()
         size = 2**16
         tail = os.pread(log, size, max(0, os.fstat(log).st_size - size)).decode(errors="replace")
         problem = " ".join(problem.split())
-        logged = (cause for cause in re.findall(r"\b[A-Z]\w*Error: .*", tail)[-4:] if cause not in problem)
-        causes = dict.fromkeys([*logged, problem])
+        logged = re.findall(r"\b[A-Z]\w*Error: .*", tail)[-4:]
+        causes = dict.fromkeys([*(cause for cause in logged if cause not in problem), problem])
         return TrainingError(
             f"vLLM failed: {' | '.join(cause[:500] for cause in causes)} "
             "(VLLM_LOGGING_LEVEL=INFO shows its log.)"

@@ -18,6 +18,7 @@ from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import LoraWeights
 from marl_llm.model.hardware import choose_dtype, sampler_device
 from marl_llm.model.pool import ModelPool
+from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import settings
 from marl_llm.sampling.vllm.engine import (
@@ -156,29 +157,19 @@ class VllmSampler:
         adapters = self.adapters[self._models[policy]]
         adapters.retire(self._newest[policy])
         self._newest[policy] = published
-        # Checking an adapter wakes the engine, and the learner may need the memory before any rollout.
-        await (adapters.remove_retired() if self._sampling else adapters.release())
+        if self._sampling:
+            await adapters.remove_retired()
+        else:  # checking the adapter woke the engine, and the learner may need the memory
+            await adapters.release()
 
     async def _sample(self, request: Request) -> tuple[int, list[Generated]]:
+        """Returns the number of the version that was sampled, and its replies."""
         model = self._models[request.policy]
         version = self._newest[request.policy]
         adapters = self.adapters[model]
-        processor = self._team_spec.models[model].pictures
-        prompt: VllmPrompt = list(request.prompt_ids)
-        if processor and (pictures := PictureToken.pictures(request.prompt_ids)):
-            ids = request.prompt_ids
-            prompt = PicturePrompt(processor.unexpanded(ids), pictures, PictureToken.plain(ids))
-        options = sampling_options(
-            temperature=request.temperature,
-            top_p=request.top_p,
-            top_k=request.top_k or 0,
-            max_tokens=request.max_new_tokens,
-            stop=list(request.stop),
-            stop_token_ids=[] if request.ignore_eos else sorted(self._team_spec.models[model].eos_ids),
-            **({"allowed_token_ids": list(request.allowed)} if request.allowed else {}),
-            # The lowest bias that vLLM takes.
-            **({"logit_bias": {processor.placeholder: -100.0}} if processor else {}),
-        )
+        info = self._team_spec.models[model]
+        generate = partial(adapters.engine.generate, version.adapter, _prompt_of(request, info))
+        options = _options_of(request, info)
         task = asyncio.current_task()
         assert task is not None
         self._sampling.add(task)
@@ -187,8 +178,8 @@ class VllmSampler:
             if not adapters.is_ready(version):
                 await asyncio.shield(adapters.prepare(version))  # other requests rely on it too
             async with asyncio.TaskGroup() as group:
-                generate = partial(adapters.engine.generate, version.adapter, prompt)
-                tasks = [group.create_task(generate(options | {"seed": seed})) for seed in request.seeds]
+                seeded = [options | {"seed": seed} for seed in request.seeds]
+                tasks = [group.create_task(generate(arguments)) for arguments in seeded]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         finally:
@@ -221,9 +212,35 @@ class VllmSampler:
 
     def _completion(self, request: Request, reply: Generated, version: int) -> Completion:
         if not all(map(math.isfinite, reply.logprobs)):
-            raise TrainingError("The model's logits are not finite. Start a new run with a lower train.lr.")
+            raise TrainingError(
+                "The model's logits are not finite. Start a new run with a lower train.lr.",
+            )
         info = self._team_spec.models[self._models[request.policy]]
         reason: StopReason = "stop" if reply.stopped else "length"
-        if reply.token_ids[-1] in info.eos_ids and not request.ignore_eos:
+        if reply.token_ids[-1] in info.eos_ids and not request.params.ignore_eos:
             reason = "eos"
         return info.completion(request, reply.token_ids, reply.logprobs, reason, version)
+
+
+def _prompt_of(request: Request, info: ModelInfo) -> VllmPrompt:
+    ids = request.prompt_ids
+    if info.pictures and (pictures := PictureToken.pictures(ids)):
+        return PicturePrompt(info.pictures.unexpanded(ids), pictures, PictureToken.plain(ids))
+    return list(ids)
+
+
+def _options_of(request: Request, info: ModelInfo) -> dict[str, Any]:
+    params = request.params
+    options = sampling_options(
+        temperature=params.temperature,
+        top_p=params.top_p,
+        top_k=params.top_k or 0,
+        max_tokens=request.max_new_tokens,
+        stop=list(params.stop),
+        stop_token_ids=[] if params.ignore_eos else sorted(info.eos_ids),
+    )
+    if request.allowed:
+        options["allowed_token_ids"] = list(request.allowed)
+    if info.pictures:  # a reply cannot hold a picture; this is the lowest bias that vLLM takes
+        options["logit_bias"] = {info.pictures.placeholder: -100.0}
+    return options

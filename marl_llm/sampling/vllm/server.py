@@ -29,13 +29,14 @@ from marl_llm.sampling.vllm.engine import (
 _TIMEOUT = httpx.Timeout(1800, connect=10)  # a long reply may also wait in the server's queue
 _BRIEF = httpx.Timeout(30, connect=5)
 _TOKENS_ROUTE = "/inference/v1/generate"
-_PAUSES = (0.5, 2, 5, 15, 30, 60, 60)  # between attempts: in all, about as long as a server takes to restart
+# Seconds between attempts: in all, about as long as a server takes to restart.
+_PAUSES = (0.5, 2, 5, 15, 30, 60, 60)
 _BUSY = (429, 502, 503, 504)
 _SECONDS_TO_ABORT = 1.0
 
 
 class ServerEngine:
-    """The `VllmEngine` that calls a server over HTTP, and retries while it is busy or restarting."""
+    """The `VllmEngine` that calls a server over HTTP, and retries while it is busy or restarts."""
 
     def __init__(self, url: str, folder: Path, connections: int) -> None:
         self.folder = folder
@@ -44,15 +45,15 @@ class ServerEngine:
         key = os.environ.get("VLLM_API_KEY", "").strip()
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._certificates = httpx.create_ssl_context()
-        # A client for each connection: one pool looks through all its connections for every request.
+        # A client for each connection: one pool would search all of them for every request.
         self._idle: list[httpx.AsyncClient] = []
         self._slots = asyncio.Semaphore(connections)
         self._model = ""
         self._cancelled_at = -_SECONDS_TO_ABORT
-        self._pauses: tuple[float, ...] = ()  # a server that has never answered gets one brief attempt
+        self._pauses: tuple[float, ...] = ()  # until it has answered, it gets one brief attempt
 
     async def connect(self, info: ModelInfo, context: int, rank: int, stops: list[str]) -> None:
-        """Refuses a server that cannot train this model. A `rank` of 0 means that no role has an adapter."""
+        """Refuses a server that cannot train this model. `rank` is 0 if no role has an adapter."""
         try:
             await self._find_model(info.name, context)
             await self._check_logprobs(stops)
@@ -73,19 +74,21 @@ class ServerEngine:
             self._require_success(response)
 
     async def unload(self, adapter: Path) -> None:
-        # A server that looks for the files of a request we gave up on would crash, so let it notice first.
+        # A server crashes if a cancelled request's adapter is gone, so let it abort that first.
         await asyncio.sleep(self._cancelled_at + _SECONDS_TO_ABORT - time.monotonic())
         with contextlib.suppress(TrainingError):  # a server that is down has forgotten it already
             await self._send("unload_lora_adapter", {"lora_name": adapter.name}, retry=False)
 
     async def generate(self, adapter: Path | None, prompt: VllmPrompt, options: dict[str, Any]) -> Generated:
-        body: dict[str, Any] = {"model": adapter.name if adapter else self._model, "return_token_ids": True}
+        model = adapter.name if adapter else self._model
+        body: dict[str, Any] = {"model": model, "return_token_ids": True}
         if isinstance(prompt, PicturePrompt):  # which the completions API does not take
-            parts = [{"type": "image_url", "url": each.url, "uuid": each.digest} for each in prompt.pictures]
-            route, body = _TOKENS_ROUTE, body | {"token_ids": prompt.ids, "content_parts": parts}
-            body["sampling_params"] = options
+            parts = [{"type": "image_url", "url": p.url, "uuid": p.digest} for p in prompt.pictures]
+            route = _TOKENS_ROUTE
+            body |= {"token_ids": prompt.ids, "content_parts": parts, "sampling_params": options}
         else:
-            route, body = "completions", body | options | {"prompt": prompt}
+            route = "completions"
+            body |= options | {"prompt": prompt}
         response = await self._send(route, body)
         if adapter and response.status_code == 404:  # the server has restarted
             await self.load(adapter)
@@ -99,7 +102,9 @@ class ServerEngine:
         ids = reply["token_ids"]
         if isinstance(prompt, PicturePrompt):
             prompt.check(answer["prompt_token_ids"])
-            reply["logprobs"]["token_logprobs"] = [each["logprob"] for each in reply["logprobs"]["content"]]
+            logprobs = [token["logprob"] for token in reply["logprobs"]["content"]]
+        else:
+            logprobs = reply["logprobs"]["token_logprobs"]
         stopped = reply["finish_reason"] == "stop"
         if not stopped and len(ids) < options["max_tokens"]:
             raise TrainingError(
@@ -107,7 +112,7 @@ class ServerEngine:
                 f"('{reply['finish_reason']}'). Start it with no limit on max_new_tokens."
             )
         cached = (answer["usage"].get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Generated(ids, reply["logprobs"]["token_logprobs"], stopped, cached)
+        return Generated(ids, logprobs, stopped, cached)
 
     async def sleep(self) -> None:
         """Does nothing, since others may be using the server."""
@@ -124,10 +129,11 @@ class ServerEngine:
         card = next((card for card in bases if model in (card["id"], card["root"])), None)
         if card is None:
             raise TrainingError(
-                f"it serves {[card['id'] for card in bases]}, not '{model}'. If these are the same weights, "
-                f"start it with --served-model-name {model}."
+                f"it serves {[card['id'] for card in bases]}, not '{model}'. If these are the same "
+                f"weights, start it with --served-model-name {model}."
             )
-        if (limit := card["max_model_len"]) < context:
+        limit = card["max_model_len"]
+        if limit < context:
             raise TrainingError(
                 f"it takes {limit} tokens, and an episode may reach {context}. "
                 f"Set model.context={limit}, or raise its --max-model-len."
@@ -135,7 +141,7 @@ class ServerEngine:
         self._model = card["id"]
 
     async def _check_logprobs(self, stops: list[str]) -> None:
-        """With one token allowed, its log-prob is 0 only if it is that of the distribution sampled from."""
+        """Allows one token. Its log-prob is 0 only under the distribution that was sampled."""
         options = sampling_options(temperature=1.0, max_tokens=1, allowed_token_ids=[0], stop=stops)
         if abs((await self.generate(None, [1, 2], options)).logprobs[0]) > 1e-6:
             raise TrainingError(
@@ -153,9 +159,9 @@ class ServerEngine:
             await self.unload(blank)
         except TrainingError as error:
             raise TrainingError(
-                f"it cannot load an adapter. It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora, a "
-                f"--max-lora-rank of at least {rank}, and to read {self.folder.parent} "
-                f"(sampling.adapter_dir) under that same path. {error}"
+                "it cannot load an adapter. It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, "
+                f"--enable-lora, a --max-lora-rank of at least {rank}, and to read "
+                f"{self.folder.parent} (sampling.adapter_dir) under that same path. {error}"
             ) from None
         finally:
             shutil.rmtree(blank, ignore_errors=True)
@@ -176,7 +182,9 @@ class ServerEngine:
         except httpx.TransportError as error:
             slow = isinstance(error, httpx.ReadTimeout)
             problem = "it took too long" if slow else str(error) or type(error).__name__
-        raise TrainingError(f"{self._name} does not answer ({problem}). Check that `vllm serve` runs there.")
+        raise TrainingError(
+            f"{self._name} does not answer ({problem}). Check that `vllm serve` runs there.",
+        )
 
     async def _attempt(self, route: str, body: Any, timeout: httpx.Timeout) -> httpx.Response:
         async with self._slots:

@@ -1,7 +1,7 @@
-"""The program that holds a vLLM engine, and answers calls over the socket on its standard input.
+"""The process that holds a vLLM engine, and answers many calls at a time.
 
-Apart from the trainer, the engine gets its own GPUs and environment, never imports a user's script again,
-outlives the Ctrl-C that asks for a checkpoint, and does not compete with the learner for the interpreter.
+Apart from the trainer, the engine gets its own GPUs and environment, and its own interpreter. It
+never imports a user's script again, and outlives the Ctrl-C that asks for a checkpoint.
 """
 
 import asyncio
@@ -12,8 +12,15 @@ import pickle
 import socket
 import traceback
 from collections.abc import Sequence
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+
+def as_socket(connection: Connection) -> socket.socket:
+    """Closes `connection`, and returns its socket, which asyncio can read without blocking."""
+    with connection:
+        return socket.socket(fileno=os.dup(connection.fileno()))
 
 
 def send(writer: asyncio.StreamWriter, *message: Any) -> None:
@@ -24,7 +31,8 @@ def send(writer: asyncio.StreamWriter, *message: Any) -> None:
 async def receive(reader: asyncio.StreamReader) -> Any:
     """The next message, or None once the other side has gone."""
     try:
-        return pickle.loads(await reader.readexactly(int.from_bytes(await reader.readexactly(4), "big")))
+        size = int.from_bytes(await reader.readexactly(4), "big")
+        return pickle.loads(await reader.readexactly(size))
     except (asyncio.IncompleteReadError, ConnectionError):
         return None
 
@@ -42,7 +50,7 @@ class Calls:
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        # This picks the batch sizes for throughput on the card. Without it they are 128 and 2,048 on any.
+        # The context picks batch sizes that suit the card. Without it they are 128 and 2,048.
         self.llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments), usage_context=UsageContext.LLM_CLASS
         )
@@ -50,7 +58,8 @@ class Calls:
     async def load(self, adapter: Path) -> None:
         from vllm.lora.request import LoRARequest
 
-        request = LoRARequest(lora_name=adapter.name, lora_int_id=next(self._numbers), lora_path=str(adapter))
+        number = next(self._numbers)
+        request = LoRARequest(lora_name=adapter.name, lora_int_id=number, lora_path=str(adapter))
         await self.llm.add_lora(request)
         self._adapters[adapter] = request
 
@@ -127,14 +136,13 @@ async def serve(connection: socket.socket) -> None:
                 running[number] = asyncio.create_task(answer(number, method, arguments))
             elif task := running.pop(number, None):
                 task.cancel()
-                await asyncio.wait([task])  # so that the abort reaches the engine before an unload does
+                await asyncio.wait([task])  # the abort must reach the engine before an unload
     finally:
         if calls.llm:
             calls.llm.shutdown()
 
 
-if __name__ == "__main__":
-    to_trainer = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.register_at_fork(after_in_child=to_trainer.close)  # or the trainer would not see this process die
+def main(connection: Connection) -> None:
+    to_trainer = as_socket(connection)
+    os.register_at_fork(after_in_child=to_trainer.close)  # or the trainer would not see us die
     asyncio.run(serve(to_trainer))
