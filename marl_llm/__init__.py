@@ -12,7 +12,7 @@ from marl_llm.env.splits import generate_problem
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_rules import Transition
 from marl_llm.errors import InputError, ScoringError, TrainingError, suggest
-from marl_llm.types import Episode, Message, Prompt, Split
+from marl_llm.types import Episode, Message, Move, Prompt, SftBatch, SftExample, Split
 from marl_llm.utils.aio import in_thread, untimed
 from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed
@@ -22,10 +22,13 @@ if TYPE_CHECKING:
     from marl_llm.ablation.sweeping import sweep
     from marl_llm.problems import load_problems
     from marl_llm.rollout.judge import Judge
+    from marl_llm.rollout.runner import RolloutRequest
+    from marl_llm.rollout.tree import Node, Tree
     from marl_llm.runs.run import load_run
     from marl_llm.teams.evaluation import evaluate
     from marl_llm.teams.lineups import contributions, crossplay
     from marl_llm.teams.team import load_team
+    from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
     from marl_llm.training.train import train
 
 __all__ = [
@@ -34,12 +37,22 @@ __all__ = [
     "InputError",
     "Judge",
     "Message",
+    "Move",
+    "Node",
     "Prompt",
+    "Recipe",
+    "RecipeContext",
+    "RecipeResult",
+    "RolloutRequest",
     "ScoringError",
+    "SftBatch",
+    "SftExample",
     "Split",
+    "Step",
     "TextEnv",
     "TrainingError",
     "Transition",
+    "Tree",
     "contributions",
     "crossplay",
     "derive_seed",
@@ -66,6 +79,13 @@ __all__ = [
 # Imported on first use, so that an environment needs neither torch nor pandas.
 _LATE = {
     "Judge": "rollout.judge",
+    "Node": "rollout.tree",
+    "Recipe": "training.recipe",
+    "RecipeContext": "training.recipe",
+    "RecipeResult": "training.recipe",
+    "RolloutRequest": "rollout.runner",
+    "Step": "training.recipe",
+    "Tree": "rollout.tree",
     "contributions": "teams.lineups",
     "crossplay": "teams.lineups",
     "evaluate": "teams.evaluation",

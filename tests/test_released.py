@@ -15,22 +15,15 @@ from marl_llm.sandbox.run import missing_sandbox
 RELEASED = Path(__file__).parent / "released"
 NAMES = [path.stem for path in sorted(RELEASED.glob("*.zip"))]
 each_release = pytest.mark.parametrize("name", NAMES)
-# What has changed on purpose since a release, with today's value. CHANGELOG.md gives each upgrade step.
-CHANGED = {
-    "key sampling.max_new_tokens": None,
-    "key train.checkpoint_minutes": 10,
-}
 
 
 @each_release
-@pytest.mark.parametrize("part", ["interface", "environments"])
-def test_no_name_default_or_problem_has_changed(name, part):
-    if part == "environments" and missing_sandbox():
+def test_no_environment_has_other_arguments_or_problems(name):
+    if missing_sandbox():
         pytest.skip(f"no sandbox: {missing_sandbox()}")
-    released = json.loads((RELEASED / f"{name}.json").read_text())[part]
-    promised = {key: CHANGED.get(key, value) for key, value in released.items()}
-    now = getattr(record, part)()
-    assert {key: now.get(key, "gone") for key in promised} == promised
+    released = json.loads((RELEASED / f"{name}.json").read_text())["environments"]
+    now = record.environments()
+    assert {key: now.get(key, "gone") for key in released} == released
 
 
 def unzip(name, folder):

@@ -1,105 +1,37 @@
-"""Turns a sweep into runs, finds those with work left, and refuses what would fail or mix settings."""
+"""Plans a sweep's runs, and refuses what would fail or would mix settings in one table."""
 
-import contextlib
 import json
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from marl_llm.ablation.store import DEFAULTS, Settings, Slot, SweepFolder, changes
+from marl_llm.ablation.store import Settings, Slot, SweepFolder, changes
 from marl_llm.ablation.variants import Lineage, Sweep, about
+from marl_llm.config.fields import MEASURE, PLACEMENT, UPKEEP, is_within, setting_at
 from marl_llm.config.loading import dump_config, flatten, load_config
-from marl_llm.config.paths import with_absolute_paths
-from marl_llm.config.placement import standalone
 from marl_llm.config.schema import Config
-from marl_llm.env.isolation.environment import on_threads
+from marl_llm.config.tagged import references
 from marl_llm.errors import InputError
-from marl_llm.policies.policy import check_roles
-from marl_llm.recipes.sparse import MASK_NEEDS_FULL
+from marl_llm.runs import migrate
 from marl_llm.runs.folder import Fingerprints, RunFolder
-from marl_llm.runs.overrides import IN_EVALUATION, overridden
-from marl_llm.runs.steps import checked_step
-from marl_llm.teams.evaluation import (
-    benchmarks,
-    check_sampling,
-    evaluation_seeds,
-    prepare_test,
-    with_whole_benchmarks,
-)
+from marl_llm.teams.evaluation import check_test
 from marl_llm.training.changed_files import (
     acceptance,
+    changed_data,
     changed_models,
+    changed_rules,
     compare,
     describe,
     holds_problems,
-    is_accepted,
+    not_accepted,
 )
-from marl_llm.training.fingerprints import CODE, READ, config_key, file_digests
+from marl_llm.training.fingerprints import config_key, file_digests
 from marl_llm.training.preflight import preflight
-from marl_llm.training.resume import MAY_CHANGE, level_order, with_earlier_defaults
+from marl_llm.training.recipe_set import check_recipes, warm_start_keys
+from marl_llm.training.resume import comparable_settings
 from marl_llm.utils.files import write_atomically, writing
-
-
-def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> None:
-    """Refuses to go on with a sweep if one of its runs was made with other files than are here now.
-
-    Args:
-        slots: the runs that the sweep has listed.
-        configs: the variants that its file has now.
-    """
-    by_variant: dict[str, Fingerprints] = {}  # a variant's seeds name the same files
-    for slot in slots:
-        run = slot.run
-        if not (run.is_set_up and (slot.has_trained or "result" in slot.record())):
-            continue
-        stored = run.config()
-        before = {key: files for key, files in run.inputs().items() if _is_compared(key, stored)}
-        if slot.variant not in by_variant:
-            by_variant[slot.variant] = file_digests(stored, set(map(config_key, before)).__contains__)
-        now = by_variant[slot.variant]
-        changes = compare({key: files for key, files in before.items() if key in now}, now)
-        config = configs.get(slot.variant) or next(iter(configs.values()))
-        rules = {key: text for key, text in changes.items() if key.endswith((CODE, READ))}
-        data = {
-            key: text for key, text in changes.items() if holds_problems(key) or key == "supervised.source"
-        }
-        data |= changed_models(run, stored)
-        if data:
-            raise InputError(
-                f"{slot} ran with other files than are here now, and one table must not mix them. "
-                f"{describe(data)}. Put them back, or give the sweep a new --out."
-            )
-        if refused := {key: text for key, text in rules.items() if not is_accepted(config, key)}:
-            raise InputError(
-                f"{slot} ran with other code or files than are here now. {describe(refused)}. Put them back, "
-                f"or give the sweep a new --out. If the results stay comparable, "
-                f"add {acceptance(refused)}."
-            )
-
-
-def digests_of_test(config: Config, overrides: Mapping[str, Any]) -> Fingerprints:
-    """Returns the digests of the problem files and pictures that only the test plays."""
-    try:
-        tested = load_config(config, overrides)
-    except InputError as error:
-        raise InputError(f"for the test, {error}") from None
-    named = tuple(f"{key}." for key in ("eval.problems", *overrides))
-    digests = file_digests(tested, lambda key: f"{key}.".startswith(named))
-    return {key: files for key, files in digests.items() if key.startswith("eval.") or holds_problems(key)}
-
-
-def _is_compared(key: str, config: Config) -> bool:
-    if key == "supervised.source":  # another variant's run may grow, which the sweep's settings follow
-        return not RunFolder(Path(config.supervised.source)).exists
-    return key.startswith(("env.", "algorithm."))
-
-
-# Of the keys that a resume may change, these alone change a result.
-_MEASURE = ("train.steps", "eval.", "test.")
-# A run may resume with other values of these, but a table must not mix them.
-_COMPARED = ("train.max_tokens", "train.max_staleness", "sampling.backend")
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +48,7 @@ class Job:
     def prepare(self) -> None:
         """Writes what the run's process reads."""
         slot = self.slot
-        if slot.run.exists and not slot.has_trained:  # its settings or starting adapters may have changed
+        if slot.run.exists and not slot.has_trained:  # its settings or its start may have changed
             with writing(slot.run.path):
                 shutil.rmtree(slot.run.path)
         write_atomically(slot.file(".yaml"), dump_config(self.config).encode())
@@ -124,145 +56,206 @@ class Job:
 
 
 def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
-    """Returns all runs, and those with work left. They go seed by seed, so that a table fills evenly."""
+    """Returns all runs, and those with work left. They go seed by seed, to fill a table evenly."""
     stored = SweepFolder(root).slots()
-    if any(slot.is_of_earlier_release for slot in stored):  # so that all its runs stay comparable
-        variants = {
-            name: replace(one, config=_as_begun_earlier(one.config)) for name, one in sweep.variants.items()
-        }
-        sweep = replace(sweep, variants=variants)
+    trained = [slot for slot in stored if slot.has_trained]
+    records = [slot.record().get("settings", {}) for slot in trained]
+    variants = {
+        name: replace(variant, config=migrate.sweep_config(variant.config, records))
+        for name, variant in sweep.variants.items()
+    }
+    sweep = replace(sweep, variants=variants)
     lineage = Lineage(sweep)
-    settings = dict[str, Settings]()
+    jobs = _all_jobs(sweep, lineage, root)
+    left = _with_work_left(jobs)
+    check_same_files(stored, {name: variant.config for name, variant in variants.items()})
+    for name in dict.fromkeys(job.slot.variant for job in left):
+        with about(name):
+            resumed = any(slot.variant == name for slot in trained)
+            _check_settings(_checkable_config(lineage, name), sweep.test, resumed)
+    return jobs, left
+
+
+def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> None:
+    """Refuses to go on with a sweep if one of its runs was made with other files than are here now.
+
+    Args:
+        slots: the runs that the sweep has listed.
+        configs: the variants that its file has now.
+    """
+    digests_now: dict[str, Fingerprints] = {}  # by variant, whose seeds name the same files
+    for slot in slots:
+        run = slot.run
+        if not (run.is_set_up and (slot.has_trained or "result" in slot.record())):
+            continue
+        stored = run.config()
+        if slot.variant not in digests_now:
+            recorded = set(map(config_key, run.inputs())) - _keys_of_runs(stored)
+            digests_now[slot.variant] = file_digests(stored, recorded.__contains__)
+        now = digests_now[slot.variant]
+        changed = compare({key: files for key, files in run.inputs().items() if key in now}, now)
+        if data := changed_data(stored, changed) | changed_models(run, stored):
+            raise InputError(
+                f"{slot} ran with other files than are here now, and one table must not mix them. "
+                f"{describe(data)}. Put them back, or give the sweep a new --out."
+            )
+        config = configs.get(slot.variant) or next(iter(configs.values()))
+        if refused := not_accepted(config, changed_rules(changed)):
+            raise InputError(
+                f"{slot} ran with other code or files than are here now. {describe(refused)}. "
+                "Put them back, or give the sweep a new --out. "
+                f"If the results stay comparable, add {acceptance(refused)}."
+            )
+
+
+def digests_of_test(config: Config, overrides: Mapping[str, Any]) -> Fingerprints:
+    """Returns the digests of the problem files and pictures that only the test plays."""
+    try:
+        tested = load_config(config, overrides)
+    except InputError as error:
+        raise InputError(f"for the test, {error}") from None
+    sections = ("eval.problems", *overrides)
+    digests = file_digests(tested, lambda key: any(is_within(key, name) for name in sections))
+    return {key: files for key, files in digests.items() if holds_problems(key)}
+
+
+def _all_jobs(sweep: Sweep, lineage: Lineage, root: Path) -> list[Job]:
+    settings: dict[str, Settings] = {}
     test_files = {}
     for name in lineage.order:
         with about(name):
             test_files[name] = digests_of_test(lineage.configs[name], _overrides(sweep.test))
-            sources = {source: settings[source] for source in lineage.sources(name)}
-            settings[name] = _settings(sweep.variants[name].config, sweep.test, sources)
-    jobs = [
+            settings[name] = _settings(sweep.variants[name].config, sweep.test)
+        for source in lineage.sources(name):
+            inherited = _inherited(sweep.variants[source].config, settings[source])
+            settings[name] |= {f"{source}: {key}": value for key, value in inherited.items()}
+    return [
         Job(
-            Slot(root, name, seed),
-            _linked(lineage, name, seed, root),
-            json.loads(json.dumps(sweep.test, default=str)),
-            settings[name],
-            test_files[name],
-            [Slot(root, source, seed) for source in lineage.sources(name)],
+            slot=Slot(root, name, seed),
+            config=_linked(lineage, name, seed, root),
+            test=_as_json(sweep.test),
+            settings=settings[name],
+            test_files=test_files[name],
+            after=[Slot(root, source, seed) for source in lineage.sources(name)],
         )
         for seed in sweep.seeds
         for name in lineage.order
     ]
+
+
+def _with_work_left(jobs: list[Job]) -> list[Job]:
     left: dict[Slot, Job] = {}
     for job in jobs:
         # A run that only scores others' adapters follows them when they are trained anew.
         follows = not job.config.train.steps and any(slot in left for slot in job.after)
-        has_new_test = bool(compare(job.slot.record().get("test_files", {}), job.test_files))
-        if follows or has_new_test or job.slot.status(job.settings)[0] != "finished":
+        has_new_test = compare(job.slot.record().get("test_files", {}), job.test_files)
+        status, _ = job.slot.status(job.settings)
+        if follows or has_new_test or status != "finished":
             _check_resumable(job)
             left[job.slot] = job
-    check_same_files(stored, {name: variant.config for name, variant in sweep.variants.items()})
-    for name in dict.fromkeys(slot.variant for slot in left):
-        with about(name):
-            config = _without_runs(lineage.configs[name], lineage.runs[name])
-            if lineage.links[name]:  # the step is of runs that may not exist yet
-                config = load_config(config, {"train.start_step": "last"})
-            resumed = any(slot.variant == name and slot.has_trained for slot in stored)
-            _check_settings(config, sweep.test, resumed)
-    return jobs, list(left.values())
+    return list(left.values())
 
 
-def _as_begun_earlier(config: Config) -> Config:
-    """The sweep's problems were accepted when it began, so its new runs do not check them either."""
-    return load_config(with_earlier_defaults(config), {"env.check_problems": False})
+def _keys_of_runs(config: Config) -> set[str]:
+    """Returns the keys that name a run. Another variant's may grow, which the settings follow."""
+    named = [reference for reference in references(config) if reference.in_run]
+    return {reference.key for reference in named if RunFolder(Path(reference.value)).exists}
 
 
 def _overrides(test: dict[str, Any]) -> dict[str, Any]:
-    """The configuration keys of a sweep's `test`, which may also name a `step`."""
+    """Returns the configuration keys of a sweep's `test`, which may also name a `step`."""
     return {key: value for key, value in test.items() if key != "step"}
 
 
-def _settings(config: Config, test: dict[str, Any], sources: dict[str, Settings]) -> Settings:
-    dump_config(config)  # refuses what a run could not store
-    every = flatten(config.model_dump(exclude={"seed"})) | level_order(config) | flatten(test, "test.")
-    settings = {
-        key: value for key, value in every.items() if key.startswith(_MEASURE) or not _may_change(key)
+def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns `values` as a record gives them back."""
+    return json.loads(json.dumps(values, default=str))
+
+
+def _settings(config: Config, test: dict[str, Any]) -> Settings:
+    """Returns the keys of a variant and of the test that decide a run's result."""
+    deciding = {
+        key: value
+        for key, value in comparable_settings(config).items()
+        if key != "seed" and not setting_at(config, key).has(PLACEMENT, UPKEEP)
     }
-    for source, theirs in sources.items():
-        settings |= {
-            f"{source}: {key}": value
-            for key, value in theirs.items()
-            if key == "train.steps" or not (_may_change(key) or value == DEFAULTS.get(key))
-        }
-    return json.loads(json.dumps(settings, default=str))
+    return _as_json(deciding | flatten(test, "test."))
 
 
-def _may_change(key: str) -> bool:
-    free = tuple(f"{name}." for name in (*MAY_CHANGE, "test") if name not in _COMPARED)
-    return f"{key}.".startswith(free) and ": " not in key
+def _inherited(config: Config, settings: Settings) -> Settings:
+    """Returns those of a variant's `settings` that decide the adapters that it hands on."""
+    implied = migrate.implied_values()
+    return {
+        key: value
+        for key, value in settings.items()
+        if key == "train.steps" or not (_is_measure(config, key) or value == implied.get(key))
+    }
+
+
+def _is_measure(config: Config, key: str) -> bool:
+    """Whether a run can catch up with a change of this key of its settings."""
+    if ": " in key:  # of the variant that it starts from
+        return False
+    return is_within(key, "test") or setting_at(config, key).has(MEASURE)
 
 
 def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
+    """Returns a run's configuration, with folders where it named other variants."""
     overrides: dict[str, Any] = {"seed": seed}
     for role in lineage.links[name]:
         start = lineage.adapter(name, role)
         if isinstance(start, tuple):
-            start = str(Slot(root, start[0], seed).run.adapter(start[1]))
+            variant, policy = start
+            start = str(Slot(root, variant, seed).run.adapter(policy))
         overrides[f"roles.{role}.start_from"] = start
-    overrides |= {key: str(Slot(root, source, seed).run.path) for key, source in lineage.runs[name].items()}
+    for key, source in lineage.runs[name].items():
+        overrides[key] = str(Slot(root, source, seed).run.path)
     return load_config(lineage.configs[name], overrides)
 
 
-def _without_runs(config: Config, keys: Collection[str]) -> Config:
-    """Turns off the settings that read another variant's run, which cannot be checked before it exists."""
-    if "recipes.sparse.mask" in keys and not config.train.full:
-        raise InputError(MASK_NEEDS_FULL)
-    off = {"supervised": None, "recipes.chain_of_agents": None} if "supervised.source" in keys else {}
-    return load_config(config, off | ({"recipes.sparse.mask": None} if "recipes.sparse.mask" in keys else {}))
+def _checkable_config(lineage: Lineage, name: str) -> Config:
+    """Returns a variant's configuration without what it reads from runs that may not exist yet."""
+    config = lineage.configs[name]
+    check_recipes(config)
+    overrides: dict[str, Any] = {}
+    for key in lineage.runs[name]:
+        is_warm_start = is_within(key, "supervised")
+        overrides |= dict.fromkeys(warm_start_keys(config) if is_warm_start else [key])
+    if lineage.links[name]:
+        overrides["train.start_step"] = "last"
+    return load_config(config, overrides)
 
 
 def _check_resumable(job: Job) -> None:
-    run = job.slot.run
-    train = job.config.train
-    record = job.slot.record()
+    run, train, record = job.slot.run, job.config.train, job.slot.record()
     if not run.exists:
         run.check_unused()
     if not job.slot.has_trained:
         return
     reached = max(run.checkpoints(), default=0)
-    resumable = reached or "result" not in record  # people delete a finished run's checkpoints
-    extends = reached <= train.steps and train.schedule == "constant"
-    fixed = [
-        sentence
-        for key, sentence in changes(record.get("settings", job.settings), job.settings).items()
-        if not (resumable and (extends if key == "train.steps" else _may_change(key)))
-    ]
+    can_resume = reached or "result" not in record  # people delete a finished run's checkpoints
+    can_extend = reached <= train.steps and train.schedule == "constant"
+    fixed = []
+    for key, sentence in changes(record.get("settings", job.settings), job.settings).items():
+        can_catch_up = can_extend if key == "train.steps" else _is_measure(job.config, key)
+        if not (can_resume and can_catch_up):
+            fixed.append(sentence)
     if fixed:
         raise InputError(
-            f"Variant '{job.slot.variant}' has run with other settings, and cannot go on with these: "
-            f"{'; '.join(fixed)}. Undo the change, rename the variant, or delete {run.path.parent}."
+            f"Variant '{job.slot.variant}' has run with other settings, and cannot go on with "
+            f"these: {'; '.join(fixed)}. Undo the change, rename the variant, "
+            f"or delete {run.path.parent}."
         )
 
 
 def _check_settings(config: Config, test: dict[str, Any], resumed: bool) -> None:
-    for key, value in flatten(config.model_dump()).items():
-        if isinstance(value, str) and value.startswith("__main__:"):
-            raise InputError(f"{key}: each run is a new process. Name the file, as in script.py:Name.")
+    for reference in references(config):
+        if reference.value.startswith("__main__:"):
+            advice = "Name the file, as in script.py:Name."
+            raise InputError(f"{reference.key}: each run is a new process. {advice}")
     with preflight(config, resumed=resumed) as spec:
-        policies = spec.team_spec.policies
+        team_spec = spec.team_spec
     try:
-        checked_step(test.get("step"))
-        tested, _ = overridden(standalone(config), _overrides(test), policies, IN_EVALUATION)
-        tested = with_whole_benchmarks(tested, test)
-        check_sampling(tested.eval)
-        if str(test.get("step")) == "best" and config.train.steps and not config.eval.every:
-            raise InputError("step: 'best' needs a validation. Set eval.every above 0.")
-        if tested.kvcomm:
-            from marl_llm.sampling.kvcomm.sampler import check_kvcomm  # imports torch
-
-            check_kvcomm(replace(spec.team_spec, config=tested))
-        for name, settings in benchmarks(with_absolute_paths(tested)).items():
-            with contextlib.closing(on_threads(settings)) as environment:
-                check_roles(environment.roles, policies)
-                prepare_test(environment, settings, with_absolute_paths(config).env, is_named=bool(name))
-                evaluation_seeds(environment, tested.eval, "test")
+        check_test(config, team_spec, _overrides(test), test.get("step"))
     except InputError as error:
         raise InputError(f"for the test, {error}") from None

@@ -10,11 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
-import psutil
-
 from marl_llm.ablation.jobs import Job
 from marl_llm.utils.files import writing
-from marl_llm.utils.process import ChildProcess
+from marl_llm.utils.process import ChildProcess, usable_cores
 
 log = logging.getLogger("marl_llm")
 _ORPHAN_SECONDS = 20  # for a run to save its step, if the sweep is killed
@@ -41,9 +39,10 @@ class RunProcess:
         self.job = job
         slot = job.slot
         job.prepare()
+        arguments = (str(slot.root), slot.variant, str(slot.seed))
         with writing(slot.file(".log")), slot.file(".log").open("ab") as output:
             self.process = ChildProcess(
-                [sys.executable, "-um", "marl_llm.ablation.worker", slot.root, slot.variant, str(slot.seed)],
+                [sys.executable, "-um", "marl_llm.ablation.worker", *arguments],
                 grace=_ORPHAN_SECONDS,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -80,7 +79,7 @@ class LocalPool:
 
     def __init__(self, size: int, uses_gpus: bool) -> None:
         self.size = size
-        self._shares = shares(size, _cores(), _gpus() if uses_gpus and size > 1 else [])
+        self._shares = shares(size, usable_cores(), _gpus() if uses_gpus and size > 1 else [])
         self._running: dict[int, RunProcess] = {}
 
     def start(self, job: Job) -> None:
@@ -96,36 +95,36 @@ class LocalPool:
 
 
 def shares(size: int, cores: int, gpus: list[str]) -> list[dict[str, str]]:
-    """The environment variables of `size` runs side by side."""
-    variables: list[dict[str, str]] = [{} for _ in range(size)]
-    if len(gpus) < size and gpus:
-        log.warning(
-            "%d runs share %d GPUs. Set train.token_budget and sampling.cache_tokens.", size, len(gpus)
-        )
-    for place, own in enumerate(variables if size > 1 else []):
-        own["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // size))
+    """Returns the environment variables of each of `size` runs side by side."""
+    if size == 1:
+        return [{}]
+    if 0 < len(gpus) < size:
+        advice = "Set train.token_budget and sampling.cache_tokens."
+        log.warning("%d runs share %d GPUs. %s", size, len(gpus), advice)
+    by_run = []
+    for place in range(size):
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // size))
+        variables = {"OMP_NUM_THREADS": threads}
         if gpus:
             count = max(1, len(gpus) // size)
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[place * count % len(gpus) :][:count])
-    return variables
+            first = place * count % len(gpus)
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[first : first + count])
+        by_run.append(variables)
+    return by_run
 
 
 def import_path() -> dict[str, str]:
-    """Returns a PYTHONPATH with which a run finds this process's modules, such as those beside a script."""
+    """Returns a PYTHONPATH with this process's own modules, such as those beside a script."""
     installed = (*site.getsitepackages(), os.path.dirname(os.__file__))
     paths = filter(os.path.isdir, map(os.path.abspath, sys.path))
-    own = [path for path in paths if not any(map(Path(path).is_relative_to, installed))]
-    return {"PYTHONPATH": os.pathsep.join(own)}
-
-
-def _cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    local = [path for path in paths if not any(map(Path(path).is_relative_to, installed))]
+    return {"PYTHONPATH": os.pathsep.join(local)}
 
 
 def _gpus() -> list[str]:
     import torch
 
     count = torch.cuda.device_count()
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return [gpu.strip() for gpu in visible.split(",")][:count] if visible else list(map(str, range(count)))
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [gpu.strip() for gpu in visible.split(",")][:count]
+    return [str(number) for number in range(count)]

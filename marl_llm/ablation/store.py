@@ -7,30 +7,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import describe_change
-from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.runs.folder import RunFolder
-from marl_llm.training.resume import with_earlier_defaults
+from marl_llm.runs import migrate
+from marl_llm.runs.folder import RunFolder, check_version
 from marl_llm.utils.files import write_atomically
 
 Status = Literal["finished", "failed", "unfinished", "outdated", "missing"]
-Settings = Mapping[str, Any]  # by dotted key
-# What a key was in release 0.2.0 if a record lacks it: that release did not have it, or left out its default.
-DEFAULTS = flatten(with_earlier_defaults(Config()).model_dump())
-_ROLE_DEFAULTS = RoleSettings().model_dump()
-_RECIPE_DEFAULTS = RecipeSettings.model_validate(
-    dict.fromkeys(RecipeSettings.model_fields, True)
-).model_dump()
-_FORMAT_VERSION = 1
+Settings = dict[str, Any]  # by dotted key
+_FORMAT_VERSION = 2  # `runs/migrate.py` reads the first
 
 
 @dataclass(frozen=True)
 class Slot:
-    """The files of one run in a sweep. Its log and record lie beside the run folder, which may not exist."""
+    """The files of one run in a sweep. Its log and record lie beside the run's folder."""
 
     root: Path
     variant: str
@@ -45,27 +35,24 @@ class Slot:
 
     @property
     def has_trained(self) -> bool:
-        """Whether the run may hold trained weights. Without its metrics, any adapters may be such."""
+        """Whether the run may hold trained weights."""
         run = self.run
-        logged = run.metrics.stat().st_size if run.metrics.exists() else (run.path / "adapters").exists()
-        return bool(logged or run.checkpoints() or run.best() or run.rollouts())
-
-    @property
-    def is_of_earlier_release(self) -> bool:
-        """Whether it has trained with the defaults of release 0.2.0 or 0.1.0."""
-        settings = self.record().get("settings", {})
-        return bool(settings and _value(settings, "env.read_as")) and self.has_trained
+        if run.checkpoints() or run.best() or run.rollouts():
+            return True
+        if run.metrics.exists():
+            return run.metrics.stat().st_size > 0
+        return (run.path / "adapters").exists()  # without metrics, any adapters may be trained
 
     def file(self, suffix: Literal[".json", ".log", ".yaml"]) -> Path:
         return self.run.path.with_suffix(suffix)
 
     def record(self) -> dict[str, Any]:
-        """The `settings` that it was started with and, once it has ended, its `result` or `error`."""
+        """Returns the `settings` that it began with and, at its end, its `result` or `error`."""
         try:
-            return dict(json.loads(self.file(".json").read_bytes()))
+            return migrate.sweep_record(json.loads(self.file(".json").read_bytes()))
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             return {"error": f"{self.file('.json')} is damaged: {error}"}
 
     def write(self, record: Mapping[str, Any]) -> None:
@@ -76,8 +63,10 @@ class Slot:
         record = self.record()
         if "error" in record:
             return "failed", record["error"]
-        if not record or ("result" in record and not self.run.exists):
-            return "missing", "its folder is gone" if record else "not started"
+        if not record:
+            return "missing", "not started"
+        if "result" in record and not self.run.exists:
+            return "missing", "its folder is gone"
         if changed := changes(record.get("settings", {}), settings):
             return "outdated", "; ".join(changed.values())
         return ("finished", "") if "result" in record else ("unfinished", "running or interrupted")
@@ -96,47 +85,54 @@ class SweepFolder:
     def contents(self) -> dict[str, Any]:
         """The `baseline`, and under `variants` each one's `seeds` and `settings`."""
         if not self.exists:
-            raise InputError(f"{self.path} holds no sweep: it has no sweep.json. Name the --out of a sweep.")
+            advice = "Name the --out of a sweep."
+            raise InputError(f"{self.path} holds no sweep: it has no sweep.json. {advice}")
         try:
-            found = json.loads((self.path / "sweep.json").read_bytes())
-            newer = found["format_version"] > _FORMAT_VERSION
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            stored = json.loads((self.path / "sweep.json").read_bytes())
+            check_version(self.path, stored["format_version"], _FORMAT_VERSION)
+            variants = stored["variants"].items()
+            return stored | {
+                "variants": {name: migrate.sweep_record(entry) for name, entry in variants},
+            }
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(
                 f"{self.path / 'sweep.json'} is damaged ({error}). Replace its content with "
                 '{"format_version": 1, "variants": {}} and start the sweep again.'
             ) from None
-        if newer:
-            raise InputError(f"{self.path} was written by a newer marl-llm. Upgrade to open it.")
-        return found
+
+    def variants(self) -> dict[str, Any]:
+        """The `seeds` and `settings` of each variant that the sweep has listed so far."""
+        return self.contents()["variants"] if self.exists else {}
 
     def slots(self) -> list[Slot]:
         """The runs that the sweep has listed so far."""
-        variants = self.contents()["variants"] if self.exists else {}
-        return [
-            Slot(self.path, name, seed) for name, variant in variants.items() for seed in variant["seeds"]
-        ]
-
-    def variant_names(self) -> set[str]:
-        return {slot.variant for slot in self.slots()}
+        variants = self.variants().items()
+        return [Slot(self.path, name, seed) for name, entry in variants for seed in entry["seeds"]]
 
     @classmethod
     def at(cls, out: str | os.PathLike[str]) -> "SweepFolder":
-        """Returns the folder `out`. Raises InputError unless it is new, empty or holds a sweep."""
+        """Returns the folder `out`, which must be new or empty, or hold a sweep."""
         folder = cls(Path(out).expanduser().resolve())
         if folder.exists:
             folder.contents()
         elif RunFolder(folder.path).exists:
-            raise InputError(f"--out: {folder.path} holds a single run. Choose a new or empty folder.")
+            advice = "Choose a new or empty folder."
+            raise InputError(f"--out: {folder.path} holds a single run. {advice}")
         else:
             RunFolder(folder.path).check_unused()
         return folder
 
     def describe(self, settings: Mapping[str, Settings], seeds: list[int], baseline: str) -> None:
-        """Writes `sweep.json`. Started runs stay listed, so a dropped seed cannot hide a failure."""
-        variants: dict[str, Any] = {name: {"seeds": seeds, "settings": own} for name, own in settings.items()}
-        for name, earlier in (self.contents()["variants"] if self.exists else {}).items():
-            slots = (Slot(self.path, name, seed) for seed in earlier["seeds"])
-            if started := [slot.seed for slot in slots if slot.run.exists or "error" in slot.record()]:
+        """Writes `sweep.json`. Started runs stay listed, so a dropped seed hides no failure."""
+        variants: dict[str, Any] = {}
+        for name in settings:
+            variants[name] = {"seeds": seeds, "settings": settings[name]}
+        for name, earlier in self.variants().items():
+            slots = [Slot(self.path, name, seed) for seed in earlier["seeds"]]
+            started = [slot.seed for slot in slots if slot.run.exists or "error" in slot.record()]
+            if started:
                 now = variants.get(name, earlier | {"seeds": []})
                 variants[name] = now | {"seeds": list(dict.fromkeys([*now["seeds"], *started]))}
         contents = {"format_version": _FORMAT_VERSION, "baseline": baseline, "variants": variants}
@@ -144,17 +140,10 @@ class SweepFolder:
 
 
 def changes(before: Settings, now: Settings) -> dict[str, str]:
-    """Each changed key, with a sentence. A key that only one version of the package has is at its default."""
-    pairs = {key: [_value(side, key) for side in (before, now)] for key in {**before, **now}}
-    return {key: describe_change(key, old, new) for key, (old, new) in pairs.items() if old != new}
-
-
-def _value(settings: Settings, key: str) -> Any:
-    """A role's or a recipe's keys have defaults only where that role has settings, or that recipe is on."""
-    if key in settings or key in DEFAULTS:
-        return settings.get(key, DEFAULTS.get(key))
-    section, _, name = key.rpartition(".")
-    kind, _, inner = section.rpartition(": ")[2].partition(".")
-    if not any(other.startswith(f"{section}.") for other in settings):
-        return None
-    return (_ROLE_DEFAULTS if kind == "roles" else _RECIPE_DEFAULTS.get(inner, {})).get(name)
+    """Returns a sentence for each key that differs."""
+    sentences = {}
+    for key in before | now:
+        old, new = migrate.recorded_value(before, key), migrate.recorded_value(now, key)
+        if old != new:
+            sentences[key] = describe_change(key, old, new)
+    return sentences

@@ -47,7 +47,7 @@ def sweep(
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs: give 1 or more, not {jobs}.")
     folder = SweepFolder.at(out)
-    design = read_sweep(file, overrides, folder.variant_names())
+    design = read_sweep(file, overrides, folder.variants())
     every, left = plan_jobs(design, folder.path)
 
     # These import torch and pandas, so bad input is refused first.
@@ -57,12 +57,16 @@ def sweep(
 
     with locked(RunFolder(folder.path)), _open_pool(left, jobs, ray) as pool, _signals_interrupt():
         settings = {job.slot.variant: job.settings for job in every}
-        folder.describe({name: settings[name] for name in design.variants}, design.seeds, design.baseline)
+        in_file_order = {name: settings[name] for name in design.variants}
+        folder.describe(in_file_order, design.seeds, design.baseline)
         configs = (unlinked(variant.config) for variant in design.variants.values())
-        choose_columns(folder.path / "tensorboard", (flatten(public_settings(own)) for own in configs))
-        log.info("%d runs, of which %d are finished, in %s", len(every), len(every) - len(left), folder.path)
-        for job in left:  # an earlier result or error no longer counts, even if this sweep is cut short
-            if "settings" in (record := job.slot.record()):
+        choose_columns(folder.path / "tensorboard", map(flatten, map(public_settings, configs)))
+        finished = len(every) - len(left)
+        log.info("%d runs, of which %d are finished, in %s", len(every), finished, folder.path)
+        # An earlier result or error no longer counts, even if this sweep is cut short.
+        for job in left:
+            record = job.slot.record()
+            if "settings" in record:
                 job.slot.write({"settings": record["settings"]})
         _run(left, pool)
     return report(folder.path)
@@ -71,13 +75,16 @@ def sweep(
 def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]) -> str:
     """Checks everything and says what each run would do, without writing anything."""
     folder = SweepFolder.at(out)
-    every, left = plan_jobs(read_sweep(file, overrides, folder.variant_names()), folder.path)
+    every, left = plan_jobs(read_sweep(file, overrides, folder.variants()), folder.path)
     lines = []
     for job in every:
-        steps = job.config.train.steps
-        work = f"{'resume' if job.slot.run.exists else 'train'} to step {steps}, test" if steps else "test"
-        after = f", after {' and '.join(slot.variant for slot in job.after)}" if job.after else ""
-        lines.append(f"{job.slot}: {work + after if job in left else 'finished'}")
+        work = "test"
+        if job.config.train.steps:
+            verb = "resume" if job.slot.run.exists else "train"
+            work = f"{verb} to step {job.config.train.steps}, test"
+        if job.after:
+            work += f", after {' and '.join(slot.variant for slot in job.after)}"
+        lines.append(f"{job.slot}: {work if job in left else 'finished'}")
     return "\n".join(lines)
 
 
@@ -95,13 +102,16 @@ def _run(jobs: list[Job], pool: JobPool) -> None:
             failed.add(job.slot)
             job.slot.write(job.slot.record() | {"error": error})
             log.warning("%s %s failed: %s", count, job.slot, error)
-        else:
-            rate = (record := job.slot.record()).get("result", {}).get("success_rate")
-            log.info("%s %s: %s", count, job.slot, "finished" if rate is None else f"success {rate:.1%}")
-            for warning in record.get("warnings", ()):
-                if (kind := re.sub(r"\d", "", warning)) not in warned:  # once for the whole sweep
-                    warned.add(kind)
-                    log.warning("%s: %s", job.slot, warning)
+            return
+        record = job.slot.record()
+        rate = record.get("result", {}).get("success_rate")
+        outcome = "finished" if rate is None else f"success {rate:.1%}"
+        log.info("%s %s: %s", count, job.slot, outcome)
+        for warning in record.get("warnings", ()):
+            kind = re.sub(r"\d", "", warning)
+            if kind not in warned:  # once for the whole sweep
+                warned.add(kind)
+                log.warning("%s: %s", job.slot, warning)
 
     try:
         while unfinished:
@@ -139,7 +149,8 @@ def _open_pool(
 @contextlib.contextmanager
 def _signals_interrupt() -> Iterator[None]:
     """Makes a scheduler's SIGTERM stop the sweep as Ctrl-C does."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
     previous = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
     try:
         yield

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
@@ -13,13 +14,11 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
-
-from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs, read_yaml
-from marl_llm.config.paths import with_absolute_paths
+from marl_llm.config.loading import Overrides, base_beside, dotted, load_config, override_pairs, read_yaml
 from marl_llm.config.privacy import grid_label
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import references, starts, with_absolute_paths, with_values
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, suggest
@@ -29,6 +28,7 @@ log = logging.getLogger("marl_llm")
 SweepSource = Mapping[str, Any] | str | os.PathLike[str]
 _KEYS = ("base", "seeds", "set", "variants", "grid", "test", "baseline")
 _MAX_RUNS = 10_000
+_PREFIX = "variant:"  # of a value that names another variant
 _TAKEN = ("report", "tensorboard", "sweep.json")
 _UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^$')
 
@@ -58,12 +58,13 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
     Args:
         source: the file, or its content.
         overrides: these join its `set`, but for `seeds`, `baseline` and `test.KEY`.
-        stored: the names of the variants that its folder has already. A grid's value keeps its name there.
+        stored: the variants that its folder has already. A grid's value keeps its name there.
     """
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     file = _mapping(read_yaml(path) if path else source, "A sweep file")
-    for key in file.keys() - _KEYS:
-        raise InputError(f"{key}: a sweep file has no such key. {suggest(key, _KEYS)}")
+    for key in file:
+        if key not in _KEYS:
+            raise InputError(f"{key}: a sweep file has no such key. {suggest(key, _KEYS)}")
     test = _settings(file.get("test"), "test")
     given = {}
     for key, value in override_pairs(overrides):
@@ -75,16 +76,19 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
             given[key] = value
     seeds = _seeds(file.get("seeds"))
     shared = [_settings(file.get("set"), "set"), _settings(given, "The overrides")]
-    base = _base(file.get("base", {}), path)
+    base = base_beside(file.get("base", {}), path)
     variants: dict[str, Variant] = {}
     folders: dict[str, str] = {}
     in_use = {part for name in stored for part in name.split(",")}
-    for name, cell, own in list(_expand(file, len(seeds), in_use)):
+    for name, cell, settings in list(_expand(file, len(seeds), in_use)):
         _check_name(name, folders)
-        for key in own.keys() & given.keys():
-            log.warning("The variant '%s' keeps its own %s, which the override does not change.", name, key)
+        for key in settings.keys() & given.keys():
+            log.warning(
+                "The variant '%s' keeps its own %s, which the override does not change.",
+                *(name, key),
+            )
         with about(name):
-            config = load_config(base, _merged(*shared, own) | {"seed": seeds[0]})
+            config = load_config(base, _merged(*shared, settings) | {"seed": seeds[0]})
             variants[name] = Variant(name, with_absolute_paths(config), cell)
     baseline = str(file.get("baseline", next(iter(variants))))
     if baseline not in variants:
@@ -102,7 +106,7 @@ def about(variant: str) -> Iterator[None]:
 
 
 def _merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """A key that is given again moves to the end, since a key such as `roles` undoes earlier ones."""
+    """Joins overrides. A repeated key moves to the end, since `roles` undoes `roles.a.lr`."""
     merged: dict[str, Any] = {}
     for layer in layers:
         merged = {key: value for key, value in merged.items() if key not in layer} | dict(layer)
@@ -116,84 +120,74 @@ def _mapping(value: Any, where: str) -> dict[Any, Any]:
 
 
 def _settings(value: Any, where: str) -> dict[str, Any]:
-    settings = dict(_dotted(_mapping(value, where), Config))
+    settings = dotted(_mapping(value, where))
     if "seed" in settings:
         raise InputError(f"{where}: leave out 'seed', and list the seeds under 'seeds'.")
     return settings
 
 
-def _dotted(values: Mapping[Any, Any], section: Any) -> Iterator[tuple[str, Any]]:
-    """`train: {steps: 5}` means `train.steps: 5`, and leaves the rest of that section as it was."""
-    for key, value in values.items():
-        kind = section.model_fields[key].annotation if key in section.model_fields else None
-        if isinstance(value, Mapping) and isinstance(kind, type) and issubclass(kind, BaseModel):
-            yield from ((f"{key}.{inner}", own) for inner, own in _dotted(value, kind))
-        else:
-            yield str(key), os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _seeds(seeds: Any) -> list[int]:
     listed = isinstance(seeds, list | tuple | range) and 0 < len(seeds) <= _MAX_RUNS
     if not listed or any(type(seed) is not int or not 0 <= seed < 2**63 for seed in seeds):
-        raise InputError(
-            f"seeds: list 1 to {_MAX_RUNS:,} whole numbers, such as [0, 1, 2], not {seeds!r:.60}."
-        )
+        wanted = f"1 to {_MAX_RUNS:,} whole numbers, such as [0, 1, 2]"
+        raise InputError(f"seeds: list {wanted}, not {seeds!r:.60}.")
     if len(set(seeds)) < len(seeds):
         raise InputError("seeds: a seed is given twice, and would count as two. Give each once.")
     return list(seeds)
 
 
-def _base(base: Any, file: Path | None) -> Any:
-    if not isinstance(base, Config | Mapping | str | os.PathLike):
-        raise InputError(f"base: give a preset, a YAML file or the settings themselves, not {base!r:.60}.")
-    beside = file.parent / base if file and isinstance(base, str) else None
-    return beside if beside and os.path.isfile(beside) else base
-
-
 def _expand(
     file: Mapping[str, Any], seeds: int, in_use: Collection[str]
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yields each variant's name, the part of it that the common grid gave, and its settings."""
     listed = _mapping(file.get("variants"), "variants")
     common = _grid(file.get("grid"), "grid")
     if not listed and not common:
-        raise InputError("variants: give at least one, such as 'variants: {grpo: {algorithm.name: grpo}}'.")
+        example = "variants: {grpo: {algorithm.name: grpo}}"
+        raise InputError(f"variants: give at least one, such as '{example}'.")
     runs = 0
     for name, value in (listed or {"": {}}).items():
         if isinstance(name, bool) or name is None:
             raise InputError(f"variants: YAML reads one of the names as {name}. Put it in quotes.")
-        own = _mapping(value, f"variants.{name}")
-        grid = _grid(own.pop("grid", None), f"variants.{name}.grid")
-        settings = _settings(own, f"variants.{name}")
-        for key in (settings.keys() & grid.keys()) | ((settings.keys() | grid.keys()) & common.keys()):
-            raise InputError(f"variants.{name}: a grid sets {key} too. Give it in one place.")
+        entry = _mapping(value, f"variants.{name}")
+        grid = _grid(entry.pop("grid", None), f"variants.{name}.grid")
+        settings = _settings(entry, f"variants.{name}")
+        for key, count in Counter([*settings, *grid, *common]).items():
+            if count > 1:
+                raise InputError(f"variants.{name}: a grid sets {key} too. Give it in one place.")
         runs += seeds * math.prod(map(len, [*grid.values(), *common.values()]))
         if runs > _MAX_RUNS:
-            raise InputError(f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit. Split it up.")
-        for (label, values), (cell, shared) in product(_cells(grid, in_use), _cells(common, in_use)):
-            full = ",".join(filter(None, [str(name), label, cell]))
-            yield full, cell, settings | _settings(values | shared, "grid")
+            problem = f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit"
+            raise InputError(f"{problem}. Split it up.")
+        cells = product(_cells(grid, in_use), _cells(common, in_use))
+        for (label, values), (cell, shared) in cells:
+            full_name = ",".join(filter(None, [str(name), label, cell]))
+            yield full_name, cell, settings | _settings(values | shared, "grid")
 
 
 def _grid(value: Any, where: str) -> dict[str, list[Any]]:
-    grid = dict(_dotted(_mapping(value, where), Config))
+    grid = dotted(_mapping(value, where))
     for key, values in grid.items():
         if not isinstance(values, list | tuple | range) or not values:
-            raise InputError(f"{where}.{key}: list the values to try, such as [2, 4], not {values!r:.60}.")
+            advice = "list the values to try, such as [2, 4]"
+            raise InputError(f"{where}.{key}: {advice}, not {values!r:.60}.")
     return grid
 
 
 def _cells(
-    grid: Mapping[str, Iterable[Any]], in_use: Collection[str]
+    grid: Mapping[str, list[Any]],
+    in_use: Collection[str],
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each combination of a grid's values, with its name."""
-    ends = [key.rpartition(".")[2] for key in grid]
-    names = [end if ends.count(end) == 1 else key for key, end in zip(grid, ends, strict=True)]
+    last_parts = Counter(key.rpartition(".")[2] for key in grid)
     axes = []
-    for name, (key, values) in zip(names, grid.items(), strict=True):
+    for key, values in grid.items():
+        last_part = key.rpartition(".")[2]
+        name = last_part if last_parts[last_part] == 1 else key
         axis = []
         for place, value in enumerate(values):
             part = _name_part(name, str(value))
-            if part not in in_use:  # earlier releases named a variant after any value, even a credential
+            if part not in in_use:  # a folder keeps its name, even if that shows a credential
                 part = _name_part(name, grid_label(key, value, place))
             axis.append((part, key, value))
         axes.append(axis)
@@ -215,14 +209,12 @@ def _check_name(name: str, folders: dict[str, str]) -> None:
         )
     folder = unicodedata.normalize("NFC", name).casefold()
     if folder in _TAKEN:
-        raise InputError(f"variants: the sweep needs the name '{name}' for its own files. Choose another.")
+        problem = f"the sweep needs the name '{name}' for its own files"
+        raise InputError(f"variants: {problem}. Choose another.")
     if folder in folders:
-        raise InputError(f"variants: '{folders[folder]}' and '{name}' would share a folder. Rename one.")
+        problem = f"'{folders[folder]}' and '{name}' would share a folder"
+        raise InputError(f"variants: {problem}. Rename one.")
     folders[folder] = name
-
-
-_PREFIX = "variant:"
-_RUN_KEYS = ("supervised.source", "recipes.sparse.mask")
 
 
 class Link(NamedTuple):
@@ -248,30 +240,35 @@ class Lineage:
                 with reading_as(env.read_as):
                     roles[name] = open_environment(env.id, env.args).roles
                 self.configs[name] = unlinked(variant.config)
-                # So that a start is a run's own folder. Each run of the sweep chooses the step for itself.
+                # So that a start is a run's own folder. Each run chooses the step for itself.
                 at_last_step = load_config(self.configs[name], {"train.start_step": "last"})
                 self.policies[name] = assign_policies(at_last_step, roles[name])
         for name, variant in sweep.variants.items():
             with about(name):
-                found = {role: self._link(variant, role) for role in roles[name]}
-                self.links[name] = {role: link for role, link in found.items() if link}
-                named = _run_links(variant.config).items()
-                self.runs[name] = {key: self._named(key, reference, variant)[0] for key, reference in named}
+                links = {role: self._link(variant, role) for role in roles[name]}
+                self.links[name] = {role: link for role, link in links.items() if link}
+                self.runs[name] = {
+                    reference.key: self._named(reference.key, reference.value, variant)[0]
+                    for reference in references(variant.config)
+                    if reference.in_run and _is_link(reference.value)
+                }
+        graph = {name: self.sources(name) for name in sweep.variants}
         try:
-            self.order = list(TopologicalSorter({name: self.sources(name) for name in roles}).static_order())
+            self.order = list(TopologicalSorter(graph).static_order())
         except CycleError as error:
-            circle = " -> ".join(error.args[1])
-            raise InputError(f"start_from: variants wait for each other: {circle}. Remove a link.") from None
+            problem = f"variants wait for each other: {' -> '.join(error.args[1])}"
+            raise InputError(f"start_from: {problem}. Remove a link.") from None
         for name in sweep.variants:
             with about(name):
                 self._check_shared_policies(name)
 
     def sources(self, name: str) -> list[str]:
+        """The variants that must have run before this one."""
         linked = [link.variant for link in self.links[name].values()]
         return list(dict.fromkeys([*linked, *self.runs[name].values()]))
 
     def adapter(self, name: str, role: str) -> tuple[str, str] | str | None:
-        """What the role starts from: a variant and its policy, an adapter's path, or the base model."""
+        """What the role starts from: a variant's policy, an adapter's path, or the base model."""
         if link := self.links[name].get(role):
             policy = self.policies[link.variant][link.role]
             return (link.variant, policy.name) if policy.trained else self.adapter(*link)
@@ -279,21 +276,24 @@ class Lineage:
         return str(start) if start else None
 
     def _link(self, variant: Variant, role: str) -> Link | None:
-        own = variant.config.roles.get(role, RoleSettings()).start_from
-        key = f"roles.{role}.start_from" if own else "train.start_from"
-        reference = own or variant.config.train.start_from
+        role_start = variant.config.roles.get(role, RoleSettings()).start_from
+        key = f"roles.{role}.start_from" if role_start else "train.start_from"
+        reference = role_start or variant.config.train.start_from
         if not _is_link(reference):
             return None
         name, theirs = self._named(key, str(reference), variant)
         policies = self.policies[name]
-        theirs = theirs or (next(iter(policies)) if own and len(policies) == 1 else role)
+        if not theirs:  # the only role of a variant serves a role of any name that asks for it
+            theirs = next(iter(policies)) if role_start and len(policies) == 1 else role
         if theirs not in policies:
             raise InputError(
                 f"{key}: '{name}' has no role '{theirs}'. Write roles.{role}.start_from: "
                 f"{_PREFIX}{name}/ROLE. {suggest(theirs, policies)}"
             )
-        if (model := policies[theirs].model) != self.policies[variant.name][role].model:
-            raise InputError(f"{key}: the adapters of '{name}' are for '{model}'. Give both the same model.")
+        model = policies[theirs].model
+        if model != self.policies[variant.name][role].model:
+            problem = f"the adapters of '{name}' are for '{model}'"
+            raise InputError(f"{key}: {problem}. Give both the same model.")
         return Link(name, theirs)
 
     def _named(self, key: str, reference: str, variant: Variant) -> tuple[str, str]:
@@ -302,7 +302,8 @@ class Lineage:
         if f"{name},{variant.cell}" in self._variants:
             name = f"{name},{variant.cell}"
         if name not in self._variants:
-            raise InputError(f"{key}: there is no variant '{name}'. {suggest(name, self._variants)}")
+            advice = suggest(name, self._variants)
+            raise InputError(f"{key}: there is no variant '{name}'. {advice}")
         return name, role
 
     def _check_shared_policies(self, name: str) -> None:
@@ -310,8 +311,8 @@ class Lineage:
             shared = policy.trained and policy == other
             if shared and self.adapter(name, role) != self.adapter(name, other_role):
                 raise InputError(
-                    f"policies: '{role}' and '{other_role}' share the policy '{policy.name}', but start "
-                    "from different adapters. Set policies: per_role."
+                    f"policies: '{role}' and '{other_role}' share the policy '{policy.name}', "
+                    "but start from different adapters. Set policies: per_role."
                 )
 
 
@@ -320,11 +321,7 @@ def _is_link(reference: str | None) -> bool:
 
 
 def unlinked(config: Config) -> Config:
-    keys = {f"roles.{role}.start_from": own.start_from for role, own in config.roles.items()}
-    keys["train.start_from"] = config.train.start_from
-    return load_config(config, {key: None for key, reference in keys.items() if _is_link(reference)})
-
-
-def _run_links(config: Config) -> dict[str, str]:
-    values = flatten(config.model_dump())
-    return {key: values[key] for key in _RUN_KEYS if _is_link(values.get(key))}
+    """Returns `config` without the `start_from` keys that name another variant."""
+    keys = ["train.start_from", *(f"roles.{role}.start_from" for role in config.roles)]
+    links = [start for start in starts(config) if start.key in keys and _is_link(start.value)]
+    return with_values(config, {link.place: None for link in links})

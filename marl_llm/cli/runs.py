@@ -39,9 +39,8 @@ def show(
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
     from marl_llm.runs.folder import RunFolder
     from marl_llm.runs.run import load_run
-    from marl_llm.runs.viewer.outcomes import total_tally
     from marl_llm.runs.viewer.outline import outline
-    from marl_llm.runs.viewer.selection import select
+    from marl_llm.runs.viewer.selection import select, total_tally
     from marl_llm.runs.viewer.trees import in_run_order, read_trees
 
     if megabytes is not None and page is None:
@@ -106,7 +105,7 @@ def sparsity(
 ) -> None:
     """Show which share of the weights a run left unchanged, and how far its policies' changes overlap."""
     folder = RunFolder.open(run)
-    from marl_llm.learning.sparsity import sparsity_report
+    from marl_llm.recipes.sparse import sparsity_report
 
     report = sparsity_report(folder, tolerance, ranks)
     if as_json:

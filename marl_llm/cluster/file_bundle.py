@@ -1,4 +1,4 @@
-"""A run's settings with the local files that they name, for nodes that share no file system with us."""
+"""A run's settings with the local files that they name, for nodes with another file system."""
 
 import importlib.util
 import os
@@ -10,11 +10,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import packages_distributions
 from pathlib import Path
-from typing import Any
 
-from marl_llm.config.loading import load_config
-from marl_llm.config.paths import Reference, references
+from marl_llm.config.fields import ON_WORKERS
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import Reference, references, with_values
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
 
@@ -27,62 +26,78 @@ class FileBundle:
 
     config: Config
     policies: Mapping[str, Policy]
-    named: Mapping[str, Path]  # the text of a path in the settings, and what it meant where we started
+    named: Mapping[str, Path]  # by a path's text in the settings, what it meant in the driver
     files: Mapping[Path, bytes]
     import_roots: tuple[Path, ...]
 
     @classmethod
     def pack(cls, config: Config, policies: Mapping[str, Policy]) -> "FileBundle":
-        named = {str(p.start): p.start.absolute() for p in policies.values() if p.start}
+        starts = [policy.start for policy in policies.values() if policy.start]
+        named = {str(start): start.absolute() for start in starts}
         files: set[Path] = set()
-        roots = []
-        for reference in _needed_by_workers(config.model_dump()):
+        import_roots = []
+        for reference in _needed_by_workers(config):
             source = _source(reference)
             if reference.kind != "code":
-                named |= {source: Path(source).absolute()} if _names_data(reference) else {}
+                if _names_data(reference):
+                    named[source] = Path(source).absolute()
             elif os.path.isfile(source):
                 named[source] = Path(source).absolute()
                 files.update(_with_neighbours(named[source].parent))
-            elif root := source and not source.endswith(".py") and _import_root(reference.key, source):
-                roots.append(root)
+            elif root := _import_root(reference.key, source):
+                import_roots.append(root)
                 files.update(_with_neighbours(root), (root / source.split(".")[0]).rglob("*.py"))
-        files.update(file for path in named.values() for file in (path, *path.rglob("*")) if file.is_file())
-        if sum(file.stat().st_size for file in files) > LIMIT:
-            largest = max(files, key=lambda file: file.stat().st_size)
-            raise InputError(
-                f"ray: the files that the workers need pass {LIMIT >> 20} MB; the largest is {largest}. "
-                "Use fewer problems, or a data set on the Hub."
-            )
-        return cls(config, policies, named, {file: file.read_bytes() for file in files}, tuple(roots))
+        for path in named.values():
+            files.update(file for file in (path, *path.rglob("*")) if file.is_file())
+        _check_size(files)
+        contents = {file: file.read_bytes() for file in files}
+        return cls(config, policies, named, contents, tuple(import_roots))
 
     def unpack(self) -> tuple[Config, dict[str, Policy], tempfile.TemporaryDirectory[str]]:
-        """Returns the configuration and policies with this node's paths, and a folder to clean up after use.
+        """Returns the settings and policies with this node's paths, and a folder to clean up later.
 
-        If this node has the same files, they are used where they are, with whatever lies beside them.
+        If this node has the same files, they are used in place, with whatever lies beside them.
         """
         scratch = tempfile.TemporaryDirectory(prefix="marl-llm-")
-        shared = all(file.is_file() and file.read_bytes() == content for file, content in self.files.items())
+        is_shared = all(_holds(file, content) for file, content in self.files.items())
 
         def here(path: Path) -> Path:
-            return path if shared else Path(scratch.name, *path.parts[1:])
+            return path if is_shared else Path(scratch.name, *path.parts[1:])
 
-        for file, content in ({} if shared else self.files).items():
-            here(file).parent.mkdir(parents=True, exist_ok=True)
-            here(file).write_bytes(content)
+        if not is_shared:
+            for file, content in self.files.items():
+                here(file).parent.mkdir(parents=True, exist_ok=True)
+                here(file).write_bytes(content)
         sys.path += [str(here(root)) for root in self.import_roots]
-        values = self.config.model_dump()
-        for reference in _needed_by_workers(values):
-            if (source := _source(reference)) in self.named:
-                reference.set(f"{here(self.named[source])}{reference.value.removeprefix(source)}")
+        moved = {}
+        for reference in _needed_by_workers(self.config):
+            source = _source(reference)
+            if source in self.named:
+                function = reference.value.removeprefix(source)
+                moved[reference.place] = f"{here(self.named[source])}{function}"
         policies = {
             role: replace(policy, start=policy.start and here(self.named[str(policy.start)]))
             for role, policy in self.policies.items()
         }
-        return load_config(values), policies, scratch
+        return with_values(self.config, moved), policies, scratch
 
 
-def _needed_by_workers(values: dict[str, Any]) -> Iterator[Reference]:
-    return (each for each in references(values) if each.key.startswith(("env.", "algorithm.")))
+def _needed_by_workers(config: Config) -> list[Reference]:
+    return [reference for reference in references(config) if reference.setting.has(ON_WORKERS)]
+
+
+def _holds(file: Path, content: bytes) -> bool:
+    return file.is_file() and file.read_bytes() == content
+
+
+def _check_size(files: set[Path]) -> None:
+    sizes = {file: file.stat().st_size for file in files}
+    if sum(sizes.values()) > LIMIT:
+        largest = max(sizes, key=sizes.__getitem__)
+        raise InputError(
+            f"ray: the files that the workers need pass {LIMIT >> 20} MB; the largest is {largest}. "
+            "Use fewer problems, or a data set on the Hub."
+        )
 
 
 def _source(reference: Reference) -> str:
@@ -91,7 +106,7 @@ def _source(reference: Reference) -> str:
 
 
 def _names_data(reference: Reference) -> bool:
-    """Whether it is a file or folder of problems, or another argument that looks like a file and is one."""
+    """Whether it names problems, or is another argument that looks like a file and is one."""
     text = reference.value
     if reference.kind == "data":
         return os.path.exists(text)
@@ -99,14 +114,18 @@ def _names_data(reference: Reference) -> bool:
 
 
 def _import_root(key: str, module: str) -> Path | None:
-    """The folder that a module is imported from; None for an installed one, which every node must have."""
+    """Returns the folder that a module is imported from, unless every node has it installed."""
+    if not module or module.endswith(".py"):  # a built-in's name, or a file that is not there
+        return None
     if module == "__main__":
-        raise InputError(f"{key}: Ray's workers cannot import __main__. Move that code to a file of its own.")
+        advice = "Move that code to a file of its own."
+        raise InputError(f"{key}: Ray's workers cannot import __main__. {advice}")
     top = module.split(".")[0]
     spec = importlib.util.find_spec(top)
     if spec is None or top in packages_distributions():
         return None
-    root = Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).absolute().parent
+    locations = list(spec.submodule_search_locations or [spec.origin or ""])
+    root = Path(locations[0]).absolute().parent
     installed = [*site.getsitepackages(), sysconfig.get_path("stdlib")]
     return None if any(root.is_relative_to(folder) for folder in installed) else root
 

@@ -19,7 +19,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, 
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-Use = Literal["evaluation", "team", "server"]  # of a stored team: `eval`, `load_team` and `serve`
+Use = Literal["evaluation", "team", "server", "export"]  # what a stored team is opened for
 Kind = Literal["model", "start", "data", "code", "text"]
 # In a free mapping, `module:name` is code only under these names. `file.py:name` always is.
 CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
@@ -36,7 +36,7 @@ class Flag(Enum):
 
     PRIVATE = auto()  # a free mapping, which may hold credentials under any name
     UNPUBLISHED = auto()  # a team that is exported or loaded has the default in its place
-    ON_WORKERS = auto()  # Ray's workers need the data that it names, as well as the code
+    ON_WORKERS = auto()  # Ray's workers need the files that it names
 
 
 @dataclass(frozen=True)

@@ -1,33 +1,35 @@
 """Which settings may be shown outside a run's own `config.yaml`.
 
-A key, token or password can be any text under any name. So in a free mapping, such as `env.args`, a value is
-shown only if it is known to be safe. Every other key has a declared meaning, and only its URLs are shortened.
+A key, token or password can be any text under any name. So in a free mapping, which has the tag
+`PRIVATE`, a value is shown only if it is known to be safe. Every other key has a declared meaning,
+and only its URLs are shortened.
 """
 
 import functools
+import operator
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
-from importlib.metadata import entry_points
+from importlib.metadata import distribution
 from typing import Any
 from urllib.parse import unquote
 
+from marl_llm.config.fields import PRIVATE, setting_at, walk
 from marl_llm.config.schema import Config
 from marl_llm.errors import WITHHELD, conceal, masked
 from marl_llm.utils.importing import code_file
 
-ENTRY_POINT_GROUP = "marl_llm.envs"
 DATA_ARGUMENTS = ("problems", "documents")  # of environments, at any depth
 # The arguments of built-in environments that take text, and never a credential.
 _BUILT_IN_TEXT = (
-    *("call_format", "damage", "edges", "embedder", "fields", "game", "graded", "grader", "images"),
-    *("observe", "operations", "roles", "run", "script", "solo", "sources", "style", "task", "team", "tools"),
+    *("call_format", "damage", "edges", "embedder", "fields", "game", "graded"),
+    *("grader", "images", "observe", "operations", "roles", "run", "script"),
+    *("solo", "sources", "style", "task", "team", "tools"),
 )
-_CHECKED_OPTIONS = ("classic", "reasoning_gym")  # whose libraries take no credential among their `options`
-_FREE_KEY = re.compile(r"(^|[. ])(env\.args|env\.levels|sampling\.engine_args|algorithm\.args)(\.|$)")
+_CHECKED_OPTIONS = ("classic", "reasoning_gym")  # whose `options` take no credential
 _CREDENTIAL_NAME = re.compile(
-    r"(api_?key|(?<![a-z])(key|pin|pass|pwd?|auth|login|otp)|token|secret|passw(or)?d|pass(code|phrase)"
-    r"|credentials?|authorization|cookie)(?![a-z])"
+    r"(api_?key|(?<![a-z])(key|pin|pass|pwd?|auth|login|otp)|token|secret"
+    r"|passw(or)?d|pass(code|phrase)|credentials?|authorization|cookie)(?![a-z])"
 )
 _CREDENTIAL_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
 _URL = re.compile(r"[a-z][\w+.-]{0,30}://\S+", re.IGNORECASE)
@@ -38,18 +40,25 @@ _SHORTEST_TOKEN = 8
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """Returns `config.model_dump()`, with `WITHHELD` for each value that is not known to be safe."""
+    """Returns `config.model_dump()`, with `WITHHELD` for each value not known to be safe."""
     values = config.model_dump()
     env = values["env"]
     env["args"] = public_arguments(env["id"], env["args"], env["public_args"])
     for name, level in env["levels"].items():
         env["levels"][name] = public_arguments(env["id"], level, env["public_args"])
-    values["sampling"]["engine_args"] = _public_mapping(values["sampling"]["engine_args"])
+    for setting in walk(config):
+        if setting.has(PRIVATE) and setting.path[0] != "env" and isinstance(setting.value, dict):
+            *sections, name = setting.path
+            functools.reduce(operator.getitem, sections, values)[name] = _public_mapping(setting.value)
     return _with_public_urls(values)
 
 
-def public_arguments(env_id: str, args: Mapping[str, Any], declared: Collection[str] = ()) -> dict[str, Any]:
-    """Returns an environment's arguments, with `WITHHELD` for each that is not known to be safe.
+def public_arguments(
+    env_id: str,
+    args: Mapping[str, Any],
+    declared: Collection[str] = (),
+) -> dict[str, Any]:
+    """Returns an environment's arguments, with `WITHHELD` for each not known to be safe.
 
     Args:
         env_id: the value of `env.id`.
@@ -65,12 +74,13 @@ def public_arguments(env_id: str, args: Mapping[str, Any], declared: Collection[
     if isinstance(args.get("judge"), Mapping):
         public["judge"] = _public_mapping(args["judge"], ("model", "url"))
     if env_id == "chain_of_agents" and isinstance(args.get("args"), Mapping):
-        public["args"] = public_arguments(str(args.get("team", "plan_path")), args["args"], declared)
+        team = str(args.get("team", "plan_path"))
+        public["args"] = public_arguments(team, args["args"], declared)
     return public
 
 
 def public_url(url: str) -> str:
-    """Returns the scheme, host and port of `url`. Its path stays only if it is a usual one, such as `/v1`."""
+    """Returns the scheme, host and port of `url`, and its path if that is as usual as `/v1`."""
     scheme, _, rest = url.partition("://")
     if scheme == "hf":  # a name on the Hub, which takes its token from elsewhere
         return url
@@ -91,15 +101,16 @@ def grid_label(key: str, value: Any, place: int) -> str:
 
     That is the value itself, or its `place` in the list if it holds what looks like a credential.
     """
-    is_named_so = _FREE_KEY.search(key) and _names_a_credential(key) and isinstance(value, str)
-    return str(place) if is_named_so or _secrets_among(key, value) else masked(str(value))
+    is_named_so = _is_private(key) and _names_a_credential(key) and isinstance(value, str)
+    has_secret = any(_secrets_at(*leaf, _is_private(leaf[0])) for leaf in _leaves(key, value))
+    return str(place) if is_named_so or has_secret else masked(str(value))
 
 
 def describe_change(key: str, old: Any, new: Any) -> str:
     """Says that the dotted `key` has changed, with both values if they are safe to show."""
     name = key.rpartition(".")[2]
-    is_free = _FREE_KEY.search(key) and not key.endswith("env.levels")  # that key lists the levels' names
-    if is_free and not (_is_safe(name, old) and _is_safe(name, new)):
+    lists_level_names = key.endswith("env.levels")
+    if _is_private(key) and not lists_level_names and not (_is_safe(name, old) and _is_safe(name, new)):
         return f"{key} has changed"
     return f"{key} was {_with_public_urls(old)!r:.200}, now {_with_public_urls(new)!r:.200}"
 
@@ -107,19 +118,22 @@ def describe_change(key: str, old: Any, new: Any) -> str:
 @functools.cache
 def is_built_in(env_id: str) -> bool:
     """Whether `env_id` is the name of an environment that comes with marl-llm."""
-    entries = entry_points(group=ENTRY_POINT_GROUP, name=env_id)
-    return any(entry.dist and entry.dist.name.replace("_", "-") == "marl-llm" for entry in entries)
+    entries = distribution("marl-llm").entry_points.select(name=env_id)
+    return any(entry.group != "console_scripts" for entry in entries)
 
 
 def conceal_settings(config: Config) -> None:
     """Masks the likely credentials of `config` in this process's messages."""
-    conceal(_secrets_among("", config.model_dump(exclude={"env"})))
+    for setting in walk(config):
+        if setting.path[0] != "env":
+            for key, value in _leaves(setting.key, setting.value):
+                conceal(_secrets_at(key, value, setting.has(PRIVATE)))
     for args in (config.env.args, *config.env.levels.values()):
         conceal_arguments(config.env.id, args, config.env.public_args)
 
 
 def conceal_arguments(env_id: str, args: Mapping[str, Any], declared: Collection[str] = ()) -> None:
-    """Masks the likely credentials among `args`, and among the environment variables, in messages."""
+    """Masks the likely credentials among `args` and the environment variables in messages."""
     private = {name: value for name, value in args.items() if name not in DATA_ARGUMENTS}
     shown = set(_leaves("env.args", public_arguments(env_id, private, declared)))
     for key, value in set(_leaves("env.args", private)) - shown:
@@ -127,6 +141,13 @@ def conceal_arguments(env_id: str, args: Mapping[str, Any], declared: Collection
     for name, value in os.environ.items():
         if _CREDENTIAL_VARIABLE.fullmatch(name) and len(value.strip()) >= _SHORTEST_TOKEN:
             conceal({value.strip(): name})
+
+
+def _is_private(key: str) -> bool:
+    """Whether a dotted key, which a sweep may have prefixed, lies in a free mapping."""
+    bare = key.rpartition(": ")[2].removeprefix("test.")
+    # The default configuration has no section for a user's recipe, whose mapping is called `args`.
+    return setting_at(Config(), bare).has(PRIVATE) or "args" in bare.split(".")
 
 
 def _public_mapping(values: Mapping[str, Any], safe: Collection[str] = ()) -> dict[str, Any]:
@@ -167,10 +188,10 @@ def _with_public_urls(value: Any) -> Any:
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yields each value that is no mapping or list, with its dotted key. A list's items share its key."""
+    """Yields each text and whole number with its dotted key. A list's items share its key."""
     if isinstance(value, Mapping):
         for name, item in value.items():
-            yield from _leaves(f"{key}.{name}".removeprefix("."), item)
+            yield from _leaves(f"{key}.{name}", item)
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _leaves(key, item)
@@ -178,15 +199,12 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield key, value
 
 
-def _secrets_among(prefix: str, values: Any) -> dict[str, str]:
-    secrets: dict[str, str] = {}
-    for key, value in _leaves(prefix, values):
-        secrets |= _secrets_in(key, value) if _FREE_KEY.search(key) else _secrets_in_urls(key, str(value))
-    return secrets
+def _secrets_at(key: str, value: str | int, is_private: bool) -> dict[str, str]:
+    return _secrets_in(key, value) if is_private else _secrets_in_urls(key, str(value))
 
 
 def _secrets_in(key: str, value: str | int) -> dict[str, str]:
-    """The parts of a private value to mask. Plain words stay, since messages use them for other things."""
+    """Returns the parts of a private value to mask. Plain words stay, since messages use them."""
     text = str(value)
     words = [word for word in text.split() if _looks_like_a_token(word)]
     # Short words and numbers, such as the `key` of a table, would be found inside other words.
@@ -197,7 +215,7 @@ def _secrets_in(key: str, value: str | int) -> dict[str, str]:
 
 
 def _secrets_in_urls(key: str, text: str) -> dict[str, str]:
-    """The password of each URL in `text`, and whatever in its login, path or query looks like a token."""
+    """Returns the password of each URL in `text`, and its other parts that look like tokens."""
     secrets = []
     for url in _URL.findall(text):
         login, _, place = url.partition("://")[2].rpartition("@")
@@ -211,7 +229,8 @@ def _secrets_in_urls(key: str, text: str) -> dict[str, str]:
 
 
 def _looks_like_a_token(word: str) -> bool:
-    """Whether `word` is long, and is no URL, path, reference to code, or name such as `RedTeam_1`."""
-    if len(word) < _SHORTEST_TOKEN or "://" in word or word.startswith(("/", "./", "~/")) or code_file(word):
+    """Whether `word` is long, and no URL, path, reference to code or name like `RedTeam_1`."""
+    is_location = "://" in word or word.startswith(("/", "./", "~/")) or code_file(word)
+    if len(word) < _SHORTEST_TOKEN or is_location:
         return False
     return not _PLAIN_NAME.fullmatch(word) and not os.path.exists(word)

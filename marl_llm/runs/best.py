@@ -1,12 +1,15 @@
-"""How validations are compared: which metric ranks them, and whether a difference is beyond noise."""
+"""Compares scores: their intervals, and which validation is the best beyond noise."""
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from marl_llm.config.schema import Config
+from marl_llm.runs import migrate
 from marl_llm.runs.folder import RunFolder
 from marl_llm.utils.files import write_atomically, writing
 
@@ -18,22 +21,42 @@ _FALSE_ALARMS = 0.05  # the chance that noise alone makes the last step look wor
 # Scores compete only if they were measured with the same values of these keys of `eval`.
 _MEASURE = {"episodes", "samples", "seed", "temperature", "top_p", "top_k", "best_by"}
 
-Row = Mapping[str, Any]  # of `metrics.jsonl`
+Row = dict[str, Any]  # of `metrics.jsonl`
+
+
+def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | None]:
+    """Returns the mean of `values`, with Student's 95% interval if there are several."""
+    mean = fmean(values)
+    if len(values) < 2:
+        return mean, None
+    half_width = t_quantile(len(values) - 1, 0.975) * standard_error(values)
+    return mean, [mean - half_width, mean + half_width]
+
+
+def standard_error(values: Sequence[float]) -> float:
+    """Returns the standard error of the mean of two or more `values`."""
+    return stdev(values) / len(values) ** 0.5
+
+
+def t_quantile(degrees_of_freedom: int, probability: float) -> float:
+    from scipy.special import stdtrit  # slow to import
+
+    return float(stdtrit(degrees_of_freedom, probability))
 
 
 def ranking(best_by: str) -> tuple[str, int]:
-    """Returns the tag of the metric that `eval.best_by` names, with -1 if lower is better and else 1."""
+    """Returns the tag that `eval.best_by` names, and its sign: -1 if lower is better."""
     name = best_by.removeprefix("-").removeprefix("eval/")
     return f"eval/{name}", -1 if best_by.startswith("-") else 1
 
 
 def error_tag(tag: str) -> str:
-    """Returns the tag under which the standard error of the validation metric `tag` is logged."""
+    """Returns the tag of the standard error of the validation metric `tag`."""
     return tag.replace("eval/", "eval/stderr/", 1)
 
 
 def reports_success(metrics: Sequence[Row]) -> bool:
-    """Whether a run with these `metrics` has had any success. Some environments only pay rewards."""
+    """Whether a run has had any success. Some environments only pay rewards."""
     return any(row.get(SCORE) or row.get("train/success_rate") for row in metrics)
 
 
@@ -52,7 +75,7 @@ def note_new_measure(folder: RunFolder, changed_code: bool = False) -> None:
 
 
 def retire_outdated(folder: RunFolder) -> None:
-    """Takes the best adapters out of the contest if they were scored otherwise than validation now scores."""
+    """Takes the best adapters out of the contest if validation now scores in another way."""
     if _note(folder).exists():
         if _scored_with(folder) != measure_of(folder.config()):
             retire(folder)
@@ -69,7 +92,7 @@ def retire(folder: RunFolder) -> None:
 
 
 def decline(folder: RunFolder, metrics: Sequence[Row], best_step: int, last_step: int) -> str | None:
-    """Describes how validation fell from `best_step` to `last_step`; None if noise can explain it."""
+    """Says how validation fell from `best_step` to `last_step`; None if noise explains it."""
     validations = {row["step"]: row for row in metrics if SCORE in row and row["step"] <= last_step}
     if best_step not in validations or best_step == max(validations):
         return None
@@ -87,29 +110,25 @@ def decline(folder: RunFolder, metrics: Sequence[Row], best_step: int, last_step
 
 def _noise(folder: RunFolder, tag: str, best: Row, latest: Row, validations: int) -> float:
     """The largest difference in `tag` that Student's t test puts down to chance."""
-    from scipy.special import stdtrit
-
-    counts = [_problems_scored(folder, row) for row in (best, latest)]
+    rows = [migrate.validation_row(row, partial(_problems_played, folder, row)) for row in (best, latest)]
+    counts = [row[PROBLEMS] for row in rows]
     if min(counts) < 2:
         return math.inf
-    variance = _variance(best, tag, counts[0]) + _variance(latest, tag, counts[1])
+    variance = sum(_variance(row, tag) for row in rows)
     # The best is the luckiest of all validations, so the bar rises with their number.
-    bar = stdtrit(sum(counts) - 2, 1 - _FALSE_ALARMS / validations)
+    bar = t_quantile(sum(counts) - 2, 1 - _FALSE_ALARMS / validations)
     return bar * math.sqrt(variance) + _ROUNDING
 
 
-def _variance(row: Row, tag: str, problems: int) -> float:
-    """Of a validation's mean. Runs of 0.2.0 logged no standard error, but that of a rate follows from it."""
-    error = row.get(error_tag(tag))
-    if not tag.endswith("_rate"):
-        return math.inf if error is None else error**2
-    variance = row[tag] * (1 - row[tag]) / (problems - 1) if error is None else error**2
-    return variance + 1 / problems**2  # even 0% and 100% are uncertain by about one problem
+def _variance(row: Row, tag: str) -> float:
+    """The variance of a validation's mean of `tag`."""
+    variance = row.get(error_tag(tag), math.inf) ** 2
+    if tag.endswith("_rate"):  # even 0% and 100% are uncertain by about one problem
+        variance += 1 / row[PROBLEMS] ** 2
+    return variance
 
 
-def _problems_scored(folder: RunFolder, row: Row) -> int:
-    if PROBLEMS in row:
-        return row[PROBLEMS]
+def _problems_played(folder: RunFolder, row: Row) -> int:
     from marl_llm.runs.rollouts import read_rows  # imports pyarrow
 
     episodes = folder.evaluation(f"step-{row['step']:06d}-validation")

@@ -21,9 +21,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from marl_llm.errors import InputError, suggest
+from marl_llm.runs import migrate
 from marl_llm.runs.best import REWARD, SCORE, ranking, reports_success, retire, retire_outdated
-from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder
-from marl_llm.runs.reading import read_metrics
+from marl_llm.runs.folder import FORMAT_VERSION, Adapters, RunFolder, check_version, read_metrics
 from marl_llm.utils.files import replacing, sync, writing
 
 log = logging.getLogger("marl_llm")
@@ -33,7 +33,7 @@ _NOTES = "notes.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A run's state after one step. Random streams, problems and schedules follow from the step."""
+    """A run's state after one step. Random streams, problems and schedules follow from it."""
 
     step: int
     adapters: Adapters
@@ -43,7 +43,7 @@ class Checkpoint:
 
 
 def save_checkpoint(folder: RunFolder, checkpoint: Checkpoint, keep: int) -> None:
-    """Writes `checkpoint` and the run's `adapters/`, and removes all but the last `keep` checkpoints."""
+    """Writes `checkpoint` and the run's `adapters/`, and keeps the last `keep` checkpoints."""
     with writing(folder.metrics):
         folder.metrics.touch()
         sync(folder.metrics)  # after a power cut, no checkpoint may be ahead of the metrics
@@ -61,8 +61,8 @@ def keep_if_best(
 ) -> None:
     """Saves the adapters of `step` if its validation metric `best_by` is the highest so far.
 
-    A minus before the name asks for the lowest. Of equal values the later wins. Until the run has had a
-    success, which some environments never report, the reward decides.
+    A minus before the name asks for the lowest. Of equal values the later wins. Until the run has had
+    a success, which some environments never report, the reward decides.
     """
     if SCORE not in metrics:
         return
@@ -72,22 +72,27 @@ def keep_if_best(
         return
     value = sign * metrics[tag]
     notes: dict[str, Any] = {} if best_by == "success_rate" else {"best": (best_by, value)}
-    if tag == SCORE and not value and REWARD in metrics and not reports_success(read_metrics(folder)):
+    has_only_reward = tag == SCORE and not value and REWARD in metrics
+    if has_only_reward and not reports_success(read_metrics(folder)):
         notes["reward"] = metrics[REWARD]
     retire_outdated(folder)
     if best := newest_sound(folder.best):
         ranked_by, highest = best.notes.get("best", ("success_rate", best.score))
+        rank = (value, notes.get("reward", math.inf))
+        best_rank = (highest, best.notes.get("reward", -math.inf))
         if ranked_by != best_by:
             retire(folder)
-        elif (value, notes.get("reward", math.inf)) < (highest, best.notes.get("reward", -math.inf)):
+        elif rank < best_rank:
             return
-    _write(folder.checkpoint(step, "best"), Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes))
+    new_best = Checkpoint(step, adapters(), score=metrics[SCORE], notes=notes)
+    _write(folder.checkpoint(step, "best"), new_best)
     _prune_best(folder)
 
 
 def _check_ever_reported(folder: RunFolder, name: str, metrics: Mapping[str, float]) -> None:
-    """Refuses a misspelt `eval.best_by`. An environment may report a key of `info` only now and then."""
-    if not any(f"{part}/{name}" in row for row in read_metrics(folder) for part in ("train", "eval")):
+    """Refuses a misspelt `eval.best_by`. A key of `info` may be reported only now and then."""
+    tags = {tag for row in read_metrics(folder) for tag in row}
+    if not tags & {f"train/{name}", f"eval/{name}"}:
         names = [known.removeprefix("eval/") for known in metrics]
         raise InputError(
             f"eval.best_by: validation gave no metric '{name}'. {suggest(name, names)} "
@@ -102,9 +107,9 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
     """
     kept = (folder.earlier_best(), folder.best(), folder.checkpoints())
     later = [path for files in kept for step, path in files.items() if step > done]
-    for policy, files in adapters.items() if done else ():
+    for policy, files in adapters.items():
         weights = folder.adapter(policy) / folder.files_of(policy)[1]
-        if weights.is_file() and weights.read_bytes() != files[weights.name]:
+        if done and weights.is_file() and weights.read_bytes() != files[weights.name]:
             later.append(weights.parent)
     if later:
         places = (folder.path / "superseded" / str(number) for number in count(1))
@@ -115,12 +120,16 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
         log.warning(
-            "The run goes back to step %d. Weights that are not of that step are now in %s.", done, place
+            "The run goes back to step %d. Weights that are not of that step are now in %s.",
+            *(done, place),
         )
     _prune(folder, keep)
 
 
-def newest_sound(listing: Callable[[], Mapping[int, Path]], with_state: bool = True) -> Checkpoint | None:
+def newest_sound(
+    listing: Callable[[], Mapping[int, Path]],
+    with_state: bool = True,
+) -> Checkpoint | None:
     """Reads the newest checkpoint in `listing()` that is not damaged; None if there is none.
 
     Without its state, which is most of the file, only the adapters are kept in memory.
@@ -142,7 +151,10 @@ def newest_sound(listing: Callable[[], Mapping[int, Path]], with_state: bool = T
 def newest_notes(folder: RunFolder) -> dict[str, Any]:
     """Reads the newest checkpoint's notes, without its weights and so without its checksum."""
     for path in reversed(folder.checkpoints().values()):
-        with contextlib.suppress(SafetensorError, ValueError, OSError), safe_open(path, "pt") as file:
+        with (
+            contextlib.suppress(SafetensorError, ValueError, OSError),
+            safe_open(path, "pt") as file,
+        ):
             return json.loads(file.get_tensor(_NOTES).numpy().tobytes())
     return {}
 
@@ -154,10 +166,10 @@ def _prune(folder: RunFolder, keep: int) -> None:
 
 
 def _prune_best(folder: RunFolder) -> None:
-    """Keeps only the adapters that are best now or were at a kept checkpoint, to which a resume may go."""
+    """Keeps the adapters that are best now, or were at a checkpoint that a resume may take."""
     best = folder.best()
-    times = (*folder.checkpoints(), math.inf)
-    needed = {max((step for step in best if step <= time), default=None) for time in times}
+    ends = (*folder.checkpoints(), math.inf)
+    needed = {max((step for step in best if step <= end), default=None) for end in ends}
     for step in best.keys() - needed:
         best[step].unlink()
 
@@ -169,12 +181,12 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
             tensors[f"{_FILES}{policy}/{name}"] = _as_tensor(content)
     tensors[_NOTES] = _as_tensor(json.dumps(checkpoint.notes).encode())
     checksum = _checksum(tensors, tensors.__getitem__, checkpoint.score)
-    notes = {"format_version": FORMAT_VERSION, "score": checkpoint.score, "checksum": checksum}
+    header = {"format_version": FORMAT_VERSION, "score": checkpoint.score, "checksum": checksum}
     with replacing(path) as partial:
         partial.touch()
-        mode = partial.stat().st_mode  # as the umask allows; safetensors leaves it to the owner alone
+        mode = partial.stat().st_mode  # as the umask allows, which safetensors ignores
         try:
-            save_file(tensors, partial, {"marl_llm": json.dumps(notes)})
+            save_file(tensors, partial, {"marl_llm": json.dumps(header)})
         except SafetensorError as error:
             raise OSError(str(error).rpartition("I/O error: ")[2]) from error
         with contextlib.suppress(OSError):  # not every file system can
@@ -192,9 +204,9 @@ def _as_bytes(tensor: Tensor) -> memoryview:
 def _read(step: int, path: Path, with_state: bool) -> Checkpoint:
     tensors = {}
     with safe_open(path, "pt") as file:
-        notes = json.loads((file.metadata() or {}).get("marl_llm", "{}"))
-        if notes.get("format_version", 1) > FORMAT_VERSION:  # not damaged, so a resume must not replace it
-            raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
+        header = json.loads((file.metadata() or {}).get("marl_llm", "{}"))
+        # A newer file is not damaged, so a resume must not replace it.
+        check_version(path, header.get("format_version", 1), FORMAT_VERSION)
         names = file.offset_keys()
         for name in names:
             if with_state or name == _NOTES or name.startswith(_FILES):
@@ -203,14 +215,15 @@ def _read(step: int, path: Path, with_state: bool) -> Checkpoint:
         def read(name: str) -> Tensor:
             return tensors[name] if name in tensors else file.get_tensor(name)
 
-        if notes.get("checksum") != _checksum(names, read, notes.get("score")):
+        if header.get("checksum") != _checksum(names, read, header.get("score")):
             raise ValueError("its checksum is wrong")
     adapters: dict[str, dict[str, bytes]] = {}
     for key in [key for key in tensors if key.startswith(_FILES)]:
         _, policy, name = key.split("/")
         adapters.setdefault(policy, {})[name] = tensors.pop(key).numpy().tobytes()
-    plain = json.loads(tensors.pop(_NOTES).numpy().tobytes()) if _NOTES in tensors else {}
-    return Checkpoint(step, adapters, tensors, notes.get("score"), plain)
+    notes = json.loads(tensors.pop(_NOTES).numpy().tobytes()) if _NOTES in tensors else {}
+    notes = migrate.checkpoint_notes(notes, tensors)
+    return Checkpoint(step, adapters, tensors, header.get("score"), notes)
 
 
 def _checksum(names: Iterable[str], read: Callable[[str], Tensor], score: float | None) -> str:

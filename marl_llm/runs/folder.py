@@ -1,6 +1,8 @@
 """The layout of a run folder, and its description in `run.json`."""
 
 import json
+import logging
+import operator
 import os
 import platform
 import re
@@ -16,14 +18,16 @@ from typing import Any, ClassVar, Self
 from marl_llm.config.loading import Overrides, dump_config, load_config, read_yaml
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, suggest
+from marl_llm.runs import migrate
 from marl_llm.types import ADAPTER_FILES, FULL_FILES
 from marl_llm.utils.files import PARTIAL, write_atomically
 
+log = logging.getLogger("marl_llm")
 Adapters = Mapping[str, Mapping[str, bytes]]  # by policy, the files of a PEFT folder by name
-Fingerprints = dict[str, dict[str, str]]  # by configuration key, a digest of each file that it names
+Fingerprints = dict[str, dict[str, str]]  # by configuration key, a digest of each of its files
 
-FORMAT_VERSION = 1
-# Every release writes these late in the file: the first when keys are sorted, the second otherwise.
+FORMAT_VERSION = 2  # of runs, checkpoints and exported teams; `migrate.py` reads the first
+# One of these stands late in every `config.yaml`, whether or not its keys are sorted.
 _ALWAYS_STORED = ("train.weight_decay", "ray.data_parallel")
 _PACKAGES = ("marl-llm", "torch", "transformers", "peft", "pettingzoo", "gymnasium", "numpy")
 
@@ -40,11 +44,9 @@ class RunFolder:
     def open(cls, path: str | PathLike[str]) -> Self:
         folder = cls(Path(path).expanduser())
         if not folder.exists:
-            raise InputError(
-                f"{path} is not a run folder: it has no run.json. Name the --out of a training run."
-            )
-        if folder.description()["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
+            advice = "Name the --out of a training run."
+            raise InputError(f"{path} is not a run folder: it has no run.json. {advice}")
+        check_version(path, folder.description()["format_version"])
         return folder
 
     @property
@@ -53,7 +55,7 @@ class RunFolder:
 
     @property
     def is_set_up(self) -> bool:
-        """False for a run that was killed before `config.yaml`, the last file of its setting up."""
+        """False for a run that was killed before it wrote `config.yaml`, which comes last."""
         return self.exists and (self.path / "config.yaml").exists()
 
     @property
@@ -91,21 +93,24 @@ class RunFolder:
         return self.path / "adapters" / policy
 
     def files_of(self, policy: str) -> tuple[str, str]:
-        return FULL_FILES if policy in self.description().get("full", ()) else ADAPTER_FILES
+        return FULL_FILES if policy in self.description()["full"] else ADAPTER_FILES
 
     def saved_adapter(self, policy: str) -> Path | None:
-        """Returns the folder of a policy's adapter; None for a policy that is the bare base model."""
+        """Returns the folder of a policy's adapter; None if it is the bare base model."""
         if policy not in self.description()["adapters"]:
             return None
-        if not all((self.adapter(policy) / name).is_file() for name in self.files_of(policy)):
-            raise InputError(
-                f"The adapter {self.adapter(policy)} is missing. `train --resume` writes it again."
-            )
-        return self.adapter(policy)
+        path = self.adapter(policy)
+        if not all((path / name).is_file() for name in self.files_of(policy)):
+            raise InputError(f"The adapter {path} is missing. `train --resume` writes it again.")
+        return path
 
     def read_adapters(self) -> Adapters:
-        folders = filter(None, map(self.saved_adapter, self.description()["adapters"]))
-        return {path.name: {name: (path / name).read_bytes() for name in files_in(path)} for path in folders}
+        adapters = {}
+        for policy in self.description()["adapters"]:
+            path = self.saved_adapter(policy)
+            assert path is not None
+            adapters[policy] = {name: (path / name).read_bytes() for name in files_in(path)}
+        return adapters
 
     def write_adapters(self, adapters: Adapters) -> None:
         for policy, files in adapters.items():
@@ -115,7 +120,9 @@ class RunFolder:
     def config(self, overrides: Overrides = ()) -> Config:
         path = self.path / "config.yaml"
         try:
-            stored = load_config(_upgraded(_whole(read_yaml(path), path)))
+            values = read_yaml(path)
+            _check_whole(values, path)
+            stored = load_config(migrate.config_values(values))
         except InputError as error:
             hint = " If a newer marl-llm wrote it, upgrade." if "unknown key" in str(error) else ""
             where = "" if str(path) in str(error) else f"{path}: "
@@ -127,35 +134,54 @@ class RunFolder:
         return self.description()["policies"]
 
     def check_role(self, role: str | None) -> None:
-        if role is not None and role not in (roles := self.policies()):
-            raise InputError(f"The run has no role '{role}'. {suggest(role, roles)}")
+        if role is not None and role not in self.policies():
+            raise InputError(f"The run has no role '{role}'. {suggest(role, self.policies())}")
+
+    def is_game(self) -> bool:
+        """Whether the run trains its agents as opponents."""
+        description = self.description()
+        if "game" in description:
+            return description["game"]
+        try:
+            metrics = read_metrics(self)
+        except InputError as error:
+            log.warning("%s Meanwhile, a game's episodes show as successes and failures.", error)
+            metrics = []
+        return migrate.was_game(self.config(), metrics)
+
+    def note_game(self, is_game: bool) -> None:
+        """Stores whether the run is a game, which it may find out only in play."""
+        description = self.description()
+        if description.get("game") != is_game:
+            self._write_description(description | {"game": is_game})
 
     def description(self) -> dict[str, Any]:
         path = self.path / self.DESCRIPTION
         try:
-            found = json.loads(path.read_bytes())
-            if found["format_version"] <= FORMAT_VERSION:
-                for name in (*found["policies"].values(), *found["adapters"]):
+            stored = json.loads(path.read_bytes())
+            if stored["format_version"] <= FORMAT_VERSION:
+                for name in (*stored["policies"].values(), *stored["adapters"]):
                     if not re.fullmatch(r"[\w-][\w. -]*", name):
                         raise ValueError(f"{name!r:.60} cannot name a policy")
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is damaged or not ours: {error}") from None
-        return found
+        return migrate.description(stored)
 
     def inputs(self) -> Fingerprints:
         path = self.path / "inputs.json"
         try:
-            found = json.loads(path.read_bytes()) if path.exists() else {}
-            return {key: dict(files) for key, files in found.items()}
+            stored = json.loads(path.read_bytes()) if path.exists() else {}
+            return {key: dict(files) for key, files in stored.items()}
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            raise InputError(f"{path} is damaged: {error}. Remove it to go on without its checks.") from None
+            advice = "Remove it to go on without its checks."
+            raise InputError(f"{path} is damaged: {error}. {advice}") from None
 
     def check_unused(self) -> None:
         if self.exists:
-            raise InputError(
-                f"--out: {self.path} holds a run already. Choose another folder, or --resume it."
-            )
-        check_new(self.path, ignoring=(".lock", f".run.json.*{PARTIAL}"))  # of a run killed as it began
+            advice = "Choose another folder, or --resume it."
+            raise InputError(f"--out: {self.path} holds a run already. {advice}")
+        left_by_a_killed_start = (".lock", f".run.json.*{PARTIAL}")
+        check_new(self.path, ignoring=left_by_a_killed_start)
 
     def write_inputs(self, inputs: Fingerprints) -> None:
         write_atomically(self.path / "inputs.json", json.dumps(inputs, indent=2).encode())
@@ -165,38 +191,28 @@ class RunFolder:
         stored = config.model_copy(update={"accept_changed": []})  # which holds for one command
         write_atomically(self.path / "config.yaml", dump_config(stored).encode())
 
-    def describe(self, policies: Mapping[str, str], adapters: Adapters, hardware: Mapping[str, Any]) -> None:
+    def describe(
+        self,
+        policies: Mapping[str, str],
+        adapters: Adapters,
+        hardware: Mapping[str, Any],
+    ) -> None:
+        """Writes the `run.json` of a new run."""
+        versions = {name: version(name) for name in _PACKAGES}
         description = {
             "format_version": FORMAT_VERSION,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in _PACKAGES},
+            "versions": {"python": platform.python_version(), **versions},
             "git_commit": _git_commit(),
             "hardware": {"platform": platform.platform(), "cores": os.cpu_count(), **hardware},
             "policies": dict(policies),
             "adapters": list(adapters),
             "full": [policy for policy, files in adapters.items() if FULL_FILES[1] in files],
         }
-        write_atomically(self.path / "run.json", json.dumps(description, indent=2).encode())
+        self._write_description(description)
 
-
-def _whole(values: Any, path: Path) -> dict[str, Any]:
-    """Refuses a stored configuration that was cut off, since defaults would stand in for the rest."""
-    for key in _ALWAYS_STORED:
-        section, _, name = key.partition(".")
-        own = values.get(section) if isinstance(values, dict) else None
-        if not isinstance(own, dict) or own.get(name) is None:
-            raise InputError(f"{path} is empty or cut off: it lacks {key}. Restore it.")
-    return values
-
-
-def _upgraded(values: dict[str, Any]) -> dict[str, Any]:
-    """Returns a configuration that release 0.2.0 or 0.1.0 stored with the meaning that it had then."""
-    env, evaluation = values.get("env"), values.get("eval")
-    if isinstance(env, dict) and "read_as" not in env:
-        env["read_as"] = "0.2.0"
-        if isinstance(evaluation, dict) and not evaluation.get("temperature"):
-            evaluation["samples"] = 1  # all were the same play
-    return values
+    def _write_description(self, description: Mapping[str, Any]) -> None:
+        write_atomically(self.path / self.DESCRIPTION, json.dumps(description, indent=2).encode())
 
 
 def run_of_adapter(adapter: Path) -> RunFolder | None:
@@ -206,34 +222,74 @@ def run_of_adapter(adapter: Path) -> RunFolder | None:
 
 
 def files_in(adapter: Path) -> tuple[str, str]:
+    """Returns the names of the settings and the weights in a policy's folder."""
     is_lora = (adapter / ADAPTER_FILES[0]).is_file() or not (adapter / FULL_FILES[1]).is_file()
     return ADAPTER_FILES if is_lora else FULL_FILES
 
 
+def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
+    """Reads `metrics.jsonl`, without a last line that is half written."""
+    lines = folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else []
+    rows = []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            operator.index(row["step"])
+            rows.append(row)
+        except (ValueError, TypeError, KeyError):
+            if number < len(lines):
+                problem = "not JSON with a step. Mend or remove the line."
+                raise InputError(f"{folder.metrics}, line {number}: {problem}") from None
+    return rows
+
+
+def check_version(path: str | PathLike[str], stored: int, known: int = FORMAT_VERSION) -> None:
+    """Refuses what is stored in a later format than the one that is `known`."""
+    if stored > known:
+        raise InputError(f"{path} was written by a newer marl-llm. Upgrade to open it.")
+
+
 def check_new(out: Path, ignoring: tuple[str, ...] = ()) -> None:
-    """`out` must be new or hold only names that match `ignoring`, and be in a place that can be written."""
+    """Refuses a folder that cannot be written, or has entries but those that match `ignoring`."""
     try:
-        if out.is_dir() and any(not any(map(entry.match, ignoring)) for entry in out.iterdir()):
-            raise InputError(f"--out: {out} is not empty. Choose a new or empty folder.")
+        entries = list(out.iterdir()) if out.is_dir() else []
         nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     except OSError as error:
-        raise InputError(f"--out: cannot use {out}: {error.strerror}. Choose another folder.") from None
+        problem = f"cannot use {out}: {error.strerror}"
+        raise InputError(f"--out: {problem}. Choose another folder.") from None
+    for entry in entries:
+        if not any(entry.match(pattern) for pattern in ignoring):
+            raise InputError(f"--out: {out} is not empty. Choose a new or empty folder.")
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--out: {nearest} is not a folder that you can write to. Choose another.")
 
 
 def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:
-    """The entries named `step-N`, by ascending step."""
-    names = {
-        path.name.removeprefix("step-").removesuffix(suffix): path for path in folder.glob(f"step-*{suffix}")
-    }
-    return dict(sorted((int(name), path) for name, path in names.items() if name.isdecimal()))
+    """Returns the entries named `step-N`, by ascending step."""
+    by_step = {}
+    for path in folder.glob(f"step-*{suffix}"):
+        number = path.name.removeprefix("step-").removesuffix(suffix)
+        if number.isdecimal():
+            by_step[int(number)] = path
+    return dict(sorted(by_step.items()))
+
+
+def _check_whole(values: Any, path: Path) -> None:
+    """Refuses a stored configuration that was cut off, since defaults would replace the rest."""
+    for key in _ALWAYS_STORED:
+        section_name, _, name = key.partition(".")
+        section = values.get(section_name) if isinstance(values, dict) else None
+        if not isinstance(section, dict) or section.get(name) is None:
+            raise InputError(f"{path} is empty or cut off: it lacks {key}. Restore it.")
 
 
 def _git_commit() -> str | None:
-    """Of the working folder, where the experiment's own code lives."""
+    """Returns the commit of the working folder, where the experiment's own code lives."""
+    command = ["git", "rev-parse", "HEAD"]
     try:
-        found = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return found.stdout.strip() if found.returncode == 0 else None
+    return done.stdout.strip() if done.returncode == 0 else None

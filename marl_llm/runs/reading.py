@@ -12,9 +12,8 @@ import pandas as pd
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.runs.evaluations import saved_tests
-from marl_llm.runs.folder import RunFolder, numbered
-from marl_llm.runs.rollouts import read_picture, read_rows
+from marl_llm.runs.folder import RunFolder, numbered, read_metrics
+from marl_llm.runs.rollouts import read_picture, read_rows, saved_tests
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -35,6 +34,11 @@ class RunRecords:
         return RunFolder(self.path).config()
 
     @property
+    def is_game(self) -> bool:
+        """Whether the run trained its agents as opponents."""
+        return RunFolder(self.path).is_game()
+
+    @property
     def metrics(self) -> pd.DataFrame:
         """The logged metrics, with one row per step."""
         folder = RunFolder(self.path)
@@ -45,7 +49,7 @@ class RunRecords:
 
     @property
     def sources(self) -> list[str]:
-        """Where episodes come from: `train`, `validation`, and each saved test, such as `test-base`."""
+        """Where episodes come from: `train`, `validation`, and saved tests such as `test-base`."""
         return ["train", "validation", *saved_tests(RunFolder(self.path), distinct=True)]
 
     def files(self, source: str = "train", step: Numbers = None) -> dict[int, Path]:
@@ -63,9 +67,12 @@ class RunRecords:
         elif source in saved_tests(folder, distinct=False):
             files = {0: folder.evaluation(source)}
         else:
-            raise InputError(f"The run has no source '{source}'. Choose from: {', '.join(self.sources)}.")
+            known = ", ".join(self.sources)
+            raise InputError(f"The run has no source '{source}'. Choose from: {known}.")
         steps = whole_numbers("step", step)
-        return files if steps is None else {each: files[each] for each in sorted(files.keys() & set(steps))}
+        if steps is None:
+            return files
+        return {number: files[number] for number in sorted(files.keys() & set(steps))}
 
     def rollouts(
         self,
@@ -93,7 +100,8 @@ class RunRecords:
         wanted = _wanted(episode, seed, success) | {"role": None if role is None else [role]}
         frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
         if "info" in frame:
-            frame["info"] = pd.Series(map(json.loads, frame["info"].fillna("{}")), frame.index, object)
+            decoded = map(json.loads, frame["info"].fillna("{}"))
+            frame["info"] = pd.Series(decoded, frame.index, object)
         return frame
 
     def outcomes(
@@ -107,7 +115,7 @@ class RunRecords:
     ) -> pd.DataFrame:
         """Returns one row per trajectory, with its success, ending and turns. No text is read.
 
-        A training trajectory may be the best of K, or hinted. For the policy's rates, use `plays`.
+        A training trajectory may be the best of K, or hinted. For rates, use `plays`.
 
         Args:
             source: one of `sources`.
@@ -116,7 +124,8 @@ class RunRecords:
             seed: only the problems with these seeds.
             success: only the trajectories with this outcome.
         """
-        return _ends(self.files(source, step).values(), _wanted(episode, seed, success) | {"last": [True]})
+        wanted = _wanted(episode, seed, success) | {"last": [True]}
+        return _ends(self.files(source, step).values(), wanted)
 
     def plays(self, source: str = "train", *, step: Numbers = None) -> pd.DataFrame:
         """Returns `outcomes` for the plays of the policy on its own, which `success_rate` counts.
@@ -141,27 +150,10 @@ class RunRecords:
         return str(self.path)
 
 
-def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
-    """Reads `metrics.jsonl`, without a last line that is still being written or was torn by a crash."""
-    lines = folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else []
-    rows = []
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line)
-            operator.index(row["step"])
-            rows.append(row)
-        except (ValueError, TypeError, KeyError):
-            if number < len(lines):
-                raise InputError(
-                    f"{folder.metrics}, line {number}: not JSON with a step. Mend or remove the line."
-                ) from None
-    return rows
-
-
 def _ends(paths: Iterable[Path], wanted: Mapping[str, list[Any] | None]) -> pd.DataFrame:
-    frame = read_rows(paths, ["step", "episode", "seed", "success", "ending", "turn"], wanted).to_pandas()
+    """Returns how the trajectories ended whose last rows are `wanted`."""
+    columns = ["step", "episode", "seed", "success", "ending", "turn"]
+    frame = read_rows(paths, columns, wanted).to_pandas()
     return frame.assign(turns=frame.pop("turn") + 1)
 
 
@@ -176,12 +168,15 @@ def _wanted(episode: Numbers, seed: Numbers, success: bool | None) -> dict[str, 
 
 
 def whole_numbers(name: str, given: Numbers) -> list[int] | None:
+    """Returns the number or numbers of the argument `name` as a list."""
     if given is None:
         return None
+    items = given if isinstance(given, Iterable) else [given]
     try:
-        numbers = [operator.index(each) for each in (given if isinstance(given, Iterable) else [given])]
+        numbers = [operator.index(item) for item in items]
     except TypeError:
         raise InputError(f"{name} must be a whole number or several, not {given!r}.") from None
-    if wrong := [number for number in numbers if not 0 <= number < 2**63]:
-        raise InputError(f"{name} must be from 0 to 2**63 - 1, not {wrong[0]}.")
+    for number in numbers:
+        if not 0 <= number < 2**63:
+            raise InputError(f"{name} must be from 0 to 2**63 - 1, not {number}.")
     return numbers

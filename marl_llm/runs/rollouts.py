@@ -1,9 +1,9 @@
-"""Episodes as a table, one row per candidate reply. `docs/rollouts.md` explains the columns."""
+"""Stores episodes as tables, with a row for each reply. `docs/rollouts.md` explains the columns."""
 
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -15,36 +15,23 @@ import pyarrow.parquet as pq
 from marl_llm.env.payoffs import payoffs_of
 from marl_llm.env.pictures import picture_of
 from marl_llm.errors import InputError, suggest
+from marl_llm.runs import migrate
+from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode, Event, Picture, PictureToken, Span, Trajectory
 from marl_llm.utils.files import write_atomically
-
-_SUFFIXES = ("png", "jpeg")
-
-
-def store_pictures(run: Path, pictures: Iterable[Picture]) -> None:
-    """Writes those of `pictures` that the folder of the `run` lacks."""
-    for picture in set(pictures):
-        if not _stored(run, picture.digest):
-            write_atomically(run / "pictures" / f"{picture.digest}.{picture.format}", picture.data)
-
-
-def read_picture(run: Path, digest: str) -> Picture:
-    """Returns a stored picture. Raises InputError if it is missing or damaged."""
-    if not (path := _stored(run, digest)):
-        raise InputError(f"{run / 'pictures'} has no picture {digest!r:.60}.")
-    return picture_of(path)
-
-
-def _stored(run: Path, digest: str) -> Path | None:
-    paths = (run / "pictures" / f"{digest}.{suffix}" for suffix in _SUFFIXES)
-    return next(filter(Path.is_file, paths), None) if re.fullmatch("[0-9a-f]{32}", str(digest)) else None
-
 
 log = logging.getLogger("marl_llm")
 Row = dict[str, Any]
 _PARQUET = ds.ParquetFileFormat(page_checksum_verification=True)
+_PICTURE_FORMATS = ("png", "jpeg")
+_COPY_OF = "copy_of"  # in the record of a test's name without a step
+_SPAN = pa.struct({"source": pa.string(), "length": pa.int32(), "text": pa.string()})
 _EVENT = pa.struct(
-    dict.fromkeys(Event._fields, pa.string()) | {"names": pa.list_(pa.string()), "limit": pa.int32()}
+    {
+        **dict.fromkeys(Event._fields, pa.string()),
+        "names": pa.list_(pa.string()),
+        "limit": pa.int32(),
+    }
 )
 SCHEMA = pa.schema(
     {
@@ -73,13 +60,13 @@ SCHEMA = pa.schema(
         "chosen": pa.bool_(),
         "lookahead": pa.bool_(),
         "last": pa.bool_(),
-        "own_last": pa.bool_(),  # null in the files of release 0.2.0
+        "own_last": pa.bool_(),  # null in a file that lacks the column
         "success": pa.bool_(),
         "ending": pa.string(),
         "payoffs": pa.string(),  # JSON
         "board": pa.string(),
         "final_board": pa.string(),
-        "spans": pa.list_(pa.struct({"source": pa.string(), "length": pa.int32(), "text": pa.string()})),
+        "spans": pa.list_(_SPAN),
         "events": pa.list_(_EVENT),
         "info": pa.string(),  # JSON, since its keys and their types are the environment's
         "prompt_ids": pa.list_(pa.int32()),
@@ -91,23 +78,29 @@ SCHEMA = pa.schema(
 
 def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
     """Writes `episodes` to `path`, in a folder of a run, and their pictures to that run's own."""
-    decisions = (decision for episode in episodes for decision in episode.decisions)
-    store_pictures(path.parent.parent, (picture for decision in decisions for picture in decision.pictures))
+    decisions = [decision for episode in episodes for decision in episode.decisions]
+    pictures = {picture for decision in decisions for picture in decision.pictures}
+    store_pictures(path.parent.parent, pictures)
     rows = [
         {"step": step, "episode": number, **row}
         for number, episode in enumerate(episodes)
         for row in _rows(episode)
     ]
+    table = pa.Table.from_pylist(rows, SCHEMA)
     buffer = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, SCHEMA), buffer, compression="zstd", write_page_checksum=True)
+    pq.write_table(table, buffer, compression="zstd", write_page_checksum=True)
     write_atomically(path, buffer.getvalue().to_pybytes())
 
 
 def read_rows(
-    paths: Iterable[Path], columns: Sequence[str] | None, wanted: Mapping[str, list[Any] | None]
+    paths: Iterable[Path],
+    columns: Sequence[str] | None,
+    wanted: Mapping[str, list[Any] | None],
 ) -> pa.Table:
-    """The rows whose value in each column of `wanted` is one of those listed; None admits any."""
-    names = SCHEMA.names if columns is None else [columns] if isinstance(columns, str) else list(columns)
+    """Returns the rows whose value in each column of `wanted` is listed there. None admits any."""
+    if isinstance(columns, str):
+        columns = [columns]
+    names = SCHEMA.names if columns is None else list(columns)
     for name in names:
         if name not in SCHEMA.names:
             raise InputError(f"Rollouts have no column '{name}'. {suggest(name, SCHEMA.names)}")
@@ -124,12 +117,27 @@ def read_rows(
             pass  # a resume has just dropped this step
         except (OSError, ValueError, pa.ArrowException) as error:
             reason = " ".join(str(error).rpartition("': ")[2].split()).rstrip(".")
-            raise InputError(f"{path} is damaged or not ours ({reason}). Restore or remove it.") from None
+            problem = f"{path} is damaged or not ours ({reason})"
+            raise InputError(f"{problem}. Restore or remove it.") from None
     return pa.concat_tables(tables)
 
 
+def paths_through(rows: Sequence[Row]) -> Iterator[list[Row]]:
+    """Yields one episode's rows from its start to each reply that nothing follows."""
+    by_place = {(row["decision"], row["candidate"]): row for row in rows}
+    parents = {(row["parent_decision"], row["parent_candidate"]) for row in rows}
+    for place, row in by_place.items():
+        if place in parents:
+            continue
+        path = [row]
+        # The length bounds the walk through a damaged file, whose parents may form a circle.
+        while len(path) < len(rows) and path[-1]["parent_decision"] is not None:
+            path.append(by_place[path[-1]["parent_decision"], path[-1]["parent_candidate"]])
+        yield path[::-1]
+
+
 def read_first_prompts(paths: Iterable[Path]) -> Iterator[str]:
-    """The prompts that episodes began with. They serve only a warning, so a damaged file is passed over."""
+    """Yields the prompts that episodes began with. A damaged file is passed over."""
     for path in paths:
         try:
             yield from read_rows([path], ["prompt"], {"decision": [0]})["prompt"].to_pylist()
@@ -143,6 +151,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         for number, decision in enumerate(episode.decisions)
         for index, candidate in enumerate(decision.candidates)
     }
+    # By decision and by candidate, the first trajectory that goes through it.
     through: dict[object, Trajectory] = {
         part: trajectory
         for trajectory in reversed(episode.trajectories)
@@ -152,10 +161,12 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
     own_ends = {play.moves[-1].candidate: play for play in episode.own_plays() if play.moves}
     for number, decision in enumerate(episode.decisions):
         parent = places[decision.parent] if decision.parent else (None, None)
-        prompt_ids = PictureToken.plain(decision.prompt_ids) if decision.pictures else decision.prompt_ids
+        prompt_ids = decision.prompt_ids
+        if decision.pictures:
+            prompt_ids = PictureToken.plain(prompt_ids)
         for index, candidate in enumerate(decision.candidates):
             completion = candidate.completion
-            reward = candidate.reward if decision in through else None  # lookahead is not trained on
+            reward = candidate.reward if decision in through else None  # lookahead has none
             advantage = candidate.advantage
             trajectory = own_ends.get(candidate) or through.get(candidate, episode.trajectories[0])
             last = candidate in through and trajectory.moves[-1].candidate is candidate
@@ -199,28 +210,87 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
 
 
 def _payoffs(trajectory: Trajectory) -> str | None:
-    """Each agent's team reward for the whole episode, unless they are all the same."""
+    """Returns each agent's team reward for the episode as JSON, unless all are the same."""
     payoffs = payoffs_of(trajectory)
     return json.dumps(payoffs) if len(set(payoffs.values())) > 1 else None
 
 
 def _record(parts: Span | Event) -> dict[str, Any]:
-    return {
-        name: _storable(part) if isinstance(part, str) else part for name, part in parts._asdict().items()
-    }
+    record = parts._asdict()
+    texts = {name: _storable(part) for name, part in record.items() if isinstance(part, str)}
+    return record | texts
 
 
 def _storable(text: str | None) -> str | None:
-    """Unlike a prompt, an environment's text has not been tokenized, so it may hold lone surrogates."""
+    """Escapes the lone surrogates that an environment's text may hold, which Parquet refuses."""
     return text and text.encode(errors="backslashreplace").decode()
 
 
-def paths_through(rows: Sequence[Row]) -> Iterator[list[Row]]:
-    """One episode's rows from the start to each reply that nothing follows."""
-    places = {(row["decision"], row["candidate"]): row for row in rows}
-    parents = {(row["parent_decision"], row["parent_candidate"]) for row in rows}
-    for place in (place for place in places if place not in parents):
-        path = [places[place]]
-        while len(path) < len(rows) and path[-1]["parent_decision"] is not None:
-            path.append(places[path[-1]["parent_decision"], path[-1]["parent_candidate"]])
-        yield path[::-1]
+def store_pictures(run: Path, pictures: Iterable[Picture]) -> None:
+    """Writes those of `pictures` that the folder of the `run` lacks."""
+    for picture in pictures:
+        if not _picture_file(run, picture.digest):
+            write_atomically(run / "pictures" / f"{picture.digest}.{picture.format}", picture.data)
+
+
+def read_picture(run: Path, digest: str) -> Picture:
+    """Returns a stored picture. Raises InputError if it is missing or damaged."""
+    path = _picture_file(run, digest)
+    if not path:
+        raise InputError(f"{run / 'pictures'} has no picture {digest!r:.60}.")
+    return picture_of(path)
+
+
+def _picture_file(run: Path, digest: str) -> Path | None:
+    if not re.fullmatch("[0-9a-f]{32}", str(digest)):
+        return None
+    paths = (run / "pictures" / f"{digest}.{suffix}" for suffix in _PICTURE_FORMATS)
+    return next(filter(Path.is_file, paths), None)
+
+
+def save_test(folder: RunFolder, name: str, episodes: Sequence[Episode], record: Row) -> Path:
+    """Writes a test's `episodes`, and its `record` as JSON beside them. Returns the first path."""
+    path = folder.evaluation(name)
+    write_episodes(path, episodes, step=0)
+    _write_record(path, record)
+    return path
+
+
+def copy_as_latest(folder: RunFolder, name: str, name_at: Callable[[int | None], str]) -> None:
+    """Copies the saved test `name` to its name without a step, such as `test-trained`.
+
+    Args:
+        folder: the run.
+        name: the test, with its step.
+        name_at: gives the name of such a test at a step, or without one.
+    """
+    saved, latest = folder.evaluation(name), folder.evaluation(name_at(None))
+    replaced = _read_record(latest)
+    step = migrate.step_of_only_copy(replaced)
+    if step is not None and latest.exists() and not folder.evaluation(name_at(step)).exists():
+        _copy_test(latest, folder.evaluation(name_at(step)), replaced)
+    _copy_test(saved, latest, _read_record(saved) | {_COPY_OF: name})
+
+
+def saved_tests(folder: RunFolder, distinct: bool) -> list[str]:
+    """Returns the names of a run's saved tests. If `distinct`, each has only its shortest name."""
+    paths = sorted((folder.path / "evals").glob("test-*.parquet"))
+    copied = {_read_record(path).get(_COPY_OF) for path in paths} if distinct else set()
+    return sorted(path.stem for path in paths if path.stem not in copied)
+
+
+def _copy_test(source: Path, target: Path, record: Row) -> None:
+    write_atomically(target, source.read_bytes())
+    _write_record(target, record)
+
+
+def _write_record(path: Path, record: Row) -> None:
+    write_atomically(path.with_suffix(".json"), json.dumps(record, indent=2, default=str).encode())
+
+
+def _read_record(path: Path) -> Row:
+    """Returns a test's record, or none if it is damaged: the episodes can be read without it."""
+    try:
+        return dict(json.loads(path.with_suffix(".json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}

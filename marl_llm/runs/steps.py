@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.runs.best import decline
-from marl_llm.runs.folder import Adapters, RunFolder
+from marl_llm.runs.folder import Adapters, RunFolder, read_metrics
 
 log = logging.getLogger("marl_llm")
 
@@ -40,10 +40,10 @@ def checked_step(step: Step) -> Step:
 
 
 def adapters_at(folder: RunFolder, step: Step = None, option: str = "--step") -> Weights:
-    """Reads the adapters of `step` from one file, so that they are of one step even while the run trains.
+    """Reads the adapters of `step` from one file, so they are of one step while the run trains.
 
-    By default that is the last step, unless validation shows it worse than the best beyond noise. Messages
-    name the `option` that chooses the step.
+    By default that is the last step, unless validation shows it worse than the best beyond noise.
+    Messages name the `option` that chooses the step.
     """
     step = checked_step(step)
     if step is None:
@@ -90,8 +90,6 @@ def _why_best(folder: RunFolder, last_checkpoint: int | None) -> str | None:
     best_step = max(folder.best(), default=None)
     if best_step is None:
         return None
-    from marl_llm.runs.reading import read_metrics  # imports pandas
-
     metrics = read_metrics(folder)
     last_step = last_checkpoint or max((row["step"] for row in metrics), default=0)
     if last_checkpoint is None and last_step < folder.config().train.steps:
@@ -100,11 +98,11 @@ def _why_best(folder: RunFolder, last_checkpoint: int | None) -> str | None:
 
 
 def _best(folder: RunFolder, option: str) -> Weights:
-    if found := _read(folder.best):
-        return found
+    if best := _read(folder.best):
+        return best
     raise InputError(
-        f"{option} best: {folder.path} has no adapters from a validation. Leave {option} out, or train with "
-        "eval.every above 0."
+        f"{option} best: {folder.path} has no adapters from a validation. "
+        f"Leave {option} out, or train with eval.every above 0."
     )
 
 
@@ -112,11 +110,13 @@ def _numbered(folder: RunFolder, step: int, option: str) -> Weights:
     def kept() -> dict[int, Path]:
         return folder.earlier_best() | folder.best() | folder.checkpoints()
 
-    if found := _read(lambda: {number: path for number, path in kept().items() if number == step}):
-        return found
+    weights = _read(lambda: {number: path for number, path in kept().items() if number == step})
+    if weights:
+        return weights
     others = sorted(kept().keys() - {step})
     advice = f"Choose from: {', '.join(map(str, others))}." if others else f"Leave {option} out."
-    raise InputError(f"{option} {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
+    problem = f"{folder.path} keeps no sound checkpoint of that step"
+    raise InputError(f"{option} {step}: {problem}. {advice}")
 
 
 def _read(listing: Callable[[], Mapping[int, Path]]) -> Weights | None:
@@ -124,8 +124,8 @@ def _read(listing: Callable[[], Mapping[int, Path]]) -> Weights | None:
         return None
     from marl_llm.runs.checkpoints import newest_sound  # imports torch
 
-    found = newest_sound(listing, with_state=False)
-    return Weights(found.step, found.adapters) if found else None
+    checkpoint = newest_sound(listing, with_state=False)
+    return Weights(checkpoint.step, checkpoint.adapters) if checkpoint else None
 
 
 def _without_checkpoint(folder: RunFolder) -> Weights:
@@ -134,5 +134,8 @@ def _without_checkpoint(folder: RunFolder) -> Weights:
     if saved_meanwhile := _read(folder.checkpoints):
         return saved_meanwhile
     if folder.config().train.steps:
-        log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
+        log.warning(
+            "%s has no checkpoint, so its adapters may be as they were before training.",
+            folder.path,
+        )
     return Weights(None, adapters)

@@ -1,22 +1,26 @@
-"""The layout of an exported team, and finding one on the disk or the Hub."""
+"""An exported team: its layout, what stays out of it, and finding one on the disk or the Hub.
+
+Credentials, problems, local paths and code to import stay out. An export removes them to protect
+the author, and loading removes them again to protect the reader.
+"""
 
 import json
 import os
 import re
-from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from marl_llm.config.loading import Overrides, load_config
+from marl_llm.config.loading import Overrides, flatten, load_config
+from marl_llm.config.privacy import DATA_ARGUMENTS, is_built_in, is_url, public_settings
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError
+from marl_llm.config.tagged import Place, portable, references, with_values
+from marl_llm.errors import WITHHELD, InputError
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.redaction import WITHHELD, redact, withheld_keys
 
 _ON_HUB = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?")
+_PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
+_CODE = re.compile(r".+:\w+", re.DOTALL)
 
 
 class TeamFolder(RunFolder):
@@ -25,7 +29,7 @@ class TeamFolder(RunFolder):
     DESCRIPTION = "team.json"
 
     def config(self, overrides: Overrides = ()) -> Config:
-        """Returns the redacted configuration, so that only `overrides` can name code or a server."""
+        """Returns it redacted, so that only `overrides` can name code or a server."""
         return load_config(redact(super().config()), overrides)
 
     def saved_adapter(self, policy: str) -> Path | None:
@@ -33,11 +37,13 @@ class TeamFolder(RunFolder):
             return None
         path = self.adapter(policy) / self.files_of(policy)[0]
         try:
-            imports = json.loads(path.read_bytes()).get("megatron_config")  # PEFT would import megatron_core
+            names_code = json.loads(path.read_bytes()).get("megatron_config")
         except (OSError, ValueError, AttributeError) as error:
-            raise InputError(f"{path} is missing or damaged: {error}. Get the team again.") from None
-        if imports:
-            raise InputError(f"{path} sets megatron_config, which names code to import. Use plain LoRA.")
+            problem = f"{path} is missing or damaged: {error}"
+            raise InputError(f"{problem}. Get the team again.") from None
+        if names_code:  # PEFT would import it
+            problem = f"{path} sets megatron_config, which names code to import"
+            raise InputError(f"{problem}. Use plain LoRA.")
         return path.parent
 
 
@@ -48,18 +54,19 @@ def open_saved(path: str | PathLike[str]) -> RunFolder:
 
 
 def find_team(source: str | PathLike[str]) -> RunFolder:
-    """Opens a folder, or downloads `owner/name[@revision]`. A mistyped `runs/name` is not looked up."""
+    """Opens a folder, or downloads `owner/name[@revision]` unless `owner` is a folder here."""
     match = _ON_HUB.fullmatch(source) if isinstance(source, str) else None
     if not match or os.path.exists(match["owner"]):
         return open_saved(source)
-    team = TeamFolder.open(_download(match["repo"], TeamFolder.DESCRIPTION, match["revision"]).parent)
+    snapshot = _download(match["repo"], TeamFolder.DESCRIPTION, match["revision"]).parent
+    team = TeamFolder.open(snapshot)
     adapters = [
         f"adapters/{policy}/{name}"
         for policy in team.description()["adapters"]
         for name in team.files_of(policy)
     ]
     for name in ("config.yaml", *adapters):
-        _download(match["repo"], name, team.path.name)  # the snapshot's commit, so that all is of one upload
+        _download(match["repo"], name, snapshot.name)  # a commit, so that all is of one upload
     return team
 
 
@@ -71,84 +78,65 @@ def _download(repo: str, name: str, revision: str | None) -> Path:
     except Exception as error:  # it raises many kinds, of its own and of its network library
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise InputError(
-            f"'{repo}' is no folder here, and its {name} cannot be had from the Hub. Name a run, or a team "
-            f"from `marl-llm export`; a private one needs `hf auth login`. ({reason})"
+            f"'{repo}' is no folder here, and its {name} cannot be had from the Hub. "
+            "Name a run, or a team from `marl-llm export`; a private one needs `hf auth login`. "
+            f"({reason})"
         ) from error
 
 
-_WHOLE_MODELS = ", except a folder with `model.safetensors`, which is a whole model"
-_QUANTIZED = """
-The base model was quantised to {} in training, and `load_team` quantises it again. On the full weights the
-adapters may reply differently.
-"""
-_CARD = """\
----
-{header}---
-
-# A team of language-model agents
-
-LoRA adapters, trained together by marl-llm with {algorithm} on {environment}. {result}
-
-| role | base model | adapter |
-|---|---|---|
-{rows}
-{quantized}
-## Use
-
-```python
-import marl_llm
-
-team = marl_llm.load_team("FOLDER_OR_HUB_NAME"{overrides})
-team.reply(team.roles[0], "Your prompt")
-```
-{withheld}
-Each adapter is plain LoRA, for `PeftModel.from_pretrained` or vLLM's `--lora-modules`{full}.
-`team.json` maps roles to adapters. `config.yaml` holds the settings, with each role's system prompt and stop
-strings under `roles`.
-"""
+def for_publishing(config: Config) -> Config:
+    """Returns `config` as an exported team holds it: redacted, with only what is known as safe."""
+    return redact(load_config(public_settings(config)))
 
 
-def model_card(config: Config, models: Mapping[str, str], description: Mapping[str, Any]) -> str:
-    """Returns the card's text. `config` is already redacted, and `models` gives each role's base model."""
-    public = sorted(set(models.values()) - {WITHHELD})
-    header = {"library_name": "peft", "tags": ["lora", "marl-llm", "multi-agent", "reinforcement-learning"]}
-    rows = [
-        (role, models[role], f"adapters/{policy}" if policy in description["adapters"] else "none")
-        for role, policy in description["policies"].items()
-    ]
-    keys = withheld_keys(config)
-    to_load = {key: "MODEL_FOLDER" for key in keys if key.startswith(("model.", "roles."))}
-    to_play = ", ".join(_text(key) for key in keys if key.startswith("env."))
-    return _CARD.format(
-        header=yaml.safe_dump(header | ({"base_model": public} if public else {})),
-        algorithm=_text(config.algorithm.name),
-        environment="its author's own environment" if config.env.id == WITHHELD else _text(config.env.id),
-        result=_result(description),
-        quantized=_QUANTIZED.format(config.model.quantize) if config.model.quantize else "",
-        rows="\n".join(f"| {' | '.join(map(_text, row))} |" for row in rows),
-        overrides=f", {to_load!r}" if to_load else "",
-        full=_WHOLE_MODELS if description.get("full") else "",
-        withheld=f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n" if to_play else "",
-    )
+def redact(config: Config) -> Config:
+    """Returns `config` for any machine, with `WITHHELD` for problems, paths, servers and code."""
+    config = portable(config)
+    changes: dict[Place, Any] = {}
+    for reference in references(config):
+        if reference.kind == "start":
+            changes[reference.place] = None  # it lives on in the adapters
+        elif reference.place[0] != "env" and (reference.kind == "data" or is_path(reference.value)):
+            changes[reference.place] = WITHHELD
+    for role, settings in config.roles.items():
+        if settings.endpoint:
+            changes["roles", role, "endpoint"] = None
+            changes["roles", role, "model"] = WITHHELD
+    changes["env", "args"] = _harmless_arguments(config.env.id, config.env.args)
+    if ":" in config.env.id:
+        changes["env", "id"] = WITHHELD
+    return with_values(config, changes)
 
 
-def _result(description: Mapping[str, Any]) -> str:
-    step = description["step"]
-    if step is None:
-        return ""
-    figures = []
-    if (success := description["validation_success_rate"]) is not None:
-        figures.append(f"{success:.1%} success")
-    if (reward := description.get("validation_reward")) is not None:
-        figures.append(f"a mean reward of {reward:z.3g}")
-    if not figures:
-        return f"They are those of step {step}."
-    return (
-        f"They are those of step {step}, with {' and '.join(figures)} on the run's validation problems. "
-        "That is no test result: a step may have been chosen by it."
-    )
+def withheld_keys(config: Config) -> list[str]:
+    return [key for key, value in flatten(config.model_dump()).items() if value == WITHHELD]
 
 
-def _text(text: str) -> str:
-    """Character references keep a name from being read as Markdown or HTML."""
-    return re.sub(r"[^\w ./()-]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
+def is_path(value: Any) -> bool:
+    return isinstance(value, str) and bool(_PATH.match(value))
+
+
+def _harmless_arguments(env_id: str, args: dict[str, Any]) -> dict[str, Any]:
+    """Returns `env.args` with `WITHHELD` for each argument that is not known to be harmless."""
+    built_in = is_built_in(env_id)
+    kept = dict.fromkeys(args, WITHHELD)
+    kept |= {name: value for name, value in args.items() if _is_harmless(name, value, built_in)}
+    if env_id == "chain_of_agents" and kept.get("team") == WITHHELD:
+        kept["args"] = WITHHELD  # another environment's, which may be its problems
+    return kept
+
+
+def _is_harmless(name: str, value: Any, built_in: bool) -> bool:
+    if value is None or isinstance(value, bool | int | float):
+        return True
+    if name in (*DATA_ARGUMENTS, "judge"):
+        return False
+    if not built_in:  # any list or text might be its problems, so only a word is kept
+        return isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value))
+    if isinstance(value, dict):
+        return all(_is_harmless(inner, item, built_in) for inner, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(_is_harmless(name, item, built_in) for item in value)
+    if isinstance(value, str):
+        return not (is_path(value) or is_url(value) or _CODE.fullmatch(value))
+    return True

@@ -9,10 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.splits import SPLITS, reading_as
-from marl_llm.errors import InputError
-from marl_llm.problems import load_problems
-from marl_llm.problems.splitting import normalized, row_questions
+from marl_llm.problems.splitting import normalized
+from marl_llm.runs import migrate
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.rollouts import read_first_prompts
@@ -23,8 +21,8 @@ from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
 
-# A line of `trained.jsonl` has its `step`, which is 0 for what the run's start was trained on, and what was
-# new in that step under these names:
+# A line of `trained.jsonl` has its `step`, which is 0 for what the run's start was trained on.
+# What was new in that step stands under these names:
 #   questions: hashes of the normalised questions of the rows that were played
 #   prompts:   hashes of the prompts that episodes and demonstrations opened with
 #   unnamed:   the same, normalised, of those whose question is not known
@@ -62,7 +60,7 @@ class TrainedProblems:
         return _line(0, {kind: sorted(self._known[kind]) for kind in kinds}).encode()
 
     def add_run(self, folder: RunFolder, until: int | None = None) -> None:
-        """Adds what a run or an exported team and its starts have trained on, up to the step `until`."""
+        """Adds what a run or a team and its starts have trained on, up to the step `until`."""
         if folder.path.resolve() in self._runs:
             return
         self._runs.add(folder.path.resolve())
@@ -72,7 +70,7 @@ class TrainedProblems:
         self.add_starts(folder.config())
 
     def add_starts(self, config: Config) -> None:
-        """Adds the runs and teams that the `start_from` keys of `config` name, if they are still there."""
+        """Adds the runs and teams that the `start_from` keys name, if they are still there."""
         starts = [config.train.start_from, *(role.start_from for role in config.roles.values())]
         for start in filter(None, starts):
             path = Path(start).expanduser()
@@ -97,17 +95,18 @@ class TrainedProblems:
         return HeldOut(kept, len(trained), seen)
 
     def seeds_among(self, episodes: Sequence[Episode], is_listed: bool) -> set[int]:
-        """Returns the seeds of those of `episodes` whose problem was trained on. See `held_out`."""
+        """Returns the seeds of the `episodes` whose problem was trained on. See `held_out`."""
         everything = {episode.seed for episode in episodes}
         rows = [episode for episode in episodes if episode.origin]
         if not rows:
-            if not is_listed:  # a game opens alike every time, and a role may see little of its problem
+            if not is_listed:  # a game always opens alike, and a role may see little of its problem
                 return set()
             by_prompt = self._seeds_by_prompt(episodes)
             # If every prompt was trained on, the problems may differ in what comes after it.
             return set() if by_prompt == everything else by_prompt
         questions = {episode.seed: _question(episode) for episode in rows}
-        played = {seed for seed, text in questions.items() if derive_seed(text) in self._known["questions"]}
+        known = self._known["questions"]
+        played = {seed for seed, text in questions.items() if derive_seed(text) in known}
         if played == everything and not is_listed:
             return set()  # it has no test set: like a game, it always plays the same
         imitated = {seed for seed, text in questions.items() if self._is_in_a_chat(text)}
@@ -126,8 +125,9 @@ class TrainedProblems:
         for episode in episodes:
             for prompt in _first_prompts([episode]):
                 problems[prompt].add(_question(episode) if episode.origin else episode.seed)
-                # Release 0.2.0 noted an imitated prompt as it was written.
-                if self._known["unnamed"] & {derive_seed(normalized(prompt)), derive_seed(prompt)}:
+                # `migrate.imitated_entry` has only the hashes of prompts as they were written.
+                hashes = {derive_seed(normalized(prompt)), derive_seed(prompt)}
+                if hashes & self._known["unnamed"]:
                     seeds.add(episode.seed)
         return seeds if all(len(sharing) == 1 for sharing in problems.values()) else set()
 
@@ -156,7 +156,7 @@ class TrainingRecord(TrainedProblems):
     def add_step(
         self, step: int, episodes: Sequence[Episode], imitated: Sequence[str], chats: Sequence[str]
     ) -> None:
-        """Records the `episodes` of `step`, the first prompts that it `imitated`, and its `chats`."""
+        """Records a step's `episodes`, the first prompts that it `imitated`, and its `chats`."""
         played = [episode for episode in episodes if episode.decisions]
         unnamed = [*imitated, *_first_prompts(episode for episode in played if not episode.origin)]
         entry = {
@@ -171,7 +171,7 @@ class TrainingRecord(TrainedProblems):
 
 
 def inherit_trained(folder: RunFolder, config: Config) -> None:
-    """Begins a run's `trained.jsonl` with what its `start_from` trained on, whose folder may not last."""
+    """Begins `trained.jsonl` with what the run's start trained on, whose folder may not last."""
     inherited = TrainedProblems()
     inherited.add_starts(config)
     write_atomically(folder.trained, inherited.as_file(with_text=True))
@@ -182,15 +182,16 @@ def _line(step: int, entry: Entry) -> str:
 
 
 def _entries(folder: RunFolder) -> Iterator[Entry]:
-    """Yields the lines of `trained.jsonl`. For a step that it lacks, the rollouts give the prompts."""
+    """Yields the lines of `trained.jsonl`. The rollouts give those of the steps that it lacks."""
     recorded = set()
-    for line in folder.trained.read_bytes().splitlines() if folder.trained.exists() else []:
+    lines = folder.trained.read_bytes().splitlines() if folder.trained.exists() else []
+    for line in lines:
         with contextlib.suppress(ValueError, KeyError, TypeError):  # torn by a crash, or not ours
             entry = json.loads(line)
             recorded.add(entry["step"])
             yield entry
-    if imitated := newest_notes(folder).get("imitated"):  # where release 0.2.0 kept them
-        yield {"step": 0, "prompts": imitated, "unnamed": imitated, "chats": _chats_in_source(folder)}
+    if imitated := migrate.imitated_entry(newest_notes(folder), folder.config):
+        yield imitated
     for step, path in folder.rollouts().items():
         if step not in recorded:
             prompts = list(read_first_prompts([path]))
@@ -199,21 +200,6 @@ def _entries(folder: RunFolder) -> Iterator[Entry]:
                 "prompts": [derive_seed(prompt) for prompt in prompts],
                 "unnamed": [derive_seed(normalized(prompt)) for prompt in prompts],
             }
-
-
-def _chats_in_source(folder: RunFolder) -> list[str]:
-    """The whole of a run's file of chats, since release 0.2.0 did not record which it imitated."""
-    source = folder.config().supervised.source
-    if not Path(source).is_file():
-        return []
-    try:
-        with reading_as("0.2.0"):
-            chats = load_problems(source)
-    except InputError as error:
-        log.warning("Imitated chats are recognised only by their first prompts. supervised.source: %s", error)
-        return []
-    rows = [row for split in SPLITS for row in chats.split(split)]
-    return [_as_chat(text) for text in row_questions(rows)]
 
 
 def _as_chat(text: str) -> str:
@@ -239,8 +225,8 @@ def _warn(episodes: Sequence[Episode], trained: int, seen: int, kept: int) -> No
         )
     if seen:
         log.warning(
-            "%d of %d evaluation episodes open with a prompt that the run trained on. They count, since "
-            "different problems can look alike to the first role. If they are the same problems, have the "
-            "environment take them from load_problems or generate_problem.",
+            "%d of %d evaluation episodes open with a prompt that the run trained on. They count, "
+            "since different problems can look alike to the first role. If they are the same "
+            "problems, have the environment take them from load_problems or generate_problem.",
             *(seen, kept),
         )

@@ -16,30 +16,34 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
 from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, EnvSettings, EvalSettings
+from marl_llm.config.tagged import with_absolute_paths
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.problem_check import check_problems
-from marl_llm.env.splits import problem_seed
+from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.errors import WITHHELD, InputError, TrainingError
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.metrics import summarize
-from marl_llm.policies.policy import check_roles
+from marl_llm.policies.policy import Policy, check_roles
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.overrides import IN_EVALUATION
-from marl_llm.runs.steps import Step
+from marl_llm.runs.rollouts import copy_as_latest, save_test
+from marl_llm.runs.steps import Step, checked_step
 from marl_llm.runs.trained import TrainedProblems
-from marl_llm.teams.stored_team import StoredTeam, open_team
+from marl_llm.teams.stored_team import StoredTeam, open_team, overridden
 from marl_llm.training.validation import check_sampling, evaluation_seeds, team_reward
 from marl_llm.types import Episode
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
 if TYPE_CHECKING:
-    from marl_llm.training.local import LocalRuntime
+    from marl_llm.sampling.runtime import LocalRuntime
 
 log = logging.getLogger("marl_llm")
 Result = dict[str, Any]
+_MOST_DRAWS = 10  # of fresh problems, for each one that is wanted
+_COUNTS = ("problems_available", "trained_problems", "seen_prompts")
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class _Evaluation:
 
     @property
     def is_control(self) -> bool:
-        """Whether it leaves out what a run has learned, without which every reply may be unreadable."""
+        """Whether it leaves out what the run has learned, so every reply may be unreadable."""
         return self.variant != "trained" and self.team.config.train.steps > 0
 
     def settings(self) -> dict[str, Any]:
@@ -60,22 +64,24 @@ class _Evaluation:
         team = self.team
         public = public_settings(team.config)
         shown = flatten(public)
+        sampling = dict(public["eval"])
+        del sampling["every"], sampling["best_by"]  # which are for validation
+        changed = [key for key, value in team.overrides.items() if value != []]
         settings = {
             "adapters": self.variant,
             "step": team.step,
-            "eval": {key: value for key, value in public["eval"].items() if key not in ("every", "best_by")},
-            "overrides": {
-                key: shown.get(key, WITHHELD) for key, value in team.overrides.items() if value != []
-            },
+            "eval": sampling,
+            "overrides": {key: shown.get(key, WITHHELD) for key in changed},
             "changed_files": team.changed_files,
         }
         return json.loads(json.dumps(settings, default=str))
 
     def name(self, benchmark: str, step: int | None) -> str:
-        """Returns the name that the episodes of `benchmark` are saved under. Other settings get another."""
+        """Returns the name for the episodes of `benchmark`. Other settings get another."""
         overrides = dict(self.team.overrides)
         tag = f"{derive_seed(overrides):016x}"[-8:] if overrides else ""
-        parts = ["test", self.variant, "" if step is None else f"step{step}", _file_safe(benchmark), tag]
+        at_step = "" if step is None else f"step{step}"
+        parts = ["test", self.variant, at_step, _file_safe(benchmark), tag]
         return "-".join(filter(None, parts))
 
 
@@ -95,28 +101,63 @@ def evaluate(
         overrides: changes to its configuration. One that would have no effect is refused.
         base: play the trained roles with the untrained model. Frozen roles stay as they were.
         swap_roles: play each role with the next role's adapter.
-        step: "last", "best" or the step of a kept checkpoint. By default the last, unless validation shows
-            it worse than the best beyond noise.
+        step: "last", "best" or the step of a kept checkpoint. By default the last, unless
+            validation shows it worse than the best beyond noise.
         on_episode: is called after each episode with the number to play in all.
 
     Returns:
-        The result, with `success_rate` and its interval `ci95`, `reward` and `reward_ci95`, and more. They
-        are None if every problem was trained on. With `eval.problems` it covers all the named files, and
-        holds each one's result under `problems`.
+        The result, with `success_rate` and its interval `ci95`, `reward` and `reward_ci95`, and
+        more. They are None if every problem was trained on. With `eval.problems` it covers all the
+        named files, and holds each one's result under `problems`.
     """
     if base and (swap_roles or step is not None):
         flag = "--swap-roles to swap" if swap_roles else "--step to choose from"
         raise InputError(f"--base has no adapters for {flag}. Give one of the two.")
     with contextlib.ExitStack() as resources:
-        team = open_team(RunFolder.open(run), overrides, IN_EVALUATION, resources, step=step, base=base)
+        team = open_team(RunFolder.open(run), overrides, "evaluation")
         team = replace(team, config=with_whole_benchmarks(team.config, overrides))
-        check_sampling(team.config.eval)
-        variant = "base" if base else "swapped" if swap_roles else "trained"
+        if base:
+            team, variant = team.untrained(), "base"
+        else:
+            team, variant = team.at(step, resources), "swapped" if swap_roles else "trained"
         return _score(_Evaluation(team, variant, step is None), on_episode, resources)
 
 
+def check_test(config: Config, team_spec: TeamSpec, overrides: Overrides, step: Step) -> None:
+    """Refuses, before a run of `config` and `team_spec` exists, what `evaluate` would refuse."""
+    from marl_llm.sampling.backends import backend_of  # imports torch
+
+    if checked_step(step) == "best" and config.train.steps and not config.eval.every:
+        raise InputError("step: 'best' needs a validation. Set eval.every above 0.")
+    tested, _ = overridden(config, overrides, team_spec.roles, "evaluation")
+    tested = with_absolute_paths(with_whole_benchmarks(tested, overrides))
+    backend_of(tested).check(replace(team_spec, config=tested))
+    with contextlib.ExitStack() as resources:
+        open_tests(tested, team_spec.policies, with_absolute_paths(config).env, resources)
+
+
+def open_tests(
+    config: Config,
+    policies: Mapping[str, Policy],
+    trained_on: EnvSettings,
+    resources: contextlib.ExitStack,
+) -> dict[str, tuple[Environment, list[int]]]:
+    """Starts and checks the environment of each of `benchmarks`, and gives it with its seeds."""
+    check_sampling(config.eval)
+    tests = {}
+    for name, settings in benchmarks(config).items():
+        environment = resources.enter_context(contextlib.closing(start_environment(settings)))
+        check_roles(environment.roles, policies)
+        if name and environment.problem_count("test") is None:
+            _count_problems(environment)
+        if (settings.id, settings.args) != (trained_on.id, trained_on.args):
+            check_problems(environment, settings, ["test"])  # training has not checked them
+        tests[name] = environment, evaluation_seeds(environment, config.eval, "test")
+    return tests
+
+
 def with_whole_benchmarks(config: Config, overrides: Overrides) -> Config:
-    """Has the files of `eval.problems` scored whole, unless the test's own `overrides` give a number.
+    """Has the files of `eval.problems` scored whole, unless the `overrides` give a number.
 
     A run's own `eval.episodes` is meant for its validation.
     """
@@ -126,59 +167,43 @@ def with_whole_benchmarks(config: Config, overrides: Overrides) -> Config:
 
 
 def benchmarks(config: Config) -> dict[str, EnvSettings]:
-    """The environment for each file of `eval.problems`, or else the run's own under the empty name."""
-    if len({_file_safe(name).lower() for name in config.eval.problems}) < len(config.eval.problems):
+    """Returns the environment for each file of `eval.problems`, or the run's own with no name."""
+    files = config.eval.problems
+    if len({_file_safe(name).lower() for name in files}) < len(files):
         raise InputError("eval.problems: two names differ only in case or punctuation. Rename one.")
-    arguments = {name: {"problems": {"test": source}} for name, source in config.eval.problems.items()}
     env = config.env.model_copy(update={"levels": {}})
-    # No run has trained on a benchmark, so it is read as today whichever release began the run.
-    named = {
-        name: env.model_copy(update={"args": env.args | own, "read_as": None})
-        for name, own in arguments.items()
-    }
+    named = {}
+    for name, source in files.items():
+        args = env.args | {"problems": {"test": source}}
+        named[name] = env.model_copy(update={"args": args, "read_as": None})
     return named or {"": env}
 
 
-def prepare_test(
-    environment: Environment, settings: EnvSettings, trained_on: EnvSettings, is_named: bool
-) -> None:
-    """Counts the rows of a named benchmark, and checks test problems that training has not checked."""
-    if is_named and environment.problem_count("test") is None:
-        count = run_sync(_count_rows(environment))
-        environment.problem_count = lambda split: count
-    if (settings.id, settings.args) != (trained_on.id, trained_on.args):
-        check_problems(environment, settings, ["test"])
+def _count_problems(environment: Environment) -> None:
+    """Tells an environment that does not count its problems how many rows its file has."""
+    count = run_sync(_count_rows(environment))
+    if count is not None:
+        environment.spec = replace(environment.spec, problem_counts=dict.fromkeys(SPLITS, count))
 
 
 async def _count_rows(environment: Environment) -> int | None:
-    """Begins test problems until the first row comes again. None if they are no rows, or come at random."""
-    ids: dict[str, int] = {}
+    """Begins test problems until the first row comes again. None if they are no rows in order."""
+    places: dict[str, int] = {}  # by a row's id
     while True:
         try:
-            game = await environment.begin(problem_seed("test", 0, len(ids)), "test")
+            game = await environment.begin(problem_seed("test", 0, len(places)), "test")
         except Failure:
             return None
         if not game.view.origin:
             return None
-        if (row_id := game.view.origin[0]) in ids:
-            return len(ids) if ids[row_id] == 0 else None
-        ids[row_id] = len(ids)
+        row_id = game.view.origin[0]
+        if row_id in places:
+            return len(places) if places[row_id] == 0 else None
+        places[row_id] = len(places)
 
 
 def _file_safe(name: str) -> str:
     return re.sub(r"\W", "_", name)
-
-
-def _open_benchmarks(team: StoredTeam, resources: contextlib.ExitStack) -> dict[str, Environment]:
-    """Starts and checks the environment of each of `benchmarks`."""
-    trained_on = team.folder.config().env
-    environments = {}
-    for name, settings in benchmarks(team.config).items():
-        environment = resources.enter_context(contextlib.closing(start_environment(settings)))
-        check_roles(environment.roles, team.policies)
-        prepare_test(environment, settings, trained_on, is_named=bool(name))
-        environments[name] = environment
-    return environments
 
 
 def _score(
@@ -186,19 +211,15 @@ def _score(
 ) -> Result:
     """Loads the team, plays every benchmark, and saves and returns the result."""
     team, config = evaluation.team, evaluation.team.config
-    environments = _open_benchmarks(team, resources)
-    seeds = {name: evaluation_seeds(each, config.eval, "test") for name, each in environments.items()}
+    tests = open_tests(config, team.policies, team.folder.config().env, resources)
 
     # These import torch, so bad input is refused first.
-    from marl_llm.policies.team_spec import TeamSpec
-    from marl_llm.runs.trained import TrainedProblems
-    from marl_llm.sampling.kvcomm.reuse import Reuse
+    from marl_llm.sampling.runtime import LocalRuntime
     from marl_llm.training.first_prompts import check_first_prompts
-    from marl_llm.training.local import LocalRuntime
 
     team_spec = TeamSpec.load(config, team.policies)
     evaluation = replace(evaluation, team=team.checked_against(team_spec))
-    for environment in environments.values():
+    for environment, _ in tests.values():
         run_sync(check_first_prompts(team_spec, environment, "test"))
     runtime = LocalRuntime(team_spec.swapped() if evaluation.variant == "swapped" else team_spec)
     resources.callback(runtime.sampler.close)
@@ -208,46 +229,54 @@ def _score(
     trained.add_starts(config)
     game = team.plays_a_game()
     fresh = {
-        name: fresh_problems(environment, seeds[name], config.eval.seed, trained, game)
-        for name, environment in environments.items()
+        name: fresh_problems(environment, seeds, config.eval.seed, trained, game)
+        for name, (environment, seeds) in tests.items()
     }
     total = config.eval.samples * sum(len(problems.seeds) for problems in fresh.values())
+    report_episode = partial(on_episode, total)
     counted: list[Episode] = []
     results: dict[str, Result] = {}
-    reused = Reuse()
-    for name, environment in environments.items():
-        played = runtime.play(environment, fresh[name].seeds, "test", config.eval, lambda: on_episode(total))
+    for name, (environment, _) in tests.items():
+        played = runtime.play(environment, fresh[name].seeds, "test", config.eval, report_episode)
         alerts.after_evaluation(played)
         if not evaluation.is_control:
             alerts.check_any_reply_works(partial(_sample_plays, runtime, environment, played))
         available = environment.problem_count("test")
         held_out = trained.held_out(played, is_listed=available is not None)
         counted += held_out.episodes
-        results[name] = _figures(held_out.episodes, config.eval.samples, environment, game) | {
+        result = {
+            **_figures(held_out.episodes, config.eval.samples, environment, game),
             "problems_available": available,
             "trained_problems": held_out.trained_problems + fresh[name].replaced,
             "seen_prompts": held_out.seen_prompts,
             "settings": evaluation.settings(),
+            **runtime.sampler.metrics(),
         }
-        if reuse := runtime.reuse():
-            reused += reuse
-            results[name]["kvcomm"] = reuse.summary()
-        results[name] |= _save(evaluation, name, held_out.episodes, results[name])
-    if config.kvcomm and not reused.reused_calls:
-        log.warning(
-            "kvcomm reused nothing. It needs a message, or a part of one, of at least %d tokens "
-            "(kvcomm.min_tokens) that is read behind different prefixes%s.",
-            config.kvcomm.min_tokens,
-            ", and two earlier ones as anchors" if config.kvcomm.offsets else "",
-        )
+        results[name] = result | _save(evaluation, name, held_out.episodes, result)
     if not config.eval.problems:
         return results[""]
-    return _figures(counted, config.eval.samples, environment, game) | {
-        **{key: _total(results, key) for key in ("problems_available", "trained_problems", "seen_prompts")},
+    return {
+        **_figures(counted, config.eval.samples, environment, game),
+        **{key: _total(results, key) for key in _COUNTS},
         "settings": evaluation.settings(),
         "problems": results,
-        **({"kvcomm": reused.summary()} if config.kvcomm else {}),
+        **runtime.sampler.metrics(since_start=True),
     }
+
+
+def _figures(
+    episodes: Sequence[Episode],
+    samples: int,
+    environment: Environment,
+    game: bool,
+) -> Result:
+    if not episodes:  # every problem was trained on
+        no_rates = dict.fromkeys(("success_rate", "ci95", "reward", "reward_ci95"))
+        counts = {"episodes": 0, "problems_scored": 0, "samples": samples}
+        return {**counts, "roles": {}, "game": False, **no_rates}
+    role_of = {agent: environment.role(agent) for agent in environment.agents}
+    result = summarize(episodes, samples, role_of, game)
+    return result | team_reward(episodes, samples, environment.agents, result["game"])
 
 
 def _sample_plays(
@@ -258,31 +287,18 @@ def _sample_plays(
     return runtime.play(environment, seeds, "test", EvalSettings(temperature=1.0))
 
 
-def _figures(episodes: Sequence[Episode], samples: int, environment: Environment, game: bool) -> Result:
-    if not episodes:  # every problem was trained on
-        no_rates = dict.fromkeys(("success_rate", "ci95", "reward", "reward_ci95"))
-        return {
-            "episodes": 0,
-            "problems_scored": 0,
-            "samples": samples,
-            "roles": {},
-            "game": False,
-            **no_rates,
-        }
-    role_of = {agent: environment.role(agent) for agent in environment.agents}
-    result = summarize(episodes, samples, role_of, game)
-    return result | team_reward(episodes, samples, environment.agents, result["game"])
-
-
 def _total(results: Mapping[str, Result], key: str) -> int | None:
     counts = [result[key] for result in results.values()]
     return None if None in counts else sum(counts)
 
 
-def _save(evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], result: Result) -> Result:
+def _save(
+    evaluation: _Evaluation,
+    benchmark: str,
+    episodes: Sequence[Episode],
+    result: Result,
+) -> Result:
     """Writes the episodes, and beside them the result with the configuration. Gives `saved`."""
-    from marl_llm.runs.evaluations import copy_as_latest, save_test
-
     team = evaluation.team
     name = evaluation.name(benchmark, team.step)
     record = {**result, "marl_llm": version("marl-llm"), "config": public_settings(team.config)}
@@ -291,12 +307,10 @@ def _save(evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], 
         if evaluation.is_default_step and team.step is not None and not team.overrides:
             copy_as_latest(team.folder, name, partial(evaluation.name, benchmark))
     except TrainingError as error:
-        log.warning("The episodes were not saved in %s: %s", team.folder.evaluation(name), error.__cause__)
+        path = team.folder.evaluation(name)
+        log.warning("The episodes were not saved in %s: %s", path, error.__cause__)
         return {}
     return {"saved": str(path)}
-
-
-_MOST_DRAWS = 10  # for each problem that is wanted
 
 
 class FreshProblems(NamedTuple):
@@ -311,8 +325,8 @@ def fresh_problems(
 ) -> FreshProblems:
     """Returns test `seeds` in which later ones of their `stream` stand in for trained problems.
 
-    A game has no test set, nor has a task whose problems mostly repeat or were all trained on. There the
-    untrained rest would be a few odd cases, so `seeds` stay as they are.
+    A game has no test set, nor has a task whose problems mostly repeat or were all trained on. There
+    the untrained rest would be a few odd cases, so `seeds` stay as they are.
     """
     unchanged = FreshProblems(list(seeds), 0)
     if game or not trained.states or environment.problem_count("test") is not None:

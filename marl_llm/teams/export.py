@@ -1,9 +1,10 @@
-"""Turns a run into a team to publish. It reads files only: no model and no environment is loaded."""
+"""Turns a run into a team to publish. It reads files only, and loads no model or environment."""
 
 import glob
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
@@ -12,65 +13,84 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import yaml
 
 from marl_llm.config.loading import dump_config
 from marl_llm.config.schema import Config
-from marl_llm.errors import TrainingError
+from marl_llm.errors import WITHHELD, TrainingError
 from marl_llm.policies.policy import is_frozen, model_of
 from marl_llm.runs.best import REWARD, SCORE, reports_success
-from marl_llm.runs.folder import FORMAT_VERSION, RunFolder, check_new
-from marl_llm.runs.redaction import for_publishing, is_path, withheld_keys
-from marl_llm.runs.steps import Step, adapters_at, checked_step, step_name
-from marl_llm.runs.team_folder import TeamFolder, model_card
-from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
+from marl_llm.runs.folder import FORMAT_VERSION, RunFolder, check_new, read_metrics
+from marl_llm.runs.steps import Step, adapters_at, step_name
+from marl_llm.runs.team_folder import TeamFolder, for_publishing, is_path, withheld_keys
+from marl_llm.teams.stored_team import StoredTeam, open_team
 from marl_llm.training.fingerprints import model_key, revisions, weight_digests
 from marl_llm.utils.files import sync
 from marl_llm.utils.process import if_killed
 
 log = logging.getLogger("marl_llm")
 
+# Any sign but a few plain ones, and an underscore that is not within a word.
+_MARKUP = re.compile(r"[^\w ./()-]|(?<![^\W_])_|_(?![^\W_])")
+_WHOLE_MODELS = ", except a folder with `model.safetensors`, which is a whole model"
+_QUANTIZED = """
+The base model was quantised to {} in training, and `load_team` quantises it again.
+On the full weights the adapters may reply differently.
+"""
+_CARD = """\
+---
+{header}---
+
+# A team of language-model agents
+
+LoRA adapters, trained together by marl-llm with {algorithm} on {environment}. {result}
+
+| role | base model | adapter |
+|---|---|---|
+{rows}
+{quantized}
+## Use
+
+```python
+import marl_llm
+
+team = marl_llm.load_team("FOLDER_OR_HUB_NAME"{overrides})
+team.reply(team.roles[0], "Your prompt")
+```
+{withheld}
+Each adapter is plain LoRA, for `PeftModel.from_pretrained` or vLLM's `--lora-modules`{full}.
+`team.json` maps roles to adapters. `config.yaml` holds the settings, with each role's system
+prompt and stop strings under `roles`.
+"""
+
 
 def export_team(
-    run: str | PathLike[str], out: str | PathLike[str], step: Step = None, accept_changed: Sequence[str] = ()
+    run: str | PathLike[str],
+    out: str | PathLike[str],
+    step: Step = None,
+    accept_changed: Sequence[str] = (),
 ) -> Path:
     """Writes a run's adapters, configuration and model card to a folder that `load_team` opens.
 
     Args:
         run: the run's folder.
         out: a new or empty folder.
-        step: "last", "best" or the step of a kept checkpoint. By default the last, unless validation shows
-            it worse than the best beyond noise.
+        step: "last", "best" or the step of a kept checkpoint. By default the last, unless
+            validation shows it worse than the best beyond noise.
         accept_changed: the keys whose files may differ from those in training.
     """
     folder = RunFolder.open(run)
     target = Path(out).expanduser()
     check_new(target)
-    step = checked_step(step)
-    stored = folder.config({"accept_changed": list(accept_changed)})
-    check_accepted(stored)
-    changes = changed_models(folder, stored) | changed_problems(folder, stored, with_code=False)
-    refuse_changes(folder, stored, changes, option="--accept-changed")
+    team = open_team(folder, {"accept_changed": list(accept_changed)}, "export")
     config = for_publishing(folder.config())
-    chosen, adapters = adapters_at(folder, step)
-    inputs = folder.inputs()
-    model_keys = dict.fromkeys(model_key(stored, role) for role in folder.policies())
-    description = {
-        "format_version": FORMAT_VERSION,
-        "policies": folder.policies(),
-        "adapters": folder.description()["adapters"],
-        "full": folder.description().get("full", []),
-        "marl_llm": version("marl-llm"),
-        "revisions": revisions(inputs),
-        "weights": {key: weight_digests(inputs.get(key, {})) for key in model_keys},
-        "step": chosen,
-        **_validation(folder, stored, chosen),
-    }
-    models = {role: model_of(config, role) for role in folder.policies()}
+    chosen_step, adapters = adapters_at(folder, step)
+    description = _description(team, chosen_step)
     files = {
         TeamFolder.DESCRIPTION: json.dumps(description, indent=2).encode(),
         "config.yaml": dump_config(config).encode(),
-        "README.md": model_card(config, models, description).encode(),
-        folder.trained.name: _trained_hashes(folder, chosen),
+        "README.md": model_card(config, description).encode(),
+        folder.trained.name: _trained_hashes(folder, chosen_step),
     }
     for policy in description["adapters"]:
         settings, weights = folder.files_of(policy)
@@ -78,31 +98,38 @@ def export_team(
         files[f"adapters/{policy}/{settings}"] = json.dumps(cleaned, indent=2).encode()
         files[f"adapters/{policy}/{weights}"] = adapters[policy][weights]
     _write_folder(target, files)
-    log.info("Exported %s.", step_name(chosen))
+    log.info("Exported %s.", step_name(chosen_step))
     if withheld := withheld_keys(config):
         log.info("Withheld, for whoever loads the team to supply: %s.", ", ".join(withheld))
     return target
 
 
-def _validation(folder: RunFolder, config: Config, step: int | None) -> dict[str, float | None]:
-    """The figures of `step` on validation. A run that never reported a success has no success rate."""
-    # These import pandas.
-    from marl_llm.runs.reading import RunRecords, read_metrics
-    from marl_llm.runs.viewer.outcomes import is_game
-
-    metrics = read_metrics(folder)
-    row = next((row for row in metrics if row["step"] == step), {})
-    has_frozen = any(is_frozen(config, role) for role in folder.policies())
-    plays_itself = is_game(RunRecords(folder.path)) and not has_frozen
+def _description(team: StoredTeam, step: int | None) -> dict[str, Any]:
+    """Returns the content of `team.json`."""
+    run = team.folder.description()
+    inputs = team.folder.inputs()
+    model_keys = dict.fromkeys(model_key(team.config, role) for role in run["policies"])
+    metrics = read_metrics(team.folder)
+    validation = next((row for row in metrics if row["step"] == step), {})
+    has_frozen = any(is_frozen(team.config, role) for role in run["policies"])
+    # Where trained roles play each other, their mean return says nothing of how well.
+    plays_itself = team.plays_a_game() and not has_frozen
     return {
-        "validation_success_rate": row.get(SCORE) if reports_success(metrics) else None,
-        # Where trained roles play each other, their mean return says nothing of how well.
-        "validation_reward": None if plays_itself else row.get(REWARD),
+        "format_version": FORMAT_VERSION,
+        "policies": run["policies"],
+        "adapters": run["adapters"],
+        "full": run["full"],
+        "marl_llm": version("marl-llm"),
+        "revisions": revisions(inputs),
+        "weights": {key: weight_digests(inputs.get(key, {})) for key in model_keys},
+        "step": step,
+        "validation_success_rate": validation.get(SCORE) if reports_success(metrics) else None,
+        "validation_reward": None if plays_itself else validation.get(REWARD),
     }
 
 
 def _trained_hashes(folder: RunFolder, step: int | None) -> bytes:
-    """What the run trained on, without any text, so that no test of the team counts it."""
+    """Returns what the run trained on, without any text, so that no test of the team counts it."""
     from marl_llm.runs.trained import TrainedProblems  # imports torch
 
     trained = TrainedProblems()
@@ -116,14 +143,70 @@ def _without_paths(value: Any) -> Any:
     return None if is_path(value) else value
 
 
+def model_card(config: Config, description: Mapping[str, Any]) -> str:
+    """Returns the text of the card, for a `config` that is already redacted."""
+    models = {role: model_of(config, role) for role in description["policies"]}
+    header: dict[str, Any] = {
+        "library_name": "peft",
+        "tags": ["lora", "marl-llm", "multi-agent", "reinforcement-learning"],
+    }
+    if public_models := sorted(set(models.values()) - {WITHHELD}):
+        header["base_model"] = public_models
+    rows = []
+    for role, policy in description["policies"].items():
+        adapter = f"adapters/{policy}" if policy in description["adapters"] else "none"
+        rows.append(f"| {_text(role)} | {_text(models[role])} | {_text(adapter)} |")
+    withheld = withheld_keys(config)
+    to_load = {key: "MODEL_FOLDER" for key in withheld if key.startswith(("model.", "roles."))}
+    to_play = ", ".join(_text(key) for key in withheld if key.startswith("env."))
+    advice = f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n"
+    is_public = config.env.id != WITHHELD
+    return _CARD.format(
+        header=yaml.safe_dump(header),
+        algorithm=_text(config.algorithm.name),
+        environment=_text(config.env.id) if is_public else "its author's own environment",
+        result=_result(description),
+        quantized=_QUANTIZED.format(config.model.quantize) if config.model.quantize else "",
+        rows="\n".join(rows),
+        overrides=f", {to_load!r}" if to_load else "",
+        full=_WHOLE_MODELS if description["full"] else "",
+        withheld=advice if to_play else "",
+    )
+
+
+def _result(description: Mapping[str, Any]) -> str:
+    """Says of which step the adapters are, and how they did on validation."""
+    step = description["step"]
+    if step is None:
+        return ""
+    success, reward = description["validation_success_rate"], description["validation_reward"]
+    figures = []
+    if success is not None:
+        figures.append(f"{success:.1%} success")
+    if reward is not None:
+        figures.append(f"a mean reward of {reward:z.3g}")
+    if not figures:
+        return f"They are those of step {step}."
+    return (
+        f"They are those of step {step}, with {' and '.join(figures)} on the run's validation "
+        "problems. That is no test result: a step may have been chosen by it."
+    )
+
+
+def _text(name: str) -> str:
+    """Escapes `name`, so that it is not read as Markdown or HTML."""
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", name)
+
+
 def _write_folder(target: Path, files: Mapping[str, bytes]) -> None:
     """Writes all of `files` to `target`, or none of them."""
     target = target.resolve()
     stem = f".{target.name[:60]}"
     partial = target.with_name(f"{stem}.{os.getpid()}.exporting")
-    for left in target.parent.glob(f"{glob.escape(stem)}.*.exporting"):  # after a power cut, say
-        if (owner := left.name.split(".")[-2]).isdecimal() and not psutil.pid_exists(int(owner)):
-            shutil.rmtree(left, ignore_errors=True)
+    for leftover in target.parent.glob(f"{glob.escape(stem)}.*.exporting"):  # of a power cut, say
+        owner = leftover.name.split(".")[-2]
+        if owner.isdecimal() and not psutil.pid_exists(int(owner)):
+            shutil.rmtree(leftover, ignore_errors=True)
     try:
         with if_killed("rm", "-rf", "--", partial):
             for name, content in files.items():
@@ -132,8 +215,7 @@ def _write_folder(target: Path, files: Mapping[str, bytes]) -> None:
                 sync(partial / name)
             partial.rename(target)  # which fails unless the target is absent or empty
     except OSError as error:
-        raise TrainingError(
-            f"Cannot write {target}: {error.strerror or error}. Nothing was exported."
-        ) from error
+        reason = error.strerror or error
+        raise TrainingError(f"Cannot write {target}: {reason}. Nothing was exported.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

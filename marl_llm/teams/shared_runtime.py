@@ -1,23 +1,15 @@
 """A saved team's models, for callers on many threads and event loops."""
 
 import asyncio
-import contextlib
 import weakref
-from collections.abc import Coroutine, Mapping
-from os import PathLike
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from marl_llm.config.loading import Overrides
-from marl_llm.config.schema import Config
-from marl_llm.errors import InputError
-from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.runs.redaction import WITHHELD, withheld_keys
-from marl_llm.runs.steps import Step
-from marl_llm.runs.team_folder import find_team
-from marl_llm.teams.stored_team import open_team
-from marl_llm.training.local import LocalRuntime
+from marl_llm.sampling.runtime import LocalRuntime
+from marl_llm.teams.stored_team import check_supplied, load_runtime
 from marl_llm.utils.aio import BackgroundLoop
 
+__all__ = ["SharedRuntime", "check_supplied", "load_runtime"]
 T = TypeVar("T")
 
 
@@ -56,25 +48,3 @@ class SharedRuntime:
                 )
             elif not self._running:
                 self.local.sampler.release()
-
-
-def load_runtime(
-    source: str | PathLike[str], overrides: Overrides, unused: Mapping[str, str | None], step: Step = None
-) -> tuple[LocalRuntime, int | None]:
-    """Loads a run or an exported team, as `open_team` opens it, and gives the step that it took."""
-    with contextlib.ExitStack() as resources:
-        team = open_team(find_team(source), overrides, unused, resources, step=step, for_test=False)
-        if any(policy.model == WITHHELD for policy in team.policies.values()):
-            check_supplied(team.config, "model.", "roles.")
-        team_spec = TeamSpec.load(team.config, team.policies)
-        team.checked_against(team_spec)
-        return LocalRuntime(team_spec), team.step
-
-
-def check_supplied(config: Config, *sections: str) -> None:
-    """Raises InputError if a key in `sections` was withheld on export and has not been supplied."""
-    if keys := [key for key in withheld_keys(config) if key.startswith(sections)]:
-        raise InputError(
-            f"{', '.join(keys)}: an exported team brings no local files, problems or code. "
-            f"Supply your own: load_team(team, {dict.fromkeys(keys, '...')})."
-        )

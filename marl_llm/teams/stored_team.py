@@ -1,111 +1,249 @@
-"""The one way to open a run or an exported team for play."""
+"""The one way to open a run or an exported team. Each override is applied or refused."""
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marl_llm.cluster.layout import check_placement
-from marl_llm.config.loading import Overrides, load_config
-from marl_llm.config.paths import named_problems
-from marl_llm.config.placement import standalone, unplaced
+from marl_llm.config.fields import Unused, Use, is_within, setting_at
+from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
+from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
-from marl_llm.errors import InputError
+from marl_llm.config.tagged import portable, references, standalone, starts, with_values
+from marl_llm.errors import WITHHELD, InputError
 from marl_llm.policies.policy import Policy, saved_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.overrides import overridden
 from marl_llm.runs.steps import Step, adapters_at, checked_step, unpack
-from marl_llm.runs.team_folder import TeamFolder
-from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
+from marl_llm.runs.team_folder import TeamFolder, find_team, withheld_keys
+from marl_llm.training.changed_files import (
+    changed_models,
+    changed_problems,
+    check_accepted,
+    refuse_changes,
+)
 from marl_llm.training.idle_settings import model_mistakes
+
+if TYPE_CHECKING:
+    from marl_llm.sampling.runtime import LocalRuntime
+
+Reasons = Mapping[str, str]  # by a pattern of keys, why an override of them has no effect
 
 
 @dataclass(frozen=True)
 class StoredTeam:
-    """A run or an exported team, with its adapters of one step and the settings to play with."""
+    """A run or an exported team with the settings to play with. `at` and `untrained` add players.
+
+    Attributes:
+        folder: the run or the exported team.
+        config: its configuration with the overrides.
+        overrides: the keys that differ from the stored ones, with their values.
+        changed_files: the keys of files that differ from those in training, and were let through.
+        policies: the policy of each role.
+        step: the step that the adapters are from, if it is known.
+    """
 
     folder: RunFolder
     config: Config
-    overrides: Mapping[str, Any]  # the keys that differ from the stored ones
-    policies: Mapping[str, Policy]  # by role
-    step: int | None  # that the adapters are from, if it is known
-    changed_files: list[str]  # the keys of files that differ from those in training, and were let through
+    overrides: Mapping[str, Any]
+    changed_files: list[str] = field(default_factory=list)
+    policies: Mapping[str, Policy] = field(default_factory=dict)
+    step: int | None = None
 
     def at(self, step: Step, resources: contextlib.ExitStack) -> "StoredTeam":
-        """Returns the team with the adapters of `step`, whose files last until `resources` is closed."""
-        folder, config = self.folder, self.config
+        """Returns the team with the adapters of `step`. Their files last as long as `resources`."""
+        folder = self.folder
         if isinstance(folder, TeamFolder):
-            return replace(self, policies=saved_policies(folder, config), step=_exported_step(folder, step))
+            exported = _exported_step(folder, checked_step(step))
+            return replace(self, policies=saved_policies(folder, self.config), step=exported)
         weights = adapters_at(folder, step)
         # A copy, since a run that still trains replaces its adapters one by one.
         copy = RunFolder(Path(resources.enter_context(unpack(weights))))
         places = {policy: copy.adapter(policy) for policy in weights.adapters}
-        return replace(self, policies=saved_policies(folder, config, locate=places.get), step=weights.step)
+        policies = saved_policies(folder, self.config, locate=places.get)
+        return replace(self, policies=policies, step=weights.step)
+
+    def untrained(self) -> "StoredTeam":
+        """Returns the team without the adapters of the roles that were trained."""
+        return replace(self, policies=saved_policies(self.folder, self.config, base=True))
+
+    def guest(self, folder: RunFolder) -> "StoredTeam":
+        """Opens another run to play this one's problems, so its own may have changed."""
+        accepted = {"accept_changed": self.config.accept_changed}
+        config, _ = overridden(folder.config(), accepted, folder.policies(), "evaluation")
+        return StoredTeam(folder, config, overrides={})
 
     def plays_a_game(self) -> bool:
         """Whether the run trained as a game, in the environment that it plays now."""
-        # These import pandas.
-        from marl_llm.runs.reading import RunRecords
-        from marl_llm.runs.viewer.outcomes import is_game
-
-        return "env.id" not in self.overrides and is_game(RunRecords(self.folder.path))
+        return "env.id" not in self.overrides and self.folder.is_game()
 
     def checked_against(self, team_spec: TeamSpec) -> "StoredTeam":
-        """Refuses a changed base model, and overrides that the models of `team_spec` cannot take."""
-        for mistake in model_mistakes(team_spec):
-            if mistake.partition(":")[0] in self.overrides:
-                raise InputError(mistake)
-        accepted = refuse_changes(self.folder, self.config, changed_models(self.folder, self.config))
+        """Refuses a changed base model, and overrides that `team_spec`'s models cannot take."""
+        for key, mistake in model_mistakes(team_spec):
+            if key in self.overrides:
+                raise InputError(f"{key}: {mistake}")
+        changes = changed_models(self.folder, self.config)
+        accepted = refuse_changes(self.folder, self.config, changes)
         return replace(self, changed_files=[*self.changed_files, *accepted])
 
 
 def open_team(
     folder: RunFolder,
     overrides: Overrides,
-    unused: Mapping[str, str | None],
-    resources: contextlib.ExitStack,
-    *,
-    step: Step = None,
-    base: bool = False,
-    for_test: bool = True,
+    use: Use,
+    refused: Reasons | None = None,
 ) -> StoredTeam:
-    """Applies `overrides`, refuses changed problems and pictures, and takes the adapters of `step`.
+    """Applies `overrides` to a stored team, and refuses files that have changed since training.
 
     Args:
         folder: the run or the exported team.
         overrides: changes to its configuration.
-        unused: says which overrides to refuse, as `overridden` takes it.
-        resources: keeps the adapters' files, until the models have loaded.
-        step: as `adapters_at` takes it.
-        base: leave out the adapters of the roles that were trained.
-        for_test: it plays its test problems, on the machine that trained it. Otherwise it may be anywhere.
+        use: what it is opened for, which decides the overrides that have no effect.
+        refused: further overrides that have none.
     """
-    step = checked_step(step)
-    stored = folder.config()
-    stored = standalone(stored) if for_test else _for_any_machine(stored)
-    config, changed = overridden(stored, overrides, folder.policies(), unused)
-    if named_problems(config) != named_problems(stored):  # an earlier release's reading is for its own files
-        config = load_config(config, {"env.read_as": None})
+    config, changed = overridden(folder.config(), overrides, folder.policies(), use, refused)
     check_accepted(config)
-    check_placement(config, trained_policies=0)
-    changed_files = refuse_changes(folder, config, changed_problems(folder, config, with_code=for_test))
-    untrained = StoredTeam(
-        folder, config, changed, saved_policies(folder, config, base=True), None, changed_files
-    )
-    return untrained if base else untrained.at(step, resources)
+    changes = changed_problems(folder, config, with_code=use == "evaluation")
+    if use == "export":  # which loads no model, so it compares those that are here
+        changes = changed_models(folder, config) | changes
+        accepted = refuse_changes(folder, config, changes, option="--accept-changed")
+    else:
+        check_placement(config, trained_policies=0)
+        accepted = refuse_changes(folder, config, changes)
+    return StoredTeam(folder, config, changed, accepted)
+
+
+def load_runtime(
+    source: str | os.PathLike[str],
+    overrides: Overrides,
+    use: Use,
+    step: Step = None,
+) -> tuple["LocalRuntime", int | None]:
+    """Loads the models of a run or an exported team, and returns them with the step taken."""
+    from marl_llm.sampling.runtime import LocalRuntime  # imports torch
+
+    with contextlib.ExitStack() as resources:
+        team = open_team(find_team(source), overrides, use).at(step, resources)
+        if any(policy.model == WITHHELD for policy in team.policies.values()):
+            check_supplied(team.config, "model.", "roles.")
+        team_spec = TeamSpec.load(team.config, team.policies)
+        team.checked_against(team_spec)
+        return LocalRuntime(team_spec), team.step
+
+
+def check_supplied(config: Config, *sections: str) -> None:
+    """Raises InputError if a key in `sections` was withheld on export and has not been supplied."""
+    keys = [key for key in withheld_keys(config) if key.startswith(sections)]
+    if keys:
+        raise InputError(
+            f"{', '.join(keys)}: an exported team brings no local files, problems or code. "
+            f"Supply your own: load_team(team, {dict.fromkeys(keys, '...')})."
+        )
+
+
+def overridden(
+    stored: Config,
+    overrides: Overrides,
+    roles: Collection[str],
+    use: Use,
+    refused: Reasons | None = None,
+) -> tuple[Config, dict[str, Any]]:
+    """Returns the configuration to play with, and the keys that `overrides` changed in it.
+
+    An evaluation plays on the machine that trained the run. Any other use may be anywhere.
+    """
+    placed = standalone(stored) if use == "evaluation" else _for_any_machine(stored)
+    plain = _without_starts(placed)
+    given = _checked_pairs(overrides, stored)
+    config = load_config(plain, given)
+    before = flatten(plain.model_dump())
+    after = flatten(config.model_dump(exclude={"accept_changed"}))  # it changes nothing in play
+    changed = {key: value for key, value in after.items() if before.get(key) != value}
+    # The keys that were given come first, since others may only have followed them.
+    for key in sorted(changed, key=lambda key: not any(is_within(key, name) for name in given)):
+        is_unset = changed[key] is None and key != "env.read_as"
+        if is_unset or before.get(key) == WITHHELD:
+            continue
+        reason = _matching(key, refused or {}) or _why_unused(config, key, roles, use)
+        if reason:
+            raise InputError(f"{key} would have no effect here. {reason}")
+    if _problem_files(config) != _problem_files(plain):
+        config = load_config(config, {"env.read_as": None})  # it holds for the run's own files
+    return config, changed
 
 
 def _for_any_machine(config: Config) -> Config:
-    return load_config(unplaced(config), {"model.device": config.model.device, "eval.problems": {}})
+    return load_config(portable(config), {"model.device": config.model.device})
+
+
+def _without_starts(config: Config) -> Config:
+    """Clears the stored `start_from` keys, whose weights live on in the run's adapters."""
+    places = [("train", "start_step"), *(start.place for start in starts(config))]
+    return with_values(config, dict.fromkeys(places))
+
+
+def _checked_pairs(overrides: Overrides, stored: Config) -> dict[str, Any]:
+    started = {start.key for start in starts(stored)}
+    pairs: dict[str, Any] = {}
+    for key, value in override_pairs(overrides):
+        if value is None and key in started:
+            raise InputError(
+                f"{key}: a role's start is part of its saved adapter, and cannot be taken away. "
+                "Name a run or an adapter to play it from, or score the untrained roles with --base."
+            )
+        pairs.pop(key, None)  # the last value counts, in the last place
+        pairs[key] = value
+    return pairs
+
+
+def _why_unused(config: Config, key: str, roles: Collection[str], use: Use) -> str | None:
+    """Returns why `key` has no effect in this `use`; None if it has one."""
+    tags = [tag for tag in setting_at(config, key).tags_of(Unused) if use in tag.uses]
+    if tags and tags[0].reason:
+        return tags[0].reason
+    return _matching(key, _overruled(config, roles))
+
+
+def _matching(key: str, reasons: Reasons) -> str | None:
+    return next((reason for pattern, reason in reasons.items() if fnmatchcase(key, pattern)), None)
+
+
+def _overruled(config: Config, roles: Collection[str]) -> Reasons:
+    """Returns the keys in whose place this configuration has others."""
+    settings = [config.roles.get(role, RoleSettings()) for role in roles]
+    reasons = {}
+    if all(role.model for role in settings):
+        reasons["model.name"] = "Every role has its own: set roles.ROLE.model."
+    if all(role.max_new_tokens for role in settings):
+        reasons["sampling.max_new_tokens"] = "Every role has its own: set roles.ROLE.max_new_tokens."
+    if all(role.start_from for role in settings):
+        reasons["train.start_from"] = "Every role has its own."
+    if not starts(config):
+        reasons["train.start_step"] = "It is for a run that start_from names. Give --step."
+    if config.eval.problems:
+        advice = "Give only one, or eval.problems={}."
+        reasons["env.args.problems*"] = f"eval.problems takes its place. {advice}"
+    return reasons
+
+
+def _problem_files(config: Config) -> set[str]:
+    """Returns the absolute names of the problem files and data sets in `env.args`."""
+    return {
+        os.path.abspath(os.path.expanduser(reference.value))
+        for reference in references(config)
+        if reference.setting.key == "env.args" and "problems" in reference.place
+    }
 
 
 def _exported_step(team: TeamFolder, wanted: Step) -> int | None:
     exported = team.description().get("step")
     if wanted not in (None, exported):
         raise InputError(
-            f"--step {wanted}: an exported team holds only the step that it was exported at. Leave it out, "
-            "or name the run."
+            f"--step {wanted}: an exported team holds only the step that it was exported at. "
+            "Leave it out, or name the run."
         )
     return exported

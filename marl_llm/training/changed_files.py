@@ -1,8 +1,7 @@
-"""Refuses a stored team whose model, problem files or pictures are not those that it was trained with.
+"""Refuses a stored run whose models, data or code are not those that it was trained with.
 
-Tells the files in `env.args` that an environment only reads from those that it writes, such as a log.
-
-One that is still the same after training steps is only read. A later change to it is then refused.
+Another file among the arguments may be one that the run writes, such as a log. If it is still the
+same after a training step, it counts as only read, and a later change to it is refused.
 """
 
 import logging
@@ -10,9 +9,10 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from marl_llm.config.paths import references
+from marl_llm.config.fields import Names, is_within, setting_at
 from marl_llm.config.privacy import DATA_ARGUMENTS
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import references
 from marl_llm.errors import WITHHELD, InputError, suggest
 from marl_llm.policies.policy import model_of
 from marl_llm.runs.folder import Fingerprints, RunFolder
@@ -33,30 +33,55 @@ Changes = dict[str, str]  # by a key of the fingerprints, what has changed
 
 
 def holds_problems(key: str) -> bool:
-    """Whether a key of the fingerprints is that of an environment's problems or pictures."""
+    """Whether a key of the fingerprints is that of problems or their pictures."""
     is_named_so = any(part in DATA_ARGUMENTS for part in key.split("."))
-    return key.startswith("env.") and (is_named_so or key.endswith((PICTURES, PROBLEMS)))
+    return is_named_so or key.endswith((PICTURES, PROBLEMS))
+
+
+def changed_data(config: Config, changes: Changes) -> Changes:
+    """Returns the changes of weights, chats, problems and pictures, which no resume accepts."""
+    data = {}
+    for key, text in changes.items():
+        kinds = [names.kind for names in setting_at(config, config_key(key)).tags_of(Names)]
+        if holds_problems(key) or kinds not in (["code"], ["text"]):
+            data[key] = text
+    return data
+
+
+def changed_rules(changes: Changes) -> Changes:
+    """Returns the changes of code, and of other files that are only read."""
+    return {key: text for key, text in changes.items() if key.endswith((CODE, READ))}
+
+
+def not_accepted(config: Config, changes: Changes) -> Changes:
+    """Returns the changes that `accept_changed` names neither by their key nor by a section."""
+    return {
+        key: text
+        for key, text in changes.items()
+        if not any(is_within(config_key(key), accepted) for accepted in config.accept_changed)
+    }
 
 
 def compare(before: Fingerprints, now: Fingerprints) -> Changes:
-    """Returns what differs between two sets of fingerprints. A file that was only moved is the same."""
+    """Returns what differs between two sets of fingerprints. A moved file is the same."""
     changes = {}
     for key, files in before.items():
         if list(files.values()) != list(now.get(key, {}).values()):
             changes[key] = _difference(files, now.get(key, {}))
-    # Another release of Python may write the same code otherwise.
+    # Code has changed only if its file has too: another Python may write the same code otherwise.
     return {key: text for key, text in changes.items() if key.removesuffix(CODE) in changes}
 
 
 def describe(changes: Changes) -> str:
-    return "; ".join(dict.fromkeys(f"{config_key(key)}: {text}" for key, text in changes.items()))
+    sentences = (f"{config_key(key)}: {text}" for key, text in changes.items())
+    return "; ".join(dict.fromkeys(sentences))
 
 
 def changed_models(folder: RunFolder, config: Config) -> Changes:
-    """Compares the base models that `config` names with those that the team in `folder` was trained on.
+    """Compares the base models of `config` with those that the team in `folder` was trained on.
 
-    A model that an override chose is not compared, nor one that is not on this machine. So call it once
-    models from the Hub are in the cache.
+    A model that an override chose is not compared, nor one that is not on this machine. So call it
+    once models from the Hub are in the cache.
     """
     stored, description = folder.config(), folder.description()
     changes: Changes = {}
@@ -75,9 +100,9 @@ def changed_models(folder: RunFolder, config: Config) -> Changes:
 
 
 def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Changes:
-    """Compares the files of the environment in `config` with those that the run in `folder` began with.
+    """Compares the environment's files with those that the run in `folder` began with.
 
-    Files that an override chose are not compared, nor those that are gone: whatever needs them says so.
+    Files that an override chose are not compared, nor those that are gone, which their reader names.
 
     Args:
         folder: the run.
@@ -85,27 +110,33 @@ def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Chan
         with_code: also compare code and data sets on the Hub, which may import and download.
     """
     stored, named = _named_files(folder.config()), _named_files(config)
-    before = {
-        key: files
-        for key, files in folder.inputs().items()
-        if key.startswith(("env.id", "env.args.")) and stored[config_key(key)] == named[config_key(key)]
-    }
-    if not with_code:
-        before = {key: files for key, files in before.items() if _is_input(key) and _any_exists(files)}
+    before = {}
+    for key, files in folder.inputs().items():
+        is_played = key.startswith(("env.id", "env.args."))
+        is_overridden = stored[config_key(key)] != named[config_key(key)]
+        is_local_data = _is_input(key) and any(map(os.path.exists, files))
+        if is_played and not is_overridden and (with_code or is_local_data):
+            before[key] = files
     keys = set(map(config_key, before))
     now = file_digests(config, keys.__contains__)
     return compare({key: files for key, files in before.items() if key in now}, now)
 
 
-def refuse_changes(folder: RunFolder, config: Config, changes: Changes, option: str = "") -> list[str]:
-    """Raises InputError for a model or an environment's data among `changes` that `config` does not accept.
+def refuse_changes(
+    folder: RunFolder,
+    config: Config,
+    changes: Changes,
+    option: str = "",
+) -> list[str]:
+    """Raises InputError for a changed model or changed data that `config` does not accept.
 
-    Returns the keys of the other changes, after a warning. A command without overrides names its `option`.
+    Returns the keys of the other changes, after a warning. A command that takes no overrides names
+    the `option` with which it accepts changes.
     """
     refused = {
         key: text
-        for key, text in changes.items()
-        if (_is_input(key) or not key.startswith("env.")) and not is_accepted(config, key)
+        for key, text in not_accepted(config, changes).items()
+        if _is_input(key) or not key.startswith("env.")  # an environment's code is only warned of
     }
     if refused:
         on_hub = any("was at revision" in text for text in refused.values())
@@ -122,11 +153,6 @@ def refuse_changes(folder: RunFolder, config: Config, changes: Changes, option: 
     return sorted(set(map(config_key, changes)))
 
 
-def is_accepted(config: Config, key: str) -> bool:
-    """Whether `accept_changed` names a key of the fingerprints, or a section that holds it."""
-    return any(_is_within(key, accepted) for accepted in config.accept_changed)
-
-
 def acceptance(keys: Iterable[str]) -> str:
     """Returns the override that accepts the changed files of `keys`."""
     return f"'accept_changed=[{', '.join(dict.fromkeys(map(config_key, keys)))}]'"
@@ -136,8 +162,9 @@ def check_accepted(config: Config) -> None:
     """Refuses an entry of `accept_changed` that is no key with a file."""
     keys = list(_named_files(config))
     for accepted in config.accept_changed:
-        if not any(_is_within(key, accepted) for key in keys):
-            raise InputError(f"accept_changed: '{accepted}' names no file. {suggest(accepted, keys)}")
+        if not any(is_within(key, accepted) for key in keys):
+            advice = suggest(accepted, keys)
+            raise InputError(f"accept_changed: '{accepted}' names no file. {advice}")
 
 
 def _is_input(key: str) -> bool:
@@ -145,30 +172,11 @@ def _is_input(key: str) -> bool:
     return holds_problems(key) or key.endswith(READ)
 
 
-def _is_within(key: str, section: str) -> bool:
-    return f"{config_key(key)}.".startswith(f"{section}.")
-
-
 def _named_files(config: Config) -> dict[str, list[str]]:
     names = defaultdict(list)
-    for reference in references(config.model_dump()):
+    for reference in references(config):
         names[reference.key].append(reference.value)
     return names
-
-
-def _any_exists(files: Mapping[str, str]) -> bool:
-    return any(map(os.path.exists, files))
-
-
-def _difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    found = [f"{path} is gone" for path in before if path not in now]
-    for path, digest in now.items():
-        if path not in before:
-            found.append(f"{path} is new")
-        elif digest != before[path]:
-            on_hub = digest.startswith("revision ")
-            found.append(f"{path} was at {before[path]}, now {digest}" if on_hub else f"{path} has changed")
-    return ", ".join(found[:5]) + (f" and {len(found) - 5} more" if found[5:] else "")
 
 
 def with_known_reads(folder: RunFolder, inputs: Fingerprints) -> Fingerprints:
@@ -185,4 +193,19 @@ def note_reads(folder: RunFolder, config: Config, at_start: Fingerprints) -> Non
     keys = set(map(config_key, candidates))
     now = file_digests(config, keys.__contains__)
     others = {key: files for key, files in folder.inputs().items() if key not in candidates}
-    folder.write_inputs(others | {key: files for key, files in candidates.items() if now.get(key) == files})
+    unchanged = {key: files for key, files in candidates.items() if now.get(key) == files}
+    folder.write_inputs(others | unchanged)
+
+
+def _difference(before: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """Names the first five files that differ."""
+    parts = [f"{path} is gone" for path in before if path not in now]
+    for path, digest in now.items():
+        if path not in before:
+            parts.append(f"{path} is new")
+        elif digest != before[path] and digest.startswith("revision "):
+            parts.append(f"{path} was at {before[path]}, now {digest}")
+        elif digest != before[path]:
+            parts.append(f"{path} has changed")
+    more = f" and {len(parts) - 5} more" if len(parts) > 5 else ""
+    return ", ".join(parts[:5]) + more

@@ -1,7 +1,7 @@
 """Finds the settings that would have no effect on a run.
 
-A new run is refused for one. It gets only a warning where the user has switched the feature off, as
-`supervised.steps=0` does to a preset's `supervised.lr`. A resume is never refused.
+A new run is refused for one. It gets only a warning where the user has switched the feature off,
+as `supervised.steps=0` does to a preset's `supervised.lr`. A resume is never refused.
 """
 
 import logging
@@ -13,17 +13,19 @@ from typing import Any
 from jinja2 import Environment
 
 from marl_llm.algorithms import choose_algorithm, unread_keys
-from marl_llm.config.fields import Section
+from marl_llm.config.fields import Section, is_within
 from marl_llm.config.loading import flatten
-from marl_llm.config.paths import references
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config, RaySettings
+from marl_llm.config.tagged import starts
 from marl_llm.errors import InputError
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.training import recipe_set
 
 log = logging.getLogger("marl_llm")
-_STARTS_RAY = tuple(f"ray.{name}" for name in RaySettings.model_fields if not name.endswith("_gpus"))
+_RAY_GPUS = ("sampler_gpus", "learner_gpus")
+_STARTS_RAY = tuple(f"ray.{name}" for name in RaySettings.model_fields if name not in _RAY_GPUS)
 # One configuration often serves models of several families, so these are no misspellings.
 _USUAL_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "thinking")
 
@@ -47,62 +49,58 @@ class Idle:
 
 
 def refuse_idle_settings(config: Config) -> None:
-    """Raises InputError for a setting without effect. `config` must come straight from `load_config`."""
+    """Refuses a setting without effect. `config` must come straight from `load_config`."""
     given = flatten(config.model_dump(exclude_unset=True))
     for idle in _idle_settings(config):
-        if not any(f"{key}.".startswith(f"{switch}.") for key in given for switch in idle.switches):
+        if not any(is_within(key, switch) for key in given for switch in idle.switches):
             fix = f", or set {idle.switches[0]}" if idle.switches else ""
             raise InputError(f"{idle} Leave it out{fix}.")
 
 
 def check_effects(team_spec: TeamSpec, resumed: bool = False) -> None:
-    """Warns of every setting without effect. Unless the run is `resumed`, it refuses what no model takes."""
-    for mistake in model_mistakes(team_spec):
+    """Warns of every setting without effect, and refuses in a new run what no model takes."""
+    for key, mistake in model_mistakes(team_spec):
         if not resumed:
-            raise InputError(mistake)
-        log.warning("%s", mistake)
+            raise InputError(f"{key}: {mistake}")
+        log.warning("%s: %s", key, mistake)
     for idle in (*_idle_settings(team_spec.config), *_idle_for_team(team_spec)):
         log.warning("%s", idle)
 
 
-def model_mistakes(team_spec: TeamSpec) -> Iterator[str]:
-    """Yields a message, which begins with its key, for each setting that the team's models cannot take."""
+def model_mistakes(team_spec: TeamSpec) -> Iterator[tuple[str, str]]:
+    """Yields each key whose value the team's models cannot take, with the reason."""
     config = team_spec.config
     longest = max(info.context for info in team_spec.models.values())
     if (config.model.context or 0) > longest:
-        yield f"model.context: the model takes only {longest:,} tokens. Give that or less, or leave it out."
+        advice = "Give that or less, or leave it out."
+        yield "model.context", f"the model takes only {longest:,} tokens. {advice}"
     for role, name, known in _unread_template_arguments(team_spec):
         if name not in _USUAL_TEMPLATE_ARGUMENTS:
             key = f"roles.{role}.chat_template_args.{name}"
             close = get_close_matches(name, {*known, *_USUAL_TEMPLATE_ARGUMENTS}, n=1)
             advice = f"Did you mean '{close[0]}'?" if close else "Leave it out."
-            yield f"{key}: the model's chat template has no such argument. {advice}"
+            yield key, f"the model's chat template has no such argument. {advice}"
 
 
 def _idle_settings(config: Config) -> Iterator[Idle]:
     yield from _idle_in_algorithm(config)
     yield from _idle_in_placement(config)
+    supervised = _changed(config.supervised)
     if not config.supervised.steps:
-        for name in _changed(config.supervised):
+        for name in supervised:
             yield Idle(f"supervised.{name}", "without supervised steps", ("supervised.steps",))
-    elif config.supervised.source == "scripted" and "observation_tags" in _changed(config.supervised):
+    elif config.supervised.source == "scripted" and "observation_tags" in supervised:
         yield Idle("supervised.observation_tags", "without a file of chats", ("supervised.source",))
     if not config.eval.every and "best_by" in _changed(config.eval):
         yield Idle("eval.best_by", "without validation", ("eval.every",))
-    if config.train.start_step not in (None, "last") and not _has_start(config):
+    if config.train.start_step not in (None, "last") and not starts(config):
         yield Idle("train.start_step", "without a start_from", ("train.start_from",))
-    if (pool := config.recipes.self_play) and "past" not in pool.opponents:
-        for name in _changed(pool, ("every", "keep", "draw")):
-            yield Idle(
-                f"recipes.self_play.{name}", "without past opponents", ("recipes.self_play.opponents",)
-            )
+    for key, reason, switch in recipe_set.idle_settings(config):
+        yield Idle(key, reason, (switch,))
     for role, settings in config.roles.items():
         if settings.endpoint and settings.chat_template_args:
-            yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", (f"roles.{role}.endpoint.url",))
-
-
-def _has_start(config: Config) -> bool:
-    return any(reference.slot == "start_from" for reference in references(config.model_dump()))
+            switches = (f"roles.{role}.endpoint.url",)
+            yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", switches)
 
 
 def _idle_in_algorithm(config: Config) -> Iterator[Idle]:
@@ -121,7 +119,7 @@ def _idle_in_algorithm(config: Config) -> Iterator[Idle]:
 def _idle_in_placement(config: Config) -> Iterator[Idle]:
     sampling = config.sampling
     if not config.ray.in_use:
-        for name in _changed(config.ray, ("sampler_gpus", "learner_gpus")):
+        for name in _changed(config.ray, _RAY_GPUS):
             yield Idle(f"ray.{name}", "without Ray", ("ray.rollout_workers", *_STARTS_RAY))
     elif sampling.server and config.ray.sampler_gpus:
         yield Idle("ray.sampler_gpus", "with sampling.server", ("sampling.server",))
@@ -144,8 +142,8 @@ def _idle_for_team(team_spec: TeamSpec) -> Iterator[Idle]:
         ("sampling", "temperature", team_spec.roles),
         ("sampling", "max_new_tokens", team_spec.roles),
     ):
-        own_values = [getattr(config.roles.get(role, RoleSettings()), name) for role in roles]
-        if _changed(getattr(config, section), [name]) and None not in own_values:
+        by_role = [getattr(config.roles.get(role, RoleSettings()), name) for role in roles]
+        if _changed(getattr(config, section), [name]) and None not in by_role:
             yield Idle(f"{section}.{name}", f"where every role has its own {name}")
     for role, name, _ in _unread_template_arguments(team_spec):
         if name in _USUAL_TEMPLATE_ARGUMENTS:
@@ -163,10 +161,11 @@ def _changed(section: Section, names: Collection[str] = ()) -> list[str]:
 
 
 def _unread_template_arguments(team_spec: TeamSpec) -> Iterator[tuple[str, str, set[str]]]:
-    """Yields each role and argument that its chat template does not read, with those that it does."""
+    """Yields each role with an argument that its template does not read, and those it reads."""
     for role, settings in team_spec.config.roles.items():
         arguments = settings.chat_template_args
-        if arguments and not settings.endpoint and "chat_template" not in arguments:  # which replaces it
+        replaces_template = "chat_template" in arguments
+        if arguments and not settings.endpoint and not replaces_template:
             known = _template_variables(team_spec.models[team_spec.policies[role].model])
             yield from ((role, name, known) for name in arguments if name not in known)
 
@@ -177,7 +176,9 @@ def _template_variables(info: ModelInfo) -> set[str]:
     tokenizers = [info.tokenizer, info.pictures.tokenizer] if info.pictures else [info.tokenizer]
     for tokenizer in tokenizers:
         templates: Any = tokenizer.chat_template or {}
-        for template in templates.values() if isinstance(templates, dict) else [templates]:
+        if not isinstance(templates, dict):
+            templates = {"default": templates}
+        for template in templates.values():
             # Lexing needs none of the extensions that Transformers adds, as parsing would.
             names |= {text for _, kind, text in Environment().lex(template) if kind == "name"}
     return names

@@ -1,33 +1,37 @@
-"""The metrics of a validation, with the standard errors by which two steps are compared."""
+"""What validations and tests share: their problems, their checks and their figures."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
 
-from marl_llm.config.limits import check_plays
 from marl_llm.config.schema import EvalSettings
+from marl_llm.config.tagged import check_plays
 from marl_llm.env.game import Environment
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, suggest
 from marl_llm.monitoring.metrics import plays_by_problem, validation_metrics
-from marl_llm.runs.best import PROBLEMS, REWARD, SCORE, error_tag, ranking
+from marl_llm.runs.best import PROBLEMS, REWARD, SCORE, error_tag, mean_with_interval, ranking, standard_error
 from marl_llm.types import Episode, Reward, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
+# Reported only where tools are called.
+_TOOL_METRICS = ("tool_calls", "tool_errors", "tool_refusals", "delegations")
 
 
 def check_sampling(settings: EvalSettings) -> None:
-    """Refuses several samples at temperature 0, and warns of other keys that mean nothing there."""
+    """Refuses several samples at temperature 0, and warns of keys that mean nothing there."""
     if settings.temperature:
         return
     if settings.samples > 1:
         raise InputError(
-            f"eval.samples: at eval.temperature=0 all {settings.samples} plays of a problem are the same. "
-            "Set eval.temperature above 0, such as 0.7."
+            f"eval.samples: at eval.temperature=0 all {settings.samples} plays of a problem "
+            "are the same. Set eval.temperature above 0, such as 0.7."
         )
     if settings.top_p < 1 or settings.top_k:
-        log.warning("At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.")
+        log.warning(
+            "At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.",
+        )
 
 
 def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
@@ -37,14 +41,15 @@ def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Sp
     """
     available = environment.problem_count(split)
     if available == 0:
-        advice = "Give more problems, or set eval.every=0." if split == "validation" else "Give some."
+        is_optional = split == "validation"
+        advice = "Give more problems, or set eval.every=0." if is_optional else "Give some."
         raise InputError(f"env.args: the environment has no {split} problems. {advice}")
     wanted = settings.episodes
     count = available if wanted == "all" else min(wanted, available or wanted)
     if count is None:
         raise InputError(
-            f"eval.episodes: the environment generates its {split} problems or has no problem_count, so "
-            "'all' has no end. Give a number, or a file of problems."
+            f"eval.episodes: the environment generates its {split} problems or has no "
+            "problem_count, so 'all' has no end. Give a number, or a file of problems."
         )
     check_plays("eval.episodes times eval.samples", count * settings.samples)
     return [problem_seed(split, settings.seed, index) for index in range(count)]
@@ -74,34 +79,16 @@ def team_reward(
     return {"reward": mean, "reward_ci95": interval}
 
 
-def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | None]:
-    """Returns the mean of one value per problem, with Student's 95% interval if there are several."""
-    from scipy.special import stdtrit
-
-    mean = fmean(values)
-    if len(values) < 2:
-        return mean, None
-    half = float(stdtrit(len(values) - 1, 0.975)) * standard_error(values)
-    return mean, [mean - half, mean + half]
-
-
-def standard_error(values: Sequence[float]) -> float:
-    """Returns the standard error of the mean of two or more `values`."""
-    return stdev(values) / len(values) ** 0.5
-
-
 def _without_frozen(episodes: Sequence[Episode], agents: Collection[str]) -> Collection[str]:
-    frozen = {decision.agent for episode in episodes for decision in episode.decisions if decision.frozen}
+    decisions = (decision for episode in episodes for decision in episode.decisions)
+    frozen = {decision.agent for decision in decisions if decision.frozen}
     return [agent for agent in agents if agent not in frozen] or agents
-
-
-_TOOL_METRICS = ("tool_calls", "tool_errors", "tool_refusals", "delegations")  # only where tools are called
 
 
 def score_validation(
     episodes: Sequence[Episode], settings: EvalSettings, role_of: Mapping[str, str], game: bool
 ) -> dict[str, float]:
-    """Returns the `eval/` metrics of `episodes`, of which `settings.samples` in a row share a problem."""
+    """Returns the `eval/` metrics. Each `settings.samples` episodes in a row share a problem."""
     samples = settings.samples
     metrics = _metrics(episodes, samples, role_of, game)
     metrics[PROBLEMS] = len(plays_by_problem(episodes, samples))
@@ -119,14 +106,15 @@ def score_validation(
 
 
 def check_best_by(settings: EvalSettings, role_of: Mapping[str, str]) -> None:
-    """Refuses an `eval.best_by` that no validation can report. Only play can tell the keys of `info`."""
+    """Refuses an `eval.best_by` that no validation reports. Only play tells the keys of `info`."""
     play = Trajectory([], "terminated", success=True, info={}, rewards={}, answer="")
     episodes = [Episode(0, "validation", [], [play])] * settings.samples
     tags = _metrics(episodes, settings.samples, role_of, game=True)
     names = [*(tag.removeprefix("eval/") for tag in tags), *_TOOL_METRICS]
     name = ranking(settings.best_by)[0].removeprefix("eval/")
     if name not in names and not name.startswith("info/"):
-        raise InputError(f"eval.best_by: validation gives no metric '{name}'. {suggest(name, names)}")
+        advice = suggest(name, names)
+        raise InputError(f"eval.best_by: validation gives no metric '{name}'. {advice}")
 
 
 def _metrics(

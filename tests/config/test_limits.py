@@ -4,9 +4,9 @@ import pytest
 
 from marl_llm import InputError, load_config
 from marl_llm.ablation.variants import read_sweep
-from marl_llm.config.limits import check_limits
 from marl_llm.config.loading import preset_names
 from marl_llm.config.privacy import grid_label
+from marl_llm.config.tagged import check_limits
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training.idle_settings import check_effects, refuse_idle_settings

@@ -12,7 +12,7 @@ import pytest
 from marl_llm import InputError, errors, load_config, make_env
 from marl_llm.config.privacy import describe_change, public_arguments, public_settings, public_url
 from marl_llm.errors import WITHHELD, masked
-from marl_llm.runs.redaction import for_publishing, withheld_keys
+from marl_llm.runs.team_folder import for_publishing, withheld_keys
 
 KEY = "sk-made0up1key2"
 

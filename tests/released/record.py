@@ -3,38 +3,24 @@
 import hashlib
 import inspect
 import json
-import re
 import sys
 import tempfile
 from functools import partial
-from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from zipfile import ZIP_DEFLATED, ZipFile
 
-import typer
-
 import marl_llm
-from marl_llm.algorithms import ALGORITHMS, choose_algorithm
-from marl_llm.cli import app
-from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.config.loading import flatten, preset_names
-from marl_llm.config.recipes import RecipeSettings
 from marl_llm.env.registry import ENTRY_POINT_GROUP, env_names, open_environment
 from marl_llm.env.splits import SPLITS, problem_seed
-from marl_llm.problems import Problems, Row
-from marl_llm.runs.run import Run
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.teams.export import export_team
-from marl_llm.teams.team import Team
-from marl_llm.tools import Toolbox
+from marl_llm.types import as_given
 from marl_llm.utils.aio import run_sync
 
 ROOT = "<root>"  # stands for the folder that the files were written in
 TEXT = (".json", ".yaml", ".md")
 _PLAIN = (type(None), bool, int, float, str)
-_PUBLIC = ("marl_llm", "marl_llm.grading", "marl_llm.problems", "marl_llm.tools")
-_BUILT_BY_USERS = ("Transition", "Limits", "Tool", "Toolbox", "Judge", "Document", "Event")
 _OTHERS_PROBLEMS = ("program", "classic", "textarena", "reasoning_gym")
 
 
@@ -50,28 +36,6 @@ def parameters(prefix, function):
     return found
 
 
-def interface(manual=None):
-    """With a `manual`, only the methods that it names."""
-    found = dict.fromkeys((f"preset {name}" for name in preset_names()), True)
-    for module in map(import_module, _PUBLIC):
-        for name in module.__all__:
-            found[f"{module.__name__}.{name}"] = True
-            if inspect.isfunction(value := getattr(module, name)) or name in _BUILT_BY_USERS:
-                found |= parameters(f"{module.__name__}.{name}", value)
-    for kind in marl_llm.TextEnv, Run, Team, Row, Problems, Toolbox:
-        for name, method in inspect.getmembers(kind, inspect.isfunction):
-            if name[0] != "_" and (manual is None or re.search(rf"[`.]{name}[`(]", manual)):
-                found |= parameters(f"{kind.__name__}.{name}", method)
-    for name, command in typer.main.get_command(app).commands.items():
-        found |= {f"marl-llm {name} {flag}": True for each in command.params for flag in each.opts}
-    everything = {"roles": {"ROLE": {}}, "recipes": dict.fromkeys(RecipeSettings.model_fields, True)}
-    found |= flatten(marl_llm.load_config(everything).model_dump(), "key ")
-    for name in ALGORITHMS:
-        settings = choose_algorithm(AlgorithmSettings(name=name)).settings
-        found[name] = [settings.divide_by_std, settings.loss_normalization, settings.ratio]
-    return json.loads(json.dumps(found))
-
-
 def environments():
     """Each one's arguments, and a digest of its first problems' prompts, from which their splits follow."""
     found = {}
@@ -83,6 +47,7 @@ def environments():
         for split in SPLITS:
             begin = partial(environment.begin, split=split)
             prompts = [run_sync(begin(problem_seed(split, 0, index))).view.prompts for index in range(5)]
+            prompts = [{agent: as_given(prompt) for agent, prompt in due.items()} for due in prompts]
             text = json.dumps(prompts, default=lambda _: "picture")  # fonts differ between Pillow's releases
             found[f"env {name} {split}"] = hashlib.sha256(text.encode()).hexdigest()[:12]
     for split in SPLITS:
@@ -130,13 +95,8 @@ def main(name):
     here = Path(__file__).parent
     assert not (here / f"{name}.json").exists(), "what a release recorded is never rewritten"
     sys.path.append(str(here.parent))
-    manual = "".join(page.read_text() for page in (here.parents[1] / "docs").rglob("*.md"))
-    record = {"interface": interface(manual), "environments": environments()}
-    lines = {
-        part: [f"{json.dumps(k)}: {json.dumps(v)}" for k, v in own.items()] for part, own in record.items()
-    }
-    parts = (f'"{part}": {{\n' + ",\n".join(own) + "\n}" for part, own in lines.items())
-    (here / f"{name}.json").write_text("{" + ",\n".join(parts) + "}\n")
+    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in environments().items()]
+    (here / f"{name}.json").write_text('{"environments": {\n' + ",\n".join(lines) + "\n}}\n")
     with tempfile.TemporaryDirectory() as root, ZipFile(here / f"{name}.zip", "w", ZIP_DEFLATED) as archive:
         write_files(Path(root))
         for path in sorted(filter(Path.is_file, Path(root).rglob("*"))):

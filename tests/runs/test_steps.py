@@ -10,8 +10,7 @@ from marl_llm.runs.best import note_new_measure
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best, save_checkpoint
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import adapters_at
-from marl_llm.runs.team_folder import model_card
-from marl_llm.teams.export import export_team
+from marl_llm.teams.export import export_team, model_card
 
 
 def files(step):
@@ -115,10 +114,8 @@ def test_the_card_gives_only_figures_that_mean_something_and_the_quantisation(qu
     poker = {"env": {"id": "kuhn_poker", "isolation": "thread"}, "train.steps": 1, "eval.every": 1}
     team = export_team(train(quick, poker, out=tmp_path / "run"), tmp_path / "team")
     assert "They are those of step 1.\n" in (team / "README.md").read_text()
-    description = {"policies": {}, "adapters": [], "step": 4, "validation_success_rate": None}
-    card = model_card(
-        load_config({"model": {"quantize": "nf4"}}), {}, description | {"validation_reward": 2.5}
-    )
+    description = {"policies": {}, "adapters": [], "full": [], "step": 4, "validation_success_rate": None}
+    card = model_card(load_config({"model": {"quantize": "nf4"}}), description | {"validation_reward": 2.5})
     assert "step 4, with a mean reward of 2.5 on" in card and "quantised to nf4" in card
 
 

@@ -15,10 +15,10 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from marl_llm import InputError, TrainingError, load_config, load_team, train
+from marl_llm.errors import WITHHELD
 from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.redaction import WITHHELD, redact, withheld_keys
-from marl_llm.runs.team_folder import model_card
-from marl_llm.teams.export import export_team
+from marl_llm.runs.team_folder import redact, withheld_keys
+from marl_llm.teams.export import export_team, model_card
 
 ENV = """
 from toy_envs import Relay
@@ -186,8 +186,8 @@ def test_a_built_in_environment_and_a_hub_model_are_published_whole(preset):
 
 def test_names_stay_text_in_the_card():
     role = "<b>|[a](b)\n"
-    description = {"policies": {role: "p"}, "adapters": [], "step": 1, "validation_success_rate": 0.5}
-    card = model_card(load_config({}), {role: WITHHELD}, description)
+    description = {"policies": {role: "p"}, "adapters": [], "full": [], "step": None}
+    card = model_card(load_config({"model": {"name": WITHHELD}}), description)
     assert "| &#60;b&#62;&#124;&#91;a&#93;(b)&#10; | (withheld) | none |" in card
 
 

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from marl_llm import InputError, TrainingError, evaluate, load_config, load_run, train
 from marl_llm.ablation import jobs
-from marl_llm.config.placement import standalone
+from marl_llm.config.tagged import standalone
 from marl_llm.policies.policy import assign_policies
 from marl_llm.runs.checkpoints import SCORE, Checkpoint, keep_if_best, newest_sound, rewind, save_checkpoint
 from marl_llm.runs.folder import RunFolder
