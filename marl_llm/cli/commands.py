@@ -102,8 +102,8 @@ def evaluate(
 
 def list_names(as_json: AsJson = False) -> None:
     """List the environments, algorithms and presets."""
-    from marl_llm.algorithms import ALGORITHMS
     from marl_llm.env.registry import env_names
+    from marl_llm.methods import ALGORITHMS
 
     names = {"envs": env_names(), "algorithms": list(ALGORITHMS), "presets": preset_names()}
     if as_json:

@@ -12,13 +12,13 @@ from typing import Any
 
 from jinja2 import Environment
 
-from marl_llm.algorithms import choose_algorithm, unread_keys
 from marl_llm.config.fields import Section, is_within
 from marl_llm.config.loading import flatten
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config, RaySettings
 from marl_llm.config.tagged import starts
 from marl_llm.errors import InputError
+from marl_llm.methods import idle_keys
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training import recipe_set
@@ -83,7 +83,8 @@ def model_mistakes(team_spec: TeamSpec) -> Iterator[tuple[str, str]]:
 
 
 def _idle_settings(config: Config) -> Iterator[Idle]:
-    yield from _idle_in_algorithm(config)
+    for key, reason, switches in idle_keys(config.algorithm):
+        yield Idle(key, reason, switches)
     yield from _idle_in_placement(config)
     supervised = _changed(config.supervised)
     if not config.supervised.steps:
@@ -101,19 +102,6 @@ def _idle_settings(config: Config) -> Iterator[Idle]:
         if settings.endpoint and settings.chat_template_args:
             switches = (f"roles.{role}.endpoint.url",)
             yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", switches)
-
-
-def _idle_in_algorithm(config: Config) -> Iterator[Idle]:
-    settings = choose_algorithm(config.algorithm).settings
-    unread = unread_keys(settings)
-    for name in unread:
-        switches = ("algorithm.dynamic_sampling",) if name == "max_refills" else ()
-        yield Idle(f"algorithm.{name}", f"on {settings.name}", (*switches, "algorithm.name"))
-    changed = set(_changed(config.algorithm)) - set(unread)
-    if "credit_discount" in changed and settings.credit != "step_discount" and not settings.advantage:
-        yield Idle("algorithm.credit_discount", f"with {settings.credit} credit", ("algorithm.credit",))
-    if "max_branches" in changed and settings.lookahead in ("none", "round"):
-        yield Idle("algorithm.max_branches", "without lookahead to the end", ("algorithm.lookahead",))
 
 
 def _idle_in_placement(config: Config) -> Iterator[Idle]:
