@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from marl_llm.env.splits import is_earlier_run
 from marl_llm.errors import InputError, suggest
-from marl_llm.problems import hub
+from marl_llm.problems import sources
 from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
 from marl_llm.problems.material import material_finder
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
@@ -229,9 +229,9 @@ def _load(
 def _rows(one: Input, max_bytes: int, is_earlier: bool) -> tuple[Listing, list[Row]]:
     """Reads one file or data set. `is_earlier` only keeps an earlier run's reading apart in the cache."""
     with _naming(one.name):
-        if hub.is_data_set(one.name):
+        if sources.is_data_set(one.name):
             one.options.require_only(("ignore",), one.name, "a data set")
-            found = hub.data_set_rows(one.name, one.stamp, max_bytes)
+            found = sources.data_set_rows(one.name, one.stamp, max_bytes)
         else:
             found = file_rows(Path(one.name), max_bytes, one.options)
         placed = _not_empty(one.name, list(islice(found, MAX_ROWS + 1)))
@@ -243,7 +243,7 @@ def _rows(one: Input, max_bytes: int, is_earlier: bool) -> tuple[Listing, list[R
                 f"{one.name}, {place}: expected an object with fields, not {reprlib.repr(value)}."
             )
     rows = [Row.of(value) for value in _without_ignored([value for _, value in placed], one)]
-    folder = Path() if hub.is_data_set(one.name) else Path(one.name).absolute().parent
+    folder = Path() if sources.is_data_set(one.name) else Path(one.name).absolute().parent
     for row in rows:
         row.folder = folder
     return Listing(one.name, [place for place, _ in placed], own_ids(rows)), rows
