@@ -1,4 +1,4 @@
-"""Graders for math and code, the functions that find an answer or a program in a reply, and the sandbox."""
+"""Graders for math and code, the finders of answers and programs in replies, and the sandbox."""
 
 from marl_llm.grading.code.cases import CallTest, ScriptTest, StdinTest, read_test
 from marl_llm.grading.code.extract import code_blocks, compiles, python_block
@@ -13,6 +13,7 @@ from marl_llm.grading.math.grade import (
     is_understood,
     same_answer,
 )
+from marl_llm.grading.math.worker import require_algebra
 from marl_llm.sandbox.job import Limits
 from marl_llm.sandbox.run import require_sandbox, run_python
 
@@ -36,6 +37,7 @@ __all__ = [
     "numeric_value",
     "python_block",
     "read_test",
+    "require_algebra",
     "require_sandbox",
     "run_python",
     "same_answer",

@@ -1,7 +1,7 @@
-"""Typed functions as tools for agents: their limits, the parsing of calls, and the record of calls."""
+"""Typed functions as tools for agents: their limits, and the parsing and recording of calls."""
 
 from marl_llm.tools.builtin import Document, load_documents, paragraphs, python, search
-from marl_llm.tools.calls import ToolCall
+from marl_llm.tools.calls import ToolCall, tagged
 from marl_llm.tools.tool import Tool, ToolError
 from marl_llm.tools.toolbox import Toolbox
 from marl_llm.types import Event
@@ -17,4 +17,5 @@ __all__ = [
     "paragraphs",
     "python",
     "search",
+    "tagged",
 ]

@@ -11,6 +11,7 @@ from marl_llm.grading.code.extract import python_block
 from marl_llm.problems import load_problems, load_text_problems
 from marl_llm.sandbox.run import Limits, run_python
 from marl_llm.tools.tool import Tool, ToolError
+from marl_llm.utils.importing import require
 
 _TEXT_SUFFIXES = (".txt", ".md")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
@@ -40,7 +41,9 @@ def python(name: str = "python", seconds: float = 5.0, characters: int = 2000) -
 
     def run(code: str) -> str:
         """Runs Python and gives what it prints."""
-        result = run_python((python_block(code) if "```" in code else None) or code, limits=limits)
+        if "```" in code:
+            code = python_block(code) or code
+        result = run_python(code, limits=limits)
         if not result.ok:
             raise ToolError(f"{result.stdout[-characters // 2 :]}{result.failure}")
         return result.stdout.strip()
@@ -55,14 +58,19 @@ def search(documents: Sequence[Document] | None = None, hits: int = 3, snippet: 
         documents: the collection. Without one, each `Toolbox.run` brings its own, as `documents=`.
         hits: the most documents that a search returns.
         snippet: the characters that it returns of each.
+
+    Raises:
+        InputError: the extra `search` is not installed.
     """
+    _require_bm25()
     shared = SearchIndex(documents) if documents else None
 
     def search(query: str, documents: Sequence[Document]) -> str:
         """Finds documents."""
-        index = shared or (_small_index(tuple(documents)) if documents else None)
-        found = index.best(query, hits) if index else []
-        lines = [f"[{title}] {' '.join(text.split())[:snippet]}" for title, text in found]
+        if shared is None and not documents:
+            return "Nothing."
+        best = (shared or _small_index(tuple(documents))).best(query, hits)
+        lines = [f"[{title}] {' '.join(text.split())[:snippet]}" for title, text in best]
         return "\n".join(lines) or "Nothing."
 
     return Tool(search, characters=hits * (snippet + 300), context={"documents": ()})
@@ -72,17 +80,17 @@ class SearchIndex:
     """A BM25 index over the titles and texts of some documents."""
 
     def __init__(self, documents: Sequence[Document]) -> None:
-        import bm25s  # slow to import
-
         self._documents = documents
-        self._bm25 = bm25s.BM25()
+        self._bm25 = _require_bm25().BM25()
         self._titled = {_words(title): number for number, (title, _) in enumerate(documents)}
+        # The "?" is a word that no query has, so that no document is empty.
         corpus = [[*_words(f"{title} {text}"), "?"] for title, text in documents]
         self._bm25.index(corpus, show_progress=False)
 
     def best(self, query: str, count: int) -> list[Document]:
         """Returns the best matches. A document whose title is the query comes first; ties keep order."""
-        if not (words := _words(query)):
+        words = _words(query)
+        if not words:
             return []
         scores = self._bm25.get_scores(list(words))
         if words in self._titled:
@@ -94,6 +102,10 @@ class SearchIndex:
 _small_index = functools.lru_cache(maxsize=512)(SearchIndex)
 
 
+def _require_bm25() -> Any:
+    return require("bm25s", "search")
+
+
 def load_documents(source: str | Path | Mapping[str, Any]) -> list[Document]:
     """Reads a collection of documents for `search`.
 
@@ -103,10 +115,10 @@ def load_documents(source: str | Path | Mapping[str, Any]) -> list[Document]:
     """
     path = Path(str(source.get("path", "")) if isinstance(source, Mapping) else source).expanduser()
     if path.is_dir() or path.suffix.lower() in _TEXT_SUFFIXES:
-        found = load_text_problems(source, paragraphs, suffixes=_TEXT_SUFFIXES)
+        documents = load_text_problems(source, paragraphs, suffixes=_TEXT_SUFFIXES)
     else:
-        found = load_problems(source, parse=_document)
-    return sorted({document for split in SPLITS for document in found.split(split)})
+        documents = load_problems(source, parse=_document)
+    return sorted({document for split in SPLITS for document in documents.split(split)})
 
 
 def paragraphs(text: str) -> list[Document]:
@@ -115,12 +127,12 @@ def paragraphs(text: str) -> list[Document]:
     Args:
         text: paragraphs with blank lines between them.
     """
-    parts = filter(None, (" ".join(part.split()) for part in re.split(r"\n\s*\n", text)))
-    return [Document(_first_words(part), part) for part in parts]
+    parts = [" ".join(part.split()) for part in re.split(r"\n\s*\n", text)]
+    return [Document(_first_words(part), part) for part in parts if part]
 
 
 def _document(row: Mapping[str, Any]) -> Document:
-    text = next((row[name] for name in ("contents", "content") if name in row), None) or row["text"]
+    text = row.get("contents", row.get("content")) or row["text"]
     if not isinstance(text, str) or not text.strip():
         raise ValueError(f"'text' must be text that is not empty, not {text!r:.60}.")
     return Document(title_of(row.get("title") or _first_words(text)), text.strip())

@@ -35,15 +35,24 @@ class ToolCall:
     needs: tuple[int, ...] = ()
 
 
-def _tagged(text: str, *tags: str) -> Iterator[tuple[str, str]]:
-    """Each `<tag>body</tag>`, in linear time. A tag that is opened again starts afresh."""
-    opened: dict[str, int] = {}
-    for mark in re.finditer(f"<(/?)({'|'.join(map(re.escape, tags))})>", text):
-        if not mark[1]:
-            opened[mark[2]] = mark.end()
-        elif mark[2] in opened:
-            yield mark[2], text[opened[mark[2]] : mark.start()]
-            opened.clear()
+def tagged(text: str, *tags: str) -> Iterator[tuple[str, str]]:
+    """Yields the name and the body of each `<tag>body</tag>`, in linear time.
+
+    A tag that is opened again starts afresh.
+
+    Args:
+        text: a reply.
+        *tags: the names to look for.
+    """
+    body_starts: dict[str, int] = {}  # of the tags that are open
+    names = "|".join(map(re.escape, tags))
+    for mark in re.finditer(f"<(/?)({names})>", text):
+        slash, tag = mark.groups()
+        if not slash:
+            body_starts[tag] = mark.end()
+        elif tag in body_starts:
+            yield tag, text[body_starts[tag] : mark.start()]
+            body_starts.clear()
 
 
 def parse_calls(reply: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
@@ -64,8 +73,11 @@ def text_beside_calls(reply: str) -> str:
 
 def _calls(reply: str, schemas: Schemas, *simple_tags: str) -> list[ToolCall]:
     calls: list[ToolCall] = []
-    for tag, body in _tagged(reply, NATIVE_TAG, *simple_tags):
-        calls += _native(body.strip(), schemas) if tag == NATIVE_TAG else [_simple(tag, schemas[tag], body)]
+    for tag, body in tagged(reply, NATIVE_TAG, *simple_tags):
+        if tag == NATIVE_TAG:
+            calls += _native(body.strip(), schemas)
+        else:
+            calls.append(_simple(tag, schemas[tag], body))
         if len(calls) >= MAX_CALLS:
             break
     # Llama and Mistral write bare JSON after a special token, which decoding may have dropped.
@@ -84,55 +96,78 @@ def _simple(tool: str, schema: Mapping[str, Any], body: str) -> ToolCall:
 
 
 def _native(body: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads a `<tool_call>` body: JSON, the XML of Qwen3-Coder or of GLM, or calls as in Python."""
+    """Reads a `<tool_call>` body: the XML of Qwen3-Coder or of GLM, JSON, or calls as in Python."""
     if function := re.match(r"<function=([^<>\n]{1,100})>", body):
-        pairs = [part.partition("</parameter>")[0].partition(">") for part in body.split("<parameter=")[1:]]
+        texts = _xml_arguments(body, start="<parameter=", middle=">", end="</parameter>")
     elif function := re.match(r"([\w.-]{1,100})\s*(?:<arg_key>|\Z)", body):
-        pairs = [
-            part.partition("</arg_value>")[0].partition("<arg_value>") for part in body.split("<arg_key>")[1:]
-        ]
+        texts = _xml_arguments(body, start="<arg_key>", middle="<arg_value>", end="</arg_value>")
     else:
-        fault = ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")
-        return _from_json(body) or _from_python(body) or _from_python(body.replace("\n", "\\n")) or [fault]
-    named = ((name.partition("</arg_key>")[0].strip(), text) for name, _, text in pairs)
+        calls = _from_json(body) or _from_python(body) or _from_python(body.replace("\n", "\\n"))
+        return calls or [ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")]
     schema = schemas.get(function[1], {})
-    return [ToolCall(function[1], {name: _typed(schema, name, text) for name, text in named})]
+    arguments = {name: _typed(schema, name, text) for name, text in texts.items()}
+    return [ToolCall(function[1], arguments)]
+
+
+def _xml_arguments(body: str, start: str, middle: str, end: str) -> dict[str, str]:
+    """The text of each argument that is written as `start`, name, `middle`, text, `end`."""
+    texts = {}
+    for part in body.split(start)[1:]:
+        name, _, text = part.partition(end)[0].partition(middle)
+        texts[name.partition("</arg_key>")[0].strip()] = text
+    return texts
 
 
 class _JsonWords(ast.NodeTransformer):
+    """Reads JSON's `true`, `false` and `null` in Python's syntax."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(json.loads(node.id))
 
 
 def _from_python(text: str) -> list[ToolCall]:
-    """Reads `walk(steps=2)`, several on their own lines, or a list of them. Nothing is evaluated."""
+    """Reads `walk(steps=2)`, several on their own lines, or a list of them. Nothing is run."""
     calls = []
     try:
         with warnings.catch_warnings(action="ignore"):  # of an unknown escape in a string
             statements: list[Any] = ast.parse(text[:_MAX_PYTHON]).body
-        for call in (call for line in statements for call in getattr(line.value, "elts", [line.value])):
-            name = ast.unparse(call.func)[:100]
-            values = {each.arg: ast.literal_eval(_JsonWords().visit(each.value)) for each in call.keywords}
-            unnamed = "name each argument" if call.args or None in values else ""
-            calls.append(ToolCall(name, json.loads(json.dumps(values)), unnamed))
+        for statement in statements:
+            listed = getattr(statement.value, "elts", [statement.value])
+            calls += [_python_call(node) for node in listed]
     except (SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
         return []
     return calls
 
 
+def _python_call(node: Any) -> ToolCall:
+    values = {}
+    for keyword in node.keywords:
+        values[keyword.arg] = ast.literal_eval(_JsonWords().visit(keyword.value))
+    has_unnamed = node.args or None in values  # `**values` has no name either
+    fault = "name each argument" if has_unnamed else ""
+    return ToolCall(ast.unparse(node.func)[:100], json.loads(json.dumps(values)), fault)
+
+
 def _from_json(text: str) -> list[ToolCall]:
     value = _json(text)
-    calls = []
-    for item in value if isinstance(value, list) else [value]:
-        if isinstance(item, dict) and isinstance(item.get("name"), str) and item.keys() & _ARGUMENT_KEYS:
-            arguments = item.get("arguments", item.get("parameters"))
-            arguments = _json(arguments) if isinstance(arguments, str) else arguments
-            name = item["name"][:100]
-            if isinstance(arguments, dict):
-                calls.append(ToolCall(name, arguments))
-            else:
-                calls.append(ToolCall(name, fault="the arguments must be a JSON object"))
-    return calls
+    items = value if isinstance(value, list) else [value]
+    return [_json_call(item) for item in items if _is_json_call(item)]
+
+
+def _is_json_call(item: object) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return isinstance(item.get("name"), str) and not _ARGUMENT_KEYS.isdisjoint(item)
+
+
+def _json_call(item: Mapping[str, Any]) -> ToolCall:
+    name = item["name"][:100]
+    arguments = item.get("arguments", item.get("parameters"))
+    if isinstance(arguments, str):
+        arguments = _json(arguments)
+    if not isinstance(arguments, dict):
+        return ToolCall(name, fault="the arguments must be a JSON object")
+    return ToolCall(name, arguments)
 
 
 def _typed(parameters: Mapping[str, Any], name: str, text: str) -> Any:
@@ -140,7 +175,8 @@ def _typed(parameters: Mapping[str, Any], name: str, text: str) -> Any:
     schema = parameters.get("properties", {}).get(name, {})
     if "string" in [option.get("type") for option in schema.get("anyOf", [schema])]:
         return text.strip("\n") if "\n" in text.strip() else text.strip()
-    return text.strip() if (value := _json(text)) is None else value
+    value = _json(text)
+    return text.strip() if value is None else value
 
 
 def _json(text: str) -> Any:

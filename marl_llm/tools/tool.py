@@ -83,8 +83,7 @@ class Tool:
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            faults = (f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
-            return self._cut(f"Error: {'; '.join(faults)}", False)
+            return self._cut(f"Error: {_describe(error)}", False)
         given = dict(zip(self.parameters["properties"], dict(checked).values(), strict=True))
         hidden = {name: context.get(name, default) for name, default in self._context.items()}
         task = asyncio.create_task(self._result(given | hidden))
@@ -98,22 +97,30 @@ class Tool:
     async def _result(self, arguments: Mapping[str, Any]) -> Result:
         try:
             value = await in_thread(lambda: self.function(**arguments))
-            value = await value if inspect.isawaitable(value) else value
-            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            if inspect.isawaitable(value):
+                value = await value
+            if not isinstance(value, str):
+                value = json.dumps(value, ensure_ascii=False, default=str)
         except (InputError, ScoringError):  # our fault or the user's, not the agent's
             raise
         except ToolError as error:
             return self._cut(str(error), False)
         except (Exception, SystemExit) as error:
             return self._cut(f"{type(error).__name__}: {error}", False)
-        return self._cut(text, True)
+        return self._cut(value, True)
 
     def _cut(self, text: str, ok: bool) -> Result:
         text = text if len(text) <= self.characters else f"{text[: self.characters]}[cut off]"
         return Result(text.encode(errors="replace").decode(), ok)
 
 
+def _describe(error: ValidationError) -> str:
+    faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+    return "; ".join(faults)
+
+
 def _arguments_of(function: Callable[..., Any], context: Collection[str]) -> Any:
+    """Returns a pydantic model of the parameters that the agent sees."""
     hints = get_type_hints(function, include_extras=True)
     fields: dict[str, Any] = {}
     for name, parameter in inspect.signature(function).parameters.items():

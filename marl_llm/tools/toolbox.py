@@ -50,7 +50,10 @@ class Toolbox:
         lines = []
         for name, tool in self.tools.items():
             names = list(tool.parameters["properties"])
-            form = "".join(names) if len(names) < 2 else "{" + ", ".join(f'"{n}": ...' for n in names) + "}"
+            if len(names) < 2:
+                form = "".join(names)
+            else:
+                form = "{" + ", ".join(f'"{parameter}": ...' for parameter in names) + "}"
             lines.append(f"<{name}>{form}</{name}> {tool.description}".strip())
         return "\n".join(lines)
 
@@ -72,40 +75,55 @@ class Toolbox:
             **context: values for the tools' parameters that the agent does not see.
 
         Returns:
-            The `results` in the order of the calls, the `events` for `Transition.events`, and the new `used`.
+            The `results` in the order of the calls, the `events` for `Transition.events`, and the
+                new `used`.
         """
-        events = [] if used else [Event("grant", agent, names=tuple(self.tools), limit=self.max_calls)]
-        tasks = [f"{agent}#{used + n + 1}" for n in range(len(calls))]
+        events = []
+        if used == 0:
+            events.append(Event("grant", agent, names=tuple(self.tools), limit=self.max_calls))
+        tasks = [f"{agent}#{used + number + 1}" for number in range(len(calls))]
         results: dict[int, Result] = {}
 
-        def record(number: int, *states: str, text: str = "", needs: Sequence[int] = ()) -> None:
-            first, *rest = (Event("call", agent, tasks[number], calls[number].name, one) for one in states)
-            events.extend([first._replace(text=text, names=tuple(tasks[need] for need in needs)), *rest])
+        def record(number: int, state: str, text: str = "", needs: Sequence[int] = ()) -> None:
+            needed = tuple(tasks[need] for need in needs)
+            events.append(Event("call", agent, tasks[number], calls[number].name, state, needed, text))
 
         for number, call in enumerate(calls):
-            waits = ["awaiting_dependency"] if call.needs else []
-            record(number, "created", *waits, text=json.dumps(call.arguments)[:4000], needs=call.needs)
+            record(number, "created", json.dumps(call.arguments)[:4000], call.needs)
+            if call.needs:
+                record(number, "awaiting_dependency")
+
         order = TopologicalSorter({number: call.needs for number, call in enumerate(calls)})
         order.prepare()
         while wave := sorted(order.get_ready()):
             for number in wave:
                 call = calls[number]
-                if refusal := self._refusal(call, used + number, all(results[n].ok for n in call.needs)):
+                has_inputs = all(results[need].ok for need in call.needs)
+                if refusal := self._refusal(call, used + number, has_inputs):
                     results[number] = Result(f"Error: {refusal}.", False)
                     record(number, "canceled", text=results[number].text)
                 else:
-                    record(number, "ready", "in_progress")
+                    record(number, "ready")
+                    record(number, "in_progress")
             started = [number for number in wave if number not in results]
             running = (self.tools[calls[n].name].run(calls[n].arguments, context) for n in started)
             for number, result in zip(started, await asyncio.gather(*running), strict=True):
                 results[number] = result
-                record(number, *(["completed"] if result.ok else ["failed", "error"]), text=result.text)
+                if result.ok:
+                    record(number, "completed", result.text)
+                else:
+                    record(number, "failed", result.text)
+                    record(number, "error")
             order.done(*wave)
-        return CallResults([results[number] for number in range(len(calls))], events, used + len(calls))
+        in_order = [results[number] for number in range(len(calls))]
+        return CallResults(in_order, events, used + len(calls))
 
     def _refusal(self, call: ToolCall, used: int, has_inputs: bool) -> str:
+        """Why the call is not run; empty if it is."""
         if used >= self.max_calls:
             return f"all {self.max_calls} calls are used up"
-        if not call.fault and call.name not in self.tools:
+        if call.fault:
+            return call.fault
+        if call.name not in self.tools:
             return f"there is no tool {call.name!r}; use {' or '.join(self.tools)}"
-        return call.fault or ("" if has_inputs else "a call that this one needs has failed")
+        return "" if has_inputs else "a call that this one needs has failed"

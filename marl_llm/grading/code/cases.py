@@ -1,9 +1,8 @@
 """The three kinds of test for a program. Reading one checks it, and finds the names that it needs.
 
-Decides which of a program's changes to its arguments a test gets to see.
-
-`f(xs); assert xs == [1, 2]` must see them. `assert f(xs) == sorted(xs)` must not, or a program would
-pass by emptying `xs`. The analysis goes by names, and in doubt it shows less.
+It also decides which of a program's changes to its arguments a test gets to see.
+`f(xs); assert xs == [1, 2]` must see them. `assert f(xs) == sorted(xs)` must not, or a program
+would pass by emptying `xs`. The analysis goes by names, and in doubt it shows less.
 """
 
 import ast
@@ -27,7 +26,8 @@ def visible_changes(test: ast.Module, wanted: Iterable[str]) -> Changes:
     nodes = list(ast.walk(test))
     results = _result_names(nodes, set(wanted))
     calls = [node for node in nodes if isinstance(node, ast.Call) and _names(node.func) & results]
-    passed = [name for call in calls for part in (*call.args, *call.keywords) for name in _variables(part)]
+    given = [argument for call in calls for argument in (*call.args, *call.keywords)]
+    passed = [name for argument in given for name in _variables(argument)]
     if not passed:
         return "none"
     arguments = {name.id for name in passed}
@@ -45,9 +45,11 @@ def visible_changes(test: ast.Module, wanted: Iterable[str]) -> Changes:
 def _result_names(nodes: list[ast.AST], names: set[str]) -> set[str]:
     """The program's own names, and each name that may hold something that came from it."""
     flows = [flow for node in nodes for flow in _flows(node, nodes)]
-    while found := {name for source, targets in flows if source & names for name in targets} - names:
-        names |= found
-    return names
+    while True:
+        reached = {name for sources, targets in flows if sources & names for name in targets}
+        if reached <= names:
+            return names
+        names |= reached
 
 
 def _flows(node: ast.AST, nodes: list[ast.AST]) -> Iterator[tuple[set[str], set[str]]]:
@@ -66,7 +68,8 @@ def _flows(node: ast.AST, nodes: list[ast.AST]) -> Iterator[tuple[set[str], set[
             for place, parameter in enumerate(parameters.args):
                 given = [argument for call in calls for argument in call.args[place : place + 1]]
                 yield _names(*given), {parameter.arg}
-            yield _names(*(part for part in ast.walk(node) if isinstance(part, ast.Return))), {name}
+            returns = [part for part in ast.walk(node) if isinstance(part, ast.Return)]
+            yield _names(*returns), {name}
 
 
 def _is_fair_check(node: ast.AST, reads: set[ast.Name], results: set[str]) -> bool:
@@ -82,12 +85,15 @@ def _is_fair_check(node: ast.AST, reads: set[ast.Name], results: set[str]) -> bo
             sides = node.args[:2]
         case _:
             return False
-    uses = {(bool(reads.intersection(_variables(side))), _uses_result(side, results)) for side in sides}
-    return {(True, False), (False, False)} <= uses and (True, True) not in uses
+    of_arguments = [side for side in sides if reads.intersection(_variables(side))]
+    others = [side for side in sides if side not in of_arguments]
+    if not of_arguments or any(_uses_result(side, results) for side in of_arguments):
+        return False
+    return any(not _uses_result(side, results) for side in others)
 
 
 def _uses_result(node: ast.AST, results: set[str]) -> bool:
-    """The bound in `xs[:k]` does not count: it is how a function says what part of `xs` it kept."""
+    """Whether it reads a result. The `k` of `xs[:k]` does not count: it says what part was kept."""
     if isinstance(node, ast.Name):
         return node.id in results
     parts = () if isinstance(node, ast.Slice) else ast.iter_child_nodes(node)
@@ -198,22 +204,24 @@ def _script(text: str) -> ScriptTest:
         table = symtable.symtable(text, UNTRUSTED, "exec")
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise InputError(f"The test {text!r:.80} is not valid Python: {error}.") from error
-    run = [node for top in tree.body if not _is_inert(top) for node in ast.walk(top)]
-    if not any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in run):
+    executed = [node for top in tree.body if not _is_inert(top) for node in ast.walk(top)]
+    if not any(isinstance(node, ast.Assert | ast.Call | ast.Raise) for node in executed):
         raise InputError(
             f"The test {text!r:.80} checks nothing. Use `assert`, and call any function that it defines."
         )
     if fault := _ignored_failure(tree):
         raise InputError(f"The test {text!r:.80} would pass a wrong program: {fault}.")
 
-    own = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
-    free = set(_globals_read(table)) - own
+    defined = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_local()}
+    free = set(_globals_read(table)) - defined
     dotted = {_name(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     modules = free & dotted & sys.stdlib_module_names
-    # A candidate must not redefine the `sorted` or `abs` of a test. Only where the test names nothing
-    # else is the function under test itself called like a built-in.
-    wanted = free - modules - vars(builtins).keys() or (free - modules) & _innermost_calls(tree)
-    return ScriptTest(text, tuple(sorted(wanted)), tuple(sorted(modules)), visible_changes(tree, wanted))
+    # A candidate must not redefine the `sorted` or `abs` of a test.
+    wanted = free - modules - vars(builtins).keys()
+    if not wanted:  # then the function under test itself has the name of a built-in
+        wanted = (free - modules) & _innermost_calls(tree)
+    changes = visible_changes(tree, wanted)
+    return ScriptTest(text, tuple(sorted(wanted)), tuple(sorted(modules)), changes)
 
 
 def _is_inert(statement: ast.stmt) -> bool:
@@ -225,9 +233,10 @@ def _is_inert(statement: ast.stmt) -> bool:
 def _ignored_failure(tree: ast.Module) -> str | None:
     """Why a failure in pytest's or unittest's style would not end the script, if it would not."""
     nodes = list(ast.walk(tree))
-    used = {_name(node) for node in nodes} | {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    if used & {"globals", "locals", "vars", "dir", "wasSuccessful", "failures"}:  # it has a runner of its own
-        return None
+    used = {_name(node) for node in nodes}
+    used |= {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    if used & {"globals", "locals", "vars", "dir", "wasSuccessful", "failures"}:
+        return None  # it has a runner of its own
     runs_cases = any(
         isinstance(node, ast.Call)
         and ast.unparse(node.func).rpartition(".")[2] == "main"
@@ -235,10 +244,12 @@ def _ignored_failure(tree: ast.Module) -> str | None:
         for node in nodes
     )
     for top in tree.body:
-        is_class = isinstance(top, ast.ClassDef)
-        for node in top.body if isinstance(top, ast.ClassDef) else [top]:
-            if _is_test(node) and node.name not in used and not (is_class and runs_cases):
-                return "end it with a plain `unittest.main()`" if is_class else f"nothing calls {node.name}"
+        if isinstance(top, ast.ClassDef):
+            has_uncalled = any(_is_test(node) and node.name not in used for node in top.body)
+            if has_uncalled and not runs_cases:
+                return "end it with a plain `unittest.main()`"
+        elif _is_test(top) and top.name not in used:
+            return f"nothing calls {top.name}"
     return None
 
 
@@ -250,7 +261,9 @@ def _is_test(node: ast.AST) -> TypeGuard[ast.FunctionDef]:
 
 
 def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (one.get_name() for one in table.get_symbols() if one.is_global() and one.is_referenced())
+    for symbol in table.get_symbols():
+        if symbol.is_global() and symbol.is_referenced():
+            yield symbol.get_name()
     for child in table.get_children():
         yield from _globals_read(child)
 

@@ -33,29 +33,36 @@ def code_blocks(reply: str) -> list[Block]:
     Returns:
         For each block its `code`, whether it is `finished` by a fence, and whether it is `labelled`.
     """
-    return [
-        Block(_tidy(found["code"].rstrip("`")), bool(found["end"]), bool(found["language"]))
-        for found in _FENCE.finditer(reply)
-        if found["code"].strip() and (found["language"] or "py").lower() in _PYTHON
-    ]
+    blocks = []
+    for match in _FENCE.finditer(reply):
+        language = match["language"]
+        if match["code"].strip() and (not language or language.lower() in _PYTHON):
+            code = _tidy(match["code"].rstrip("`"))
+            blocks.append(Block(code, finished=bool(match["end"]), labelled=bool(language)))
+    return blocks
 
 
 def python_block(reply: str) -> str | None:
     """Returns the program in a reply, or None if there is none.
 
-    That is the last Python block, else the first unlabelled one, else the reply or its first line if it is
-    code. Unlabelled blocks after the first tend to show output. A block that the length limit cut off counts
-    only when there is no finished one.
+    That is the last Python block, else the first unlabelled one, else the reply or its first line
+    if it is code. Unlabelled blocks after the first tend to show output. A block that the length
+    limit cut off counts only when there is no finished one.
 
     Args:
         reply: a model's text.
     """
     blocks = code_blocks(reply)
-    if found := [block for block in reversed(blocks) if block.labelled] or blocks:
-        return max(found, key=lambda block: block.finished).code
+    preferred = [block for block in reversed(blocks) if block.labelled] or blocks
+    if preferred:
+        finished = [block for block in preferred if block.finished]
+        return (finished or preferred)[0].code
     whole = _tidy(reply.rstrip().rstrip("`"))
-    # A lone word or number compiles too, but no program does anything without a call or a definition.
-    return next((code for code in (whole, whole.partition("\n")[0]) if "(" in code and compiles(code)), None)
+    for code in whole, whole.partition("\n")[0]:
+        # A lone word or number compiles too, but a program needs a call or a definition.
+        if "(" in code and compiles(code):
+            return code
+    return None
 
 
 def compiles(source: str) -> bool:

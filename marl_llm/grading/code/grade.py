@@ -66,7 +66,8 @@ class _Budget:
 
     def charge(self, seconds: float, overrun: bool = False) -> None:
         self._seconds -= seconds
-        self._overruns += overrun
+        if overrun:
+            self._overruns += 1
 
     def skipped(self) -> Outcome:
         if self._overruns >= _MOST_OVERRUNS:
@@ -102,18 +103,20 @@ def grade_code(
         total_seconds = max(60, 5 * limits.seconds)
     if not (isinstance(total_seconds, int | float) and total_seconds > 0):
         raise InputError(f"The limit 'total_seconds' must be a positive number, not {total_seconds!r}.")
-    alone = isinstance(tests, str | Mapping | Case) or not isinstance(tests, Iterable)
-    cases = list(map(read_test, [tests] if alone else tests))
+    is_one_test = isinstance(tests, str | Mapping | Case) or not isinstance(tests, Iterable)
+    cases = list(map(read_test, [tests] if is_one_test else tests))
     if not cases:
         raise InputError("There are no tests, so every program would pass. Give at least one.")
     tier = require_sandbox().name
     distinct = list(dict.fromkeys(cases))
-    imported = [case for case in distinct if not isinstance(case, StdinTest)]
+    judged = [case for case in distinct if not isinstance(case, StdinTest)]
     budget = _Budget(limits, total_seconds)
     outcomes: dict[Case, Outcome] = {}
     with SLOTS:
-        while (left := imported[len(outcomes) :]) and not budget.spent:
-            outcomes.update(zip(left, _run_judged_tests(source, left, budget, tier), strict=False))
+        while len(outcomes) < len(judged) and not budget.spent:
+            left = judged[len(outcomes) :]
+            results = _run_judged_tests(source, left, budget, tier)
+            outcomes.update(zip(left, results, strict=False))
         for case in distinct:
             if isinstance(case, StdinTest) and not budget.spent:
                 outcomes[case] = _run_stdin_test(source, case, budget, tier)
@@ -124,25 +127,32 @@ def _run_stdin_test(source: str, case: StdinTest, budget: _Budget, tier: str) ->
     limits = budget.next_limits()
     # A right answer always fits, also with other spacing or more digits.
     room = min(limits.output_bytes + 4 * len(case.output), 2**31 - 1)
-    run = run_script(source, case.input, replace(limits, output_bytes=room), tier, whole_stderr=False)
+    limits = replace(limits, output_bytes=room)
+    run = run_script(source, case.input, limits, tier, whole_stderr=False)
     budget.charge(run.seconds, run.reached_limit)
     if not run.ok:
         return Outcome("crashed", run.failure)
-    return Outcome("passed" if _same_output(run.stdout, case.output) else "wrong", run.stdout.strip()[:200])
+    verdict = "passed" if _same_output(run.stdout, case.output) else "wrong"
+    return Outcome(verdict, run.stdout.strip()[:200])
 
 
 def _same_output(got: str, expected: str) -> bool:
-    ours, theirs = ([line.split() for line in text.strip().splitlines()] for text in (got, expected))
-    if list(map(len, ours)) != list(map(len, theirs)):
+    if _words_per_line(got) != _words_per_line(expected):
         return False
     return all(map(_same_word, got.split(), expected.split()))
 
 
+def _words_per_line(text: str) -> list[int]:
+    return [len(line.split()) for line in text.strip().splitlines()]
+
+
 def _same_word(got: str, expected: str) -> bool:
+    if got == expected:
+        return True
+    if "." not in expected:
+        return False
     try:
-        return got == expected or (
-            "." in expected and math.isclose(float(got), float(expected), rel_tol=1e-9, abs_tol=1e-6)
-        )
+        return math.isclose(float(got), float(expected), rel_tol=1e-9, abs_tol=1e-6)
     except ValueError:
         return False
 
@@ -155,7 +165,8 @@ def _run_judged_tests(
     lines = [Outcome(*json.loads(line)) for line in judge.stdout.split("\n")[:-1]]
     if not lines:
         raise ScoringError(f"The tests did not start ({judge.failure}).")
-    loading = lines[1:2]
+    # The judge reports that it has begun, then whether the program loaded, and then each test.
+    loading = lines[1] if len(lines) > 1 else None
     outcomes = lines[2:]
     if broken := [outcome.detail for outcome in outcomes if outcome.verdict == "broken"]:
         raise ScoringError(f"A test cannot run ({broken[0]}).")
@@ -165,9 +176,12 @@ def _run_judged_tests(
     # A test that came later and was cut short shared its limits, so it gets another start.
     if outcomes:
         return outcomes
-    if loading and loading[0].verdict == "crashed":
-        return loading * len(tests)
-    return [Outcome("crashed", overrun or "ended without an answer")] * (1 if loading else len(tests))
+    crash = Outcome("crashed", overrun or "ended without an answer")
+    if loading is None:  # it would not load for any other test either
+        return [crash] * len(tests)
+    if loading.verdict == "crashed":
+        return [loading] * len(tests)
+    return [crash]
 
 
 def _run_pair(

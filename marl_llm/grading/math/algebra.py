@@ -1,4 +1,4 @@
-"""Compares formulas, equations and inequalities with SymPy. That may never end, so it runs in a worker."""
+"""Compares formulas, equations and inequalities with SymPy. Only the worker imports this."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _RELATIONS = {"<": sympy.Lt, ">": sympy.Gt, r"\le": sympy.Le, r"\ge": sympy.Ge, 
 
 
 class _Parser(_Latex2Sympy):
-    """Math-Verify's LaTeX parser, with exact decimals. Its own reads `2(3)` as the mixed number 2 + 3."""
+    """Math-Verify's LaTeX parser, with exact decimals, and with `2(3)` as a product, not 2 + 3."""
 
     def parse_number(self, text: str) -> sympy.Rational:
         return sympy.Rational(Fraction(text))
@@ -50,9 +50,8 @@ def value_key(formula: str) -> str | None:
         expression = _expression(re.sub(r"(?<![\\a-z])log(?=\()", r"\\ln", formula))
         if expression.is_number and (exact := sympy.expand(expression)).is_Rational:
             return str(exact)
-        values = [
-            expression.xreplace(_point(expression, number)).evalf(70, chop=1e-60) for number in range(4)
-        ]
+        points = [_point(expression, number) for number in range(4)]
+        values = [expression.xreplace(point).evalf(70, chop=1e-60) for point in points]
         if not all(value.is_finite for value in values):
             return None
         return "value " + "; ".join(dict.fromkeys(str(value.evalf(50)) for value in values))
@@ -61,13 +60,19 @@ def value_key(formula: str) -> str | None:
 
 
 def _point(expression: Any, number: int) -> dict[Any, Any]:
-    """A value for each variable that depends only on its name. Signs differ, so that |x| is not x."""
+    """The point of this `number`: a value for each variable, which depends only on its name."""
     point = {}
     for symbol in expression.free_symbols:
         size = sympy.Rational(1000 + zlib.crc32(f"{number} {symbol.name}".encode()) % 9000, 1009)
-        sign = 1 if number == 0 else -1 if number == 1 else (-1) ** (ord(symbol.name[-1]) >> (number - 2))
-        point[symbol] = sign * size
+        point[symbol] = -size if _is_negative(symbol.name, number) else size
     return point
+
+
+def _is_negative(variable: str, point: int) -> bool:
+    """Signs differ, so that |x| is not x: first all positive, then all negative, and then mixed."""
+    if point < 2:
+        return point == 1
+    return (ord(variable[-1]) >> (point - 2)) % 2 == 1
 
 
 def _expression(text: str) -> Any:
@@ -78,12 +83,13 @@ def _expression(text: str) -> Any:
     text = re.sub(r"(?<![\\a-z])log_", r"\\log_", text).replace(r"\$", "")
     # Only f, g and h name functions: x(x + 1) is a product.
     text = re.sub(r"(\\pi|(?<![\\A-Za-z])[A-Za-z]*[a-ei-zA-Z]) ?\(", r"\1\\times(", text)
-    parser = _Parser(is_real=True, convert_degrees=True, config=ConversionConfig(lowercase_symbols=False))
-    parsed = parser.parse(text)
+    config = ConversionConfig(lowercase_symbols=False)
+    parsed = _Parser(is_real=True, convert_degrees=True, config=config).parse(text)
     # A negative number has a real cube root.
     parsed = parsed.replace(_is_odd_root, lambda root: sympy.real_root(root.base, root.exp.q)).doit()
     constants = {"i": sympy.I, "E": sympy.E}
-    return parsed.xreplace({symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols})
+    meanings = {symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols}
+    return parsed.xreplace(meanings)
 
 
 def _mixed_number(match: re.Match[str]) -> str:
@@ -108,8 +114,9 @@ def _same_value(given: str, gold: str) -> bool:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    if not all(isinstance(value, sympy.Expr) and not value.has(sympy.nan, sympy.zoo) for value in (a, b)):
-        return False
+    for value in a, b:
+        if not isinstance(value, sympy.Expr) or value.has(sympy.nan, sympy.zoo):
+            return False
     return a == b or (not _is_nonzero_somewhere(a - b) and (a - b).equals(0) is True)
 
 
@@ -143,8 +150,12 @@ def _same_set(given: str, gold: str) -> bool:
         return a == b or (a - b == sympy.EmptySet and b - a == sympy.EmptySet)
     if len(ours) != 1 or len(theirs) != 1 or re.search(r",| or ", given + gold):
         return False
-    a, b = (relation.reversed if ">" in relation.rel_op else relation for relation in ours + theirs)
+    a, b = _as_less_than(ours[0]), _as_less_than(theirs[0])
     return a.rel_op == b.rel_op and _ratio(a.lhs - a.rhs, b.lhs - b.rhs).is_positive is True
+
+
+def _as_less_than(relation: Any) -> Any:
+    return relation.reversed if ">" in relation.rel_op else relation
 
 
 def _inequalities(text: str) -> list[Any]:
@@ -152,13 +163,14 @@ def _inequalities(text: str) -> list[Any]:
     relations = []
     for part in split(text, r", | or | and |,"):
         inner = bracketed(part)
-        chain = inner[1][0] if inner and len(inner[1]) == 1 else part
+        chain = inner.entries[0] if inner and len(inner.entries) == 1 else part
         signs = re.findall(INEQUALITY, chain)
         if signs and chain != part:
             relations += _inequalities(chain)
         elif signs:
             sides = [_expression(side.strip()) for side in re.split(INEQUALITY, chain)]
-            relations += [_RELATIONS[sign](*sides[n : n + 2], evaluate=False) for n, sign in enumerate(signs)]
+            for left, sign, right in zip(sides, signs, sides[1:], strict=False):
+                relations.append(_RELATIONS[sign](left, right, evaluate=False))
     return relations
 
 
@@ -170,15 +182,17 @@ def _real_set(text: str) -> Any:
         (r"\\cap", sympy.Intersection),
         (r"\\setminus", sympy.Complement),
     ):
-        if len(parts := split(text, separator)) > 1:
+        parts = split(text, separator)
+        if len(parts) > 1:
             return combine(*map(_real_set, parts))
     name, text = assignment(text)
     inner = bracketed(text)
-    if inner and len(inner[1]) == 1:
-        return _real_set(inner[1][0])
+    if inner and len(inner.entries) == 1:
+        return _real_set(inner.entries[0])
     if inner:
-        low, high = map(_expression, inner[1])
-        return _not_empty(sympy.Interval(low, high, inner[0][0] == "(", inner[0][1] == ")"))
+        low, high = map(_expression, inner.entries)
+        left, right = inner.brackets[0], inner.brackets[1]
+        return _not_empty(sympy.Interval(low, high, left_open=left == "(", right_open=right == ")"))
     if relations := _inequalities(text):
         (variable,) = set().union(*(relation.free_symbols for relation in relations))
         solutions = (sympy.solveset(relation, variable, sympy.Reals) for relation in relations)

@@ -39,6 +39,21 @@ _MARKUP = [
         r"[^\S\n]+": " ",
     }.items()
 ]
+# What may stand between two boxes of a list: text, spacing, delimiters, or a variable's name.
+_BETWEEN_BOXES = re.compile(r"\\text\{([^{}]*)\}|\\q?quad|\\[][(), ]|\$|\b[a-z](?:_\d)? ?=")
+
+_LEAD_IN = re.compile(
+    rf"^(?:(?i:(?:the )?(?:final |correct )?)(?:{ANSWER_MARKER}) ?)?(?i:(?:option|choice) )?"
+)
+_AFTER_LETTER = r"[.):](?!\w)|$|,? (?=[-—(]|because\b|since\b|is (?:the )?(?:correct|right)\b)"
+_LETTER = re.compile(
+    r"(?:[(\[](?P<bracketed>[A-Za-z])[)\]]|(?P<small>[a-z])(?:\)|$)"
+    rf"|(?P<capital>[A-Z])(?:{_AFTER_LETTER}))(?P<rest>.*)"
+)
+# Another option's letter, as a label, as an alternative, or alone.
+_SECOND_LETTER = re.compile(
+    rf"(?<![\w'])[A-J](?:\)|[.:] )|(?:{OR}|\band|{MAYBE}) \(?[A-J]\b|^\W*[A-Z](?:\W*$|,)"
+)
 
 
 def boxed(reply: str) -> str | None:
@@ -53,18 +68,18 @@ def boxed(reply: str) -> str | None:
 def final_answer(reply: str) -> str | None:
     """Returns the answer that a reply gives, or None if it gives none.
 
-    That is a box or an `<answer>` tag, else what follows "Answer:", else the reply's last value or only word.
-    A reply that was cut off has only an answer that it stated to the end.
+    That is a box or an `<answer>` tag, else what follows "Answer:", else the reply's last value or
+    only word. In a reply that was cut off, only an answer that was stated in full counts.
 
     Args:
         reply: a model's text, or a program's output.
     """
-    is_whole = not is_cut_off(reply)
+    text, is_tagged = _within_tags(reply[-_TAIL:])
+    is_whole = is_tagged or not is_cut_off(reply)
     reply = reply[-_TAIL:]
-    text, is_tagged = _within_tags(reply)
     if boxes := _last_boxes(text):
         return english_separators(_listed(boxes + _alternative(text[boxes[-1].end :])), reply)
-    answer = _unboxed(_prose(text), is_tagged) if is_whole or is_tagged else _stated(_finished(text))
+    answer = _unboxed(_prose(text), is_tagged) if is_whole else _stated(_finished(text))
     if answer is None or re.match(r"\+ ", answer):  # the end of a sum whose start is in words
         return None
     return result_of(tidy(english_separators(_last_step(answer), reply))) or None
@@ -73,19 +88,22 @@ def final_answer(reply: str) -> str | None:
 def conclusions(reply: str) -> list[str]:
     """Returns the texts that may state a reply's answer, as written, and the most binding first.
 
-    They are its last box, and the line after a later "Answer:". A reply with neither gives all of itself.
+    They are its last box, and the line after a later "Answer:". A reply with neither gives all of
+    itself, unless it was cut off.
     """
     text, is_tagged = _within_tags(reply[-_TAIL:])
     is_whole = is_tagged or not is_cut_off(reply)
-    found = []
+    stated = []
     if boxes := _last_boxes(text):
         text = text[boxes[-1].end :]
         hedge = re.match(rf"[ $,(]*{OR} .*", text)
-        found.append(_listed(boxes) + (f" {hedge[0]}" if hedge else ""))
+        stated.append(_listed(boxes) + (f" {hedge[0]}" if hedge else ""))
     prose = _prose(text) if is_whole else _finished(text)
     if markers := list(_MARKER.finditer(prose)):
-        found.append(prose[markers[-1].end() :].partition("\n")[0])
-    return found or [prose] * is_whole
+        stated.append(prose[markers[-1].end() :].partition("\n")[0])
+    if not stated and is_whole:
+        return [prose]
+    return stated
 
 
 def numeric_value(answer: str) -> Fraction | None:
@@ -96,12 +114,14 @@ def numeric_value(answer: str) -> Fraction | None:
     """
     name, quantity = assignment(tidy(answer)[: LONGEST + 1])
     value, unit = split_unit(quantity)
-    found = plain_number(value) if unit != "%" and re.fullmatch("[A-Za-z]*", name) else None
-    return found.value if found and len(answer) <= LONGEST else None
+    if unit == "%" or not re.fullmatch("[A-Za-z]*", name) or len(answer) > LONGEST:
+        return None
+    number = plain_number(value)
+    return number.value if number else None
 
 
 def _within_tags(reply: str) -> tuple[str, bool]:
-    """The content of the last `<answer>` tag and True; or the reply and False, if a box comes later."""
+    """The text that holds the answer, and whether that is an `<answer>` tag. A later box wins."""
     tags = [Span(tag.start(), tag.end(), tag[1]) for tag in _TAGGED.finditer(reply)]
     if tags and not _BOX.search(reply, tags[-1].end):
         return _listed(_last_list(reply, tags)), True
@@ -150,14 +170,14 @@ def _last_list(reply: str, spans: list[Span]) -> list[Span]:
 
 
 def _are_listed(gap: str) -> bool:
-    """Whether two boxes with this text between them are one list. A box on a new line replaces the last."""
+    """Whether two boxes with this text between them are one list. A new line ends a list."""
     if len(gap) > 100 or "\n" in gap:
         return False
-    gap = re.sub(
-        r"\\text\{([^{}]*)\}|\\q?quad|\\[][(), ]|\$|\b[a-z](?:_\d)? ?=", r" \1 ", plain_characters(gap)
-    )
-    gap = " ".join(gap.split())
-    return len(joined(f"1 {gap} 2", [Span(0, 1, "1"), Span(len(gap) + 3, len(gap) + 4, "2")])) == 1
+    gap = " ".join(_BETWEEN_BOXES.sub(r" \1 ", plain_characters(gap)).split())
+    # They are if two numbers with the same gap would be.
+    text = f"1 {gap} 2"
+    numbers = [Span(0, 1, "1"), Span(len(text) - 1, len(text), "2")]
+    return len(joined(text, numbers)) == 1
 
 
 def _prose(reply: str) -> str:
@@ -183,16 +203,19 @@ def _stated(text: str) -> str | None:
 
 
 def _unboxed(text: str, is_tagged: bool) -> str | None:
+    """The answer in prose: a stated one, or else all of a short text, or else its last value."""
     if answer := _stated(text):
         return answer
     # What ends in a question has answered nothing.
     statement = text.rpartition("?")[2].strip()
-    found = values(statement) or values(words_to_signs(spelled_numbers(statement)))
+    spans = values(statement) or values(words_to_signs(spelled_numbers(statement)))
     if "?" not in text and "\n" not in text:
-        is_formula = len(found) == 1 and found[0].end - found[0].start == len(text) and text.endswith("!")
-        if is_formula or _is_choice(text) or (not found and (is_tagged or len(text.split()) == 1)):
+        is_one_value = len(spans) == 1 and spans[0].end - spans[0].start == len(text)
+        is_factorial = is_one_value and text.endswith("!")
+        is_name = not spans and (is_tagged or len(text.split()) == 1)
+        if is_factorial or is_name or _is_choice(text):
             return text
-    return found[-1].text if found else None
+    return spans[-1].text if spans else None
 
 
 def _after_marker(text: str) -> str | None:
@@ -201,11 +224,11 @@ def _after_marker(text: str) -> str | None:
     clause = _CLAUSE_END.split(text, 1)[0].strip(" ,")
     if _is_choice(clause):
         return line if re.fullmatch(r"[A-J]\. \S+", line) else clause
-    found = values(text)
-    if found and found[0].start == 0:
-        results = [span for span in found if span.start < len(clause) and "=" in span.text]
-        return (results or found[:1])[-1].text
-    is_name = not found and 0 < len(clause.split()) <= 3
+    spans = values(text)
+    if spans and spans[0].start == 0:
+        results = [span for span in spans if span.start < len(clause) and "=" in span.text]
+        return (results or spans[:1])[-1].text
+    is_name = not spans and 0 < len(clause.split()) <= 3
     return re.sub("(?:です|입니다|!)$", "", clause) if is_name else None
 
 
@@ -215,22 +238,13 @@ def _is_choice(text: str) -> bool:
 
 def _last_step(formula: str) -> str:
     """Of a derivation on several rows or with arrows, the conclusion."""
-    formula = re.sub(r"\\(?:begin|end)\{(?:align|aligned|eqnarray|equation|gather)\*?\}", "", formula)
+    environment = r"\\(?:begin|end)\{(?:align|aligned|eqnarray|equation|gather)\*?\}"
+    formula = re.sub(environment, "", formula)
     if "\\begin" in formula:
         return formula
-    steps = re.split(r"\\\\|\\(?:Rightarrow|implies|Longrightarrow|iff)\b", without_delimiters(formula))
+    row_or_arrow = r"\\\\|\\(?:Rightarrow|implies|Longrightarrow|iff)\b"
+    steps = re.split(row_or_arrow, without_delimiters(formula))
     return next((re.sub(r"&(?! \()", "", step) for step in reversed(steps) if step.strip()), "")
-
-
-_LEAD_IN = re.compile(
-    rf"^(?:(?i:(?:the )?(?:final |correct )?)(?:{ANSWER_MARKER}) ?)?(?i:(?:option|choice) )?"
-)
-_AFTER_LETTER = r"[.):](?!\w)|$|,? (?=[-—(]|because\b|since\b|is (?:the )?(?:correct|right)\b)"
-_LETTER = re.compile(rf"(?:[(\[]([A-Za-z])[)\]]|([a-z])(?:\)|$)|([A-Z])(?:{_AFTER_LETTER}))(.*)")
-# Another option's letter, as a label, as an alternative, or alone.
-_SECOND_LETTER = re.compile(
-    rf"(?<![\w'])[A-J](?:\)|[.:] )|(?:{OR}|\band|{MAYBE}) \(?[A-J]\b|^\W*[A-Z](?:\W*$|,)"
-)
 
 
 def chosen_letter(reply: str, options: Sequence[str] = ()) -> str | None:
@@ -238,8 +252,7 @@ def chosen_letter(reply: str, options: Sequence[str] = ()) -> str | None:
     texts = [_plain(option) for option in options]
     for conclusion in conclusions(reply):
         lines = [tidy(line) for line in conclusion.splitlines() if 0 < len(line.strip()) <= LONGEST]
-        lines = [_LEAD_IN.sub("", line) for line in lines]
-        picks = {letter for line in lines if (letter := _picked_in(line, texts))}
+        picks = {_picked_in(_LEAD_IN.sub("", line), texts) for line in lines} - {None}
         if len(picks) == 1:  # a reply that lists the options picks none
             return picks.pop()
     return None
@@ -250,14 +263,16 @@ def _picked_in(line: str, texts: Sequence[str]) -> str | None:
     is_bare_letter = len(line) == 1 and line in letters  # even where an option's text is a letter
     if not is_bare_letter and _plain(line) in texts:
         return letters[texts.index(_plain(line))]
-    if not (found := _LETTER.fullmatch(line)):
+    match = _LETTER.fullmatch(line)
+    if not match:
         return None
-    letter, rest = (found[1] or found[2] or found[3]).upper(), found[4]
-    if letter not in letters or (found[2] and not texts):  # a lone `b` is mostly a variable
+    letter = (match["bracketed"] or match["small"] or match["capital"]).upper()
+    if letter not in letters or (match["small"] and not texts):  # a lone `b` is mostly a variable
         return None
-    if (named := _plain(rest)) in texts:
+    named = _plain(match["rest"])
+    if named in texts:
         return letter if texts[letters.index(letter)] == named else None
-    return None if _SECOND_LETTER.search(rest) else letter
+    return None if _SECOND_LETTER.search(match["rest"]) else letter
 
 
 def _plain(text: str) -> str:

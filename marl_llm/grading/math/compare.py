@@ -1,4 +1,4 @@
-"""Compares two tidied answers by their structure: choices, lists, equations, tuples, units and numbers.
+"""Compares two tidied answers by structure: choices, lists, equations, tuples, units and numbers.
 
 Formulas that remain go to a function that the caller gives, so this module needs no SymPy.
 """
@@ -6,6 +6,8 @@ Formulas that remain go to a function that the caller gives, so this module need
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
 
 from marl_llm.grading.math.notation import LONGEST, UNIT_LETTERS, VARIABLES, closing, split
 from marl_llm.grading.math.quantities import plain_number, same_number, split_unit
@@ -14,7 +16,8 @@ INEQUALITY = r"[<>]|\\(?:le|ge|ne)(?![a-z])"
 LIST_SEPARATOR = r",? (?:and|or) |,"
 _SET = re.compile(rf"{INEQUALITY}|\\(?:cup|cap|setminus|mathbb)")
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?(?:\(([A-Ja-e])\)(?![(A-Za-z])[.:]?|([A-J])(?:[.:)](?!\w)|$|(?= \()))(.*)"
+    r"(?:(?i:option|choice) )?"
+    r"(?:\(([A-Ja-e])\)(?![(A-Za-z])[.:]?|([A-J])(?:[.:)](?!\w)|$|(?= \()))(.*)"
 )
 # After a choice's letter, these show that there is a second choice, or that it is a formula.
 _SECOND_CHOICE = re.compile(r"\([A-J]\)|\b[B-H]\b(?<!circ .)|\b(?:or|and) [A-J]\b|^ ?[,+*/^=]")
@@ -26,27 +29,56 @@ _RATIO = re.compile(r"[\d.]+(?: ?: ?[\d.]+)+")
 _CLOCK = re.compile(r"[012]?\d(?::[0-5]\d)+")
 # A date, a range or a score. As a gold answer it is no calculation.
 _LABEL = re.compile(r"\d+(?:-\d+)+|\d+/\d+/\d+")
-_SHORT_NAME = re.compile(r"(?=.{1,40}$)[^\W\d_]+(?:[ .'-]+[^\W\d_]+){0,3}")  # East, or "no real solution"
+# Such as "East", or "no real solution".
+_SHORT_NAME = re.compile(r"(?=.{1,40}$)[^\W\d_]+(?:[ .'-]+[^\W\d_]+){0,3}")
+_MATRIX = re.compile(r"[(\[]? ?\\begin\{pmatrix\}((?:(?!\\begin).)*)\\end\{pmatrix\} ?[)\]]?")
+# Letters that are no variable: text, a command, the `x` of a product, and a unit.
+_NOT_VARIABLES = re.compile(
+    r"\\text\{\w\}|\\[A-Za-z]+|(?<=\S) [xX] (?=[\d(\\.])"
+    rf"|(?<=\d) [{UNIT_LETTERS}](?:/\w)?\b"
+)
+_VARIABLE = re.compile(rf"(?<![A-Za-z'])(?![ei]\b)(?:[A-Za-z]|{VARIABLES})(?![A-Za-z])")
+# A temperature may leave out its scale, and "pounds" are also money.
+_SAME_UNIT = [{"degree", "degreec"}, {"degree", "degreef"}, {"lb", "£"}]
 _DEEPEST = 20  # brackets within brackets
+
+
+class Choice(NamedTuple):
+    """A multiple-choice answer."""
+
+    letter: str
+    text: str  # after the letter; may be empty
+
+
+class Bracketed(NamedTuple):
+    """A tuple, an interval or a matrix."""
+
+    brackets: str  # the opening and the closing one, such as "(]"
+    entries: list[str]
 
 
 def without_spaces(text: str) -> str:
     """Removes the spaces that mean nothing. `1 2` and `3, 5` keep theirs."""
-    keep = r"\d \d|[^\W\d] [^\W\d]" if re.search(r"[(\[{]", text) else r"\d,? \d|[^\W\d] [^\W\d]"
-    kept = {match.start() + match[1].index(" ") for match in re.finditer(f"(?=({keep}))", text)}
-    return "".join(c for index, c in enumerate(text) if c != " " or index in kept)
+    between_digits = r"\d \d" if re.search(r"[(\[{]", text) else r"\d,? \d"
+    between_letters = r"[^\W\d] [^\W\d]"
+    matches = re.finditer(f"(?=({between_digits}|{between_letters}))", text)
+    kept = {match.start() + match[1].index(" ") for match in matches}
+    return "".join(sign for index, sign in enumerate(text) if sign != " " or index in kept)
 
 
-def choice(text: str, is_gold: bool = False) -> tuple[str, str] | None:
-    """Returns the letter of a multiple-choice answer and the text after it, which may be empty.
+def choice(text: str, is_gold: bool = False) -> Choice | None:
+    """Reads a multiple-choice answer. Returns None for any other, and for two choices.
 
     A gold answer does not hedge, so a letter in its text is a second choice only as a label.
     """
     match = _CHOICE.fullmatch(text)
-    if not match or (_SECOND_LABEL if is_gold else _SECOND_CHOICE).search(match[3]):
+    second_choice = _SECOND_LABEL if is_gold else _SECOND_CHOICE
+    if not match or second_choice.search(match[3]):
         return None
     rest = match[3].strip()
-    return (match[1] or match[2]).upper(), rest[1:-1] if re.fullmatch(r"\([^(),]*\)", rest) else rest
+    if re.fullmatch(r"\([^(),]*\)", rest):
+        rest = rest[1:-1]
+    return Choice((match[1] or match[2]).upper(), rest)
 
 
 def result_of(text: str) -> str:
@@ -75,19 +107,20 @@ def is_formula(text: str) -> bool:
     """Whether `text` is one calculation, and no word, letter, list, equation, set, ratio or date."""
     if len(text) < 2 or not _is_readable(text) or _is_text(text) or _LABEL.fullmatch(text):
         return False
-    return not (re.search(r"[,;=:&]| (?:and|or) ", text) or _SET.search(text) or _BASE.fullmatch(text))
+    has_parts = re.search(r"[,;=:&]| (?:and|or) ", text)
+    return not (has_parts or _SET.search(text) or _BASE.fullmatch(text))
 
 
-def bracketed(text: str) -> tuple[str, list[str]] | None:
-    """Returns the brackets and entries of a tuple, an interval or a matrix. A column is a tuple."""
-    if matrix := re.fullmatch(r"[(\[]? ?\\begin\{pmatrix\}((?:(?!\\begin).)*)\\end\{pmatrix\} ?[)\]]?", text):
+def bracketed(text: str) -> Bracketed | None:
+    """Reads a tuple, an interval or a matrix. A matrix of one column is a tuple."""
+    if matrix := _MATRIX.fullmatch(text):
         rows = [split(row, "&") for row in split(matrix[1], r"\\\\")]
         if all(len(row) == 1 for row in rows):
-            return "()", [row[0] for row in rows]
-        return "[]", [f"[{', '.join(row)}]" for row in rows]
+            return Bracketed("()", [row[0] for row in rows])
+        return Bracketed("[]", [f"[{', '.join(row)}]" for row in rows])
     if text[:1] in ("(", "[") and closing(text, 0) == len(text) - 1:
         inner = text[1:-1].strip()
-        return text[0] + text[-1], split(inner, ";" if ";" in inner else ",")
+        return Bracketed(text[0] + text[-1], split(inner, ";" if ";" in inner else ","))
     return None
 
 
@@ -95,7 +128,7 @@ def bracketed(text: str) -> tuple[str, list[str]] | None:
 class Comparison:
     """Decides whether a given answer equals the gold one. `algebra` does so for two formulas.
 
-    Without `as_text`, equal spelling is not enough: an answer equals itself only if it is understood.
+    Without `as_text`, equal spelling is not enough: only an understood answer equals itself.
     """
 
     algebra: Callable[[str, str], bool]
@@ -111,12 +144,14 @@ class Comparison:
             return True
         ours, theirs = choice(given, is_gold=not self.as_text), choice(gold, is_gold=True)
         if ours and theirs:
-            has_texts = self.as_text and ours[1] and theirs[1]
-            return ours[0] == theirs[0] and (not has_texts or self.equal(ours[1], theirs[1]))
-        if (ours and ours[1]) or (theirs and theirs[1]):
-            return self.equal(ours[1] if ours else given, theirs[1] if theirs else gold)
+            if ours.letter != theirs.letter:
+                return False
+            has_texts = self.as_text and ours.text and theirs.text
+            return not has_texts or self.equal(ours.text, theirs.text)
+        if (ours and ours.text) or (theirs and theirs.text):
+            return self.equal(ours.text if ours else given, theirs.text if theirs else gold)
         given, gold = result_of(_read_like(given, gold)), result_of(gold)
-        if any(len(split(text, _SET.pattern)) > 1 or _SET.search(text[:40]) for text in (given, gold)):
+        if _is_set(given) or _is_set(gold):
             return not plain_number(given) and not plain_number(gold) and self.algebra(given, gold)
         members, wanted = _members(given), _members(gold)
         if members != [given] or wanted != [gold]:
@@ -125,17 +160,19 @@ class Comparison:
 
     def _lists(self, members: list[str], wanted: list[str], given: str, gold: str) -> bool:
         """Compares two lists in any order, unless the entries belong to different variables."""
-        ordered = bracketed(assignment(gold)[1])
-        is_bare_tuple = len(members) > 2 and not given.endswith("\\}")
-        if ordered and ordered[0] == "()" and len(wanted) == 1 and (_names(members) or is_bare_tuple):
-            return self._in_order(members, ordered[1])
-        if len(members) == 1 and (ordered := bracketed(assignment(given)[1])):
-            is_python_list = ordered[0] == "[]" and len(ordered[1]) != 2  # two would be an interval
-            if is_python_list or (ordered[0] == "()" and _names(wanted)):
-                members = ordered[1]
+        ours, theirs = bracketed(assignment(given)[1]), bracketed(assignment(gold)[1])
+        if theirs and theirs.brackets == "()" and len(wanted) == 1:
+            is_bare_tuple = len(members) > 2 and not given.endswith("\\}")
+            if is_bare_tuple or _are_assignments(members):
+                return self._in_order(members, theirs.entries)
+        if ours and len(members) == 1:
+            # With two entries it would be an interval.
+            is_python_list = ours.brackets == "[]" and len(ours.entries) != 2
+            if is_python_list or (ours.brackets == "()" and _are_assignments(wanted)):
+                members = ours.entries
         if len(wanted) == 1:  # "1/2 or 0.5" is one answer
             return all(self.equal(member, wanted[0]) for member in members)
-        if _names(wanted) and not _names(members):
+        if _are_assignments(wanted) and not _are_assignments(members):
             return self._in_order(members, wanted)
         if len(members) != len(wanted):
             return False
@@ -156,23 +193,25 @@ class Comparison:
             if without_spaces(left) == without_spaces(gold_left):
                 return self.equal(right, gold_right)
             return self.algebra(given, gold)
-        if left:  # `a + b = 7` answers 7 and `x + x = 2x` answers 2x, but `2x = 10` is still to be solved
-            if not _is_asked_for(left, right) and not (_has_variable(right) and self.equal(left, gold)):
-                return False
-            return self.equal(right, gold)
+        if left:
+            # `a + b = 7` answers 7 and `x + x = 2x` answers 2x, but `2x = 10` is not yet solved.
+            if _is_asked_for(left, right):
+                return self.equal(right, gold)
+            return _has_variable(right) and self.equal(left, gold) and self.equal(right, gold)
         if gold_left:
             return bool(_NAME.fullmatch(gold_left)) and self.equal(given, gold_right)
         return self._tuples(given, gold)
 
     def _tuples(self, given: str, gold: str) -> bool:
         ours, theirs = bracketed(given), bracketed(gold)
-        if ours and len(ours[1]) == 1 and not (theirs and ours[0] == theirs[0]):
-            return self.equal(ours[1][0], gold)
-        if theirs and len(theirs[1]) == 1 and not ours:
-            return self.equal(given, theirs[1][0])
+        same_brackets = bool(ours and theirs and ours.brackets == theirs.brackets)
+        if ours and len(ours.entries) == 1 and not same_brackets:
+            return self.equal(ours.entries[0], gold)
+        if theirs and len(theirs.entries) == 1 and not ours:
+            return self.equal(given, theirs.entries[0])
         if ours and theirs:
-            is_vector = len(ours[1]) > 2 and {ours[0], theirs[0]} == {"()", "[]"}
-            return (ours[0] == theirs[0] or is_vector) and self._in_order(ours[1], theirs[1])
+            is_vector = len(ours.entries) > 2 and {ours.brackets, theirs.brackets} == {"()", "[]"}
+            return (same_brackets or is_vector) and self._in_order(ours.entries, theirs.entries)
         if (ours or theirs) and not ("matrix" in given and "matrix" in gold):
             return False
         return self._quantities(given, gold)
@@ -201,12 +240,9 @@ class Comparison:
         if _LABEL.fullmatch(gold):
             return given == gold
         if _is_text(given) or _is_text(gold):
-            return _words(given) == _words(gold) and (self.as_text or bool(_SHORT_NAME.fullmatch(gold)))
+            is_comparable = self.as_text or bool(_SHORT_NAME.fullmatch(gold))
+            return is_comparable and _words(given) == _words(gold)
         return self.algebra(given, gold)
-
-
-# A temperature may leave out its scale, and "pounds" are also money.
-_SAME_UNIT = [{"degree", "degreec"}, {"degree", "degreef"}, {"lb", "£"}]
 
 
 def _is_readable(text: str) -> bool:
@@ -216,6 +252,11 @@ def _is_readable(text: str) -> bool:
         if depth > _DEEPEST:
             return False
     return 0 < len(text) <= LONGEST
+
+
+def _is_set(text: str) -> bool:
+    """Whether it is an inequality or an operation on sets."""
+    return len(split(text, _SET.pattern)) > 1 or bool(_SET.search(text[:40]))
 
 
 def _read_like(given: str, gold: str) -> str:
@@ -228,7 +269,8 @@ def _read_like(given: str, gold: str) -> str:
     if not exact or r"\approx" in gold:
         return given
     is_decimal = re.fullmatch(r"-?[\d.]+", split_unit(assignment(gold)[1])[0])
-    return rounded if is_decimal or not exact[0] or re.fullmatch("[a-zA-Z]", exact[0]) else exact[0]
+    has_exact_value = exact[0] and not re.fullmatch("[a-zA-Z]", exact[0])  # `x \approx 3` has none
+    return exact[0] if has_exact_value and not is_decimal else rounded
 
 
 def _members(text: str) -> list[str]:
@@ -250,24 +292,22 @@ def _members(text: str) -> list[str]:
     return members
 
 
-def _names(members: list[str]) -> bool:
+def _are_assignments(members: list[str]) -> bool:
     """Whether each entry gives the value of another variable, as in `x = 1, y = 2`."""
     names = {assignment(member)[0].partition("_")[0] for member in members}
     return "" not in names and len(names) == len(members) > 1
 
 
 def _has_variable(text: str) -> bool:
-    text = re.sub(
-        rf"\\text\{{\w\}}|\\[A-Za-z]+|(?<=\S) [xX] (?=[\d(\\.])|(?<=\d) [{UNIT_LETTERS}](?:/\w)?\b", " ", text
-    )
-    return bool(re.search(rf"(?<![A-Za-z'])(?![ei]\b)(?:[A-Za-z]|{VARIABLES})(?![A-Za-z])", text))
+    return bool(_VARIABLE.search(_NOT_VARIABLES.sub(" ", text)))
 
 
 def _is_asked_for(left: str, right: str) -> bool:
     """Whether the left side of an equation may be the quantity that a problem asks for."""
     if _NAME.fullmatch(left):
         return True
-    return right != "0" and not _has_variable(right) and not re.search(r"\d", re.sub(r"_\{?\d+", "", left))
+    without_indices = re.sub(r"_\{?\d+", "", left)
+    return right != "0" and not _has_variable(right) and not re.search(r"\d", without_indices)
 
 
 def _in_base(text: str) -> tuple[str, str]:
@@ -277,14 +317,19 @@ def _in_base(text: str) -> tuple[str, str]:
 
 def _same_ratio(given: str, gold: str) -> bool:
     """`3:4` equals `6:8` and `3/4`. A time of day equals only itself."""
-    slashed = (re.sub(r"\\frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text) for text in (given, gold))
-    terms = [re.split(r" ?[:/] ?", text) for text in slashed]
-    ours, theirs = ([number.value for term in row if (number := plain_number(term))] for row in terms)
-    if not len(ours) == len(theirs) == len(terms[0]) == len(terms[1]):
+    ours, theirs = _ratio_terms(given), _ratio_terms(gold)
+    if ours is None or theirs is None or len(ours) != len(theirs):
         return False
     if _CLOCK.fullmatch(given) or _CLOCK.fullmatch(gold) or not all(ours + theirs):
         return ours == theirs
     return len({a / b for a, b in zip(ours, theirs, strict=True)}) == 1
+
+
+def _ratio_terms(text: str) -> list[Fraction] | None:
+    """The numbers between its colons or slashes. None if a term is no plain number."""
+    slashed = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text)
+    numbers = [plain_number(term) for term in re.split(r" ?[:/] ?", slashed)]
+    return [number.value for number in numbers if number] if all(numbers) else None
 
 
 def _is_text(text: str) -> bool:

@@ -1,90 +1,26 @@
-"""Grades a math answer. Numbers, lists and words are compared here, and formulas by SymPy in a worker."""
+"""Grades a math answer.
 
-import atexit
-import contextlib
-import functools
-import json
-import os
+Numbers, lists and words are compared here, and formulas by SymPy in a worker.
+"""
+
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from string import ascii_uppercase
-from typing import Any
 
-from marl_llm.errors import InputError, ScoringError
-from marl_llm.grading.math.answers import boxed, chosen_letter, conclusions, final_answer, numeric_value
+from marl_llm.errors import InputError
+from marl_llm.grading.math.answers import (
+    boxed,
+    chosen_letter,
+    conclusions,
+    final_answer,
+    numeric_value,
+)
 from marl_llm.grading.math.compare import Comparison, choice, is_formula, without_spaces
 from marl_llm.grading.math.notation import LONGEST, tidy
 from marl_llm.grading.math.quantities import plain_number, split_unit
-from marl_llm.sandbox.process import SLOTS
-from marl_llm.utils.process import ChildProcess
+from marl_llm.grading.math.worker import ask_worker, require_algebra
 
-_idle: list[ChildProcess] = []  # at most one for each slot
-
-
-@functools.lru_cache(maxsize=4096)
-def ask_worker(seconds: float, task: str, *arguments: str | bool) -> Any:
-    """Returns the result of one of the tasks of `worker.py`, or None if that takes over `seconds`."""
-    with SLOTS:
-        worker = _worker()
-        answer = ""
-        assert worker.stdin and worker.stdout
-        try:
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps([seconds, task, *arguments]), file=worker.stdin, flush=True)
-            answer = worker.stdout.readline()
-        finally:
-            if answer:
-                _idle.append(worker)
-            else:
-                _stop_worker(worker)
-    # These two mean that the expression was too large or too deep, which is the reply's fault.
-    if not answer and -worker.returncode not in (signal.SIGPROF, signal.SIGSEGV):
-        raise ScoringError(f"The math grader ended with status {worker.returncode}.")
-    return json.loads(answer) if answer else None
-
-
-def _worker() -> ChildProcess:
-    with contextlib.suppress(IndexError):
-        while (worker := _idle.pop()).poll() is not None:
-            _stop_worker(worker)
-        return worker
-    try:
-        worker = ChildProcess(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-        )
-    except OSError as error:
-        raise ScoringError(f"The math grader did not start ({error}).") from error
-    assert worker.stdout
-    if (line := worker.stdout.readline().strip()) != "ready":
-        _stop_worker(worker)
-        raise ScoringError(f"The math grader did not start ({line or 'its process was killed'}).")
-    return worker
-
-
-def _stop_worker(worker: ChildProcess) -> None:
-    with contextlib.suppress(BrokenPipeError), worker:
-        worker.end()
-
-
-@atexit.register
-def _stop_idle_workers() -> None:
-    while _idle:
-        _stop_worker(_idle.pop())
-
-
-if hasattr(os, "register_at_fork"):  # two processes that shared a worker would read each other's verdicts
-    os.register_at_fork(after_in_child=_idle.clear)
-
-
+_SECONDS = 2.0  # of CPU time for a formula, where the caller cannot set it
 _WORD = re.compile(r"[^\W\d_]{3}")
 _VERDICT = re.compile(r"\b(yes|no|true|false)(?:[,.!;:](?!\w)|\s*$|\s*\n| -)", re.IGNORECASE)
 _LONGEST_PHRASE = 100  # characters
@@ -99,13 +35,15 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
         seconds: the CPU time for comparing formulas. A reply that needs more is wrong.
 
     Raises:
-        InputError: the reply is not text, the answer is empty, or `seconds` is not positive.
+        InputError: the reply is not text, the answer is empty, `seconds` is not positive, or the
+            extra `math` is missing.
         ScoringError: the grader itself failed.
     """
     if not isinstance(reply, str):
         raise InputError(f"The reply to grade must be text, not {reply!r:.80}.")
     if not 0 < seconds < 2**31:
         raise InputError(f"The limit 'seconds' must be a positive number, not {seconds!r}.")
+    require_algebra()
     gold = gold_answer(answer)
     given = given_answer(reply, gold)
     return given is not None and same_answer(given, gold, seconds)
@@ -136,8 +74,8 @@ def _verdict(reply: str, given: str | None) -> str | None:
         return given
     conclusion = next(iter(conclusions(reply)), "")
     opening = _VERDICT.match(conclusion)
-    agree = {word.lower() in ("yes", "true") for word in _VERDICT.findall(conclusion)}
-    return opening[1] if opening and len(agree) == 1 else given
+    verdicts = {word.lower() in ("yes", "true") for word in _VERDICT.findall(conclusion)}
+    return opening[1] if opening and len(verdicts) == 1 else given
 
 
 def _name(reply: str, given: str | None, gold: str) -> str | None:
@@ -189,7 +127,7 @@ def same_answer(given: str, gold: str, seconds: float = 2.0) -> bool:
         gold: the answer to compare it with.
         seconds: the CPU time for comparing formulas. Answers that need more are unequal.
     """
-    return _compare(tidy(given), tidy(gold), True, seconds)
+    return _compare(tidy(given), tidy(gold), as_text=True, seconds=seconds)
 
 
 def is_understood(gold: str) -> bool:
@@ -200,10 +138,11 @@ def is_understood(gold: str) -> bool:
     Args:
         gold: an answer, as `gold_answer` returns it.
     """
-    return _compare(tidy(gold), tidy(gold), False, seconds=2.0)
+    return _compare(tidy(gold), tidy(gold), as_text=False, seconds=_SECONDS)
 
 
 def _compare(given: str, gold: str, as_text: bool, seconds: float) -> bool:
+    require_algebra()  # at the first answer, and not at the first formula of a long run
     try:
         return Comparison(_needs_algebra, as_text).equal(given, gold)
     except _NeedsAlgebra:
@@ -218,9 +157,6 @@ def _needs_algebra(given: str, gold: str) -> bool:
     raise _NeedsAlgebra
 
 
-_SECONDS = 2.0
-
-
 def canonical_answer(text: str) -> str:
     """Returns a key for counting votes. Equal numbers and formulas share one, and different answers do not.
 
@@ -229,14 +165,16 @@ def canonical_answer(text: str) -> str:
     Args:
         text: an answer, as `final_answer` returns it.
     """
+    require_algebra()
     answer = tidy(text)
     if len(answer) > LONGEST:
         return answer
     value, unit = split_unit(answer)
-    if found := plain_number(value):
-        return str(found.value) if unit in ("", "dollar") else f"{found.value} {unit}"
-    if (chosen := choice(answer)) and not chosen[1]:
-        return chosen[0]
+    if number := plain_number(value):
+        return str(number.value) if unit in ("", "dollar") else f"{number.value} {unit}"
+    chosen = choice(answer)
+    if chosen and not chosen.text:
+        return chosen.letter
     if is_formula(value) and (key := ask_worker(_SECONDS, "value", value)):
         return f"{key} {unit}".strip()
     return answer.lower() if re.fullmatch("[A-Z][a-z]{2,}", answer) else without_spaces(answer)

@@ -1,4 +1,4 @@
-"""Rewrites Unicode, Python and SymPy notation, and LaTeX's many spellings, as one form of LaTeX."""
+"""Rewrites Unicode, Python and SymPy notation, and LaTeX's spellings, as one form of LaTeX."""
 
 # ruff: noqa: RUF001
 
@@ -27,10 +27,11 @@ _SIGNS = str.maketrans(
         **dict.fromkeys("，、،", ", "),
         **dict.fromkeys("。।", ". "),
         **dict.fromkeys("’′", "'"),
-        **{"≠": r" \ne ", "≈": r" \approx ", "±": r" \pm ", "∓": r" \mp ", "∈": r" \in ", "∪": r" \cup "},
-        **{"∩": r" \cap ", "∞": r"\infty ", "∅": r"\emptyset ", "ℝ": r"\mathbb{R}", "∶": ":", "…": "..."},
-        **{"√": r"\sqrt ", "∛": r"\sqrt[3] ", "∜": r"\sqrt[4] ", "℃": r"^\circ C", "℉": r"^\circ F"},
-        **{"⟨": "(", "⟩": ")", "٫": ".", "٬": ",", "٪": "%", "؟": "?", "∠": r"\angle ", "″": "''"},
+        **{"≠": r" \ne ", "≈": r" \approx ", "±": r" \pm ", "∓": r" \mp ", "∞": r"\infty "},
+        **{"∈": r" \in ", "∪": r" \cup ", "∩": r" \cap ", "∅": r"\emptyset ", "ℝ": r"\mathbb{R}"},
+        **{"√": r"\sqrt ", "∛": r"\sqrt[3] ", "∜": r"\sqrt[4] "},
+        **{"℃": r"^\circ C", "℉": r"^\circ F", "∠": r"\angle ", "″": "''"},
+        **{"⟨": "(", "⟩": ")", "∶": ":", "…": "...", "٫": ".", "٬": ",", "٪": "%", "؟": "?"},
     }
 )
 _CJK = "[\u3040-\u9fff\uac00-\ud7af]"
@@ -162,9 +163,13 @@ def split(text: str, separator: str) -> list[str]:
     """Splits at the matches of `separator` that stand outside all brackets and environments."""
     parts = []
     depth = start = 0
-    for token in re.finditer(rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}", text):
-        depth += bool(token["open"]) - bool(token["close"])
-        if depth == 0 and not token["open"] and not token["close"]:
+    pattern = rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}"
+    for token in re.finditer(pattern, text):
+        if token["open"]:
+            depth += 1
+        elif token["close"]:
+            depth -= 1
+        elif depth == 0:
             parts.append(text[start : token.start()].strip())
             start = token.end()
     return [*parts, text[start:].strip()]
@@ -187,12 +192,14 @@ def _greek(match: re.Match[str]) -> str:
 def _unstyled(text: str) -> str:
     """Unwraps `\\text{...}` and its kin, except where it shows that a letter is a unit."""
     for style in reversed(list(_STYLE.finditer(text))):
-        if (end := closing(text, style.end())) is None:
+        end = closing(text, style.end())
+        if end is None:
             continue
         before = text[: style.start()]
         content = text[style.end() + 1 : end]
         letter = re.sub(r"\\[, ]|[~\s]", "", content)
-        if len(letter) == 1 and letter in UNIT_LETTERS and re.search(r"\\pi(?:\\[, ]|[~\s])*$", before):
+        is_unit = len(letter) == 1 and letter in UNIT_LETTERS
+        if is_unit and re.search(r"\\pi(?:\\[, ]|[~\s])*$", before):
             text = rf"{before}\text{{{letter}}}{text[end + 1 :]}"
         else:
             text = f"{before} {content}{text[end + 1 :]}"
@@ -209,7 +216,8 @@ def _ungrouped(match: re.Match[str]) -> str:
 
 def _rewritten_calls(text: str) -> str:
     for call in reversed(list(re.finditer(CALL, text))):
-        if (end := closing(text, call.end())) is None:
+        end = closing(text, call.end())
+        if end is None:
             continue
         try:
             latex = _CALLS[call[0]](*split(text[call.end() + 1 : end], ","))
@@ -220,7 +228,9 @@ def _rewritten_calls(text: str) -> str:
 
 
 def _interval(left: str, low: str, high: str, right: str) -> str:
-    return f"{'(' if 'infty' in low else left}{low}, {high}{')' if 'infty' in high else right}"
+    left = "(" if "infty" in low else left
+    right = ")" if "infty" in high else right
+    return f"{left}{low}, {high}{right}"
 
 
 def _matrix(rows: str) -> str:

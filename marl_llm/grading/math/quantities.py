@@ -1,5 +1,7 @@
 """Reads and compares plain numbers exactly, without SymPy, and separates them from their units."""
 
+# ruff: noqa: RUF001
+
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
@@ -85,9 +87,6 @@ def _is_rounding(short: Number, exact: Number) -> bool:
     return short.value / step in (round(exact.value / step), int(exact.value / step))
 
 
-# ruff: noqa: RUF001
-
-
 _UNITS = {
     "mm": "millimet(?:er|re)s?|мм|毫米",
     "cm": "centimet(?:er|re)s?|zentimeter|см|厘米",
@@ -138,7 +137,8 @@ _UNITS = {
     "%": "%",
 }
 _NAMES = [(name, re.compile(spellings, re.IGNORECASE)) for name, spellings in _UNITS.items()]
-_KNOWN = "|".join(sorted([*_UNITS.values(), *(name for name in _UNITS if len(name) > 1)], key=len)[::-1])
+_SPELLINGS = [*_UNITS.values(), *(name for name in _UNITS if len(name) > 1)]
+_KNOWN = "|".join(reversed(sorted(_SPELLINGS, key=len)))
 _ONE = rf"(?i:{_KNOWN})(?![A-Za-zÀ-ÿа-я])"
 _POWER = r"(?:\^\{?[23]\}?| squared| cubed)?"
 # A unit of measure, as it follows a number in prose.
@@ -178,7 +178,8 @@ def split_unit(text: str) -> tuple[str, str]:
     text = re.sub(r"(\\text\{\w\})|(?<=[\d}]) ?(\^\\circ|%|\\\$|[€£¥₹¢])", r" \1\2", text)
     suffix = _SUFFIX.search(text)
     value = text[: suffix.start()].strip() if suffix else ""
-    if not suffix or not re.search(r"(?:[\d)\]}!]|\\pi|\b[a-z])$", value) or _NOT_A_UNIT.search(suffix[0]):
+    follows_a_value = re.search(r"(?:[\d)\]}!]|\\pi|\b[a-z])$", value)
+    if not suffix or not follows_a_value or _NOT_A_UNIT.search(suffix[0]):
         return text, ""
     if not re.search(r"[\d\\]", value) or re.search(r"\\(?:sin|cos|tan|cot|sec|csc|circ)|%", value):
         return text, ""  # in `\sin 30^\circ` the unit belongs to the argument
@@ -192,9 +193,13 @@ def _name(unit: str) -> str:
     unit = re.sub(r"(?:(?:square|sq) |平方)(\w+)|(\w+) squared", r"\1\2^{2}", unit)
     unit = re.sub(r"(?:cubic |立方)(\w+)|(\w+) cubed", r"\1\2^{3}", unit)
     words = re.findall(r"\^\\circ|\\\$|[^\W\d_]+|[^\s{}]", re.sub(r"^in\b(?! \w)", "inch", unit))
-    return "".join(next((name for name, known in _NAMES if known.fullmatch(w)), _singular(w)) for w in words)
+    return "".join(map(_standard_word, words))
 
 
-def _singular(word: str) -> str:
+def _standard_word(word: str) -> str:
+    """A known unit's name, or else the word in the singular."""
+    for name, spellings in _NAMES:
+        if spellings.fullmatch(word):
+            return name
     is_symbol = len(word) > 1 and word[1].isupper()  # mW is not MW
     return word if is_symbol else re.sub(r"(?<=\w\w)s$", "", word.lower())

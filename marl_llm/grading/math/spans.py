@@ -1,4 +1,4 @@
-"""Finds the values in prose. A value is a whole formula, with all that is listed or joined with it."""
+"""Finds the values in prose. A value is a whole formula, with all that is listed beside it."""
 
 import re
 from dataclasses import dataclass
@@ -63,8 +63,12 @@ def values(text: str) -> list[Span]:
     spans = [span for start, end in _runs(text) if (span := _span(text, start, end))]
     # In "18 is the value of $x$" the variable is not the answer.
     spans = [span for span in spans if not _VARIABLE.fullmatch(span.text)] or spans
-    spans = joined(text, spans)
-    return [span for span in spans if not _NEGATION.search(text[max(0, span.start - 9) : span.start])]
+    return [span for span in joined(text, spans) if not _is_denied(text, span)]
+
+
+def _is_denied(text: str, span: Span) -> bool:
+    before = text[max(0, span.start - 9) : span.start]
+    return bool(_NEGATION.search(before))
 
 
 def joined(text: str, spans: list[Span]) -> list[Span]:
@@ -89,7 +93,8 @@ def _link(left: Span, gap: str, right: Span) -> str | None:
         return None if "=" in left.text + right.text else ", "
     ends_in_operator = re.search(rf"(?:{_OPERATOR}| -)$", left.text)
     continues = ends_in_operator or re.match(rf"{_OPERATOR}|=|- |x \d", right.text)
-    if continues and not re.search(r"[\n:]|\. ", gap) and (left.unit or not right.text.startswith("=")):
+    same_sentence = not re.search(r"[\n:]|\. ", gap)
+    if continues and same_sentence and (left.unit or not right.text.startswith("=")):
         return gap
     if _OR_GAP.fullmatch(gap):
         return " or "
@@ -128,13 +133,15 @@ def _remark_brackets(text: str, run: list[re.Match[str]]) -> list[int]:
             opened.pop()
         elif token[0] in (")", "]"):
             unopened.append(token.start())
-    return sorted(unopened + [index for index in opened if not text[index - 1 : index].isalnum()])
+    unclosed = [index for index in opened if not text[index - 1 : index].isalnum()]  # not `f(`
+    return sorted(unopened + unclosed)
 
 
 def _span(text: str, start: int, end: int) -> Span | None:
     raw = text[start:end]
     noise = _NOISE_BEFORE.match(raw)
-    skipped = noise.end() if noise and not re.fullmatch(r"\|[^ |][^|]*\|.*", raw.strip()) else 0
+    is_absolute_value = re.fullmatch(r"\|[^ |][^|]*\|.*", raw.strip())
+    skipped = noise.end() if noise and not is_absolute_value else 0
     value = raw[skipped:].rstrip(" ,;:&").removesuffix(" |")
     start += skipped
     end = start + len(value)
@@ -152,10 +159,17 @@ def _span(text: str, start: int, end: int) -> Span | None:
 
 
 def _premise(before: str, value: str) -> int:
-    """The length of the clause before the comma in "When $t = 2$, $x = 5$" or "After day 3, 4 + 5 = 9"."""
-    comma = re.match(r"([^,]*)(?:, |,\$ )(?=[^,]*=|\$?\([a-z], ?[a-z]\) ?=)", value)
-    is_premise = comma and ("=" not in comma[1] or _CONDITION.search(before))
-    return comma.end() if comma and is_premise and not re.search(r"[(\[{]$|^\$?\\?[(\[{]", comma[1]) else 0
+    """The length of a clause that comes before the value, or 0 if there is none.
+
+    It ends at the comma in "When $t = 2$, $x = 5$" and in "After day 3, 4 + 5 = 9".
+    """
+    match = re.match(r"([^,]*)(?:, |,\$ )(?=[^,]*=|\$?\([a-z], ?[a-z]\) ?=)", value)
+    if not match:
+        return 0
+    clause = match[1]
+    is_premise = "=" not in clause or _CONDITION.search(before)
+    opens_a_tuple = re.search(r"[(\[{]$|^\$?\\?[(\[{]", clause)
+    return match.end() if is_premise and not opens_a_tuple else 0
 
 
 def _is_exclamation(value: str, after: str) -> bool:

@@ -164,7 +164,8 @@ def _cjk_numeral(match: re.Match[str]) -> str:
     if re.search(f"[{_CJK_DIGIT}]{{2}}|[百千万亿][{_CJK_DIGIT}]$", match[0]):
         return match[0]  # 三四 is "three or four", and 三万五 is short for 35,000
     numeral = match[0].replace("两", "二")
-    return _cjk_number("".join(c if c in _CJK_SCALES else f"{unicodedata.numeric(c):.0f}" for c in numeral))
+    signs = [sign if sign in _CJK_SCALES else f"{unicodedata.numeric(sign):.0f}" for sign in numeral]
+    return _cjk_number("".join(signs))
 
 
 def _cjk_number(text: str) -> str:
@@ -175,5 +176,7 @@ def _cjk_number(text: str) -> str:
         value = Decimal(digits or 0)
         while scale and terms and terms[-1] < size:
             value += terms.pop()
-        terms.append(size * (value if value or digits or not scale else Decimal(1)))
+        if scale and not digits and not value:  # a scale alone, as 十, is one of it
+            value = Decimal(1)
+        terms.append(size * value)
     return f"{sum(terms, Decimal(0)).normalize():f}"
