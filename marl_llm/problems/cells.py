@@ -3,8 +3,6 @@
 A picture is a path beside the problem file, a `data:` URL, or bytes as data sets hold them.
 """
 
-import base64
-import binascii
 import os
 import re
 from collections.abc import Mapping
@@ -13,7 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from marl_llm.env.pictures import MAX_BYTES
+from marl_llm.env.pictures import MAX_BYTES, bytes_of_data_url
 
 _MISSING = re.compile(
     # Errors such as #DIV/0! and #NAME?, in any language. Only those for "not available" end in a letter.
@@ -104,8 +102,8 @@ def _source(cell: Any, folder: Path) -> Path | bytes:
         raise ValueError(f"a picture must be a path, a data: URL or bytes, not {cell!r:.80}.")
     if cell.startswith(("data:", *_BASE64_STARTS)):
         try:
-            return base64.b64decode(cell.rpartition(",")[2])
-        except binascii.Error as error:
+            return bytes_of_data_url(cell)
+        except ValueError as error:
             raise ValueError(f"a picture's base64 is damaged: {error}.") from None
     if cell.startswith("file://"):
         cell = unquote(cell.removeprefix("file://"))

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
@@ -10,8 +9,7 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from marl_llm.env.origin import report_origin
-from marl_llm.env.splits import SPLITS, check_split
+from marl_llm.env.splits import SPLITS, check_split, normalized, report_origin
 from marl_llm.errors import InputError
 from marl_llm.problems.text import log
 from marl_llm.types import Origin, Split
@@ -28,20 +26,6 @@ _LABEL = re.compile(
     r"|__index_level_\d+__|unnamed: \d+|nr\.?|no\.|#"
 )
 _FEWEST_QUESTIONS = 3  # that fill all splits
-
-_LOOKALIKES = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2212", "''\"\"--", "\u00ad\u200b\u2060\ufeff")
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")
-
-
-def normalized(text: str) -> str:
-    """Returns the words and signs of `text`, joined by single spaces.
-
-    Letter case, spacing, Unicode form, the shape of quotes and a final `?` or `.` make no difference.
-    """
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
-    return " ".join(_WORD.findall(text.casefold())).rstrip("?.\u3002 ")
 
 
 def row_questions(rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -17,8 +17,9 @@ from typing import Any
 from marl_llm.errors import ScoringError
 from marl_llm.sandbox.job import MB, JobFolder, Limits, ProgramResult, packages, visible
 from marl_llm.utils.aio import Slots
+from marl_llm.utils.process import usable_cores
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = usable_cores()
 SLOTS = Slots(CORES)  # held while a program is graded
 
 _NOBODY = 65534

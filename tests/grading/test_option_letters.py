@@ -2,8 +2,8 @@
 
 import pytest
 
+from marl_llm.env.replies import CutOffText
 from marl_llm.grading import chosen_option, final_answer, grade_math, is_understood
-from marl_llm.types import Reply
 
 TREES = ["oak", "a fern", "trout", "Both A and B"]
 
@@ -102,7 +102,6 @@ def test_which_answers_are_more_than_text():
     ],
 )
 def test_a_reply_that_was_cut_off_has_only_the_answer_that_it_stated(text, answer):
-    reply = Reply(text)
-    reply.cut_off = True
+    reply = CutOffText(text)
     assert final_answer(reply) == answer
     assert chosen_option(reply, ["12", "3"]) == (answer and "A")

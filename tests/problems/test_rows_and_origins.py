@@ -7,8 +7,7 @@ import pytest
 from marl_llm import InputError, load_problems
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.isolation.environment import start_environment
-from marl_llm.env.origin import with_origin
-from marl_llm.env.splits import SPLITS
+from marl_llm.env.splits import SPLITS, with_origin
 from marl_llm.problems import load_text_problems
 from marl_llm.problems.loading import report_unusable
 from marl_llm_envs.common.question_rows import parse_question

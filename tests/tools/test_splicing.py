@@ -48,7 +48,7 @@ def test_each_piece_pauses_where_the_game_now_says():
         group_size=1,
         max_new_tokens=99,
     )
-    assert [request.stop for request in sampler.requests] == [("</first>",), ("</second>",)]
+    assert [request.params.stop for request in sampler.requests] == [("</first>",), ("</second>",)]
 
 
 def _calling(text, seed):

@@ -12,6 +12,7 @@ from marl_llm.rollout.role_client import RoleClient
 from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search
+from marl_llm.types import Chat, SamplingParams
 
 
 def convert(amount: float, unit: Literal["km", "mi"], json: bool = False) -> dict:
@@ -56,8 +57,8 @@ def test_calls_and_their_errors_come_back_as_text(reply, expected):
 
 def test_a_template_without_tools_is_refused():
     with pytest.raises(InputError, match="cannot present tools"):
-        RoleClient("a", "a", tiny_tokenizer(), 99, 1.0, 9).encode(
-            [{"role": "user", "content": "", "tools": [{}]}]
+        RoleClient("a", "a", tiny_tokenizer(), 99, SamplingParams(), 9).encode(
+            Chat.of([{"role": "user", "content": "", "tools": [{}]}])
         )
 
 
