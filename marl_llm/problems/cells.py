@@ -3,6 +3,7 @@
 A picture is a path beside the problem file, a `data:` URL, or bytes as data sets hold them.
 """
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -34,7 +35,7 @@ def is_missing(cell: object) -> bool:
     """
     if isinstance(cell, str):
         return bool(_MISSING.fullmatch(cell.strip()))
-    return cell is None or (isinstance(cell, float) and cell != cell)
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
 def undamaged(text: str) -> str:
@@ -46,8 +47,10 @@ def undamaged(text: str) -> str:
     Raises:
         ValueError: it is damaged.
     """
-    if found := _DAMAGED.search(text):
-        raise ValueError(f"{found[0]!r} has become a control character. In JSON, write each backslash twice.")
+    if damage := _DAMAGED.search(text):
+        raise ValueError(
+            f"{damage[0]!r} has become a control character. In JSON, write each backslash twice."
+        )
     return text
 
 
@@ -63,7 +66,7 @@ _PICTURE_NAME = re.compile(
 def image_sources(cell: Any, folder: Path) -> list[Path | bytes]:
     """Returns each picture in `cell` as a file's path or its bytes. Raises ValueError if one is missing."""
     cells = cell if isinstance(cell, list | tuple) else [cell]
-    return [_source(own, folder) for own in cells if not is_missing(own)]
+    return [_source(picture, folder) for picture in cells if not is_missing(picture)]
 
 
 def image_key(source: Path | bytes) -> str:
@@ -87,15 +90,18 @@ def holds_picture(cell: Any) -> bool:
     if isinstance(cell, bytes):
         return bool(_PICTURE_BYTES.match(cell))
     if isinstance(cell, str):
-        return cell.startswith(("data:image/", *_BASE64_STARTS)) or bool(_PICTURE_NAME.fullmatch(cell))
+        is_encoded = cell.startswith(("data:image/", *_BASE64_STARTS))
+        return is_encoded or bool(_PICTURE_NAME.fullmatch(cell))
     if isinstance(cell, Mapping):
         cell = list(cell.values())
     return isinstance(cell, list | tuple) and any(map(holds_picture, cell))
 
 
 def _source(cell: Any, folder: Path) -> Path | bytes:
-    while isinstance(cell, Mapping) and (key := next(filter(cell.get, _SOURCE_KEYS), None)):
-        cell = cell[key]
+    if isinstance(cell, Mapping):
+        for key in _SOURCE_KEYS:
+            if cell.get(key):
+                return _source(cell[key], folder)
     if isinstance(cell, bytes):
         return cell
     if not isinstance(cell, str) or cell.startswith(("http://", "https://")):
@@ -107,7 +113,8 @@ def _source(cell: Any, folder: Path) -> Path | bytes:
             raise ValueError(f"a picture's base64 is damaged: {error}.") from None
     if cell.startswith("file://"):
         cell = unquote(cell.removeprefix("file://"))
-    path = folder / os.path.expanduser(cell.strip().replace("\\", "/"))  # as Windows writes it, too
+    name = cell.strip().replace("\\", "/")  # it may have been written on Windows
+    path = folder / os.path.expanduser(name)
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         raise ValueError(
             f"the picture {str(path)!r:.200} is missing. Give paths from the problem file's folder."

@@ -1,4 +1,4 @@
-"""Finds a row's fields by name: in any letter case, nested as `reward_model.ground_truth`, or renamed."""
+"""Finds a row's fields by name: in any letter case, nested as in `extra_info.id`, or renamed."""
 
 import ast
 import json
@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 from marl_llm.errors import InputError
 from marl_llm.problems.cells import image_sources
 
-Fields = Mapping[str, str | list[str]]  # from our name of a field to the file's, or to several to be joined
+# From our name of a field to the file's, or to several that are joined.
+Fields = Mapping[str, str | list[str]]
 Renames = tuple[tuple[str, tuple[str, ...]], ...]  # the same, hashable
 T = TypeVar("T")
 
@@ -84,7 +85,8 @@ class Row(dict[str, Any]):
             value = decode_cell(value)
             if isinstance(value, list):
                 value = {str(number): item for number, item in enumerate(value)}
-            if not isinstance(value, Mapping) or part not in (inner := Row.of(value)):
+            inner = Row.of(value) if isinstance(value, Mapping) else Row()
+            if part not in inner:
                 raise KeyError(name)
             value = inner[part]
         return value
@@ -125,6 +127,7 @@ def spread(rows: Sequence[T], most: int) -> list[T]:
 
 
 def fold(key: object) -> str:
+    """Returns a field's name in the form in which names are compared."""
     return str(key).strip().lower()
 
 
@@ -173,5 +176,6 @@ def _joined(row: Row, names: Sequence[str]) -> Any:
     for name, value in zip(names, values, strict=True):
         if not isinstance(value, str | int | float | None):
             raise ValueError(f"'{name}' must be text to be joined with other fields, not {value!r:.60}.")
-    filled = (str(value).strip() for value in values if value is not None and value == value)  # not NaN
-    return " ".join(filter(None, filled))
+    filled = [value for value in values if value is not None and value == value]  # not NaN
+    texts = [str(value).strip() for value in filled]
+    return " ".join(text for text in texts if text)

@@ -1,6 +1,7 @@
-"""Finds the options and pictures in a file's rows, so that a check can see whether prompts show them.
+"""Finds the options and pictures in a file's rows, so that a check can see if prompts show them.
 
-It knows no data set's layout. It goes by the shape of the cells, and so finds what a reader has missed.
+It knows no data set's layout. It goes by the shape of the cells, and so finds what a reader has
+missed.
 """
 
 import re
@@ -24,6 +25,7 @@ _HIDDEN_NAME = re.compile(
     r"answers|alias|accept|valid|correct(?<!incorrect)|right|gold|target|label|solution|output|test|step"
     r"|support|evidence|entit|title|context|keyword|predict|generat|response|score|table|^n(?:um)?_|^is_"
 )
+_LABEL_KEYS = ("label", "key", "id", "role")  # of an option that is an object
 _NUMBERED = re.compile(r"(.*?)(?:[ _]?\d|(?:^|[ _])[a-j])")
 
 
@@ -32,7 +34,8 @@ def material_finder(rows: Sequence[Row]) -> Callable[[Row], Material]:
     sample = [_columns(row) for row in spread(rows, _SAMPLE)]
     names = list(dict.fromkeys(name for columns in sample for name in columns))
     pictures = [name for name in names if any(holds_picture(columns.get(name)) for columns in sample)]
-    groups = _groups([name for name in names if name not in pictures and not _HIDDEN_NAME.search(name)])
+    others = [name for name in names if name not in pictures and not _HIDDEN_NAME.search(name)]
+    groups = _groups(others)
     options = [group for group in groups if _are_options(group, sample)]
     lettered = None if options else _column_of_letters(sample, groups)
 
@@ -40,15 +43,16 @@ def material_finder(rows: Sequence[Row]) -> Callable[[Row], Material]:
         if not (pictures or options or lettered):
             return ()
         columns = _columns(row)
-        found: list[tuple[str, tuple[str, ...] | None]] = [
-            (f"the picture in '{name}'", None) for name in pictures if holds_picture(columns.get(name))
-        ]
+        parts: list[tuple[str, tuple[str, ...] | None]] = []
+        for name in pictures:
+            if holds_picture(columns.get(name)):
+                parts.append((f"the picture in '{name}'", None))
         for group in options:
             if texts := _texts(group, columns):
-                found.append((f"the options in {', '.join(map(repr, group))}", texts))
+                parts.append((f"the options in {', '.join(map(repr, group))}", texts))
         if lettered:
-            found.append((f"options for the letter in '{lettered}'", ("A", "B")))
-        return tuple(found)
+            parts.append((f"options for the letter in '{lettered}'", ("A", "B")))
+        return tuple(parts)
 
     return material
 
@@ -57,7 +61,9 @@ def _columns(row: Row) -> dict[str, Any]:
     """The row's cells, and those of objects in it, as `extra_info.options`."""
     columns = {}
     for name, cell in row.items():
-        value = columns[name] = decode_cell(cell) if _is_short(cell) and "' '" not in cell else cell
+        # Python would join the items of NumPy's `['a' 'b']` into one.
+        value = decode_cell(cell) if _is_short(cell) and "' '" not in cell else cell
+        columns[name] = value
         if isinstance(value, Mapping) and not _is_labelled(value):
             columns |= {f"{name}.{fold(key)}": inner for key, inner in value.items()}
             del columns[name]
@@ -78,7 +84,8 @@ def _groups(names: Sequence[str]) -> list[tuple[str, ...]]:
     by_stem: dict[tuple[str, bool], list[str]] = {}
     for name in names:
         numbered = _NUMBERED.fullmatch(name)
-        by_stem.setdefault((numbered[1], True) if numbered else (name, False), []).append(name)
+        stem = numbered[1] if numbered else name
+        by_stem.setdefault((stem, bool(numbered)), []).append(name)
     return [tuple(group) for group in by_stem.values()]
 
 
@@ -89,12 +96,11 @@ def _are_options(group: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> b
         return any(len(texts) > 1 or re.search(r"[|;,\n]|' '", "".join(texts)) for texts in listed)
     # In a few rows, a small answer beside a list of numbers may be chance.
     is_long = len(sample) >= 10
-    rows = zip(sample, listed, strict=True)
     fewest = 2 if len(group) == 2 and is_long else 3
-    picking = sum(
-        len(set(texts)) >= fewest and _picks_one(_answers(columns, group), texts, is_long)
-        for columns, texts in rows
-    )
+    picking = 0
+    for columns, texts in zip(sample, listed, strict=True):
+        if len(set(texts)) >= fewest and _picks_one(_answers(columns, group), texts, is_long):
+            picking += 1
     return picking >= 0.9 * len(sample) and not _ANSWER_NAME.fullmatch(group[0])
 
 
@@ -112,16 +118,19 @@ def _column_of_letters(sample: Sequence[Mapping[str, Any]], groups: Sequence[Seq
     if len(sample) < 5 and not has_lists:  # a few letters may be chance
         return None
     for name in _answers(sample[0]):
-        letters = sum(bool(re.fullmatch(r"\(?[A-J]\)?", str(columns.get(name)))) for columns in sample)
-        if letters >= 0.9 * len(sample):
+        cells = [str(columns.get(name)) for columns in sample]
+        letters = [cell for cell in cells if re.fullmatch(r"\(?[A-J]\)?", cell)]
+        if len(letters) >= 0.9 * len(sample):
             return name
     return None
 
 
 def _answers(columns: Mapping[str, Any], besides: Sequence[str] = ()) -> dict[str, str]:
-    named = {name: cell for name, cell in columns.items() if _ANSWER_NAME.fullmatch(name)}
+    """The cells that may be a row's answer, as text."""
     return {
-        name: str(cell) for name, cell in named.items() if isinstance(cell, str | int) and name not in besides
+        name: str(cell)
+        for name, cell in columns.items()
+        if _ANSWER_NAME.fullmatch(name) and isinstance(cell, str | int) and name not in besides
     }
 
 
@@ -134,7 +143,7 @@ def _texts(group: Sequence[str], columns: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _leaves(cell: Any) -> list[str]:
     if isinstance(cell, Mapping):
-        cell = [value for key, value in cell.items() if fold(key) not in ("label", "key", "id", "role")]
+        cell = [value for key, value in cell.items() if fold(key) not in _LABEL_KEYS]
     if isinstance(cell, list):
         return [text for item in cell for text in _leaves(item)]
     is_text = isinstance(cell, str | int | float) and not isinstance(cell, bool) and cell == cell

@@ -19,7 +19,9 @@ class Place(NamedTuple):
     line: int | None = None  # of an item of a JSON array
 
     def __str__(self) -> str:
-        return f"{self.unit} {self.number}" if self.line is None else f"line {self.line}, item {self.number}"
+        if self.line is None:
+            return f"{self.unit} {self.number}"
+        return f"line {self.line}, item {self.number}"
 
 
 class Listing(NamedTuple):
@@ -33,7 +35,8 @@ class Listing(NamedTuple):
 def own_ids(rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """Returns the first id column that is filled and unique; empty if there is none."""
     extras = [row.get("extra_info") for row in rows]  # verl's layout
-    for holders in rows, [extra if isinstance(extra, Mapping) else {} for extra in extras]:
+    nested = [extra if isinstance(extra, Mapping) else {} for extra in extras]
+    for holders in rows, nested:
         for name in _ID_FIELDS:
             if all(isinstance(holder.get(name), str | int) for holder in holders):
                 ids = [str(holder[name]).strip() for holder in holders]
@@ -43,14 +46,22 @@ def own_ids(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def origins_of(files: Sequence[Listing]) -> list[list[Origin]]:
-    """Returns the origin of each file's rows. A file keeps its own ids unless another uses one of them."""
-    short = _short_names([file.name for file in files])
-    by_place = [_place_ids(short[file.name], file.places) for file in files]
-    uses = Counter(id for file, ids in zip(files, by_place, strict=True) for id in {*file.ids, *ids})
+    """Returns the origin of each file's rows.
+
+    A file keeps its own ids, unless another file uses one of them. Otherwise a row's id is its
+    file's name and its place.
+    """
+    short_names = _short_names([file.name for file in files])
+    place_ids = [_place_ids(short_names[file.name], file.places) for file in files]
+    files_using: Counter[str] = Counter()
+    for file, ids in zip(files, place_ids, strict=True):
+        files_using.update({*file.ids, *ids})
+
     origins = []
-    for (name, places, own), place_ids in zip(files, by_place, strict=True):
-        ids = own if own and all(uses[id] == 1 for id in own) else place_ids
-        origins.append([Origin(id, f"{name}, {place}") for id, place in zip(ids, places, strict=True)])
+    for file, by_place in zip(files, place_ids, strict=True):
+        keeps_ids = file.ids and all(files_using[id] == 1 for id in file.ids)
+        rows = zip(file.ids if keeps_ids else by_place, file.places, strict=True)
+        origins.append([Origin(id, f"{file.name}, {place}") for id, place in rows])
     return origins
 
 

@@ -17,7 +17,6 @@ from marl_llm.problems.text import (
     MAX_ROWS,
     LineError,
     decode,
-    earlier_encoding,
     read_bytes,
     too_large,
     too_many_rows,
@@ -40,11 +39,12 @@ def file_rows(path: Path, max_bytes: int, options: ReadOptions) -> Iterator[Plac
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix == ".parquet":
         raise InputError(f"{path} is not a Parquet file. If it is a Git LFS pointer, run 'git lfs pull'.")
-    text = decode(data, path, options.encoding or earlier_encoding(data))
+    text = decode(data, path, options.encoding)
     del data  # as large as the text
     is_lines = suffix in (".jsonl", ".ndjson")
     is_table = suffix in (".csv", ".tsv") or options.delimiter
-    if is_lines or suffix == ".json" or (text.startswith(("{", "["), _skip_space(text, 0)) and not is_table):
+    looks_like_json = text.startswith(("{", "["), _skip_space(text, 0)) and not is_table
+    if is_lines or suffix == ".json" or looks_like_json:
         options.require_only(("encoding", "ignore"), path, "JSON")
         if _has_too_many_rows(text, is_lines):
             raise too_many_rows(path)
@@ -62,7 +62,8 @@ def _has_too_many_rows(text: str, is_lines: bool) -> bool:
     if is_lines and text.count("\n{") > MAX_ROWS:
         return True
     wrapped = None if is_lines else _wrapped_array(text)
-    with contextlib.suppress(LineError):  # a wrapper goes on after its array, and damage is named later
+    # A wrapper goes on after its array, and real damage is reported when the rows are read.
+    with contextlib.suppress(LineError):
         if is_lines or wrapped or not _begins_with_large_object(text):
             return any(islice(_json_values(text, wrapped or 0), MAX_ROWS, None))
     return False
@@ -71,8 +72,8 @@ def _has_too_many_rows(text: str, is_lines: bool) -> bool:
 def _wrapped_array(text: str) -> int | None:
     """Where the rows begin in a text such as `{"data": [{...}]}`."""
     is_object = text.startswith("{", _skip_space(text, 0))
-    found = _WRAPPED_ARRAY.search(text) if is_object else None
-    return found.end() if found else None
+    match = _WRAPPED_ARRAY.search(text) if is_object else None
+    return match.end() if match else None
 
 
 def _begins_with_large_object(text: str) -> bool:
@@ -94,18 +95,29 @@ def _json_rows(text: str, path: Path) -> Iterator[Placed]:
         )
     values = _json_values(text)
     first = list(islice(values, 2))
-    if len(first) == 1 and isinstance(only := first[0][1], dict):
-        for key, rows in only.items():
-            if fold(key) in _WRAPPERS and isinstance(rows, list) and rows and isinstance(rows[0], dict):
-                return ((Place("item", number), row) for number, row in enumerate(rows, 1))
+    if len(first) == 1:
+        _, only_value = first[0]
+        if rows := _wrapped_rows(only_value):
+            return ((Place("item", number), row) for number, row in enumerate(rows, 1))
     return chain(first, values)
+
+
+def _wrapped_rows(value: object) -> list[Any]:
+    """The rows of an object such as `{"data": [{...}]}`. Empty for any other value."""
+    if isinstance(value, dict):
+        for key, rows in value.items():
+            holds_rows = isinstance(rows, list) and rows and isinstance(rows[0], dict)
+            if holds_rows and fold(key) in _WRAPPERS:
+                return rows
+    return []
 
 
 def _json_values(text: str, start: int = 0) -> Iterator[Placed]:
     """Walks values that follow each other, or the items of an array, so that each has a line."""
     at = _skip_space(text, start)
     in_array = text.startswith("[", at)
-    at = _skip_space(text, at + in_array)
+    if in_array:
+        at = _skip_space(text, at + 1)
     line = 1
     counted = number = 0
     while at < len(text) and not (in_array and text[at] == "]"):
@@ -121,9 +133,11 @@ def _json_values(text: str, start: int = 0) -> Iterator[Placed]:
             raise LineError(line, "this JSON is nested too deeply or holds too long a number.") from error
         yield Place("item", number, line) if in_array else Place("line", line), value
         at = _skip_space(text, at)
-        at = _skip_space(text, at + text.startswith(",", at))
+        if text.startswith(",", at):
+            at = _skip_space(text, at + 1)
     if in_array and text[at:].strip() != "]":
-        raise LineError(text.count("\n", 0, at) + 1, "the JSON array must end with ']', and end the file.")
+        line = text.count("\n", 0, at) + 1
+        raise LineError(line, "the JSON array must end with ']', and end the file.")
 
 
 def _skip_space(text: str, at: int) -> int:
@@ -141,7 +155,8 @@ def _parquet_rows(data: bytes, path: Path, max_bytes: int) -> Iterator[Placed]:
         if file.metadata.num_rows > MAX_ROWS:
             raise too_many_rows(path)
         for batch in file.iter_batches(batch_size=64):
-            if (size := size + batch.nbytes) > max_bytes:
+            size += batch.nbytes
+            if size > max_bytes:
                 raise too_large(path, max_bytes)
             for row in batch.to_pylist():
                 number += 1

@@ -30,15 +30,14 @@ def own_splits(reference: str, stamp: object) -> dict[str, str]:
     tables = _tables(reference, stamp)
     if len(tables) == 1:
         return {}
-    found: dict[str, str] = {
-        split: f"{PREFIX}{reference.removeprefix(PREFIX)}@{name}"
-        for split in SPLITS
-        for name in (*_OTHER_NAMES.get(split, ()), split)
-        if name in tables
-    }
-    if not found:
+    references: dict[str, str] = {}
+    for split in SPLITS:
+        for name in (*_OTHER_NAMES.get(split, ()), split):  # of several, the last one counts
+            if name in tables:
+                references[split] = f"{PREFIX}{reference.removeprefix(PREFIX)}@{name}"
+    if not references:
         raise _choose_split(reference, tables)
-    return found
+    return references
 
 
 def data_set_rows(reference: str, stamp: object, max_bytes: int) -> Iterator[tuple[Place, Any]]:
@@ -76,21 +75,23 @@ def _parts(reference: str) -> tuple[str, str | None, str | None]:
 
 def _tables(reference: str, stamp: object) -> dict[str, Any]:
     name, config, split = _parts(reference)
-    tables = _load(name, config, stamp)
+    tables = _load_data_set(name, config, stamp)
     if split and split not in tables:
         raise InputError(f"{reference}: no split '{split}'. {suggest(split, tables)}")
     return {split: tables[split]} if split else tables
 
 
 @lru_cache(maxsize=4)
-def _load(name: str, config: str | None, stamp: object) -> dict[str, Any]:
+def _load_data_set(name: str, config: str | None, stamp: object) -> dict[str, Any]:
     datasets = require("datasets", "datasets")
     saved = any((Path(name) / mark).is_file() for mark in ("dataset_dict.json", "state.json"))
     try:
         loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config)
     except Exception as error:  # it raises many kinds, of its own and of its network libraries
         raise InputError(f"Cannot load the data set {name}: {error.__cause__ or error}") from error
-    return {str(split): loaded[split] for split in loaded} if isinstance(loaded, dict) else {"train": loaded}
+    if isinstance(loaded, dict):
+        return {str(split): table for split, table in loaded.items()}
+    return {"train": loaded}
 
 
 DecimalMark = Literal["point", "comma"]  # words, because "." in a configuration is also a path
@@ -135,17 +136,18 @@ class ReadOptions(BaseModel):
 
 def read_options(source: Mapping[str, Any]) -> ReadOptions:
     """Returns the checked options of a source that has a `path`."""
-    values = {key: value for key, value in source.items() if key != "path"}
+    values = dict(source)
+    path = values.pop("path")
     for key in values:
         if key not in ReadOptions.model_fields:
-            raise InputError(f"{source['path']}: no option '{key}'. {suggest(key, ReadOptions.model_fields)}")
+            raise InputError(f"{path}: no option '{key}'. {suggest(key, ReadOptions.model_fields)}")
     try:
         return ReadOptions(**values)
     except ValidationError as error:
-        found = error.errors()[0]
-        option = str(found["loc"][0])
-        reason = found["msg"].removeprefix("Value error, ")
-        raise InputError(f"{source['path']}: '{option}' cannot be {values[option]!r}: {reason}.") from None
+        fault = error.errors()[0]
+        option = str(fault["loc"][0])
+        reason = fault["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path}: '{option}' cannot be {values[option]!r}: {reason}.") from None
 
 
 Location = str | Path
@@ -169,38 +171,51 @@ def _names_splits(source: object) -> TypeGuard[Mapping[str, Any]]:
     return isinstance(source, Mapping) and "path" not in source
 
 
-def inputs_of(source: Source, own_splits: Callable[[Input], Mapping[str, str]]) -> Inputs:
-    """Returns the files of each given split. A lone file counts as training, and is divided later."""
-    by_split: Mapping[str, object]
-    if _names_splits(source):
-        by_split = source
-        for option in source.keys() & ReadOptions.model_fields.keys():
-            raise InputError(f"problems: give '{option}' beside a file, as in {{path: FILE, {option}: ...}}.")
-    else:
-        first, *others = _located(source)
-        by_split = dict.fromkeys(() if others else own_splits(first), source) or {"train": source}
-    if not by_split:
+def inputs_of(source: Source, splits_of: Callable[[Input], Mapping[str, str]]) -> Inputs:
+    """Returns the files of each given split. A lone file counts as training, and is divided later.
+
+    Args:
+        source: as the user gave it.
+        splits_of: gives a reference to each split of an input that has splits of its own.
+    """
+
+    def part(whole: Input, split: str) -> Input:
+        name = splits_of(whole).get(split, whole.name)
+        return Input(name, _stamp(name), whole.options)
+
+    inputs = []
+    for split, locations in _locations_by_split(source, splits_of).items():
+        checked = check_split(split)
+        inputs.append((checked, tuple(part(whole, split) for whole in _located(locations))))
+    return tuple(inputs)
+
+
+def _locations_by_split(
+    source: Source, splits_of: Callable[[Input], Mapping[str, str]]
+) -> Mapping[str, object]:
+    if not _names_splits(source):
+        located = _located(source)
+        splits = splits_of(located[0]) if len(located) == 1 else {}
+        return dict.fromkeys(splits or ["train"], source)
+    if not source:
         raise InputError("problems: name a file for at least one of train, validation and test.")
-
-    def part(one: Input, split: str) -> Input:
-        name = own_splits(one).get(split, one.name)
-        return Input(name, _stamp(name), one.options)
-
-    return tuple(
-        (check_split(split), tuple(part(one, split) for one in _located(locations)))
-        for split, locations in by_split.items()
-    )
+    for key in source:
+        if key in ReadOptions.model_fields:
+            example = f"{{path: FILE, {key}: ...}}"
+            raise InputError(f"problems: give '{key}' beside a file, as in {example}.")
+    return source
 
 
-def data_set_splits(one: Input) -> Mapping[str, str]:
+def data_set_splits(location: Input) -> Mapping[str, str]:
     """Returns a reference to each split of a data set. Empty for a file."""
-    return own_splits(one.name, one.stamp) if is_data_set(one.name) else {}
+    return own_splits(location.name, location.stamp) if is_data_set(location.name) else {}
 
 
 def describe(source: object) -> str:
     """Returns a source as text for messages, without its options."""
     if _names_splits(source):
-        return "{" + ", ".join(f"{split}: {describe(value)}" for split, value in source.items()) + "}"
+        parts = [f"{split}: {describe(files)}" for split, files in source.items()]
+        return "{" + ", ".join(parts) + "}"
     if isinstance(source, Mapping):
         return describe(source["path"])
     return ", ".join(map(describe, source)) if isinstance(source, list | tuple) else str(source)
@@ -208,7 +223,9 @@ def describe(source: object) -> str:
 
 def _located(locations: object) -> list[Input]:
     inputs = []
-    for location in locations if isinstance(locations, list | tuple) and locations else [locations]:
+    if not isinstance(locations, list | tuple) or not locations:  # an empty list is refused below
+        locations = [locations]
+    for location in locations:
         options = ReadOptions()
         if isinstance(location, Mapping) and "path" in location:
             options = read_options(location)
@@ -221,15 +238,18 @@ def _located(locations: object) -> list[Input]:
 
 
 def _stamp(name: str) -> tuple[object, ...]:
+    """A value that changes when the file or folder does. Empty for a data set on the hub."""
     path = local_path(name)
     try:
         if name.startswith(PREFIX) and not path.exists():
             return ()
         files = sorted(filter(Path.is_file, path.rglob("*"))) if path.is_dir() else [path]
-        return path.resolve(), *((stat.st_mtime_ns, stat.st_size) for stat in map(Path.stat, files))
+        versions = [(status.st_mtime_ns, status.st_size) for status in map(Path.stat, files)]
+        return path.resolve(), *versions
     except FileNotFoundError as error:
-        near = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
-        hint = near if near.startswith("Did") else "" if path.suffix else f"A hub data set is hf:{name}."
+        hint = suggest(path.name, os.listdir(path.parent)) if path.parent.is_dir() else ""
+        if not hint.startswith("Did"):  # no name is close
+            hint = "" if path.suffix else f"A hub data set is hf:{name}."
         raise InputError(f"problems: there is no file {name}. {hint}".strip()) from error
     except (OSError, ValueError) as error:
         raise InputError(f"problems: cannot read {name}: {error}") from error

@@ -59,9 +59,8 @@ def _without_labels(row: Mapping[str, Any]) -> str:
 def _text(value: Any) -> str:
     """A cell as text. Of a chat, only what the user says."""
     if isinstance(value, list):
-        said = [
-            turn.get("content") for turn in value if isinstance(turn, dict) and turn.get("role") == "user"
-        ]
+        turns = [item for item in value if isinstance(item, dict)]
+        said = [turn.get("content") for turn in turns if turn.get("role") == "user"]
         return " ".join(map(_text, said or value))
     if isinstance(value, dict):
         return json.dumps(value, sort_keys=True, ensure_ascii=False, default=_text)
@@ -94,7 +93,7 @@ class Problems(Generic[T]):
 
     source: str
     _splits: Mapping[Split, tuple[Keyed[T], ...]] = field(repr=False)
-    left_out: int = 0  # rows that could not be used
+    left_out: int = 0
 
     def count(self, split: Split) -> int:
         """Returns the number of problems in a split.
@@ -110,7 +109,7 @@ class Problems(Generic[T]):
         Args:
             split: `train`, `validation` or `test`.
         """
-        return deepcopy([one.problem for one in self._splits[check_split(split)]])
+        return deepcopy([keyed.problem for keyed in self._splits[check_split(split)]])
 
     def pick(self, seed: int, split: Split = "train") -> T:
         """Returns the problem of a seed, and records its row as the episode's origin.
@@ -136,32 +135,35 @@ class Problems(Generic[T]):
             split: the split to filter.
             usable: gives a true value for each problem to keep.
         """
-        kept = tuple(one for one in self._splits[split] if usable(one.problem))
+        kept = tuple(keyed for keyed in self._splits[split] if usable(keyed.problem))
         left_out = self.left_out + self.count(split) - len(kept)
         return replace(self, _splits={**self._splits, split: kept}, left_out=left_out)
 
 
 def with_questions(problems: Sequence[Keyed[T]], questions: Sequence[str]) -> list[Keyed[T]]:
-    """Returns `problems`, each identified by its own of `questions`."""
+    """Returns the `problems`, with each one's question in its origin."""
     return [
-        one._replace(origin=one.origin._replace(question=question))
-        for one, question in zip(problems, questions, strict=True)
+        keyed._replace(origin=keyed.origin._replace(question=question))
+        for keyed, question in zip(problems, questions, strict=True)
     ]
 
 
 def by_question(given: Mapping[Split, Sequence[Keyed[T]]]) -> dict[Split, list[Keyed[T]]]:
-    """Gives one key to all problems that ask the same normalised question, so that they share a split.
+    """Gives one key to all problems with the same normalised question, so that they share a split.
 
     A question with only one spelling keeps its key, and so its place in the order.
     """
-    questions = {one.key: normalized(one.origin.question) for ones in given.values() for one in ones}
+    everything = [keyed for problems in given.values() for keyed in problems]
+    questions = {keyed.key: normalized(keyed.origin.question) for keyed in everything}
     spellings = Counter(questions.values())
 
-    def keyed(one: Keyed[T]) -> Keyed[T]:
-        question = questions[one.key]
-        return one._replace(key=derive_seed("question", question)) if spellings[question] > 1 else one
+    def with_shared_key(keyed: Keyed[T]) -> Keyed[T]:
+        question = questions[keyed.key]
+        if spellings[question] == 1:
+            return keyed
+        return keyed._replace(key=derive_seed("question", question))
 
-    return {split: list(map(keyed, ones)) for split, ones in given.items()}
+    return {split: list(map(with_shared_key, problems)) for split, problems in given.items()}
 
 
 def split_problems(source: str, given: Mapping[Split, Sequence[Keyed[T]]], left_out: int = 0) -> Problems[T]:
@@ -171,14 +173,15 @@ def split_problems(source: str, given: Mapping[Split, Sequence[Keyed[T]]], left_
     for split in reversed(SPLITS):  # the test split has first claim
         problems = given.get(split, ())
         splits[split] = [problem for problem in problems if problem.key not in taken]
-        if overlap := len(problems) - len(splits[split]):
+        overlap = len(problems) - len(splits[split])
+        if overlap:
             log.warning(
-                "%s: %d of the %d %s problems also occur in a held-out split, and are left out of %s.",
-                *(source, overlap, len(problems), split, split),
+                f"{source}: {overlap} of the {len(problems)} {split} problems also occur in a "
+                f"held-out split, and are left out of {split}."
             )
-        taken |= {one.key for one in problems}
+        taken |= {keyed.key for keyed in problems}
 
-    keys = sorted({one.key for one in splits["train"]})
+    keys = sorted({keyed.key for keyed in splits["train"]})
     share = max(1, round(len(keys) / 10))
     for split in reversed(SPLITS[1:]):
         if split not in given and len(keys) > share:
@@ -186,7 +189,8 @@ def split_problems(source: str, given: Mapping[Split, Sequence[Keyed[T]]], left_
             del keys[:share]
             splits[split] = [problem for problem in splits["train"] if problem.key in held_out]
             splits["train"] = [problem for problem in splits["train"] if problem.key not in held_out]
-    return Problems(source, {split: _shuffled(problems) for split, problems in splits.items()}, left_out)
+    shuffled = {split: _shuffled(problems) for split, problems in splits.items()}
+    return Problems(source, shuffled, left_out)
 
 
 def _shuffled(problems: Sequence[Keyed[T]]) -> tuple[Keyed[T], ...]:

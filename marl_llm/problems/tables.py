@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from marl_llm.problems.cells import is_missing
 from marl_llm.problems.origins import Place
@@ -81,12 +82,13 @@ def _with_doubtful_signs(cells: list[str]) -> list[str]:
     if not all(_marks_of(cell) for cell in signed if not is_missing(cell)):
         return cells
     advice = "Say which: {path: FILE, accounting: true} or {path: FILE, accounting: false}."
-    return [
-        _ambiguous(cell, f"{number} or stand as written", advice)
-        if number != cell and "point" in _marks_of(number)  # `(1,2)` is a pair
-        else cell
-        for cell, number in zip(cells, signed, strict=True)
-    ]
+    marked: list[str] = []
+    for cell, number in zip(cells, signed, strict=True):
+        if number != cell and "point" in _marks_of(number):  # `(1,2)` is a pair
+            marked.append(_ambiguous(cell, f"{number} or stand as written", advice))
+        else:
+            marked.append(cell)
+    return marked
 
 
 def _with_marks(cells: list[str], semicolons: bool) -> list[str]:
@@ -96,8 +98,9 @@ def _with_marks(cells: list[str], semicolons: bool) -> list[str]:
     only if its column looks like one of decimal commas.
     """
     fitting = list(map(_marks_of, cells))
-    shown = {mark for marks in fitting if len(marks) == 1 for mark in marks}
-    only_numbers = all(marks or is_missing(cell) for cell, marks in zip(cells, fitting, strict=True))
+    shown = {mark for marks in fitting if len(marks) == 1 for mark in marks}  # beyond doubt
+    no_numbers = (cell for cell, marks in zip(cells, fitting, strict=True) if not marks)
+    only_numbers = all(map(is_missing, no_numbers))
     has_commas = shown == {"comma"} and only_numbers
     if shown == {"point"} or not (semicolons or has_commas):
         return cells
@@ -124,9 +127,15 @@ def _ambiguous(cell: str, readings: str, advice: str) -> AmbiguousCell:
     return marked
 
 
-Record = tuple[int, list[str]]  # the line on which it begins, and its cells
+class Record(NamedTuple):
+    """One row of a table, as a list of cells."""
 
-csv.field_size_limit(2**31 - 1)  # a cell may hold a program's tests; the file's size is bounded already
+    line: int  # on which it begins
+    cells: list[str]
+
+
+# A cell may hold a program's tests. The file's size is bounded already.
+csv.field_size_limit(2**31 - 1)
 _DELIMITERS = "\t;,|"  # in order of preference, since a column's name often holds a comma
 _MAX_TITLES = 5
 _TOTAL = re.compile(r"(?i)(?:grand )?totals?:?")
@@ -147,24 +156,26 @@ def table_rows(text: str, path: Path, options: ReadOptions) -> Iterator[tuple[Pl
     if not (options.header_line or options.columns):
         records = _without_titles(records, path)
     if options.columns and not options.header_line:
-        first: Record | None = (1, list(options.columns))
+        first: Record | None = Record(1, list(options.columns))
     else:
         first = next(records, None)
     if first is None:
         return
-    header = _checked_header(first[0], list(options.columns or first[1]))
+    header = _checked_header(first.line, list(options.columns or first.cells))
     body = list(islice(_body(records, header, delimiter, path), MAX_ROWS + 1))
     if len(body) > MAX_ROWS:
         raise too_many_rows(path)
-    if body[1:] and _TOTAL.fullmatch(body[-1][1][0].strip()):
-        log.warning("%s, line %d: skipped a row of totals.", path, body.pop()[0])
+    if len(body) > 1 and _TOTAL.fullmatch(body[-1].cells[0].strip()):
+        totals = body.pop()
+        log.warning("%s, line %d: skipped a row of totals.", path, totals.line)
 
-    lines = [line for line, _ in body]
-    columns = {name: [cells[n].rstrip(" ") for _, cells in body] for n, name in enumerate(header) if name}
-    for name, column in columns.items():
-        columns[name] = read_column(column, options, semicolons=delimiter == ";")
-    for number, line in enumerate(lines):
-        yield Place("line", line), {name: column[number] for name, column in columns.items()}
+    columns = {}
+    for index, name in enumerate(header):
+        if name:
+            cells = [record.cells[index].rstrip(" ") for record in body]
+            columns[name] = read_column(cells, options, semicolons=delimiter == ";")
+    for number, record in enumerate(body):
+        yield Place("line", record.line), {name: column[number] for name, column in columns.items()}
 
 
 def _sniff_delimiter(text: str) -> str:
@@ -181,10 +192,7 @@ def _sniff_delimiter(text: str) -> str:
 def _records(text: str, skipped: int, delimiter: str, quoting: str | None) -> Iterator[Record]:
     """The records that are not blank."""
     if delimiter == "\t" and quoting is None:
-        # Most programs write TSV with no quoting, so a cell such as `"Hamlet" has 5 acts` keeps its quotes.
-        text = _TSV_CELL.sub(
-            lambda cell: '"' + cell[1].replace('"', '""') + '"' if cell[1] else cell[0], text
-        )
+        text = _TSV_CELL.sub(_keep_quotes, text)
     quote = _QUOTES[quoting or "double"]
     reader = csv.reader(
         io.StringIO(text), delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True
@@ -193,17 +201,25 @@ def _records(text: str, skipped: int, delimiter: str, quoting: str | None) -> It
     try:
         for cells in reader:
             if _trimmed(cells):
-                yield line, cells
+                yield Record(line, cells)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         advice = 'Close every quote and write one in text as "", or give {path: FILE, quoting: none}.'
         raise LineError(line, f"not valid CSV ({error}). {advice}") from error
 
 
+def _keep_quotes(cell: re.Match[str]) -> str:
+    """Escapes a cell such as `"Hamlet" has 5 acts`, since most programs write TSV unquoted."""
+    if not cell[1]:
+        return cell[0]
+    return '"' + cell[1].replace('"', '""') + '"'
+
+
 def _without_titles(records: Iterator[Record], path: Path) -> Iterator[Record]:
     """Skips titles: records of one cell above a header and a row of several."""
     start = list(islice(records, _MAX_TITLES + 2))
-    titles = next((n for n, (_, cells) in enumerate(start[:-1]) if len(_trimmed(cells)) > 1), 0)
+    is_wide = [len(_trimmed(record.cells)) > 1 for record in start[:-1]]
+    titles = is_wide.index(True) if any(is_wide) else 0
     if any(len(cells) == 1 for _, cells in start[titles:]):
         titles = 0
     for line, cells in start[:titles]:
@@ -228,9 +244,10 @@ def _body(records: Iterator[Record], header: list[str], delimiter: str, path: Pa
             log.warning("%s, line %d: skipped a repeat of the header.", path, line)
             continue
         # A nameless first column is the index that pandas writes.
-        if any(cell.strip() and not name for name, cell in zip(header[1:], cells[1:], strict=False)):
+        named_cells = zip(header[1:], cells[1:], strict=False)
+        if any(cell.strip() and not name for name, cell in named_cells):
             raise LineError(line, "a value stands in a column that the header does not name.")
-        yield line, cells
+        yield Record(line, cells)
 
 
 def _checked_header(line: int, cells: list[str]) -> list[str]:
@@ -242,6 +259,7 @@ def _checked_header(line: int, cells: list[str]) -> list[str]:
 
 
 def _trimmed(cells: list[str]) -> list[str]:
+    """The cells without the empty ones at the end."""
     end = len(cells)
     while end and not cells[end - 1].strip():
         end -= 1

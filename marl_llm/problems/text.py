@@ -57,7 +57,8 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
             data = (gzip.GzipFile(fileobj=file) if zipped else file).read(max_bytes + 1)
     except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}.") from error
     if len(data) > max_bytes:
         raise too_large(path, max_bytes)
     return data
@@ -74,7 +75,7 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
         f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is right for "
         "Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and Japanese cp932."
     )
-    encoding = encoding or json.detect_encoding(data)  # UTF-8, UTF-16 or UTF-32, by the first four bytes
+    encoding = encoding or _guess_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -91,7 +92,10 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
 
 
 def tolerated(fault: str) -> bool:
-    """Whether the run keeps an earlier release's `fault` in reading problems. If so, it warns once.
+    """Returns whether the run keeps an earlier release's `fault` in reading problems, and warns.
+
+    A run that release 0.2.0 or 0.1.0 began goes on reading its files as that release did. Today's
+    reading would refuse some of them, and give others new prompts and new splits.
 
     Args:
         fault: ends the warning, as in "no prompt shows a row's options".
@@ -102,12 +106,13 @@ def tolerated(fault: str) -> bool:
     return True
 
 
-def earlier_encoding(data: bytes) -> str | None:
-    """Returns what an earlier release took a file for that is not Unicode. None in other runs."""
+def _guess_encoding(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, by the first four bytes. Earlier releases had a fallback."""
+    encoding = json.detect_encoding(data)
     if is_earlier_run():
         try:
-            data.decode(json.detect_encoding(data))
+            data.decode(encoding)
         except UnicodeDecodeError:
             tolerated("a file that is not Unicode is taken for Windows-1252")
             return "cp1252"
-    return None
+    return encoding

@@ -1,10 +1,4 @@
-"""A sandboxed job: its limits, the files that it may read, its folder and its result.
-
-The folder of a job that runs on the machine's own file system, as it does without namespaces.
-
-A program that cannot write fails like a wrong one. So a job starts only where it has room, and its result
-counts only if that room was still there when it ended.
-"""
+"""A sandboxed job: its limits, its result, the files that it gets and may read, and its folder."""
 
 import contextlib
 import functools
@@ -21,6 +15,10 @@ from marl_llm.errors import InputError, ScoringError
 from marl_llm.sandbox.inside import folder
 
 MB = 2**20
+MOST_NAMES = 256  # of files given, and of files read back; a program may have 1,024 in all
+SPARE_FOLDERS = ("/var/tmp", "/tmp", "/dev/shm")  # tried if the temporary folder is full
+_MOST_ROOM = 256 * MB  # a limit on disk far above this says little of what a program needs
+_NAME = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class ProgramResult:
     stderr: str
     ending: str  # ok, error, or the limit that it reached: time, memory, disk or output
     seconds: float = field(default=0.0, compare=False)  # on a core or asleep
-    files: dict[str, bytes] = field(default_factory=dict, hash=False, repr=False)  # of those asked for
+    files: dict[str, bytes] = field(default_factory=dict, hash=False, repr=False)  # its `outputs`
 
     @property
     def ok(self) -> bool:
@@ -87,10 +85,6 @@ class ProgramResult:
         return "" if self.ok else f"{self.ending} limit reached"
 
 
-MOST_NAMES = 256  # each way, of the 1,024 files that a program may have
-_NAME = re.compile(r"\w[\w .+-]{0,99}", re.ASCII)
-
-
 def checked_files(files: object, limits: Limits) -> dict[str, bytes]:
     """Returns the files by name. Raises InputError if one is malformed, or all pass `limits.disk_mb`."""
     if not isinstance(files, Mapping):
@@ -98,7 +92,8 @@ def checked_files(files: object, limits: Limits) -> dict[str, bytes]:
     for name in checked_names(files, "files"):
         if not isinstance(files[name], bytes | bytearray):
             raise InputError(f"'files': '{name}' must hold bytes, not a {type(files[name]).__name__}.")
-    if (size := sum(map(len, files.values()))) > limits.disk_mb * MB:
+    size = sum(map(len, files.values()))
+    if size > limits.disk_mb * MB:
         raise InputError(
             f"'files' hold {size:,} bytes, and the limit 'disk_mb' allows {limits.disk_mb * MB:,}. "
             "Raise it, or give smaller files."
@@ -117,7 +112,8 @@ def checked_names(names: object, argument: str) -> list[str]:
                 f"'{argument}': {name!r:.120} is not a plain file name. Use up to 100 ASCII letters, digits "
                 "and `_ .+-`, begin with a letter, digit or `_`, and leave 'main.py' to the program."
             )
-    if len(distinct := list(dict.fromkeys(given))) > MOST_NAMES:
+    distinct = list(dict.fromkeys(given))
+    if len(distinct) > MOST_NAMES:
         raise InputError(f"'{argument}' names {len(distinct)} files. The limit is {MOST_NAMES}.")
     return distinct
 
@@ -125,8 +121,8 @@ def checked_names(names: object, argument: str) -> list[str]:
 @functools.cache
 def packages() -> list[str]:
     """Returns the folders of installed packages."""
-    own = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []  # from `pip install --user`
-    return [path for path in (*own, *site.getsitepackages()) if os.path.isdir(path)]
+    of_user = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []  # `pip install --user`
+    return [path for path in (*of_user, *site.getsitepackages()) if os.path.isdir(path)]
 
 
 @functools.cache
@@ -136,16 +132,17 @@ def visible() -> list[str]:
     prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix)}
     python = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)]
     paths = {*system, *python, *packages(), "/etc/ld.so.cache", os.path.realpath(sys.executable)}
-    found = sorted(filter(os.path.exists, paths))
-    return [path for path in found if not any(path.startswith(f"{other}/") for other in found)]
-
-
-SPARE_FOLDERS = ("/var/tmp", "/tmp", "/dev/shm")
-_MOST_ROOM = 256 * MB  # a limit on disk far above this says little of what a program needs
+    existing = sorted(filter(os.path.exists, paths))
+    as_parents = tuple(f"{path}/" for path in existing)
+    return [path for path in existing if not path.startswith(as_parents)]
 
 
 class JobFolder:
-    """A private folder in the first temporary folder with `room` bytes free. The job writes to two within it.
+    """The folder of a job that runs on the machine's own file system, as without namespaces.
+
+    It is private, and lies in the first temporary folder with `room` bytes free. The job writes
+    to `work` and `tmp` within it. A program that cannot write fails like a wrong one. So a job
+    starts only where it has room, and its result counts only if the room was there to the end.
 
     Raises:
         OSError: no temporary folder has that room.
@@ -155,7 +152,8 @@ class JobFolder:
         self._room = min(room, _MOST_ROOM)
         parent = next((path for path in _temporary_folders() if _has_room(path, self._room)), None)
         if parent is None:
-            raise OSError(f"no temporary folder has {self._room / MB:.0f} MB free; make room, or set TMPDIR")
+            needed = f"{self._room / MB:.0f} MB"
+            raise OSError(f"no temporary folder has {needed} free; make room, or set TMPDIR")
         self._parent = os.path.abspath(parent)
         self.path = tempfile.mkdtemp(prefix="marl-llm-sandbox-", dir=self._parent)
         try:
@@ -167,7 +165,7 @@ class JobFolder:
 
     def check_room(self) -> None:
         """Raises ScoringError if others took the job's room. Call it when the job has ended."""
-        self.close()  # so that the job's own files are not counted
+        self.close()  # so that the job's of_user files are not counted
         if not _has_room(self._parent, self._room):
             raise ScoringError(f"{self._parent} filled up while a program ran. Make room, or set TMPDIR.")
 

@@ -51,11 +51,12 @@ class Process:
         with contextlib.ExitStack() as stack, _as_scoring_error():
             self._folder = None
             if tier != "namespaces":
-                # Room for its own files, and as much again for those that it is given.
-                self._folder = stack.enter_context(contextlib.closing(JobFolder(2 * limits.disk_mb * MB)))
+                room = 2 * limits.disk_mb * MB  # for its own files, and for those that it is given
+                self._folder = stack.enter_context(contextlib.closing(JobFolder(room)))
             self.control, theirs = socket.socketpair()
             stack.enter_context(self.control).settimeout(_START_SECONDS)
-            self.lines = stack.enter_context(self.control.makefile("rb", buffering=0))  # `finish` reads on
+            # Unbuffered, since `finish` reads what follows these lines from the socket itself.
+            self.lines = stack.enter_context(self.control.makefile("rb", buffering=0))
             with theirs:
                 theirs.setblocking(True)  # whatever `socket.setdefaulttimeout` says
                 boot = _BOOT.format(str(Path(__file__).parent), entry, theirs.fileno(), tier)
@@ -143,7 +144,8 @@ class Process:
                         selector.unregister(key.fd)
                 if not whole_stderr:
                     del stderr[:-_ERROR_BYTES]
-                if len(stdout) + len(stderr) * whole_stderr > most:
+                written = len(stdout) + len(stderr) if whole_stderr else len(stdout)
+                if written > most:
                     ending = "output"
                 elif time.monotonic() > deadline:
                     ending = "time"
@@ -161,11 +163,11 @@ class Process:
 
     def _read_report(self, report: io.BytesIO) -> tuple[str, float, dict[str, bytes]]:
         """Returns the ending, the seconds and the files. A supervisor that was killed has cut it short."""
-        if (line := report.readline()).endswith(b"\n"):
+        line = report.readline()
+        if line.endswith(b"\n"):
             ending, seconds, *words = line.decode().split()
-            sizes = {
-                name: int(word) for name, word in zip(self._outputs, words, strict=False) if word != "-1"
-            }
+            named = zip(self._outputs, words, strict=False)
+            sizes = {name: int(word) for name, word in named if word != "-1"}
             files = {name: report.read(size) for name, size in sizes.items()}
             if sum(map(len, files.values())) == sum(sizes.values()):
                 return ending, float(seconds), files
@@ -174,7 +176,8 @@ class Process:
     def _expect(self, line: bytes) -> None:
         if self.lines.readline() != line:
             said = self.child.communicate()[1].decode(errors="replace").strip()
-            raise OSError(said.rpartition("\n")[2].removeprefix("OSError: ") or "its process was killed")
+            reason = said.rpartition("\n")[2].removeprefix("OSError: ")
+            raise OSError(reason or "its process was killed")
 
     def _stop(self) -> None:
         self.hang_up()
@@ -208,8 +211,8 @@ def _map_users(pid: int) -> tuple[int, int]:
     if user == 0:
         # Root is exempt from the process limit, so its jobs run as nobody where that user exists.
         with contextlib.suppress(PermissionError):
-            for name, own in (("uid_map", user), ("gid_map", group)):
-                (proc / name).write_text("".join(f"{id_} {id_} 1\n" for id_ in {own, _NOBODY}))
+            for name, our_id in (("uid_map", user), ("gid_map", group)):
+                (proc / name).write_text("".join(f"{id_} {id_} 1\n" for id_ in {our_id, _NOBODY}))
             return _NOBODY, _NOBODY
     try:
         (proc / "setgroups").write_text("deny")

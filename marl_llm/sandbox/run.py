@@ -11,6 +11,7 @@ from marl_llm.errors import InputError, ScoringError
 from marl_llm.sandbox.job import DEFAULT_LIMITS, Limits, ProgramResult, checked_files, checked_names
 from marl_llm.sandbox.process import SLOTS, run_script
 
+log = logging.getLogger("marl_llm")
 SETTING = "MARL_LLM_SANDBOX"
 
 _CANDIDATES = {"on": ("namespaces", "landlock"), "namespaces": ("namespaces",), "landlock": ("landlock",)}
@@ -76,8 +77,11 @@ class Tier:
         if self.name == "off":
             return f"The sandbox is off ({SETTING}=off): {self.lacks[0]}."
         why = f", since {self.fallback}" if self.fallback else ""
-        lacks = f" It keeps files, the network and other processes out of reach, but {'; '.join(self.lacks)}."
-        return f"The sandbox runs on the tier '{self.name}'{why}.{lacks if self.lacks else ''}"
+        text = f"The sandbox runs on the tier '{self.name}'{why}."
+        if self.lacks:
+            gaps = "; ".join(self.lacks)
+            text += f" It keeps files, the network and other processes out of reach, but {gaps}."
+        return text
 
 
 _chosen: dict[str, Tier] = {}  # by setting; a failure is tried again
@@ -105,10 +109,12 @@ def _first_that_works(names: tuple[str, ...]) -> Tier:
         raise NoSandbox(f"There is no sandbox for {sys.platform}. Use a Linux virtual machine.")
     faults: dict[str, str] = {}
     for name in names:
-        if not (fault := _fault(name)):
+        fault = _fault(name)
+        if not fault:
             return Tier(name, "".join(f"'{other}' {why}" for other, why in faults.items()))
         faults[name] = fault
-    raise NoSandbox(" ".join(f"The sandbox's tier '{name}' {faults[name]}. {_NEEDS[name]}" for name in names))
+    reasons = [f"The sandbox's tier '{name}' {faults[name]}. {_NEEDS[name]}" for name in names]
+    raise NoSandbox(" ".join(reasons))
 
 
 def _fault(tier: str) -> str | None:
@@ -121,10 +127,9 @@ def _fault(tier: str) -> str | None:
         return f"did not start ({error.__cause__})"
     if not run.ok:
         return f"cannot run Python ({run.failure}); check that every user can read it"
-    return f"does not keep {' and '.join(run.stdout.splitlines())} out of reach" if run.stdout else None
-
-
-log = logging.getLogger("marl_llm")
+    if reached := run.stdout.splitlines():
+        return f"does not keep {' and '.join(reached)} out of reach"
+    return None
 
 
 def run_python(
@@ -143,12 +148,12 @@ def run_python(
         source: the program.
         stdin: its standard input.
         limits: what it may use.
-        files: the files that it finds in its folder, by name. Together they hold at most `limits.disk_mb`.
+        files: the files that it finds in its folder, by name; at most `limits.disk_mb` together.
         outputs: the names of the files to read back from there, under the same limit.
 
     Returns:
-        Its `stdout` and `stderr`, and how it ended: `ok`, `timed_out`, `ending` and `failure`. Its `files`
-            hold those of the `outputs` that it left as regular files, unless it reached a limit.
+        Its `stdout` and `stderr`, and how it ended: `ok`, `timed_out`, `ending` and `failure`. Its
+            `files` hold the `outputs` that it left as regular files, unless it reached a limit.
 
     Raises:
         InputError: `files` or `outputs` is invalid or too large, or this machine has no sandbox.

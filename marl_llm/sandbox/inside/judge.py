@@ -21,7 +21,7 @@ class Candidate:
     def __init__(self, socket: int) -> None:
         self.channel = Channel(socket, _handle_of, lambda reference: Remote(self, *reference))
         self.raised: Exception | None = None
-        self.changes = "none"  # of the test that is running; see `in_place.py`
+        self.changes = "none"  # of the test that is running; see `grading/code/cases.py`
 
     def ask(self, *request: object) -> "Any":
         """Sends a request to `serve.main`, and returns its result or raises the program's exception."""
@@ -146,8 +146,8 @@ def _function(candidate: Candidate, name: str) -> "Any":
 
 
 def _defined(candidate: Candidate, wanted: list[str]) -> "dict[str, Any]":
-    found = candidate.ask("globals", wanted)
-    names = {name: found[name] for name in wanted if name in found}
+    offered = candidate.ask("globals", wanted)
+    names = {name: offered[name] for name in wanted if name in offered}
     if wanted and not names:  # or a built-in of that name would pass in the candidate's place
         raise NameError(f"name '{wanted[0]}' is not defined")
     return names
@@ -157,9 +157,12 @@ def _overwrite(ours: "Any", theirs: "Any") -> bool:
     """Gives a mutable container the content of its copy. False for any other value."""
     if isinstance(ours, list | bytearray) or (type(ours).__name__ == "ndarray" and ours.ndim):
         ours[:] = theirs
-    elif isinstance(ours, dict | set | deque):
+    elif isinstance(ours, deque):
         ours.clear()
-        (ours.extend if isinstance(ours, deque) else ours.update)(theirs)
+        ours.extend(theirs)
+    elif isinstance(ours, dict | set):
+        ours.clear()
+        ours.update(theirs)
     else:
         return False
     return True
@@ -194,7 +197,10 @@ def _describe(error: Exception) -> str:
 
 
 def _check_call(function: "Callable[..., Any]", arguments: str, result: str, rules: str) -> None:
-    """Raises AssertionError if the function gives another result."""
+    """Raises AssertionError if a call gives another result than the stored one.
+
+    The arguments and the result are JSON, as APPS and LiveCodeBench store them.
+    """
     given = json.loads(arguments)
     expected = json.loads(result)
     if rules == "apps":

@@ -2,7 +2,8 @@
 
 The job stays in one process group, since the allowlist has no call that leaves it. RLIMIT_NPROC would count
 all the user's processes and exempt root, so each fork waits for the supervisor instead. So does each
-signal, which Landlock confines only from version 6.
+signal, which Landlock confines only from version 6. The file system has no limit for the job's
+files, so the supervisor also measures those.
 """
 
 import _multiprocessing
@@ -124,6 +125,7 @@ def _kill_when_this_process_ends(group: int) -> None:
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
+# The supervisor's side of seccomp's user notifications; see seccomp_unotify(2).
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
 _REQUEST = struct.Struct("=Q8xi12xi44x")  # its id, the call's number, and the first argument as an int
 _RESPONSE = struct.Struct("=QqiI")
@@ -188,7 +190,8 @@ def _add_deleted(thread: str, marker: str, sizes: dict[int, int]) -> None:
         _add_open(thread, sizes)
         # Looking twice rules out a file that was closed, or opened, meanwhile.
         for _ in range(2):
-            if before := before - sizes.keys():
+            before -= sizes.keys()
+            if before:
                 before &= _deleted_mappings(thread, marker)
                 _add_open(thread, sizes)
         if before - sizes.keys():
@@ -229,7 +232,7 @@ _SEMAPHORE_BYTES = 256  # more than any C library's sem_t
 
 
 def _adapt_standard_library() -> None:
-    """Replaces the parts that would fail."""
+    """Replaces the parts of Python's library that would fail on this tier. It protects nothing."""
     vars(_multiprocessing)["SemLock"] = _AnonymousSemLock
     for name in ("fork", "kill", "killpg", "rename", "replace", "link"):
         setattr(os, name, _retried(getattr(os, name)))
@@ -250,7 +253,7 @@ class _AnonymousSemLock(_multiprocessing.SemLock):
 
 
 def _retried(function: "Callable[..., Any]") -> "Callable[..., Any]":
-    """A signal can interrupt a call that waits for the supervisor, which has then not been made."""
+    """Repeats a call that a signal interrupted while it waited for the supervisor."""
 
     def retry(*arguments: object, **options: object) -> "Any":
         while True:

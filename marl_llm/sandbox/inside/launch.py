@@ -15,6 +15,8 @@ import time
 from . import folder
 from .tier import Tier, lower_limit
 
+_POLL_SECONDS = 0.02
+
 
 def main(entry: str, control: int, tier_name: str) -> None:
     """Reads a job from the `control` socket, and runs the module `entry` on it."""
@@ -27,7 +29,7 @@ def main(entry: str, control: int, tier_name: str) -> None:
         job = marshal.loads(stream.read(int(stream.readline())))
     tier.enter(job)
     if program := os.fork():
-        _see_through(program, control, job, tier)
+        _supervise_and_report(program, control, job, tier)
         os._exit(0)
     os.close(control)
     os.setsid()
@@ -51,13 +53,13 @@ def _tier(name: str) -> Tier:
     return Tier()
 
 
-def _see_through(program: int, control: int, job: dict, tier: Tier) -> None:
+def _supervise_and_report(program: int, control: int, job: dict, tier: Tier) -> None:
     """Supervises the job, reports on it, and leaves nothing of it."""
     try:
         try:
             tier.attach(program, job)
             os.write(control, b"started\n")
-            ending, seconds = supervise(program, control, job, tier)
+            ending, seconds = _watch(program, control, job, tier)
         finally:
             tier.end(program)
         _report(control, ending, seconds, job)
@@ -69,7 +71,9 @@ def _see_through(program: int, control: int, job: dict, tier: Tier) -> None:
 def _report(control: int, ending: str, seconds: float, job: dict) -> None:
     contents: list[bytes | None] = []
     room = job["outputs_bytes"]
-    for name in job["outputs"] if ending in ("ok", "error") else []:  # at a limit, a file may be half written
+    # At a limit, a file may be half written.
+    names = job["outputs"] if ending in ("ok", "error") else []
+    for name in names:
         contents.append(folder.read_back(name, room + 1))
         room -= len(contents[-1] or b"")
         if room < 0:  # as hard links and holes can, within the limit on disk
@@ -90,11 +94,8 @@ def _limit(job: dict) -> None:
         lower_limit(resource.RLIMIT_AS, job["memory_bytes"])
 
 
-_POLL_SECONDS = 0.02
-
-
-def supervise(program: int, control: int, job: dict, tier: Tier) -> tuple[str, float]:
-    """Returns the job's ending and the seconds that it used.
+def _watch(program: int, control: int, job: dict, tier: Tier) -> tuple[str, float]:
+    """Waits until the job ends or reaches a limit. Returns its ending and the seconds it used.
 
     Time spent waiting for a free core is not charged, so a busy machine fails no correct program.
     """
@@ -110,7 +111,9 @@ def supervise(program: int, control: int, job: dict, tier: Tier) -> tuple[str, f
     while True:
         pid, status = os.waitpid(program, os.WNOHANG)
         if pid:
-            return "disk" if tier.over_disk() else "ok" if status == 0 else "error", cpu + idle
+            if tier.over_disk():
+                return "disk", cpu + idle
+            return "ok" if status == 0 else "error", cpu + idle
         ready = select.select(watched, [], [], max(0, last + _POLL_SECONDS - time.monotonic()))[0]
         if control in ready:  # the caller has hung up, or died
             return "stopped", cpu + idle

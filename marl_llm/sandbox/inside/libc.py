@@ -11,7 +11,8 @@ _CAPABILITY_VERSION_3 = 0x20080522
 
 def call(name: str, *arguments: int | bytes | None, label: str = "") -> int:
     """Calls the C function `name`. Raises OSError, which gives `label` or the name, if it fails."""
-    result = getattr(_libc, name)(*(ctypes.c_long(a) if isinstance(a, int) else a for a in arguments))
+    values = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
+    result = getattr(_libc, name)(*values)
     if result < 0:
         raise OSError(f"{label or name}: {os.strerror(ctypes.get_errno())}")
     return result

@@ -24,21 +24,11 @@ _READ_ONLY_NOSUID = 3
 _WRITABLE = ["/tmp", "/dev/shm", "/sandbox"]
 _STAGE = "/tmp"  # any existing folder: it is covered in the new mount namespace only
 
-_REFUSED = [
-    # Not all of these are confined by namespaces: virtual machine sockets and key rings are not.
-    *(
-        "socket",
-        "add_key",
-        "request_key",
-        "keyctl",
-        "io_uring_setup",
-        "bpf",
-        "perf_event_open",
-        "userfaultfd",
-    ),
-    # These hold memory that is counted for no process.
-    *("memfd_create", "memfd_secret", "shmget", "semget", "msgget"),
-]
+# Namespaces do not confine all of these: virtual machine sockets and key rings, for one.
+_UNCONFINED = "socket add_key request_key keyctl io_uring_setup bpf perf_event_open userfaultfd"
+# These hold memory that is counted for no process.
+_UNCOUNTED = "memfd_create memfd_secret shmget semget msgget"
+_REFUSED = _UNCONFINED.split() + _UNCOUNTED.split()
 
 
 class NamespaceTier(Tier):

@@ -58,8 +58,9 @@ def assemble(rules: dict[str, Rule], default: Rule, machine: str) -> Rule:
     program = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, MACHINES[machine][1]), *REFUSE]
     program += if_number_from(_X32, REFUSE, [])
     for name, rule in rules.items():
-        if (known := number(name, machine)) is not None:
-            program += [(_IF_EQUAL, 0, len(rule), known), *rule]
+        call_number = number(name, machine)
+        if call_number is not None:
+            program += [(_IF_EQUAL, 0, len(rule), call_number), *rule]
     return program + default
 
 
@@ -76,6 +77,7 @@ def install(rules: dict[str, Rule], default: Rule, listen: bool = False) -> int:
     return call("syscall", number("seccomp", machine), _SET_MODE_FILTER, flags, header, label="seccomp")
 
 
+# The numbers of the calls that the filters name: on x86-64, and on AArch64, which lacks some.
 NUMBERS: dict[str, tuple[int, int | None]] = {
     "access": (21, None),
     "add_key": (248, 217),

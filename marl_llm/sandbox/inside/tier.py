@@ -4,7 +4,8 @@ import _signal  # `signal` takes milliseconds to import
 import os
 import resource
 
-_STATE, _TICKS, _VIRTUAL_BYTES, _RESIDENT_PAGES = 0, slice(11, 15), 20, 21  # fields after the name
+# The fields of /proc/PID/stat, counted from the one after the name.
+_STATE, _TICKS, _VIRTUAL_BYTES, _RESIDENT_PAGES = 0, slice(11, 15), 20, 21
 
 
 class Usage:
@@ -21,10 +22,10 @@ class Usage:
         self.running = False
         for pid in processes or []:
             try:
-                each = [_stat(thread) for thread in threads(pid)]
+                by_thread = [_stat(thread) for thread in threads(pid)]
                 ticks += sum(map(int, _stat(f"/proc/{pid}")[_TICKS]))
-                pages += max(int(fields[_RESIDENT_PAGES]) for fields in each)
-                self.running = self.running or any(fields[_STATE] in b"RD" for fields in each)
+                pages += max(int(fields[_RESIDENT_PAGES]) for fields in by_thread)
+                self.running = self.running or any(fields[_STATE] in b"RD" for fields in by_thread)
             except (OSError, IndexError, ValueError):  # it has just ended
                 continue
         self.seconds = ticks / os.sysconf("SC_CLK_TCK")

@@ -147,5 +147,5 @@ def _plain_type(value: "Any") -> str | None:
 
 def _is_a(value: object, kind: type) -> bool:
     """Whether `value` is of `kind` or of a subclass that does not redefine equality."""
-    own = type(value)
-    return issubclass(own, kind) and own.__eq__ is kind.__eq__
+    actual = type(value)
+    return issubclass(actual, kind) and actual.__eq__ is kind.__eq__
