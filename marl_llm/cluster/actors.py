@@ -1,6 +1,7 @@
-"""The Ray actors, which wrap the same sampler, rollout runner and learner group as a one-process run.
+"""The Ray actors, and the `RolloutRunner` through which the trainer calls them.
 
-They load on first use, so that an error reaches the caller unchanged, and a restarted actor loads again.
+They wrap the same sampler, rollout runner and learners as a run in one process. They load on first
+use, so that an error reaches the caller unchanged, and a restarted actor loads again.
 """
 
 import asyncio
@@ -16,24 +17,32 @@ from typing import Any
 
 import torch
 
+from marl_llm.algorithms import Algorithm
+from marl_llm.algorithms.own_code import OwnStrategy
 from marl_llm.cluster.file_bundle import FileBundle
 from marl_llm.cluster.learners import RankCall, from_arrays, learner_died, to_arrays
 from marl_llm.cluster.rank import LearnerRank
-from marl_llm.cluster.session import ActorPool, own_errors, ray, root_cause
+from marl_llm.cluster.session import ActorPool, ray, root_cause, unwrapping_errors
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.errors import TrainingError
+from marl_llm.methods import choose_algorithm
 from marl_llm.model.hardware import actor_device
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRequest
 from marl_llm.sampling.backends import open_sampler
 from marl_llm.types import Completion, Episode, Request, Sampler, TokenCount
 
+log = logging.getLogger("marl_llm")
+ATTEMPTS = 5
 _GATHER_SECONDS = 0.01
 
 
 class Unpublished(Exception):
     """A request to a sampler that was restarted, and has none of the adapters yet."""
+
+
+_LOST = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, Unpublished)
 
 
 class _Actor:
@@ -43,7 +52,7 @@ class _Actor:
         self._bundle = bundle
         self._gpus = gpus
         self._resources = ExitStack()
-        if not gpus:  # Ray would show it every card, and a local judge would load onto the learners'
+        if not gpus:  # Ray would show it every card, and a local judge would take a learner's
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         torch.set_num_threads(threads)
 
@@ -58,11 +67,16 @@ class _Actor:
 
 
 class RolloutWorker(_Actor):
-    """The actor that plays episodes. It holds an environment, and samples through a `SamplerActor`."""
+    """The actor that plays episodes in its own environment, with a `SamplerActor`'s replies."""
 
     @cached_property
     def _environment(self) -> Environment:
-        return self._resources.enter_context(closing(start_environment(self._team_spec.config.env)))
+        environment = start_environment(self._team_spec.config.env)
+        return self._resources.enter_context(closing(environment))
+
+    @cached_property
+    def _algorithm(self) -> Algorithm:
+        return choose_algorithm(self._team_spec.config.algorithm)
 
     async def ready(self) -> None:
         _ = self._environment
@@ -70,7 +84,14 @@ class RolloutWorker(_Actor):
     async def play(self, request: RolloutRequest, sampler: Any) -> list[Episode]:
         remote: Any = _RemoteSampler(sampler)
         runner = LocalRolloutRunner(self._team_spec, self._environment, remote, repeatable=False)
-        return await runner.play(request)
+        return await runner.play(self._with_local_files(request))
+
+    def _with_local_files(self, request: RolloutRequest) -> RolloutRequest:
+        """A user's strategy, and files that `algorithm.args` names, lie elsewhere on this node."""
+        if isinstance(request.strategy, OwnStrategy):
+            request = replace(request, strategy=self._algorithm.strategy)
+        args = self._team_spec.config.algorithm.args
+        return replace(request, settings=request.settings.model_copy(update={"args": args}))
 
 
 class _RemoteSampler:
@@ -80,7 +101,8 @@ class _RemoteSampler:
         self._actor = actor
 
     async def sample(self, request: Request) -> list[Completion]:
-        return await self._actor.sample.remote(request)
+        # No sampler on Ray reads the chat, whose pictures the ids carry too.
+        return await self._actor.sample.remote(replace(request, chat=None))
 
 
 class SamplerActor(_Actor):
@@ -94,7 +116,8 @@ class SamplerActor(_Actor):
 
     @cached_property
     def _sampler(self) -> Sampler:
-        return self._resources.enter_context(closing(open_sampler(self._team_spec, gpus=self._gpus)))
+        sampler = open_sampler(self._team_spec, gpus=self._gpus)
+        return self._resources.enter_context(closing(sampler))
 
     async def ready(self) -> None:
         _ = self._sampler
@@ -104,14 +127,14 @@ class SamplerActor(_Actor):
         for policy, (version, stored) in newest.items():
             if version > self._versions.get(policy, -1):
                 arrays = await stored
-                if version > self._versions.get(policy, -1):  # a later call may have overtaken this one
+                if version > self._versions.get(policy, -1):  # a later call may have come first
                     self._sampler.publish(policy, from_arrays(arrays), version)
                     self._versions[policy] = version
 
     async def sample(self, request: Request) -> list[Completion]:
         if request.policy not in self._versions:
             raise Unpublished
-        # Requests that were sent together arrive one by one, and the first would start a batch of its own.
+        # Requests sent together arrive one by one, and the first would start a batch alone.
         if self._gathering is None or self._gathering.done():
             self._gathering = asyncio.create_task(asyncio.sleep(_GATHER_SECONDS))
         await asyncio.shield(self._gathering)
@@ -141,9 +164,10 @@ def ask_learners(calls: Sequence[RankCall]) -> list[Any]:
     """The `Ask` that reaches `LearnerActor`s."""
     distinct = {id(call.arguments): call.arguments for call in calls}
     stored = {key: ray.put(arguments) for key, arguments in distinct.items()}
-    waiting = answers = [call.rank.answer.remote(call.method, stored[id(call.arguments)]) for call in calls]
+    answers = [call.rank.answer.remote(call.method, stored[id(call.arguments)]) for call in calls]
+    waiting = answers
     try:
-        with own_errors():
+        with unwrapping_errors():
             while waiting:
                 done, waiting = ray.wait(waiting)
                 ray.get(done)
@@ -152,17 +176,12 @@ def ask_learners(calls: Sequence[RankCall]) -> list[Any]:
         raise learner_died(f"Ray says: {error}") from None
 
 
-log = logging.getLogger("marl_llm")
-ATTEMPTS = 5
-_LOST = (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, Unpublished)
-
-
 class RaySamplers:
     """Publishes weights to a cluster's samplers, and collects their counts."""
 
     def __init__(self, actors: ActorPool) -> None:
         self.actors = actors
-        self.newest: dict[str, tuple[int, Any]] = {}  # by policy: its version, and where that is stored
+        self.newest: dict[str, tuple[int, Any]] = {}  # by policy: its version and stored weights
 
     def publish(self, policy: str, weights: Mapping[str, Any], version: int) -> None:
         self.newest = self.newest | {policy: (version, ray.put(to_arrays(weights)))}
@@ -179,30 +198,33 @@ class RaySamplers:
         self._ask_samplers("release")
 
     def _ask_samplers(self, method: str) -> list[Any]:
-        """Calls `method` on each sampler that is up. One that has died is left to the next rollout."""
+        """Calls `method` on each sampler that is up. A dead one is left to the next rollout."""
         answers = []
         for call in [getattr(actor, method).remote() for actor in self.actors.up()]:
-            with contextlib.suppress(ray.exceptions.RayActorError), own_errors():
+            with contextlib.suppress(ray.exceptions.RayActorError), unwrapping_errors():
                 answers.append(ray.get(call))
         return answers
 
 
 class RayRolloutRunner:
-    """Splits a request's problems among rollout workers, and plays a part again if its actor dies."""
+    """Splits a request's problems among the workers, and plays a part again if its actor dies."""
 
     def __init__(self, workers: ActorPool, samplers: ActorPool) -> None:
         self._workers = workers
         self._samplers = samplers
         self.sampler = RaySamplers(samplers)
-        self._assigned = 0
+        self._assigned = 0  # parts so far; the actors take them in turn
 
     async def play(self, request: RolloutRequest) -> list[Episode]:
-        count = min(max(len(self._workers.probes), len(self._samplers.probes)), len(request.problems))
-        first, self._assigned = self._assigned, self._assigned + count
-        parts = [replace(request, problems=request.problems[number::count]) for number in range(count)]
-        tasks = [asyncio.create_task(self._play(part, number)) for number, part in enumerate(parts, first)]
+        actors = max(len(self._workers.probes), len(self._samplers.probes))
+        count = min(actors, len(request.problems))
+        tasks = []
+        for number in range(count):
+            part = replace(request, problems=request.problems[number::count])
+            tasks.append(asyncio.create_task(self._play(part, self._assigned + number)))
+        self._assigned += count
         try:
-            with own_errors():
+            with unwrapping_errors():
                 played = await asyncio.gather(*tasks)
         finally:
             for task in tasks:
@@ -217,7 +239,8 @@ class RayRolloutRunner:
                 await sampler.publish.remote(self.sampler.newest)
                 return await worker.play.remote(part, sampler)
             except Exception as error:
-                if not isinstance(cause := root_cause(error), _LOST):
+                cause = root_cause(error)
+                if not isinstance(cause, _LOST):
                     raise
             log.warning(
                 "A rollout worker or its sampler died. It is replaced, and %d episodes are played again.",
@@ -227,6 +250,6 @@ class RayRolloutRunner:
             self._samplers.recheck(sampler)
         seeds = [seed for _, seed in part.problems]
         raise TrainingError(
-            f"A rollout worker or its sampler died {ATTEMPTS} times on the {part.split} problems with seeds "
-            f"{seeds}. The last time: {cause}"
+            f"A rollout worker or its sampler died {ATTEMPTS} times on the {part.split} problems "
+            f"with seeds {seeds}. The last time: {cause}"
         )

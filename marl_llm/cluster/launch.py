@@ -11,19 +11,19 @@ import torch
 from marl_llm.cluster.actors import LearnerActor, RayRolloutRunner, RolloutWorker, SamplerActor, ask_learners
 from marl_llm.cluster.file_bundle import FileBundle
 from marl_llm.cluster.layout import Layout
-from marl_llm.cluster.learners import RemoteLearnerGroup
-from marl_llm.cluster.session import ActorPool, connect, ray
+from marl_llm.cluster.learners import RemoteLearnerGroup, learners_here
+from marl_llm.cluster.session import WARNING_SECONDS, ActorPool, connect, ray
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
+from marl_llm.learning.learner import LearnerGroup
 from marl_llm.model.hardware import learner_device
 from marl_llm.model.pool import ModelPool
-from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.aio import run_sync
 
 log = logging.getLogger("marl_llm")
-_WARNING_SECONDS = 120
+_CLOSE_SECONDS = 10
+_ANYWHERE = "SPREAD"  # the scheduling strategy of an actor that has no reserved place
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Reservation:
     learners: list[list[Any]]  # by data-parallel group
     samplers: list[Any]
     workers: list[Any]
-    own_gpu: int | None  # of this process, as torch counts them, if it learns on one of the cluster's
+    own_gpu: int | None  # as torch counts them, if this process learns on one of the cluster's
 
 
 def reserve(layout: Layout, can_grow: bool, resources: contextlib.ExitStack) -> Reservation:
-    """Waits until the cluster has room for `layout`, and holds that room until `resources` is closed.
+    """Waits until the cluster has room for `layout`, and holds it until `resources` is closed.
 
-    A cluster that is too small but `can_grow` reserves the learners, one sampler and one rollout worker. The
-    others start as it grows.
+    A cluster that is too small but `can_grow` reserves the learners, one sampler and one rollout
+    worker. The others start as it grows.
     """
     bundles: list[dict[str, float]] = []
 
@@ -50,36 +50,35 @@ def reserve(layout: Layout, can_grow: bool, resources: contextlib.ExitStack) -> 
         bundles.append({resource: amount})
         return len(bundles) - 1
 
-    learners = [
-        [
-            index
-            for size in _ranks_by_node(layout)
-            for index in [bundle("GPU", size * layout.learner_gpus)] * size
-        ]
-        for _ in range(layout.learners)
-    ]
-    own = bundle("GPU", layout.own_gpus)
-    if own is not None:
-        bundles[own][f"node:{ray.util.get_node_ip_address()}"] = 0.001
+    learners: list[list[int | None]] = [[] for _ in range(layout.learners)]  # each rank's bundle
+    for ranks in learners:
+        for size in _ranks_by_node(layout):
+            ranks += [bundle("GPU", size * layout.learner_gpus)] * size
+    here = bundle("GPU", layout.own_gpus)
+    if here is not None:
+        bundles[here][f"node:{ray.util.get_node_ip_address()}"] = 0.001
     has_gpus = _has_room("GPU", layout.gpus, "ray.sampler_gpus and ray.learner_gpus", can_grow)
     has_cpus = _has_room("CPU", layout.workers, "ray.rollout_workers", can_grow)
-    samplers = [bundle("GPU", layout.sampler_gpus * (has_gpus or not n)) for n in range(layout.samplers)]
-    workers = [bundle("CPU", int(has_cpus or not n)) for n in range(layout.workers)]
+    samplers = [
+        bundle("GPU", layout.sampler_gpus) if has_gpus or number == 0 else None
+        for number in range(layout.samplers)
+    ]
+    workers = [bundle("CPU", 1) if has_cpus or number == 0 else None for number in range(layout.workers)]
 
     group = ray.util.placement_group(bundles, strategy="PACK")
     resources.callback(ray.util.remove_placement_group, group)
-    while not group.wait(_WARNING_SECONDS):
+    while not group.wait(WARNING_SECONDS):
         log.warning("Waiting for the cluster to make room for the run: %s.", layout)
 
     def strategy(index: int | None) -> Any:
         in_group = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        return "SPREAD" if index is None else in_group(group, placement_group_bundle_index=index)
+        return _ANYWHERE if index is None else in_group(group, placement_group_bundle_index=index)
 
     return Reservation(
         [list(map(strategy, ranks)) for ranks in learners],
         list(map(strategy, samplers)),
         list(map(strategy, workers)),
-        None if own is None else _gpu_of(strategy(own), layout.own_gpus),
+        None if here is None else _gpu_of(strategy(here), layout.own_gpus),
     )
 
 
@@ -94,17 +93,18 @@ def _nodes() -> list[dict[str, float]]:
 
 
 def _ranks_by_node(layout: Layout) -> list[int]:
-    """Cuts a data-parallel group into as few bundles as the nodes allow. A bundle is always on one node."""
+    """Cuts a data-parallel group into as few bundles as possible, each of which fits a node."""
     largest = max(int(node.get("GPU", 0)) for node in _nodes())
     size = max(largest, 1) if layout.learner_gpus == 1 else 1  # Ray takes no bundle of 1.5 GPUs
-    return [min(size, layout.data_parallel - first) for first in range(0, layout.data_parallel, size)]
+    ranks = layout.data_parallel
+    return [min(size, ranks - first) for first in range(0, ranks, size)]
 
 
 def _has_room(resource: str, needed: float, keys: str, can_grow: bool) -> bool:
-    found = ray.cluster_resources().get(resource, 0)
-    if needed <= found + 1e-6:
+    available = ray.cluster_resources().get(resource, 0)
+    if needed <= available + 1e-6:
         return True
-    message = f"{keys}: the run needs {needed:g} {resource}s, and the cluster has {found:g}."
+    message = f"{keys}: the run needs {needed:g} {resource}s, and the cluster has {available:g}."
     if not can_grow:
         raise InputError(f"{message} Ask for fewer.")
     log.warning("%s Its actors start as the cluster grows.", message)
@@ -113,27 +113,26 @@ def _has_room(resource: str, needed: float, keys: str, can_grow: bool) -> bool:
 
 def _gpu_of(strategy: Any, share: float) -> int:
     """The GPU of a bundle on this node. Only a task in the bundle is told which it is."""
-    task = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=strategy)(lambda: ray.get_gpu_ids())
+    in_bundle = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=strategy)
+    task = in_bundle(lambda: ray.get_gpu_ids())
     (name,) = map(str, ray.get(task.remote()))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [each.strip() for each in visible.split(",")] if visible else None
+    names = [entry.strip() for entry in visible.split(",")] if visible else None
     if names and name not in names:
         raise InputError(
-            f"ray.learners: Ray keeps GPU {name} for this process, which CUDA_VISIBLE_DEVICES hides from it. "
-            "Set ray.learners to 1, or name a GPU that Ray does not use in model.device."
+            f"ray.learners: Ray keeps GPU {name} for this process, which CUDA_VISIBLE_DEVICES "
+            "hides from it. Set ray.learners to 1, or name a GPU that Ray does not use in "
+            "model.device."
         )
     return names.index(name) if names else int(name)
 
 
-_CLOSE_SECONDS = 10
-
-
 def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRolloutRunner, LearnerGroup]:
-    """Starts the actors, and returns the rollout runner and the learners. Closing `resources` ends them."""
+    """`start_workers`, on Ray."""
     config = team_spec.config
-    policies = distinct(team_spec.policies)
     bundle = FileBundle.pack(config, team_spec.policies)
-    resources.enter_context(connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config)))
+    cluster = connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config))
+    resources.enter_context(cluster)
     layout = Layout.of(config, ray.cluster_resources().get("GPU", 0), gpus_here())
     log.info("On Ray: %s", layout)
     reserved = reserve(layout, bool(config.ray.address), resources)
@@ -145,14 +144,25 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
         options = {"num_cpus": 0, "num_gpus": gpus, "max_restarts": -1} | options
         arguments = bundle, gpus, 1 if kind is RolloutWorker else threads
         remote = ray.remote(kind)
-        actors = [remote.options(scheduling_strategy=own, **options).remote(*arguments) for own in strategies]
+        actors = [
+            remote.options(scheduling_strategy=strategy, **options).remote(*arguments)
+            for strategy in strategies
+        ]
         started.extend(actors)
         return actors
 
-    groups = [start(LearnerActor, ranks, layout.learner_gpus, max_restarts=0) for ranks in reserved.learners]
-    sampler_actors = start(SamplerActor, reserved.samplers, layout.sampler_gpus, max_concurrency=2**20)
+    groups = []
+    for ranks in reserved.learners:
+        groups.append(start(LearnerActor, ranks, layout.learner_gpus, max_restarts=0))
+    sampler_actors = start(
+        SamplerActor,
+        reserved.samplers,
+        layout.sampler_gpus,
+        max_concurrency=2**20,
+    )
     workers = ActorPool("rollout worker", start(RolloutWorker, reserved.workers, 0, num_cpus=1))
-    # vLLM sizes its cache by how free memory changes while it starts, so on a shared card it starts alone.
+    # An actor loads once its pool probes it. vLLM sizes its cache by how free memory changes while
+    # it starts, so samplers on shared cards load after the learners, and one by one.
     shares_cards = 0 < layout.sampler_gpus < 1
     if not shares_cards:
         samplers = ActorPool("sampler", sampler_actors)
@@ -163,13 +173,10 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
         device = learner_device(config)
         if device.type == "cuda" and reserved.own_gpu is not None:
             device = torch.device("cuda", reserved.own_gpu)
-        trained = [policy.name for policy in policies if policy.trained]
-        models = ModelPool(team_spec, device, layout.own_gpus or 1)
-        models.prepare_to_learn()
-        learners = LocalLearnerGroup(models, trained)
+        learners = learners_here(ModelPool(team_spec, device, layout.own_gpus or 1))
     if shares_cards:
         for actor, strategy in zip(sampler_actors, reserved.samplers, strict=True):
-            if strategy != "SPREAD":  # which may have no room yet
+            if strategy != _ANYWHERE:  # which may have no room yet
                 ray.wait([actor.ready.remote()])
         samplers = ActorPool("sampler", sampler_actors)
     for pool in (samplers, workers):  # the rest join in as they come up
@@ -181,22 +188,25 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
 
 
 def _local_gpus(config: Config) -> int:
-    """The GPUs of a cluster that the run starts. Ray would count an Apple GPU, which `auto` does not take."""
+    """The GPUs of a cluster that the run starts. Ray would count Apple's even if it is unused."""
     return 1 if config.model.device == "mps" else torch.cuda.device_count()
 
 
 def _threads(layout: Layout, overlap: bool) -> int:
-    """Returns the threads of each sampler and learner. Ray would give one, however many cores are idle."""
-    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+    """The threads of each sampler and learner. Ray would give one, however many cores are idle."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
+    if chosen.isdecimal():
         return max(int(chosen), 1)
-    busy = [layout.samplers, max(layout.learners * layout.data_parallel, 1)]
-    cores = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-    return max(1, int(min(sum(cores) / (sum(busy) if overlap else max(busy)), max(cores), 16)))
+    learners = max(layout.learners * layout.data_parallel, 1)
+    busy_at_once = layout.samplers + learners if overlap else max(layout.samplers, learners)
+    cores = [node.get("CPU", 0) for node in _nodes()]
+    return max(1, int(min(sum(cores) / busy_at_once, max(cores), 16)))
 
 
 def _end(actors: list[Any]) -> None:
-    """Kills the actors once each has ended its children and removed its files: a cluster may outlive us."""
+    """Has the actors end their children and remove their files, and then kills them."""
     if actors:
-        ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS)
+        closing = [actor.close.remote() for actor in actors]
+        ray.wait(closing, num_returns=len(actors), timeout=_CLOSE_SECONDS)
     for actor in actors:
         ray.kill(actor)

@@ -1,4 +1,4 @@
-"""How many actors of each kind a run has, and their shares of the GPUs. Ray is not needed to work it out."""
+"""How many actors of each kind a run has, and their shares of the GPUs. It needs no Ray."""
 
 import math
 from dataclasses import dataclass
@@ -17,28 +17,33 @@ class Layout:
     data_parallel: int  # ranks in each group, sharded or not
     sampler_gpus: float
     learner_gpus: float
-    own_gpus: float  # of the process that was started, if it learns
+    own_gpus: float  # of the process that was started, if that learns
 
     @classmethod
     def of(cls, config: Config, gpus: float, gpus_here: float = 0) -> "Layout":
-        """Works out the layout of `config` on a cluster with `gpus`, `gpus_here` of them on this node."""
+        """Lays `config` out on a cluster with `gpus`, of which this node has `gpus_here`."""
         ray = config.ray
         gpus = 0 if config.model.device == "cpu" else gpus
         ranks = max(ray.data_parallel, config.train.ranks)
-        learners = ray.learners if ray.learners is not None else int(gpus > 0 or ranks > 1)
+        learners = ray.learners
+        if learners is None:
+            learners = 1 if gpus > 0 or ranks > 1 else 0
         # A GPU that is named by its number is not Ray's to give.
         learns_here = not learners and gpus_here > 0 and config.model.device in ("auto", "cuda")
-        requests = [
+        sampler_gpus, learner_gpus = _shares(
+            gpus,
             (ray.samplers, 0.0 if config.sampling.server else ray.sampler_gpus),
-            (learners * ranks + learns_here, ray.learner_gpus),
-        ]
-        left = gpus - sum(count * share for count, share in requests if share)
-        undecided = sum(count for count, share in requests if share is None)
-        # Ray puts a fraction on one card, so only 1/2, 1/3, ... fill the cards.
-        even = math.floor(1e4 / math.ceil(undecided / left)) / 1e4 if undecided and left > 0 else 0.0
-        sampler, learner = (even if share is None else share for _, share in requests)
-        workers, own = max(ray.rollout_workers, 1), learner * learns_here
-        return cls(workers, ray.samplers, learners, ranks, sampler, learner, own)
+            (1 if learns_here else learners * ranks, ray.learner_gpus),
+        )
+        return cls(
+            workers=max(ray.rollout_workers, 1),
+            samplers=ray.samplers,
+            learners=learners,
+            data_parallel=ranks,
+            sampler_gpus=sampler_gpus,
+            learner_gpus=learner_gpus,
+            own_gpus=learner_gpus if learns_here else 0.0,
+        )
 
     @property
     def gpus(self) -> float:
@@ -47,29 +52,50 @@ class Layout:
 
     def __str__(self) -> str:
         learners = f"{self.learners} x {self.data_parallel} on {self.learner_gpus:g} GPUs each"
-        own = f"this process on {self.own_gpus:g} GPUs" if self.own_gpus else "this process"
-        return (
-            f"rollout workers: {self.workers}; samplers: {self.samplers} on {self.sampler_gpus:g} GPUs each; "
-            f"learners: {learners if self.learners else own}"
-        )
+        if not self.learners:
+            learners = "this process" + (f" on {self.own_gpus:g} GPUs" if self.own_gpus else "")
+        samplers = f"{self.samplers} on {self.sampler_gpus:g} GPUs each"
+        return f"rollout workers: {self.workers}; samplers: {samplers}; learners: {learners}"
+
+
+def _shares(gpus: float, *requests: tuple[int, float | None]) -> list[float]:
+    """The GPUs of one actor, for each request of so many actors with so many GPUs each.
+
+    The actors that ask for None split evenly what the others leave.
+    """
+    left = gpus - sum(count * share for count, share in requests if share)
+    undecided = sum(count for count, share in requests if share is None)
+    even = 0.0
+    if undecided and left > 0:
+        # Ray puts a fraction on one card, so only 1/2, 1/3, ... fill the cards. It keeps 4 digits.
+        even = math.floor(1e4 / math.ceil(undecided / left)) / 1e4
+    return [even if share is None else share for _, share in requests]
 
 
 def check_placement(config: Config, trained_policies: int) -> None:
     """Refuses placements that cannot work, whatever the hardware."""
     ray, sampling = config.ray, config.sampling
-    for key, devices in (("train.devices", config.train.devices), ("sampling.devices", sampling.devices)):
+    sampler_gpus = ray.sampler_gpus or 0
+    named = {"train.devices": config.train.devices, "sampling.devices": sampling.devices}
+    for key, devices in named.items():
         if devices and ray.in_use:
-            raise InputError(f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.")
+            raise InputError(
+                f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.",
+            )
         if devices and config.model.device == "cpu":
             raise InputError(f"{key} names GPUs, but model.device is 'cpu'. Leave one of them out.")
     _check_shards(config)
     if sampling.backend == "torch":
-        if len(sampling.devices or ()) > 1 or (ray.sampler_gpus or 0) > 1:
-            raise InputError("sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.")
+        if len(sampling.devices or ()) > 1 or sampler_gpus > 1:
+            raise InputError(
+                "sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.",
+            )
         for key in ("server", "engine_args", "adapter_dir"):
             if getattr(sampling, key):
-                raise InputError(f"sampling.{key} is for vLLM. Set sampling.backend=vllm, or leave it out.")
-    if (ray.sampler_gpus or 0) > 1 and (ray.sampler_gpus or 0) % 1:
+                raise InputError(
+                    f"sampling.{key} is for vLLM. Set sampling.backend=vllm, or leave it out.",
+                )
+    if sampler_gpus > 1 and sampler_gpus % 1:
         raise InputError("ray.sampler_gpus: give a fraction of one GPU, or a whole number.")
     if ray.learners == 0 and ray.data_parallel > 1:
         raise InputError("ray.data_parallel needs learners as actors. Set ray.learners to 1 or more.")
@@ -83,7 +109,9 @@ def check_placement(config: Config, trained_policies: int) -> None:
 def _check_shards(config: Config) -> None:
     train, sampling = config.train, config.sampling
     if train.devices and train.ranks != len(train.devices):
-        raise InputError(f"train.shards: train.devices names {len(train.devices)} GPUs. Leave this key out.")
+        raise InputError(
+            f"train.shards: train.devices names {len(train.devices)} GPUs. Leave this key out.",
+        )
     if train.ranks == 1:
         return
     key = "train.devices" if train.devices else "train.shards"

@@ -18,12 +18,12 @@ from safetensors.torch import load, save
 
 from marl_llm.cluster.learners import Arrays, RankCall, RemoteLearnerGroup, learner_died, to_arrays
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.learning.data_parallel import DataParallelGroup
-from marl_llm.learning.group import LocalLearnerGroup
+from marl_llm.learning.learner import LocalLearnerGroup
+from marl_llm.learning.passes import DataParallelGroup
+from marl_llm.methods import choose_algorithm
 from marl_llm.model.hardware import rank_devices
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.types import Episode
 from marl_llm.utils.process import WorkerProcess
 
 
@@ -45,7 +45,8 @@ class LearnerRank:
 
     def answer(self, method: str, arguments: Sequence[Any]) -> Any:
         """Calls a method of this class, or else of the learners that `start` made."""
-        return getattr(self if hasattr(self, method) else self._learners, method)(*arguments)
+        target = self if hasattr(self, method) else self._learners
+        return getattr(target, method)(*arguments)
 
     def host(self, size: int) -> tuple[str, int]:
         """Opens the `TCPStore` of a group of `size` ranks, on this machine's address alone."""
@@ -59,49 +60,61 @@ class LearnerRank:
     def start(
         self,
         trained: Sequence[str],
-        own: Sequence[str],
+        held: Sequence[str],
         group: DataParallelGroup,
         host: tuple[str, int],
         with_critic: bool,
     ) -> None:
-        """Joins `group` at `host`, and loads the models. The other arguments are `LocalLearnerGroup`'s."""
-        team_spec, self._rank = self._team_spec, group.rank
+        """Joins `group` at `host`, and loads the models. See `LocalLearnerGroup` for the rest."""
         if group.size > 1:
             self._join(group, host)
+        team_spec = self._team_spec
         if not with_critic:  # a critic reads every policy's replies
-            policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in own}
-            models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
-            team_spec = replace(team_spec, policies=policies, models=models)
+            team_spec = _with_only(team_spec, held)
         pool = ModelPool(team_spec, self._device, self._share, sharded=group.sharded)
         pool.prepare_to_learn()
-        self._learners = LocalLearnerGroup(pool, trained, own, group, with_critic)
-
-    def compute_advantages(self, episodes: list[Episode]) -> tuple[list[Episode], dict[str, float]] | None:
-        metrics = self._learners.compute_advantages(episodes)
-        return None if self._rank else (episodes, metrics)
+        algorithm = choose_algorithm(team_spec.config.algorithm)
+        self._learners = LocalLearnerGroup(
+            pool,
+            trained,
+            held,
+            group,
+            with_critic,
+            algorithm=algorithm,
+        )
 
     def adapters(self) -> dict[str, Arrays]:
-        return {policy: to_arrays(adapter) for policy, adapter in self._learners.adapters().items()}
+        return {name: to_arrays(weights) for name, weights in self._learners.adapters().items()}
 
     def state(self) -> bytes:
-        return save({name: tensor.cpu().contiguous() for name, tensor in self._learners.state().items()})
+        state = self._learners.state()
+        return save({name: tensor.cpu().contiguous() for name, tensor in state.items()})
 
     def restore(self, state: bytes) -> None:
         self._learners.restore(load(state))
 
     def _join(self, group: DataParallelGroup, host: tuple[str, int]) -> None:
+        # Gloo would choose its network interface by the host's name.
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(found.address == self._address for found in addresses):  # Gloo would go by the host name
+            if any(entry.address == self._address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        if on_gpu := self._device.type == "cuda":
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
             torch.cuda.set_device(self._device)
-        backend = "nccl" if on_gpu and self._share == 1 else "gloo"  # NCCL cannot put two ranks on one card
+        backend = "nccl" if on_gpu and self._share == 1 else "gloo"  # NCCL cannot share a card
         store = dist.TCPStore(*host, group.size) if group.rank else self._store
         dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
 
 
+def _with_only(team_spec: TeamSpec, names: Sequence[str]) -> TeamSpec:
+    """The team with only the policies `names`, and their models."""
+    policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in names}
+    models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
+    return replace(team_spec, policies=policies, models=models)
+
+
 def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteLearnerGroup:
-    """Starts a process for each shard, and returns them as the learners. Closing `resources` ends them."""
+    """Starts a learner's process for each shard. Closing `resources` ends them."""
     devices = rank_devices(team_spec.config)
     threads = max(1, torch.get_num_threads() // len(devices))
     connections = []
@@ -122,6 +135,7 @@ def serve(parent: Connection) -> None:
         torch.set_num_threads(threads)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("marl_llm").setLevel(logging.INFO if is_first else logging.ERROR)
+        # It loads at the first call, so that an error reaches the parent as that call's answer.
         rank = cache(lambda: LearnerRank(TeamSpec.load(config, policies), device, 1, "127.0.0.1"))
         while True:
             method, arguments = parent.recv()
@@ -136,6 +150,7 @@ def serve(parent: Connection) -> None:
 
 
 def _ask(calls: Sequence[RankCall]) -> list[Any]:
+    """The `Ask` that reaches the processes of `start_ranks`."""
     answers: dict[Any, Any] = {}
     try:
         for call in calls:

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster or starts a local one, and carries errors back from it."""
+"""Joins a Ray cluster or starts a local one, tracks its actors, and carries their errors back."""
 
 import asyncio
 import contextlib
@@ -19,6 +19,8 @@ from marl_llm.utils.process import if_killed
 
 log = logging.getLogger("marl_llm")
 ray: Any = require("ray", "ray")
+WARNING_SECONDS = 120  # of waiting for the cluster
+_POLL_SECONDS = 0.25
 _LOCAL_VARIABLES = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps to loopback on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -26,7 +28,12 @@ _LOCAL_VARIABLES = {
 # A private module of Ray's, a name in it, its replacement, and what Ray may do without that.
 _LOCAL_PATCHES = (
     ("ray_constants", "ENABLE_RAY_CLUSTER", False, "listen on this machine's public address"),
-    ("services", "start_api_server", lambda *_, **__: ("", None), "ask cloud providers' metadata addresses"),
+    (
+        "services",
+        "start_api_server",
+        lambda *_, **__: ("", None),
+        "ask cloud providers' metadata addresses",
+    ),
 )
 
 
@@ -40,7 +47,7 @@ def connect(address: str | None, cpus: int = 1, gpus: int | None = None) -> Iter
         yield
         return
     with contextlib.ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread():  # Ray takes this signal for good
+        if threading.current_thread() is threading.main_thread():  # Ray keeps its handler
             undo.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         undo.callback(ray.shutdown, **({} if address else {"wait_for_processes": True}))
         if address:
@@ -57,29 +64,32 @@ def connect(address: str | None, cpus: int = 1, gpus: int | None = None) -> Iter
             ray.init(
                 "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
             )
-            # They would outlive us by a minute, trying to report to the control store, which dies with us.
+            # Ray's agents would outlive us by a minute, calling a control store that dies with us.
             undo.enter_context(if_killed("sh", "-c", 'kill -s KILL "$@"', "sh", *_agents()))
         yield
 
 
 def _agents() -> list[int]:
     """Returns the process ids of the agents of the Ray node that this process has started."""
-    found = []
+    agents = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if re.search(r"ray::\w+Agent|/ray/\S*agent(/main)?\.py", " ".join(process.cmdline()[:3])):
-                found.append(process.pid)
-    return found
+            command = " ".join(process.cmdline()[:3])
+            if re.search(r"ray::\w+Agent|/ray/\S*agent(/main)?\.py", command):
+                agents.append(process.pid)
+    return agents
 
 
 @contextlib.contextmanager
 def keeping_to_this_machine() -> Iterator[None]:
     """Makes the Ray nodes that start meanwhile listen on loopback alone, and call no other host.
 
-    Anyone who can reach Ray's ports can run code. Its API server asks the cloud providers' metadata
-    addresses where it runs, even with the dashboard and usage statistics off, and we need nothing of it.
-    The variable for loopback is read when Ray is imported, so its constant is patched too. A patch whose
-    private target is gone is skipped, with a warning.
+    Anyone who can reach Ray's ports can run code. Its API server asks the cloud providers'
+    metadata addresses where it runs, even with the dashboard and usage statistics off. We do not
+    need it.
+
+    The variable for loopback is read when Ray is imported, so its constant is patched too. A patch
+    whose private target is gone is skipped, with a warning.
     """
     with contextlib.ExitStack() as undo:
         for name, value in _LOCAL_VARIABLES.items():
@@ -105,17 +115,15 @@ def root_cause(error: Any) -> Exception:
 
 
 @contextlib.contextmanager
-def own_errors() -> Iterator[None]:
-    """Raises our errors as they were raised in an actor, without Ray's traceback in the message."""
+def unwrapping_errors() -> Iterator[None]:
+    """Raises our errors as an actor raised them, without Ray's traceback in the message."""
     try:
         yield
     except ray.exceptions.RayTaskError as error:
-        if isinstance(cause := root_cause(error), InputError | TrainingError):
+        cause = root_cause(error)
+        if isinstance(cause, InputError | TrainingError):
             raise cause from None
         raise
-
-
-_WARNING_SECONDS = 120
 
 
 class ActorPool:
@@ -133,21 +141,24 @@ class ActorPool:
 
     def up(self) -> list[Any]:
         probes = dict(self.probes)
-        answered = set(ray.wait(list(probes.values()), num_returns=len(probes), timeout=0)[0])
-        return [actor for actor, probe in probes.items() if probe in answered and self._loaded(actor, probe)]
+        done, _ = ray.wait(list(probes.values()), num_returns=len(probes), timeout=0)
+        answered = [actor for actor, probe in probes.items() if probe in done]
+        return [actor for actor in answered if self._loaded(actor, probes[actor])]
 
     async def pick(self, number: int) -> Any:
+        """Returns the actor whose turn `number` is, once any is up."""
         waited = 0.0
         while not (actors := self.up()):
-            await asyncio.sleep(0.25)
-            if not (waited := waited + 0.25) % _WARNING_SECONDS:
+            await asyncio.sleep(_POLL_SECONDS)
+            waited += _POLL_SECONDS
+            if waited % WARNING_SECONDS == 0:
                 log.warning("No %s is up. Waiting for the cluster to make room for one.", self.kind)
         return actors[number % len(actors)]
 
     def _loaded(self, actor: Any, probe: Any) -> bool:
-        """Whether `actor` has loaded. Raises its error, since Ray's own retries would print a line each."""
+        """Whether `actor` has loaded. Raises the error with which it failed to."""
         try:
-            with own_errors():
+            with unwrapping_errors():
                 ray.get(probe)
         except ray.exceptions.RayActorError:  # it is still restarting
             self.recheck(actor)

@@ -2,11 +2,11 @@
 
 from contextlib import ExitStack, closing
 
+from marl_llm.cluster.learners import learners_here
 from marl_llm.cluster.rank import start_ranks
 from marl_llm.env.game import Environment
-from marl_llm.learning.group import LearnerGroup, LocalLearnerGroup
+from marl_llm.learning.learner import LearnerGroup
 from marl_llm.model.hardware import learner_device, samples_with_learners_weights
-from marl_llm.policies.policy import distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import LocalRolloutRunner, RolloutRunner
 from marl_llm.sampling.backends import open_sampler
@@ -33,9 +33,7 @@ def start_workers(team_spec: TeamSpec, environment: Environment, resources: Exit
 def _start_here(team_spec: TeamSpec, environment: Environment, resources: ExitStack) -> Workers:
     runtime = LocalRuntime(team_spec, overlap=team_spec.config.train.max_staleness > 0)
     resources.callback(runtime.sampler.close)
-    runtime.pool.prepare_to_learn()
-    trained = [policy.name for policy in distinct(team_spec.policies) if policy.trained]
-    return runtime.runner(environment), LocalLearnerGroup(runtime.pool, trained)
+    return runtime.runner(environment), learners_here(runtime.pool)
 
 
 def _start_sharded(team_spec: TeamSpec, environment: Environment, resources: ExitStack) -> Workers:

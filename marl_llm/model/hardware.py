@@ -13,9 +13,7 @@ import torch
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.model.cpu import cpu_features, has_native_bfloat16
-from marl_llm.model.cpu import keep_freed_memory as keep_freed_memory
 from marl_llm.model.loading import Footprint
-from marl_llm.model.tensors import to_device as to_device
 
 log = logging.getLogger("marl_llm")
 _GIB = 2**30

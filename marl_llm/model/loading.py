@@ -72,10 +72,10 @@ def check_models(team_spec: TeamSpec) -> None:
                 f"train.shards: '{info.name}' is quantised to {info.quantized}, and cannot be "
                 "sharded. Take the model that is not quantised, or use ray.data_parallel."
             )
-        check_libraries(info)
+        _check_libraries(info)
 
 
-def check_libraries(info: ModelInfo) -> None:
+def _check_libraries(info: ModelInfo) -> None:
     """Raises InputError if the model is to be quantised by a library that is not installed."""
     _import_bitsandbytes()
     if info.quantized in BITSANDBYTES:
@@ -100,7 +100,7 @@ def _import_bitsandbytes() -> None:
 
 
 def _quantization(info: ModelInfo, dtype: torch.dtype) -> dict[str, Any]:
-    check_libraries(info)
+    _check_libraries(info)
     if info.quantize == "nf4":
         four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": dtype}
         return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **four_bits)}

@@ -222,9 +222,6 @@ class PackedModel:
         with self.backbone.autocast():
             return decoder(None if pictures else ids, **arguments).last_hidden_state
 
-    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        return self.micro_batches(sequences)
-
     def micro_batches(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
         if plain := self.unpack_for_pictures(sequence.ids for sequence in sequences):
             return plain.micro_batches(sequences)

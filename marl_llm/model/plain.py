@@ -35,9 +35,6 @@ class Scorer(Protocol):
     backbone: Backbone
     budget: Budget
 
-    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        """Returns `micro_batches` as a list."""
-
     def micro_batches(self, sequences: Sequence[ScoredSequence]) -> Iterable[list[int]]:
         """Cuts `sequences` into micro-batches within the token budget, and gives their indices.
 
@@ -59,9 +56,6 @@ class PlainModel:
 
     backbone: Backbone
     budget: Budget
-
-    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        return self.micro_batches(sequences)
 
     def micro_batches(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
         lengths = [len(sequence.inputs) for sequence in sequences]

@@ -11,8 +11,6 @@ from transformers.distributed import DistributedConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from marl_llm.model.plain import Scorer, Scores
-from marl_llm.model.tensors import is_sharded as is_sharded
-from marl_llm.model.tensors import local as local
 from marl_llm.model.trie import ScoredSequence
 
 T = TypeVar("T")
@@ -113,9 +111,6 @@ class ShardedScorer:
         self._root = inner.backbone.root
         self._ranks = ranks
         ranks.scorers.append(self)
-
-    def split(self, sequences: Sequence[ScoredSequence]) -> list[list[int]]:
-        return list(self.inner.micro_batches(sequences))
 
     def micro_batches(self, sequences: Sequence[ScoredSequence]) -> Iterator[list[int]]:
         return self._ranks.in_step(list(self.inner.micro_batches(sequences)))

@@ -1,10 +1,7 @@
 """Moved to `sampling/runtime.py` and `cluster/start.py`."""
 
-from marl_llm.cluster.start import _start_sharded
 from marl_llm.sampling import runtime
 from marl_llm.sampling.kvcomm.reuse import Reuse
-
-launch_sharded = _start_sharded
 
 
 class LocalRuntime(runtime.LocalRuntime):

@@ -10,7 +10,7 @@ from tiny_models import load_runtime
 from toy_envs import Relay
 
 from marl_llm import TrainingError, train
-from marl_llm.learning.group import LocalLearnerGroup
+from marl_llm.learning.learner import LocalLearnerGroup
 from marl_llm.learning.losses import importance_weights
 
 

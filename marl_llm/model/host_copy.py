@@ -1,3 +1,0 @@
-"""Moved to `tensors.py`."""
-
-from marl_llm.model.tensors import Snapshot as Snapshot
