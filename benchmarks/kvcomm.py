@@ -25,8 +25,7 @@ from marl_llm import make_env
 from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rollout.runner import role_clients
-from marl_llm.runs.overrides import IN_EVALUATION
-from marl_llm.teams.shared_runtime import load_runtime
+from marl_llm.teams.stored_team import load_runtime
 from marl_llm.training.validation import mean_with_interval
 from marl_llm.types import Completion, Prompt, Request
 
@@ -49,7 +48,7 @@ class Method:
     """A loaded team, whose caches and pools last from one problem to the next."""
 
     def __init__(self, run: str, overrides: list[str]) -> None:
-        self.runtime, _ = load_runtime(run, ["model.device=cpu", *overrides], IN_EVALUATION)
+        self.runtime, _ = load_runtime(run, ["model.device=cpu", *overrides], "evaluation")
         self.config = self.runtime.team_spec.config
         self.clients = role_clients(self.runtime.team_spec, self.config.eval)
         self.env = make_env(self.config.env.id, **self.config.env.args)
