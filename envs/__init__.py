@@ -1,1 +1,1 @@
-"""The built-in environments, one folder for each task. marl_llm finds them through entry points."""
+"""The built-in environments. They import only public names, so that users can copy them."""

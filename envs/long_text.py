@@ -1,9 +1,10 @@
-"""Five roles read the same long text behind their own instructions, and each answers one question."""
+"""Five roles read one long text behind their own instructions, and each answers one question."""
 
 import random
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, validate_call
@@ -51,9 +52,9 @@ TOPICS = {
     ),
 }
 NAMES = _words(
-    "Adam Alice Anna Arthur Ben Brian Carl David Edward Emily Emma Eric Frank George Helen Henry Jack James "
-    "Jane Julia Karen Kevin Laura Linda Lucy Maria Martin Nancy Oliver Peter Rachel Robert Ruth Sarah Simon "
-    "Susan Tom Victor Walter"
+    "Adam Alice Anna Arthur Ben Brian Carl David Edward Emily Emma Eric Frank George Helen Henry "
+    "Jack James Jane Julia Karen Kevin Laura Linda Lucy Maria Martin Nancy Oliver Peter Rachel "
+    "Robert Ruth Sarah Simon Susan Tom Victor Walter"
 )
 _TIMES = ("In the morning", "At noon", "Later", "After the storm", "That week", "At night", "Once again")
 _LOOKS = _words("old new small narrow quiet wooden grey empty distant crowded")
@@ -69,7 +70,7 @@ class Reading(NamedTuple):
 
 
 def generate_reading(rng: random.Random, people: int, sentences: int) -> Reading:
-    """Returns a text of so many `sentences`, with a fact on every topic for each of so many `people`.
+    """Returns a text of so many `sentences`, with a fact on every topic for each of the `people`.
 
     No two people share a value, and each topic asks about a person of its own.
     """
@@ -108,16 +109,16 @@ class ReadingState:
 
 
 class LongText(TextEnv[ReadingState]):
-    """Each role looks up one fact in a text that all read. The team succeeds if all five are right.
+    """Each role looks up one fact in a text that all read. Success needs all five to be right.
 
     A reply earns a local reward of 1 if it names the right value, and no other of its topic.
 
     Args:
         people: how many the text has facts about. All but one are distractors for a question.
         sentences: the length of a text. A sentence has about 8.4 tokens.
-        train_sentences: the least and the most sentences of a training text, since shorter ones are cheaper
-            to learn from; by default `sentences`.
-        text_first: the text stands before a role's instruction, so that all five prompts begin alike.
+        train_sentences: the least and the most sentences of a training text, since shorter ones
+            are cheaper to learn from; by default `sentences`.
+        text_first: the text stands before a role's instruction, so that all prompts begin alike.
     """
 
     metadata: dict[str, Any] = {  # noqa: RUF012
@@ -139,7 +140,8 @@ class LongText(TextEnv[ReadingState]):
         least, most = train_sentences or (sentences, sentences)
         if least > most:
             raise ValueError(f"'train_sentences' is [least, most], not [{least}, {most}]")
-        if min(least, sentences) < (facts := people * len(TOPICS)):
+        facts = people * len(TOPICS)
+        if min(least, sentences) < facts:
             key = "sentences" if sentences < facts else "train_sentences"
             raise ValueError(f"'{key}' must be at least {facts}, for the facts about {people} people")
         self.possible_agents = list(TOPICS)
@@ -154,7 +156,8 @@ class LongText(TextEnv[ReadingState]):
             return generate_reading(rng, self.people, length)
 
         advice = "Raise 'sentences'."
-        return ReadingState(generate_problem(draw, seed, split, advice=advice, content=lambda own: own.text))
+        reading = generate_problem(draw, seed, split, advice=advice, content=attrgetter("text"))
+        return ReadingState(reading)
 
     def prompt(self, state: ReadingState, agent: str) -> Prompt:
         name, _ = state.reading.asked[agent]
@@ -169,7 +172,8 @@ class LongText(TextEnv[ReadingState]):
 
     def advance(self, state: ReadingState, agent: str, reply: str) -> Transition[ReadingState]:
         _, answer = state.reading.asked[agent]
-        named = set(re.findall(r"\w+", reply.lower())) & {value.lower() for value in TOPICS[agent].values}
+        values = {value.lower() for value in TOPICS[agent].values}
+        named = values.intersection(re.findall(r"\w+", reply.lower()))
         correct = (*state.correct, named == {answer.lower()})
         done = len(correct) == len(TOPICS)
         success = done and all(correct)
@@ -179,7 +183,7 @@ class LongText(TextEnv[ReadingState]):
             local=float(correct[-1]),
             done=done,
             success=success,
-            info={"answers_correct": sum(correct) / len(correct)},
+            info={"answers_correct": correct.count(True) / len(correct)},
         )
 
     def scripted_reply(self, state: ReadingState, agent: str) -> str:

@@ -18,10 +18,10 @@ from marl_llm.grading import (
     same_answer,
 )
 from marl_llm.problems import Problems, Source, load_problems
-from marl_llm_envs.common.paired_team import PairedTeam, with_arguments
+from marl_llm_envs.common import after_echo, memoized, shortened, with_arguments
+from marl_llm_envs.common.paired_team import PairedTeam
 from marl_llm_envs.common.picture_rows import illustrated
 from marl_llm_envs.common.question_rows import Question, parse_question, question_text
-from marl_llm_envs.common.replies import after_echo, memoized, shortened
 from marl_llm_envs.common.word_problems import generate_question
 
 INSTRUCTIONS = {
@@ -58,7 +58,7 @@ class MathState:
 
 @with_arguments
 class Math(PairedTeam[MathState]):
-    """A reasoner answers in prose and a tool user with a program. The reasoner's answer is the team's.
+    """A reasoner answers in prose and a tool user with a program. The reasoner answers for both.
 
     Args:
         problems: files or data sets of problems. Without them, word problems are generated.
@@ -116,7 +116,7 @@ class Math(PairedTeam[MathState]):
         attempts = (*state.current, attempt)
         correct = _is_right(attempt, state.question)
         solved = _is_right(attempts[0], state.question)
-        local = 0.0 if self.outcome_only else attempt.form + 0.8 * correct
+        local = 0.0 if self.outcome_only else attempt.form + (0.8 if correct else 0.0)
         info = {f"{agent}_correct": float(correct)}
         if agent != self.possible_agents[-1]:
             return Transition(replace(state, current=attempts), float(solved), local, info=info)
@@ -124,7 +124,8 @@ class Math(PairedTeam[MathState]):
         state = MathState(state.question, state.earlier + attempts)
         info["agreed"] = float(agreed)
         answer = attempts[0].answer and canonical_answer(attempts[0].answer)
-        return Transition(state, float(solved), local, agreed, solved, info=info, answer=answer)
+        team = float(solved)
+        return Transition(state, team, local, done=agreed, success=solved, info=info, answer=answer)
 
     def draw(self, state: MathState) -> str:
         return "\n".join([state.question.text, *map(self._shown, state.earlier + state.current)])
@@ -138,7 +139,8 @@ class Math(PairedTeam[MathState]):
 
     def _shown(self, attempt: Attempt) -> str:
         result = shortened(attempt.answer or attempt.failure or "none", 200)
-        return f"{_LABELS[attempt.agent]}: {shortened(attempt.work, self.shown_characters)}\nResult: {result}"
+        work = shortened(attempt.work, self.shown_characters)
+        return f"{_LABELS[attempt.agent]}: {work}\nResult: {result}"
 
 
 def _is_right(attempt: Attempt, question: Question) -> bool:
@@ -150,13 +152,16 @@ def _agree(given: str | None, other: str | None) -> bool:
 
 
 def _reasoning(reply: str, question: Question) -> Attempt:
-    return Attempt("reasoner", reply, question.answer_in(reply), 0.2 * (boxed(reply) is not None))
+    form = 0.0 if boxed(reply) is None else 0.2
+    return Attempt("reasoner", reply, question.answer_in(reply), form)
 
 
 def _program(reply: str, question: Question, limits: Limits) -> Attempt:
     source = python_block(reply)
-    if not source or not compiles(source):
-        return Attempt("tool_user", source or "none", None, 0.0, "does not compile" if source else "")
+    if not source:
+        return Attempt("tool_user", "none", None, 0.0)
+    if not compiles(source):
+        return Attempt("tool_user", source, None, 0.0, "does not compile")
     return _executed(source, question, limits)
 
 

@@ -25,7 +25,7 @@ _DRAWN = {"#": "#", " ": " ", ".": ".", " $": "$", ".$": "*", " @": "@", ".@": "
 class Level:
     """A Sokoban position: the walls and goals, the boxes and the player."""
 
-    rows: tuple[str, ...]  # what never moves: '#' a wall, '.' a goal, ' ' floor. Walls enclose the player
+    rows: tuple[str, ...]  # what never moves: '#' a wall, '.' a goal, ' ' floor; walled all round
     boxes: frozenset[Cell]
     player: Cell
     moves: int = 0  # tried so far, the blocked ones too
@@ -36,7 +36,7 @@ class Level:
         return self.rows[row][column] if inside else "#"
 
     def moved(self, move: str) -> "Level | None":
-        """Returns the level after the move, or None if a wall or a box that cannot be pushed blocks it."""
+        """Returns the level after the move, or None if a wall or a stuck box blocks it."""
         ahead = step(self.player, move)
         if ahead not in self.boxes:
             return None if self.at(ahead) == "#" else replace(self, player=ahead)
@@ -116,13 +116,13 @@ class SearchResult(NamedTuple):
 
 
 def box_distance(level: Level) -> float:
-    """Returns a lower bound on a solution: the pushes that bring each box, alone, to its nearest goal."""
+    """Returns a lower bound on a solution: the pushes of each box, alone, to its nearest goal."""
     pushes = _pushes(level.rows)
     return sum(pushes.get(box, math.inf) for box in level.boxes)
 
 
 def search(level: Level, budget: int, weight: int = 1) -> SearchResult:
-    """Runs weighted A* over at most `budget` positions. Weight 1 is optimal, and more is faster."""
+    """Runs weighted A* over at most `budget` positions. Weight 1 is optimal, more is faster."""
     return _search(replace(level, moves=0), budget, weight)
 
 
@@ -151,10 +151,12 @@ def _search(level: Level, budget: int, weight: int) -> SearchResult:
             if ahead in boxes:
                 if behind in boxes or behind not in pushes:  # blocked, or lost for good
                     continue
-                after, remaining = (ahead, boxes - {ahead} | {behind}), left - pushes[ahead] + pushes[behind]
+                after = ahead, boxes - {ahead} | {behind}
+                remaining = left - pushes[ahead] + pushes[behind]
             if length < shortest.get(after, math.inf) and (weight == 1 or after not in shortest):
                 shortest[after] = length
-                heapq.heappush(frontier, (length + weight * remaining, remaining, moves + move, after))
+                estimate = length + weight * remaining
+                heapq.heappush(frontier, (estimate, remaining, moves + move, after))
     return SearchResult(None, True)
 
 
@@ -162,28 +164,30 @@ def _search(level: Level, budget: int, weight: int) -> SearchResult:
 def _exits(rows: tuple[str, ...]) -> dict[Cell, list[tuple[str, Cell, Cell]]]:
     """For each floor cell, the moves that no wall blocks, with the next two cells on their way."""
     floor = {(r, c) for r, row in enumerate(rows) for c, cell in enumerate(row) if cell != "#"}
-    return {
-        cell: [(move, step(cell, move), step(cell, move, 2)) for move in MOVES if step(cell, move) in floor]
-        for cell in floor
-    }
+    exits = {}
+    for cell in floor:
+        moves = [move for move in MOVES if step(cell, move) in floor]
+        exits[cell] = [(move, step(cell, move), step(cell, move, 2)) for move in moves]
+    return exits
 
 
 @lru_cache(maxsize=256)
 def _pushes(rows: tuple[str, ...]) -> dict[Cell, int]:
-    """For each cell from which a lone box can reach a goal, the fewest pushes: found by pulling it."""
+    """Returns the fewest pushes that take a lone box to a goal, from each cell where it can."""
     exits = _exits(rows)
-    found = {cell: 0 for cell in exits if rows[cell[0]][cell[1]] == "."}
-    frontier = deque(found)
-    while frontier:
+    pushes = {(r, c): 0 for r, c in exits if rows[r][c] == "."}
+    frontier = deque(pushes)
+    while frontier:  # pulls the box away from the goals
         cell = frontier.popleft()
         for _, ahead, behind in exits[cell]:
-            if behind in exits and ahead not in found:
-                found[ahead] = found[cell] + 1
+            if behind in exits and ahead not in pushes:
+                pushes[ahead] = pushes[cell] + 1
                 frontier.append(ahead)
-    return found
+    return pushes
 
 
 MAX_SIDE = 64
+_LIMIT = f"{MAX_SIDE} by {MAX_SIDE}"
 _SPELLINGS = str.maketrans("-_pPbB", "  @+$*")
 _FIXED = str.maketrans("@$+*", "  ..")
 _COMMENT = re.compile(r"#+\s*(?:\w\w[^#]*|\d)")  # as in "# Level 3" or "#3"
@@ -193,7 +197,7 @@ _GROUP = re.compile(r"(\d*)\(([^()]*)\)")
 
 
 def read_levels(text: str) -> Iterator[Level]:
-    """Yields a file's levels. Any line that is no board row, such as a title or a blank one, ends a level."""
+    """Yields a file's levels. A line that is no board row, such as a title, ends a level."""
     rows: list[str] = []
     for number, line in [*numbered_lines(text), (0, "")]:
         row = _row(number, line)
@@ -221,12 +225,12 @@ def _row(number: int, line: str) -> str | None:
 
 
 def _expanded(number: int, row: str) -> str:
-    """Undoes run-length encoding: `3#` is `###`, `2(#-)` is `#-#-`, and `|` stays, to end a row."""
+    """Undoes run-length encoding: `3#` is `###`, and `2(#-)` is `#-#-`. A `|` stays."""
     room = MAX_SIDE * (MAX_SIDE + 1)
     while run := _RUN.search(row) or _GROUP.search(row):
         count = int(run[1][:9] or 1)
         if len(row) - len(run[0]) + count * len(run[2]) > room:
-            raise LineError(number, f"the encoded level is larger than the limit, {MAX_SIDE} by {MAX_SIDE}.")
+            raise LineError(number, f"the encoded level is larger than the limit, {_LIMIT}.")
         row = row[: run.start()] + run[2] * count + row[run.end() :]
     if set(row) & set("()"):
         raise LineError(number, "the brackets of this run-length encoded row do not match.")
@@ -236,20 +240,23 @@ def _expanded(number: int, row: str) -> str:
 def _level(line: int, rows: list[str]) -> Level:
     width = max(map(len, rows))
     if max(width, len(rows)) > MAX_SIDE:
-        raise LineError(line, f"the level is {len(rows)} by {width}; the limit is {MAX_SIDE} by {MAX_SIDE}.")
+        raise LineError(line, f"the level is {len(rows)} by {width}; the limit is {_LIMIT}.")
     cells = {(r, c): symbol for r, row in enumerate(rows) for c, symbol in enumerate(row)}
-    players, boxes, goals = ([cell for cell in cells if cells[cell] in kind] for kind in ("@+", "$*", ".*+"))
+    players = [cell for cell, symbol in cells.items() if symbol in "@+"]
+    boxes = [cell for cell, symbol in cells.items() if symbol in "$*"]
+    goals = [cell for cell, symbol in cells.items() if symbol in ".*+"]
+    level = "the level that starts here"
     if len(players) != 1:
-        raise LineError(line, f"the level that starts here has {len(players)} players; it needs one @ or +.")
+        raise LineError(line, f"{level} has {len(players)} players; it needs one @ or +.")
     if not boxes or len(boxes) != len(goals):
         counts = f"{len(boxes)} boxes and {len(goals)} goals"
-        raise LineError(line, f"the level that starts here has {counts}; it needs as many of each.")
+        raise LineError(line, f"{level} has {counts}; it needs as many of each.")
     if boxes == goals:
-        raise LineError(line, "the level that starts here is solved already.")
+        raise LineError(line, f"{level} is solved already.")
     free = tuple(re.sub("[^#]", ".", row.ljust(width)) for row in rows)
     for r, c in cells_within(free, players[0]):
         if r in (0, len(rows) - 1) or c in (0, width - 1) or (r, c) not in cells:
-            raise LineError(line, f"walls do not enclose the level that starts here: see its row {r + 1}.")
+            raise LineError(line, f"walls do not enclose {level}: see its row {r + 1}.")
     return Level(tuple(row.translate(_FIXED) for row in rows), frozenset(boxes), players[0])
 
 
@@ -275,7 +282,11 @@ class Sokoban(GridTeam[Level]):
         examples: show worked examples before the board.
     """
 
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "sokoban_v0", "rewards_each_reply": True}  # noqa: RUF012
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        **TextEnv.metadata,
+        "name": "sokoban_v0",
+        "rewards_each_reply": True,
+    }
     rules = (
         "Sokoban: move @ to push each box $ onto a goal (.). # is a wall, * a box on a goal, "
         "+ you on a goal. A move is U (up), D (down), L (left) or R (right)."
@@ -298,8 +309,9 @@ class Sokoban(GridTeam[Level]):
         outcome_only: bool = False,
         examples: bool = False,
     ) -> None:
-        suffixes = [".xsb", ".sok", ".txt"]
-        levels = None if problems is None else load_text_problems(problems, read_levels, suffixes=suffixes)
+        levels = None
+        if problems is not None:
+            levels = load_text_problems(problems, read_levels, suffixes=[".xsb", ".sok", ".txt"])
         generate = partial(generate_level, size, boxes, wall_density, pulls, max_moves)
         shown = [(next(read_levels(text)), moves) for text, moves in _EXAMPLES.items() if examples]
         super().__init__(generate, levels, shown, solo, outcome_only, max_turns)
@@ -314,17 +326,18 @@ class Sokoban(GridTeam[Level]):
         return board.moves >= self.max_moves
 
     def distances(self, before: Level, after: Level) -> tuple[float, float]:
-        """Shortest solutions, or box-to-goal distances for both if either search runs past its budget."""
+        """Returns shortest solutions, or box-to-goal distances if a search exceeds its budget."""
         far = search(before, self.search_budget)
         if far.finished and (near := search(after, self.search_budget)).finished:
             return far.length, near.length
         return box_distance(before), box_distance(after)
 
     def solution(self, board: Level) -> str:
-        found = search(board, self.search_budget)
-        if not found.finished:
-            found = search(board, _SCRIPT_BUDGET, _SCRIPT_WEIGHT)
-        if found.moves is None:
-            why = "has no solution" if found.finished else f"is not solved in {_SCRIPT_BUDGET:,} positions"
+        result = search(board, self.search_budget)
+        if not result.finished:
+            result = search(board, _SCRIPT_BUDGET, _SCRIPT_WEIGHT)
+        if result.moves is None:
+            gave_up = f"is not solved in {_SCRIPT_BUDGET:,} positions"
+            why = "has no solution" if result.finished else gave_up
             raise InputError(f"This Sokoban position {why}, so there is no scripted reply.")
-        return found.moves
+        return result.moves

@@ -39,18 +39,21 @@ class Grid:
         return 0 not in self.cells  # no rule is ever broken
 
     def filled(self, row: int, column: int, value: int) -> "Grid | None":
-        """Returns the grid with one more cell, or None if that is outside, is taken or breaks a rule."""
+        """Returns the grid with one more cell; None if it is outside, taken or breaks a rule."""
         index = row * self.size + column
         if not (0 <= row < self.size and 0 <= column < self.size and 1 <= value <= self.size):
             return None
         cells = (*self.cells[:index], value, *self.cells[index + 1 :])
-        return None if self.cells[index] or first_conflict(cells) is not None else replace(self, cells=cells)
+        if self.cells[index] or first_conflict(cells) is not None:
+            return None
+        return replace(self, cells=cells)
 
     def completed(self, cells: Cells) -> "Grid | None":
-        """Returns the grid with `cells` in place of all fills; None if they alter a given or break a rule."""
+        """Returns the grid filled with `cells`; None if they alter a given or break a rule."""
         kept = all(given in (0, cell) for given, cell in zip(self.givens, cells, strict=True))
         in_range = all(1 <= cell <= self.size for cell in cells)
-        return replace(self, cells=cells) if kept and in_range and first_conflict(cells) is None else None
+        is_valid = kept and in_range and first_conflict(cells) is None
+        return replace(self, cells=cells) if is_valid else None
 
     def __str__(self) -> str:
         text = "".join(str(cell or ".") for cell in self.cells)
@@ -61,7 +64,9 @@ def first_conflict(cells: Cells) -> int | None:
     """Returns the index of the first cell whose value came earlier in its row, column or box."""
     seen: set[tuple[int, int]] = set()
     for index, (value, units) in enumerate(zip(cells, _units(len(cells)), strict=True)):
-        for unit in units if value else ():
+        if value == 0:
+            continue
+        for unit in units:
             if (unit, value) in seen:
                 return index
             seen.add((unit, value))
@@ -75,13 +80,13 @@ def solve(cells: Cells) -> Cells | None:
 
 
 def solutions(cells: Cells, rng: random.Random | None = None) -> Iterator[Cells]:
-    """Backtracks on the cell with the fewest values, or the value with the fewest places in a unit."""
+    """Backtracks on the cell with the fewest values, or the value with the fewest places."""
     size = math.isqrt(len(cells))
     units = _units(len(cells))
     grid = list(cells)
     missing = [set(range(1, size + 1)) for _ in range(3 * size)]
-    for value, own in zip(cells, units, strict=True):
-        for unit in own:
+    for value, cell_units in zip(cells, units, strict=True):
+        for unit in cell_units:
             missing[unit].discard(value)
     guesses = 0
 
@@ -91,7 +96,9 @@ def solutions(cells: Cells, rng: random.Random | None = None) -> Iterator[Cells]
             yield tuple(grid)
             return
         choices = _fewest_choices(grid, missing)
-        if (guesses := guesses + (len(choices) > 1)) > SEARCH_BUDGET:
+        if len(choices) > 1:
+            guesses += 1
+        if guesses > SEARCH_BUDGET:
             raise OverBudget
         for index, value in rng.sample(choices, len(choices)) if rng else choices:
             grid[index] = value
@@ -106,7 +113,7 @@ def solutions(cells: Cells, rng: random.Random | None = None) -> Iterator[Cells]
 
 
 def _fewest_choices(grid: list[int], missing: list[set[int]]) -> list[tuple[int, int]]:
-    """Fills of which every solution holds exactly one."""
+    """Returns the shortest list of fills, as index and value, of which a solution has just one."""
     units = _units(len(grid))
     by_cell = []
     for index, (row, column, box) in enumerate(units):
@@ -145,7 +152,8 @@ def _units(cell_count: int) -> list[tuple[int, int, int]]:
     """Each cell's row, column and box, numbered apart."""
     size = math.isqrt(cell_count)
     box = math.isqrt(size)
-    return [(r, size + c, 2 * size + r // box * box + c // box) for r in range(size) for c in range(size)]
+    cells = [divmod(index, size) for index in range(cell_count)]
+    return [(r, size + c, 2 * size + r // box * box + c // box) for r, c in cells]
 
 
 _CELLS = re.compile(r"[0-9._*xX?]*")
@@ -163,12 +171,12 @@ def read_grids(text: str) -> Iterator[Grid]:
     for number, line in numbered_lines(text):
         if _RULE.fullmatch(line) and line.strip():
             continue
-        found = _cells(number, line, inside_grid=bool(rows))
-        if rows and not (found and len(found[0]) == len(rows[0])):
+        on_line = _cells(number, line, inside_grid=bool(rows))
+        if rows and not (on_line and len(on_line[0]) == len(rows[0])):
             if not line.strip() and len(rows) % math.isqrt(len(rows[0])) == 0:
                 continue  # a gap between bands
             raise _unfinished(first, rows)
-        for cells in found:
+        for cells in on_line:
             first = first if rows else number
             rows.append(cells)
             if len(cells) in _WHOLE or len(rows) == len(cells):
@@ -213,7 +221,8 @@ def _grid(line: int, text: str) -> Grid:
         raise LineError(line, f"a {size}x{size} puzzle cannot hold {max(cells)}.")
     if (index := first_conflict(cells)) is not None:
         place = f"row {index // size + 1}, column {index % size + 1}"
-        raise LineError(line, f"the puzzle's {cells[index]} in {place} repeats in its row, column or box.")
+        repeated = f"the puzzle's {cells[index]} in {place}"
+        raise LineError(line, f"{repeated} repeats in its row, column or box.")
     if all(cells):
         raise LineError(line, "the puzzle has no blank cell.")
     return Grid(cells, cells)
@@ -239,7 +248,11 @@ class Sudoku(GridTeam[Grid]):
         examples: show worked examples before the board.
     """
 
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "sudoku_v0", "rewards_each_reply": True}  # noqa: RUF012
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        **TextEnv.metadata,
+        "name": "sudoku_v0",
+        "rewards_each_reply": True,
+    }
     rules = "Sudoku: fill each . so that no digit repeats in a row, column or box."
     answer = "the full grid, or a list of [row, column, value] counted from zero"
 
@@ -259,14 +272,17 @@ class Sudoku(GridTeam[Grid]):
         if blanks and blanks > most:
             raise ValueError(f"blanks must be at most {most} for size {size}, to keep the solution unique")
         suffixes = [".txt", ".sdk", ".sdm", ".ss", ".csv"]
-        grids = None if problems is None else load_text_problems(problems, read_grids, suffixes=suffixes)
+        grids = None
+        if problems is not None:
+            grids = load_text_problems(problems, read_grids, suffixes=suffixes)
         generate = partial(generate_grid, size=size, blanks=blanks or default)
         shown = [(next(read_grids(text)), fills) for text, fills in _EXAMPLES.items() if examples]
         super().__init__(generate, grids, shown, solo, outcome_only, max_turns)
 
     def parse(self, text: str) -> str | list[list[int]]:
         """Returns a full grid's digits, or fills as `[row, column, value]`."""
-        listed = match[0] if (match := _LIST.match(text)) else ""
+        match = _LIST.match(text)
+        listed = match[0] if match else ""
         if fills := _FILL.findall(listed):
             return [[int(number) for number in fill] for fill in fills]
         digits = re.sub(r"\D", "", listed)
@@ -279,7 +295,8 @@ class Sudoku(GridTeam[Grid]):
     def apply(self, board: Grid, actions: Sequence[Any]) -> Outcome[Grid]:
         if not isinstance(actions, str):
             return super().apply(board, actions)
-        full = board.completed(tuple(map(int, actions))) if len(actions) == len(board.cells) else None
+        has_size = len(actions) == len(board.cells)
+        full = board.completed(tuple(map(int, actions))) if has_size else None
         return Outcome(full or board, full is not None)
 
     def distances(self, before: Grid, after: Grid) -> tuple[float, float]:

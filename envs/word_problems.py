@@ -1,4 +1,4 @@
-"""Word problems: a solver writes a formula, a calculator works it out, and a reviser mends a doubtful one."""
+"""Word problems: a solver writes a formula, a calculator works it out, and a reviser mends it."""
 
 import ast
 import operator
@@ -40,12 +40,13 @@ class Calculation(NamedTuple):
 
 def numbers_in(text: str) -> list[Fraction]:
     """Returns the numbers that `text` writes in digits, without their signs."""
-    return [Fraction(found.replace(",", "")) for found in _NUMBER.findall(text)]
+    return [Fraction(number.replace(",", "")) for number in _NUMBER.findall(text)]
 
 
 def calculate(reply: str) -> Calculation | None:
     """Evaluates the reply's first line, up to any `=`. Returns None if that is not a formula."""
-    formula = reply.strip().partition("\n")[0].partition("=")[0].translate(_SIGNS).strip().removesuffix(".")
+    first_line = reply.strip().partition("\n")[0]
+    formula = first_line.partition("=")[0].translate(_SIGNS).strip().removesuffix(".")
     if len(formula) > MAX_CHARACTERS or not re.fullmatch(r"[-+*/() \d.,]+", formula, re.ASCII):
         return None
     numbers = numbers_in(formula)
@@ -53,7 +54,8 @@ def calculate(reply: str) -> Calculation | None:
     indices = iter(range(len(numbers)))
     indexed = _NUMBER.sub(lambda _: f" {next(indices)} ", formula)
     try:
-        return Calculation(formula, numbers, _value(ast.parse(indexed.strip(), mode="eval").body, numbers))
+        tree = ast.parse(indexed.strip(), mode="eval")
+        return Calculation(formula, numbers, _value(tree.body, numbers))
     except (SyntaxError, ValueError, ZeroDivisionError):
         return None
 
@@ -76,7 +78,7 @@ EXAMPLES = {
     "Tom is 7 and Ben is 12. How much older is Ben?\nNot 7-12=-5": "12-7",
     "A box holds 5 eggs. How many eggs in 9 boxes?": "5*9",
 }
-_ROUNDED_PLACES = 3  # an answer with at least so many decimals, such as 0.333, may have been rounded
+_ROUNDED_PLACES = 3  # an answer with so many decimals or more may have been rounded
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,12 @@ class SolverState:
 class SolverReviser(TextEnv[SolverState]):
     """A solver writes a formula, and a reviser replaces it while its value looks wrong.
 
-    Each reply earns 1 if its value is the answer. The episode ends at the first value that `doubt_about`
-    accepts.
+    Each reply earns 1 if its value is the answer. The episode ends at the first value that
+    `doubt_about` accepts.
 
     Args:
-        problems: files or data sets of questions whose answers are numbers. Without them, problems of one
-            or two steps are generated.
+        problems: files or data sets of questions whose answers are numbers. Without them, problems
+            of one or two steps are generated.
         fields: maps our field names to those of the files.
         revisions: the most revisions in an episode.
         solo: the solver is the only role, and revises its own formulas.
@@ -127,7 +129,8 @@ class SolverReviser(TextEnv[SolverState]):
     def start(self, seed: int, split: Split) -> SolverState:
         if self.loaded:
             return SolverState(self.loaded.pick(seed, split))
-        return SolverState(generate_question(seed, split, steps=1 + seed % 2, largest=50, operations="+-*/"))
+        steps = 1 + seed % 2
+        return SolverState(generate_question(seed, split, steps, largest=50, operations="+-*/"))
 
     def problem_count(self, split: Split) -> int | None:
         return self.loaded.count(split) if self.loaded else None
@@ -138,53 +141,63 @@ class SolverReviser(TextEnv[SolverState]):
     def prompt(self, state: SolverState, agent: str) -> Prompt:
         messages: list[Message] = [{"role": "system", "content": INSTRUCTION}]
         for question, formula in EXAMPLES.items():
-            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": formula}]
+            messages.append({"role": "user", "content": question})
+            messages.append({"role": "assistant", "content": formula})
         request = "\nNot ".join([state.question.text, *state.attempts])
         return [*messages, {"role": "user", "content": request}]
 
     def advance(self, state: SolverState, agent: str, reply: str) -> Transition[SolverState]:
-        found = calculate(reply)
-        correct = found is not None and any(is_right(found.value, own) for own in state.question.answers)
-        doubt = doubt_about(found, state.question.text)
+        result = calculate(reply)
+        answers = state.question.answers
+        correct = result is not None and any(is_right(result.value, gold) for gold in answers)
+        doubt = doubt_about(result, state.question.text)
         info: dict[str, float | str] = {"correct": float(correct), "doubt": doubt}
         if not state.attempts:
             info |= {"draft_correct": float(correct), "revised": float(bool(doubt))}
-        shown = f"{found.formula}={float(found.value):.10g}" if found else " ".join(reply.split())[:30]
+        shown = _shown(result, reply)
         return Transition(
             SolverState(state.question, (*state.attempts, shown)),
             team=float(correct),
             done=not doubt or len(state.attempts) == self.revisions,
             success=correct,
             info=info,
-            answer=str(found.value) if found else None,
+            answer=str(result.value) if result else None,
         )
 
     def draw(self, state: SolverState) -> str:
         return "\n".join([state.question.text, *state.attempts])
 
     def scripted_reply(self, state: SolverState, agent: str) -> str:
-        return state.question.expression.replace("//", "/").replace(" ", "") or state.question.answer
+        formula = state.question.expression.replace("//", "/").replace(" ", "")
+        return formula or state.question.answer
 
     def reference_answer(self, state: SolverState) -> str:
         return state.question.answer
 
 
-def doubt_about(found: Calculation | None, question: str) -> str:
-    """Returns why a calculation is probably wrong, or the empty text. It never looks at the answer."""
+def _shown(calculation: Calculation | None, reply: str) -> str:
+    """Returns an attempt as the reviser sees it: the formula and its value, or the reply's start."""
+    if calculation is None:
+        return " ".join(reply.split())[:30]
+    return f"{calculation.formula}={float(calculation.value):.10g}"
+
+
+def doubt_about(calculation: Calculation | None, question: str) -> str:
+    """Returns why a calculation is probably wrong, or "". It never looks at the answer."""
     given = numbers_in(question)
-    if found is None or len(found.numbers) < 2:
+    if calculation is None or len(calculation.numbers) < 2:
         return "no formula"
-    if Counter(found.numbers) - Counter(given):
+    if Counter(calculation.numbers) - Counter(given):
         return "other numbers"
-    if found.value <= 0:
+    if calculation.value <= 0:
         return "not positive"
-    if found.value.denominator > 1 and all(number.denominator == 1 for number in given):
+    if calculation.value.denominator > 1 and all(number.denominator == 1 for number in given):
         return "not whole"
     return ""
 
 
 def is_right(value: Fraction, answer: str) -> bool:
-    """Whether `value` is the answer, or a fraction that the answer is a rounding of, as 0.333 is of 1/3."""
+    """Whether `value` is the answer, or a fraction that rounds to it, as 1/3 does to 0.333."""
     expected = _value_of(answer)
     decimals = re.search(r"(\d*)\.(\d*[1-9])", answer)
     if not decimals or len(decimals[2]) < _ROUNDED_PLACES:
@@ -193,7 +206,7 @@ def is_right(value: Fraction, answer: str) -> bool:
     if error <= abs(expected) / 10**9:  # a float's noise
         return True
     has_digits = len((decimals[1] + decimals[2]).lstrip("0")) > 1  # too much rounds to 0.001
-    is_simpler = value.denominator < expected.denominator  # 0.125 is 1/8, and no rounding of 0.1245
+    is_simpler = value.denominator < expected.denominator  # 0.125 is 1/8, not a rounded 0.1245
     return has_digits and is_simpler and error <= Fraction(1, 2 * 10 ** len(decimals[2]))
 
 
@@ -208,9 +221,8 @@ def _parse(row: Row) -> Question:
     refuse_pictures(question.pictures)
     if question.options:  # a formula gives an option's value, and never its letter
         right = question.options[ord(question.answer) - ord("A")]
-        question = replace(
-            question, text=question.text.removesuffix(f"\n{ASK_FOR_LETTER}"), answer=right, aliases=()
-        )
+        text = question.text.removesuffix(f"\n{ASK_FOR_LETTER}")
+        question = replace(question, text=text, answer=right, aliases=())
     for answer in question.answers:
         _value_of(answer)
     return question

@@ -16,6 +16,7 @@ from marl_llm.problems import Fields, Row, Source, image_key, load_problems
 from marl_llm_envs.code.generator import generate_task
 from marl_llm_envs.code.grading import grade_reply
 from marl_llm_envs.code.rows import Task, parse_task, task_statement
+from marl_llm_envs.common import after_echo
 from marl_llm_envs.common.choice_rows import read_options, with_options
 from marl_llm_envs.common.passage_rows import with_passages
 from marl_llm_envs.common.picture_rows import Pictures, illustrated, read_pictures
@@ -26,7 +27,6 @@ from marl_llm_envs.common.question_rows import (
     question_text,
     read_question,
 )
-from marl_llm_envs.common.replies import after_echo
 from marl_llm_envs.common.word_problems import generate_question
 
 
@@ -43,7 +43,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Grader:
-    """The source of a workflow's problems: one function picks a problem, and one counts a split's."""
+    """The source of a workflow's problems: one function picks one, and one counts a split's."""
 
     pick: Callable[[int, Split], Problem]
     count: Callable[[Split], int | None]
@@ -54,7 +54,7 @@ def choose_grader(
 ) -> Grader:
     """Returns the built-in grader or the `file.py:function` of that name, with its problems."""
     generate_math = partial(generate_question, steps=1, largest=20, operations="+-")
-    # How to read a row, what makes two problems the same, how to grade one, and how to generate one.
+    # How to read a row, what identifies a problem, how to grade one, and how to generate one.
     kinds: dict[str, tuple[Any, Any, Any, Any]] = {
         "math": (parse_question, question_text, _math, generate_math),
         "code": (_parse_code, _code_text, _code, _generate_code),
@@ -62,7 +62,7 @@ def choose_grader(
     }
     if ":" in name:
         function = import_callable(name, "env.args.grader")
-        kinds[name] = (_parse_custom, lambda pair: question_text(pair[0]), partial(_custom, function), None)
+        kinds[name] = (_parse_custom, _custom_text, partial(_custom, function), None)
     if name not in kinds:
         raise ValueError(
             f"unknown grader '{name}'. {suggest(name, kinds)} Name your own as file.py:function."
@@ -85,13 +85,16 @@ def _math(question: Question) -> Problem:
 
     def grade(reply: str) -> float:
         answer = given(reply)
-        return float(answer is not None and any(same_answer(answer, gold) for gold in question.answers))
+        if answer is None:
+            return 0.0
+        return float(any(same_answer(answer, gold) for gold in question.answers))
 
     def answer_in(reply: str) -> str | None:
         answer = given(reply)
         return answer and canonical_answer(answer)
 
-    return Problem(question.text, grade, f"\\boxed{{{question.answer}}}", answer_in, question.pictures)
+    solution = f"\\boxed{{{question.answer}}}"
+    return Problem(question.text, grade, solution, answer_in, question.pictures)
 
 
 def _exact(question: Question) -> Problem:
@@ -104,9 +107,10 @@ def _exact(question: Question) -> Problem:
     def grade(reply: str) -> float:
         return float(not is_cut_off(reply) and plain(reply) in map(plain, question.answers))
 
-    return Problem(
-        question.text, grade, question.answer, lambda reply: plain(reply) or None, question.pictures
-    )
+    def answer_in(reply: str) -> str | None:
+        return plain(reply) or None
+
+    return Problem(question.text, grade, question.answer, answer_in, question.pictures)
 
 
 def _parse_code(row: Row) -> tuple[Task, Pictures]:
@@ -129,7 +133,7 @@ def _code(pair: tuple[Task, Pictures]) -> Problem:
 
 
 def _parse_custom(row: Row) -> tuple[Question, Row]:
-    """The row's own grader knows the answer, and what the options' order means. So that order is kept."""
+    """Reads a row for the user's grader. Options keep their order, which that may rely on."""
     text = with_passages(row, read_question(row))
     options = read_options(row)
     if options and options.right is None and not options.may_be_variables:
@@ -137,9 +141,17 @@ def _parse_custom(row: Row) -> tuple[Question, Row]:
     return Question(text, "", pictures=read_pictures(row)), row
 
 
+def _custom_text(pair: tuple[Question, Row]) -> str:
+    return question_text(pair[0])
+
+
 def _custom(function: Callable[[str, Row], float], pair: tuple[Question, Row]) -> Problem:
     question, row = pair
-    return Problem(question.text, lambda reply: function(reply, copy(row)), images=question.pictures)
+
+    def grade(reply: str) -> float:
+        return function(reply, copy(row))
+
+    return Problem(question.text, grade, images=question.pictures)
 
 
 @dataclass(frozen=True)
@@ -152,14 +164,14 @@ class WorkflowState:
 
 
 class Workflow(TextEnv[WorkflowState]):
-    """A team in which each role replies once, to the question and the replies of the roles before it.
+    """A team in which each role replies once, to the question and the replies before its own.
 
     Args:
-        roles: each role's profile, which becomes its system prompt; by default a reasoner and an actor.
+        roles: each role's profile, for its system prompt; by default a reasoner and an actor.
         edges: paths such as `a -> b -> c`, or pairs; by default a chain in the order of `roles`.
         graded: the role whose reply is the answer; by default the graph's only last role.
-        grader: `math`, `code`, `exact`, or `file.py:function` for a function of the reply and the row.
-        problems: files or data sets of problems. Without them, `math` and `code` generate their own.
+        grader: `math`, `code`, `exact`, or `file.py:function`, which takes the reply and the row.
+        problems: files or data sets of problems. Without them, `math` and `code` generate some.
         fields: maps our field names to those of the files.
         images: the field that holds a problem's pictures, if it has no usual name such as `image`.
     """
@@ -188,8 +200,10 @@ class Workflow(TextEnv[WorkflowState]):
         parents = _parents(self.possible_agents, [chain] if edges is None else edges)
         self.layers = _layers(parents)
         self.ancestors: dict[str, set[str]] = {}
-        for role in (role for layer in self.layers for role in layer):
-            self.ancestors[role] = parents[role].union(*(self.ancestors[parent] for parent in parents[role]))
+        for layer in self.layers:
+            for role in layer:
+                further = [self.ancestors[parent] for parent in parents[role]]
+                self.ancestors[role] = parents[role].union(*further)
         self.graded = _graded(graded, parents)
         self.grader = choose_grader(grader, problems, fields, images)
 
@@ -203,8 +217,8 @@ class Workflow(TextEnv[WorkflowState]):
         return next(layer for layer in self.layers if layer[0] not in state.replies)
 
     def prompt(self, state: WorkflowState, agent: str) -> Prompt:
-        seen = [f"{role}: {reply}" for role, reply in state.replies.items() if role in self.ancestors[agent]]
-        after = "".join(f"\n\n{text}" for text in seen)
+        seen = [role for role in state.replies if role in self.ancestors[agent]]
+        after = "".join(f"\n\n{role}: {state.replies[role]}" for role in seen)
         asked = illustrated("", state.problem.question, after, state.problem.images)
         return [
             {"role": "system", "content": f"You are the {agent}. {self.profiles[agent]}".strip()},
@@ -235,14 +249,16 @@ def _parents(roles: list[str], edges: list[str | tuple[str, str]]) -> dict[str, 
         path = [name.strip() for name in edge.split("->")] if isinstance(edge, str) else list(edge)
         for place, role in enumerate(path):
             if role not in parents:
-                raise ValueError(f"the edge {edge!r} names the unknown role '{role}'. {suggest(role, roles)}")
-            parents[role].update(path[max(place - 1, 0) : place])
+                advice = suggest(role, roles)
+                raise ValueError(f"the edge {edge!r} names the unknown role '{role}'. {advice}")
+            if place > 0:
+                parents[role].add(path[place - 1])
     return parents
 
 
 def _layers(parents: dict[str, set[str]]) -> list[list[str]]:
-    """Returns the roles in topological layers. Those of one layer are independent, and sampled together."""
-    sorter = TopologicalSorter({role: sorted(own) for role, own in parents.items()})
+    """Returns the roles in layers. Those of one layer are independent, and sampled together."""
+    sorter = TopologicalSorter({role: sorted(before) for role, before in parents.items()})
     layers = []
     try:
         sorter.prepare()
@@ -258,9 +274,10 @@ def _layers(parents: dict[str, set[str]]) -> list[list[str]]:
 def _graded(graded: str | None, parents: dict[str, set[str]]) -> str:
     if graded is not None:
         if graded not in parents:
-            raise ValueError(f"'graded' names the unknown role '{graded}'. {suggest(graded, parents)}")
+            advice = suggest(graded, parents)
+            raise ValueError(f"'graded' names the unknown role '{graded}'. {advice}")
         return graded
-    last = [role for role in parents if not any(role in own for own in parents.values())]
+    last = [role for role in parents if not any(role in before for before in parents.values())]
     if len(last) > 1:
         raise ValueError(f"the graph ends in {last}. Name the role whose reply is the answer in 'graded'.")
     return last[0]

@@ -1,4 +1,4 @@
-"""The `code` environment: a coder and a tester reply independently, until the program passes the tests."""
+"""The `code` environment: a coder and a tester reply, until the program passes the tests."""
 
 import ast
 import json
@@ -13,20 +13,30 @@ from marl_llm import Split, TextEnv, Transition
 from marl_llm.grading import CallTest, ScriptTest, StdinTest, compiles, require_sandbox
 from marl_llm.problems import Problems, Source, load_problems
 from marl_llm_envs.code.generator import generate_task
-from marl_llm_envs.code.grading import Outcome, find_program, run_tests, share_passed
+from marl_llm_envs.code.grading import (
+    Outcome,
+    ProposedTest,
+    find_program,
+    read_tests,
+    run_tests,
+    share_passed,
+)
 from marl_llm_envs.code.rows import CodeTest, Task, parse_task, parse_task_with_reference, task_statement
-from marl_llm_envs.code.syntax import parse
-from marl_llm_envs.code.tester import ProposedTest, read_tests
-from marl_llm_envs.common.paired_team import PairedTeam, with_arguments
-from marl_llm_envs.common.replies import after_echo, shortened
+from marl_llm_envs.code.solution import parse
+from marl_llm_envs.common import after_echo, shortened, with_arguments
+from marl_llm_envs.common.paired_team import PairedTeam
 
-INSTRUCTIONS = {  # for a function, and for a program that reads standard input
-    "coder": ("Write this Python function. Code only.", "Write this Python program. Code only."),
+FUNCTION_INSTRUCTIONS = {
+    "coder": "Write this Python function. Code only.",
+    "tester": "Write Python tests of this function, one a line: assert call == result",
+}
+PROGRAM_INSTRUCTIONS = {  # for a program that reads standard input
+    "coder": "Write this Python program. Code only.",
     "tester": (
-        "Write Python tests of this function, one a line: assert call == result",
-        "Write tests of this program, each as a line 'Input:', the input, a line 'Output:', the output.",
+        "Write tests of this program, each as a line 'Input:', the input, a line 'Output:', the output."
     ),
 }
+_NO_TEST = "No test was found."
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class CodeState:
 
 @with_arguments
 class Code(PairedTeam[CodeState]):
-    """A coder writes a program and a tester writes tests. Both earn the share of hidden tests passed.
+    """A coder writes a program and a tester tests. Both earn the share of hidden tests passed.
 
     Args:
         problems: files or data sets of tasks. Without them, tasks are generated.
@@ -51,7 +61,7 @@ class Code(PairedTeam[CodeState]):
         outcome_only: give the team reward only.
         time_limit: CPU seconds for one test; by default 2, or 30 with `problems`.
         level: of generated tasks: 1 is arithmetic, 2 conditions and digits, 3 lists.
-        style: whether a generated task asks for a function, or for a program that reads standard input.
+        style: whether a generated task asks for a function, or for a program that reads stdin.
         shown_characters: how much of each earlier program a prompt shows.
         total_time_limit: seconds for all of a program's tests, as in `grade_code`.
     """
@@ -76,7 +86,8 @@ class Code(PairedTeam[CodeState]):
         return CodeState(generate_task(seed, split, self.level, self.style))
 
     def prompt(self, state: CodeState, agent: str) -> str:
-        instruction = INSTRUCTIONS[agent][state.task.function is None]
+        instructions = PROGRAM_INSTRUCTIONS if state.task.function is None else FUNCTION_INSTRUCTIONS
+        instruction = instructions[agent]
         if agent == "tester" and state.task.function and not self.loaded:
             argument = "[0]" if "xs" in state.task.statement else "0"
             instruction = f"Write one Python assert for f, like assert f({argument}) == 1"
@@ -85,7 +96,8 @@ class Code(PairedTeam[CodeState]):
     def advance(self, state: CodeState, agent: str, reply: str) -> Transition[CodeState]:
         if agent == "coder":
             return self._code(state, find_program(state.task, reply))
-        return self._test(state, read_tests(after_echo(reply, state.task.statement), state.task.function))
+        proposed = read_tests(after_echo(reply, state.task.statement), state.task.function)
+        return self._test(state, proposed)
 
     def draw(self, state: CodeState) -> str:
         return "\n".join([state.task.statement, *state.history, state.program]).strip()
@@ -96,48 +108,44 @@ class Code(PairedTeam[CodeState]):
             if not task.reference:
                 raise NotImplementedError
             return f"```python\n{task.reference}\n```"
-        if not task.function:
-            pairs = [test for test in task.tests if isinstance(test, StdinTest)]
-            return "\n".join(f"Input:\n{pair.input.strip()}\nOutput:\n{pair.output}" for pair in pairs[:2])
-        trees = [parse(test.text) for test in task.tests if isinstance(test, ScriptTest)]
-        lines = [
-            ast.unparse(node) for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Assert)
-        ]
-        lines += [_assertion(task.function, test) for test in task.tests[:2] if isinstance(test, CallTest)]
-        return re.sub(r"\bcandidate\(", f"{task.function}(", "\n".join(lines))
+        return _scripted_assertions(task, task.function) if task.function else _scripted_pairs(task)
 
     def _code(self, state: CodeState, program: str) -> Transition[CodeState]:
         hidden = self._grade(state.task, program, state.task.tests)
         share = share_passed(hidden)
         builds = bool(program) and compiles(state.task.source(program))
         runs = all(outcome.verdict != "crashed" for outcome in hidden[:3])
-        local = 0.0 if self.outcome_only else 0.1 * builds + 0.1 * runs + 0.8 * share
+        form = (0.1 if builds else 0.0) + (0.1 if runs else 0.0)
+        local = 0.0 if self.outcome_only else form + 0.8 * share
         info = {"hidden_passed": share}
         if "tester" in self.possible_agents:
-            return Transition(replace(state, program=program, share=share), share, local, info=info)
-        state = self._with_history(state, program, ["It does not compile."] * (not builds))
-        return Transition(state, share, local, builds, share == 1, info=info)
+            state = replace(state, program=program, share=share)
+            return Transition(state, share, local, info=info)
+        state = self._with_history(state, program, [] if builds else ["It does not compile."])
+        return Transition(state, share, local, done=builds, success=share == 1, info=info)
 
     def _test(self, state: CodeState, proposed: tuple[ProposedTest, ...]) -> Transition[CodeState]:
         task = state.task
-        tests = tuple(one.test for one in proposed)
+        tests = tuple(proposal.test for proposal in proposed)
         right = share_passed(self._grade(task, task.reference or "", tests))
-        local = 0.0 if self.outcome_only else 0.2 * bool(tests) + 0.8 * right
+        form = 0.2 if tests else 0.0
+        local = 0.0 if self.outcome_only else form + 0.8 * right
         info = {"tests_right": right} if task.reference else {}
         if "coder" not in self.possible_agents:
-            state = replace(state, history=(*state.history, *["No test was found."] * (not tests)))
-            return Transition(state, right, local, bool(tests), right == 1, info=info)
+            if not tests:
+                state = replace(state, history=(*state.history, _NO_TEST))
+            return Transition(state, right, local, done=bool(tests), success=right == 1, info=info)
         outcomes = self._grade(task, state.program, tests)
         agreed = share_passed(outcomes) == 1
         notes = [
-            f"For {shortened(one.given, 200)} the tester expects {shortened(one.expected, 200)}, "
-            f"got {outcome.detail or 'nothing'}"
-            for one, outcome in zip(proposed, outcomes, strict=True)
+            _mismatch(proposal, outcome)
+            for proposal, outcome in zip(proposed, outcomes, strict=True)
             if outcome.verdict != "passed"
         ]
-        after = self._with_history(state, state.program, notes if tests else ["No test was found."])
+        after = self._with_history(state, state.program, notes if tests else [_NO_TEST])
         info["agreed"] = float(agreed)
-        return Transition(after, state.share, local, agreed, state.share == 1, info=info)
+        success = state.share == 1
+        return Transition(after, state.share, local, done=agreed, success=success, info=info)
 
     def _grade(self, task: Task, program: str, tests: tuple[CodeTest, ...]) -> tuple[Outcome, ...]:
         return run_tests(task, program, tests, self.limits, self.total_time_limit)
@@ -153,12 +161,35 @@ class Code(PairedTeam[CodeState]):
 
         alone = self.possible_agents == ["tester"]  # then the reference also decides success
         trains_tester = "tester" in self.possible_agents and not self.outcome_only
-        if alone or not (isinstance(source, Mapping) and "path" not in source):
+        is_by_split = isinstance(source, Mapping) and "path" not in source
+        if alone or not is_by_split:
             return load(source, alone or trains_tester)
+        assert isinstance(source, Mapping)
         if trains_tester and "train" in source:
-            load({"train": source["train"]}, True)  # names the rows without a reference, or refuses many
+            # This names the rows that have no reference, and refuses a file with many.
+            load({"train": source["train"]}, True)
             return load(source, False).keeping("train", lambda task: task.reference)
         return load(source, False)
+
+
+def _mismatch(proposal: ProposedTest, outcome: Outcome) -> str:
+    given, expected = shortened(proposal.given, 200), shortened(proposal.expected, 200)
+    return f"For {given} the tester expects {expected}, got {outcome.detail or 'nothing'}"
+
+
+def _scripted_pairs(task: Task) -> str:
+    """Returns the first hidden tests of a program, as a tester would write them."""
+    pairs = [test for test in task.tests if isinstance(test, StdinTest)][:2]
+    return "\n".join(f"Input:\n{pair.input.strip()}\nOutput:\n{pair.output}" for pair in pairs)
+
+
+def _scripted_assertions(task: Task, function: str) -> str:
+    """Returns the hidden tests of a function, as a tester would write them."""
+    scripts = [parse(test.text) for test in task.tests if isinstance(test, ScriptTest)]
+    nodes = [node for script in scripts for node in ast.walk(script)]
+    lines = [ast.unparse(node) for node in nodes if isinstance(node, ast.Assert)]
+    lines += [_assertion(function, test) for test in task.tests[:2] if isinstance(test, CallTest)]
+    return re.sub(r"\bcandidate\(", f"{function}(", "\n".join(lines))
 
 
 def _assertion(function: str, call: CallTest) -> str:

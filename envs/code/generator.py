@@ -6,7 +6,7 @@ from marl_llm import Split, generate_problem
 from marl_llm.grading import read_test
 from marl_llm_envs.code.rows import Task
 
-# Per level: what to compute, and the same in Python. Levels 1 and 2 take an integer x, level 3 a list xs.
+# By level: what to compute, in words and in Python. Level 3 takes a list xs, the others an x.
 _KINDS = {
     1: (
         ("x times {a} plus {b}", "x * {a} + {b}"),
@@ -44,10 +44,12 @@ def generate_task(seed: int, split: Split, level: int, style: str) -> Task:
     words, formula = generate_problem(draw, seed, split, advice="Try another level.")
     name, argument = ("xs", "a list of integers xs") if level == 3 else ("x", "an integer x")
     # The formula comes from the table above, never from a model.
-    pairs = [(value, eval(formula, {name: value})) for value in _inputs(random.Random(formula), level)]
+    inputs = _inputs(random.Random(formula), level)
+    pairs = [(value, eval(formula, {name: value})) for value in inputs]
     if style == "function":
         tests = [read_test(f"assert f({value}) == {result}") for value, result in pairs]
-        statement = f"f({name}) returns {words}." + (" xs is a list of integers." if level == 3 else "")
+        remark = " xs is a list of integers." if level == 3 else ""
+        statement = f"f({name}) returns {words}.{remark}"
         return Task(statement, tuple(tests), f"def f({name}):\n    return {formula}", "f")
     read = "list(map(int, input().split()))" if level == 3 else "int(input())"
     tests = [read_test({"input": _line(value), "output": result}) for value, result in pairs]
@@ -58,7 +60,8 @@ def generate_task(seed: int, split: Split, level: int, style: str) -> Task:
 def _inputs(rng: random.Random, level: int) -> list[int] | list[list[int]]:
     """Returns inputs that take each branch: odd and even, below and above every constant."""
     if level == 3:
-        return [[rng.randint(0, 120) for _ in range(size)] + edge for size, edge in enumerate(_EDGES)]
+        starts = [[rng.randint(0, 120) for _ in range(size)] for size in range(len(_EDGES))]
+        return [start + edge for start, edge in zip(starts, _EDGES, strict=True)]
     return [0, 1, rng.randint(2, 99), 2 * rng.randint(50, 99), 2 * rng.randint(50, 99) + 1]
 
 

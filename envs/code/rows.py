@@ -1,4 +1,4 @@
-"""Reads a programming task from a row: HumanEval, MBPP, APPS, CodeContests, LiveCodeBench or verl's."""
+"""Reads a programming task from a row of HumanEval, MBPP, APPS, LiveCodeBench and the like."""
 
 import ast
 import base64
@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from marl_llm.grading import CallTest, ScriptTest, StdinTest, compiles, read_test
 from marl_llm.problems import Row, tolerated
-from marl_llm_envs.code.solution import defines
-from marl_llm_envs.code.syntax import parse
+from marl_llm_envs.code.solution import defines, parse
 from marl_llm_envs.common.question_rows import field_name, text_field
 
 Judge = Literal["apps", "livecodebench"]
@@ -23,13 +22,15 @@ _MOST_UNPACKED_BYTES = 2**29
 _COMPRESSED = re.compile(r"e[AFJN][A-Za-z0-9+/]{8,}=*")  # zlib's header in base64
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
 
-# The order decides between equal names: `builtins` restores `pow`, and `random` ends as the module.
-_SHARED_MODULES = "string re datetime collections heapq bisect copy math random statistics itertools "
-_SHARED_MODULES += "functools operator io sys json"
+# Of equal names the last counts: `builtins` restores `pow`, and `random` ends as the module.
+_SHARED_MODULES = (
+    *("string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random"),
+    *("statistics", "itertools", "functools", "operator", "io", "sys", "json"),
+)
 _IMPORTS = {
     "livecodebench": (
-        "".join(f"from {name} import *\n" for name in [*_SHARED_MODULES.split(), "builtins", "typing"])
-        + f"import {', '.join(_SHARED_MODULES.split())}\n"
+        "".join(f"from {name} import *\n" for name in (*_SHARED_MODULES, "builtins", "typing"))
+        + f"import {', '.join(_SHARED_MODULES)}\n"
         + "sys.setrecursionlimit(50_000)\n"
     ),
     "apps": (
@@ -46,14 +47,16 @@ _IMPORTS = {
 
 
 def implicit_imports(judge: Judge, program: str) -> str:
-    """Returns the imports that `judge` runs before a program. NumPy is slow, so it comes only if used."""
-    return _IMPORTS[judge] + "import numpy as np\n" * (judge == "apps" and "np." in program)
+    """Returns the imports that `judge` runs before a program."""
+    if judge == "apps" and "np." in program:  # NumPy is slow to import, so only if it is used
+        return _IMPORTS[judge] + "import numpy as np\n"
+    return _IMPORTS[judge]
 
 
 def read_call(test: Any, function: str, rules: Judge) -> CallTest:
     """Reads one stored call of `function`, with its expected result.
 
-    APPS stores a list of arguments and a value. LiveCodeBench stores JSON text, one argument a line.
+    APPS stores a list of arguments and a value. LiveCodeBench stores JSON, one argument a line.
     """
     if not (isinstance(test, Mapping) and {"input", "output"} <= test.keys()):
         raise ValueError(f"a test of {function} needs the keys 'input' and 'output', not {test!r:.60}.")
@@ -67,14 +70,14 @@ def read_call(test: Any, function: str, rules: Judge) -> CallTest:
             json.loads(text, parse_int=str)  # Python would refuse a number of over 4,300 digits
         except json.JSONDecodeError as error:
             raise ValueError(
-                f"a test of {function} holds {text!r:.60}, which is not JSON. Write each argument as JSON "
-                "on a line of its own, and the result as JSON."
+                f"a test of {function} holds {text!r:.60}, which is not JSON. Write each "
+                "argument as JSON on a line of its own, and the result as JSON."
             ) from error
     return CallTest(function, f"[{','.join(lines)}]", result, rules)
 
 
 def unpacked(text: str) -> str:
-    """Returns the JSON that LiveCodeBench pickled, compressed and wrote in base64. Other text is unchanged.
+    """Returns the JSON that LiveCodeBench pickled and compressed. Other text is unchanged.
 
     The pickle is never loaded: its one string is read from its opcodes.
     """
@@ -97,7 +100,10 @@ def unpacked(text: str) -> str:
 CodeTest = CallTest | ScriptTest | StdinTest
 _STATEMENT = ("question", "prompt", "description", "problem", "text", "question_content")
 _SECTIONS = {"input_format": "Input", "output_format": "Output", "constraints": "Constraints"}
-_TESTS = ("tests", "test_list", "test_cases", "input_output", "official_tests", "test", "inputs", "input")
+_TESTS = (
+    *("tests", "test_list", "test_cases", "input_output", "official_tests"),
+    *("test", "inputs", "input"),
+)
 _VERL_TESTS = ("reward_model", "ground_truth")
 _CONTEST_TESTS = ("public_tests", "private_tests", "generated_tests")
 _LIVECODEBENCH_TESTS = ("public_test_cases", "private_test_cases")
@@ -123,7 +129,7 @@ class Task:
         return self.function and self.function.rpartition(".")[2]
 
     def source(self, program: str) -> str:
-        """Returns `program` after the task's preamble. A program without the `def` is the function's body."""
+        """Returns `program` after the preamble. One without the `def` is the function's body."""
         if f"def {self.function}(" in self.preamble and f"def {self.function}(" not in program:
             program = textwrap.indent(program, "    ")
         ahead = self.preamble
@@ -135,8 +141,8 @@ class Task:
 
 
 def parse_task(row: Row) -> Task:
-    """Reads a row of any known layout, for `load_problems(parse=...)`. Raises ValueError for a bad one."""
-    if all(name in row for name in ("prompt", "entry_point", "test")) and "def check(" in str(row["test"]):
+    """Reads a row of any known layout. Raises ValueError for a bad one."""
+    if row.keys() >= {"prompt", "entry_point", "test"} and "def check(" in str(row["test"]):
         return _human_eval(row)
     statement = _statement(row)
     reference = _reference(row)
@@ -147,7 +153,8 @@ def parse_task(row: Row) -> Task:
     judge = _judge(row, stored, given)
     if judge and (name := _called_function(row, stored, given)):
         # verl's judge compares results as APPS's does.
-        rules = "apps" if isinstance(stored, Mapping) and any(key in row for key in _VERL_TESTS) else judge
+        is_verl = isinstance(stored, Mapping) and any(key in row for key in _VERL_TESTS)
+        rules = "apps" if is_verl else judge
         calls = _checked([read_call(test, name, rules) for test in given])
         function = f"Solution().{name}" if "class Solution" in statement else name
         return Task(_naming(name, statement, reference), calls, reference, function, judge=judge)
@@ -166,8 +173,9 @@ def parse_task_with_reference(row: Row) -> Task:
     task = parse_task(row)
     if not task.reference:
         raise ValueError(
-            "no reference solution in Python 3, which the tester's reward needs. Add a field 'solution', "
-            "train with solo=coder or outcome_only=true, or only evaluate, with problems={test: PATH}."
+            "no reference solution in Python 3, which the tester's reward needs. Add a field "
+            "'solution', train with solo=coder or outcome_only=true, or only evaluate, with "
+            "problems={test: PATH}."
         )
     return task
 
@@ -193,20 +201,21 @@ def _human_eval(row: Row) -> Task:
     function = text_field(row, ["entry_point"])
     if not compiles(preamble):
         raise ValueError("'prompt' must be valid Python: a function's first line and its docstring.")
-    # Some tests call helpers from the prompt. They get their own copies, which no reply can change.
+    # Some tests call the prompt's helpers. They get their own copies, which no reply can change.
     helpers = [top for top in parse(preamble).body if getattr(top, "name", "") != function]
     test = "\n".join([*map(ast.unparse, helpers), row["test"], f"check({function})"])
     statement = preamble.strip()
     # In LeetCodeDataset, the prompt holds only imports.
     if "problem_description" in row and not tolerated("no prompt shows 'problem_description'"):
-        statement = f"{text_field(row, ['problem_description'])}\n{row.get('starter_code') or ''}".strip()
+        description = text_field(row, ["problem_description"])
+        statement = f"{description}\n{row.get('starter_code') or ''}".strip()
     task = Task(statement, _checked([test]), None, function, preamble)
     body = row.get("canonical_solution")
     return replace(task, reference=preamble + body) if body else task
 
 
 def _stored_tests(row: Row) -> Any:
-    """The tests in the form that the row has them: a list, columns of inputs and outputs, or one test."""
+    """Returns the tests as the row has them: a list, inputs and outputs, or one test."""
     parts = [name for name in (*_CONTEST_TESTS, *_LIVECODEBENCH_TESTS) if name in row]
     if parts and "tests" not in row:
         return [test for name in parts for test in _listed(_decoded(row[name] or []))]
@@ -233,7 +242,8 @@ def _judge(row: Row, stored: Any, tests: list[Any]) -> Judge | None:
     if typed or any(name in row for name in (*_LIVECODEBENCH_TESTS, *_VERL_TESTS)):
         return "livecodebench"
     if isinstance(stored, Mapping) and stored.get("fn_name"):
-        as_text = all(isinstance(test, Mapping) and isinstance(test.get("input"), str) for test in tests)
+        inputs = [test.get("input") if isinstance(test, Mapping) else None for test in tests]
+        as_text = all(isinstance(given, str) for given in inputs)
         return "livecodebench" if as_text else "apps"
     return "apps" if "input_output" in row else None
 
@@ -247,8 +257,8 @@ def _called_function(row: Row, stored: Any, tests: list[Any]) -> str | None:
         return str(pairs[0]["fn_name"])
     kinds = {test.get("testtype") or None for test in pairs}
     if kinds not in (set(), {None}, {"stdin"}, {"functional"}):
-        found = ", ".join(sorted(map(repr, kinds)))
-        raise ValueError(f"the tests' 'testtype' must be all 'stdin' or all 'functional', not {found}.")
+        given = ", ".join(sorted(map(repr, kinds)))
+        raise ValueError(f"the tests' 'testtype' must be all 'stdin' or all 'functional', not {given}.")
     if not pairs or kinds == {"stdin"}:
         return None
     for metadata in (row.get("metadata"), pairs[0].get("metadata")):
@@ -257,8 +267,10 @@ def _called_function(row: Row, stored: Any, tests: list[Any]) -> str | None:
     if kinds != {"functional"}:
         return None
     shown = re.findall(r"^\s*def (\w+)", str(row.get("starter_code")), re.MULTILINE)
-    if name := row.get("entry_point") or (len(shown) == 1 and shown[0]):
-        return str(name)
+    if row.get("entry_point"):
+        return str(row["entry_point"])
+    if len(shown) == 1:
+        return shown[0]
     raise ValueError("the tests are 'functional' but name no function. Add 'func_name' to 'metadata'.")
 
 
@@ -270,14 +282,15 @@ def _reference(row: Row) -> str | None:
         if isinstance(value, Mapping):
             pairs = zip(value["language"], value["solution"], strict=True)
             value = [source for language, source in pairs if language in _PYTHON_3]
-        return next((one for one in _listed(value) if isinstance(one, str) and compiles(one)), None)
+        sources = [source for source in _listed(value) if isinstance(source, str)]
+        return next(filter(compiles, sources), None)
     if value is not None and not (isinstance(value, str) and compiles(value)):
         raise ValueError(f"'{name}' must be a valid Python 3 program.")
     return value
 
 
 def _decoded(value: Any) -> Any:
-    """Decodes a list or object that a table stores as JSON text, which LiveCodeBench also compresses."""
+    """Decodes a list or object that is stored as JSON, which LiveCodeBench also compresses."""
     if isinstance(value, str):
         value = unpacked(value)
     if isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
@@ -291,12 +304,16 @@ def _decoded(value: Any) -> Any:
 def _listed(value: Any) -> list[Any]:
     """A list, from itself, from one item, or from a column of inputs and one of outputs."""
     if isinstance(value, Mapping):
-        inputs, outputs = (_decoded(value.get(f"{key}s", value.get(key))) for key in ("input", "output"))
+        inputs = _decoded(value.get("inputs", value.get("input")))
+        outputs = _decoded(value.get("outputs", value.get("output")))
         if isinstance(inputs, list) and isinstance(outputs, list):
             if len(inputs) != len(outputs):
                 raise ValueError(f"the tests have {len(inputs)} inputs but {len(outputs)} outputs.")
-            return [{"input": one, "output": other} for one, other in zip(inputs, outputs, strict=True)]
-    return value if isinstance(value, list) else [value] if value else []
+            pairs = zip(inputs, outputs, strict=True)
+            return [{"input": given, "output": expected} for given, expected in pairs]
+    if isinstance(value, list):
+        return value
+    return [value] if value else []
 
 
 def _checked(tests: list[Any]) -> tuple[CodeTest, ...]:
@@ -311,8 +328,10 @@ def _function_under_test(test: ScriptTest) -> str:
     Failing that, such a name that is passed on, as in `check(size)`.
     """
     statements = reversed(parse(test.text).body)
-    calls = [node for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Call)]
-    passed = [part for call in calls for part in call.args if isinstance(part, ast.Name | ast.Attribute)]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    arguments = [argument for call in calls for argument in call.args]
+    passed = [argument for argument in arguments if isinstance(argument, ast.Name | ast.Attribute)]
     for text in map(ast.unparse, [*(call.func for call in calls), *passed]):
         # In `check(Solution().size)`, the class is not what is tested.
         is_class = any(ast.unparse(part).startswith(f"{text}().") for part in passed)
@@ -322,14 +341,14 @@ def _function_under_test(test: ScriptTest) -> str:
 
 
 def _naming(function: str, statement: str, reference: str | None) -> str:
-    """Returns the statement, with the function's first line unless it shows a call or definition already."""
+    """Returns the statement, and the function's first line unless the statement shows it."""
     if re.search(rf"\b{re.escape(function)}\(", statement):
         return statement
     return f"{statement}\n{_signature(function, reference)}"
 
 
 def _signature(function: str, reference: str | None) -> str:
-    """MBPP's statements do not name the function. Its first line tells that without showing a test."""
+    """Returns the function's first line, which names it without showing a test."""
     for node in parse(reference or "").body:
         if isinstance(node, ast.FunctionDef) and node.name == function:
             return f"def {function}({ast.unparse(node.args)}):"

@@ -1,15 +1,19 @@
-"""Picks the solution to a programming task from a reply that also holds examples, tests or drafts."""
+"""Picks the solution from a reply that also holds examples, tests or drafts. It runs no code."""
 
 import ast
 import builtins
 import re
 import textwrap
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from marl_llm.grading import code_blocks, compiles, python_block
-from marl_llm_envs.code.syntax import parse, try_parse
+
+UNTRUSTED = "<untrusted>"  # the file name under which replies and problem files are parsed
+# `catch_warnings` is not thread-safe, so the parser's remarks on such code are turned off by name.
+warnings.filterwarnings("ignore", module=UNTRUSTED)
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _Import = ast.Import | ast.ImportFrom
@@ -28,6 +32,19 @@ class _Block(NamedTuple):
     finished: bool  # false if the reply ends inside it
 
 
+def parse(source: str) -> ast.Module:
+    """Returns the syntax tree of `source`, as `ast.parse` does but without its warnings."""
+    return ast.parse(source, UNTRUSTED)
+
+
+def try_parse(source: str) -> ast.Module | None:
+    """Returns the syntax tree of `source`, or None if it is not valid Python."""
+    try:
+        return parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
 def function_solution(reply: str, name: str, wanted: Collection[str] = ()) -> str | None:
     """Returns the last block that defines `name`, else the last that is a function's body.
 
@@ -41,7 +58,7 @@ def function_solution(reply: str, name: str, wanted: Collection[str] = ()) -> st
 
 
 def stdin_solution(reply: str) -> str | None:
-    """Returns the last block that reads input and prints, else the last that does one of the two."""
+    """Returns the last block that reads input and prints, else the last that does either."""
     blocks = _blocks(reply)
     for patterns in ([_READS, _WRITES], [_READS], [_WRITES]):
         if chosen := _last(blocks, partial(_is_program, patterns=patterns)):
@@ -54,15 +71,17 @@ def defines(code: str, name: str) -> bool:
     tree = try_parse(code) or try_parse(f"{code}\n        ...")  # a lone `def` line is a stub too
     if tree is None:  # a broken later version is still the reply's answer
         return bool(re.search(rf"^\s*(def|class) +{re.escape(name)}\b", code, re.MULTILINE))
-    definitions = [node for node in ast.walk(tree) if isinstance(node, _Definition) and node.name == name]
+    definitions = [node for node in ast.walk(tree) if isinstance(node, _Definition)]
+    definitions = [definition for definition in definitions if definition.name == name]
     lambdas = [top for top in tree.body if isinstance(top, ast.Assign) and name in _bound(top)]
     return bool(lambdas) or not all(map(_is_stub, definitions))
 
 
 def _blocks(reply: str) -> list[_Block]:
-    """Returns the reply's leading unfenced code and its fenced blocks, without console sessions."""
+    """Returns the reply's leading code and its fenced blocks, without console sessions."""
     opening = _Block(_leading_code(reply.partition("```")[0]), finished=True)
-    blocks = [opening, *(_Block(block.code, block.finished) for block in code_blocks(reply)[-_MOST_BLOCKS:])]
+    fenced = [_Block(block.code, block.finished) for block in code_blocks(reply)[-_MOST_BLOCKS:]]
+    blocks = [opening, *fenced]
     return [block for block in blocks if block.code and not block.code.startswith((">>>", "$ "))]
 
 
@@ -81,16 +100,19 @@ def _leading_code(text: str) -> str:
 
 
 def _last(blocks: Sequence[_Block], fits: Callable[[str], bool]) -> _Block | None:
-    """Returns the last block that fits. One that the length limit cut off counts only if no other does."""
-    found = [block for block in reversed(blocks) if fits(block.code)]
-    return max(found, key=lambda block: block.finished, default=None)
+    """Returns the last block that fits. One that was cut off counts only if no other does."""
+    fitting = [block for block in reversed(blocks) if fits(block.code)]
+    return max(fitting, key=lambda block: block.finished, default=None)
 
 
 def _is_stub(definition: _Definition) -> bool:
-    return all(
-        isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
-        for line in definition.body
-    )
+    return all(map(_does_nothing, definition.body))
+
+
+def _does_nothing(line: ast.stmt) -> bool:
+    """Whether `line` is `pass`, `...` or a docstring."""
+    is_constant = isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant)
+    return is_constant or isinstance(line, ast.Pass)
 
 
 def _is_body(code: str) -> bool:
@@ -98,7 +120,7 @@ def _is_body(code: str) -> bool:
 
 
 def _is_program(code: str, patterns: Sequence[re.Pattern[str]]) -> bool:
-    """Whether the code matches all `patterns`, and is neither mere definitions nor a test of a program."""
+    """Whether the code matches all `patterns`, and is neither mere definitions nor a test."""
     if tree := try_parse(code):
         if _only_defines(tree):
             return False
@@ -107,7 +129,7 @@ def _is_program(code: str, patterns: Sequence[re.Pattern[str]]) -> bool:
 
 
 def _completed(chosen: _Block, blocks: Sequence[_Block], wanted: Collection[str]) -> str:
-    """The block, with its helpers as later blocks correct them, after what it needs from other blocks."""
+    """Returns the block with its helpers corrected, after what it needs from other blocks."""
     program = chosen.code
     place = max(place for place, block in enumerate(blocks) if block is chosen)
     offered: list[tuple[set[str], ast.stmt, str]] = []
@@ -128,9 +150,12 @@ def _completed(chosen: _Block, blocks: Sequence[_Block], wanted: Collection[str]
     known = _assigned(tree) | vars(builtins).keys()  # a draft's `sum = 0` is not needed
     missing = (_used(tree) | set(wanted)) - known
     taken: set[int] = set()
-    while found := [index for index, (names, _, _) in enumerate(offered) if names & missing]:
-        names, top, _ = offered[found[-1]]
-        taken.add(found[-1])
+    while True:
+        providers = [index for index, (names, _, _) in enumerate(offered) if names & missing]
+        if not providers:
+            break
+        names, top, _ = offered[providers[-1]]
+        taken.add(providers[-1])
         known |= names
         missing = (missing | _used(top)) - known
     return "\n".join([*(offered[index][2] for index in sorted(taken)), program])
@@ -167,9 +192,14 @@ def _bound(node: ast.AST) -> set[str]:
 
 def _assigned(tree: ast.AST) -> set[str]:
     """Returns every name that is bound anywhere in `tree`."""
-    nodes = list(ast.walk(tree))
-    stored = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    return stored.union((node.arg for node in nodes if isinstance(node, ast.arg)), *map(_bound, nodes))
+    names = set()
+    for node in ast.walk(tree):
+        names |= _bound(node)
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        elif isinstance(node, ast.arg):
+            names.add(node.arg)
+    return names
 
 
 def _used(tree: ast.AST) -> set[str]:

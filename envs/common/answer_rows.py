@@ -17,30 +17,35 @@ from marl_llm.problems import (
 
 _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")
-ANSWER_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution", *_LIST_FIELDS[1:])
+_SINGLE_FIELDS = ("answer", "final_answer", "target", "ground_truth", _VERL, "solution")
+ANSWER_FIELDS = (*_SINGLE_FIELDS, "answers", "golden_answers")
 _ALIAS_FIELDS = ("answer_aliases", "aliases", "golden_answers")
-_LISTING_KEYS = ("target", "value", "text", "aliases", "answer")  # of Search-R1, TriviaQA, SQuAD and VQA
+# The keys under which Search-R1, TriviaQA, SQuAD and VQA list answers.
+_LISTING_KEYS = ("target", "value", "text", "aliases", "answer")
 _REMARK_KEYS = ("answer_start", "answer_confidence", "answer_id")
 _SAME_VERDICT = {"true": "yes", "false": "no"}
 _NO_ANSWERS = ("proof", "notfound")  # as NuminaMath marks its rows without one
 
 
 def math_answers(row: Row) -> list[str]:
-    """Returns a row's accepted math answers. A list of different values is one answer in several parts."""
+    """Returns a row's accepted math answers. A list of different values is one answer in parts."""
     name, answer = _answer_field(row)
     is_list_of_alternatives = name == "answers" and _may_be_alternatives(_alternatives(answer))
     if isinstance(answer, Mapping) or name == "golden_answers" or is_list_of_alternatives:
         given = _alternatives(answer)
     elif isinstance(answer, list) and answer:
         parts = [_math_answer(part) for part in answer]
-        spellings = len(set(parts)) == len(parts) and len(set(map(canonical_answer, parts))) == 1
-        given = [*(parts if spellings else ()), ", ".join(parts)]
+        are_distinct = len(set(parts)) == len(parts)
+        are_spellings = are_distinct and len(set(map(canonical_answer, parts))) == 1
+        given = [*parts, ", ".join(parts)] if are_spellings else [", ".join(parts)]
     else:
         worked = str(answer)
-        if name == "solution" and len(worked.split()) > 8 and "####" not in worked and not boxed(worked):
+        is_prose = name == "solution" and len(worked.split()) > 8
+        if is_prose and "####" not in worked and not boxed(worked):
             raise ValueError("the solution has no \\boxed{} or #### answer. Add a field 'answer'.")
         given = [answer]
-    return _with_verdicts([_math_answer(each) for each in [*(given or [answer]), *_aliases(row)]])
+    accepted = [*(given or [answer]), *_aliases(row)]
+    return _with_verdicts([_math_answer(value) for value in accepted])
 
 
 def text_answers(row: Row, literal: bool) -> list[str]:
@@ -50,16 +55,19 @@ def text_answers(row: Row, literal: bool) -> list[str]:
     """
     _, answer = _answer_field(row, literal)
     given = _alternatives(answer)
-    if literal and isinstance(answer, list) and len(given) > 1 and not any(isinstance(a, str) for a in given):
+    has_text = any(isinstance(value, str) for value in given)
+    if literal and isinstance(answer, list) and len(given) > 1 and not has_text:
         given = [answer]
-    if not given or (not literal and any(isinstance(each, Mapping) for each in given)):
+    if not given or (not literal and any(isinstance(value, Mapping) for value in given)):
         raise ValueError(f"the answer must be text that is not empty, not {answer!r:.60}.")
-    texts = [str(form).strip() for each in [*given, *_aliases(row)] for form in (_without_point(each), each)]
+    texts = []
+    for value in [*given, *_aliases(row)]:
+        texts += [str(_without_point(value)).strip(), str(value).strip()]
     return _with_verdicts(texts)
 
 
 def unclear_list(row: Row) -> list[str] | None:
-    """Returns a row's answer if it is a list that may hold alternatives, or parts that are all needed."""
+    """Returns a row's answer if it is a list that may hold either alternatives or parts."""
     if any(name in row for name in (*_ALIAS_FIELDS, "answers")):
         return None
     _, answer = _answer_field(row)
@@ -67,17 +75,23 @@ def unclear_list(row: Row) -> list[str] | None:
 
 
 def _with_verdicts(answers: Sequence[str]) -> list[str]:
-    """The answers once each. A question whose answer is stored as true or false is answered by yes or no."""
-    verdicts = [_SAME_VERDICT[word] for word in map(str.casefold, answers) if word in _SAME_VERDICT]
+    """Returns the distinct answers, with yes for a stored true, and no for a false."""
+    words = [answer.casefold() for answer in answers]
+    verdicts = [_SAME_VERDICT[word] for word in words if word in _SAME_VERDICT]
     return list(dict.fromkeys([*answers, *verdicts]))
 
 
 def _may_be_alternatives(answer: Any) -> bool:
-    """Whether this is a list of texts with a name or a repeat in it, as several people's answers are."""
-    if not isinstance(answer, list) or len(answer) < 2 or not all(isinstance(each, str) for each in answer):
+    """Whether this lists texts with a name or a repeat, as several people's answers do."""
+    if not _is_list_of_texts(answer) or len(answer) < 2:
         return False
-    has_name = any(re.search(r"(?<!\\)\b[^\W\d_]{3}", each) and not re.search(r"\d", each) for each in answer)
+    without_digits = [text for text in answer if not re.search(r"\d", text)]
+    has_name = any(re.search(r"(?<!\\)\b[^\W\d_]{3}", text) for text in without_digits)
     return has_name or len(set(answer)) < len(answer)
+
+
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
 
 def _answer_field(row: Row, literal: bool = False) -> tuple[str, Any]:
@@ -86,10 +100,12 @@ def _answer_field(row: Row, literal: bool = False) -> tuple[str, Any]:
             value = row.lookup(name)
         except KeyError:
             continue
-        if name == "target" and "nums" in row and not tolerated("Countdown's target is the answer"):
+        is_countdown = name == "target" and "nums" in row
+        if is_countdown and not tolerated("Countdown's target is the answer"):
             raise FileError(
-                "these are Countdown's rows, in which a reply would win by repeating the target. Take the "
-                "environment reasoning_gym with task=countdown, or workflow with a grader of your own."
+                "these are Countdown's rows, in which a reply would win by repeating the target. "
+                "Take the environment reasoning_gym with task=countdown, or workflow with a grader "
+                "of your own."
             )
         return name, value if literal and name not in _LIST_FIELDS else _unpacked(value)
     raise KeyError(ANSWER_FIELDS[0])
@@ -100,14 +116,13 @@ def _aliases(row: Row) -> list[Any]:
 
 
 def _unpacked(value: Any) -> Any:
-    """Decodes a list of texts that a table stores as text. `[1, 2]` stays, since it may be an interval."""
+    """Decodes a list of texts that is stored as text. `[1, 2]` stays: it may be an interval."""
     stored = decode_cell(value)
-    is_texts = isinstance(stored, list) and all(isinstance(each, str) for each in stored)
-    return stored if is_texts or _listed_in(stored) else value
+    return stored if _is_list_of_texts(stored) or _listed_in(stored) else value
 
 
 def _listed_in(value: Any) -> list[Any]:
-    """The answers in an object that lists some. `{value: 3, unit: m}` is one answer, and lists none."""
+    """Returns the answers that an object lists. `{value: 3, unit: m}` is one, and lists none."""
     if not isinstance(value, Mapping):
         return []
     fields = Row.of(value)
@@ -116,22 +131,24 @@ def _listed_in(value: Any) -> list[Any]:
         return [fields["number"] or ", ".join(fields["spans"]) or date]
     listed = [fields[key] for key in _LISTING_KEYS if key in fields]
     holds_only_answers = fields.keys() <= {*_LISTING_KEYS, *_REMARK_KEYS}
-    return listed if holds_only_answers or any(isinstance(each, list) for each in listed) else []
+    has_list = any(isinstance(item, list) for item in listed)
+    return listed if holds_only_answers or has_list else []
 
 
 def _alternatives(value: Any) -> list[Any]:
     """Returns the answers in `value` as a flat list, without the empty ones."""
     value = _listed_in(value) or value
     if isinstance(value, list):
-        return [each for item in value for each in _alternatives(item)]
+        return [answer for item in value for answer in _alternatives(item)]
     return [] if is_missing(value) else [value]
 
 
 def _math_answer(value: Any) -> str:
     if isinstance(value, Mapping):
         raise ValueError(
-            f"the answer must be a number or text, not {value!r:.80}. Name the part that is the answer, "
-            "as in fields: {answer: COLUMN.KEY}, or take the environment workflow with a grader of your own."
+            f"the answer must be a number or text, not {value!r:.80}. Name the part that is the "
+            "answer, as in fields: {answer: COLUMN.KEY}, or take the environment workflow with a "
+            "grader of your own."
         )
     if not isinstance(value, str):
         return gold_answer(_without_point(value))
@@ -143,4 +160,5 @@ def _math_answer(value: Any) -> str:
 
 def _without_point(value: Any) -> Any:
     """Drops the `.0` of a whole number. JSON and Parquet often store 51 as 51.0."""
-    return str(value).removesuffix(".0") if isinstance(value, float) and value.is_integer() else value
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(value).removesuffix(".0") if is_whole else value

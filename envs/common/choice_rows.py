@@ -1,7 +1,7 @@
 """Reads a multiple-choice row: its options, the one that its answer names, and how they are shown.
 
-An answer of 2 may be an index from 0, a number from 1, or an option's text. The reading that fits the most
-rows of the file holds for all of them.
+An answer of 2 may be an index from 0, a number from 1, or an option's text. The reading that fits
+the most rows of the file holds for all of them.
 """
 
 import re
@@ -16,7 +16,10 @@ from marl_llm.grading import boxed, gold_answer
 from marl_llm.problems import FileError, Row, decode_cell, is_missing, tolerated
 from marl_llm_envs.common.answer_rows import ANSWER_FIELDS
 
-_LIST_FIELDS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
+_LIST_FIELDS = (
+    *("choices", "options", "answer_choices", "answer_options"),
+    *("endings", "question.choices"),
+)
 _OPTION_COLUMN = re.compile(
     r"(?P<stem>|op|opt|option|choice|ending|sol|ans|answer|mc_answer)[ _-]?(?P<label>[a-j]|\d\d?)"
 )
@@ -33,7 +36,7 @@ class Options:
 
     texts: tuple[str, ...]
     labels: tuple[str, ...] = ()  # the file's own, if it has any
-    first_number: int | None = None  # from which an answer would count them, if the layout shows that
+    first_number: int | None = None  # from which an answer counts them, if the layout shows that
     right: int | None = None  # the place of the right one, if the layout shows that
     may_be_variables: bool = False  # they are from columns named a, b, c
 
@@ -62,19 +65,20 @@ def options_in(question: str) -> Options | None:
     """Returns the options that a question lists as `(A) ...`, `A) ...` or `A. ...`, or None."""
     _, *parts = _LABEL_IN_TEXT.split(question)
     letters = "".join(parts[::2])
-    letters = letters[letters.rfind("A") :]  # the question itself may end a sentence with a capital
+    letters = letters[letters.rfind("A") :]  # a sentence of the question may end with a capital
     if not ascii_uppercase.startswith(letters) or len(letters) < 2:
         return None
-    texts = _texts([text.strip().partition("\n")[0].rstrip(",;") for text in parts[1::2][-len(letters) :]])
+    after_letters = parts[1::2][-len(letters) :]
+    texts = _texts([text.strip().partition("\n")[0].rstrip(",;") for text in after_letters])
     return Options(texts) if len(texts) == len(letters) and all(texts) else None
 
 
 def with_options(question: str, texts: Sequence[str]) -> str:
     """Returns the question with its lettered options, unless it lists them so already."""
     lettered = list(zip(ascii_uppercase, texts, strict=False))
-    if all(text in question for text in texts) and all(
-        re.search(rf"\b{letter}[).:]\s*{re.escape(text)}", question) for letter, text in lettered
-    ):
+    patterns = (rf"\b{letter}[).:]\s*{re.escape(text)}" for letter, text in lettered)
+    has_texts = all(text in question for text in texts)
+    if has_texts and all(re.search(pattern, question) for pattern in patterns):
         return question
     return "\n".join([question, *(f"{letter}) {text}" for letter, text in lettered)])
 
@@ -90,23 +94,24 @@ def _in_one_cell(cell: Any) -> Options | None:
             return _labelled(labels, [value[label] for label in labels])
     if not isinstance(value, list) or len(value) < 2:
         return None
-    if all(isinstance(each, Mapping) for each in value):
+    if all(isinstance(entry, Mapping) for entry in value):
         entries = list(map(Row.of, value))
         labels = [entry.get("label", entry.get("key")) for entry in entries]
         cells = [entry.get("text", entry.get("value")) for entry in entries]
         return _labelled(labels if all(labels) else ascii_uppercase, cells)
     texts = _texts(value)
-    found = [match for text in texts if (match := _LABELLED.fullmatch(text))]
-    if "".join(match[1] for match in found).upper() == ascii_uppercase[: len(texts)]:
-        texts = tuple(match[2] for match in found)
+    matches = list(filter(None, map(_LABELLED.fullmatch, texts)))
+    if "".join(match[1] for match in matches).upper() == ascii_uppercase[: len(texts)]:
+        texts = tuple(match[2] for match in matches)
     return Options(texts, first_number=0) if texts else None
 
 
 def _unpacked(cell: Any) -> Any:
-    """A list or object that a table stores as text: as JSON, as NumPy prints it, or as labelled options."""
+    """Decodes options that are stored as text: as JSON, as NumPy prints them, or with labels."""
     if not isinstance(cell, str):
         return cell
-    if re.fullmatch(r"""\[(?:(?:'[^']*'|"[^"]*")\s*)+\]""", cell.strip()):  # Python would join these
+    # NumPy's form has no commas, so Python would join the strings.
+    if re.fullmatch(r"""\[(?:(?:'[^']*'|"[^"]*")\s*)+\]""", cell.strip()):
         return [quoted[1:-1] for quoted in re.findall(r"""'[^']*'|"[^"]*\"""", cell)]
     if (value := decode_cell(cell)) is not cell:
         return value
@@ -117,8 +122,8 @@ def _unpacked(cell: Any) -> Any:
 
 def _labelled(labels: Sequence[Any], cells: Sequence[Any]) -> Options | None:
     texts = _texts(cells)
-    own = tuple(str(label).strip("() ").upper() for label in labels[: len(texts)])
-    return Options(texts, own, first_number=0) if texts else None
+    bare_labels = tuple(str(label).strip("() ").upper() for label in labels[: len(texts)])
+    return Options(texts, bare_labels, first_number=0) if texts else None
 
 
 def _right_and_wrong(row: Row) -> Options | None:
@@ -129,7 +134,7 @@ def _right_and_wrong(row: Row) -> Options | None:
         for name in row
         if _WRONG_COLUMN.fullmatch(name)
     ]
-    wrong = [each for cell in cells if isinstance(cell, list) for each in cell]
+    wrong = [text for cell in cells if isinstance(cell, list) for text in cell]
     return None if right is None else _shuffled(row, right, wrong)
 
 
@@ -137,11 +142,13 @@ def _scored(row: Row) -> Options | None:
     """TruthfulQA's and BIG-bench's layouts, which give each option a score."""
     scores = next((decode_cell(row[name]) for name in _SCORED_FIELDS if name in row), None)
     if "multiple_choice_scores" in row:
-        scores = {"choices": row.get("multiple_choice_targets"), "labels": row["multiple_choice_scores"]}
+        targets = row.get("multiple_choice_targets")
+        scores = {"choices": targets, "labels": row["multiple_choice_scores"]}
     if not isinstance(scores, Mapping):
         return None
     if scores.keys() == {"choices", "labels"}:
-        scores = dict(zip(decode_cell(scores["choices"]), decode_cell(scores["labels"]), strict=True))
+        choices, labels = decode_cell(scores["choices"]), decode_cell(scores["labels"])
+        scores = dict(zip(choices, labels, strict=True))
     right = [text for text, score in scores.items() if score == 1]
     if len(right) > 1:
         raise ValueError("several options are right, and a reply can pick only one.")
@@ -150,7 +157,7 @@ def _scored(row: Row) -> Options | None:
 
 
 def _shuffled(row: Row, right: Any, wrong: Sequence[Any]) -> Options | None:
-    """The options in an order that depends on their texts, so that it is fixed and gives nothing away."""
+    """Returns the options in an order that is fixed by their texts, and gives nothing away."""
     if not (texts := _texts([right, *wrong])):
         return None
     shuffled = tuple(sorted(texts, key=lambda text: derive_seed(str(row.get("question")), text)))
@@ -165,9 +172,11 @@ def _in_columns(columns: Sequence[tuple[str, Any]]) -> Options | None:
             by_stem.setdefault(column["stem"], {})[column["label"].upper()] = cell
     for stem, cells in sorted(by_stem.items(), reverse=True):  # bare letters last
         for first in None, 0, 1:
-            labels = list(ascii_uppercase) if first is None else list(map(str, range(first, first + 26)))
-            is_run = set(cells) == set(labels[: len(cells)])
-            if is_run and (texts := _texts([cells[label] for label in labels[: len(cells)]])):
+            labels = list(ascii_uppercase[: len(cells)])
+            if first is not None:
+                labels = [str(first + place) for place in range(len(labels))]
+            texts = _texts([cells[label] for label in labels]) if set(cells) == set(labels) else ()
+            if texts:
                 return Options(texts, first_number=first, may_be_variables=not stem)
     return None
 
@@ -176,7 +185,7 @@ def _texts(cells: Sequence[Any]) -> tuple[str, ...]:
     """The options as text, without the empty ones at the end. Empty unless there are 2 to 26."""
     if any(isinstance(cell, list | Mapping) for cell in cells):
         return ()
-    texts = ["" if not isinstance(cell, str) and is_missing(cell) else str(cell).strip() for cell in cells]
+    texts = [str(cell).strip() if isinstance(cell, str) or not is_missing(cell) else "" for cell in cells]
     while texts and not texts[-1]:
         texts.pop()
     return tuple(texts) if 2 <= len(texts) <= len(ascii_uppercase) else ()
@@ -184,20 +193,24 @@ def _texts(cells: Sequence[Any]) -> tuple[str, ...]:
 
 ASK_FOR_LETTER = "Answer with the letter of the right option."
 # Each reading has a field of its own, with which a file settles a doubt.
-_LETTER, _TEXT, _FROM_0, _FROM_1 = _READINGS = "answer_letter", "answer_text", "answer_index", "answer_number"
+_READINGS = ("answer_letter", "answer_text", "answer_index", "answer_number")
+_LETTER, _TEXT, _FROM_0, _FROM_1 = _READINGS
 _KEY_FIELDS = ("answer_idx", "answerkey", "answer_key", "correct_option", "cop")
-_OTHER_FIELDS = ("correct", "correct_answer", "correct answer", "label", "gold", "correct_answer_num")
+_OTHER_FIELDS = (
+    *("correct", "correct_answer", "correct answer"),
+    *("label", "gold", "correct_answer_num"),
+)
 
 
 @dataclass(frozen=True)
 class MultipleChoice:
-    """The options of a question, and the letters of the right one. Equal options are equally right."""
+    """A question's options, and the letters of the right one and of any that equal it."""
 
     options: tuple[str, ...]
     letters: tuple[str, ...]
 
     def after(self, question: str) -> str:
-        """Returns the question with its options, and with the request for a letter if those were added."""
+        """Returns the question with its options and, if they are new, the request for a letter."""
         text = with_options(question, self.options)
         return text if text == question else f"{text}\n{ASK_FOR_LETTER}"
 
@@ -218,7 +231,7 @@ def read_multiple_choice(row: Row) -> MultipleChoice | None:
 
 
 def listed_choice(question: str, answer: str) -> MultipleChoice | None:
-    """Returns the options that the question itself lists, if `answer` is the letter or the text of one."""
+    """Returns the options that the question itself lists, if `answer` names one of them."""
     if not (options := options_in(question)):
         return None
     places = _places(answer, options)
@@ -253,13 +266,13 @@ def _right_place(row: Row, options: Options, fits: Counter[str]) -> int:
     readings = readings or [reading for reading in places if reading in (_LETTER, _TEXT)]
     if not readings and re.fullmatch(r"\W*[A-J](?:\W*[A-J])+\W*", str(answer)):
         raise ValueError(
-            f"'{name}' is {answer!r:.60}, and a reply can pick only one option. For questions with several "
-            "right options, take the environment workflow with a grader of your own."
+            f"'{name}' is {answer!r:.60}, and a reply can pick only one option. For questions "
+            "with several right options, take the environment workflow with a grader of your own."
         )
     if not readings:
         raise ValueError(
-            f"'{name}' is {answer!r:.60}, which names none of the {len(options.texts)} options. If they "
-            "are no options, drop their column: {path: FILE, ignore: [COLUMN]}."
+            f"'{name}' is {answer!r:.60}, which names none of the {len(options.texts)} options. "
+            "If they are no options, drop their column: {path: FILE, ignore: [COLUMN]}."
         )
     if name in readings:
         return places[name]
@@ -269,13 +282,14 @@ def _right_place(row: Row, options: Options, fits: Counter[str]) -> int:
             return places[usual]
         readings = [reading for reading in readings if reading != unusual] or readings
     if len({places[reading] for reading in readings}) > 1:
-        ways = [f"{{{reading}: {name}}} for {options.texts[places[reading]]!r:.40}" for reading in readings]
-        raise FileError(f"the answer {answer!r:.40} is ambiguous. Give `fields` as {' or '.join(ways)}.")
+        meant = {reading: options.texts[places[reading]] for reading in readings}
+        ways = " or ".join(f"{{{way}: {name}}} for {text!r:.40}" for way, text in meant.items())
+        raise FileError(f"the answer {answer!r:.40} is ambiguous. Give `fields` as {ways}.")
     return places[readings[0]]
 
 
 def _count_fits(rows: Sequence[Row]) -> tuple[Counter[str], int]:
-    """The number of rows that each reading fits, and of all rows that have options and an answer."""
+    """Counts the rows that each reading fits, and all rows that have options and an answer."""
     fits: Counter[str] = Counter()
     total = 0
     for row in rows:
@@ -293,7 +307,8 @@ def _answer_field(row: Row) -> tuple[str, Any]:
     if isinstance(row.get("label"), int):  # then `answers` are the options
         names = tuple(name for name in names if name != "answers")
     empty = []
-    for name in sorted(names, key=lambda name: name not in row.mapped):  # what `fields` names comes first
+    # What `fields` names comes first.
+    for name in sorted(names, key=lambda name: name not in row.mapped):
         try:
             answer = row.lookup(name)
         except KeyError:
@@ -328,5 +343,7 @@ def _places(answer: Any, options: Options) -> dict[str, int]:
                     places[_LETTER] = place
     if re.fullmatch(r"\d\d?", text) and text not in options.labels:
         numbered = {_FROM_0: int(text), _FROM_1: int(text) - 1}
-        places |= {reading: place for reading, place in numbered.items() if 0 <= place < len(texts)}
+        for reading, place in numbered.items():
+            if 0 <= place < len(texts):
+                places[reading] = place
     return places

@@ -1,4 +1,4 @@
-"""The base class of the grid tasks: a tool agent's program proposes actions, and a planner decides."""
+"""The base of the grid tasks: a tool agent's program proposes actions, and a planner decides."""
 
 import math
 import re
@@ -10,14 +10,14 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 from marl_llm import Prompt, Split, TextEnv, Transition
 from marl_llm.grading import python_block, require_sandbox, run_python
 from marl_llm.problems import LineError, Problems
-from marl_llm_envs.common.replies import after_echo
+from marl_llm_envs.common import after_echo
 
 _WORDS = ("UP", "DOWN", "LEFT", "RIGHT")
 _TOKEN = re.compile(r"""[^\s,;:.\[\]()'"`*>-]+""")
 
 
 def parse_moves(text: str) -> str:
-    """Returns the moves that `text` begins with. The list runs on over lines that hold nothing else."""
+    """Returns the moves that `text` begins with. They run on over lines that hold nothing else."""
     moves: list[str] = []
     for line in text.upper().splitlines():
         tokens = _TOKEN.findall(line)
@@ -73,8 +73,8 @@ class GridTeam(TextEnv[GridState[Board]]):
     Args:
         generate: makes the board of a seed and a split, if there are no `problems`.
         problems: boards from files.
-        examples: boards with lists of actions that solve them, shown as earlier messages. Told in words
-            alone, a very small model writes no list.
+        examples: boards with lists of actions that solve them, shown as earlier messages. Told in
+            words alone, a very small model writes no list.
         solo: the role that plays alone, if one does.
         outcome_only: give the team reward only.
         max_turns: the turns after which an episode is truncated.
@@ -96,7 +96,7 @@ class GridTeam(TextEnv[GridState[Board]]):
             require_sandbox()
 
     def parse(self, text: str) -> Sequence[Any]:
-        """Returns the list of actions that `text` begins with, which may be empty. By default, moves."""
+        """Returns the actions that `text` begins with, which may be none. By default, moves."""
         return parse_moves(text)
 
     def act(self, board: Board, action: Any) -> Outcome[Board]:
@@ -114,18 +114,19 @@ class GridTeam(TextEnv[GridState[Board]]):
         return Outcome(board, all_legal)
 
     def distances(self, before: Board, after: Board) -> tuple[float, float]:
-        """Returns how far each board is from solved, by one measure. Ground truth: for rewards only."""
+        """Returns how far each board is from solved. It is ground truth, for rewards only."""
         raise NotImplementedError
 
     def solution(self, board: Board) -> str:
-        """Returns a list of actions that solves the board. Ground truth: for `scripted_reply` only."""
+        """Returns actions that solve the board. It is ground truth, for `scripted_reply` only."""
         raise NotImplementedError
 
     def out_of_moves(self, board: Board) -> bool:
         return False
 
     def start(self, seed: int, split: Split) -> GridState[Board]:
-        return GridState(self.problems.pick(seed, split) if self.problems else self.generate(seed, split))
+        pick = self.problems.pick if self.problems else self.generate
+        return GridState(pick(seed, split))
 
     def problem_count(self, split: Split) -> int | None:
         return self.problems.count(split) if self.problems else None
@@ -135,30 +136,43 @@ class GridTeam(TextEnv[GridState[Board]]):
             task = f"Write a Python program that prints {self.answer}. The board is on stdin."
         else:
             task = f"End your reply with #### and {self.answer}."
-        texts = [text for one in self.examples for text in self._example(agent, *one)] + [_shown(state)]
+        texts: list[str] = []
+        for board, actions in self.examples:
+            texts += self._example(agent, board, actions)
+        texts.append(_shown(state))
         texts[0] = f"{self.rules}\n{task}\n\n{texts[0]}"
         if not self.examples:
             return texts[0]
-        return [{"role": role, "content": text} for role, text in zip(cycle(("user", "assistant")), texts)]
+        speakers = cycle(("user", "assistant"))
+        return [{"role": next(speakers), "content": text} for text in texts]
 
     def advance(self, state: GridState[Board], agent: str, reply: str) -> Transition[GridState[Board]]:
         """Each role is scored on its own list; only the last role's list changes the board."""
         if agent == "tool":
             actions, report = self._run_program(reply, state.board)
-        else:  # an echo would hold the examples' lists, and the tool's
-            quotes_a_list = self.examples or state.report
-            actions = self._list_after_mark(after_echo(reply, _shown(state)) if quotes_a_list else reply)
+        else:
+            if self.examples or state.report:  # an echo would hold their lists
+                reply = after_echo(reply, _shown(state))
+            actions = self._list_after_mark(reply)
             report = ""
         board, legal = self.apply(state.board, actions) if actions else (state.board, False)
         team = float(board.solved)
         local = 0.0
         if actions and not self.outcome_only:
-            local = 0.1 + 0.1 * legal + 0.8 * self._progress(state.board, board)
+            form = 0.2 if legal else 0.1
+            local = form + 0.8 * self._progress(state.board, board)
         info = {f"{agent}_format": float(bool(actions)), f"{agent}_legal": float(legal)}
         if agent != self.possible_agents[-1]:
             return Transition(GridState(state.board, report), team, local, info=info)
-        truncated = self.out_of_moves(board)
-        return Transition(GridState(board), team, local, board.solved, board.solved, truncated, info)
+        return Transition(
+            GridState(board),
+            team,
+            local,
+            done=board.solved,
+            success=board.solved,
+            truncated=self.out_of_moves(board),
+            info=info,
+        )
 
     def draw(self, state: GridState[Board]) -> str:
         return str(state.board)
@@ -168,13 +182,14 @@ class GridTeam(TextEnv[GridState[Board]]):
         return f"```python\nprint({solution!r})\n```" if agent == "tool" else f"#### {solution}"
 
     def _example(self, agent: str, board: Board, actions: str) -> tuple[str, str]:
-        """Returns an example's two messages: the board as the agent would see it, and the reply."""
+        """Returns an example's two messages: the board as the agent sees it, and the reply."""
         if agent == "tool":
             return _shown(GridState(board)), f'print("{actions}")'
-        # The tool is right only at first. The replies of a planner that always copies it would all tie.
+        # The tool is right only at first: the replies of a planner that always copies it would tie.
         proposed = self.examples[0][1]
         report = _report(f'print("{proposed}")', proposed, self.parse(proposed))
-        return _shown(GridState(board, report if "tool" in self.possible_agents else "")), f"#### {actions}"
+        state = GridState(board, report if "tool" in self.possible_agents else "")
+        return _shown(state), f"#### {actions}"
 
     def _progress(self, before: Board, after: Board) -> float:
         if after.solved or after == before:
@@ -224,7 +239,7 @@ MAX_LINE = 10_000  # characters
 
 
 def numbered_lines(text: str) -> list[tuple[int, str]]:
-    """Returns each line with its number, without the no-break spaces and double spacing that pasting adds."""
+    """Returns the numbered lines, without the no-break spaces and double spacing of pasting."""
     lines = list(enumerate(text.replace("\xa0", " ").split("\n"), 1))
     for number, line in lines:
         if len(line) > MAX_LINE:

@@ -1,4 +1,4 @@
-"""Plan-Path's mazes and their generator, with the moves and the breadth-first search that Sokoban shares."""
+"""Plan-Path's mazes and their generator, with the moves and the search that Sokoban shares."""
 
 import math
 import random
@@ -38,29 +38,30 @@ class Maze:
         path = ""
         maze = self
         while not maze.solved:
-            options = [(moved.distance, move, moved) for move in MOVES if (moved := maze.moved(move))]
-            _, move, maze = min(options)
+            moved = {move: maze.moved(move) for move in MOVES}
+            _, move, maze = min((after.distance, move, after) for move, after in moved.items() if after)
             path += move
         return path
 
     def __str__(self) -> str:
         marks = {self.goal: "G", self.position: "@"}
-        return "\n".join(
+        lines = [
             "".join(marks.get((r, c), cell) for c, cell in enumerate(row)) for r, row in enumerate(self.rows)
-        )
+        ]
+        return "\n".join(lines)
 
 
 def generate_maze(seed: int, split: Split, size: int, wall_density: float, distance: tuple[int, int]) -> Maze:
     """Returns a maze whose shortest path has between `distance[0]` and `distance[1]` moves."""
 
     def draw(rng: random.Random) -> Maze | None:
-        rows = tuple(
-            "".join("#" if rng.random() < wall_density else "." for _ in range(size)) for _ in range(size)
-        )
+        cells = "".join("#" if rng.random() < wall_density else "." for _ in range(size * size))
+        rows = tuple(cells[first : first + size] for first in range(0, size * size, size))
         goal = rng.randrange(size), rng.randrange(size)
         if rows[goal[0]][goal[1]] == "#":
             return None
-        starts = [cell for cell, far in _distances(rows, goal).items() if distance[0] <= far <= distance[1]]
+        least, most = distance
+        starts = [cell for cell, moves in _distances(rows, goal).items() if least <= moves <= most]
         return Maze(rows, rng.choice(starts), goal) if starts else None
 
     advice = "Lower distance or wall_density, or raise size."
@@ -68,7 +69,7 @@ def generate_maze(seed: int, split: Split, size: int, wall_density: float, dista
 
 
 def _content(maze: Maze) -> str:
-    """Returns the text that decides the split. A change would put old runs' training mazes in their test."""
+    """Returns the text that decides the split. A change would test old runs on training mazes."""
     return f"Maze(rows={maze.rows}, position={maze.position}, goal={maze.goal})"
 
 
@@ -85,15 +86,16 @@ def _neighbour(rows: tuple[str, ...], cell: Cell, move: str) -> Cell | None:
 
 def cells_within(rows: tuple[str, ...], origin: Cell, moves: float = math.inf) -> dict[Cell, int]:
     """Returns the cells that at most `moves` moves from `origin` reach, each with its distance."""
-    found = {origin: 0}
+    distances = {origin: 0}
     frontier = deque([origin])
-    while frontier and found[frontier[0]] < moves:
+    while frontier and distances[frontier[0]] < moves:
         cell = frontier.popleft()
         for move in MOVES:
-            if (neighbour := _neighbour(rows, cell, move)) and neighbour not in found:
-                found[neighbour] = found[cell] + 1
+            neighbour = _neighbour(rows, cell, move)
+            if neighbour and neighbour not in distances:
+                distances[neighbour] = distances[cell] + 1
                 frontier.append(neighbour)
-    return found
+    return distances
 
 
 _distances = lru_cache(maxsize=64)(cells_within)

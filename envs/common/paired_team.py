@@ -1,35 +1,23 @@
-"""The base class of the `code` and `math` environments, and the decorator that checks their arguments."""
+"""The base class of the `code` and `math` environments."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar, dataclass_transform
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import Field, PositiveInt, validate_call
+from pydantic import Field, PositiveInt
 
 from marl_llm import Split, TextEnv
 from marl_llm.grading import Limits
 from marl_llm.problems import Fields, Problems, Source
+from marl_llm_envs.common import with_arguments
 
 State = TypeVar("State")
-T = TypeVar("T")
 _SECONDS_IF_GENERATED = 2
-
-
-@dataclass_transform(kw_only_default=True, eq_default=False)
-def with_arguments(cls: type[T]) -> type[T]:
-    """Turns a class's fields into keyword arguments that pydantic checks.
-
-    Pydantic's own dataclass would reword the errors of loading problems.
-    """
-    cls = dataclass(kw_only=True, eq=False)(cls)
-    cls.__init__ = validate_call(cls.__init__)  # type: ignore[method-assign]
-    return cls
 
 
 @with_arguments
 class PairedTeam(TextEnv[State]):
     """Two roles that reply independently in each turn, on generated problems or those of files.
 
-    A subclass sets `roles` and `seconds_for_files`, writes `load`, adds its own arguments and narrows `solo`.
+    A subclass sets `roles` and `seconds_for_files`, writes `load`, and narrows `solo`.
     """
 
     roles: ClassVar[tuple[str, str]]

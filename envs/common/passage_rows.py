@@ -1,4 +1,4 @@
-"""Finds the text that a question is about, which SQuAD, BoolQ, RACE and their kin keep in a column apart."""
+"""Finds the text that a question is about, which SQuAD, BoolQ and others keep in a column."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,15 @@ from typing import Any
 from marl_llm.problems import Row, decode_cell, is_missing, tolerated
 
 _PASSAGE_NAME = re.compile(
-    r"(?:\w+_)?(?:passage|story)|passages|contexts?|article|paragraphs?|narrative|premise|scenario|dialogue"
-    r"|document|table|pre_text|post_text"
+    r"(?:\w+_)?(?:passage|story)|passages|contexts?|article|paragraphs?|narrative|premise"
+    r"|scenario|dialogue|document|table|pre_text|post_text"
 )
 # Long texts under these names are worked answers, other wordings or remarks.
 _NO_PASSAGE_NAME = re.compile(
-    r"answer|solution|rationale|expl|^exp$|reason|think|thought|cot|step|analy|deriv|proof|hint|lecture|fact"
-    r"|support|evidence|respon|output|completion|generat|predict|reference|rubric|feedback|comment|note"
-    r"|question|problem|prompt|query|instruction|system|messages|ctx|code|program|option|choice|ending|alias|target|distractor|source|meta"
+    r"answer|solution|rationale|expl|^exp$|reason|think|thought|cot|step|analy|deriv|proof|hint"
+    r"|lecture|fact|support|evidence|respon|output|completion|generat|predict|reference|rubric"
+    r"|feedback|comment|note|question|problem|prompt|query|instruction|system|messages|ctx|code"
+    r"|program|option|choice|ending|alias|target|distractor|source|meta"
 )
 # Even a short text under these names may be a passage, but it may also be a worked answer.
 _UNCLEAR_NAMES = ("text", "content", "background", "setup", "documents", "sentences")
@@ -44,7 +45,7 @@ def with_passages(row: Row, question: str) -> str:
 def unread_passages(row: Row, question: str, answer: str) -> dict[str, str]:
     """Returns, by column, the texts that `question` lacks and that may be passages.
 
-    Under an unknown name, that is prose which comes before the answer's column or holds the answer.
+    Under an unknown name, that is prose which comes before the answer's column, or holds it.
     """
     unread = {}
     is_past_answer = False
@@ -57,7 +58,8 @@ def unread_passages(row: Row, question: str, answer: str) -> dict[str, str]:
             continue
         is_working = _holds(text[-len(answer) - 20 :], answer)  # which ends in the answer
         may_be_needed = not is_working and (not is_past_answer or _holds(text, answer))
-        if (name in _UNCLEAR_NAMES and len(text.split()) > 2) or (_is_prose(text) and may_be_needed):
+        has_unclear_name = name in _UNCLEAR_NAMES and len(text.split()) > 2
+        if has_unclear_name or (_is_prose(text) and may_be_needed):
             unread[name] = text
     return unread
 
@@ -77,7 +79,7 @@ def _holds(text: str, answer: str) -> bool:
 
 
 def _as_text(value: Any) -> str:
-    """A cell as lines of text. Of an object only the texts are kept, since its flags may mark the answer."""
+    """Returns a cell as lines. An object's flags are left out, since they may mark the answer."""
     if isinstance(value, Mapping):
         parts = [part for part in value.values() if isinstance(part, str | list | Mapping)]
         is_table = all(isinstance(part, list) for part in parts) and len(set(map(len, parts))) == 1

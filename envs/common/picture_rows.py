@@ -42,8 +42,8 @@ def refuse_pictures(pictures: Pictures) -> None:
     """For an environment that shows no pictures, and would ask without them."""
     if pictures:
         raise FileError(
-            "the row has a picture, and this environment shows none. Take the environment workflow or math, "
-            "or drop the column: {path: FILE, ignore: [COLUMN]}."
+            "the row has a picture, and this environment shows none. Take the environment "
+            "workflow or math, or drop the column: {path: FILE, ignore: [COLUMN]}."
         )
 
 
@@ -51,9 +51,10 @@ def check_marks(question: str, pictures: Pictures) -> None:
     """Raises ValueError if the question marks the place of a picture that the row lacks."""
     marks = list(_MARK.finditer(question))
     numbered = {mark[1] for mark in marks if mark[1]}
-    wanted = len(numbered) + sum(not mark[1] for mark in marks)
-    only_mentions = not pictures and not numbered and not re.search(r"(?m)^<image>|<image>$", question)
-    if wanted > len(pictures) and not only_mentions and not tolerated("a marked picture may be missing"):
+    wanted = len(numbered) + len([mark for mark in marks if not mark[1]])
+    # Within a line, and with no picture in the row, `<image>` is just a word.
+    is_mark = pictures or numbered or re.search(r"(?m)^<image>|<image>$", question)
+    if wanted > len(pictures) and is_mark and not tolerated("a marked picture may be missing"):
         raise ValueError(
             f"the question marks {wanted} pictures, and the row has {len(pictures)}. "
             "Name their column: fields: {images: COLUMN}."
@@ -61,9 +62,9 @@ def check_marks(question: str, pictures: Pictures) -> None:
 
 
 def illustrated(before: str, question: str, after: str, pictures: Sequence[Path | bytes]) -> Any:
-    """Returns a message's content: three texts joined, with the pictures at the marks of the second.
+    """Returns a message's content: three texts joined, with pictures at the question's marks.
 
-    `<image>` takes the next picture, and `<image 2>` the second. Those without a mark lead the question.
+    `<image>` takes the next picture, and `<image 2>` the second. Those without a mark come first.
     """
     if not pictures:
         return before + question + after
@@ -77,28 +78,27 @@ def illustrated(before: str, question: str, after: str, pictures: Sequence[Path 
             unplaced.remove(place)
             pieces += [question[end : mark.start()], place]
             end = mark.end()
-    pieces = [before, *unplaced, *pieces, question[end:] + after]
-    return [
-        {"type": "image", "image": pictures[piece]} if isinstance(piece, int) else _text_part(piece)
-        for piece in pieces
-        if isinstance(piece, int) or piece.strip()
-    ]
-
-
-def _text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text.strip()}
+    parts: list[dict[str, Any]] = []
+    for piece in [before, *unplaced, *pieces, question[end:] + after]:
+        if isinstance(piece, int):
+            parts.append({"type": "image", "image": pictures[piece]})
+        elif piece.strip():
+            parts.append({"type": "text", "text": piece.strip()})
+    return parts
 
 
 def _picture_columns(row: Row) -> list[str]:
     if "images" in row.mapped:
         return ["images"]
-    columns = [found for name in row if (found := _COLUMN.fullmatch(name))]
-    columns = [found for found in columns if holds_picture(decode_cell(row[found[0]]))]
-    if numbered := [found for found in columns if found["number"]]:
-        return [found[0] for found in sorted(numbered, key=lambda found: int(found["number"]))]
+    matches = filter(None, map(_COLUMN.fullmatch, row))
+    numbers = {match[0]: match["number"] for match in matches}  # by column
+    columns = [name for name in numbers if holds_picture(decode_cell(row[name]))]
+    numbered = [name for name in columns if numbers[name]]
+    if numbered:
+        return sorted(numbered, key=lambda name: int(numbers[name]))
     # A data set may hold a picture both as a path that leads nowhere and as bytes.
-    embedded = [found[0] for found in columns if isinstance(row[found[0]], bytes | dict)]
-    return embedded or [found[0] for found in columns]
+    embedded = [name for name in columns if isinstance(row[name], bytes | dict)]
+    return embedded or columns
 
 
 def _picture_parts(chat: Any) -> list[dict[str, Any]]:

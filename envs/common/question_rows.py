@@ -1,8 +1,7 @@
 """Reads a question and its answers from a row: GSM8K, MATH, SVAMP, verl's layout and the like.
 
-Refuses a file of questions that would be misread as a whole, so that right replies would lose.
-
-Each check looks at a sample of the file's rows, and raises FileError with the remedy.
+The `refuse_` functions find a file that would be misread as a whole, so that right replies would
+lose. Each looks at a sample of its rows, and raises FileError with the remedy.
 """
 
 import re
@@ -10,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from marl_llm.grading import chosen_option, given_answer, is_understood
 from marl_llm.problems import FileError, Row, decode_cell, image_key, is_missing, spread, tolerated, undamaged
@@ -19,6 +18,9 @@ from marl_llm_envs.common.choice_rows import listed_choice, read_multiple_choice
 from marl_llm_envs.common.passage_rows import unread_passages, with_passages
 from marl_llm_envs.common.picture_rows import MARK, PART_TYPES, Pictures, check_marks, read_pictures
 
+if TYPE_CHECKING:
+    from marl_llm.tools import Document
+
 T = TypeVar("T")
 
 _SAMPLE = 48
@@ -26,7 +28,10 @@ _FEWEST_LABELS = 10  # in fewer rows, small answers may be chance
 
 
 def refuse_literal_answers(
-    rows: Sequence[Row], answers: Callable[[Row], list[str]], is_readable: Callable[[str], bool], advice: str
+    rows: Sequence[Row],
+    answers: Callable[[Row], list[str]],
+    is_readable: Callable[[str], bool],
+    advice: str,
 ) -> None:
     """Refuses a file in which over a third of the rows have no answer that the grader can read.
 
@@ -39,43 +44,46 @@ def refuse_literal_answers(
         advice: ends the message.
     """
     sampled = _sample(rows, answers)
-    literal = [accepted[0] for accepted in sampled if accepted and not any(map(is_readable, accepted))]
+    answered = filter(None, sampled)
+    literal = [accepted[0] for accepted in answered if not any(map(is_readable, accepted))]
     if 3 * len(literal) > len(sampled) and not tolerated("answers match only as literal text"):
         examples = " and ".join(f"{answer!r:.80}" for answer in literal[:2])
         raise FileError(
-            f"{len(literal)} of {len(sampled)} sampled answers of this file can be matched only as literal "
-            f"text, such as {examples}. {advice}"
+            f"{len(literal)} of {len(sampled)} sampled answers of this file can be matched only "
+            f"as literal text, such as {examples}. {advice}"
         )
 
 
 def refuse_unclear_lists(rows: Sequence[Row]) -> None:
-    """Refuses a file in which over a fifth of the math answers may list either alternatives or parts."""
+    """Refuses a file in which over a fifth of the math answers may be alternatives or parts."""
     sampled = _sample(rows, unclear_list)
     unclear = list(filter(None, sampled))
     if 5 * len(unclear) > len(sampled) and not tolerated("a list of answers is taken for parts"):
         raise FileError(
-            f"an answer such as {unclear[0]!r:.80} may list alternatives, or parts that are all needed. "
-            "For alternatives, give fields: {aliases: COLUMN}. Write parts as one text, with commas."
+            f"an answer such as {unclear[0]!r:.80} may list alternatives, or parts that are all "
+            "needed. For alternatives, give fields: {aliases: COLUMN}. Write parts as one text, "
+            "with commas."
         )
 
 
 def refuse_class_numbers(rows: Sequence[Row], question: Callable[[Row], str]) -> None:
-    """Refuses a file whose answers are the numbers of classes, unless its questions name those numbers."""
+    """Refuses a file whose answers number classes, unless its questions name those numbers."""
     labelled = _sample(rows, lambda row: (row, question(row), str(row["label"])))
-    are_answers = all("label" in row.mapped and row.get("answer") == row["label"] for row, _, _ in labelled)
+    are_answers = all(_answers_with_label(row) for row, _, _ in labelled)
     labels = {label for _, _, label in labelled}
     if not are_answers or len(labelled) < _FEWEST_LABELS or not labels <= set("01234"):
         return
     are_explained = all(labels <= set(re.findall(r"\d+", text)) for _, text, _ in labelled)
     if not are_explained and not tolerated("no prompt explains the classes"):
         raise FileError(
-            "the answers in 'label' number classes that the questions do not explain. Write each class as a "
-            "word, such as yes or no, or add a column 'choices' that lists the classes in their order."
+            "the answers in 'label' number classes that the questions do not explain. Write each "
+            "class as a word, such as yes or no, or add a column 'choices' that lists the classes "
+            "in their order."
         )
 
 
 def refuse_unread_passages(rows: Sequence[Row], read: Callable[[Row], tuple[str, str]]) -> None:
-    """Refuses a file in which most rows seem to have a passage in a column whose name does not say so.
+    """Refuses a file in which most rows seem to have a passage under a name that does not say so.
 
     Args:
         rows: those of one file.
@@ -88,27 +96,32 @@ def refuse_unread_passages(rows: Sequence[Row], read: Callable[[Row], tuple[str,
             by_column[name].append(text)
     for name, texts in by_column.items():
         is_fixed = len(texts) > 1 and len(set(texts)) == 1  # such as a licence
-        if 2 * len(texts) > len(sampled) and not is_fixed and not tolerated("no prompt shows a passage"):
+        is_common = 2 * len(texts) > len(sampled)
+        if is_common and not is_fixed and not tolerated("no prompt shows a passage"):
             raise FileError(
                 f"no prompt shows the text in '{name}'. If the questions are about it, give "
                 f"fields: {{passage: {name}}}. If not, drop it: {{path: FILE, ignore: [{name}]}}."
             )
 
 
+def _answers_with_label(row: Row) -> bool:
+    return "label" in row.mapped and row.get("answer") == row["label"]
+
+
 def _sample(rows: Sequence[Row], read: Callable[[Row], T]) -> list[T]:
-    """What `read` gives for a sample of the rows. A row that it refuses is named when it is parsed."""
-    found = []
+    """Returns what `read` gives for a sample of the rows."""
+    results = []
     for row in spread(rows, _SAMPLE):
         try:
-            found.append(read(row))
-        except (ValueError, LookupError, TypeError):
+            results.append(read(row))
+        except (ValueError, LookupError, TypeError):  # the row is named when it is parsed
             continue
-    return found
+    return results
 
 
 QUESTION_FIELDS = (
-    *("question", "problem", "prompt", "messages", "question_stem", "problem_text", "query", "instruction"),
-    *("input", "inputs", "goal", "ctx", "sentence"),
+    *("question", "problem", "prompt", "messages", "question_stem", "problem_text", "query"),
+    *("instruction", "input", "inputs", "goal", "ctx", "sentence"),
 )
 _STORED_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
 
@@ -123,6 +136,9 @@ class Question:
     aliases: tuple[str, ...] = ()  # other answers that are accepted
     options: tuple[str, ...] = ()
     pictures: Pictures = ()
+    documents: "tuple[Document, ...]" = ()  # in which a search can find the answer
+    support: tuple[str, ...] = ()  # the titles of those that the answer rests on
+    clues: tuple[str, ...] = ()  # of a generated one: a query for each title, from its text alone
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -130,11 +146,13 @@ class Question:
 
     def answer_in(self, reply: str) -> str | None:
         """Returns the math answer or the letter that `reply` gives."""
-        return chosen_option(reply, self.options) if self.options else given_answer(reply, self.answer)
+        if self.options:
+            return chosen_option(reply, self.options)
+        return given_answer(reply, self.answer)
 
 
 def parse_question(row: Row) -> Question:
-    """Reads a math question, for `load_problems(parse=...)`. Of a worked solution only the answer is kept."""
+    """Reads a math question. Of a worked solution only the answer is kept."""
     question = _question(row, math_answers)
     if not question.options:
         row.across_file(_check_math_answers)
@@ -147,7 +165,7 @@ def parse_exact_question(row: Row) -> Question:
 
 
 def question_text(question: Question) -> str:
-    """Returns the text that identifies a question, whatever its answer, for `load_problems(content=...)`."""
+    """Returns the text that identifies a question, whatever its answer."""
     return " ".join([question.text, *map(image_key, question.pictures)])
 
 
@@ -190,8 +208,9 @@ def _check_math_answers(rows: Sequence[Row]) -> None:
         return [] if read_options(row) else math_answers(row)
 
     advice = (
-        "The math grader reads numbers, quantities, formulas, letters and short names. Name a column with "
-        "the bare answer, as in fields: {answer: COLUMN}, or take the environment workflow with grader=exact."
+        "The math grader reads numbers, quantities, formulas, letters and short names. Name a "
+        "column with the bare answer, as in fields: {answer: COLUMN}, or take the environment "
+        "workflow with grader=exact."
     )
     refuse_unclear_lists(rows)
     refuse_literal_answers(rows, answers, is_understood, advice)
@@ -226,7 +245,9 @@ def _after_body(row: Row, question: str) -> str:
     # In other layouts a body may be the reply, which must stay out of the prompt.
     is_renamed = {"body", "question"} & set(getattr(row, "mapped", ()))
     is_svamp = "question" in row and "answer" in row and not is_renamed
-    if not is_svamp or not isinstance(body, str) or body.strip() in question or body == row["answer"]:
+    if not is_svamp or not isinstance(body, str):
+        return question
+    if body.strip() in question or body == row["answer"]:
         return question
     return f"{body.strip()} {question}"
 
@@ -245,7 +266,7 @@ def text_field(row: Row, names: Sequence[str]) -> str:
     value = row[name]
     if isinstance(value, str) and _STORED_CHAT.match(value):
         value = decode_cell(value)
-    if isinstance(value, list) and value and all(isinstance(each, dict) and "role" in each for each in value):
+    if _is_chat(value):
         value = _chat_text(name, value)
     if isinstance(value, dict) and "stem" in value:  # ARC's, with the options beside it
         value = value["stem"]
@@ -254,17 +275,26 @@ def text_field(row: Row, names: Sequence[str]) -> str:
     return undamaged(value).strip()
 
 
+def _is_chat(value: Any) -> bool:
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(turn, dict) and "role" in turn for turn in value)
+
+
 def _chat_text(name: str, chat: list[dict[str, Any]]) -> str:
-    """The messages as paragraphs, up to the user's last. What follows that one may be the answer."""
-    messages = [
-        (str(turn["role"]).strip().lower(), _content_text(name, turn.get("content"))) for turn in chat
-    ]
+    """Returns the messages as paragraphs, up to the user's last. The rest may be the answer."""
+    messages = []
+    for turn in chat:
+        role = str(turn["role"]).strip().lower()
+        messages.append((role, _content_text(name, turn.get("content"))))
     while messages and messages[-1][0] not in ("user", "human"):
         messages.pop()
     if not messages or not messages[-1][1]:
         raise ValueError(f"'{name}' is a chat without a question from the user.")
     is_dialogue = any(role not in ("system", "developer", "user", "human") for role, _ in messages)
-    return "\n\n".join(f"{role.title()}: {text}" if is_dialogue else text for role, text in messages if text)
+    if is_dialogue:
+        return "\n\n".join(f"{role.title()}: {text}" for role, text in messages if text)
+    return "\n\n".join(text for _, text in messages if text)
 
 
 def _content_text(name: str, content: Any) -> str:

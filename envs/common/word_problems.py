@@ -11,7 +11,10 @@ _PEOPLE = {
     "She": ("Ann", "Mia", "Sara", "Lucy", "Emma", "Rosa", "Nina", "Kate", "Maya", "Lily"),
     "He": ("Tom", "Ben", "Sam", "Max", "Leo", "Omar", "Jack", "Ali", "Ivan", "Raj"),
 }
-_THINGS = ("apples", "pens", "books", "coins", "cards", "eggs", "shells", "stamps", "cups", "toys", "hats")
+_THINGS = (
+    *("apples", "pens", "books", "coins", "cards", "eggs"),
+    *("shells", "stamps", "cups", "toys", "hats"),
+)
 _EVENTS = {
     "+": ("gets {} more", "buys {} more", "finds {} more"),
     "-": ("loses {}", "sells {}", "gives away {}"),
@@ -22,13 +25,14 @@ _APPLY = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator
 
 
 def generate_question(seed: int, split: Split, steps: int, largest: int, operations: str) -> Question:
-    """Returns a problem of `steps` operations, each one of `operations`, on numbers up to `largest`.
+    """Returns a problem of `steps` of the `operations`, on numbers up to `largest`.
 
     The calculation decides the split, so no test problem is a training problem with other names.
     """
     draw = partial(_draw, steps, largest, operations)
     advice = "Raise 'largest', lower 'steps' or allow more 'operations'."
-    question, _ = generate_problem(draw, seed, split, advice=advice, content=operator.itemgetter(1))
+    calculation = operator.itemgetter(1)
+    question, _ = generate_problem(draw, seed, split, advice=advice, content=calculation)
     return question
 
 

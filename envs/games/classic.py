@@ -42,7 +42,8 @@ def _connect_four(game: Any, agent: str) -> str:
 
 def _chess(game: Any, agent: str) -> str:
     side = "White" if game.board.turn else "Black"
-    return f"Chess. You are {side}. Name a move, such as e2e4.\n{game.board}\nFEN: {game.board.fen()}"
+    board = game.board
+    return f"Chess. You are {side}. Name a move, such as e2e4.\n{board}\nFEN: {board.fen()}"
 
 
 def _chess_move(game: Any, agent: str, action: int) -> str:
@@ -57,13 +58,15 @@ def _go(game: Any, agent: str) -> str:
 
 
 def _go_point(game: Any, agent: str, action: int) -> str:
-    row, column = divmod(action, size := len(game._go.board))
+    size = len(game._go.board)
+    row, column = divmod(action, size)
     return "pass" if row == size else f"{_GO_COLUMNS[column]}{size - row}"
 
 
 def _rps(game: Any, agent: str) -> str:
     last = dict(enumerate(game._moves[:-1])).get(int(game.observe(agent)))
-    return "Rock, paper, scissors." + (f" Your opponent's last move was {last.lower()}." if last else "")
+    remark = f" Your opponent's last move was {last.lower()}." if last else ""
+    return f"Rock, paper, scissors.{remark}"
 
 
 def _poker(game: Any, agent: str) -> str:
@@ -71,7 +74,7 @@ def _poker(game: Any, agent: str) -> str:
     seen = game.env.get_state(seat)["raw_obs"]
     hand, shown = seen["hand"], seen.get("public_cards") or seen.get("public_card") or "nothing"
     hand, shown = (cards if isinstance(cards, str) else " ".join(cards) for cards in (hand, shown))
-    chips = [int(each) for each in seen["all_chips"]]
+    chips = [int(count) for count in seen["all_chips"]]
     return (
         f"Poker. A card is a suit and a rank. You hold {hand}, and the table shows {shown}. "
         f"You have put in {chips.pop(seat)} chips, and the others {', '.join(map(str, chips))}."
@@ -86,10 +89,8 @@ def _named(*names: str) -> Callable[[Any, str, int], str]:
     return lambda game, agent, action: names[action]
 
 
-_LIMIT, _NO_LIMIT = (
-    _named("call", "raise", "fold", "check"),
-    _named("fold", "call", "half pot", "pot", "all in"),
-)
+_LIMIT = _named("call", "raise", "fold", "check")
+_NO_LIMIT = _named("fold", "call", "half pot", "pot", "all in")
 GAMES = {
     "tictactoe": Wording("tictactoe.tictactoe", _tictactoe, _numbered, (("screen_height", 10),)),
     "connect_four": Wording("connect_four.connect_four", _connect_four, _numbered),
@@ -103,7 +104,7 @@ GAMES = {
 
 
 class Classic(BaseWrapper):
-    """The rules, turns and rewards are PettingZoo's. A reply that is no legal move forfeits the game.
+    """The rules, turns and rewards are PettingZoo's. A reply that is no legal move forfeits.
 
     Args:
         game: one of `GAMES`.
@@ -115,7 +116,8 @@ class Classic(BaseWrapper):
         self, game: str = "tictactoe", opening: int = 0, options: dict[str, Any] | None = None
     ) -> None:
         if game not in GAMES:
-            raise InputError(f"env.args.game: there is no wording for '{game}'. {suggest(game, GAMES)}")
+            advice = suggest(game, GAMES)
+            raise InputError(f"env.args.game: there is no wording for '{game}'. {advice}")
         self._wording, self._opening = GAMES[game], range(opening)
         module = require(f"pettingzoo.classic.{self._wording.module}", "classic")
         super().__init__(module.raw_env(**dict(self._wording.defaults) | (options or {})))
@@ -131,7 +133,8 @@ class Classic(BaseWrapper):
                 return
 
     def observe(self, agent: str) -> dict[str, Any]:
-        return {"prompt": self._wording.describe(self.env, agent), "choices": list(self._legal(agent))}
+        prompt = self._wording.describe(self.env, agent)
+        return {"prompt": prompt, "choices": list(self._legal(agent))}
 
     def step(self, action: str | None) -> None:
         game, agent = self.env, self.agent_selection
@@ -157,10 +160,11 @@ class Classic(BaseWrapper):
 
     def _legal(self, agent: str) -> dict[str, int]:
         seen = self.env.observe(agent)
-        mask = seen["action_mask"] if isinstance(seen, dict) else [1] * self.env.action_space(agent).n
-        return {
-            self._wording.name(self.env, agent, int(action)): int(action) for action in np.flatnonzero(mask)
-        }
+        if isinstance(seen, dict):
+            actions = np.flatnonzero(seen["action_mask"]).tolist()
+        else:
+            actions = list(range(self.env.action_space(agent).n))
+        return {self._wording.name(self.env, agent, action): action for action in actions}
 
     def _is_over(self) -> bool:
         return any(self.env.terminations.values()) or any(self.env.truncations.values())

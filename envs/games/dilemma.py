@@ -9,7 +9,11 @@ from marl_llm import Split, TextEnv, Transition
 
 CHOICES = ("cooperate", "defect")
 # A player's payoff, by its own move and then the other's.
-PAYOFFS = {"prisoners": ((3, 0), (5, 1)), "stag_hunt": ((4, 0), (3, 2)), "chicken": ((3, 1), (4, 0))}
+PAYOFFS = {
+    "prisoners": ((3, 0), (5, 1)),
+    "stag_hunt": ((4, 0), (3, 2)),
+    "chicken": ((3, 1), (4, 0)),
+}
 _REMEMBERED = 5  # rounds in a prompt
 
 
@@ -17,7 +21,7 @@ class Rounds(NamedTuple):
     """The state of a game. A move is 0 to cooperate and 1 to defect."""
 
     played: tuple[tuple[int, int], ...] = ()
-    first: int | None = None  # the first player's move in this round, which the second does not see
+    first: int | None = None  # the first player's move in this round, hidden from the second
 
 
 class Dilemma(TextEnv[Rounds]):
@@ -45,16 +49,17 @@ class Dilemma(TextEnv[Rounds]):
         return Rounds()
 
     def prompt(self, state: Rounds, agent: str) -> str:
-        seat, ((both, betrayed), (tempted, neither)) = self.possible_agents.index(agent), self.payoffs
-        lines = [
+        seat = self.possible_agents.index(agent)
+        (both, betrayed), (tempted, neither) = self.payoffs
+        rules = (
             f"If both cooperate, each gets {both}. If both defect, each gets {neither}. "
-            f"If only one defects, that one gets {tempted} and the other {betrayed}.",
-            *(
-                f"You: {CHOICES[own[seat]]}. They: {CHOICES[own[1 - seat]]}."
-                for own in state.played[-_REMEMBERED:]
-            ),
+            f"If only one defects, that one gets {tempted} and the other {betrayed}."
+        )
+        history = [
+            f"You: {CHOICES[moves[seat]]}. They: {CHOICES[moves[1 - seat]]}."
+            for moves in state.played[-_REMEMBERED:]
         ]
-        return "\n".join([*lines, "Cooperate or defect?"])
+        return "\n".join([rules, *history, "Cooperate or defect?"])
 
     def choices(self, state: Rounds, agent: str) -> Sequence[str]:
         return CHOICES
@@ -66,7 +71,8 @@ class Dilemma(TextEnv[Rounds]):
             return Transition(state._replace(first=CHOICES.index(reply)))
         first, second = moves = state.first, CHOICES.index(reply)
         played = (*state.played, moves)
-        earned = self.payoffs[first][second] / self.rounds, self.payoffs[second][first] / self.rounds
+        payoffs = self.payoffs[first][second], self.payoffs[second][first]
+        earned = [payoff / self.rounds for payoff in payoffs]
         cooperation = 1 - sum(map(sum, played)) / (2 * len(played))
         return Transition(
             Rounds(played),

@@ -1,8 +1,8 @@
-"""Kuhn poker: three cards, one each, and at most one bet. Its exploitability can be computed exactly."""
+"""Kuhn poker: three cards, one each, and at most one bet. Its exploitability is exact."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from itertools import permutations
+from itertools import permutations, product
 from typing import NamedTuple
 
 from marl_llm import Split, TextEnv, Transition
@@ -10,8 +10,9 @@ from marl_llm import Split, TextEnv, Transition
 CARDS = ("Jack", "Queen", "King")
 CHOICES = ("pass", "bet")
 History = tuple[str, ...]
-HISTORIES: tuple[History, ...] = ((), ("pass",), ("bet",), ("pass", "bet"))  # at which someone is due
-Strategy = Callable[[int, History], float]  # the chance of a bet, given a player's card and the moves so far
+# The moves so far at which a player is due.
+HISTORIES: tuple[History, ...] = ((), ("pass",), ("bet",), ("pass", "bet"))
+Strategy = Callable[[int, History], float]  # the chance of a bet, given a card and the moves
 _SITUATIONS = (
     "You are first",
     "Your opponent passed",
@@ -56,20 +57,23 @@ class KuhnPoker(TextEnv[Hand]):
         if state.history in HISTORIES:
             return Transition(state)
         won = payoff(state.cards, state.history)
-        return Transition(state, team=dict(zip(self.possible_agents, (won, -won), strict=True)), done=True)
+        payoffs = dict(zip(self.possible_agents, (won, -won), strict=True))
+        return Transition(state, team=payoffs, done=True)
 
     def scripted_reply(self, state: Hand, agent: str) -> str:
         chance = equilibrium(state.cards[self.possible_agents.index(agent)], state.history)
-        return CHOICES[state.luck[len(state.history)] < chance]
+        return "bet" if state.luck[len(state.history)] < chance else "pass"
 
     def draw(self, state: Hand) -> str:
-        return f"{CARDS[state.cards[0]]} against {CARDS[state.cards[1]]}: {' '.join(state.history)}"
+        first, second = state.cards
+        return f"{CARDS[first]} against {CARDS[second]}: {' '.join(state.history)}"
 
 
 def question(card: int, history: History) -> str:
     """Returns the prompt of the player that is due after `history`, who holds `card`."""
     situation = _SITUATIONS[HISTORIES.index(history)]
-    return f"Kuhn poker: King beats Queen beats Jack. {situation}. Pass or bet? Your card: {CARDS[card]}"
+    rules = "Kuhn poker: King beats Queen beats Jack."
+    return f"{rules} {situation}. Pass or bet? Your card: {CARDS[card]}"
 
 
 def payoff(cards: Sequence[int], history: History) -> float:
@@ -92,19 +96,27 @@ def value(first: Strategy, second: Strategy) -> float:
             return payoff(cards, history)
         seat = len(history) % 2
         bet = (first, second)[seat](cards[seat], history)
-        return bet * expected(cards, (*history, "bet")) + (1 - bet) * expected(cards, (*history, "pass"))
+        after_bet = expected(cards, (*history, "bet"))
+        after_pass = expected(cards, (*history, "pass"))
+        return bet * after_bet + (1 - bet) * after_pass
 
     return sum(expected(cards, ()) for cards in permutations(range(3), 2)) / 6
 
 
 def exploitability(strategy: Strategy) -> float:
-    """Returns what the best answer to `strategy` wins, on average over both seats. Equilibrium gives 0."""
+    """Returns the best answer's gain against `strategy`, over both seats. Equilibrium gives 0."""
     as_first = max(value(answer, strategy) for answer in _pure_strategies(0))
     as_second = max(-value(strategy, answer) for answer in _pure_strategies(1))
     return (as_first + as_second) / 2
 
 
 def _pure_strategies(seat: int) -> Iterator[Strategy]:
-    states = [(card, history) for history in HISTORIES if len(history) % 2 == seat for card in range(3)]
-    for bits in range(2 ** len(states)):
-        yield lambda card, history, bits=bits: bits >> states.index((card, history)) & 1  # type: ignore[misc]
+    """Yields every strategy of the player in `seat` that leaves nothing to chance."""
+    histories = [history for history in HISTORIES if len(history) % 2 == seat]
+    states = list(product(range(len(CARDS)), histories))
+    for bets in product((0, 1), repeat=len(states)):
+        yield _from_table(dict(zip(states, bets, strict=True)))
+
+
+def _from_table(chances: dict[tuple[int, History], int]) -> Strategy:
+    return lambda card, history: chances[card, history]

@@ -42,14 +42,17 @@ class ReasoningGym(TextEnv[Entry]):
 
     def __init__(self, task: str = "basic_arithmetic", options: dict[str, Any] | None = None) -> None:
         factory = require("reasoning_gym.factory", "reasoning_gym")
-        if task not in (tasks := factory.DATASETS.keys() - {"composite"}):
-            raise InputError(f"env.args.task: Reasoning Gym has no '{task}'. {suggest(task, sorted(tasks))}")
+        tasks = factory.DATASETS.keys() - {"composite"}
+        if task not in tasks:
+            advice = suggest(task, tasks)
+            raise InputError(f"env.args.task: Reasoning Gym has no '{task}'. {advice}")
         self._create = partial(factory.create_dataset, task, **options or {})
         try:
             self._dataset = self._create(seed=0)
         except AssertionError as error:
             raise InputError(f"env.args.options: {error}") from None
-        self._evaluates = bool(_EVALUATES.search(inspect.getsource(inspect.getmodule(self._dataset))))  # type: ignore[arg-type]
+        module: Any = inspect.getmodule(self._dataset)
+        self._evaluates = bool(_EVALUATES.search(inspect.getsource(module)))
 
     def start(self, seed: int, split: Split) -> Entry:
         return generate_problem(
@@ -68,7 +71,8 @@ class ReasoningGym(TextEnv[Entry]):
         untagged = "" if is_cut_off(reply) else reply
         answer = (_ANSWER.findall(reply) or [untagged])[-1].strip()
         score = self._score(answer, state)
-        if score >= 1 and self._score(_JUNK, state) >= 1:  # as game_of_life_halting's scorer pays any text
+        # Some scorers pay for any text, as that of game_of_life_halting does.
+        if score >= 1 and self._score(_JUNK, state) >= 1:
             score = float(answer.casefold() == str(state["answer"]).casefold())
         return Transition(state, team=score, done=True, success=score >= 1, answer=answer)
 
@@ -83,21 +87,21 @@ class ReasoningGym(TextEnv[Entry]):
     def _entry(self, number: int) -> Entry:
         try:
             return self._dataset[number]
-        except IndexError:  # some tasks keep a list of `size` problems, and draw it from their seed
+        except IndexError:  # some tasks keep a list of `size` problems, drawn from their seed
             return self._create(seed=number, size=1)[0]
 
     def _score(self, answer: str, entry: Entry) -> float:
         if answer and (not self._evaluates or is_data(answer, str(entry["answer"]))):
-            with contextlib.suppress(Exception):  # some scorers raise for an answer in the wrong form
+            with contextlib.suppress(Exception):  # some scorers raise for a malformed answer
                 return float(self._dataset.score_answer(answer, entry))
         return 0.0
 
 
 def is_data(answer: str, reference: str) -> bool:
-    """Whether `answer` is harmless to a scorer that evaluates it as Python: a formula, or else a literal.
+    """Whether `answer` is harmless to a scorer that evaluates it: a formula, or else a literal.
 
-    A formula has no strings or attributes, and no names but letters, functions of mathematics, and the
-    words of the `reference` answer. SymPy evaluates strings, so those need a reference that has some.
+    A formula has no strings or attributes, and no names but letters, functions of mathematics, and
+    the words of the `reference` answer. SymPy evaluates strings, so those need a reference with one.
     """
     if answer == reference:
         return True
@@ -106,11 +110,13 @@ def is_data(answer: str, reference: str) -> bool:
     plain = re.sub(r"\b0[xX][0-9a-fA-F]+\b", "0", answer)
     known = _MATH_WORDS | set(re.findall(r"[^\W\d]\w*", reference))
     names = set(re.findall(r"[^\W\d]\w*", plain)) - known
-    return all(len(name) == 1 and name != "_" for name in names) and not re.search(r"\.\s*[^\W\d]", plain)
+    are_letters = all(len(name) == 1 and name != "_" for name in names)
+    has_attribute = re.search(r"\.\s*[^\W\d]", plain)
+    return are_letters and not has_attribute
 
 
 def _is_literal(text: str) -> bool:
-    """Whether `text` is a value in Python or in JSON, whose `true` and `null` Python takes for names."""
+    """Whether `text` is a value in Python, or in JSON with its `true` and `null`."""
     for read in ast.literal_eval, json.loads:
         with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             read(text)

@@ -24,7 +24,10 @@ class TextArena(AECEnv):
     metadata: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(
-        self, game: str = "TicTacToe-v0", players: int | None = None, options: dict[str, Any] | None = None
+        self,
+        game: str = "TicTacToe-v0",
+        players: int | None = None,
+        options: dict[str, Any] | None = None,
     ) -> None:
         library = require("textarena", "textarena")
         if game not in (known := library.envs.registration.ENV_REGISTRY):
@@ -39,8 +42,10 @@ class TextArena(AECEnv):
         self._game.reset(num_players=len(self.possible_agents), seed=seed)
         _mend_invalid_moves(self._game.state)
         self.agents = list(self.possible_agents)
-        self.rewards, self._cumulative_rewards = (dict.fromkeys(self.agents, 0.0) for _ in range(2))
-        self.terminations, self.truncations = (dict.fromkeys(self.agents, False) for _ in range(2))
+        self.rewards = dict.fromkeys(self.agents, 0.0)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self.terminations = dict.fromkeys(self.agents, False)
+        self.truncations = dict.fromkeys(self.agents, False)
         self.infos: dict[str, Any] = {agent: {} for agent in self.agents}
         self._read()
 
@@ -59,7 +64,8 @@ class TextArena(AECEnv):
             # It pays the regret, which is largest for the worst button and 0 for the best.
             rewards = {0: 1 - rewards[0]}
         for number, agent in enumerate(self.agents):
-            self.rewards[agent], self.terminations[agent] = float((rewards or {}).get(number, 0)), True
+            self.rewards[agent] = float((rewards or {}).get(number, 0))
+            self.terminations[agent] = True
             self.infos[agent] = {"forfeit": bool(infos[number].get("invalid_move"))}
         if len(self.agents) == 1:
             self.infos[self.agents[0]]["success"] = self.rewards[self.agents[0]] >= 1
@@ -69,11 +75,12 @@ class TextArena(AECEnv):
         """Reading empties the player's queue of messages, so the text is kept."""
         number, seen = self._game.get_observation()
         self.agent_selection = self.possible_agents[number]
-        self._text = (seen if isinstance(seen, str) else "\n".join(message[1] for message in seen)).strip()
+        text = seen if isinstance(seen, str) else "\n".join(message[1] for message in seen)
+        self._text = text.strip()
 
 
 def _mend_invalid_moves(state: Any) -> None:
-    """Some one-player games swap an invalid move's reason and reward, so that they would pay a text."""
+    """Some one-player games swap an invalid move's reason and reward, and would pay a text."""
     report = state.set_invalid_move
 
     def in_order(*arguments: Any, **named: Any) -> Any:
@@ -90,4 +97,5 @@ def _count(game: str, players: int | None) -> int:
         with contextlib.suppress(AssertionError, ValueError):
             require("textarena", "textarena").make(game).reset(num_players=count, seed=0)
             return count
-    raise InputError(f"env.args.players: '{game}' does not start with {players or 'any number of'} players.")
+    wanted = players or "any number of"
+    raise InputError(f"env.args.players: '{game}' does not start with {wanted} players.")

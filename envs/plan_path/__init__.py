@@ -1,1 +1,1 @@
-"""The `plan_path` environment: mazes, for a navigator and a driver or for a tool agent and a planner."""
+"""The `plan_path` environment: mazes, for one of three teams."""

@@ -28,24 +28,24 @@ def read_map(text: str) -> tuple[str, ...]:
     header: dict[str, str] = {}
     for index, (number, line) in enumerate(lines):
         if line.lower() == "map":
-            return _rows(lines[index + 1 :], _side(header, "height", number), _side(header, "width", number))
+            height, width = _side(header, "height", number), _side(header, "width", number)
+            return _rows(lines[index + 1 :], height, width)
         if match := _HEADER.fullmatch(line):
             header[match[1].lower()] = match[2]
         elif line.lower().startswith("version"):
-            raise LineError(
-                number, "scenario (.scen) files are not read. Give the .map file; routes are drawn on it."
-            )
+            advice = "Give the .map file; routes are drawn on it."
+            raise LineError(number, f"scenario (.scen) files are not read. {advice}")
         elif line[0] not in "#;":
             raise LineError(number, f"expected 'type', 'height', 'width' or 'map', not {line!r:.40}.")
     raise LineError(lines[-1][0] if lines else 1, "the file ends before the line 'map'.")
 
 
 def draw_routes(rows: tuple[str, ...], count: int, window: int, distance: tuple[int, int]) -> list[Maze]:
-    """Returns up to `count` different mazes. A map larger than `window` gives a square around each goal."""
+    """Returns up to `count` different mazes. A larger map gives a `window` around each goal."""
     rng = random.Random(derive_seed("routes", rows))
     height, width = len(rows), len(rows[0])
     goals = [index for index, cell in enumerate("".join(rows)) if cell == "."]
-    goals = rng.sample(goals, min(len(goals), 10 * count))  # spares, for goals that have no route
+    goals = rng.sample(goals, min(len(goals), 10 * count))  # some may have no route
     starts_per_goal = max(_STARTS_PER_GOAL, math.ceil(count / max(1, len(goals))))
     mazes: dict[Maze, None] = {}
     for index in goals:
@@ -53,17 +53,20 @@ def draw_routes(rows: tuple[str, ...], count: int, window: int, distance: tuple[
         top, left = _corner(rng, row, height, window), _corner(rng, column, width, window)
         part = tuple(line[left : left + window] for line in rows[top : top + window])
         goal = row - top, column - left
-        starts = [cell for cell, far in cells_within(part, goal, distance[1]).items() if far >= distance[0]]
+        within_reach = cells_within(part, goal, distance[1])
+        starts = [cell for cell, moves in within_reach.items() if moves >= distance[0]]
         for start in rng.sample(starts, min(len(starts), starts_per_goal)):
             mazes[Maze(part, start, goal)] = None
         if len(mazes) >= count:
             break
     if not mazes:
-        raise LineError(1, f"the map has no route of {distance[0]} to {distance[1]} moves. Lower distance.")
+        least, most = distance
+        raise LineError(1, f"the map has no route of {least} to {most} moves. Lower distance.")
     return list(mazes)[:count]
 
 
 def _corner(rng: random.Random, cell: int, side: int, window: int) -> int:
+    """Draws where a `window` that holds `cell` begins, along one `side` of the map."""
     return rng.randint(max(0, cell - window + 1), max(0, min(cell, side - window)))
 
 
@@ -114,18 +117,18 @@ def plan_path(
     The navigator's team defaults to small mazes, and the others to those of the AT-GRPO paper.
 
     Args:
-        team: `navigator` for a navigator and a driver, who make one move a turn; `tool` for a tool agent
-            and a planner, who give lists of moves; `split` for a scout, a tracker and a driver, who each
-            see one thing.
+        team: `navigator` for a navigator and a driver, who make one move a turn; `tool` for a tool
+            agent and a planner, who give lists of moves; `split` for a scout, a tracker and a
+            driver, who each see one thing.
         size: the side of a generated maze; by default 5, or 10 for the other teams.
-        wall_density: the chance that a cell is a wall; by default 0.15, or 0.22 for the other teams.
-        distance: the moves on the shortest path, as a number, `(least, most)` or `any`; by default 2 to 4,
-            or any for the other teams.
+        wall_density: the chance that a cell is a wall; by default 0.15, or 0.22 for the others.
+        distance: the moves on the shortest path, as a number, `(least, most)` or `any`; by default
+            2 to 4, or any for the other teams.
         problems: Moving AI `.map` files, in place of generated mazes.
         routes: how many mazes are drawn from each map.
         window: the side of the square that is cut from a larger map.
-        max_turns: the turns after which an episode is truncated; by default the longest distance plus 2,
-            4 for the tool team, and three times the side for the split team.
+        max_turns: the turns after which an episode is truncated; by default the longest distance
+            plus 2, 4 for the tool team, and three times the side for the split team.
         solo: the role that plays alone, if one does.
         outcome_only: give the team reward only.
         examples: show the tool team worked examples before the board.
@@ -149,7 +152,8 @@ def plan_path(
     maps = None if problems is None else load_text_problems(problems, read, suffixes=[".map"])
     if tool:
         role = solo if solo in ("tool", "planner") else None
-        return PathPlanning(generate, maps, _EXAMPLES if examples else (), role, outcome_only, max_turns or 4)
+        shown = _EXAMPLES if examples else ()
+        return PathPlanning(generate, maps, shown, role, outcome_only, max_turns or 4)
     pick = maps.pick if maps else generate
     env = (
         Navigation(pick, max_turns or most + 2, solo, outcome_only)
@@ -173,7 +177,11 @@ def _bounds(distance: int | tuple[int, int] | Literal["any"], size: int) -> tupl
 class PathPlanning(GridTeam[Maze]):
     """Plan-Path for a tool agent and a planner, who each give a whole list of moves."""
 
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "plan_path_tool_v0", "rewards_each_reply": True}  # noqa: RUF012
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        **TextEnv.metadata,
+        "name": "plan_path_tool_v0",
+        "rewards_each_reply": True,
+    }
     rules = "Move @ to G. # is a wall and . is free. A move is U (up), D (down), L (left) or R (right)."
     answer = "the moves"
 

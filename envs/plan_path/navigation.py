@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from marl_llm import Split, TextEnv, Transition
+from marl_llm_envs.common import after_echo
 from marl_llm_envs.common.maze import Maze
-from marl_llm_envs.common.replies import after_echo
 
 WORDS = {"up": "U", "down": "D", "left": "L", "right": "R"}
 _DIRECTION = re.compile(rf"\b({'|'.join(WORDS)})\b", re.IGNORECASE | re.ASCII)
@@ -22,7 +22,7 @@ class NavigationState:
 
 
 class Navigation(TextEnv[NavigationState]):
-    """A navigator sees the maze and names a direction. A driver reads only that message, and moves.
+    """A navigator sees the maze and names a direction. A driver reads only that, and moves.
 
     Args:
         pick: gives the maze of a seed and a split.
@@ -31,10 +31,18 @@ class Navigation(TextEnv[NavigationState]):
         outcome_only: give the team reward only.
     """
 
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "plan_path_v0", "rewards_each_reply": True}  # noqa: RUF012
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        **TextEnv.metadata,
+        "name": "plan_path_v0",
+        "rewards_each_reply": True,
+    }
 
     def __init__(
-        self, pick: Callable[[int, Split], Maze], max_turns: int, solo: str | None, outcome_only: bool
+        self,
+        pick: Callable[[int, Split], Maze],
+        max_turns: int,
+        solo: str | None,
+        outcome_only: bool,
     ) -> None:
         self.possible_agents = [solo] if solo else ["navigator", "driver"]
         self.pick = pick
@@ -49,7 +57,8 @@ class Navigation(TextEnv[NavigationState]):
             return f"Which way does the navigator say? One word.\nNavigator: {state.message}"
         maze = state.maze
         open_sides = " ".join(word for word, move in WORDS.items() if maze.moved(move))
-        return f"Pick an open way to the goal. One word.\nGoal: {_goal_direction(maze)}\nOpen: {open_sides}"
+        goal = _goal_direction(maze)
+        return f"Pick an open way to the goal. One word.\nGoal: {goal}\nOpen: {open_sides}"
 
     def advance(self, state: NavigationState, agent: str, reply: str) -> Transition[NavigationState]:
         """Both roles are scored on the move that they name; only the last role's move is made."""
@@ -61,12 +70,14 @@ class Navigation(TextEnv[NavigationState]):
         closer = moved is not None and moved.distance < state.maze.distance
         solved = moved is not None and moved.solved
         one_word = reply.strip().lower() in WORDS
-        local = 0.0 if self.outcome_only else 0.1 * one_word + 0.1 * bool(moved) + 0.8 * closer
+        form = (0.1 if one_word else 0.0) + (0.1 if moved else 0.0)
+        local = 0.0 if self.outcome_only else form + (0.8 if closer else 0.0)
+        team = float(solved)
         if agent != self.possible_agents[-1]:
-            return Transition(NavigationState(state.maze, reply.strip()), team=float(solved), local=local)
+            return Transition(NavigationState(state.maze, reply.strip()), team, local)
         maze = moved or state.maze
         info = {"distance": maze.distance}
-        return Transition(NavigationState(maze), float(solved), local, solved, solved, info=info)
+        return Transition(NavigationState(maze), team, local, done=solved, success=solved, info=info)
 
     def draw(self, state: NavigationState) -> str:
         return str(state.maze)
@@ -80,19 +91,25 @@ class Navigation(TextEnv[NavigationState]):
 
 
 def _echo_would_win(maze: Maze) -> bool:
-    """Whether the player is in a dead end beside the goal, where the prompt names the right way only.
+    """Whether the player is in a dead end beside the goal, so the prompt names only the right way.
 
     No longer route passes through such a cell.
     """
-    return maze.distance == 1 and sum(maze.moved(move) is not None for move in WORDS.values()) == 1
+    open_sides = [move for move in WORDS.values() if maze.moved(move)]
+    return maze.distance == 1 and len(open_sides) == 1
 
 
 def _goal_direction(maze: Maze) -> str:
     """Returns the direction of the goal on each axis, whatever walls are in between.
 
-    Each axis keeps its place. If the likelier word always came first, a model would learn to copy it, stop
-    exploring, and never learn about walls.
+    Each axis keeps its place. If the likelier word always came first, a model would learn to copy
+    it, stop exploring, and never learn about walls.
     """
     rows, columns = maze.goal[0] - maze.position[0], maze.goal[1] - maze.position[1]
-    axes = (rows, "up", "down"), (columns, "left", "right")
-    return ", ".join("level" if not far else less if far < 0 else more for far, less, more in axes)
+    return f"{_way(rows, 'up', 'down')}, {_way(columns, 'left', 'right')}"
+
+
+def _way(offset: int, backward: str, forward: str) -> str:
+    if offset == 0:
+        return "level"
+    return backward if offset < 0 else forward

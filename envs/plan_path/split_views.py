@@ -1,4 +1,4 @@
-"""Plan-Path for three roles, of which each sees one thing: the goal's bearing, the trail, or the walls."""
+"""Plan-Path for three roles, who each see one thing: the goal's bearing, the trail, or walls."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,11 @@ from marl_llm_envs.plan_path.navigation import WORDS
 ROLES = ("scout", "tracker", "driver")
 BEARINGS = (*WORDS, "up left", "up right", "down left", "down right")
 NOWHERE = "none"
-_TASKS = {"scout": "Where is the goal?", "tracker": "Where were we last?", "driver": "Pick an open way."}
+_TASKS = {
+    "scout": "Where is the goal?",
+    "tracker": "Where were we last?",
+    "driver": "Pick an open way.",
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,8 @@ class Journey:
     def bearing(self) -> list[str]:
         """The ways towards the goal, whatever walls are in between."""
         here, goal = self.maze.position, self.maze.goal
-        return [word for word in WORDS if math.dist(step(here, WORDS[word]), goal) < math.dist(here, goal)]
+        distance = math.dist(here, goal)
+        return [word for word, move in WORDS.items() if math.dist(step(here, move), goal) < distance]
 
     @property
     def visited(self) -> list[str]:
@@ -40,7 +45,7 @@ class Journey:
 
 
 class SplitViews(TextEnv[Journey]):
-    """A scout and a tracker each send a message, and a driver moves. A move into a wall ends the episode.
+    """A scout and a tracker each send a message, and a driver moves. Hitting a wall ends it.
 
     Args:
         pick: gives the maze of a seed and a split.
@@ -61,10 +66,15 @@ class SplitViews(TextEnv[Journey]):
         messages: bool,
     ) -> None:
         self.possible_agents = [solo] if solo else list(ROLES)
-        self.pick, self.max_turns, self.outcome_only, self.messages = pick, max_turns, outcome_only, messages
-        # A message has no outcome of its own, so without its local reward it is judged by playing on.
-        own = {"name": "plan_path_split_v0", "rewards_each_reply": not outcome_only}
-        self.metadata = TextEnv.metadata | own
+        self.pick = pick
+        self.max_turns = max_turns
+        self.outcome_only = outcome_only
+        self.messages = messages
+        self.metadata = TextEnv.metadata | {
+            "name": "plan_path_split_v0",
+            # Without its local reward, a message can only be judged by playing on.
+            "rewards_each_reply": not outcome_only,
+        }
 
     def start(self, seed: int, split: Split) -> Journey:
         return Journey(self.pick(seed, split))
@@ -78,8 +88,8 @@ class SplitViews(TextEnv[Journey]):
             return f"{_TASKS[agent]}\nGoal: {' '.join(state.bearing)}"
         if agent == "tracker":
             return f"{_TASKS[agent]}\nBeen: {' '.join(state.visited) or NOWHERE}"
-        heard = zip(ROLES, state.messages if self.messages else (), strict=False)
-        lines = [f"{role.title()}: {message}" for role, message in heard]
+        shown = zip(ROLES, state.messages if self.messages else (), strict=False)
+        lines = [f"{role.title()}: {message}" for role, message in shown]
         return "\n".join([_TASKS[agent], *lines, f"Open: {' '.join(state.open)}"])
 
     def choices(self, state: Journey, agent: str) -> Sequence[str]:
@@ -89,16 +99,24 @@ class SplitViews(TextEnv[Journey]):
 
     def advance(self, state: Journey, agent: str, reply: str) -> Transition[Journey]:
         """Local rewards give nothing for making an episode last: a message can only lose."""
-        dense = not self.outcome_only
+        weight = 0.0 if self.outcome_only else 1.0  # of local rewards
         if agent != self.possible_agents[-1]:
-            error = _bearing_error(state, reply) if agent == "scout" else _trail_error(state, reply)
+            error = (_bearing_error if agent == "scout" else _trail_error)(state, reply)
             sent = replace(state, messages=(*state.messages, reply))
-            return Transition(sent, local=-error * dense, info={f"{agent}_right": float(not error)})
-        if not (maze := state.maze.moved(WORDS[reply]) if reply in WORDS else None):
-            return Transition(state, local=-2.0 * dense, done=True, info={"crashed": 1.0})
-        progress = float(state.maze.distance - maze.distance)
-        after, solved = Journey(maze, (*state.trail, state.maze.position)), maze.solved
-        return Transition(after, float(solved), progress * dense, solved, solved, info={"crashed": 0.0})
+            info = {f"{agent}_right": float(error == 0)}
+            return Transition(sent, local=-error * weight, info=info)
+        maze = state.maze.moved(WORDS[reply]) if reply in WORDS else None
+        if maze is None:
+            return Transition(state, local=-2.0 * weight, done=True, info={"crashed": 1.0})
+        progress = state.maze.distance - maze.distance
+        return Transition(
+            Journey(maze, (*state.trail, state.maze.position)),
+            team=float(maze.solved),
+            local=progress * weight,
+            done=maze.solved,
+            success=maze.solved,
+            info={"crashed": 0.0},
+        )
 
     def draw(self, state: Journey) -> str:
         return str(state.maze)
@@ -116,4 +134,7 @@ def _bearing_error(state: Journey, message: str) -> float:
 
 
 def _trail_error(state: Journey, message: str) -> float:
-    return 0.0 if message == [*state.visited, NOWHERE][0] else 0.5 if message in state.visited else 1.0
+    """0 for the side of the last visit, 0.5 for that of an earlier one, and else 1."""
+    if message == [*state.visited, NOWHERE][0]:
+        return 0.0
+    return 0.5 if message in state.visited else 1.0

@@ -1,4 +1,4 @@
-"""The `agentflow` environment: four roles around a shared memory that only the environment writes to."""
+"""The `agentflow` environment: four roles around a memory that only the environment writes."""
 
 import re
 from collections.abc import Sequence
@@ -9,10 +9,9 @@ from pydantic import PositiveInt
 
 from marl_llm import Message, Prompt, Split, TextEnv, Transition, is_cut_off
 from marl_llm.tools import Event
-from marl_llm_envs.common.paired_team import with_arguments
-from marl_llm_envs.common.replies import after_echo, shortened
+from marl_llm_envs.common import after_echo, shortened, with_arguments
+from marl_llm_envs.common.question_rows import Question
 from marl_llm_envs.tool_use.base import ToolUsing, as_tag, last_tag
-from marl_llm_envs.tool_use.questions import Inquiry
 
 _INSTRUCTIONS = {
     "planner": "Give the next step: a tool's name, a colon, and what it should do.",
@@ -20,9 +19,13 @@ _INSTRUCTIONS = {
     "verifier": "Do the results answer the question? Say yes or no.",
     "generator": "Give only the final answer.",
 }
-_QUESTIONS = {"planner": "Next step?", "verifier": "Is that enough?", "generator": "What is the answer?"}
+_QUESTIONS = {
+    "planner": "Next step?",
+    "verifier": "Is that enough?",
+    "generator": "What is the answer?",
+}
 _GO_ON = re.compile(r"\W*(no|continue)\b", re.IGNORECASE)
-# A question, a call that answers it, and that call's output. No generated problem has these answers.
+# A question, a tool, its argument, its output, and the answer, which no generated problem has.
 _EXAMPLES = {
     "math": [
         ("Al has 600 figs. He eats 100. How many now?", "python", "print(600 - 100)", "500", "500"),
@@ -36,7 +39,7 @@ _EXAMPLES = {
 class FlowState:
     """The question, the role that is due, the planner's step, and the memory of earlier steps."""
 
-    inquiry: Inquiry
+    question: Question
     due: str = "planner"
     step: str = ""
     memory: tuple[str, ...] = ()
@@ -46,7 +49,7 @@ class FlowState:
 
 @with_arguments
 class AgentFlow(ToolUsing[FlowState]):
-    """A planner, an executor and a verifier repeat tool calls, and then a generator gives the answer.
+    """A planner, an executor and a verifier repeat tool calls, and then a generator answers.
 
     The other arguments are those of `ToolUsing`.
 
@@ -64,7 +67,7 @@ class AgentFlow(ToolUsing[FlowState]):
     examples: bool = False
 
     def start(self, seed: int, split: Split) -> FlowState:
-        return FlowState(self.inquiry(seed, split))
+        return FlowState(self.question(seed, split))
 
     def due(self, state: FlowState) -> Sequence[str]:
         return [state.due]
@@ -84,10 +87,12 @@ class AgentFlow(ToolUsing[FlowState]):
             return Transition(replace(state, due="executor", step=shortened(reply, 1000)))
         if agent == "executor":
             calls = self.toolbox.parse(reply)
-            done = await self.toolbox.run(agent, calls, state.used, documents=state.inquiry.documents)
-            output = "\n".join(result.text for result in done.results) if calls else "no tool was called"
+            documents = state.question.documents
+            done = await self.toolbox.run(agent, calls, state.used, documents=documents)
+            outputs = [result.text for result in done.results]
+            output = "\n".join(outputs) if calls else "no tool was called"
             memory = (*state.memory, _entry(state.step, output))
-            state = FlowState(state.inquiry, "verifier", "", memory, state.rounds + 1, done.used)
+            state = FlowState(state.question, "verifier", "", memory, state.rounds + 1, done.used)
             return Transition(state, events=done.events)
         if agent == "verifier":
             if _GO_ON.match(reply) and state.rounds < self.max_rounds:
@@ -96,17 +101,15 @@ class AgentFlow(ToolUsing[FlowState]):
             return Transition(replace(state, due="generator"))
         reply = after_echo(reply, _QUESTIONS[agent])
         answer = last_tag("answer", reply) or ("" if is_cut_off(reply) else reply)
-        right = await self.graded(state.inquiry, answer)
-        events = [Event("response", agent)]
-        vote = self.vote(answer)
-        return Transition(state, float(right), done=True, success=right, events=events, answer=vote)
+        right = await self.graded(state.question, answer)
+        return self.ended(state, float(right), right, answer, [Event("response", agent)])
 
     def draw(self, state: FlowState) -> str:
-        return "\n".join([state.inquiry.question, *state.memory])
+        return "\n".join([state.question.text, *state.memory])
 
     def scripted_reply(self, state: FlowState, agent: str) -> str:
-        calls = self.scripted_calls(state.inquiry)[state.rounds :]
-        return _ideal_reply(agent, calls[0] if calls else None, self.written_answer(state.inquiry))
+        calls = self.scripted_calls(state.question)[state.rounds :]
+        return _ideal_reply(agent, calls[0] if calls else None, self.written_answer(state.question))
 
     def _examples(self, agent: str) -> list[Message]:
         messages: list[Message] = []
@@ -114,7 +117,7 @@ class AgentFlow(ToolUsing[FlowState]):
             step = _ideal_reply("planner", (tool, argument), answer)
             pending = (tool, argument) if agent in ("planner", "executor") else None
             memory = () if pending else (_entry(step, output),)
-            state = FlowState(Inquiry(question, answer), agent, step, memory)
+            state = FlowState(Question(question, answer), agent, step, memory)
             messages.append({"role": "user", "content": _request(state, agent)})
             messages.append({"role": "assistant", "content": _ideal_reply(agent, pending, answer)})
         return messages
@@ -124,7 +127,7 @@ def _request(state: FlowState, agent: str) -> str:
     """Returns the user message. The executor reads the planner's step alone."""
     if agent == "executor":
         return state.step
-    return "\n".join([state.inquiry.question, *state.memory, _QUESTIONS[agent]])
+    return "\n".join([state.question.text, *state.memory, _QUESTIONS[agent]])
 
 
 def _entry(step: str, output: str) -> str:
@@ -136,4 +139,6 @@ def _ideal_reply(agent: str, call: tuple[str, str] | None, answer: str) -> str:
         return answer
     if agent == "verifier":
         return "no" if call else "yes"
-    return "none" if call is None else ": ".join(call) if agent == "planner" else as_tag(*call)
+    if call is None:
+        return "none"
+    return ": ".join(call) if agent == "planner" else as_tag(*call)

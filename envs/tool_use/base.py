@@ -1,4 +1,4 @@
-"""The base class of the environments with tools: their questions, their tools and their common arguments."""
+"""The base of the environments with tools: their questions, tools and common arguments."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,30 +7,38 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from marl_llm import Message, Split, TextEnv, import_callable, in_thread, suggest, without_thinking
+from marl_llm import (
+    Message,
+    Split,
+    TextEnv,
+    Transition,
+    import_callable,
+    in_thread,
+    suggest,
+    without_thinking,
+)
 from marl_llm.grading import canonical_answer, chosen_option, final_answer, grade_math, require_sandbox
 from marl_llm.problems import Fields, Source, load_problems
-from marl_llm.tools import Tool, Toolbox, load_documents, python, search
-from marl_llm_envs.common.paired_team import with_arguments
+from marl_llm.tools import Event, Tool, Toolbox, load_documents, python, search
+from marl_llm_envs.common import with_arguments
+from marl_llm_envs.common.question_rows import Question, question_text
 from marl_llm_envs.common.word_problems import generate_question
-from marl_llm_envs.tool_use.fact_questions import generate_inquiry, possible_answers
+from marl_llm_envs.tool_use.fact_questions import generate_fact_question, possible_answers
 from marl_llm_envs.tool_use.questions import (
-    Inquiry,
     as_row,
     parse_facts,
     parse_math,
     plain_words,
-    question_of,
     same_words,
 )
 
-State = TypeVar("State", bound=Any)  # has the field `inquiry`
+State = TypeVar("State", bound=Any)  # has the field `question`
 _BUILT_IN = ("python", "code", "search")
 
 
 @with_arguments
 class ToolUsing(TextEnv[State]):
-    """An environment whose agents answer a question with tools. A subclass's state has the field `inquiry`.
+    """An environment whose agents answer a question with tools. Its state has a field `question`.
 
     Args:
         task: the kind of question, which decides the generator, the default tool and the grader.
@@ -38,14 +46,14 @@ class ToolUsing(TextEnv[State]):
         fields: maps our field names to those of the files.
         documents: one collection to search for all `problems`, in place of each question's own.
         tools: `python`, `code`, `search` or `file.py:function` for each tool.
-        call_format: `tags` lists the tools as tags; `chat` has the model's chat template present them.
+        call_format: `tags` lists the tools as tags; `chat` has the chat template present them.
         max_calls: the calls that an agent may make. Further ones are refused.
         tool_seconds: the time limit of a call.
         tool_characters: the length at which a call's output is cut off.
         hits: the documents that a search returns.
         snippet: the characters that a search returns of each document.
         hops: the facts that lead to a generated question's answer.
-        paths: makes a generated question harder. Each further one replaces a name by a description.
+        paths: makes a generated question harder. Each further one puts a description for a name.
         distractors: the chains of facts about other people in a generated question's documents.
         steps: the operations in a generated math problem.
         largest: the largest number in a generated math problem.
@@ -83,28 +91,52 @@ class ToolUsing(TextEnv[State]):
         parse = parse_math if self.task == "math" else parse_facts
         self.loaded = None
         if self.problems is not None:
-            self.loaded = load_problems(self.problems, fields=self.fields, parse=parse, content=question_of)
+            self.loaded = load_problems(
+                self.problems,
+                fields=self.fields,
+                parse=parse,
+                content=question_text,
+            )
         names = self.tools or ["search" if self.task == "facts" else self.python_name]
         if "search" in names and not self.documents and not self._has_contexts():
             raise ValueError("'search' has nothing to search. Give 'documents', or facts with a 'context'")
         self.toolbox = Toolbox([*map(self._tool, names), *self.own_tools], self.max_calls)
 
-    def inquiry(self, seed: int, split: Split) -> Inquiry:
+    def question(self, seed: int, split: Split) -> Question:
         """Returns the question of a seed and a split, from the files or generated."""
         if self.loaded:
             return self.loaded.pick(seed, split)
         if self.task == "facts":
-            return generate_inquiry(seed, split, self.hops, self.paths, self.distractors)
-        question = generate_question(seed, split, self.steps, self.largest, self.operations)
-        return Inquiry(question.text, question.answer, expression=question.expression)
+            return generate_fact_question(seed, split, self.hops, self.paths, self.distractors)
+        return generate_question(seed, split, self.steps, self.largest, self.operations)
 
-    async def graded(self, inquiry: Inquiry, answer: str | None) -> bool:
+    async def graded(self, question: Question, answer: str | None) -> bool:
         """Returns whether `answer` is one that the question accepts."""
-        if answer is not None and inquiry.options:
-            return await in_thread(chosen_option, answer, inquiry.options) in inquiry.answers
+        if answer is None:
+            return False
+        if question.options:
+            return await in_thread(chosen_option, answer, question.options) in question.answers
         grade = grade_math if self.task == "math" else same_words
-        return answer is not None and await in_thread(
-            lambda: any(grade(answer, gold) for gold in inquiry.answers)
+        return await in_thread(lambda: any(grade(answer, gold) for gold in question.answers))
+
+    def ended(
+        self,
+        state: State,
+        reward: float,
+        success: bool,
+        answer: str | None,
+        events: Sequence[Event],
+        info: Mapping[str, float] | None = None,
+    ) -> Transition[State]:
+        """Returns the episode's last transition, in which the team gave `answer`."""
+        return Transition(
+            state,
+            reward,
+            done=True,
+            success=success,
+            info=info or {},
+            events=events,
+            answer=self.vote(answer),
         )
 
     def vote(self, answer: str | None) -> str | None:
@@ -130,24 +162,26 @@ class ToolUsing(TextEnv[State]):
             return call, *({"role": "tool", "content": text} for text in outputs)
         return call, {"role": "user", "content": "\n".join(outputs)}
 
-    def scripted_calls(self, inquiry: Inquiry) -> list[tuple[str, str]]:
+    def scripted_calls(self, question: Question) -> list[tuple[str, str]]:
         """The tool and the argument of each call that finds the answer, within the budget."""
         tools = self.toolbox.tools
-        calls = [("search", title) for title in inquiry.support if "search" in tools]
+        calls = [("search", title) for title in question.support] if "search" in tools else []
+        interpreters = [name for name in tools if name in ("python", "code")]
         # A file's problem has no known calculation, and printing its answer would teach guessing.
-        programs = [(name, f"print({inquiry.expression})") for name in tools if name in ("python", "code")]
-        return (calls or (programs[:1] if inquiry.expression else []))[: self.max_calls]
+        if not calls and interpreters and question.expression:
+            calls = [(interpreters[0], f"print({question.expression})")]
+        return calls[: self.max_calls]
 
-    def written_answer(self, inquiry: Inquiry) -> str:
-        return f"\\boxed{{{inquiry.answer}}}" if self.task == "math" else inquiry.answer
+    def written_answer(self, question: Question) -> str:
+        return f"\\boxed{{{question.answer}}}" if self.task == "math" else question.answer
 
     def reference_answer(self, state: State) -> str:
-        return state.inquiry.answer
+        return state.question.answer
 
     def problem_row(self, state: State) -> Mapping[str, Any] | None:
-        inquiry = state.inquiry
-        ambiguous = inquiry.clues and possible_answers(inquiry) != {inquiry.answer}
-        return None if ambiguous else as_row(inquiry)
+        question = state.question
+        ambiguous = question.clues and possible_answers(question) != {question.answer}
+        return None if ambiguous else as_row(question)
 
     def problem_count(self, split: Split) -> int | None:
         return self.loaded.count(split) if self.loaded else None
@@ -156,11 +190,13 @@ class ToolUsing(TextEnv[State]):
         """Whether questions bring their own documents, as generated facts always do."""
         if self.task == "math" or not self.loaded:
             return self.task == "facts"
-        return any(each.documents for split in get_args(Split) for each in self.loaded.split(split))
+        splits = map(self.loaded.split, get_args(Split))
+        return any(question.documents for questions in splits for question in questions)
 
     def _tool(self, name: str) -> Tool:
         if name == "search":
-            return search(load_documents(self.documents) if self.documents else None, self.hits, self.snippet)
+            documents = load_documents(self.documents) if self.documents else None
+            return search(documents, self.hits, self.snippet)
         if name in _BUILT_IN:
             require_sandbox()
             return python(name, self.tool_seconds, self.tool_characters)
@@ -168,20 +204,22 @@ class ToolUsing(TextEnv[State]):
             raise ValueError(
                 f"unknown tool '{name}'. {suggest(name, _BUILT_IN)} Name yours as file.py:function"
             )
-        found = import_callable(name, "env.args.tools")
-        limits: dict[str, Any] = {"seconds": self.tool_seconds, "characters": self.tool_characters}
-        return found if isinstance(found, Tool) else Tool(found, **limits)
+        function = import_callable(name, "env.args.tools")
+        if isinstance(function, Tool):
+            return function
+        return Tool(function, seconds=self.tool_seconds, characters=self.tool_characters)
 
 
 def last_tag(name: str, text: str) -> str | None:
-    """Returns the body of the last `<name>` tag outside of thinking. A tag that is opened again restarts."""
+    """Returns the body of the last `<name>` tag outside of thinking."""
     bodies = re.findall(f"<{name}>((?:(?!<{name}>).)*?)</{name}>", without_thinking(text), re.DOTALL)
     return bodies[-1] if bodies else None
 
 
 def paused_in_thought(written: str, piece: str) -> bool:
-    """Whether the latest `piece` of `written` closed a tag inside `<think>`, which is not yet a reply."""
-    return piece.endswith(("</answer>", "</search>")) and written.rfind("<think>") > written.rfind("</think>")
+    """Whether the last `piece` of `written` closed a tag inside `<think>`, where it is no reply."""
+    is_thinking = written.rfind("<think>") > written.rfind("</think>")
+    return is_thinking and piece.endswith(("</answer>", "</search>"))
 
 
 def as_tag(name: str, body: str) -> str:

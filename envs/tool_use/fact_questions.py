@@ -1,7 +1,7 @@
 """Generates multi-hop questions about made-up people, with a document on each.
 
-A question follows a route through a tree of facts. The tree is cut into paths: the first ends at the answer,
-and a harder question starts from the end of a later one, which lies further away.
+A question follows a route through a tree of facts. The tree is cut into paths: the first ends at
+the answer, and a harder question starts from the end of a later one, which lies further away.
 """
 
 import random
@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from marl_llm import Split, derive_seed, generate_problem
 from marl_llm.tools import Document
-from marl_llm_envs.tool_use.questions import Inquiry
+from marl_llm_envs.common.question_rows import Question
 
-RELATIONS = ("boss", "teacher", "doctor", "friend", "coach", "lawyer", "partner", "student", "agent")
+RELATIONS = (
+    *("boss", "teacher", "doctor", "friend", "coach"),
+    *("lawyer", "partner", "student", "agent"),
+)
 _NAMES = """
-Adam Alan Alex Alice Amy Andrew Ann Anna Arthur Ben Bob Brian Carl Chris Dan David Edward Emily Emma Eric
-Eva Frank Fred George Helen Henry Ian Jack James Jane Jim Joe John Julia Karen Kate Kevin Laura Lee Leo
-Linda Lisa Lucy Luke Maria Mark Martin Mary Max Maya Mike Nancy Nick Oliver Paul Peter Rachel Robert Ruth
-Ryan Sam Sarah Scott Simon Steve Susan Tim Tom Victor Walter
+Adam Alan Alex Alice Amy Andrew Ann Anna Arthur Ben Bob Brian Carl Chris Dan David Edward Emily
+Emma Eric Eva Frank Fred George Helen Henry Ian Jack James Jane Jim Joe John Julia Karen Kate Kevin
+Laura Lee Leo Linda Lisa Lucy Luke Maria Mark Martin Mary Max Maya Mike Nancy Nick Oliver Paul
+Peter Rachel Robert Ruth Ryan Sam Sarah Scott Simon Steve Susan Tim Tom Victor Walter
 """.split()  # noqa: SIM905
 _FACT = re.compile(r"The (\w+) of (\w+) is (\w+)\.")
 
@@ -35,16 +38,19 @@ class Fact(NamedTuple):
         return f"The {self.relation} of {self.subject} is {self.object}."
 
 
-def generate_inquiry(seed: int, split: Split, hops: int, paths: int, distractors: int) -> Inquiry:
-    """Returns a question whose answer is `hops` facts from the root. `paths` does not change the answer."""
-    root, *relations = generate_problem(
-        lambda rng: (rng.choice(_NAMES), *rng.sample(RELATIONS, hops)), seed, split, advice="Raise 'hops'."
-    )
+def generate_fact_question(seed: int, split: Split, hops: int, paths: int, distractors: int) -> Question:
+    """Returns a question whose answer is `hops` facts from the root, whatever `paths` is."""
+
+    def draw(rng: random.Random) -> tuple[str, ...]:
+        return rng.choice(_NAMES), *rng.sample(RELATIONS, hops)
+
+    root, *relations = generate_problem(draw, seed, split, advice="Raise 'hops'.")
     rng = random.Random(derive_seed("facts", split, seed))
     people = iter(rng.sample([name for name in _NAMES if name != root], len(_NAMES) - 1))
     facts = _chain(root, relations, people)
     others = [fact for _ in range(distractors) for fact in _chain(next(people), relations, people)]
-    for length, first in zip(range(1, paths), (r for r in RELATIONS if r != relations[0]), strict=False):
+    unused = [relation for relation in RELATIONS if relation != relations[0]]
+    for length, first in enumerate(unused[: paths - 1], 1):
         facts += _chain(root, [first, *rng.sample(RELATIONS, length - 1)], people)
 
     children: dict[str, list[str]] = {}
@@ -64,7 +70,13 @@ def generate_inquiry(seed: int, split: Split, hops: int, paths: int, distractors
     rng.shuffle(documents)
     support = {fact.subject: fact.relation for fact in (*back, *onward)}
     clues = (back[0].object if back else root, *list(support.values())[1:])
-    return Inquiry(f"Who is {phrase}?", first_path[-1], tuple(documents), tuple(support), clues=clues)
+    return Question(
+        f"Who is {phrase}?",
+        first_path[-1],
+        documents=tuple(documents),
+        support=tuple(support),
+        clues=clues,
+    )
 
 
 def cut_into_paths(children: Mapping[str, Sequence[str]], root: str) -> list[list[str]]:
@@ -74,24 +86,27 @@ def cut_into_paths(children: Mapping[str, Sequence[str]], root: str) -> list[lis
     return [[root, *first], *rest]
 
 
-def possible_answers(inquiry: Inquiry) -> set[str]:
-    """Returns everyone that a generated question fits, worked out from its words and documents alone."""
-    facts = [Fact(*found) for _, text in inquiry.documents for found in _FACT.findall(text)]
-    people = {inquiry.question.removesuffix("?").split()[-1]}
-    for back, onward in reversed(re.findall(r"whose (\w+) is|the (\w+) of", inquiry.question)):
-        people = {
-            fact.subject if back else fact.object
-            for fact in facts
-            if fact.relation == (back or onward) and (fact.object if back else fact.subject) in people
-        }
+def possible_answers(question: Question) -> set[str]:
+    """Returns everyone that a generated question fits, from its words and documents alone."""
+    facts = [Fact(*parts) for _, text in question.documents for parts in _FACT.findall(text)]
+    people = {question.text.removesuffix("?").split()[-1]}
+    for back, onward in reversed(re.findall(r"whose (\w+) is|the (\w+) of", question.text)):
+        related = [fact for fact in facts if fact.relation == (back or onward)]
+        if back:
+            people = {fact.subject for fact in related if fact.object in people}
+        else:
+            people = {fact.object for fact in related if fact.subject in people}
     return people
 
 
 def _chain(start: str, relations: Sequence[str], people: Iterator[str]) -> list[Fact]:
     chain = [start, *(next(people) for _ in relations)]
-    return [Fact(relation, *pair) for relation, pair in zip(relations, pairwise(chain), strict=True)]
+    links = zip(relations, pairwise(chain), strict=True)
+    return [Fact(relation, *pair) for relation, pair in links]
 
 
 def _documents(facts: Sequence[Fact]) -> list[Document]:
-    subjects = dict.fromkeys(fact.subject for fact in facts)
-    return [Document(name, " ".join(str(f) for f in sorted(facts) if f.subject == name)) for name in subjects]
+    sentences: dict[str, list[str]] = {fact.subject: [] for fact in facts}
+    for fact in sorted(facts):
+        sentences[fact.subject].append(str(fact))
+    return [Document(name, " ".join(texts)) for name, texts in sentences.items()]

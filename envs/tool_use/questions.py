@@ -4,7 +4,7 @@ import re
 import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from marl_llm_envs.common.answer_rows import text_answers
 from marl_llm_envs.common.passage_rows import passages
 from marl_llm_envs.common.picture_rows import check_marks, read_pictures, refuse_pictures
 from marl_llm_envs.common.question_rows import (
+    Question,
     parse_question,
     read_question,
     refuse_literal_answers,
@@ -23,39 +24,23 @@ from marl_llm_envs.common.question_rows import (
 _LONGEST_ANSWER = 15  # words
 
 
-@dataclass(frozen=True)
-class Inquiry:
-    """A question with its accepted answers, and the documents in which the answer can be found."""
-
-    question: str
-    answer: str
-    documents: tuple[Document, ...] = ()
-    support: tuple[str, ...] = ()  # the titles of those that the answer rests on
-    # For scripted replies:
-    expression: str = ""  # that Python works the answer out from
-    clues: tuple[str, ...] = ()  # a query for each title of `support`, from the question alone
-    aliases: tuple[str, ...] = ()  # other answers that are accepted
-    options: tuple[str, ...] = ()  # of a multiple-choice question, whose answers are letters
-
-    @property
-    def answers(self) -> tuple[str, ...]:
-        return self.answer, *self.aliases
-
-    def for_judge(self) -> dict[str, Any]:
-        """Returns the question and its answers as material for a rubric judge."""
-        aliases = {"other_accepted_answers": list(self.aliases)} if self.aliases else {}
-        return {"question": self.question, "reference_answer": self.answer, **aliases}
+def for_judge(question: Question) -> dict[str, Any]:
+    """Returns the question and its answers as material for a rubric judge."""
+    material: dict[str, Any] = {"question": question.text, "reference_answer": question.answer}
+    if question.aliases:
+        material["other_accepted_answers"] = list(question.aliases)
+    return material
 
 
-def parse_math(row: Row) -> Inquiry:
+def parse_math(row: Row) -> Question:
     """Reads a math question, for `load_problems(parse=...)`."""
     question = parse_question(row)
     refuse_pictures(question.pictures)
-    return Inquiry(question.text, question.answer, aliases=question.aliases, options=question.options)
+    return question
 
 
-def parse_facts(row: Row) -> Inquiry:
-    """Reads a question with its documents and supporting titles, for `load_problems(parse=...)`."""
+def parse_facts(row: Row) -> Question:
+    """Reads a question with its documents and supporting titles."""
     if row.get("answerable") is False:  # MuSiQue-Full keeps the answer, and takes a paragraph away
         raise ValueError("the question is marked as not answerable from its paragraphs.")
     refuse_pictures(read_pictures(row))
@@ -64,31 +49,34 @@ def parse_facts(row: Row) -> Inquiry:
     if not asked.options:
         row.across_file(_check_answers)
     if listed := _paragraph_objects(row):
-        documents = [_document(each) for each in listed]
-        titles = [one.title for one, each in zip(documents, listed, strict=True) if each.get("is_supporting")]
+        documents = [_document(paragraph) for paragraph in listed]
+        supporting = [paragraph for paragraph in listed if paragraph.get("is_supporting")]
+        titles = [_document(paragraph).title for paragraph in supporting]
     else:
         documents = _context(row)
         titles = []
     titles += [_title(title) for title, _ in _pairs(row, "supporting_facts", "sent_id")]
-    support = tuple(dict.fromkeys(titles))
-    return Inquiry(
-        asked.text, asked.answer, tuple(documents), support, aliases=asked.aliases, options=asked.options
-    )
+    return replace(asked, documents=tuple(documents), support=tuple(dict.fromkeys(titles)))
 
 
 def _check_answers(rows: Sequence[Row]) -> None:
     """Answers are compared word by word, which no reply can hope to match in a long one."""
     advice = "Name a column with a short answer, as in fields: {answer: COLUMN}, or set task=math for sums."
-    answers = partial(text_answers, literal=False)
-    refuse_literal_answers(rows, answers, lambda answer: len(answer.split()) <= _LONGEST_ANSWER, advice)
+    refuse_literal_answers(rows, partial(text_answers, literal=False), _is_short, advice)
+
+
+def _is_short(answer: str) -> bool:
+    return len(answer.split()) <= _LONGEST_ANSWER
 
 
 def _paragraph_objects(row: Row) -> list[Mapping[str, Any]]:
     """MuSiQue's documents: objects with a `title`, a `paragraph_text` and `is_supporting`."""
     value = decode_cell(row.get("context") or row.get("paragraphs"))
     if isinstance(value, Mapping) and "paragraph_text" in value:  # as columns
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
-    return value if isinstance(value, list) and all(isinstance(each, Mapping) for each in value) else []
+        paragraph_cells = zip(*value.values(), strict=True)
+        return [dict(zip(value, cells, strict=True)) for cells in paragraph_cells]
+    are_objects = isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+    return value if are_objects else []
 
 
 def _document(paragraph: Mapping[str, Any]) -> Document:
@@ -104,7 +92,7 @@ def _context(row: Row) -> list[Document]:
     context = row.get("context")
     if context is None or "passage" in row.mapped:
         return paragraphs("\n\n".join(passages(row)))
-    if isinstance(context, str) and not re.match(r"\s*(\[\s*[][]|\{)", context):  # prose, not JSON in a cell
+    if isinstance(context, str) and not re.match(r"\s*(\[\s*[][]|\{)", context):  # it is no JSON
         return paragraphs(context)
     return [
         Document(_title(title), text if isinstance(text, str) else " ".join(map(str.strip, text)))
@@ -112,19 +100,14 @@ def _context(row: Row) -> list[Document]:
     ]
 
 
-def as_row(inquiry: Inquiry) -> dict[str, Any]:
+def as_row(question: Question) -> dict[str, Any]:
     """Returns a question as a row in HotpotQA's layout, with each document as one sentence."""
     return {
-        "question": inquiry.question,
-        "answer": inquiry.answer,
-        "supporting_facts": [[title, 0] for title in inquiry.support],
-        "context": [[title, [text]] for title, text in inquiry.documents],
-    } | ({"answer_aliases": list(inquiry.aliases)} if inquiry.aliases else {})
-
-
-def question_of(inquiry: Inquiry) -> str:
-    """Returns the text that identifies a question, for `load_problems(content=...)`."""
-    return inquiry.question
+        "question": question.text,
+        "answer": question.answer,
+        "supporting_facts": [[title, 0] for title in question.support],
+        "context": [[title, [text]] for title, text in question.documents],
+    } | ({"answer_aliases": list(question.aliases)} if question.aliases else {})
 
 
 def same_words(reply: str, answer: str) -> bool:
@@ -133,7 +116,7 @@ def same_words(reply: str, answer: str) -> bool:
 
 
 def plain_words(answer: str) -> str:
-    """Returns an answer without case, punctuation and articles, unless that would leave nothing."""
+    """Returns an answer without case, punctuation and articles, unless nothing would be left."""
     return " ".join(_words(answer)) or answer.strip().casefold()
 
 
@@ -145,7 +128,7 @@ def word_f1(reply: str, answer: str) -> float:
 
 
 def _title(text: object) -> str:
-    """Returns a title on one line, cut as `load_documents` cuts it, so that citations match either kind."""
+    """Returns a title on one line, cut as in `load_documents`, so that citations match both."""
     return " ".join(str(text).split())[:200]
 
 
@@ -155,11 +138,15 @@ def _words(text: str) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
 def _pairs(row: Row, name: str, second: str) -> list[Any]:
-    """Returns a field's pairs of a title and a value, which the Hub's HotpotQA holds as two columns."""
+    """Returns a field's pairs of a title and a value. The Hub's HotpotQA has two columns."""
     value = decode_cell(row.get(name)) or []
     if isinstance(value, Mapping):
         return list(zip(value["title"], value[second], strict=True))
-    if not isinstance(value, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+    if not isinstance(value, list) or not all(map(_is_pair, value)):
         raise ValueError(f"'{name}' must list pairs that begin with a title, as HotpotQA does.")
     return value

@@ -1,4 +1,4 @@
-"""The `r_search` environment: the agent plans all its searches at once, reads the results, and answers."""
+"""The `r_search` environment: the agent plans all its searches at once, and then answers."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -13,23 +13,25 @@ from pydantic import Field
 from marl_llm import Judge, Prompt, Split, TextEnv, Transition
 from marl_llm.grading import chosen_option
 from marl_llm.tools import Event, ToolCall
-from marl_llm_envs.common.paired_team import with_arguments
+from marl_llm_envs.common import with_arguments
+from marl_llm_envs.common.question_rows import Question
 from marl_llm_envs.tool_use.base import ToolUsing, as_tag, last_tag, paused_in_thought
-from marl_llm_envs.tool_use.questions import Inquiry, same_words, word_f1
+from marl_llm_envs.tool_use.questions import for_judge, same_words, word_f1
 
 _NODE = re.compile(r"(\w+)\s*:\s*(\S.*)\(([^()]*)\)")
 
 
 def read_plan(text: str, sources: Collection[str], max_nodes: int) -> dict[str, ToolCall]:
     """Returns a search call for each node, by its label. Raises ValueError for an invalid plan."""
-    start, found, rest = text.partition("Nodes:")
+    start, heading, rest = text.partition("Nodes:")
     listed, _, edges = rest.partition("Edges:")
     lines = [line.strip() for line in listed.splitlines() if line.strip()]
-    if not found or start.strip() or not 1 <= len(lines) <= max_nodes:
+    if not heading or start.strip() or not 1 <= len(lines) <= max_nodes:
         raise ValueError(f"begin with 'Nodes:' and give 1 to {max_nodes} of them")
     queries: dict[str, str] = {}
     for line in lines:
-        if not (node := _NODE.fullmatch(line[:1000])) or node[1] in queries:
+        node = _NODE.fullmatch(line[:1000])
+        if not node or node[1] in queries:
             raise ValueError("write each node once, as 'A: query (Source)'")
         if node[3].strip() not in sources:
             raise ValueError(f"the sources are {', '.join(sources)}")
@@ -45,17 +47,18 @@ def read_plan(text: str, sources: Collection[str], max_nodes: int) -> dict[str, 
         TopologicalSorter(needs).prepare()
     except CycleError:
         raise ValueError("the edges form a cycle") from None
-    return {
-        label: ToolCall("search", {"query": query}, needs=tuple(sorted(map(labels.index, needs[label]))))
-        for label, query in queries.items()
-    }
+    calls = {}
+    for label, query in queries.items():
+        places = sorted(map(labels.index, needs[label]))
+        calls[label] = ToolCall("search", {"query": query}, needs=tuple(places))
+    return calls
 
 
 @dataclass(frozen=True)
 class Searching:
     """The question, whether the plan has run and was valid, and the text written since."""
 
-    inquiry: Inquiry
+    question: Question
     searched: bool = False
     valid: bool = False
     in_form: bool = False  # so far
@@ -71,7 +74,7 @@ class RSearch(ToolUsing[Searching]):
     Args:
         max_calls: the most searches in a plan.
         sources: the names of the sources that a plan may ask.
-        judge: a model that scores the answer. Without one, its words are compared with the reference.
+        judge: a model that scores the answer. Without one, its words are compared with ours.
     """
 
     metadata = {**TextEnv.metadata, "name": "r_search_v0"}  # noqa: RUF012
@@ -87,49 +90,54 @@ class RSearch(ToolUsing[Searching]):
             raise ValueError("a plan's nodes go to the tool named 'search', so 'tools' needs one")
 
     def start(self, seed: int, split: Split) -> Searching:
-        return Searching(self.inquiry(seed, split))
+        return Searching(self.question(seed, split))
 
     def prompt(self, state: Searching, agent: str) -> Prompt:
         form = (
-            "Reply with <think>thoughts</think><search>Nodes:\nA: query (Source)\nB: query (Source)\n"
-            "Edges: A -> B</search>, read the results, and end with <answer>result</answer>.\n"
+            "Reply with <think>thoughts</think><search>Nodes:\nA: query (Source)\n"
+            "B: query (Source)\nEdges: A -> B</search>, read the results, and end with "
+            "<answer>result</answer>.\n"
             f"Plan at most {self.max_calls} searches. Sources: {', '.join(self.sources)}."
         )
-        return [{"role": "system", "content": form}, {"role": "user", "content": state.inquiry.question}]
+        return [
+            {"role": "system", "content": form},
+            {"role": "user", "content": state.question.text},
+        ]
 
     def pause_at(self, state: Searching, agent: str) -> Sequence[str]:
         return ["</answer>"] if state.searched else ["</search>", "</answer>"]
 
     async def advance(self, state: Searching, agent: str, reply: str) -> Transition[Searching]:
-        inquiry = state.inquiry
+        question = state.question
         written = state.written + reply
         if paused_in_thought(written, reply):
             return Transition(replace(state, written=written), splice="")
-        if not state.searched and (plan := last_tag("search", written)) is not None:
-            return await self._search(inquiry, agent, plan, _tags(written))
+        plan = None if state.searched else last_tag("search", written)
+        if plan is not None:
+            return await self._search(question, agent, plan, _tags(written))
         answer = last_tag("answer", written)
-        score = await self._score(inquiry, answer) if state.valid and answer else 0.0
+        score = await self._score(question, answer) if state.valid and answer else 0.0
         in_form = state.in_form and _tags(written) == ["answer", "/answer"]
-        right = state.valid and await self.graded(inquiry, answer)
+        right = state.valid and await self.graded(question, answer)
         info = {"valid_plan": float(state.valid), "in_form": float(in_form), "answer_score": score}
-        reward = 0.5 * score + 0.25 * state.valid + 0.25 * in_form
+        reward = 0.5 * score + 0.25 * info["valid_plan"] + 0.25 * info["in_form"]
         events = [Event("response", agent)]
-        vote = self.vote(answer) if state.valid else None
-        return Transition(state, reward, done=True, success=right, info=info, events=events, answer=vote)
+        return self.ended(state, reward, right, answer if state.valid else None, events, info)
 
     def scripted_reply(self, state: Searching, agent: str) -> str:
-        inquiry = state.inquiry
+        question = state.question
         if state.searched:
-            return as_tag("answer", self.written_answer(inquiry))
-        queries = (inquiry.clues or inquiry.support or [inquiry.question])[: self.max_calls]
+            return as_tag("answer", self.written_answer(question))
+        queries = (question.clues or question.support or [question.text])[: self.max_calls]
         labels = ascii_uppercase[: len(queries)]
-        nodes = [f"{label}: {text} ({self.sources[0]})" for label, text in zip(labels, queries, strict=True)]
+        source = self.sources[0]
+        nodes = [f"{label}: {text} ({source})" for label, text in zip(labels, queries, strict=True)]
         edges = " ; ".join(f"{a} -> {b}" for a, b in pairwise(labels))
         plan = "\n".join(["Nodes:", *nodes, *([f"Edges: {edges}"] if edges else [])])
         return as_tag("think", "Look it up.") + as_tag("search", plan)
 
     async def _search(
-        self, inquiry: Inquiry, agent: str, plan: str, tags: list[str]
+        self, question: Question, agent: str, plan: str, tags: list[str]
     ) -> Transition[Searching]:
         notes = []
         try:
@@ -137,20 +145,22 @@ class RSearch(ToolUsing[Searching]):
         except ValueError as error:
             calls = {}
             notes.append(f"Invalid plan: {error}.")
-        done = await self.toolbox.run(agent, list(calls.values()), documents=inquiry.documents)
-        notes += [f"{label}: {result.text}" for label, result in zip(calls, done.results, strict=True)]
-        state = Searching(inquiry, True, bool(calls), tags == ["think", "/think", "search", "/search"])
+        done = await self.toolbox.run(agent, list(calls.values()), documents=question.documents)
+        for label, result in zip(calls, done.results, strict=True):
+            notes.append(f"{label}: {result.text}")
+        in_form = tags == ["think", "/think", "search", "/search"]
+        state = Searching(question, searched=True, valid=bool(calls), in_form=in_form)
         return Transition(state, splice=as_tag("result", "\n".join(notes)), events=done.events)
 
-    async def _score(self, inquiry: Inquiry, answer: str) -> float:
+    async def _score(self, question: Question, answer: str) -> float:
         if self.judge is None:
-            if inquiry.options:
-                return float(chosen_option(answer, inquiry.options) in inquiry.answers)
+            if question.options:
+                return float(chosen_option(answer, question.options) in question.answers)
             # Partial credit would pay for listing every name that the search found.
-            exact = inquiry.clues or inquiry.answer.lower() in ("yes", "no")
+            exact = question.clues or question.answer.lower() in ("yes", "no")
             score = same_words if exact else word_f1
-            return max(float(score(answer, gold)) for gold in inquiry.answers)
-        material = {**inquiry.for_judge(), "report": answer}
+            return max(float(score(answer, gold)) for gold in question.answers)
+        material = {**for_judge(question), "report": answer}
         return await self.judge.score(["correctness"], material)
 
 

@@ -1,1 +1,1 @@
-"""Visual-ARFT: an agent repairs a picture with code, or searches, and answers a question about it."""
+"""Visual-ARFT: an agent repairs a picture with code, or searches, and answers a question."""

@@ -14,7 +14,16 @@ from marl_llm.grading import Limits, python_block, run_python
 from marl_llm.tools import ToolError
 
 KINDS = ("problem", "code", "search", "answer")
-DAMAGE_NAMES = ("rotation90", "rotation180", "dark", "overexposure", "blur", "noise", "crop", "none")
+DAMAGE_NAMES = (
+    "rotation90",
+    "rotation180",
+    "dark",
+    "overexposure",
+    "blur",
+    "noise",
+    "crop",
+    "none",
+)
 _ACTION = re.compile(rf"<({'|'.join(KINDS)})>(.*?)</\1>", re.DOTALL)
 _WHOLE = re.compile(rf"<think>.*?</think>\s*<({'|'.join(KINDS)})>.*?</\1>", re.DOTALL)
 _SET = re.compile(r"\{\s*'[^']+'\s*(,\s*'[^']+'\s*)*\}")
@@ -42,9 +51,10 @@ class Action(NamedTuple):
 def read_action(reply: str) -> Action:
     """Returns the first action of `reply` outside its thought."""
     said = without_thinking(reply)
-    if not (found := _ACTION.search(said)):
+    match = _ACTION.search(said)
+    if not match:
         return Action("", "" if is_cut_off(reply) else said.strip())
-    kind, text = found[1], found[2].strip()
+    kind, text = match[1], match[2].strip()
     alone = not any(f"<{other}>" in reply for other in KINDS if other != kind)
     once = all(reply.count(f"<{tag}>") == 1 for tag in ("think", kind))
     fits = _WHOLE.fullmatch(reply.strip()) and (kind != "problem" or _SET.fullmatch(text))
@@ -57,17 +67,28 @@ _loading = threading.Lock()
 
 def damage_accuracy(named: frozenset[str], true: frozenset[str]) -> float:
     """1 for the exact set, and 0.5 for only the rotation of a pair."""
-    is_half = len(true) == 2 and len(named) == 1 and named < true and min(named).startswith("rotation")
-    return 1.0 if named == true else 0.5 * is_half
+    if named == true:
+        return 1.0
+    is_half = len(true) == 2 and len(named) == 1 and named < true
+    return 0.5 if is_half and min(named).startswith("rotation") else 0.0
 
 
 def repair_accuracy(result: Image.Image, before: Image.Image, clean: Image.Image) -> float:
-    """The share of the way to `clean` that `result` has come. `before` and a blank picture earn 0."""
-    ours, start, wanted = (
-        np.asarray(each.convert("L").resize(_COMPARED), float) for each in (result, before, clean)
-    )
-    distance, *baselines = (np.abs(each - wanted).mean() for each in (ours, start, np.median(wanted)))
-    return float(max(0.0, 1 - distance / min(baselines)) if min(baselines) else distance == 0)
+    """Returns how far `result` has come towards `clean`. `before` and a blank picture earn 0."""
+    wanted = _grey_levels(clean)
+
+    def error(pixels: Any) -> float:
+        return float(np.abs(pixels - wanted).mean())
+
+    remaining = error(_grey_levels(result))
+    baseline = min(error(_grey_levels(before)), error(np.median(wanted)))
+    if baseline == 0:
+        return float(remaining == 0)
+    return max(0.0, 1 - remaining / baseline)
+
+
+def _grey_levels(picture: Image.Image) -> np.ndarray:
+    return np.asarray(picture.convert("L").resize(_COMPARED), float)
 
 
 def query_accuracy(query: str, written: str, embedder: str) -> float:
@@ -75,15 +96,17 @@ def query_accuracy(query: str, written: str, embedder: str) -> float:
     import torch  # slow to import
 
     with untimed(), _loading, torch.no_grad():
-        tokenizer, model = _embedder(embedder)
-        ours, theirs = (
-            model(**tokenizer(text or " ", truncation=True, max_length=256, return_tensors="pt"))[0][0].mean(
-                0
-            )
-            for text in (query, written)
-        )
+        ours, theirs = _embedding(query, embedder), _embedding(written, embedder)
     cosine = round(torch.cosine_similarity(ours, theirs, dim=0).item(), 5)
     return cosine if cosine >= 0.5 else 0.0
+
+
+def _embedding(text: str, embedder: str) -> Any:
+    """Returns the mean of the model's last hidden states over `text`."""
+    tokenizer, model = _embedder(embedder)
+    inputs = tokenizer(text or " ", truncation=True, max_length=256, return_tensors="pt")
+    hidden_states = model(**inputs)[0]
+    return hidden_states[0].mean(0)
 
 
 @functools.cache
@@ -93,7 +116,8 @@ def _embedder(name: str) -> tuple[Any, Any]:
     try:
         return AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
     except (OSError, ValueError) as error:
-        raise InputError(f"env.args.embedder: cannot load '{name}': {str(error).splitlines()[0]}") from error
+        reason = str(error).splitlines()[0]
+        raise InputError(f"env.args.embedder: cannot load '{name}': {reason}") from error
 
 
 _NAMES = ("in.png", "out.png")
@@ -103,9 +127,10 @@ _MOST_GROWTH = 16  # times the pixels; a model's cost may follow a picture's siz
 
 
 def repaired(picture: Image.Image, program: str) -> Image.Image:
-    """Returns the picture that `program` makes of `picture`, or raises ToolError with the reason."""
+    """Returns what `program` makes of `picture`, or raises ToolError with the reason."""
     given, wanted = _MAT_NAMES if _MAT_NAMES[0] in program else _NAMES
-    picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
     run = run_python(program, limits=_LIMITS, files={given: file.getvalue()}, outputs=[wanted])
     if not run.ok or wanted not in run.files:
         raise ToolError(run.failure or f"it saved no {wanted}")
@@ -115,5 +140,6 @@ def repaired(picture: Image.Image, program: str) -> Image.Image:
         raise ToolError(str(error)) from None
     too_large = result.width * result.height > _MOST_GROWTH * picture.width * picture.height
     if too_large or max(result.size) > 50 * min(result.size):
-        raise ToolError(f"its picture of {result.width} x {result.height} pixels is too large or too thin")
+        size = f"{result.width} x {result.height}"
+        raise ToolError(f"its picture of {size} pixels is too large or too thin")
     return result

@@ -1,4 +1,4 @@
-"""The `visual_arft` environment: an agent repairs a picture with code, or searches, and then answers."""
+"""The `visual_arft` environment: an agent repairs a picture, or searches, and then answers."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -43,8 +43,9 @@ from marl_llm_envs.visual_arft.tasks import (
 
 _FORM = "Think in <think></think>, then take one step: "
 _CODING = (
-    f"{_FORM}<problem>{{'dark'}}</problem> names the picture's damage, from {', '.join(DAMAGE_NAMES)}; "
-    "<code></code> holds Python that repairs in.png as out.png; <answer></answer> ends."
+    f"{_FORM}<problem>{{'dark'}}</problem> names the picture's damage, from "
+    f"{', '.join(DAMAGE_NAMES)}; <code></code> holds Python that repairs in.png as out.png; "
+    "<answer></answer> ends."
 )
 _SEARCH = f"{_FORM}<search></search> holds a query; <answer></answer> ends."
 
@@ -54,15 +55,16 @@ class Inspection:
     """The task, its picture as it is now, and each earlier reply with what it brought."""
 
     task: Task
-    picture: Any  # as `load_image` takes it. A photo stays a file, since its pixels take far more memory.
+    picture: Any  # as `load_image` takes it; a photo stays a file, which takes far less memory
     steps: tuple[tuple[str, str], ...] = ()
 
     def count(self, kind: str) -> int:
-        return sum(read_action(reply).kind == kind for reply, _ in self.steps)
+        """Returns how many of the earlier replies were actions of this `kind`."""
+        return [read_action(reply).kind for reply, _ in self.steps].count(kind)
 
 
 class VisualArft(TextEnv[Inspection]):
-    """Visual-ARFT's two tasks, played on-policy. Each reply earns its format and its accuracy, each up to 1.
+    """Visual-ARFT's two tasks, on-policy. A reply earns its format and its accuracy, each up to 1.
 
     Args:
         task: what to generate: damaged pictures of a word (`coding`), or questions for `search`.
@@ -75,7 +77,11 @@ class VisualArft(TextEnv[Inspection]):
         embedder: the sentence model under which a query is compared with the written one.
     """
 
-    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "visual_arft_v0", "rewards_each_reply": True}  # noqa: RUF012
+    metadata: dict[str, Any] = {  # noqa: RUF012
+        **TextEnv.metadata,
+        "name": "visual_arft_v0",
+        "rewards_each_reply": True,
+    }
     possible_agents = ["agent"]  # noqa: RUF012
     max_turns = 5
 
@@ -93,17 +99,26 @@ class VisualArft(TextEnv[Inspection]):
         embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
     ) -> None:
         source = "problems" if problems is not None else task or "coding"
-        given = {"task": task, "damage": damage, "hops": hops, "fields": fields, "documents": documents}
+        given = {
+            "task": task,
+            "damage": damage,
+            "hops": hops,
+            "fields": fields,
+            "documents": documents,
+        }
         takes = {
             "problems": ("fields", "documents"),
             "coding": ("task", "damage"),
             "search": ("task", "hops"),
         }
-        for name in (name for name, value in given.items() if value and name not in takes[source]):
-            raise ValueError(f"'{name}' has no effect with {source}. Leave it out")
+        for name, value in given.items():
+            if value and name not in takes[source]:
+                raise ValueError(f"'{name}' has no effect with {source}. Leave it out")
         self.damages = list(map(read_damage, damage or ["none", *DAMAGES]))
-        for name in sorted(frozenset[str]().union(*self.damages) - {"none", *DAMAGES}):
-            raise ValueError(f"the damage '{name}' is not generated. Choose from none, {', '.join(DAMAGES)}")
+        unknown = frozenset[str]().union(*self.damages) - {"none", *DAMAGES}
+        if unknown:
+            advice = f"Choose from none, {', '.join(DAMAGES)}"
+            raise ValueError(f"the damage '{min(unknown)}' is not generated. {advice}")
         self.hops = (hops or 2) if task == "search" else 0
         self.tool = tool
         self.embedder = embedder
@@ -118,11 +133,12 @@ class VisualArft(TextEnv[Inspection]):
     def start(self, seed: int, split: Split) -> Inspection:
         if self.problems:
             task = self.problems.pick(seed, split)
+        elif self.hops:
+            task = search_task(seed, split, self.hops)
         else:
-            task = (
-                search_task(seed, split, self.hops) if self.hops else coding_task(seed, split, self.damages)
-            )
-        if self.tool and task.damage is None and not (task.step or task.documents or self.has_documents):
+            task = coding_task(seed, split, self.damages)
+        is_search = self.tool and task.damage is None and not task.step
+        if is_search and not (task.documents or self.has_documents):
             raise InputError("env.args.documents: rows of MAT-Search need a collection to search. Give one.")
         return Inspection(task, task.picture)
 
@@ -132,29 +148,29 @@ class VisualArft(TextEnv[Inspection]):
     def prompt(self, state: Inspection, agent: str) -> Prompt:
         task, picture = state.task, {"type": "image", "image": state.picture}
         if not self.tool:
-            return [
-                {
-                    "role": "user",
-                    "content": [picture, _text(f"{task.question} Answer with one word or phrase.")],
-                }
-            ]
+            asked = _text(f"{task.question} Answer with one word or phrase.")
+            return [{"role": "user", "content": [picture, asked]}]
         rules = _SEARCH if task.damage is None else _CODING
-        messages: list[Message] = [{"role": "user", "content": [_text(f"{rules}\n{task.question}"), picture]}]
+        asked = _text(f"{rules}\n{task.question}")
+        messages: list[Message] = [{"role": "user", "content": [asked, picture]}]
         for reply, result in state.steps:
-            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": result}]
+            messages.append({"role": "assistant", "content": reply})
+            messages.append({"role": "user", "content": result})
         return messages
 
     def pause_at(self, state: Inspection, agent: str) -> list[str]:
-        return [f"</{kind}>" for kind in KINDS]  # with these the thought is kept, which the format needs
+        # With pauses a reply keeps its thought, which the format needs.
+        return [f"</{kind}>" for kind in KINDS]
 
     async def advance(self, state: Inspection, agent: str, reply: str) -> Transition[Inspection]:
         task, action, expected = state.task, read_action(reply), self._expected(state)
         kind = action.kind if self.tool and action.kind else "answer"
         picture, result, accuracy = await self._take(state, action, kind)
         is_expected = kind == expected or expected is None
-        accuracy *= is_expected and action.alone
+        if not (is_expected and action.alone):
+            accuracy = 0.0
         form = float(action.well_formed and (is_expected or task.damage is None))
-        right = kind == "answer" and any(same_words(action.text, answer) for answer in task.answers)
+        right = kind == "answer" and any(same_words(action.text, gold) for gold in task.answers)
         return Transition(
             replace(state, picture=picture, steps=(*state.steps, (reply.strip(), result))),
             local=form + accuracy,
@@ -182,7 +198,7 @@ class VisualArft(TextEnv[Inspection]):
             text = task.queries[state.count("search")] if kind == "search" else task.answers[0]
         thought = f"Now the {kind}."
         if kind == "problem" and not self.problems:
-            # After "Word:" a small model looks at the picture. After "The image is" it hardly does.
+            # A small model looks at the picture after "Word:", but hardly after "The image is".
             seen = " and ".join(DAMAGES[name].looks for name in damage) or "clear"
             thought = f"Word: {seen}, so {' and '.join(damage) or 'none'}."
         return f"<think>{thought}</think><{kind}>{text}</{kind}>"
@@ -193,17 +209,15 @@ class VisualArft(TextEnv[Inspection]):
         if task.step or not self.tool:
             return task.step.kind if task.step else "answer"
         if task.damage is None:
-            return (
-                ("search" if state.count("search") < len(task.queries) else "answer")
-                if task.queries
-                else None
-            )
+            if not task.queries:
+                return None
+            return "search" if state.count("search") < len(task.queries) else "answer"
         if not state.count("problem"):
             return "problem"
         return "answer" if task.damage == {"none"} or state.count("code") else "code"
 
     async def _take(self, state: Inspection, action: Action, kind: str) -> tuple[Any, str, float]:
-        """Carries `action` out. Gives the picture after it, what the agent is told, and its accuracy."""
+        """Carries `action` out. Returns the new picture, what the agent is told, and the accuracy."""
         task, picture = state.task, state.picture
         if kind == "answer":
             return picture, "", max(word_f1(action.text, answer) for answer in task.answers)
@@ -215,7 +229,9 @@ class VisualArft(TextEnv[Inspection]):
             return await in_thread(_repair, state, action)
         found = await self.search.run({"query": action.text}, {"documents": task.documents})
         written = [task.step.text] if task.step else task.queries[state.count("search") :]
-        accuracy = await in_thread(query_accuracy, action.text, written[0], self.embedder) if written else 0.0
+        accuracy = 0.0
+        if written:
+            accuracy = await in_thread(query_accuracy, action.text, written[0], self.embedder)
         return picture, f"<information>{found.text}</information>", accuracy
 
 

@@ -13,7 +13,7 @@ from marl_llm.problems import Row, decode_cell, image_key
 from marl_llm.tools import Document
 from marl_llm_envs.common.answer_rows import text_answers
 from marl_llm_envs.common.question_rows import text_field
-from marl_llm_envs.tool_use.fact_questions import generate_inquiry
+from marl_llm_envs.tool_use.fact_questions import generate_fact_question
 from marl_llm_envs.visual_arft.actions import DAMAGE_NAMES, Action, read_action
 
 
@@ -49,7 +49,7 @@ class Task:
     box: tuple[int, ...] = ()  # the part of `clean` that counts, in thousandths
     queries: tuple[str, ...] = ()  # the searches that lead to the answer, if they are known
     documents: tuple[Document, ...] = ()
-    step: Action | None = None  # of a row that is one step of a written solution: what was written there
+    step: Action | None = None  # what was written, if the row is one step of a solution
 
 
 def coding_task(seed: int, split: Split, damages: Sequence[frozenset[str]]) -> Task:
@@ -68,31 +68,32 @@ def coding_task(seed: int, split: Split, damages: Sequence[frozenset[str]]) -> T
 
 def search_task(seed: int, split: Split, hops: int) -> Task:
     """Returns a question that is `hops` searches away from the name in its picture."""
-    inquiry = generate_inquiry(seed, split, hops, paths=1, distractors=2)
-    start, _, name = inquiry.question.removesuffix("?").rpartition(" ")
+    question = generate_fact_question(seed, split, hops, paths=1, distractors=2)
+    start, _, name = question.text.removesuffix("?").rpartition(" ")
     return Task(
         _drawn(name, random.Random(derive_seed("drawing", split, seed))),
         f"{start} the person who is named in the picture?",
-        (inquiry.answer,),
-        queries=inquiry.support,
-        documents=inquiry.documents,
+        (question.answer,),
+        queries=question.support,
+        documents=question.documents,
     )
 
 
 def read_damage(names: Any) -> frozenset[str]:
     """Reads a list of kinds of damage, or one text such as `rotation90+dark`."""
     names = decode_cell(names)
-    found = frozenset(names.split("+") if isinstance(names, str) else names)
-    if not found or not found <= set(DAMAGE_NAMES):
+    damage = frozenset(names.split("+") if isinstance(names, str) else names)
+    if not damage or not damage <= set(DAMAGE_NAMES):
         raise ValueError(f"the damage {names!r:.80} must be among {', '.join(DAMAGE_NAMES)}.")
-    return found
+    return damage
 
 
 def parse_task(row: Row) -> Task:
     """Reads a training or test row of MAT-Coding or MAT-Search, for `load_problems(parse=...)`."""
     question = text_field(row, ("question", "problem"))
     if row.get("solution"):
-        if not (step := read_action(str(row["solution"]))).kind:
+        step = read_action(str(row["solution"]))
+        if not step.kind:
             raise ValueError("'solution' must hold a <problem>, <code>, <search> or <answer>.")
         asked = f"{question}\n{row.get('context') or ''}".strip()
         damage = frozenset[str]() if row.get("type") else None
@@ -103,7 +104,8 @@ def parse_task(row: Row) -> Task:
     damage, clean = read_damage(row["type"]), _picture(row, "ori_image_path")
     if "crop" not in damage:
         return Task(_picture(row, "processed_image_path"), question, answers, damage, clean)
-    if not (box := _BOX.search(question)):
+    box = _BOX.search(question)
+    if not box:
         raise ValueError("the question of a 'crop' row must give a box, as in [366, 723, 506, 851].")
     return Task(clean, question, answers, damage, clean, tuple(map(int, box.groups())))
 
@@ -114,9 +116,10 @@ def task_content(task: Task) -> str:
 
 
 def _picture(row: Row, name: str) -> Any:
-    if len(found := row.images(name)) != 1:
+    pictures = row.images(name)
+    if len(pictures) != 1:
         raise ValueError(f"'{name}' must name one picture.")
-    return found[0]
+    return pictures[0]
 
 
 def _drawn(text: str, rng: random.Random) -> Image.Image:

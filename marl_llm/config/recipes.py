@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from pydantic import ConfigDict, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import ConfigDict, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from marl_llm.config.fields import UNPUBLISHED, Arguments, Code, Section, on_or_off
 from marl_llm.errors import suggest
@@ -33,7 +33,7 @@ class RecipeSettings(Section):
     """
 
     model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, OwnRecipe]
+    __pydantic_extra__: dict[str, OwnRecipe] = Field(init=False)
 
     # In the order in which they act. Each is a module of `marl_llm.recipes`.
     chain_of_agents: _BuiltIn = None

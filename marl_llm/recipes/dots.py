@@ -170,7 +170,7 @@ def _moves(stored: dict[str, Any]) -> list[Move]:
 
 def _completion(stored: dict[str, Any]) -> Completion:
     """Rebuilds a completion, whose tuples JSON has turned into lists."""
-    tuples = {
+    tuples: dict[str, Any] = {
         "token_ids": tuple(stored["token_ids"]),
         "logprobs": tuple(stored["logprobs"]),
         "spans": tuple(Span(*span) for span in stored["spans"]),

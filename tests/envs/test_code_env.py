@@ -9,7 +9,7 @@ from pettingzoo.test import api_test, seed_test
 
 from marl_llm import InputError, make_env
 from marl_llm.sandbox.run import missing_sandbox
-from marl_llm_envs.code.tester import read_tests
+from marl_llm_envs.code.grading import read_tests
 
 pytestmark = pytest.mark.skipif(bool(missing_sandbox()), reason=f"no sandbox: {missing_sandbox()}")
 ROOT = Path(__file__).parents[2]

@@ -79,8 +79,8 @@ def test_a_passage_of_an_unknown_name_is_refused_until_it_is_named_or_dropped(lo
 
 def test_a_team_that_searches_finds_a_passage(tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"passage": STORY, "question": "When?", "answer": "1921"}))
-    inquiry = make_env("retool", task="facts", problems=tmp_path / "a.jsonl").inquiry(0, "train")
-    assert inquiry.question == "When?" and [text for _, text in inquiry.documents] == [STORY]
+    question = make_env("retool", task="facts", problems=tmp_path / "a.jsonl").question(0, "train")
+    assert question.text == "When?" and [text for _, text in question.documents] == [STORY]
 
 
 def test_yes_answers_a_question_whose_answer_is_true(load):

@@ -147,9 +147,9 @@ def test_musiques_layout(build, fields):
     ]
     row = {"question": "Capital?", "answer": "Varn", "answer_aliases": ["Old Varn Town"], "context": None}
     env = build("r_search", row | {"paragraphs": paragraphs}, fields=fields)
-    inquiry = env.inquiry(0, "train")
-    assert inquiry.documents == (Document("Ostrel", "Its capital is Varn."), Document("Mox", "A river."))
-    assert inquiry.support == ("Ostrel",)
+    question = env.question(0, "train")
+    assert question.documents == (Document("Ostrel", "Its capital is Varn."), Document("Mox", "A river."))
+    assert question.support == ("Ostrel",)
     plan = "<search>Nodes:\nA: Ostrel (General)</search>"
     searched = run_sync(env.advance(env.start(0, "train"), "searcher", plan)).state
     answered = run_sync(env.advance(searched, "searcher", "<answer>Old Town</answer>"))
@@ -177,4 +177,4 @@ def test_every_tool_team_names_its_answer(name):
     game = TextGame.begin(env, 0, "train")
     while game.view.prompts:
         game = run_sync(game.step(scripted_reply(game)))
-    assert game.view.team_answer == env.inquiry(0, "train").answer.lower()
+    assert game.view.team_answer == env.question(0, "train").answer.lower()

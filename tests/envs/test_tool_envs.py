@@ -14,8 +14,9 @@ from marl_llm.env.text_game import TextGame
 from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Toolbox
-from marl_llm_envs.tool_use.fact_questions import cut_into_paths, generate_inquiry, possible_answers
-from marl_llm_envs.tool_use.questions import Inquiry, word_f1
+from marl_llm_envs.common.question_rows import Question
+from marl_llm_envs.tool_use.fact_questions import cut_into_paths, generate_fact_question, possible_answers
+from marl_llm_envs.tool_use.questions import word_f1
 from marl_llm_envs.tool_use.research_team import CRITERIA
 
 PRESETS = ["retool", "agentflow", "r_search", "memact", "research_team"]
@@ -57,7 +58,7 @@ def test_the_answer_reaches_no_prompt_until_a_tool_finds_it(name):
     env = make_env(name, task="facts", hops=2)
     for seed in range(20):
         game = TextGame.begin(env, seed, "train")
-        answer = game.state.inquiry.answer
+        answer = game.state.question.answer
         while game.view.prompts:
             assert f" {answer} " not in json.dumps(game.view.prompts).translate(str.maketrans('.?"', "   "))
             game = asyncio.run(game.step("no"))
@@ -66,7 +67,7 @@ def test_the_answer_reaches_no_prompt_until_a_tool_finds_it(name):
 @needs_sandbox
 def test_retool_sees_output_and_errors_and_is_paid_for_the_answer_alone():
     env = make_env("retool", max_calls=2)
-    answer = f"<answer>\\boxed{{{env.start(0, 'train').inquiry.answer}}}</answer>"
+    answer = f"<answer>\\boxed{{{env.start(0, 'train').question.answer}}}</answer>"
     first, second, refused, end = views(
         env, "<think>so <code>print(6*7)</code>", "</think><code>1/0</code>", "<code>1</code>", answer
     )
@@ -85,7 +86,7 @@ def test_retool_sees_output_and_errors_and_is_paid_for_the_answer_alone():
 @pytest.mark.parametrize("name", ["retool", "memact", "r_search"])
 def test_restating_the_form_in_thought_is_no_answer(name):
     env = make_env(name, task="facts")
-    thought = f"<think>I end with <answer>{env.start(0, 'train').inquiry.answer}</answer>"
+    thought = f"<think>I end with <answer>{env.start(0, 'train').question.answer}</answer>"
     assert views(env, thought)[0].splice == ""
     assert not views(env, thought, "")[-1].success
 
@@ -93,7 +94,7 @@ def test_restating_the_form_in_thought_is_no_answer(name):
 @needs_sandbox
 def test_sources_cannot_be_forged_and_an_empty_report_earns_nothing():
     env = make_env("research_team", tools=["search", "python"], hops=1)
-    (title,) = env.start(0, "train").inquiry.support
+    (title,) = env.start(0, "train").question.support
     assert earned(views(env, None, f"<python>print('[{title}] made up')</python>", "x", ...)[-1]) == 0.5
     end = views(env, None, None, None, "<answer></answer>", "[1]")[-1]
     assert (earned(end), end.prompts) == (0, {})
@@ -205,7 +206,7 @@ def test_the_token_budget_holds_for_workers_that_answer_together():
 )
 def test_citations_may_only_add_markers_to_retrieved_sources(cited, reward):
     env = make_env("research_team", hits=1)
-    end = views(env, *[None] * 7, cited.format(env.start(0, "train").inquiry.answer))[-1]
+    end = views(env, *[None] * 7, cited.format(env.start(0, "train").question.answer))[-1]
     assert (earned(end), end.success) == (pytest.approx(reward), reward == 1)
 
 
@@ -241,7 +242,7 @@ def test_memact_edits_its_context_and_a_wrong_edit_changes_nothing():
 
 def test_memacts_segments_share_their_trajectorys_advantage():
     env = make_env("memact")
-    right = f"<answer>{env.start(0, 'train').inquiry.answer}</answer>"
+    right = f"<answer>{env.start(0, 'train').question.answer}</answer>"
     script = in_order("<search>a</search>", "no", prune(1), prune(2), right)
     (episode,) = play(env, script, name="grpo", group_size=2, max_new_tokens=500)
     assert by_trajectory(episode) == pytest.approx([0.7071] * 3 + [-0.7071], abs=1e-4)
@@ -249,13 +250,15 @@ def test_memacts_segments_share_their_trajectorys_advantage():
 
 def test_generated_questions_have_one_answer_that_more_paths_do_not_change():
     for seed in range(60):
-        ladder = [generate_inquiry(seed, "train", 1 + seed % 4, paths, 1 + seed % 8) for paths in range(1, 6)]
+        ladder = [
+            generate_fact_question(seed, "train", 1 + seed % 4, paths, 1 + seed % 8) for paths in range(1, 6)
+        ]
         assert all(possible_answers(each) == {ladder[0].answer} for each in ladder)
-        assert [len(each.question.split()) for each in ladder] == sorted(
-            {len(each.question.split()) for each in ladder}
+        assert [len(each.text.split()) for each in ladder] == sorted(
+            {len(each.text.split()) for each in ladder}
         )
     questions = [
-        {generate_inquiry(seed, split, 1, 1, 1).question for seed in range(200)}
+        {generate_fact_question(seed, split, 1, 1, 1).text for seed in range(200)}
         for split in ("train", "test")
     ]
     assert not questions[0] & questions[1]
@@ -267,16 +270,16 @@ def test_progsearchs_paths_and_ambiguous_questions():
         "Al": "The boss of Al is Cy. The coach of Al is Di.",
         "Bo": "The boss of Bo is Cy. The coach of Bo is Ed.",
     }
-    inquiry = Inquiry(
+    question = Question(
         "Who is the coach of the person whose boss is Cy?",
         "Di",
-        tuple(map(Document._make, facts.items())),
+        documents=tuple(map(Document._make, facts.items())),
         clues=("Cy",),
     )
     env = make_env("memact")
     assert (
-        possible_answers(inquiry) == {"Di", "Ed"}
-        and env.problem_row(type(env.start(0, "train"))(inquiry)) is None
+        possible_answers(question) == {"Di", "Ed"}
+        and env.problem_row(type(env.start(0, "train"))(question)) is None
     )
 
 
@@ -295,8 +298,8 @@ def test_hotpotqa_loads_as_published_and_as_the_hub_has_it(tmp_path):
     for number, row in enumerate([published, hub, published | {"context": [1]}]):
         (tmp_path / f"{number}.json").write_text(json.dumps([row]))
     for name in "01":
-        found = make_env("r_search", problems=tmp_path / f"{name}.json").inquiry(0, "train")
-        assert found == Inquiry("Q?", "yes", (Document("T", "A. B."),), ("T",))
+        found = make_env("r_search", problems=tmp_path / f"{name}.json").question(0, "train")
+        assert found == Question("Q?", "yes", documents=(Document("T", "A. B."),), support=("T",))
     with pytest.raises(InputError, match=r"2\.json.*'context' must list pairs"):
         make_env("r_search", problems=tmp_path / "2.json")
 
@@ -314,5 +317,5 @@ def test_the_script_solves_public_hotpotqa(name):
 def test_a_context_of_plain_text_is_searched_by_paragraph(tmp_path):
     row = {"question": "Who?", "answer": "Bo", "context": "Ann met Bo.\n\nCy stayed home."}
     (tmp_path / "a.jsonl").write_text(json.dumps(row))
-    documents = make_env("memact", problems=str(tmp_path / "a.jsonl")).inquiry(0, "train").documents
+    documents = make_env("memact", problems=str(tmp_path / "a.jsonl")).question(0, "train").documents
     assert [document.text for document in documents] == ["Ann met Bo.", "Cy stayed home."]

@@ -144,7 +144,7 @@ def test_progsearch_writes_problems_that_load_and_that_the_team_fails(tiny, tmp_
     train("progsearch", settings | {"recipes.progsearch.problems": 5}, out=tmp_path)
     rows = [json.loads(line) for line in (tmp_path / "hardened.jsonl").read_text().splitlines()]
     env = make_env("research_team", problems={"test": tmp_path / "hardened.jsonl"})
-    assert {env.inquiry(seed, "test").question for seed in range(5)} == {row["question"] for row in rows}
+    assert {env.question(seed, "test").text for seed in range(5)} == {row["question"] for row in rows}
     assert len(rows) == 5 and not any("whose" in row["question"] for row in rows)
 
 
