@@ -1,21 +1,32 @@
-"""Chain-of-Agents: a warm start on a team's best episodes, each as one reply of one model."""
+"""Chain-of-Agents: a warm start on a team's best episodes, each as one reply of one model.
+
+`ChainOfAgents` is the recipe, and `Chain` the environment in which one model plays the whole team.
+"""
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, validate_call
 
 from marl_llm.config.fields import Count, Section, Share, Text
 from marl_llm.env.game import Game
-from marl_llm.env.scripts import text_game
+from marl_llm.env.registry import open_environment
+from marl_llm.env.replies import without_thinking
+from marl_llm.env.splits import report_origin
+from marl_llm.env.text_env import TextEnv
+from marl_llm.env.text_game import scripted_reply, text_game
+from marl_llm.env.text_rules import Transition
 from marl_llm.errors import InputError, suggest
-from marl_llm.recipes.chain_env import Chain, in_tags
+from marl_llm.problems import Source
 from marl_llm.recipes.supervised import Supervised, Transcript
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training.demonstrations import Script
 from marl_llm.training.recipe import RecipeContext, RecipeResult, Step
-from marl_llm.types import Episode
+from marl_llm.types import Chat, Episode, Origin, Prompt, Split
+from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed
 
 
@@ -94,3 +105,118 @@ def _team_metrics(team: RunFolder) -> dict[str, float]:
         return {}
     names = ("success_rate", "tokens_per_problem")
     return {f"chain_of_agents/team_{name}": validations[-1][f"eval/{name}"] for name in names}
+
+
+class Chain(TextEnv[Game]):
+    """A one-agent environment in which each team member's reply stands in a tag of its name.
+
+    The reward is 1 for the team's success.
+
+    Args:
+        team: the team's environment, named as in `env.id`.
+        args: that environment's arguments.
+        observe: when the next agent's prompt is spliced into the reply: `always`, or with `turns`
+            only after a turn or a tool call.
+        problems: passed on to the team's environment.
+    """
+
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "chain_of_agents_v0"}  # noqa: RUF012
+    possible_agents = ["chain"]  # noqa: RUF012
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        team: str = "plan_path",
+        args: dict[str, Any] | None = None,
+        observe: Literal["turns", "always"] = "turns",
+        problems: Source | None = None,
+    ) -> None:
+        self._always = observe == "always"
+        team_args = dict(args or {})
+        if problems is not None:
+            team_args["problems"] = problems
+        try:
+            self.team = open_environment(team, team_args)
+        except InputError as error:
+            message = str(error).replace("env.args", "env.args.args", 1)
+            raise InputError(message.replace("env.id", "env.args.team", 1)) from error
+
+    def start(self, seed: int, split: Split) -> Game:
+        game = run_sync(self.team.begin(seed, split))
+        if game.view.origin:
+            report_origin(Origin(*game.view.origin))
+        return game
+
+    def prompt(self, state: Game, agent: str) -> Prompt:
+        tags = ", ".join(f"<{name}>" for name in self.team.agents)
+        texts = _texts_due(state)
+        return [
+            {"role": "system", "content": f"Play each of {tags}."},
+            {"role": "user", "content": "\n".join(texts)},
+        ]
+
+    def pause_at(self, state: Game, agent: str) -> Sequence[str]:
+        return [f"</{_next_agent(state)}>", *_team_pauses(state)]
+
+    async def advance(self, state: Game, agent: str, reply: str) -> Transition[Game]:
+        opening = _opening_tag(state)
+        piece = reply if _team_pauses(state) else without_thinking(reply)
+        ends_well = piece.endswith(tuple(self.pause_at(state, agent)))
+        if not (ends_well and piece.lstrip().startswith(opening)):
+            return Transition(state, truncated=True)
+        piece = piece.lstrip().removeprefix(opening) if opening else piece
+        game = await state.step(piece.removesuffix(f"</{_next_agent(state)}>"))
+        view = game.view
+        if not view.prompts:
+            ended = Transition(game, float(view.success), done=True, success=view.success)
+            return replace(ended, info=view.info, events=view.events, answer=view.team_answer)
+        seen = view.splice
+        if seen is None and (self._always or view.events or view.turn > state.view.turn):
+            seen = _texts_due(game)[-1]
+        splice = f"<observation>{seen}</observation>" if seen else ""
+        return Transition(game, splice=splice, events=view.events)
+
+    def draw(self, state: Game) -> str:
+        return state.view.board or ""
+
+    def scripted_reply(self, state: Game, agent: str) -> str:
+        return in_tags(state, scripted_reply(state))
+
+    def reference_answer(self, state: Game) -> str | None:
+        return state.view.answer
+
+    def problem_count(self, split: Split) -> int | None:
+        return self.team.problem_count(split)
+
+    def close(self) -> None:
+        self.team.close()
+
+
+def in_tags(team: Game, piece: str) -> str:
+    """Returns a `piece` of the next agent's reply, in the tags that the chain writes around it."""
+    is_paused = piece.endswith(_team_pauses(team))
+    closing = "" if is_paused else f"</{_next_agent(team)}>"
+    return _opening_tag(team) + piece + closing
+
+
+def _texts_due(team: Game) -> list[str]:
+    """Returns the text of each message in the next agent's prompt."""
+    asked = Chat.of(team.view.prompts[_next_agent(team)])
+    if asked.pictures:
+        raise InputError(
+            "chain_of_agents: observations become part of a reply, so they cannot hold pictures."
+        )
+    return asked.texts
+
+
+def _next_agent(team: Game) -> str:
+    return next(iter(team.view.prompts))
+
+
+def _team_pauses(team: Game) -> tuple[str, ...]:
+    return tuple(team.view.pauses.get(_next_agent(team), ()))
+
+
+def _opening_tag(team: Game) -> str:
+    return f"<{_next_agent(team)}>" if team.view.splice is None else ""

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from marl_llm.config.fields import Count, Section, Whole
 from marl_llm.env.levels import levelled_seed
-from marl_llm.env.scripts import text_game
+from marl_llm.env.text_game import text_game
 from marl_llm.errors import InputError
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder

@@ -16,7 +16,7 @@ from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
 from marl_llm.env.game import NoScript
 from marl_llm.env.payoffs import Result, result_of
-from marl_llm.env.scripts import scripted_reply
+from marl_llm.env.text_game import scripted_reply
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy, adapter_in, is_full
 from marl_llm.rollout.runner import RULES, Player, RolloutRequest

@@ -12,8 +12,8 @@ from marl_llm.config.schema import Config
 from marl_llm.env.game import Environment, Game
 from marl_llm.env.isolation.environment import on_threads
 from marl_llm.env.isolation.guard import Failure, explain
-from marl_llm.env.scripts import scripted_reply
 from marl_llm.env.splits import problem_seed
+from marl_llm.env.text_game import scripted_reply
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from marl_llm import InputError, make_env
-from marl_llm.env.pictures import texts_of
+from marl_llm.types import Chat
 
 WORDS = ["oak", "fern", "trout", "moss"]
 LETTERED = dict(zip("ABCD", WORDS, strict=True))
@@ -50,7 +50,7 @@ def load(tmp_path):
 
 def asked(env, seed=0):
     env.reset(seed, {"split": "test"})
-    return texts_of(env.observe(env.agent_selection)["prompt"])[-1]
+    return Chat.of(env.observe(env.agent_selection)["prompt"]).texts[-1]
 
 
 def wins(env, reply, seed=0):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from marl_llm import InputError, make_env
-from marl_llm.env.pictures import texts_of
 from marl_llm.grading import grade_math
+from marl_llm.types import Chat
 
 STORY = (
     "The mill pond holds seven trout, says its keeper. It froze in 1921, and nobody has fished in it since."
@@ -27,7 +27,7 @@ def load(tmp_path):
 
 def asked(env):
     env.reset(0, {"split": "test"})
-    return texts_of(env.observe("solver")["prompt"])[-1]
+    return Chat.of(env.observe("solver")["prompt"]).texts[-1]
 
 
 def winners(env, *replies):

@@ -6,8 +6,7 @@ import pandas as pd
 import pytest
 
 from marl_llm import InputError, make_env
-from marl_llm.env.scripts import scripted_reply
-from marl_llm.env.text_game import TextGame
+from marl_llm.env.text_game import TextGame, scripted_reply
 from marl_llm.tools import Document
 from marl_llm.utils.aio import run_sync
 

@@ -9,8 +9,7 @@ from servers import chat_server
 
 from marl_llm import InputError, ScoringError, load_config, make_env
 from marl_llm.env.checker import check_environment
-from marl_llm.env.scripts import scripted_reply
-from marl_llm.env.text_game import TextGame
+from marl_llm.env.text_game import TextGame, scripted_reply
 from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Toolbox
@@ -60,7 +59,9 @@ def test_the_answer_reaches_no_prompt_until_a_tool_finds_it(name):
         game = TextGame.begin(env, seed, "train")
         answer = game.state.question.answer
         while game.view.prompts:
-            assert f" {answer} " not in json.dumps(game.view.prompts).translate(str.maketrans('.?"', "   "))
+            assert f" {answer} " not in json.dumps(list(map(as_given, game.view.prompts.values()))).translate(
+                str.maketrans('.?"', "   ")
+            )
             game = asyncio.run(game.step("no"))
 
 
@@ -79,7 +80,7 @@ def test_retool_sees_output_and_errors_and_is_paid_for_the_answer_alone():
         '<tool_call>{"name": "code", "arguments": {"code": "print(1)"}}</tool_call>',
         answer,
     )
-    assert called.prompts["solver"][-1] == {"role": "tool", "content": "1"}
+    assert called.prompts["solver"].as_dicts()[-1] == {"role": "tool", "content": "1"}
     assert (earned(called), earned(called) + earned(last)) == (-1, 1)
 
 
@@ -115,7 +116,7 @@ def test_agentflow_goes_round_until_the_verifier_or_the_limit_stops_it():
         "generator",
         None,
     ]
-    assert seen[-2].prompts["generator"][-1]["content"].count("Step: look\nResult: ") == 2
+    assert seen[-2].prompts["generator"].texts[-1].count("Step: look\nResult: ") == 2
 
 
 def test_a_tools_output_that_outgrows_the_context_ends_only_its_episode():
@@ -178,12 +179,12 @@ def test_four_workers_wait_at_once_each_in_its_own_context():
         env, briefs, *(f"<search>{n}</search>" for n in range(4)), *"abcd", "<delegate>more</delegate>"
     )
     assert list(seen[0].prompts) == env.workers and {env.role(name) for name in env.workers} == {"worker"}
-    assert [m["content"] for m in seen[4].prompts["worker_3"][1:]] == [
+    assert seen[4].prompts["worker_3"].texts[1:] == [
         "topic 2",
         "<search>2</search>",
         "[2] text",
     ]
-    assert "topic 3: d\nWorkers left: 0" in seen[8].prompts["lead"][-1]["content"]
+    assert "topic 3: d\nWorkers left: 0" in seen[8].prompts["lead"].texts[-1]
     assert [event.state for event in seen[0].events].count("canceled") == 1 and not seen[-1].prompts
 
 
@@ -234,7 +235,7 @@ def test_memact_edits_its_context_and_a_wrong_edit_changes_nothing():
         prune(4, memory="new"),
     )
     assert ["Error" in (view.splice or "") for view in seen] == [False, True, True, False, False]
-    after_one, after_two = (view.prompts["agent"][-1]["content"] for view in seen[3:])
+    after_one, after_two = (view.prompts["agent"].texts[-1] for view in seen[3:])
     assert "kept" in after_one and "<search>" not in after_one
     assert "new" in after_two and "kept" not in after_two and after_two.startswith("Who is")
     assert earned(views(make_env("memact", max_calls=1), *["<search>a</search>"] * 2)[-1]) == -0.1

@@ -9,7 +9,7 @@ from toy_pictures import noise
 
 from marl_llm import InputError, ScoringError, load_image
 from marl_llm.algorithms.groups import normalize
-from marl_llm.env.pictures import picture_of, pictures_in, text_with_labels
+from marl_llm.env.pictures import picture_of
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import SPLITS
 from marl_llm.utils.aio import run_sync
@@ -78,7 +78,7 @@ def test_code_is_scored_by_its_result_which_replaces_the_picture():
     game, _ = play(begin(damage=["rotation180"]), None)
     task = game.state.task
     right, (reward,) = play(game, step("code", f"```python\n{TURN.format(180)}\n```"))
-    assert reward == 2 and list(pictures_in(right.view.prompts["agent"])) == [picture_of(task.clean)]
+    assert reward == 2 and list(right.view.prompts["agent"].pictures) == [picture_of(task.clean)]
     for program, told in {
         TURN.format(0): "now the result",
         "from PIL import Image\nImage.new('L', (9, 9), 255).save('out.png')": "now the result",
@@ -87,7 +87,7 @@ def test_code_is_scored_by_its_result_which_replaces_the_picture():
         "from PIL import Image\nImage.new('1', (9, 9000)).save('out.png')": "too large or too thin",
     }.items():
         after, rewards = play(game, step("code", program))
-        assert rewards == [1] and told in after.view.prompts["agent"][-1]["content"]
+        assert rewards == [1] and told in after.view.prompts["agent"].texts[-1]
 
 
 def test_a_repair_earns_the_share_of_the_distance_that_it_closes():
@@ -102,9 +102,7 @@ def test_the_script_solves_every_kind_of_damage_and_no_prompt_holds_the_answer()
         game = begin(seed, damage=[damage])
         (answer,) = game.state.task.answers
         while game.view.prompts:
-            assert answer not in "".join(
-                text_with_labels(each["content"]) for each in game.view.prompts["agent"]
-            )
+            assert answer not in "".join(text for text in game.view.prompts["agent"].texts)
             game, rewards = play(game, None)
             assert rewards == [2]
         assert game.view.success and game.view.turn == (1 if damage == "none" else 2)
@@ -121,7 +119,7 @@ def test_a_search_task_needs_its_picture_and_its_searches(tiny):
     task = game.state.task
     assert task.queries[0] not in str(game.view.prompts)
     searched, rewards = play(game, None, None)
-    assert rewards == [2, 2] and task.answers[0] in searched.view.prompts["agent"][-1]["content"]
+    assert rewards == [2, 2] and task.answers[0] in searched.view.prompts["agent"].texts[-1]
     assert play(searched, None)[0].view.success
     assert play(game, step("answer", task.answers[0]))[1] == [1]  # too early
 
@@ -158,7 +156,7 @@ def test_rows_of_the_test_sets(tmp_path):
     game, rewards = play(
         from_row(tmp_path, row, documents=str(tmp_path / "notes.txt")), step("search", "bridge")
     )
-    assert "built by Ada" in game.view.prompts["agent"][-1]["content"] and play(game, None)[0].view.success
+    assert "built by Ada" in game.view.prompts["agent"].texts[-1] and play(game, None)[0].view.success
     with pytest.raises(InputError, match=r"line 1.*lost\.png' is missing"):
         from_row(tmp_path, row | {"image_path": "lost.png"})
 

@@ -14,8 +14,8 @@ from marl_llm import InputError, load_team, train
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sampling.backends import open_sampler
-from marl_llm.training.export import export_team
-from marl_llm.types import Request
+from marl_llm.teams.export import export_team
+from marl_llm.types import Request, SamplingParams
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
@@ -81,7 +81,10 @@ def test_training_under_a_mask_from_a_file_and_from_a_run(quick, tmp_path):
 def test_a_sampler_apart_finishes_each_reply_on_the_version_that_it_began_with(tiny, packed):
     runtime = load_runtime(tiny(), packed, roles=["a"], train__full=True)
     sampler = open_sampler(runtime.team_spec)
-    request, scorer = Request("a", (1, 40, 41), (1, 2), 6, ignore_eos=True), runtime.pool.scorers["a"]
+    request, scorer = (
+        Request("a", (1, 40, 41), (1, 2), 6, SamplingParams(ignore_eos=True)),
+        runtime.pool.scorers["a"],
+    )
     scales = {1: 1.5, 2: 0.5}
 
     def scale(by):

@@ -17,7 +17,7 @@ from marl_llm.recipes.chat_files import read_chats
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.training.preflight import preflight
 from marl_llm.training.recipe import RecipeContext
-from marl_llm.types import SftBatch, SftExample
+from marl_llm.types import SamplingParams, SftBatch, SftExample
 
 TOKENIZER = tiny_tokenizer()
 
@@ -29,7 +29,9 @@ def taught(example):
 def chats(tmp_path, *rows):
     (tmp_path / "chats.jsonl").write_bytes(b"\xef\xbb\xbf" + "\r\n\r\n".join(map(json.dumps, rows)).encode())
     return read_chats(
-        str(tmp_path / "chats.jsonl"), {"a": RoleClient("a", "a", TOKENIZER, 99, 1.0, 9)}, ["observation"]
+        str(tmp_path / "chats.jsonl"),
+        {"a": RoleClient("a", "a", TOKENIZER, 99, SamplingParams(), 9)},
+        ["observation"],
     )
 
 
