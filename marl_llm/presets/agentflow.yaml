@@ -1,4 +1,6 @@
-# Only the planner learns. The other three are the untrained model, which follows worked examples.
+# A planner learns to direct three untrained roles that call tools.
+# Those are the base model, which follows worked examples.
+# measured: results.md#teams-with-tools
 env:
   id: agentflow
   args: {examples: true, max_rounds: 2}

@@ -1,4 +1,5 @@
-# AT-GRPO with an adapter for each role on Plan-Path, as in stateful_L2_lora.yaml of PettingLLMs at a054fb1.
+# AT-GRPO on Plan-Path at its paper's scale, with an adapter for each role.
+# It follows stateful_L2_lora.yaml of PettingLLMs at a054fb1.
 # "The papers' presets" in docs/algorithms.md lists what differs. It needs a large GPU, and has not been run.
 model: {name: Qwen/Qwen3-1.7B, context: 6144}
 lora: {rank: 16, alpha: 32}

@@ -1,5 +1,5 @@
-# One model plays the quickstart's navigator and driver in a single reply. It first imitates the scripted team;
-# to distil a trained one, add supervised.source=RUN.
+# One model plays the quickstart's navigator and driver in a single reply.
+# It first imitates the scripted team. To distil a trained one, add supervised.source=RUN.
 env:
   id: chain_of_agents
   args:

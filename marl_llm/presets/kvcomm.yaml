@@ -1,5 +1,6 @@
 # Five roles read one text of 1,000 tokens. They learn from short ones, by a warm start.
 # Score the run with and without KVCOMM: marl-llm eval RUN kvcomm=true
+# measured: performance.md#kvcomm
 env:
   id: long_text
   args: {people: 2, sentences: 120, train_sentences: [10, 16]}

@@ -1,13 +1,9 @@
-# L2T, Learning to Think.
-# A reward for each reply's gain in information, on mazes that pay only for reaching the goal.
+# L2T: a reward for each reply's gain in information.
+# The quickstart's team, on mazes that pay only for reaching the goal.
+base: quickstart
 env:
-  id: plan_path
   args: {size: 5, distance: 3, max_turns: 3, outcome_only: true}
-roles:
-  navigator: {system: You are the navigator.}
-  driver: {system: You are the driver.}
-sampling: {temperature: 1.2, max_new_tokens: 3}
-train: {steps: 30, episodes_per_step: 8, lr: 3.0e-4}
+train: {steps: 30}
 eval: {every: 10, episodes: 50}
 recipes:
   l2t: true

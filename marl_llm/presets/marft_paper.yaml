@@ -1,4 +1,5 @@
-# The defaults of MARFT's reference code at 1beacdb. Give problems with env.args.problems=FILE.
+# MARFT with the defaults of its reference code.
+# Those are of commit 1beacdb. Give problems with env.args.problems=FILE.
 # "The papers' presets" in docs/algorithms.md lists what differs. It needs a large GPU, and has not been run.
 model: {name: Qwen/Qwen2.5-3B-Instruct}
 lora: {rank: 8, alpha: 16, targets: [q_proj, v_proj]}

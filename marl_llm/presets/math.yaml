@@ -1,4 +1,5 @@
 # A reasoner and a tool user on generated one-step word problems.
+# measured: results.md#small-tasks
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 env: {id: math, args: {max_turns: 1}}
 policies: per_role

@@ -1,5 +1,6 @@
 # A scout, a tracker and a driver on 8x8 mazes. Each sees one thing, so none can do well alone.
 # Training has only long routes, on which the tracker's message matters more often.
+# measured: results.md#a-task-that-needs-a-team
 env:
   id: plan_path
   args: {team: split, size: 8}

@@ -1,4 +1,6 @@
-# A tool agent and a planner on 4x4 mazes. at_grpo_paper has the paper's 10x10 ones.
+# A tool agent and a planner on 4x4 mazes.
+# at_grpo_paper has the paper's 10x10 ones.
+# measured: results.md#small-tasks
 env:
   id: plan_path
   args: {team: tool, size: 4, wall_density: 0.15, distance: [1, 2], max_turns: 1, examples: true}

@@ -1,4 +1,5 @@
-# Trains a searcher briefly, then hardens questions until it fails, and writes them to hardened.jsonl in the run.
+# Trains a searcher briefly, and then hardens questions until it fails.
+# It writes them to hardened.jsonl in the run.
 env:
   id: retool
   args: {task: facts, hops: 1, hits: 2, max_calls: 4}

@@ -1,4 +1,5 @@
 # A navigator and a driver learn to cross small mazes, in a few minutes on a laptop.
+# measured: results.md#quickstart
 env:
   id: plan_path
   args: {size: 5, wall_density: 0.15, distance: [2, 4], max_turns: 4}

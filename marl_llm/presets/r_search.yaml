@@ -1,4 +1,6 @@
-# A graph of searches for generated two-hop questions. The warm start teaches the form of a plan.
+# A graph of searches for generated two-hop questions.
+# The warm start teaches the form of a plan.
+# measured: results.md#teams-with-tools
 env:
   id: r_search
   args: {hops: 2, sources: [General]}

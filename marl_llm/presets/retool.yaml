@@ -1,4 +1,6 @@
-# Python in the middle of a reply, on generated two-step word problems. A short warm start shows the form.
+# Python in the middle of a reply, on generated two-step word problems.
+# A short warm start shows the form.
+# measured: results.md#teams-with-tools
 env:
   id: retool
   args: {steps: 2, largest: 50, max_calls: 2}

@@ -1,6 +1,8 @@
-# One policy learns Kuhn poker against itself. For another small zero-sum game with choices, add env={id: ...}.
+# One policy learns Kuhn poker against itself.
+# For another small zero-sum game with choices, add env={id: ...}.
 # The entropy bonus keeps the strategy mixed. If one action becomes nearly certain, gradients get tiny, and
 # the low clip keeps the earlier, large ones from slowing Adam down then.
+# measured: results.md#self-play
 env: {id: kuhn_poker}
 policies: shared
 algorithm: {name: grpo, group_size: 4, game: true, entropy_bonus: 0.23}

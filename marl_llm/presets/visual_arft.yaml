@@ -1,6 +1,7 @@
-# An agent names what is wrong with the picture of a made-up word, repairs it with code, and reads the word.
+# An agent names the damage in a picture of a word, repairs it with code, and reads it.
 # A warm start shows the form, and begins to tell the kinds of damage apart.
 # Each picture is one tile of 384 pixels, which is 36 tokens.
+# measured: results.md#pictures
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   image_args: {do_image_splitting: false, size: {longest_edge: 384}, max_image_size: {longest_edge: 384}}

@@ -1,5 +1,6 @@
 # A solver and a reviser with a calculator learn word problems from final answers alone.
 # Without env.args.problems={train: FILE, test: FILE} the problems are generated.
+# measured: results.md#word-problems
 model: {name: HuggingFaceTB/SmolLM2-360M-Instruct}
 env: {id: word_problems}
 roles:
