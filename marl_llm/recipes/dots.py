@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.config.fields import BatchSize, Count, Share
 from marl_llm.errors import InputError
+from marl_llm.methods import choose_algorithm
 from marl_llm.recipes import SettingsWithRoles, SoftmaxTemperature, failure_rate
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step

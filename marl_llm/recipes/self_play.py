@@ -4,10 +4,10 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-import trueskill
 from pydantic import Field, model_validator
 
 from marl_llm.algorithms.unfinished import plays_for_figures
@@ -22,12 +22,12 @@ from marl_llm.policies.policy import Policy, adapter_in, is_full
 from marl_llm.rollout.runner import RULES, Player, RolloutRequest
 from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
 from marl_llm.types import Episode, Reward
+from marl_llm.utils.importing import require
 from marl_llm.utils.seeding import derive_seed
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-RATINGS = trueskill.TrueSkill(beta=4.0)
 _KEY = "recipes.self_play"
 _KINDS = ("current", "past", "base", "scripted", "random")
 
@@ -92,6 +92,7 @@ class SelfPlay(Recipe):
 
     def __init__(self, context: RecipeContext, settings: SelfPlaySettings) -> None:
         super().__init__(context, settings)
+        rating_system()  # refuses a missing library before any weights load
         environment = context.environment
         self._policies = policies = context.team_spec.roles
         self._role_of = {agent: environment.role(agent) for agent in environment.agents}
@@ -195,13 +196,13 @@ class SelfPlay(Recipe):
         return rng.choices(names, qualities if by_quality else None)[0]
 
     def _rating(self, player: str) -> Any:
-        return RATINGS.create_rating(*self.state["ratings"].get(player, ()))
+        return rating_system().create_rating(*self.state["ratings"].get(player, ()))
 
     def _rate(self, opponent: str, result: Result) -> None:
         winner, loser = (opponent, "current") if result == "loss" else ("current", opponent)
-        before = self._rating(winner), self._rating(loser)
-        after = trueskill.rate_1vs1(*before, drawn=result == "draw", env=RATINGS)
-        for player, rating in zip((winner, loser), after, strict=True):
+        teams = [(self._rating(winner),), (self._rating(loser),)]
+        after = rating_system().rate(teams, ranks=[0, 0] if result == "draw" else [0, 1])
+        for player, (rating,) in zip((winner, loser), after, strict=True):
             self.state["ratings"][player] = [rating.mu, rating.sigma]
 
     def _keep_version(self, step: Step) -> None:
@@ -213,7 +214,8 @@ class SelfPlay(Recipe):
         rating = self._rating("current")
         self.state["ratings"][f"past{slot}"] = [rating.mu, rating.sigma]
         # The policy goes on changing, so its own rating becomes less certain.
-        self.state["ratings"]["current"] = [rating.mu, min(2 * rating.sigma, RATINGS.sigma)]
+        deviation = min(2 * rating.sigma, rating_system().sigma)
+        self.state["ratings"]["current"] = [rating.mu, deviation]
         adapters = step.learners.adapters()
         for policy in self._trained:
             name = f"past{slot}:{policy}"
@@ -221,9 +223,15 @@ class SelfPlay(Recipe):
             step.sampler.publish(name, self._past[name], step.number)
 
 
+@cache
+def rating_system() -> Any:
+    """Returns TrueSkill, with the settings of this recipe."""
+    return require("trueskill", "self-play").TrueSkill(beta=4.0)
+
+
 def match_qualities(player: Any, opponents: Sequence[Any]) -> list[float]:
     """Returns TrueSkill's measure of how even `player` is with each of `opponents`."""
-    return [trueskill.quality_1vs1(player, opponent, env=RATINGS) for opponent in opponents]
+    return [rating_system().quality([(player,), (opponent,)]) for opponent in opponents]
 
 
 def _opponents_of(

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FILE = "sparsity.json"
-MASK_NEEDS_FULL = "recipes.sparse.mask picks among a model's own weights, so it needs train.full=true."
 _KEY = "recipes.sparse.mask"
 Mask = Mapping[str, "Tensor"]  # by parameter name: which entries changed, or may
 
@@ -43,7 +42,7 @@ class Sparse(Recipe):
     def check(cls, config: Config, settings: SparseSettings) -> None:
         if settings.mask:
             if not config.train.full:
-                raise InputError(MASK_NEEDS_FULL)
+                raise InputError(f"{_KEY} picks among a model's own weights, so it needs train.full=true.")
             check_unsharded(config, _KEY)
 
     def __init__(self, context: RecipeContext, settings: SparseSettings) -> None:

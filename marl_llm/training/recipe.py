@@ -27,7 +27,7 @@ from marl_llm.utils.seeding import derive_seed
 if TYPE_CHECKING:  # loading a configuration imports its recipes, and must not import torch
     from torch import Tensor
 
-    from marl_llm.learning.group import LearnerGroup
+    from marl_llm.learning.learner import LearnerGroup
 
 log = logging.getLogger("marl_llm")
 _SCRIPT_TRIES = 10

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
 
+from marl_llm.algorithms.own_code import blaming
 from marl_llm.config.fields import Section
 from marl_llm.config.recipes import WARM_START, OwnRecipe, built_in_recipe
 from marl_llm.config.schema import Config
@@ -22,7 +23,7 @@ from marl_llm.utils.importing import import_callable
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from marl_llm.learning.group import LearnerGroup
+    from marl_llm.learning.learner import LearnerGroup
 
 Metrics = dict[str, float]
 # The parts of a `RecipeResult` that only one hook can return.
@@ -72,7 +73,8 @@ class RecipeSet(Mapping[str, Recipe]):
 
     def select_problems(self, step: Step, request: RolloutRequest) -> RolloutRequest:
         for name, recipe in self.items():
-            request = recipe.select_problems(step, request)
+            with blaming(f"recipes.{name}: select_problems"):
+                request = recipe.select_problems(step, request)
             if not isinstance(request, RolloutRequest):
                 raise InputError(
                     f"recipes.{name}: select_problems must return a RolloutRequest, such as "
@@ -108,8 +110,9 @@ class RecipeSet(Mapping[str, Recipe]):
         return _metrics_of(results)
 
     def on_train_end(self, step: Step, folder: RunFolder) -> None:
-        for recipe in self.values():
-            recipe.on_train_end(step, folder)
+        for name, recipe in self.items():
+            with blaming(f"recipes.{name}: on_train_end"):
+                recipe.on_train_end(step, folder)
 
     def take_usage(self) -> RecipeResult:
         """Returns the `tokens`, `first_prompts` and `chats` of all hooks since the last call."""
@@ -144,7 +147,8 @@ class RecipeSet(Mapping[str, Recipe]):
         return {name: self._call(name, hook, step, episodes) for name in self}
 
     def _call(self, name: str, hook: str, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
-        result = getattr(self[name], hook)(step, episodes)
+        with blaming(f"recipes.{name}: {hook}"):
+            result = getattr(self[name], hook)(step, episodes)
         if result is None:
             return RecipeResult()
         if not isinstance(result, RecipeResult):
@@ -168,19 +172,22 @@ class RecipeSet(Mapping[str, Recipe]):
 @contextlib.contextmanager
 def open_recipes(team_spec: TeamSpec) -> Iterator[RecipeSet]:
     """Builds the run's recipes, which can be used within the block. Bad settings raise InputError."""
+    check_recipes(team_spec.config)
     with contextlib.closing(RecipeContext(team_spec)) as context:
-        yield build_recipes(context)
+        recipes = {}
+        for name, (kind, settings) in _chosen(team_spec.config).items():
+            with blaming(f"recipes.{name}"):
+                recipes[name] = kind(context, settings)
+        yield RecipeSet(_in_order(recipes), team_spec)
 
 
-def build_recipes(context: RecipeContext) -> RecipeSet:
-    check_recipes(context.config)
-    chosen = _chosen(context.config)
-    recipes = {name: kind(context, settings) for name, (kind, settings) in chosen.items()}
+def _in_order(recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    """Returns `recipes` in the order in which they act."""
     choosing = [name for name, recipe in recipes.items() if recipe.chooses_problems]
     _allow_one(choosing, "choose the problems")
     # A warm start takes a step's problems away, and a hint is for the problem that was chosen.
     first = [name for name, recipe in recipes.items() if recipe.is_warm_start] + choosing
-    return RecipeSet({name: recipes[name] for name in (*first, *recipes)}, context.team_spec)
+    return {name: recipes[name] for name in (*first, *recipes)}
 
 
 def check_recipes(config: Config) -> None:
@@ -216,7 +223,7 @@ def extra_policies(config: Config, roles: Mapping[str, Policy]) -> dict[str, Pol
                     "and needs a name that no role or other policy has."
                 )
             taken.add(policy.name)
-            extra[policy.name] = replace(policy, added_by=f"recipes.{name}", spare=True)
+            extra[policy.name] = replace(policy, added_by=f"recipes.{name}")
     return extra
 
 
@@ -232,9 +239,7 @@ def check_json(value: Any, what: str) -> None:
     if type(value) is dict:
         for key, item in value.items():
             if not isinstance(key, str):
-                raise InputError(
-                    f"{what} has the key {key!r}, and a checkpoint keeps only strings."
-                )
+                raise InputError(f"{what} has the key {key!r}, and a checkpoint keeps only strings.")
             check_json(item, what)
     elif type(value) is list:
         for item in value:

@@ -42,7 +42,7 @@ def test_the_check_finds_a_private_name(source, private):
 
 def test_the_environments_import_only_public_names():
     imports = {str(path.relative_to(ENVS)): private_imports(path.read_text()) for path in ENVS.rglob("*.py")}
-    assert "sudoku/env.py" in imports
+    assert "sudoku.py" in imports
     assert {path: names for path, names in imports.items() if names} == {}
 
 

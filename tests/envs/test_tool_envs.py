@@ -13,6 +13,7 @@ from marl_llm.env.text_game import TextGame, scripted_reply
 from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Toolbox
+from marl_llm.types import as_given
 from marl_llm_envs.common.question_rows import Question
 from marl_llm_envs.tool_use.fact_questions import cut_into_paths, generate_fact_question, possible_answers
 from marl_llm_envs.tool_use.questions import word_f1

@@ -102,7 +102,7 @@ def test_the_script_solves_every_kind_of_damage_and_no_prompt_holds_the_answer()
         game = begin(seed, damage=[damage])
         (answer,) = game.state.task.answers
         while game.view.prompts:
-            assert answer not in "".join(text for text in game.view.prompts["agent"].texts)
+            assert answer not in "".join(game.view.prompts["agent"].texts)
             game, rewards = play(game, None)
             assert rewards == [2]
         assert game.view.success and game.view.turn == (1 if damage == "none" else 2)

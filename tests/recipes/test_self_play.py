@@ -4,7 +4,9 @@ from finished_runs import adapters, timeless
 from servers import chat_server
 
 from marl_llm import InputError, evaluate, train
-from marl_llm.recipes.self_play import RATINGS, match_qualities
+from marl_llm.recipes.self_play import match_qualities, rating_system
+
+RATINGS = rating_system()
 
 
 @pytest.fixture

@@ -1,5 +1,0 @@
-"""Moved to `marl_llm.training.recipe`."""
-
-from marl_llm.training.recipe import RecipeContext
-
-__all__ = ["RecipeContext"]
