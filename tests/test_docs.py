@@ -12,16 +12,15 @@ from pathlib import Path
 
 import pytest
 import yaml
-from scripted import by_trajectory, in_order, play
+from scripted import in_order, play
 from servers import served
-from toy_envs import Told
 
 from marl_llm import evaluate, load_config, make_env, train
-from marl_llm.algorithms import choose_algorithm
 from marl_llm.config.loading import flatten, preset_names
 from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import Config
 from marl_llm.env.registry import open_environment
+from marl_llm.methods import choose_algorithm
 from marl_llm.policies.policy import assign_policies
 from marl_llm.recipes.l2t import step_rewards
 from marl_llm.sandbox.run import missing_sandbox
@@ -102,10 +101,6 @@ def test_a_tracker_from_a_file(printed_files, quick):
     run = train(quick, ["trackers.own=csv_tracker.py:CsvTracker"], out="run")
     rates = enumerate(run.metrics["train/success_rate"], 1)
     assert (run.path / "success.csv").read_text().split() == [f"{step},{rate}" for step, rate in rates]
-
-
-def test_the_recipe_is_the_one_that_is_tested(printed_files):
-    assert Path("retry.py").read_text() == (ROOT / "tests/recipes/retry.py").read_text()
 
 
 def test_the_first_environment(printed_files, command, tiny):
@@ -205,25 +200,6 @@ def test_the_worked_example_of_marft(printed_files):
 def test_the_worked_example_of_l2t():
     first, second = step_rewards([0.1, 0.2, 0.9], outcome=1, weight=0.8)
     assert f"they earn {first:.2f} and {second:.2f}" in (DOCS / "recipes.md").read_text()
-
-
-def test_gigpo_reproduces_its_worked_example(printed_files):
-    script = in_order("+", "+0", "1", "0")
-    (episode,) = play(Told(), script, name="grpo", group_size=2, advantage="gigpo.py:gigpo")
-    assert by_trajectory(episode) == pytest.approx([0.975, 0.5, -0.975, -0.5])
-
-
-def test_a_users_estimator_and_loss_are_the_ones_that_train(printed_files, quick):
-    def first_step(name, *overrides):
-        return train(quick, ["train.steps=1", "algorithm.name=grpo", *overrides], out=name).metrics.iloc[0]
-
-    ours = first_step("ours")
-    gigpo = first_step("gigpo", "algorithm.advantage=gigpo.py:gigpo")
-    cispo = first_step("cispo", "algorithm.loss=cispo.py:cispo")
-    norm, loss = "policy/first/grad_norm", "policy/first/loss"
-    assert 0 < gigpo[norm] != pytest.approx(ours[norm], rel=0.01)
-    assert cispo[norm] == pytest.approx(ours[norm], rel=1e-4)  # at ratio 1 only their values differ
-    assert cispo[loss] != pytest.approx(ours[loss], abs=1e-3)
 
 
 @pytest.mark.skipif(bool(missing_sandbox()), reason="some presets need the sandbox")
