@@ -3,14 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.errors import TrainingError
 from marl_llm.types import Crash, Episode
-
-if TYPE_CHECKING:
-    from marl_llm.policies.policy import Policy
 
 log = logging.getLogger("marl_llm")
 WINDOW = 100  # the recent episodes over which failures are counted
@@ -67,7 +64,7 @@ class FailureLimit:
 
 
 class CrashWatch:
-    """Warns of the first crashes, and tells when the environment seems to crash whatever the reply."""
+    """Warns of the first crashes, and tells when every reply seems to crash the environment."""
 
     def __init__(self) -> None:
         self._in_a_row = 0  # replies that crashed it since a play last got through
@@ -126,22 +123,6 @@ class CrashWatch:
             )
 
 
-def check_called(episodes: Sequence[Episode], policies: Mapping[str, "Policy"]) -> None:
-    """Raises TrainingError if the program that played `episodes` never called some trained policy."""
-    plays = [play for episode in episodes for play in episode.trajectories]
-    # A play that ended early does not show which roles the program would have gone on to call.
-    if not plays or any(play.ending != "terminated" for play in plays):
-        return
-    called = {decision.policy for episode in episodes for decision in episode.decisions}
-    for role, policy in policies.items():
-        if policy.trained and policy.name not in called:
-            raise TrainingError(
-                f"The program made no call of '{role}' in the first step. It must give that name as `model`, "
-                "with the base_url and api_key that it gets. If it seldom needs the role, raise "
-                "train.episodes_per_step, or freeze the role under `policies`."
-            )
-
-
 def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
     """Describes what a success rate leaves out, and the crashes and cut-off replies within it."""
     failures = metrics[prefix + "failures"]
@@ -186,7 +167,7 @@ def _name(episode: Episode) -> str:
 
 
 class Alerts:
-    """Watches a run's episodes, logs each kind of warning once, and stops the run if too many fail.
+    """Watches a run's episodes, gives each warning once, and stops the run if too many fail.
 
     Args:
         trained_roles: the roles that should get a learning signal.
@@ -235,12 +216,12 @@ class Alerts:
                 )
 
     def check_crash_streak(self, play: PlayMore) -> None:
-        """Raises TrainingError if training has long had only crashes, and `play` gives nothing else."""
+        """Raises TrainingError if training has long had only crashes, and so has `play`."""
         if self._stops_on_crashes and self._training_crashes.has_long_streak:
             self._training_crashes.check_with(play)
 
     def check_any_reply_works(self, play: PlayMore) -> None:
-        """Raises TrainingError if a whole run or test had only crashes, and `play` gives nothing else."""
+        """Raises TrainingError if a whole run or test had only crashes, and so has `play`."""
         watches = self._training_crashes, self._evaluation_crashes
         if not self._stops_on_crashes or any(watch.any_got_through for watch in watches):
             return

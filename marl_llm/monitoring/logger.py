@@ -11,8 +11,7 @@ from filelock import FileLock, Timeout
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
 from marl_llm.monitoring.trackers import Tracking, find_trackers
-from marl_llm.runs.folder import RunFolder, numbered
-from marl_llm.runs.reading import read_metrics
+from marl_llm.runs.folder import RunFolder, numbered, read_metrics
 from marl_llm.runs.rollouts import write_episodes
 from marl_llm.types import Episode
 from marl_llm.utils.files import PARTIAL, write_atomically, writing

@@ -79,7 +79,7 @@ class _EventFile:
 class TensorBoardLogger:
     """Logs scalars, histograms, sample episodes and hyperparameters.
 
-    TensorBoard draws one line per folder, so each role has a folder in which its tags are the same.
+    TensorBoard draws one line per folder, so each role has a folder, with the same tags in each.
     Nothing here raises: what fails is left out, with one warning.
     """
 
@@ -197,7 +197,7 @@ def add_scalars(folder: RunFolder, step: int, metrics: Mapping[str, float]) -> N
 
 
 def choose_columns(path: Path, settings: Iterable[Mapping[str, Any]]) -> None:
-    """Narrows the hyperparameter table to the seed, the `settings` that differ, and the results."""
+    """Narrows the hyperparameter table to the seed, the `settings` that differ, and results."""
     with Harmless("TensorBoard's table").attempt():
         data = HParamsPluginData(experiment=_columns(list(settings)))
         _write_hparams(path, metadata.EXPERIMENT_TAG, data)
@@ -237,7 +237,7 @@ def _cell(value: Any) -> str | float:
 
 
 def _write_hparams(path: Path, tag: str, data: HParamsPluginData) -> None:
-    """Replaces the file of hyperparameters. Appending would not do: readers keep the first value."""
+    """Replaces the file of hyperparameters, since readers keep only a tag's first value."""
     file = _EventFile(path / f"{_PREFIX}0000000000.hparams")
     value = Summary.Value(tag=tag, metadata=metadata.create_summary_metadata(data))
     file.add(Summary(value=[value]))

@@ -23,8 +23,7 @@ from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.config.schema import Config, MlflowSettings, TrackerSettings, WandbSettings
 from marl_llm.errors import TrainingError, masked
-from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.reading import read_metrics
+from marl_llm.runs.folder import RunFolder, read_metrics
 from marl_llm.utils.aio import Worker
 from marl_llm.utils.files import write_atomically
 from marl_llm.utils.importing import import_callable, require

@@ -15,12 +15,12 @@ from urllib.parse import unquote
 from marl_llm.env.pictures import MAX_BYTES, bytes_of_data_url
 
 _MISSING = re.compile(
-    # Errors such as #DIV/0! and #NAME?, in any language. Only those for "not available" end in a letter.
+    # Errors such as #DIV/0! and #NAME?, in any language. Only "not available" ends in a letter.
     r"#[¡¿]?(?:[^\W\d_a-z]|[/_.0])+[!?]|#(?:N/A|N/A N/A|NA|NV|N/D|N/B|Н/Д|GETTING_DATA)|#{3,}|Err:5\d\d"  # noqa: RUF001
-    # What databases, pandas and people write for an empty cell. "None" and "Na" are answers too often.
+    # The usual marks for an empty cell. "None" and "Na" are too often real answers.
     r"|NaN|nan|NULL|N/A|n/a|<NA>|\\N|"
 )
-# In JSON, the backslash of \frac or \times must be doubled. Otherwise it makes a control character.
+# In JSON, the backslash of \frac or \times must be doubled, or it makes a control character.
 _DAMAGED = re.compile(
     r"\f(?:rac|orall)|\x08(?:oxed|egin|eta|inom|ar|mod)|\r(?:ight|ho\b)"
     r"|\t(?:imes\b|heta\b|riangle\b|frac\b|ext(?:bf)?\{|an(?=[\\(^{]))"
@@ -28,7 +28,7 @@ _DAMAGED = re.compile(
 
 
 def is_missing(cell: object) -> bool:
-    """Returns whether a cell is empty, or holds a mark for that, such as `#N/A`, `#DIV/0!` or `NULL`.
+    """Returns whether a cell is empty, or holds a mark such as `#N/A`, `#DIV/0!` or `NULL`.
 
     Args:
         cell: a value of a `Row`.
@@ -39,7 +39,7 @@ def is_missing(cell: object) -> bool:
 
 
 def undamaged(text: str) -> str:
-    """Returns `text`, unless a LaTeX command in it has lost its backslash to one of JSON's escapes.
+    """Returns `text`, unless JSON took the backslash of a LaTeX command in it for an escape.
 
     Args:
         text: a question or an answer.
@@ -64,7 +64,7 @@ _PICTURE_NAME = re.compile(
 
 
 def image_sources(cell: Any, folder: Path) -> list[Path | bytes]:
-    """Returns each picture in `cell` as a file's path or its bytes. Raises ValueError if one is missing."""
+    """Returns each picture in `cell` as a path or bytes. Raises ValueError if one is missing."""
     cells = cell if isinstance(cell, list | tuple) else [cell]
     return [_source(picture, folder) for picture in cells if not is_missing(picture)]
 
@@ -82,7 +82,7 @@ def image_key(source: Path | bytes) -> str:
 
 
 def holds_picture(cell: Any) -> bool:
-    """Returns whether a cell, or a list or object in it, is a picture's file name, `data:` URL or bytes.
+    """Returns whether a cell holds a picture's file name, `data:` URL or bytes, however nested.
 
     Args:
         cell: a value of a `Row`.

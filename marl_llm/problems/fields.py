@@ -38,10 +38,10 @@ class Table:
 
 
 class Row(dict[str, Any]):
-    """One row of a problem file: a dict with lower-case keys, which also finds a key in any other case."""
+    """One row of a problem file: a dict with lower-case keys, which it finds in any case."""
 
     mapped: frozenset[str] = frozenset()  # the names on either side of `fields`
-    folder: Path = Path()  # that relative paths in it start from: its file's, or the working folder
+    folder: Path = Path()  # where its relative paths start: its file's, or the working folder
     table: Table | None = None  # of a row that `parse` gets
     _names: tuple[str, ...] = ()  # as the file spells them
 
@@ -92,7 +92,7 @@ class Row(dict[str, Any]):
         return value
 
     def across_file(self, survey: Callable[[Sequence["Row"]], T]) -> T:
-        """Returns what a function finds in all rows of this row's file, such as how they count options.
+        """Returns what a function finds in all the file's rows, such as how they count options.
 
         Args:
             survey: gets the rows, and must not change them. It is called once for each file.
@@ -104,10 +104,10 @@ class Row(dict[str, Any]):
         return self.table.findings[survey]
 
     def images(self, name: str) -> list[Path | bytes]:
-        """Returns a field's pictures, each as a path or a file's bytes, for image parts or `load_image`.
+        """Returns a field's pictures as paths or bytes, for image parts or `load_image`.
 
         Args:
-            name: a field with one picture or a list: paths, `data:` URLs, or bytes as data sets hold them.
+            name: a field with one picture or a list of them: paths, `data:` URLs or bytes.
 
         Raises:
             ValueError: a file is missing.
@@ -116,7 +116,7 @@ class Row(dict[str, Any]):
 
 
 def spread(rows: Sequence[T], most: int) -> list[T]:
-    """Returns a sample of a file's rows, evenly spaced. Files are often sorted by subject or difficulty.
+    """Returns an evenly spaced sample of rows. Files are often sorted by subject or difficulty.
 
     Args:
         rows: all of them.
@@ -140,7 +140,7 @@ def decode_cell(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         for read in json.loads, ast.literal_eval:
             try:
-                with warnings.catch_warnings(action="ignore"):  # Python warns of LaTeX's backslashes
+                with warnings.catch_warnings(action="ignore"):  # about LaTeX's backslashes
                     return read(value.strip())
             except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 continue

@@ -315,7 +315,7 @@ def _content(row: Row) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """Normalizes a value, so that 12 in a JSON file and '12 ' in a CSV file are the same content."""
+    """Normalizes a value, so that 12 in JSON and '12 ' in CSV are the same content."""
     return " ".join(str(value).split()) if isinstance(value, str | int | float) else value
 
 

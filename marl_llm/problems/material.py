@@ -30,7 +30,7 @@ _NUMBERED = re.compile(r"(.*?)(?:[ _]?\d|(?:^|[ _])[a-j])")
 
 
 def material_finder(rows: Sequence[Row]) -> Callable[[Row], Material]:
-    """Looks at a sample of a file's `rows`, and returns a function that gives any row's material."""
+    """Looks at a sample of a file's `rows`. Returns a function that gives any row's material."""
     sample = [_columns(row) for row in spread(rows, _SAMPLE)]
     names = list(dict.fromkeys(name for columns in sample for name in columns))
     pictures = [name for name in names if any(holds_picture(columns.get(name)) for columns in sample)]
@@ -75,7 +75,7 @@ def _is_short(cell: Any) -> bool:
 
 
 def _is_labelled(value: Mapping[Any, Any]) -> bool:
-    """Whether an object is one of options, as `{A: ..., B: ...}` and `{label: [...], text: [...]}` are."""
+    """Whether an object lists options, as `{A: ..., B: ...}` or `{label: [...], text: [...]}`."""
     return isinstance(value.get("text"), list) or all(len(str(key)) == 1 for key in value)
 
 
@@ -90,7 +90,7 @@ def _groups(names: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def _are_options(group: Sequence[str], sample: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether these columns are named as options are, or nearly every answer picks one of their texts."""
+    """Whether these columns are named like options, or nearly every answer picks one of them."""
     listed = [_texts(group, columns) for columns in sample]
     if _OPTIONS_NAME.search(group[0]):
         return any(len(texts) > 1 or re.search(r"[|;,\n]|' '", "".join(texts)) for texts in listed)

@@ -56,7 +56,7 @@ def file_rows(path: Path, max_bytes: int, options: ReadOptions) -> Iterator[Plac
 
 
 def _has_too_many_rows(text: str, is_lines: bool) -> bool:
-    """Counts rows without keeping them. As Python objects they take ten times the memory of their text."""
+    """Counts rows without keeping them, since as objects they take ten times the memory."""
     if text.count("{") + text.count("[") <= MAX_ROWS:
         return False
     if is_lines and text.count("\n{") > MAX_ROWS:

@@ -1,4 +1,8 @@
-"""Resolves the `problems` that a user names into each split's files, with their reading options."""
+"""Resolves the `problems` that a user names into each split's files and data sets.
+
+A file may come with options for reading it, as in `{path: sums.csv, encoding: cp1252}`. A data
+set is `hf:NAME[:CONFIG][@SPLIT]` or a folder, and is read by the `datasets` library.
+"""
 
 import os
 import re
@@ -26,7 +30,7 @@ def is_data_set(reference: str) -> bool:
 
 
 def own_splits(reference: str, stamp: object) -> dict[str, str]:
-    """Returns a reference to each of the data set's splits, by our names. Empty if it has only one."""
+    """Returns a reference to each of a data set's splits, by our names; none if it has one."""
     tables = _tables(reference, stamp)
     if len(tables) == 1:
         return {}
@@ -50,7 +54,7 @@ def data_set_rows(reference: str, stamp: object, max_bytes: int) -> Iterator[tup
         raise too_large(reference, max_bytes)
     if len(table) > MAX_ROWS:
         raise too_many_rows(reference)
-    if "Image(" in repr(table.features):  # as files, since the pixels of all would not fit in memory
+    if "Image(" in repr(table.features):  # keep them as files: all pixels would not fit in memory
         batches = table.with_format("arrow").iter(batch_size=64)
         table = (row for batch in batches for row in batch.to_pylist())
     return ((Place("row", number), row) for number, row in enumerate(table, 1))
@@ -151,7 +155,7 @@ def read_options(source: Mapping[str, Any]) -> ReadOptions:
 
 
 Location = str | Path
-# A mapping is either one file with its options, `{path: ..., encoding: ...}`, or a source for each split.
+# A mapping is one file with its options, `{path: ..., encoding: ...}`, or a source for each split.
 Source = Location | list[Any] | Mapping[str, Any]
 
 

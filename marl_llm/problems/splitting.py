@@ -29,10 +29,10 @@ _FEWEST_QUESTIONS = 3  # that fill all splits
 
 
 def row_questions(rows: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Returns the text that identifies each of a file's `rows`, for an environment that does not say.
+    """Returns the text that identifies each of a file's `rows`, if the environment does not say.
 
-    That is the question with its passage, options and pictures. A file that has no such column, or only a
-    fixed instruction in it, is told apart by all columns but its labels.
+    That is the question with its passage, options and pictures. If a file has no such column, or
+    only a fixed instruction in it, all columns but its labels are used.
     """
     questions = [_question(row) for row in rows]
     is_instruction = len(set(questions)) < _FEWEST_QUESTIONS <= len(rows)

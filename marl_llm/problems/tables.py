@@ -32,7 +32,7 @@ class AmbiguousCell(str):
 
 
 class DecimalComma(str):
-    """A cell such as `1,5`, as written, in a column of numbers that shows the comma to be the mark."""
+    """A cell such as `1,5`, as written, in a column that is known to have decimal commas."""
 
 
 def with_point(cell: str, mark: DecimalMark) -> str:
@@ -58,7 +58,7 @@ def number_text(cell: str) -> str:
 
 
 def read_column(cells: list[str], options: ReadOptions, semicolons: bool) -> list[str]:
-    """Returns a column with the options applied. What they leave open is marked for `number_text`."""
+    """Applies the options to a column, and marks what they leave open for `number_text`."""
     if options.accounting:
         cells = list(map(_with_minus, cells))
     if options.decimal:
@@ -94,8 +94,8 @@ def _with_doubtful_signs(cells: list[str]) -> list[str]:
 def _with_marks(cells: list[str], semicolons: bool) -> list[str]:
     """Returns a column in which each cell's type tells `number_text` its decimal mark.
 
-    Spreadsheets write semicolons where the decimal mark is a comma. In other tables a number is in doubt
-    only if its column looks like one of decimal commas.
+    Spreadsheets write semicolons where the decimal mark is a comma. In other tables a number is
+    in doubt only if its column looks like one of decimal commas.
     """
     fitting = list(map(_marks_of, cells))
     shown = {mark for marks in fitting if len(marks) == 1 for mark in marks}  # beyond doubt
@@ -179,7 +179,7 @@ def table_rows(text: str, path: Path, options: ReadOptions) -> Iterator[tuple[Pl
 
 
 def _sniff_delimiter(text: str) -> str:
-    """Detects the delimiter in the first line with several cells. Rows of prose or code would mislead."""
+    """Detects the delimiter in the first line that has one. Prose or code below would mislead."""
     filled = (line[0][:1000] for line in re.finditer(r"(?m)^ *\S.*|^\t.*", text))
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)

@@ -19,11 +19,11 @@ log = logging.getLogger("marl_llm")
 
 
 class FileError(ValueError):
-    """A fault of a whole file, for the `parse` of `load_problems`. The file is refused, and not one row."""
+    """A fault for which the `parse` of `load_problems` refuses the whole file, and not one row."""
 
 
 class LineError(ValueError):
-    """An error in one line of a file, for the `read` of `load_text_problems`, which adds the file's name.
+    """An error in one line, for the `read` of `load_text_problems`, which adds the file's name.
 
     Args:
         line: the line's number, from 1.
@@ -36,7 +36,7 @@ class LineError(ValueError):
 
 @cache
 def warn_once(message: str, version: object = ()) -> None:
-    """Logs a warning once for each `version`, since every fork of a game may load the problems again."""
+    """Logs a warning once for each `version`, since each fork may load the problems again."""
     log.warning("%s", message)
 
 
@@ -65,15 +65,16 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def decode(data: bytes, path: Path, encoding: str | None) -> str:
-    """Returns text whose lines all end in a line feed. Without an `encoding`, the file must be Unicode.
+    """Returns the text, with line feeds only. Without an `encoding`, the file must be Unicode.
 
     Other encodings are never guessed: the same bytes are valid in many of them.
     """
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
     advice = (
-        f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is right for "
-        "Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and Japanese cp932."
+        f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is "
+        "right for Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and "
+        "Japanese cp932."
     )
     encoding = encoding or _guess_encoding(data)
     try:
@@ -83,8 +84,8 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
         raise InputError(f"{path}, line {line}: not valid {encoding}. {advice}") from error
     if "\0" in text or "\x1b$" in text:  # the second begins Japanese or Korean text in ISO 2022
         raise InputError(
-            f"{path} is not text in {encoding}: it holds control characters. Remove them if they are stray. "
-            f"Otherwise the encoding is another. {advice}"
+            f"{path} is not text in {encoding}: it holds control characters. Remove them if they "
+            f"are stray. Otherwise the encoding is another. {advice}"
         )
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files that were joined keep their marks; DOS tools end a file with Ctrl-Z.

@@ -24,7 +24,7 @@ class Judge(Section):
     """A language model that scores a text on given criteria, for use as a reward.
 
     Args:
-        model: the model's name at `url`. Without `url`, a Hub name or a folder, which is loaded here.
+        model: the model's name at `url`. Without `url`, a Hub name or a folder to load here.
         url: an OpenAI-compatible server.
         timeout: seconds for one reply.
         retries: further tries after a failed request, and after a reply without scores.

@@ -86,7 +86,7 @@ class ProgramResult:
 
 
 def checked_files(files: object, limits: Limits) -> dict[str, bytes]:
-    """Returns the files by name. Raises InputError if one is malformed, or all pass `limits.disk_mb`."""
+    """Returns the files by name. Raises InputError if they are malformed or too large."""
     if not isinstance(files, Mapping):
         raise InputError(f"'files' must map names to bytes, not be a {type(files).__name__}.")
     for name in checked_names(files, "files"):
@@ -102,15 +102,16 @@ def checked_files(files: object, limits: Limits) -> dict[str, bytes]:
 
 
 def checked_names(names: object, argument: str) -> list[str]:
-    """Returns the distinct names. Raises InputError, which gives `argument`, unless each is a plain one."""
+    """Returns the distinct file names in an `argument`. Raises InputError if one is not plain."""
     if isinstance(names, str | bytes) or not isinstance(names, Iterable):
         raise InputError(f"'{argument}' must be a list of file names, not {names!r:.80}.")
     given = list(names)
     for name in given:
         if not (isinstance(name, str) and _NAME.fullmatch(name)) or name == "main.py":
             raise InputError(
-                f"'{argument}': {name!r:.120} is not a plain file name. Use up to 100 ASCII letters, digits "
-                "and `_ .+-`, begin with a letter, digit or `_`, and leave 'main.py' to the program."
+                f"'{argument}': {name!r:.120} is not a plain file name. Use up to 100 ASCII "
+                "letters, digits and `_ .+-`, begin with a letter, digit or `_`, and leave "
+                "'main.py' to the program."
             )
     distinct = list(dict.fromkeys(given))
     if len(distinct) > MOST_NAMES:
@@ -127,7 +128,7 @@ def packages() -> list[str]:
 
 @functools.cache
 def visible() -> list[str]:
-    """Returns the paths that a job may read. A whole prefix, such as /usr or a venv, may hold data."""
+    """Returns the paths that a job may read. Not all of /usr or a venv, which may hold data."""
     system = [f"{top}/{name}" for top in ("", "/usr") for name in ("bin", "lib", "lib64")]
     prefixes = {sys.base_prefix, os.path.realpath(sys.base_prefix)}
     python = [f"{prefix}/{name}" for prefix in prefixes for name in ("lib", sys.platlibdir)]

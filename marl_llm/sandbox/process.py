@@ -36,7 +36,7 @@ _ENVIRONMENT = {
 
 
 class Process:
-    """One sandboxed interpreter. Creating it starts the interpreter, so two can start side by side.
+    """One sandboxed interpreter. Creating it starts it, so two can start side by side.
 
     Args:
         entry: the module of `inside` whose `main` is the job.
@@ -76,7 +76,7 @@ class Process:
             assert self.child.stdout and self.child.stderr
             self._stdout = self.child.stdout.fileno()
             self._stderr = self.child.stderr.fileno()
-            if tier == "namespaces":  # the job may be another user, and /dev/stdout opens the pipe anew
+            if tier == "namespaces":  # the job may be another user, and /dev/stdout opens anew
                 os.fchmod(self._stdout, 0o622)
                 os.fchmod(self._stderr, 0o622)
             self._cleanup = stack.pop_all()
@@ -92,7 +92,7 @@ class Process:
     ) -> None:
         """Starts the job with `arguments`.
 
-        If it `may_idle`, its time asleep is not charged. `finish` gives back the files named in `outputs`.
+        If it `may_idle`, its time asleep is not charged. `finish` reads back the `outputs`.
         """
         limits = self.limits
         self._outputs = list(outputs)
@@ -123,10 +123,10 @@ class Process:
     def finish(self, whole_stderr: bool = True) -> ProgramResult:
         """Collects the output until the job ends or reaches a limit.
 
-        Without `whole_stderr`, only the end of standard error is kept, and it does not count as output.
+        Without `whole_stderr`, only the end of standard error is kept, and it is not counted.
 
         Raises:
-            ScoringError: the temporary folder filled up meanwhile, which may have failed a right program.
+            ScoringError: the temporary folder filled up, which may have failed a right program.
         """
         stdout, stderr, report = bytearray(), bytearray(), bytearray()
         most = self.limits.output_bytes
@@ -162,7 +162,7 @@ class Process:
             self.control.shutdown(socket.SHUT_WR)
 
     def _read_report(self, report: io.BytesIO) -> tuple[str, float, dict[str, bytes]]:
-        """Returns the ending, the seconds and the files. A supervisor that was killed has cut it short."""
+        """Returns the ending, the seconds and the files. A report cut short means an error."""
         line = report.readline()
         if line.endswith(b"\n"):
             ending, seconds, *words = line.decode().split()

@@ -157,7 +157,7 @@ def run_python(
 
     Raises:
         InputError: `files` or `outputs` is invalid or too large, or this machine has no sandbox.
-        ScoringError: the sandbox failed to start, or the temporary folder filled up while the program ran.
+        ScoringError: the sandbox failed to start, or the temporary folder filled up meanwhile.
     """
     given = checked_files({} if files is None else files, limits)
     wanted = checked_names(outputs, "outputs")
@@ -169,8 +169,8 @@ def run_python(
 def require_sandbox() -> Tier:
     """Returns the sandbox's tier, and logs it once in each process.
 
-    Call it in an environment's constructor, so that a machine without a sandbox is refused before a model
-    loads.
+    Call it in an environment's constructor, so that a machine without a sandbox is refused before
+    a model loads.
 
     Returns:
         The tier's `name`, which is `namespaces`, `landlock` or `off`, and what it `lacks`.
@@ -182,8 +182,8 @@ def require_sandbox() -> Tier:
         tier = choose_tier()
     except NoSandbox as error:
         raise InputError(
-            f"Model-written code cannot be run here. {error} To run it unprotected, with access to your "
-            f"files and network, set {SETTING}=off."
+            f"Model-written code cannot be run here. {error} To run it unprotected, with access "
+            f"to your files and network, set {SETTING}=off."
         ) from None
     _announce(tier)
     return tier

@@ -88,7 +88,7 @@ class SearchIndex:
         self._bm25.index(corpus, show_progress=False)
 
     def best(self, query: str, count: int) -> list[Document]:
-        """Returns the best matches. A document whose title is the query comes first; ties keep order."""
+        """Returns the best matches, ties in order. A title that equals the query comes first."""
         words = _words(query)
         if not words:
             return []
@@ -110,8 +110,8 @@ def load_documents(source: str | Path | Mapping[str, Any]) -> list[Document]:
     """Reads a collection of documents for `search`.
 
     Args:
-        source: a table with `text` and perhaps `title`, or a `.txt` or `.md` file or a folder of them, in
-            which each paragraph is a document.
+        source: a table with `text` and perhaps `title`, or a `.txt` or `.md` file or a folder of
+            them, in which each paragraph is a document.
     """
     path = Path(str(source.get("path", "")) if isinstance(source, Mapping) else source).expanduser()
     if path.is_dir() or path.suffix.lower() in _TEXT_SUFFIXES:
@@ -148,5 +148,5 @@ def _first_words(text: str) -> str:
 
 
 def _words(text: str) -> tuple[str, ...]:
-    """Splits text into words. Chinese and Japanese have no spaces, so each character counts as one."""
+    """Splits text into words. In Chinese and Japanese, each character counts as one."""
     return tuple(_WORD.findall(text.casefold()))

@@ -66,7 +66,7 @@ def native_calls(reply: str, schemas: Schemas) -> list[ToolCall]:
 
 
 def text_beside_calls(reply: str) -> str:
-    """Returns what a reply with calls says outside them. One that is a bare JSON call says nothing."""
+    """Returns what a reply with calls says outside them. A bare JSON call says nothing."""
     rest, count = re.subn(r"<tool_call>.*?(?:</tool_call>|\Z)", "", reply, flags=re.DOTALL)
     return rest.strip() if count else ""
 
@@ -96,7 +96,7 @@ def _simple(tool: str, schema: Mapping[str, Any], body: str) -> ToolCall:
 
 
 def _native(body: str, schemas: Schemas) -> list[ToolCall]:
-    """Reads a `<tool_call>` body: the XML of Qwen3-Coder or of GLM, JSON, or calls as in Python."""
+    """Reads a `<tool_call>` body: Qwen3-Coder's or GLM's XML, JSON, or calls as in Python."""
     if function := re.match(r"<function=([^<>\n]{1,100})>", body):
         texts = _xml_arguments(body, start="<parameter=", middle=">", end="</parameter>")
     elif function := re.match(r"([\w.-]{1,100})\s*(?:<arg_key>|\Z)", body):
@@ -171,7 +171,7 @@ def _json_call(item: Mapping[str, Any]) -> ToolCall:
 
 
 def _typed(parameters: Mapping[str, Any], name: str, text: str) -> Any:
-    """Text stays text for a parameter that takes it, and is otherwise read as JSON if it can be."""
+    """Returns an argument's value: the text if its parameter takes text, or else any JSON in it."""
     schema = parameters.get("properties", {}).get(name, {})
     if "string" in [option.get("type") for option in schema.get("anyOf", [schema])]:
         return text.strip("\n") if "\n" in text.strip() else text.strip()

@@ -1,4 +1,4 @@
-"""Wraps a typed function as a tool: its schema, its limits, and its errors as text for the agent."""
+"""Wraps a typed function as a tool: its schema, its limits, and its errors as text."""
 
 import asyncio
 import inspect
@@ -28,11 +28,11 @@ class Tool:
     """A typed function that an agent can call. Its errors come back to the agent as text.
 
     Args:
-        function: blocking or `async`, with type annotations. Its docstring describes it to the agent.
+        function: blocking or `async`, with type annotations. The agent sees its docstring.
         name: the name by which the agent calls it; by default the function's.
         seconds: the time limit of a call, or None for no limit.
         characters: the length at which the output is cut off.
-        context: defaults for parameters that the agent does not see, and that `Toolbox.run` may set.
+        context: defaults for parameters that the agent does not see. `Toolbox.run` may set them.
     """
 
     def __init__(

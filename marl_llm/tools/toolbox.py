@@ -42,7 +42,7 @@ class Toolbox:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """The tools' schemas. Under `tools` in a prompt's first message, the chat template presents them."""
+        """The tools' schemas, to put under `tools` in a prompt's first message."""
         return [tool.schema for tool in self.tools.values()]
 
     def describe(self) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 from marl_llm import InputError, load_config, sweep, train
 from marl_llm.monitoring import trackers
-from marl_llm.runs.redaction import redact
+from marl_llm.runs.team_folder import redact
 
 calls, gate = [], threading.Event()
 

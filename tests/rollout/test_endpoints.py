@@ -13,7 +13,7 @@ from marl_llm import InputError, ScoringError, load_config, train
 from marl_llm.config.roles import EndpointSettings
 from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.judge import Judge
-from marl_llm.runs.redaction import redact
+from marl_llm.runs.team_folder import redact
 
 
 @pytest.fixture(autouse=True)

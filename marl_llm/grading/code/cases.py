@@ -22,7 +22,7 @@ Changes = Literal["none", "order", "all"]
 
 
 def visible_changes(test: ast.Module, wanted: Iterable[str]) -> Changes:
-    """Returns `all` if the test checks its arguments, and only against values that no program can change."""
+    """Returns `all` if the test checks its arguments, and only against fixed values."""
     nodes = list(ast.walk(test))
     results = _result_names(nodes, set(wanted))
     calls = [node for node in nodes if isinstance(node, ast.Call) and _names(node.func) & results]
@@ -73,7 +73,7 @@ def _flows(node: ast.AST, nodes: list[ast.AST]) -> Iterator[tuple[set[str], set[
 
 
 def _is_fair_check(node: ast.AST, reads: set[ast.Name], results: set[str]) -> bool:
-    """Whether it compares an argument with a value that depends on neither arguments nor results."""
+    """Whether it compares an argument with a value that no argument or result affects."""
     match node:
         case ast.Compare(left=ast.Name() as left, ops=[ast.Is() | ast.IsNot()], comparators=[right]):
             return left in reads or right in reads
@@ -93,7 +93,7 @@ def _is_fair_check(node: ast.AST, reads: set[ast.Name], results: set[str]) -> bo
 
 
 def _uses_result(node: ast.AST, results: set[str]) -> bool:
-    """Whether it reads a result. The `k` of `xs[:k]` does not count: it says what part was kept."""
+    """Whether it reads a result. A bound, as in `xs[:k]`, only says what part was kept."""
     if isinstance(node, ast.Name):
         return node.id in results
     parts = () if isinstance(node, ast.Slice) else ast.iter_child_nodes(node)
@@ -101,7 +101,7 @@ def _uses_result(node: ast.AST, results: set[str]) -> bool:
 
 
 def _copies_or_prepares(node: ast.AST, before_line: int) -> bool:
-    """Whether `node` is like `expected = sorted(xs)` or `random.shuffle(xs)`, before the first call."""
+    """Whether `node` is like `want = sorted(xs)` or `shuffle(xs)`, before the first call."""
     if not (isinstance(node, ast.Assign | ast.Expr) and node.lineno < before_line):
         return False
     return isinstance(node.value, ast.Call | ast.Subscript | ast.ListComp | ast.BinOp)
@@ -254,7 +254,7 @@ def _ignored_failure(tree: ast.Module) -> str | None:
 
 
 def _is_test(node: ast.AST) -> TypeGuard[ast.FunctionDef]:
-    """Whether `node` is a test function that needs a caller. Any decorator but pytest's may be one."""
+    """Whether it is a test function that needs a caller. A decorator, but pytest's, may call it."""
     if not (isinstance(node, ast.FunctionDef) and _TEST_NAME.match(node.name)):
         return False
     return all(ast.unparse(decorator).startswith("pytest.") for decorator in node.decorator_list)
@@ -269,7 +269,7 @@ def _globals_read(table: symtable.SymbolTable) -> Iterator[str]:
 
 
 def _innermost_calls(tree: ast.AST) -> set[str]:
-    """The names that are passed to a function, or called with no further call in their arguments."""
+    """The names in the innermost calls, whether called or passed as an argument."""
     calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
     inner = [call for call in calls if sum(isinstance(node, ast.Call) for node in ast.walk(call)) == 1]
     return {_name(node) for call in inner for node in (call.func, *call.args)}

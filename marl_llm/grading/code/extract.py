@@ -12,7 +12,7 @@ _FENCE = re.compile(
 _PYTHON = ("python", "python3", "py")
 UNTRUSTED = "<untrusted>"  # the file name under which others' code is compiled, never run
 
-# `catch_warnings` is not thread-safe, so the compiler's remarks on such code are turned off by name.
+# Hides the compiler's warnings about such code by name: `catch_warnings` is not thread-safe.
 warnings.filterwarnings("ignore", module=UNTRUSTED)
 
 
@@ -31,7 +31,7 @@ def code_blocks(reply: str) -> list[Block]:
         reply: a model's text.
 
     Returns:
-        For each block its `code`, whether it is `finished` by a fence, and whether it is `labelled`.
+        Each block's `code`, whether it is `finished` by a fence, and whether it is `labelled`.
     """
     blocks = []
     for match in _FENCE.finditer(reply):

@@ -84,14 +84,14 @@ def grade_code(
 ) -> Grade:
     """Runs a program on tests in the sandbox, and returns the outcome of each.
 
-    The tests that are left fail once three have reached a limit, or all together have used `total_seconds`.
+    The remaining tests fail once three have reached a limit, or `total_seconds` are used up.
 
     Args:
         source: the program, without a code fence.
-        tests: one test or several. Each is Python text, `{"input": …, "output": …}`, or a `StdinTest`,
-            `ScriptTest` or `CallTest`.
+        tests: one test or several. Each is Python text, `{"input": …, "output": …}`, or a
+            `StdinTest`, `ScriptTest` or `CallTest`.
         limits: what the program may use on each test.
-        total_seconds: the time for all tests; by default five times `limits.seconds`, and at least 60.
+        total_seconds: the time for all tests; by default 5 times `limits.seconds`, at least 60.
 
     Raises:
         InputError: a test or a limit is invalid, or this machine has no sandbox.
@@ -160,7 +160,7 @@ def _same_word(got: str, expected: str) -> bool:
 def _run_judged_tests(
     source: str, tests: list[ScriptTest | CallTest], budget: _Budget, tier: str
 ) -> list[Outcome]:
-    """Returns the outcomes of as many tests as one start of the program survives, and at least one."""
+    """Starts the program once. Returns the outcomes of the tests that it got to, at least one."""
     judge, candidate = _run_pair(source, tests, budget.next_limits(), tier)
     lines = [Outcome(*json.loads(line)) for line in judge.stdout.split("\n")[:-1]]
     if not lines:

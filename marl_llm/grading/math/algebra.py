@@ -30,7 +30,7 @@ class _Parser(_Latex2Sympy):
 
 
 def same_formula(given: str, gold: str) -> bool:
-    """Whether SymPy can show that two tidied formulas are equal. One that cannot be read equals nothing."""
+    """Whether SymPy can show two tidied formulas to be equal. False if it cannot read one."""
     # SymPy prints the natural logarithm as log(x).
     log = r"\\log" if re.search(r"\\log(?!_)", given + gold) else r"\\ln"
     given, gold = (re.sub(r"(?<![\\a-z])log(?=\()", log, text) for text in (given, gold))
@@ -45,7 +45,7 @@ def same_formula(given: str, gold: str) -> bool:
 
 
 def value_key(formula: str) -> str | None:
-    """A tidied formula's value: a rational one exactly, and any other to 50 digits at a few points."""
+    """A tidied formula's value: exact if it is rational, or else to 50 digits at four points."""
     try:
         expression = _expression(re.sub(r"(?<![\\a-z])log(?=\()", r"\\ln", formula))
         if expression.is_number and (exact := sympy.expand(expression)).is_Rational:
@@ -69,7 +69,7 @@ def _point(expression: Any, number: int) -> dict[Any, Any]:
 
 
 def _is_negative(variable: str, point: int) -> bool:
-    """Signs differ, so that |x| is not x: first all positive, then all negative, and then mixed."""
+    """Signs differ, so that |x| is not x: all positive, then all negative, and then mixed."""
     if point < 2:
         return point == 1
     return (ord(variable[-1]) >> (point - 2)) % 2 == 1
@@ -121,7 +121,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def _is_nonzero_somewhere(difference: Any) -> bool:
-    """A numerical test at one point, which refutes most wrong answers faster than simplifying does."""
+    """Tries one point, which refutes most wrong answers faster than simplifying does."""
     symbols = sympy.ordered(difference.free_symbols)
     point = {symbol: sympy.Rational(7 + 4 * index, 11) for index, symbol in enumerate(symbols)}
     try:

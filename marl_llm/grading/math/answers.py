@@ -57,7 +57,7 @@ _SECOND_LETTER = re.compile(
 
 
 def boxed(reply: str) -> str | None:
-    """Returns the content of the last `\\boxed{}`, or None. Boxes that stand side by side are one list.
+    """Returns the content of the last `\\boxed{}`, or None. Boxes side by side are one list.
 
     Args:
         reply: a model's text.
@@ -248,7 +248,7 @@ def _last_step(formula: str) -> str:
 
 
 def chosen_letter(reply: str, options: Sequence[str] = ()) -> str | None:
-    """Returns the letter of the one option that `reply` picks, or None. `options` may be unknown."""
+    """Returns the letter of the one option that `reply` picks. `options` may be left out."""
     texts = [_plain(option) for option in options]
     for conclusion in conclusions(reply):
         lines = [tidy(line) for line in conclusion.splitlines() if 0 < len(line.strip()) <= LONGEST]

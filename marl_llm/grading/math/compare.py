@@ -98,13 +98,13 @@ def result_of(text: str) -> str:
 
 
 def assignment(text: str) -> tuple[str, str]:
-    """Returns the two sides of `x = 5` or `x \\in [0, 1]`. The left is empty for any other text."""
+    """Returns the two sides of `x = 5` or `x \\in [0, 1]`. Other text has an empty left side."""
     sides = split(text, r"=|\\in(?![a-z])")
     return (sides[0], sides[1]) if len(sides) == 2 else ("", text)
 
 
 def is_formula(text: str) -> bool:
-    """Whether `text` is one calculation, and no word, letter, list, equation, set, ratio or date."""
+    """Whether it is one calculation, and no word, letter, list, equation, set, ratio or date."""
     if len(text) < 2 or not _is_readable(text) or _is_text(text) or _LABEL.fullmatch(text):
         return False
     has_parts = re.search(r"[,;=:&]| (?:and|or) ", text)

@@ -50,7 +50,7 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
 
 
 def given_answer(reply: str, gold: str) -> str | None:
-    """Returns a reply's `final_answer`, or its letter, verdict or name if the gold answer is one too.
+    """Returns a reply's `final_answer`, or a letter, verdict or name if the gold answer is one.
 
     Args:
         reply: a model's text.
@@ -79,7 +79,7 @@ def _verdict(reply: str, given: str | None) -> str | None:
 
 
 def _name(reply: str, given: str | None, gold: str) -> str | None:
-    """A conclusion such as "Apollo 11" or "St. Louis", of which `final_answer` gives a part or nothing."""
+    """Reads a name such as "Apollo 11" or "St. Louis", which `final_answer` would cut up."""
     phrase = next(iter(conclusions(reply)), "").strip().removesuffix(".")
     if not phrase or "\n" in phrase or "?" in phrase or len(phrase) > _LONGEST_PHRASE:
         return given
@@ -87,7 +87,7 @@ def _name(reply: str, given: str | None, gold: str) -> str | None:
 
 
 def chosen_option(reply: str, options: Sequence[str]) -> str | None:
-    """Returns the letter of the one option that a reply picks by its letter, text or value; or else None.
+    """Returns the letter of the one option that a reply picks by letter, text or value, or None.
 
     Args:
         reply: a model's text.
@@ -112,7 +112,7 @@ def gold_answer(answer: object) -> str:
         InputError: the answer is empty, or is a list or a mapping.
     """
     text = "" if answer is None or answer != answer else str(answer)  # a table's empty cell is NaN
-    text = text.rpartition("####")[2].strip()  # a Markdown heading looks the same, and then a box follows
+    text = text.rpartition("####")[2].strip()  # if that was a Markdown heading, a box follows
     text = boxed(text) or text
     if not text or isinstance(answer, list | tuple | dict):
         raise InputError(f"The answer must be a number or text that is not empty, not {answer!r:.80}.")
@@ -120,7 +120,7 @@ def gold_answer(answer: object) -> str:
 
 
 def same_answer(given: str, gold: str, seconds: float = 2.0) -> bool:
-    """Returns whether two answers are equal. The SymPy worker starts only if that depends on algebra.
+    """Returns whether two answers are equal. Only formulas start the SymPy worker.
 
     Args:
         given: an answer, as `final_answer` returns it.
@@ -131,7 +131,7 @@ def same_answer(given: str, gold: str, seconds: float = 2.0) -> bool:
 
 
 def is_understood(gold: str) -> bool:
-    """Returns whether the math grader reads an answer's meaning. Any other matches only as literal text.
+    """Returns whether the math grader understands an answer. If not, only its exact text matches.
 
     It reads numbers, quantities, formulas, choices, names of up to four words, and lists of those.
 
@@ -158,7 +158,7 @@ def _needs_algebra(given: str, gold: str) -> bool:
 
 
 def canonical_answer(text: str) -> str:
-    """Returns a key for counting votes. Equal numbers and formulas share one, and different answers do not.
+    """Returns a key for counting votes, which only equal numbers and formulas share.
 
     A formula is keyed by its value, which the SymPy worker computes.
 

@@ -119,7 +119,8 @@ def plain_characters(text: str) -> str:
     text = re.sub(rf"[{_LOWERED}]+", lambda match: f"_{{{_compatible(match[0])}}}", text)
     text = re.sub("[①-⒛]", " ", text)
     text = _compatible(text.translate(_SIGNS)).translate(_SIGNS)
-    text = re.sub(f"(?<={_CJK})(?=[A-Za-z])|(?<=[A-Za-z])(?={_CJK})", " ", text)  # for `\b` in patterns
+    # A space between scripts lets `\b` match there.
+    text = re.sub(f"(?<={_CJK})(?=[A-Za-z])|(?<=[A-Za-z])(?={_CJK})", " ", text)
     text = re.sub(r"(?<![Α-ώ])[αβγδθλσφωπ](?![Α-ώ])", _greek, text)
     return re.sub(r"(?![0-9])\d", lambda match: str(int(match[0])), text)
 
@@ -133,7 +134,7 @@ def without_delimiters(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
-    """Returns an answer in one standard spelling. Nothing is evaluated, and no meaning is dropped."""
+    """Returns an answer in one standard spelling. Nothing is evaluated, and no meaning is lost."""
     if len(answer) > LONGEST or (answer.isascii() and answer.isdigit()):
         return answer.strip()
     text = _unstyled(without_delimiters(plain_characters(answer)))
@@ -150,7 +151,7 @@ def tidy(answer: str) -> str:
 
 
 def closing(text: str, start: int) -> int | None:
-    """Returns the index of the bracket that closes the one at `start`. Kinds may differ, as in `(0, 1]`."""
+    """Returns the index of the bracket, of any kind, that closes the one at `start`."""
     depth = 0
     for bracket in re.compile(r"[][(){}]").finditer(text, start):
         depth += 1 if bracket[0] in "([{" else -1

@@ -27,7 +27,8 @@ class Number:
     is_float: bool = False  # written as Python prints a float that needs 15 digits or more
 
     def percent(self) -> "Number":
-        return replace(self, value=self.value / 100, last_place=self.last_place and self.last_place / 100)
+        last_place = self.last_place / 100 if self.last_place else None
+        return replace(self, value=self.value / 100, last_place=last_place)
 
 
 def plain_number(text: str) -> Number | None:
@@ -41,7 +42,7 @@ def plain_number(text: str) -> Number | None:
 
 
 def same_number(a: Number, b: Number) -> bool:
-    """Equal, or apart only by a float's noise, or one is the other rounded to six decimals or more."""
+    """Whether they are equal, up to a float's noise or to rounding at six decimals or more."""
     return a.value == b.value or _is_noise(a, b) or _is_rounding(a, b) or _is_rounding(b, a)
 
 
@@ -144,14 +145,15 @@ _POWER = r"(?:\^\{?[23]\}?| squared| cubed)?"
 # A unit of measure, as it follows a number in prose.
 MEASURE = rf"(?:(?:square|cubic|sq\.?) |平方|立方)?{_ONE}{_POWER}(?:(?: per |/)(?:{_ONE}|[hs]\b){_POWER})?"
 
-# Letters that are no word, so after a number they are a unit such as `kg` or a product such as `bh`.
+# Letters that are no word. After a number they are a unit (`kg`) or a product (`bh`).
 CONSONANTS = r"(?!sq)[b-df-hj-np-tv-x]{1,2}[b-df-hj-np-rtv-xT](?![A-Za-zÀ-ÿ])"
 
 _ONE_MEASURE = rf"{MEASURE}|[{UNIT_LETTERS}]"
-_BRACKETED = re.compile(r"(.*[\d}]) *\(([^()]*)\)")  # as in ASDiv's `9 (apples)`; `9 ($)` is tidied to `9 ()`
+# As in ASDiv's `9 (apples)`. `9 ($)` has been tidied to `9 ()`.
+_BRACKETED = re.compile(r"(.*[\d}]) *\(([^()]*)\)")
 _CURRENCY = re.compile(r"(-?) ?(\\\$|[€£¥₹]) ?(.+)")
 _LETTER = rf"(?:(?<=[\d}}] )[{UNIT_LETTERS}]|\\text\{{[{UNIT_LETTERS}]\}})(?![A-Za-z])"
-# A count's noun: a Latin word after a space, the ending of an ordinal, or a word of another script.
+# What is counted: a Latin word after a space, an ordinal's ending, or a word of another script.
 _NOUN = (
     rf"(?:(?<= )(?!{VARIABLES}|{CONSONANTS}|log\b)[A-Za-zÀ-ÿ]{{2}}"
     r"|(?<=[\d ])(?:st|nd|rd|th)$|[^\W\d_A-Za-zÀ-ÿͰ-Ͽ])"
@@ -166,9 +168,9 @@ _NOT_A_UNIT = re.compile(
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """Returns the value and the unit's standard name, such as `("5", "cm^2")`. The name may be empty."""
+    """Returns the value and any unit's standard name, such as `("5", "cm^2")` or `("5", "")`."""
     if remark := _BRACKETED.fullmatch(text):
-        counted = re.sub(r"(?<=[a-z])([23])$", r"^{\1}", remark[2].strip())  # `cm2` has lost its raised 2
+        counted = re.sub(r"(?<=[a-z])([23])$", r"^{\1}", remark[2].strip())  # `cm2` is `cm^2`
         value, unit = split_unit(f"{remark[1]} {counted}".strip())
         if value == remark[1] and (unit or not remark[2]):
             # Brackets only remark on what is counted, and a reply may call that otherwise.

@@ -72,7 +72,7 @@ def _is_denied(text: str, span: Span) -> bool:
 
 
 def joined(text: str, spans: list[Span]) -> list[Span]:
-    """Merges neighbours that belong together, so that a reply cannot score by listing many guesses."""
+    """Merges neighbours that belong together, so that a list of guesses is one wrong answer."""
     merged: list[Span] = []
     for before, span in zip([None, *spans], spans, strict=False):
         link = _link(before, text[before.end : span.start], span) if before else None
@@ -173,7 +173,7 @@ def _premise(before: str, value: str) -> int:
 
 
 def _is_exclamation(value: str, after: str) -> bool:
-    """Whether a final `!` is punctuation. After a whole number up to 12 it is taken for a factorial."""
+    """Whether a final `!` is punctuation. After a whole number up to 12 it is a factorial."""
     if not value.endswith("!") or re.match(r" [a-z]|[.,]", after):
         return False
     whole = re.search(r"(?<![\d.,$])(?:(\d{1,2})|[a-z)])!$", value)

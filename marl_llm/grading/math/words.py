@@ -142,7 +142,7 @@ def words_to_signs(text: str) -> str:
 
 
 def spelled_numbers(text: str) -> str:
-    """Gives digits for Chinese numerals, and for a text that is only an English number below 100."""
+    """Writes Chinese numerals in digits, and also a lone English number below 100."""
     value = _ENGLISH.get(text.lower().replace("-", " ").rstrip("."))
     return _CJK_SPELLED.sub(_cjk_numeral, text) if value is None else str(value)
 

@@ -25,7 +25,8 @@ _THUMBNAIL = 512  # pixels
 _ASSETS = files("marl_llm.runs.viewer")
 # The names of the `.js` files, in the order in which they run.
 _SCRIPTS = """
-    dom scrolling run outcomes boards map episode search filters totals list address view actions app
+    dom scrolling run outcomes boards map episode search
+    filters totals list address view actions app
 """
 
 
@@ -91,7 +92,7 @@ class Page:
         return f"<episode viewer: {self.summary}>"
 
     def _repr_html_(self) -> str:
-        """Puts the page in a frame, so that it shares no styles, keys or rights with a notebook."""
+        """Puts the page in a frame, so that a notebook shares no styles, keys or rights with it."""
         return (
             '<iframe title="Episodes" sandbox="allow-scripts" '
             'style="width:100%;height:720px;border:0" '

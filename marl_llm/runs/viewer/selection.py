@@ -1,7 +1,6 @@
 """Chooses which of a run's episodes to show, names their outcomes, and counts them all."""
 
 import json
-import logging
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,24 +11,10 @@ import pyarrow.dataset as ds
 
 from marl_llm.env.payoffs import leaders
 from marl_llm.errors import InputError
-from marl_llm.runs.folder import RunFolder
-from marl_llm.runs.reading import Numbers, RunRecords, read_metrics, whole_numbers
+from marl_llm.runs.reading import Numbers, RunRecords, whole_numbers
 from marl_llm.runs.rollouts import read_rows
 
-log = logging.getLogger("marl_llm")
 SUCCESS, FAILURE, UNSCORED = "success", "failure", "not scored"
-
-
-def is_game(run: RunRecords) -> bool:
-    """Whether the run trained as a game. One that found this out by itself shows it only in its metrics."""
-    if (given := run.config.algorithm.game) is not None:
-        return given
-    try:
-        rows = read_metrics(RunFolder(run.path))
-    except InputError as error:
-        log.warning("%s Meanwhile, a game's episodes show as successes and failures.", error)
-        return False
-    return any(name.startswith("train/role/") and name.endswith("/win_rate") for row in rows for name in row)
 
 
 def outcome_of(success: bool, ending: str, payoffs: str | None, game: bool) -> str:
@@ -216,7 +201,7 @@ def select(
         raise InputError(f"success must be True, False or None, not {success!r}.")
     given = {"step": step, "episode": episode, "seed": seed}
     numbers = {name: whole_numbers(name, values) for name, values in given.items()}
-    game = is_game(run)
+    game = run.is_game
     queues, totals, matching = [], [], 0
     for name in run.sources if source is None else [source]:
         kept = {}
@@ -241,9 +226,8 @@ def _read_ends(
     columns = ["step", "episode", "seed", "success", "ending", "payoffs", "last", "own_last"]
     wanted = {"episode": numbers["episode"], "seed": numbers["seed"]}
     algorithm = run.config.algorithm
-    is_best_of_k = (
-        source == "train" and algorithm.name == "at_grpo" and algorithm.branch == "best" and not game
-    )
+    picks_best = algorithm.name == "at_grpo" and algorithm.branch == "best"
+    is_best_of_k = source == "train" and picks_best and not game
     trajectories: EndsByStep = {}
     own_plays: EndsByStep = {}
     table = read_rows(run.files(source, numbers["step"]).values(), columns, wanted)
@@ -252,7 +236,7 @@ def _read_ends(
         end = End(row["episode"], row["seed"], row["success"], outcome, row["ending"])
         if row["last"]:
             trajectories.setdefault(row["step"], []).append(end)
-        # Release 0.2.0 marked only the trajectories.
+        # Release 0.2.0 has no `own_last`. Its trajectories are own plays, unless they were picked.
         if row["own_last"] or (row["own_last"] is None and not is_best_of_k):
             own_plays.setdefault(row["step"], []).append(end)
     return trajectories, own_plays

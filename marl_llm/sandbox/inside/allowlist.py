@@ -1,8 +1,9 @@
-"""The system calls that a job may make on the Landlock tier. It is the same for every Landlock version.
+"""The system calls that a job may make on the Landlock tier, whatever Landlock's version.
 
-Landlock leaves much to this filter. No version covers a file's mode, owner, times or extended attributes,
-System V IPC, or the limits and priority of other processes. Older ones also miss truncation, `ioctl`,
-sockets and signals. So each call that is not named here is refused, as are those of future kernels.
+Landlock leaves much to this filter. No version covers a file's mode, owner, times or extended
+attributes, System V IPC, or the limits and priority of other processes. Older ones also miss
+truncation, `ioctl`, sockets and signals. So each call that is not named here is refused, as are
+those of future kernels.
 """
 
 import errno
@@ -10,14 +11,16 @@ import errno
 from .seccomp import ALLOW, NOTIFY, REFUSE, Rule, fail, if_argument, if_number_from
 
 FORKS = ("clone", "fork", "vfork")
-SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")  # the target comes first
+# The first argument of each of these is its target.
+SIGNALS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 # These wait while the supervisor measures the job's files, or a folder could move out of its way.
 MOVES = ("rename", "renameat", "renameat2", "link", "linkat")
 SUPERVISED = dict.fromkeys(FORKS + SIGNALS + MOVES, NOTIFY)
 
 _ON_OPEN_FILES = """
-    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek close dup dup2 dup3 pipe
-    pipe2 sendfile fsync fdatasync ftruncate fadvise64 flock fstat fstatfs getdents getdents64 fchdir
+    read write readv writev pread64 pwrite64 preadv pwritev preadv2 pwritev2 lseek
+    close dup dup2 dup3 pipe pipe2
+    sendfile fsync fdatasync ftruncate fadvise64 flock fstat fstatfs getdents getdents64 fchdir
     sendto recvfrom shutdown getsockname getpeername getsockopt
     poll ppoll select pselect6 epoll_create epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
 """
@@ -26,8 +29,9 @@ _LOOKUPS = "stat lstat newfstatat statx statfs access faccessat readlink readlin
 _ON_ITSELF = """
     brk mmap munmap mremap mprotect madvise msync membarrier umask exit exit_group wait4 waitid
     arch_prctl set_tid_address set_robust_list rseq futex sched_yield restart_syscall
-    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait sigaltstack pause
-    nanosleep clock_nanosleep alarm getitimer setitimer timer_create timer_settime timer_gettime timer_delete
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait
+    sigaltstack pause nanosleep clock_nanosleep alarm getitimer setitimer
+    timer_create timer_settime timer_gettime timer_delete
     getrlimit setrlimit getrusage times
 """
 _QUESTIONS = """
@@ -41,12 +45,12 @@ _ACCESS_MODE, _READ_ONLY, _NO_ACCESS, _TRUNCATE = 3, 0, 3, 0o1000
 _AF_UNIX, _SOCK_STREAM, _SOCKET_TYPE = 1, 1, 0xF
 CLONE_THREAD, _CLONE_FILES, _CLONE_NEW_NAMESPACES = 0x10000, 0x400, 0x7E020000
 _PR_NAME = [15, 16]
-# Duplicates, flags, locks and a pipe's size. F_SETOWN, which sends signals to any process, is left out.
+# Duplicates, flags, locks and a pipe's size. Not F_SETOWN, which sends signals to any process.
 _FCNTL = [0, 1, 2, 3, 4, 5, 6, 7, 36, 37, 38, 1030, 1032]
 _IOCTL = [0x541B, 0x5421, 0x5450, 0x5451]  # FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
 _FIRST_RECENT_CALL = 424
 
-# The C library falls back from a recent call, such as clone3 or openat2, only if it seems to be missing.
+# The C library falls back from a recent call, such as clone3, only if it seems to be missing.
 DEFAULT = if_number_from(_FIRST_RECENT_CALL, fail(errno.ENOSYS), REFUSE)
 
 
@@ -71,7 +75,8 @@ def rules() -> dict[str, Rule]:
         "prlimit64": own_process,
         "sched_setaffinity": own_process,
         **dict.fromkeys(["chmod", "fchmod", "fchmodat"], skipped),
-        "utimensat": if_argument(2, [0], REFUSE, skipped),  # `Path.touch` creates a file only if this fails
+        # `Path.touch` creates a file only if this fails.
+        "utimensat": if_argument(2, [0], REFUSE, skipped),
         **dict.fromkeys(["listxattr", "llistxattr", "flistxattr"], fail(errno.ENOTSUP)),
     }
 

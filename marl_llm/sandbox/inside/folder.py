@@ -11,7 +11,7 @@ MOST_FILES = 1024
 
 
 def read_back(name: str, most_bytes: int) -> bytes | None:
-    """Returns up to `most_bytes` of a file in the current folder; None unless it is regular and readable."""
+    """Returns up to `most_bytes` of a regular, readable file in the current folder, or None."""
     try:
         if not stat.S_ISREG(os.lstat(name).st_mode):
             return None
@@ -24,7 +24,7 @@ def read_back(name: str, most_bytes: int) -> bytes | None:
 
 
 def remove(top: str) -> None:
-    """Removes a folder however deep it is, and whatever its modes. `shutil.rmtree` fails on both."""
+    """Removes a folder of any depth and with any modes. `shutil.rmtree` fails on both."""
     left, moved = [top], 0
     while left:
         folder = left.pop()

@@ -1,4 +1,4 @@
-"""Runs tests against a program in another sandbox, the candidate, and prints one verdict a line."""
+"""Runs tests against the candidate, a program in another sandbox, and prints a verdict a line."""
 
 import builtins
 import json
@@ -24,7 +24,7 @@ class Candidate:
         self.changes = "none"  # of the test that is running; see `grading/code/cases.py`
 
     def ask(self, *request: object) -> "Any":
-        """Sends a request to `serve.main`, and returns its result or raises the program's exception."""
+        """Sends a request to `serve.main`. Returns its result, or raises the program's error."""
         packed = self.channel.pack(request)
         try:
             self.channel.send(packed)
@@ -37,7 +37,7 @@ class Candidate:
         raise self.raised
 
     def call(self, function: "Remote", arguments: tuple[object, ...], keywords: dict[str, object]) -> "Any":
-        """Calls the function, and repeats on the test's arguments the changes that the test may see."""
+        """Calls the function, and copies to the arguments the changes that the test may see."""
         if self.changes == "none":
             return self.ask("call", function, arguments, keywords)
         result, changed, returned = self.ask("call and show", function, arguments, keywords)
@@ -52,7 +52,7 @@ class Candidate:
 
 
 class Remote:
-    """A proxy for a function or object in the candidate. A test can use it, but never compare it."""
+    """A proxy for a function or object in the candidate. A test can use it, but not compare it."""
 
     def __init__(self, candidate: Candidate, handle: int, is_match: bool) -> None:
         vars(self).update(_ask=candidate.ask, _call=candidate.call, _handle=handle, _is_match=is_match)
@@ -92,7 +92,7 @@ class Remote:
 
 
 def main(socket: int, tests: "list[dict[str, Any]]") -> None:
-    """Prints a verdict for each test. A test holds the fields of a `ScriptTest` or a `CallTest`."""
+    """Prints a verdict for each test, given as the fields of a `ScriptTest` or a `CallTest`."""
     verdicts = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 

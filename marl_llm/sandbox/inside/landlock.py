@@ -1,4 +1,4 @@
-"""Applies Landlock, with which the kernel refuses files, TCP and signals. It needs no namespaces."""
+"""Applies Landlock, with which the kernel refuses files, TCP and signals without namespaces."""
 
 import os
 import struct
@@ -19,7 +19,7 @@ _TCP_SINCE, _SCOPES_SINCE = 4, 6  # versions
 
 
 def version() -> int:
-    """Returns the kernel's Landlock version; 0 if it lacks it, has it off, or a container hides it."""
+    """Returns the kernel's Landlock version; 0 if it is missing, off, or hidden by a container."""
     try:
         return call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:
@@ -27,7 +27,7 @@ def version() -> int:
 
 
 def restrict(readable: list[str], writable: list[str], abi: int) -> None:
-    """Binds this process and its children for good, as far as version `abi` can. It needs no_new_privs."""
+    """Binds this process and its children for good, as version `abi` can. Needs no_new_privs."""
     if not abi:
         return
     known = (1 << _FILE_RIGHTS[min(abi, max(_FILE_RIGHTS))]) - 1

@@ -1,9 +1,9 @@
 """The tier that needs no namespaces: Landlock, a seccomp allowlist, and a supervisor that counts.
 
-The job stays in one process group, since the allowlist has no call that leaves it. RLIMIT_NPROC would count
-all the user's processes and exempt root, so each fork waits for the supervisor instead. So does each
-signal, which Landlock confines only from version 6. The file system has no limit for the job's
-files, so the supervisor also measures those.
+The job stays in one process group, since the allowlist has no call that leaves it. RLIMIT_NPROC
+would count all the user's processes and exempt root, so each fork waits for the supervisor
+instead. So does each signal, which Landlock confines only from version 6. The file system has no
+limit for the job's files, so the supervisor also measures those.
 """
 
 import _multiprocessing
@@ -116,8 +116,8 @@ def _group_of(pid: int) -> int | None:
 def _kill_when_this_process_ends(group: int) -> None:
     """Has the kernel kill a process group when this process ends, even by SIGKILL.
 
-    Whichever end of the pipe closes first, the other sends its signal. PR_SET_PDEATHSIG would reach one
-    process only.
+    Whichever end of the pipe closes first, the other sends its signal. PR_SET_PDEATHSIG would
+    reach one process only.
     """
     for end in os.pipe():
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)
@@ -127,7 +127,7 @@ def _kill_when_this_process_ends(group: int) -> None:
 
 # The supervisor's side of seccomp's user notifications; see seccomp_unotify(2).
 _RECEIVE, _SEND = 0xC0502100, 0xC0182101
-_REQUEST = struct.Struct("=Q8xi12xi44x")  # its id, the call's number, and the first argument as an int
+_REQUEST = struct.Struct("=Q8xi12xi44x")  # its id, the call's number, and the first argument
 _RESPONSE = struct.Struct("=QqiI")
 _CONTINUE = 1
 
@@ -152,7 +152,7 @@ def _answer_waiting_call(listener: int, decide: "Callable[[int, int], int]") -> 
 
 
 def _is_over_disk(folder: str, processes: list[int], most_bytes: int) -> bool:
-    """Returns whether the files in `folder`, and the deleted ones that `processes` hold, pass the limits.
+    """Whether the files in `folder`, with deleted ones that `processes` hold, pass the limits.
 
     So do files that cannot be measured, as in a folder that may not be listed.
     """
@@ -169,7 +169,7 @@ def _is_over_disk(folder: str, processes: list[int], most_bytes: int) -> bool:
 
 
 def _add_named(folder: str, sizes: dict[int, int]) -> int:
-    """Adds the files below `folder`, and returns the number of names. It stops once there are too many."""
+    """Adds the files below `folder`, and returns the count of names. Stops at too many."""
     count, left = 0, [folder]
     while left and count <= MOST_FILES:
         parent = left.pop()
@@ -184,7 +184,7 @@ def _add_named(folder: str, sizes: dict[int, int]) -> int:
 
 
 def _add_deleted(thread: str, marker: str, sizes: dict[int, int]) -> None:
-    """Adds the deleted files that a process has open. Raises OSError if it holds one only as a mapping."""
+    """Adds the deleted files that a process has open. Raises OSError for one that is only mapped."""
     try:
         before = _deleted_mappings(thread, marker)
         _add_open(thread, sizes)
@@ -239,7 +239,7 @@ def _adapt_standard_library() -> None:
 
 
 class _AnonymousSemLock(_multiprocessing.SemLock):
-    """A semaphore in memory that forks share. A named one needs /dev/shm, which other programs use too."""
+    """A semaphore in memory that forks share. A named one would need the machine's /dev/shm."""
 
     def __new__(cls, kind: int, value: int, most: int, name: str, unlink: bool) -> "Any":
         if not unlink:

@@ -1,7 +1,8 @@
 """Starts a job on a tier, under a supervisor.
 
-The lines sent on the control socket are `ready`, `started`, and then how the job ended, the seconds that it
-used, and the size of each file that was asked for, or -1. The contents of those files follow.
+The lines sent on the control socket are `ready`, `started`, and a report. That gives how the job
+ended, the seconds that it used, and the size of each file that was asked for, or -1. The contents
+of those files follow.
 """
 
 import _signal  # `signal` takes milliseconds to import
@@ -36,7 +37,7 @@ def main(entry: str, control: int, tier_name: str) -> None:
     tier.confine(job)
     _limit(job)
     sys.path += job["packages"]
-    sys.set_int_max_str_digits(0)  # as contests' judges lift it; the limit on CPU time bounds the cost
+    sys.set_int_max_str_digits(0)  # as contests' judges do; the CPU limit bounds the cost
     module.main(*job["arguments"])
 
 
@@ -89,7 +90,7 @@ def _limit(job: dict) -> None:
     lower_limit(resource.RLIMIT_CPU, int(job["cpu_seconds"]) + 2)  # the supervisor comes first
     lower_limit(resource.RLIMIT_FSIZE, job["disk_bytes"])
     lower_limit(resource.RLIMIT_NOFILE, 64)
-    lower_limit(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops a dump to a program such as Apport
+    lower_limit(resource.RLIMIT_CORE, 1)  # unlike 0, this also stops a dump to Apport or its kin
     if sys.platform == "linux":
         lower_limit(resource.RLIMIT_AS, job["memory_bytes"])
 

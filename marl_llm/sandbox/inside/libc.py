@@ -10,7 +10,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 
 
 def call(name: str, *arguments: int | bytes | None, label: str = "") -> int:
-    """Calls the C function `name`. Raises OSError, which gives `label` or the name, if it fails."""
+    """Calls the C function `name`. If it fails, raises OSError with `label` or the name."""
     values = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result = getattr(_libc, name)(*values)
     if result < 0:

@@ -1,7 +1,7 @@
 """The tier that hides the machine with namespaces and a private root folder, and adds Landlock.
 
-The supervisor is process 1 of the new namespace, so when it exits the kernel kills and reaps all that the
-job started.
+The supervisor is process 1 of the new namespace. So when it exits, the kernel kills and reaps all
+that the job started.
 """
 
 import _signal  # `signal` takes milliseconds to import
@@ -15,7 +15,8 @@ from .folder import DEVICES, MOST_FILES
 from .libc import call, drop_privileges
 from .tier import Tier, Usage, all_processes, lower_limit
 
-_NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000  # user, mount, pid, net, ipc
+# User, mount, pid, network and IPC.
+_NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000
 _MS_NOSUID_NODEV, _MS_NOEXEC, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 8, 0x1000, 0x4000, 0x40000
 _PR_SET_DUMPABLE = 4
 _SYS_MOUNT_SETATTR = 442
@@ -41,7 +42,8 @@ class NamespaceTier(Tier):
             os.waitpid(supervisor, 0)
             os._exit(0)
         user, group = job["user"], job["group"]
-        self._own_processes = 2 if user == os.getuid() else 1  # the supervisor, and perhaps the launcher
+        # These count for the user's limit: the supervisor, and a launcher of the same user.
+        self._own_processes = 2 if user == os.getuid() else 1
         _change_root(job["visible"], job["disk_bytes"])
         if user != os.getuid():
             os.setgroups([])
@@ -53,7 +55,7 @@ class NamespaceTier(Tier):
         _check_process_limit()
 
     def confine(self, job: dict) -> None:
-        # Landlock binds the job alone. Its supervisor then lies outside, where no signal can reach.
+        # Landlock binds the job alone, so none of its signals can reach the supervisor.
         landlock.restrict([*job["visible"], "/proc"], _WRITABLE + DEVICES, job["landlock"])
         lower_limit(resource.RLIMIT_NPROC, job["processes"] + self._own_processes)
 
@@ -113,7 +115,7 @@ def _bind_read_only(source: int, target: str) -> None:
 
 
 def _check_process_limit() -> None:
-    """Raises OSError if the process limit does not hold. Only trying tells whether the user is real root."""
+    """Raises OSError if the process limit does not hold, as for real root. Only trying tells."""
     before = resource.getrlimit(resource.RLIMIT_NPROC)
     resource.setrlimit(resource.RLIMIT_NPROC, (1, before[1]))
     try:

@@ -1,4 +1,4 @@
-"""Builds and installs seccomp filters. A rule is the BPF instructions that decide one system call."""
+"""Builds and installs seccomp filters. A rule is the BPF code that decides one system call."""
 
 import ctypes
 import os
@@ -9,7 +9,8 @@ from .libc import call
 
 Rule = list[tuple[int, int, int, int]]
 
-MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}  # column of NUMBERS, and audit number
+# Each processor's column of NUMBERS, and its audit number.
+MACHINES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _NUMBER, _MACHINE, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
 _X32 = 0x40000000
@@ -18,7 +19,7 @@ _EPERM = 1
 
 
 def fail(error: int) -> Rule:
-    """Returns the rule that skips a call and gives it this errno. With 0, the call seems to succeed."""
+    """Returns the rule that skips a call and gives it this errno. With 0 it seems to succeed."""
     return [(_RETURN, 0, 0, 0x00050000 | error)]
 
 
@@ -28,7 +29,7 @@ REFUSE = fail(_EPERM)
 
 
 def if_argument(index: int, values: list[int], then: Rule, otherwise: Rule, mask: int = 0xFFFFFFFF) -> Rule:
-    """Returns the rule that depends on whether an argument's low 32 bits, under `mask`, are in `values`."""
+    """Returns the rule that asks if an argument's low 32 bits, under `mask`, are in `values`."""
     rule = [(_LOAD, 0, 0, _ARGUMENTS + 8 * index), (_AND, 0, 0, mask)]
     for value in values:
         rule += [(_IF_EQUAL, 0, len(then), value), *then]

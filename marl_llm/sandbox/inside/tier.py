@@ -75,7 +75,7 @@ class Tier:
         os.environ["TMPDIR"] = f"{job['folder']}/tmp"
 
     def confine(self, job: dict) -> None:
-        """Runs in the job's first process, which leads a new session, before any of the job's code."""
+        """Runs in the job's first process, the leader of a new session, before the job's code."""
 
     def attach(self, program: int, job: dict) -> None:
         """Runs in the supervisor, once it has forked the job's first process."""
@@ -88,7 +88,7 @@ class Tier:
         return Usage()
 
     def over_disk(self) -> bool:
-        """Returns whether the job's files pass its limit, where the kernel does not enforce that."""
+        """Returns whether the job's files pass a limit that the kernel does not enforce."""
         return False
 
     def end(self, program: int) -> None:

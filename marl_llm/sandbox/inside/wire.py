@@ -1,4 +1,4 @@
-"""Sends plain data as lines of JSON. Reading one builds only values of the types below, whoever wrote it."""
+"""Sends plain data as lines of JSON. Whoever wrote a line, it builds only the types below."""
 
 import collections
 import json
@@ -13,12 +13,12 @@ _ARRAY_KINDS = "biufcSU"  # NumPy's booleans, numbers and strings
 
 
 def _is_plain_array(array: "Any") -> bool:
-    """Whether an array may be copied. An empty one may not, since it would pass `(array == 5).all()`."""
+    """Whether an array may be copied. An empty one may not: it passes `(array == 5).all()`."""
     return array.size > 0 and array.dtype.kind in _ARRAY_KINDS
 
 
 def _array(shape: list[int], items: list[object]) -> object:
-    """Builds an array in NumPy's widest types: as a float16, infinity would equal every large number."""
+    """Builds an array in NumPy's widest types. As a float16, infinity equals any large number."""
     array = __import__("numpy").array(items).reshape(shape)
     if not _is_plain_array(array):
         raise TypeError("the array is not plain data")
@@ -40,7 +40,8 @@ def _mapping(kind: type) -> "Callable[..., Any]":
 
 # For each type: its value as a sequence of simpler values, and the value again from those.
 _TYPES: "dict[str, tuple[Callable[[Any], Any], Callable[..., Any]]]" = {
-    "builtins.int": (lambda value: [hex(value)], lambda text: int(text, 16)),  # decimal has a length limit
+    # In hexadecimal, since decimal text has a length limit.
+    "builtins.int": (lambda value: [hex(value)], lambda text: int(text, 16)),
     "builtins.complex": (lambda value: [value.real, value.imag], complex),
     "builtins.bytes": (lambda value: [value.hex()], bytes.fromhex),
     "builtins.bytearray": (lambda value: [value.hex()], bytearray.fromhex),
@@ -118,7 +119,7 @@ class Channel:
 
 
 def _python_number(value: "Any") -> "Any":
-    """A scalar of NumPy or SymPy as Python's own, exactly if it is rational. Anything else as it is."""
+    """Turns a scalar of NumPy or SymPy into Python's own, exactly if it is rational."""
     module = str(type(value).__module__)
     if module == "numpy" and getattr(value, "ndim", None) == 0:
         return value.item()
