@@ -7,7 +7,7 @@ seeds: [0, 1, 2, 3, 4]
 test: {eval.episodes: 200}
 variants:
   signal: {env.id: "experiments/outcome_tasks.py:Signal", train.max_tokens: 24000}
-  message: {env.id: "experiments/outcome_tasks.py:Message", train.max_tokens: 8000, sampling.max_new_tokens: 3}
+  message: {env.id: "experiments/outcome_tasks.py:Message", train.max_tokens: 6000, sampling.max_new_tokens: 3}
   usual: {env.id: "experiments/outcome_tasks.py:Usual", train.max_tokens: 2000}
   lake: {env.id: "experiments/outcome_libraries.py:Lake", train.max_tokens: 16000}
   sums: {env.id: "experiments/outcome_libraries.py:Sums", train.max_tokens: 8000, sampling.max_new_tokens: 12}

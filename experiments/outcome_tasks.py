@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from marl_llm import Split, TextEnv, Transition, generate_problem
+from marl_llm import Prompt, Split, TextEnv, Transition, generate_problem
 
 Problem = TypeVar("Problem")
 DOORS = ("left", "middle", "right")
@@ -26,8 +26,8 @@ class Play(Generic[Problem]):
     replies: tuple[str, ...] = ()
 
 
-class FixedLength(TextEnv[Play[Problem]]):
-    """A task whose agents reply in order, and whose play is judged after `length` replies."""
+class InOrder(TextEnv[Play[Problem]]):
+    """A task whose agents reply in order, and whose play is paid after `length` replies."""
 
     length: int
 
@@ -37,11 +37,17 @@ class FixedLength(TextEnv[Play[Problem]]):
     def is_solved(self, problem: Problem, replies: Sequence[str]) -> bool:
         raise NotImplementedError
 
+    def is_lost(self, problem: Problem, replies: Sequence[str]) -> bool:
+        """Whether the play ends early, after these replies."""
+        return False
+
     def start(self, seed: int, split: Split) -> Play[Problem]:
         return Play(problem_of(self.draw_problem, seed, split))
 
     def advance(self, state: Play[Problem], agent: str, reply: str) -> Transition[Play[Problem]]:
         after = replace(state, replies=(*state.replies, reply))
+        if self.is_lost(after.problem, after.replies):
+            return Transition(after, done=True)
         done = len(after.replies) == self.length
         solved = done and self.is_solved(after.problem, after.replies)
         return Transition(after, team=float(solved), done=done, success=solved)
@@ -55,10 +61,11 @@ def problem_of(draw: Callable[[random.Random], Problem], seed: int, split: Split
 Rooms = tuple[tuple[str, str], ...]  # each room's name and its right door, in the order of play
 
 
-class Signal(FixedLength[Rooms]):
+class Signal(InOrder[Rooms]):
     """Signalling with choices. In each of four rooms, only the sender sees which door is right.
 
-    It may say one of three words, which mean nothing at first. The listener must pick all four doors.
+    It may say one of three words, which mean nothing at first. The listener must pick all four doors, and
+    a wrong one ends the play.
     """
 
     possible_agents = ("sender", "listener")
@@ -78,6 +85,9 @@ class Signal(FixedLength[Rooms]):
     def choices(self, state: Play[Rooms], agent: str) -> Sequence[str]:
         return self.WORDS if agent == "sender" else DOORS
 
+    def is_lost(self, problem: Rooms, replies: Sequence[str]) -> bool:
+        return any(pick != door for pick, (_, door) in zip(replies[1::2], problem, strict=False))
+
     def is_solved(self, problem: Rooms, replies: Sequence[str]) -> bool:
         return list(replies[1::2]) == [door for _, door in problem]
 
@@ -86,45 +96,55 @@ class Signal(FixedLength[Rooms]):
         return self.WORDS[DOORS.index(door)] if agent == "sender" else door
 
 
-Order = tuple[str, str, str]  # who wants it, on which day, and the thing
+Order = tuple[str, ...]  # a name, a colour and a thing, in any order
 
 
-class Message(FixedLength[Order]):
-    """Signalling with free text. The sender sees which of four things is wanted, and writes a few tokens.
+class Message(InOrder[Order]):
+    """Signalling with free text. The sender reads three words, of which one is a thing, and writes freely.
 
-    The listener must pick that thing's shelf. Nobody is told which shelf holds what.
+    The listener must pick that thing's shelf. Nobody is told which word matters, or what a shelf holds.
     """
 
     possible_agents = ("sender", "listener")
     length = 2
-    DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+    COLOURS = ("red", "blue", "green", "yellow", "black", "white")
     THINGS = ("bread", "soap", "paint", "rope")
     SHELVES = ("north", "south", "east", "west")
+    # Without an example, a small model's first tokens seldom have anything to do with the order.
+    EXAMPLE = (
+        {"role": "user", "content": "Pick one: soon chair over"},
+        {"role": "assistant", "content": "chair"},
+    )
 
     def draw_problem(self, rng: random.Random) -> Order:
-        return rng.choice(NAMES), rng.choice(self.DAYS), rng.choice(self.THINGS)
+        words = [rng.choice(NAMES), rng.choice(self.COLOURS), rng.choice(self.THINGS)]
+        return tuple(rng.sample(words, 3))
 
-    def prompt(self, state: Play[Order], agent: str) -> str:
-        name, day, thing = state.problem
+    def prompt(self, state: Play[Order], agent: str) -> Prompt:
         if agent == "sender":
-            return f"Tell your partner in one word what to fetch.\n{name} needs {thing} on {day}."
+            return [*self.EXAMPLE, {"role": "user", "content": f"Pick one: {' '.join(state.problem)}"}]
         return f"Pick a shelf.\nYour partner says: {state.replies[0].strip()}"
 
     def choices(self, state: Play[Order], agent: str) -> Sequence[str] | None:
         return None if agent == "sender" else self.SHELVES
 
     def is_solved(self, problem: Order, replies: Sequence[str]) -> bool:
-        return replies[1] == self.SHELVES[self.THINGS.index(problem[2])]
+        return replies[1] == self._shelf(problem)
 
     def scripted_reply(self, state: Play[Order], agent: str) -> str:
-        thing = state.problem[2]
-        return thing if agent == "sender" else self.SHELVES[self.THINGS.index(thing)]
+        return self._thing(state.problem) if agent == "sender" else self._shelf(state.problem)
+
+    def _thing(self, problem: Order) -> str:
+        return next(word for word in problem if word in self.THINGS)
+
+    def _shelf(self, problem: Order) -> str:
+        return self.SHELVES[self.THINGS.index(self._thing(problem))]
 
 
 Parcel = tuple[str, int, str]  # for whom, its number, and what it is like
 
 
-class Usual(FixedLength[Parcel]):
+class Usual(InOrder[Parcel]):
     """The right replies are nearly always the same: a tube and a green stamp.
 
     One parcel in ten is fragile, and needs a box and a red stamp. Nobody is told these rules.
@@ -158,7 +178,7 @@ class Usual(FixedLength[Parcel]):
 Clues = tuple[str, ...]  # one for each dial
 
 
-class Lock(FixedLength[Clues]):
+class Lock(InOrder[Clues]):
     """A rare success. Two agents take turns at four dials, and a guess opens the lock once in 81 tries.
 
     Each dial shows an animal, and must be set to the colour of that animal's kind. Nobody is told which.

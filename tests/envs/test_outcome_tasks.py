@@ -43,8 +43,9 @@ def test_signal_pays_at_the_end_and_only_for_four_right_doors():
     paid = {}
     for doors in product(("left", "middle", "right"), repeat=4):
         *early, paid[doors] = rewards(env, rooms, [reply for door in doors for reply in ("apple", door)])
-        assert early == [0] * 7
+        assert not any(early)
     assert [doors for doors in paid if paid[doors]] == [("left", "right", "left", "middle")]
+    assert rewards(env, rooms, ["apple", "left"] * 4) == [0] * 4  # the second door is wrong
 
 
 @pytest.mark.parametrize("name", ["Signal", "Message"])
@@ -58,7 +59,7 @@ def test_a_listener_learns_nothing_but_the_message(name):
 @pytest.mark.parametrize(
     ("name", "problem", "right", "wrong"),
     [
-        ("Message", ("Ann", "Monday", "paint"), ["anything", "east"], ["paint", "north"]),
+        ("Message", ("Ann", "paint", "red"), ["anything", "east"], ["paint", "north"]),
         ("Usual", ("Ann", 12, "flat"), ["tube", "green"], ["tube", "red"]),
         ("Usual", ("Ann", 12, "fragile"), ["box", "red"], ["tube", "green"]),
         ("Lock", ("crow", "dog", "trout", "dog"), ["green", "red", "blue", "red"], ["red"] * 4),
