@@ -15,6 +15,7 @@ from marl_llm.utils.importing import require
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = metadata("marl-llm").get_all("Provides-Extra")
+INSTALL = "install -q -e .[math,report,search,self-play,serve]"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="torch has several builds only on Linux")
 
 
@@ -46,7 +47,8 @@ def setup(tmp_path):
 def test_every_extra_reaches_pip_as_the_metadata_spell_it(setup):
     """Python 3.11's own pip compares the names as they are."""
     for given in EXTRAS, [",".join(EXTRAS).replace("-", "_").upper()]:
-        assert setup(*given, torch="2.13.0")[2] == [f"install -q -e .[{','.join(EXTRAS)}]"]
+        (call,) = setup(*given, torch="2.13.0")[2]
+        assert sorted(re.fullmatch(r"install -q -e \.\[(.*)]", call)[1].split(",")) == sorted(EXTRAS)
 
 
 def test_an_unknown_extra_is_refused(setup):
@@ -69,11 +71,11 @@ def test_the_manual_and_the_messages_name_the_extras_that_exist():
     ("machine", "first_call"),
     [
         ({}, "install -q torch==2.13.0+cpu"),
-        ({"build": "cuda"}, "install -q -e ."),
-        ({"torch": "2.13.0"}, "install -q -e ."),
+        ({"build": "cuda"}, INSTALL),
+        ({"torch": "2.13.0"}, INSTALL),
         ({"gpu": True, "torch": "2.13.0+cpu"}, "uninstall -q -y torch"),
-        ({"gpu": True, "torch": "2.13.0+cpu", "build": "cpu"}, "install -q -e ."),
-        ({"gpu": True, "torch": "2.13.0+cu126"}, "install -q -e ."),
+        ({"gpu": True, "torch": "2.13.0+cpu", "build": "cpu"}, INSTALL),
+        ({"gpu": True, "torch": "2.13.0+cu126"}, INSTALL),
         ({"torch": "2.13.0", "build": "cu126"}, "/whl/cu126"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Runs a sweep's jobs as Ray tasks. They write into the sweep's folder, so every node must see it."""
+"""Runs a sweep's jobs as Ray tasks. They write to the sweep's folder, which all nodes must see."""
 
 import contextlib
 import math
@@ -23,8 +23,8 @@ def ray_pool(address: str, jobs: list[Job], size: int | None) -> Iterator["RayPo
     for job in jobs:
         if job.config.ray.address or job.config.ray.rollout_workers:
             raise InputError(
-                f"--ray: the variant '{job.slot.variant}' uses Ray itself, and would wait for the cores that "
-                "its own task holds. Leave out --ray, or its ray keys."
+                f"--ray: the variant '{job.slot.variant}' uses Ray itself, and would wait for the "
+                "cores that its own task holds. Leave out --ray, or its ray keys."
             )
     # A file that no earlier sweep can have left on a node's own disk.
     with (
@@ -39,34 +39,39 @@ class RayPool:
 
     def __init__(self, jobs: list[Job], size: int | None, token: str) -> None:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        most = max((node["Resources"].get("GPU", 0) for node in nodes), default=0)
-        self._gpus = {job: _gpus_needed(job.config) if most else 0 for job in jobs}
+        has_gpus = any(node["Resources"].get("GPU") for node in nodes)
+        self._gpus = {job: _gpus_needed(job.config) if has_gpus else 0 for job in jobs}
         needed = max(self._gpus.values())
         nodes = [node for node in nodes if node["Resources"].get("GPU", 0) >= needed]
         if not nodes:
-            raise InputError(f"--ray: no node has a core and the {needed} GPUs that a run needs. Add one.")
+            problem = f"no node has a core and the {needed} GPUs that a run needs"
+            raise InputError(f"--ray: {problem}. Add one.")
         _check_nodes(nodes, token)
         room = sum(int(node["Resources"]["GPU"] // needed) if needed else 1 for node in nodes)
         self.size = min(size or room, len(jobs))
-        each = math.ceil(self.size / len(nodes))
-        self._cores = max(1, int(min(node["Resources"]["CPU"] for node in nodes) // each))
+        jobs_per_node = math.ceil(self.size / len(nodes))
+        self._cores = max(1, int(min(node["Resources"]["CPU"] for node in nodes) // jobs_per_node))
         self._token = token
         self._task = ray.remote(max_retries=0)(_run)
         self._running: dict[Any, Job] = {}
 
     def start(self, job: Job) -> None:
-        variables = import_path() | {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(self._cores)}
+        threads = os.environ.get("OMP_NUM_THREADS") or str(self._cores)
+        variables = import_path() | {"OMP_NUM_THREADS": threads}
         task = self._task.options(num_cpus=self._cores, num_gpus=self._gpus[job])
         self._running[task.remote(job, variables, os.getcwd(), self._token)] = job
 
     def ended(self) -> dict[Job, str | None]:
         errors: dict[Job, str | None] = {}
-        for task in ray.wait(list(self._running), num_returns=max(1, len(self._running)), timeout=0)[0]:
+        tasks = list(self._running)
+        finished, _ = ray.wait(tasks, num_returns=max(1, len(tasks)), timeout=0)
+        for task in finished:
             job = self._running.pop(task)
             try:
                 errors[job] = ray.get(task)
             except ray.exceptions.RayError as error:
-                errors[job] = f"Ray lost its task: {type(error).__name__}: {str(error).strip()[-300:]}"
+                detail = str(error).strip()[-300:]
+                errors[job] = f"Ray lost its task: {type(error).__name__}: {detail}"
         return errors
 
     def stop(self) -> None:
@@ -98,15 +103,15 @@ def _run(job: Job, variables: Mapping[str, str], folder: str, token: str) -> str
 def _check_nodes(nodes: list[dict[str, Any]], token: str) -> None:
     pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     look = ray.remote(num_cpus=0)(lambda: (os.path.exists(token), bool(find_spec("marl_llm"))))
-    found = ray.get(
-        [look.options(scheduling_strategy=pinned(node["NodeID"], False)).remote() for node in nodes]
-    )
-    for node, (sees, installed) in zip(nodes, found, strict=True):
+    looks = [look.options(scheduling_strategy=pinned(node["NodeID"], False)) for node in nodes]
+    answers = ray.get([task.remote() for task in looks])
+    for node, (sees, installed) in zip(nodes, answers, strict=True):
+        address = node["NodeManagerAddress"]
         if not installed:
-            raise InputError(f"--ray: install marl-llm on the node {node['NodeManagerAddress']}.")
+            raise InputError(f"--ray: install marl-llm on the node {address}.")
         if not sees:
             raise InputError(
-                f"--ray: the node {node['NodeManagerAddress']} does not see {Path(token).parent}. "
+                f"--ray: the node {address} does not see {Path(token).parent}. "
                 "Put --out on a file system that all nodes share, under the same path."
             )
 
@@ -114,5 +119,5 @@ def _check_nodes(nodes: list[dict[str, Any]], token: str) -> None:
 def _gpus_needed(config: Config) -> int:
     if config.model.device == "cpu":
         return 0
-    own = int(config.model.device.partition(":")[2] or 0)
-    return 1 + max([own, *(config.train.devices or ()), *(config.sampling.devices or ())])
+    model_gpu = int(config.model.device.partition(":")[2] or 0)
+    return 1 + max([model_gpu, *(config.train.devices or ()), *(config.sampling.devices or ())])

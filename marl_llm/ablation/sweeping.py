@@ -18,6 +18,7 @@ from marl_llm.config.loading import Overrides, flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
+from marl_llm.utils.importing import require
 
 if TYPE_CHECKING:
     from marl_llm.ablation.tables import Report
@@ -46,6 +47,7 @@ def sweep(
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs: give 1 or more, not {jobs}.")
+    require("matplotlib", "report")  # now, and not after the runs
     folder = SweepFolder.at(out)
     design = read_sweep(file, overrides, folder.variants())
     every, left = plan_jobs(design, folder.path)
@@ -74,6 +76,7 @@ def sweep(
 
 def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]) -> str:
     """Checks everything and says what each run would do, without writing anything."""
+    require("matplotlib", "report")
     folder = SweepFolder.at(out)
     every, left = plan_jobs(read_sweep(file, overrides, folder.variants()), folder.path)
     lines = []

@@ -1,6 +1,7 @@
 """A report as Markdown, LaTeX and CSV. Names and error messages stay text in each."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,13 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "]": "{]}",
 }
 _NONE = "n/a"
+Figures = dict[str, Any]  # of a variant, or of one of its benchmarks or differences
+Cells = list[list[str]]  # by row, with the headings first
 
 
-def seed_count(variant: dict[str, Any]) -> str:
-    lacking = len(variant["without_result"])
-    return f"{variant['seeds']} of {variant['seeds'] + lacking}" if lacking else str(variant["seeds"])
+def seed_count(variant: Figures) -> str:
+    seeds, lacking = variant["seeds"], len(variant["without_result"])
+    return f"{seeds} of {seeds + lacking}" if lacking else str(seeds)
 
 
 @dataclass(frozen=True)
@@ -64,36 +67,76 @@ def markdown(report: Report) -> str:
     lines += ["", _markdown_text(_caption(report))]
     if report.problems:
         lines += ["", "Runs without a result:", ""]
-        lines += [f"- {_markdown_text(each)}" for each in report.problems]
+        lines += [f"- {_markdown_text(problem)}" for problem in report.problems]
     return "\n".join(lines)
 
 
-def _markdown_table(cells: list[list[str]]) -> list[str]:
-    rows = [[_markdown_text(cell) for cell in row] for row in cells]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "| " + " | ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) + " |"
-        for row in rows
-    ]
-    lines.insert(1, f"|{'-' * (widths[0] + 2)}|" + "".join(f"{'-' * (width + 1)}:|" for width in widths[1:]))
-    return lines
-
-
 def latex(report: Report) -> str:
-    lacking = f" Runs without a result: {len(report.problems)}." if report.problems else ""
+    caption = _caption(report)
+    if report.problems:
+        caption += f" Runs without a result: {len(report.problems)}."
     lines = [
         r"% Needs \usepackage{booktabs}",
         r"\begin{table}",
         r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
-        rf"\caption{{{(_caption(report) + lacking).translate(str.maketrans(_LATEX))}}}",
+        rf"\caption{{{caption.translate(str.maketrans(_LATEX))}}}",
         *_latex_table(_cells(report)),
-        *([r"\par\medskip", *_latex_table(by_role)] if (by_role := _role_cells(report)) else []),
-        r"\end{table}",
     ]
-    return "\n".join(lines)
+    if by_role := _role_cells(report):
+        lines += [r"\par\medskip", *_latex_table(by_role)]
+    return "\n".join([*lines, r"\end{table}"])
 
 
-def _latex_table(cells: list[list[str]]) -> list[str]:
+def csv(frame: pd.DataFrame) -> str:
+    """Returns `frame` as CSV, with text escaped that a spreadsheet would run as a formula."""
+    escaped = frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True)
+    return escaped.to_csv(index=False).removesuffix("\n")
+
+
+def summary_frame(report: Report) -> pd.DataFrame:
+    """Returns a row of numbers for each variant."""
+    rows = []
+    for name, variant in report.variants.items():
+        difference = variant["difference"] or {"seeds": 0, "mean": None}
+        row = {"variant": name, "seeds": variant["seeds"]}
+        row["without_result"] = len(variant["without_result"])
+        row |= _with_interval(variant, "success_rate")
+        row |= {f"difference_{key}": end for key, end in _with_interval(difference, "mean").items()}
+        row |= {"difference_seeds": difference["seeds"], "baseline": report.baseline}
+        row |= {key: variant[key] for key in ("sampled_tokens", "seconds", "failures", "unscored")}
+        for benchmark, figures in variant["benchmarks"].items():
+            columns = _with_interval(figures, "success_rate")
+            row |= {f"{key}/{benchmark}": value for key, value in columns.items()}
+        for role, figures in _players(variant).items():
+            row |= {f"{key}/{role}": value for key, value in figures.items()}
+        rows.append(row)
+    return pd.DataFrame(rows)
+
+
+def _with_interval(figures: Figures, mean: str) -> dict[str, float | None]:
+    low, high = figures["ci95"] if figures["seeds"] > 1 else (None, None)
+    return {mean: figures[mean], "ci95_low": low, "ci95_high": high}
+
+
+def _markdown_table(cells: Cells) -> list[str]:
+    """Aligns the first column to the left, and the figures to the right."""
+    rows = [[_markdown_text(cell) for cell in row] for row in cells]
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *figures in rows:
+        padded = [name.ljust(name_width), *map(str.rjust, figures, widths)]
+        lines.append(f"| {' | '.join(padded)} |")
+    rules = ["-" * (name_width + 2), *("-" * (width + 1) + ":" for width in widths)]
+    lines.insert(1, f"|{'|'.join(rules)}|")
+    return lines
+
+
+def _markdown_text(text: str) -> str:
+    line = "".join(char if char.isprintable() else " " for char in text)
+    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+
+
+def _latex_table(cells: Cells) -> list[str]:
     head, *rows = map(_latex_row, cells)
     opening = rf"\begin{{tabular}}{{l{'r' * (len(cells[0]) - 1)}}}"
     return [opening, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"]
@@ -104,131 +147,112 @@ def _latex_row(row: list[str]) -> str:
     return " & ".join([row[0].translate(str.maketrans(_LATEX)), *figures]) + r" \\"
 
 
-def summary_frame(report: Report) -> pd.DataFrame:
-    rows = []
-    for name, variant in report.variants.items():
-        difference = variant["difference"] or {"seeds": 0, "mean": None}
-        row = {"variant": name, "seeds": variant["seeds"], "without_result": len(variant["without_result"])}
-        for prefix, own, mean in (("", variant, "success_rate"), ("difference_", difference, "mean")):
-            low, high = own["ci95"] if own["seeds"] > 1 else (None, None)
-            row |= {f"{prefix}{mean}": own[mean], f"{prefix}ci95_low": low, f"{prefix}ci95_high": high}
-        row |= {"difference_seeds": difference["seeds"], "baseline": report.baseline}
-        row |= {key: variant[key] for key in ("sampled_tokens", "seconds", "failures", "unscored")}
-        for benchmark, own in variant["benchmarks"].items():
-            figures = (own["success_rate"], *(own["ci95"] if own["seeds"] > 1 else (None, None)))
-            keys = (f"{key}/{benchmark}" for key in ("success_rate", "ci95_low", "ci95_high"))
-            row |= dict(zip(keys, figures, strict=True))
-        row |= {
-            f"{key}/{role}": value for role, own in _players(variant).items() for key, value in own.items()
-        }
-        rows.append(row)
-    return pd.DataFrame(rows)
-
-
-def csv(frame: pd.DataFrame) -> str:
-    """Returns `frame` as CSV. Text that begins like a formula is escaped, or a spreadsheet would run it."""
-    return frame.replace(r"^([=+\-@\t\r])", r"'\1", regex=True).to_csv(index=False).removesuffix("\n")
-
-
-def _cells(report: Report) -> list[list[str]]:
+def _cells(report: Report) -> Cells:
     benchmarks = _benchmarks(report)
-    overall = ["success %", "95% interval", "difference", "95% interval", "failed", "unscored"]
-    rows = [["variant", "seeds", *(f"{name} %" for name in benchmarks), *overall, "tokens", "minutes"]]
+    headings = ["variant", "seeds", *(f"{name} %" for name in benchmarks)]
+    headings += ["success %", "95% interval", "difference", "95% interval"]
+    rows = [[*headings, "failed", "unscored", "tokens", "minutes"]]
     for name, variant in report.variants.items():
-        difference = variant["difference"]
-        compared = ["baseline", ""]
-        if difference:
-            compared = _percent(difference["mean"], difference, "+z.1f")
-            if 0 < difference["seeds"] < variant["seeds"]:
-                compared[0] += f" ({difference['seeds']} paired)"
-        counts = [_NONE] * 4
+        row = [name, seed_count(variant)]
+        row += [_benchmark_cell(variant["benchmarks"].get(benchmark)) for benchmark in benchmarks]
+        row += _percent(variant["success_rate"], variant, ".1f")
+        row += _difference_cells(variant)
         if variant["seeds"]:
-            counts[:2] = [f"{variant[key]:,.0f}" for key in ("failures", "unscored")]
+            row += [f"{variant['failures']:,.0f}", f"{variant['unscored']:,.0f}"]
+        else:
+            row += [_NONE, _NONE]
         if variant["seconds"] is not None:
-            counts[2:] = f"{variant['sampled_tokens']:,.0f}", f"{variant['seconds'] / 60:.1f}"
-        each = [_benchmark_cell(variant["benchmarks"].get(benchmark)) for benchmark in benchmarks]
-        success = _percent(variant["success_rate"], variant, ".1f")
-        rows.append([name, seed_count(variant), *each, *success, *compared, *counts])
+            row += [f"{variant['sampled_tokens']:,.0f}", f"{variant['seconds'] / 60:.1f}"]
+        else:
+            row += [_NONE, _NONE]
+        rows.append(row)
     return rows
 
 
-def _players(variant: dict[str, Any]) -> dict[str, dict[str, float]]:
-    return (
-        {role: own for role, own in variant.get("roles", {}).items() if "win_rate" in own}
-        if variant.get("game")
-        else {}
-    )
-
-
-def _role_cells(report: Report) -> list[list[str]]:
-    """A row for each role of each variant that is a game; none at all if there is no game."""
-    rates = ("win_rate", "draw_rate", "forfeit_rate")
-    rows = [
-        [f"{name}: {role}", f"{own['reward']:z.3f}", *(f"{100 * own.get(key, 0):.1f}" for key in rates)]
-        for name, variant in report.variants.items()
-        for role, own in _players(variant).items()
-    ]
-    return rows and [["role", "return", "wins %", "draws %", "forfeits %"], *rows]
-
-
 def _benchmarks(report: Report) -> list[str]:
-    return list(dict.fromkeys(name for variant in report.variants.values() for name in variant["benchmarks"]))
+    names = (name for variant in report.variants.values() for name in variant["benchmarks"])
+    return list(dict.fromkeys(names))
 
 
-def _benchmark_cell(own: dict[str, Any] | None) -> str:
-    if own is None:
+def _benchmark_cell(figures: Figures | None) -> str:
+    if figures is None:
         return _NONE
-    mean, interval = _percent(own["success_rate"], own, ".1f")
+    mean, interval = _percent(figures["success_rate"], figures, ".1f")
     return mean if interval == _NONE else f"{mean} ({interval})"
 
 
-def _partly_scored(report: Report) -> list[str]:
-    """A sentence for each file of which some run scored only a part."""
-    shares: dict[str, tuple[int, int]] = {}
-    for variant in report.variants.values():
-        for name, own in (variant["benchmarks"] or {"the test split": variant}).items():
-            share = own["problems_scored"], own["problems_available"]
-            if share[1] and share[0] < share[1]:
-                shares[name] = min(share, shares.get(name, share))
-    return [
-        f"Of {name}, {part:,} of {whole:,} problems were scored." for name, (part, whole) in shares.items()
-    ]
+def _difference_cells(variant: Figures) -> list[str]:
+    difference = variant["difference"]
+    if not difference:
+        return ["baseline", ""]
+    mean, interval = _percent(difference["mean"], difference, "+z.1f")
+    if 0 < difference["seeds"] < variant["seeds"]:
+        mean += f" ({difference['seeds']} paired)"
+    return [mean, interval]
 
 
-def _notes_on_tests(report: Report) -> list[str]:
-    """A sentence for each run that was not tested at its last step, and for trained test problems."""
-    notes = []
-    for name, variant in report.variants.items():
-        for seed, step in variant["earlier_steps"].items():
-            notes.append(f"Seed {seed} of {name} was tested at step {step}, not at its last.")
-        if trained := variant["trained_problems"]:
-            notes.append(f"A run of {name} leaves out up to {trained:,} test problems that it trained on.")
-    return notes
-
-
-def _percent(mean: float | None, own: dict[str, Any], form: str) -> list[str]:
-    interval = " to ".join(format(100 * end, form) for end in own["ci95"]) if own["seeds"] > 1 else _NONE
+def _percent(mean: float | None, figures: Figures, form: str) -> list[str]:
+    """Returns `mean` and the interval of `figures`, in percent."""
+    interval = _NONE
+    if figures["seeds"] > 1:
+        interval = " to ".join(format(100 * end, form) for end in figures["ci95"])
     return [_NONE if mean is None else format(100 * mean, form), interval]
+
+
+def _players(variant: Figures) -> dict[str, Figures]:
+    """Returns the figures of each role of a game, and none for any other variant."""
+    if not variant["game"]:
+        return {}
+    return {role: figures for role, figures in variant["roles"].items() if "win_rate" in figures}
+
+
+def _role_cells(report: Report) -> Cells:
+    """Returns a row for each role of each variant that is a game; nothing if there is no game."""
+    rows = []
+    for name, variant in report.variants.items():
+        for role, figures in _players(variant).items():
+            rates = [figures.get(key, 0) for key in ("win_rate", "draw_rate", "forfeit_rate")]
+            percents = [f"{100 * rate:.1f}" for rate in rates]
+            rows.append([f"{name}: {role}", f"{figures['reward']:z.3f}", *percents])
+    return [["role", "return", "wins %", "draws %", "forfeits %"], *rows] if rows else []
 
 
 def _caption(report: Report) -> str:
     sentences = [
         "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds.",
-        *(["The column 'success' pools the problems of all benchmarks."] if _benchmarks(report)[1:] else []),
+    ]
+    if len(_benchmarks(report)) > 1:
+        sentences.append("The column 'success' pools the problems of all benchmarks.")
+    sentences += [
         *_partly_scored(report),
         *_notes_on_tests(report),
         f"Differences are from {report.baseline}, in points, paired by seed.",
         "Failed and unscored episodes, summed over seeds, count in no rate.",
         "Tokens, sampled or imitated, and minutes are those of a run's own training.",
-        *(
-            f"Those of {name} are unknown, since a run's metrics.jsonl is missing or lacks steps."
-            for name, variant in report.variants.items()
-            if variant["seeds"] and variant["seconds"] is None
-        ),
     ]
+    for name, variant in report.variants.items():
+        if variant["seeds"] and variant["seconds"] is None:
+            reason = "a run's metrics.jsonl is missing or lacks steps"
+            sentences.append(f"Those of {name} are unknown, since {reason}.")
     return " ".join(sentences)
 
 
-def _markdown_text(text: str) -> str:
-    line = "".join(char if char.isprintable() else " " for char in text)
-    return re.sub(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", line)
+def _partly_scored(report: Report) -> Iterator[str]:
+    """Yields a sentence for each file of which some run scored only a part."""
+    fewest: dict[str, tuple[int, int]] = {}  # by file, the problems scored and available
+    for variant in report.variants.values():
+        for name, figures in (variant["benchmarks"] or {"the test split": variant}).items():
+            scored, available = figures["problems_scored"], figures["problems_available"]
+            if available and scored < available:
+                fewest[name] = min((scored, available), fewest.get(name, (scored, available)))
+    for name, (scored, available) in fewest.items():
+        yield f"Of {name}, {scored:,} of {available:,} problems were scored."
+
+
+def _notes_on_tests(report: Report) -> Iterator[str]:
+    """Yields a sentence for each run not tested at its last step, and for trained test problems."""
+    for name, variant in report.variants.items():
+        for seed, step in variant["earlier_steps"].items():
+            yield f"Seed {seed} of {name} was tested at step {step}, not at its last."
+        if trained := variant["trained_problems"]:
+            yield f"A run of {name} leaves out up to {trained:,} test problems that it trained on."

@@ -29,7 +29,8 @@ class _Warnings(logging.Handler):
 
 def work(slot: Slot) -> None:
     """Adds the `result` or the `error` to the run's record, with its first `warnings`."""
-    log.addHandler(warnings := _Warnings())
+    warnings = _Warnings()
+    log.addHandler(warnings)
     try:
         outcome: dict[str, Any] = {"result": _train_and_test(slot)}
     except Exception as error:

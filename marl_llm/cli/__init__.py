@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from marl_llm.cli import ablation, commands, environments, runs, teams
+from marl_llm.cli import commands, environments, runs, teams
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.utils.files import NO_SPACE
@@ -32,8 +32,8 @@ app.command("export")(teams.export)
 app.command("serve")(teams.serve)
 app.command("audit")(runs.audit)
 app.command("sparsity")(runs.sparsity)
-app.command("sweep")(ablation.sweep)
-app.command("report")(ablation.report)
+app.command("sweep")(commands.sweep)
+app.command("report")(commands.report)
 
 
 def _print_version(asked: bool) -> None:
@@ -42,15 +42,16 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", help="Print the version.", callback=_print_version)
+
+
 @app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
-) -> None:
+def _options(_: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
 def main(args: list[str] | None = None) -> None:
-    # By default torch's idle threads spin so long that a step takes many times longer beside other work.
+    # Torch's idle threads would spin so long that other work makes a step many times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     log = logging.getLogger("marl_llm")
     handler = LogHandler()
@@ -65,9 +66,8 @@ def main(args: list[str] | None = None) -> None:
     except OSError as error:
         if error.errno not in NO_SPACE:
             raise
-        err.print(
-            printable(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}."), style="red"
-        )
+        target = error.filename or "the output"
+        err.print(printable(f"Error: Cannot write {target}: {error.strerror}."), style="red")
         sys.exit(1)
     finally:
         log.removeHandler(handler)

@@ -1,4 +1,7 @@
-"""The commands `train`, `eval` and `list`. Each imports late, so that help and errors come at once."""
+"""The commands `train`, `eval`, `sweep`, `report` and `list`.
+
+Each imports late, so that help and errors come at once.
+"""
 
 import json
 from pathlib import Path
@@ -18,8 +21,11 @@ from marl_llm.cli.terminal import (
     printable,
     progress_bar,
 )
-from marl_llm.config.loading import load_config, preset_names
+from marl_llm.config.loading import describe_preset, load_config, preset_names
+from marl_llm.config.recipes import BUILT_IN
 from marl_llm.monitoring.alerts import left_out
+
+_RATES = {"win_rate": "wins", "draw_rate": "draws", "forfeit_rate": "forfeits"}
 
 
 def train(
@@ -83,8 +89,8 @@ def evaluate(
     if as_json:
         print(json.dumps(result))
         return
-    for name, own in result.get("problems", {}).items():
-        out.print(printable(f"{name}: {_score(own)}"))
+    for name, benchmark in result.get("problems", {}).items():
+        out.print(printable(f"{name}: {_score(benchmark)}"))
     out.print(_score(result), style="bold")
     if not base:
         out.print(f"Scored {step_name(result['settings']['step'])}.")
@@ -93,25 +99,82 @@ def evaluate(
             f"KVCOMM reused {reuse['share_of_tokens']:.1%} of the prompts' tokens, "
             f"in {reuse['reused_calls']} of {reuse['calls']} calls"
         )
-    # Local rewards make a team's returns differ too, but there nobody wins.
-    rates = {"wins": "win_rate", "draws": "draw_rate", "forfeits": "forfeit_rate"} if result["game"] else {}
-    for role, own in result["roles"].items():
-        wins = "".join(f", {word} {own[key]:.1%}" for word, key in rates.items() if key in own)
-        out.print(printable(f"{role}: mean reward {own['reward']:.3f}{wins}"))
+    for role, figures in result["roles"].items():
+        parts = [f"mean reward {figures['reward']:.3f}"]
+        if result["game"]:  # local rewards make a team's returns differ too, but there nobody wins
+            parts += [f"{word} {figures[key]:.1%}" for key, word in _RATES.items() if key in figures]
+        out.print(printable(f"{role}: {', '.join(parts)}"))
+
+
+def sweep(
+    file: Annotated[Path, Argument(metavar="FILE", help="A sweep file: base, seeds, set, variants.")],
+    folder: Annotated[Path, Option("--out", metavar="DIR", help="A new folder, or the sweep to go on with.")],
+    overrides: Pairs = None,
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", metavar="N", help="Runs side by side; they divide cores and GPUs.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option("--ray", metavar="ADDRESS", help="Run on Ray: auto, HOST:PORT or local.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check everything, list the runs, then stop.")] = False,
+) -> None:
+    """Train and test every variant with every seed. Started again, it does what is left."""
+    from marl_llm.ablation import sweeping
+
+    if dry_run:
+        out.print(printable(sweeping.preview(file, overrides or (), folder)))
+        return
+    try:
+        results = sweeping.sweep(file, overrides or (), out=folder, jobs=jobs, ray=ray)
+    except KeyboardInterrupt:
+        err.print("Stopped. The same command goes on from here.")
+        raise Exit(130) from None
+    out.print(printable(str(results)))
+    if results.problems:
+        raise Exit(1)
+
+
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a sweep, finished or not.")],
+    baseline: Annotated[str | None, Option(metavar="VARIANT", help="What the differences are from.")] = None,
+    metric: Annotated[
+        str | None, Option(metavar="TAG", help="What the curves show, if not eval/success_rate.")
+    ] = None,
+    target: Annotated[
+        Path | None, Option("--out", metavar="DIR", help="Where to write, if not the sweep's report/.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a sweep's table, and write it as Markdown, LaTeX and CSV, with learning curves."""
+    from marl_llm.ablation import reporting
+
+    results = reporting.report(folder, baseline=baseline, metric=metric, out=target)
+    if as_json:
+        print(json.dumps({"baseline": results.baseline, "variants": results.variants}, allow_nan=False))
+    else:
+        out.print(printable(str(results)))
 
 
 def list_names(as_json: AsJson = False) -> None:
-    """List the environments, algorithms and presets."""
+    """List the environments, algorithms, recipes and presets."""
     from marl_llm.env.registry import env_names
     from marl_llm.methods import ALGORITHMS
 
-    names = {"envs": env_names(), "algorithms": list(ALGORITHMS), "presets": preset_names()}
+    names = {"envs": env_names(), "algorithms": list(ALGORITHMS), "recipes": list(BUILT_IN)}
+    presets = {name: describe_preset(name) for name in preset_names()}
     if as_json:
-        print(json.dumps(names))
+        measured = {name: preset.measured for name, preset in presets.items() if preset.measured}
+        print(json.dumps(names | {"presets": list(presets), "measured": measured}))
         return
-    for kind, own in names.items():
+    for kind in names:
         out.print(kind, style="bold")
-        out.print("".join(f"  {printable(name)}\n" for name in own), end="")
+        for name in names[kind]:
+            out.print(f"  {printable(name)}")
+    out.print("presets", style="bold")
+    width = max(map(len, presets))
+    for name, preset in presets.items():
+        status = f"measured: docs/{preset.measured}" if preset.measured else "not measured"
+        out.print(f"  {name:<{width}}  {preset.description} ({status})")
 
 
 def _score(result: dict[str, Any]) -> str:
@@ -119,7 +182,8 @@ def _score(result: dict[str, Any]) -> str:
     if not result["episodes"]:
         return f"no result: all {trained} problems were trained on or imitated"
     low, high = result["ci95"]
-    samples, scored, available = (result[key] for key in ("samples", "problems_scored", "problems_available"))
+    samples = result["samples"]
+    scored, available = result["problems_scored"], result["problems_available"]
     parts = [
         f"success {result['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}) "
         f"on {result['episodes']} episodes"

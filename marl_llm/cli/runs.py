@@ -37,7 +37,6 @@ def show(
     prompts: Annotated[bool, Option(help="Show the prompts.")] = True,
 ) -> None:
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
-    from marl_llm.runs.folder import RunFolder
     from marl_llm.runs.run import load_run
     from marl_llm.runs.viewer.outline import outline
     from marl_llm.runs.viewer.selection import select, total_tally
@@ -48,18 +47,16 @@ def show(
     run = load_run(folder)
     RunFolder(run.path).check_role(role)
     sources = run.sources if source is None else [source]
-    recorded = sorted({number for name in sources for number in run.files(name)})
-    if missing := set(step or ()) - set(recorded):
-        known = f"Choose from {recorded[0]} to {recorded[-1]}." if recorded else "It has none yet."
-        if 1 < len(recorded) <= recorded[-1] - recorded[0]:
-            known = f"The nearest is {min(recorded, key=lambda number: abs(number - min(missing)))}."
-        raise InputError(f"--step: the run has no such episodes at step {min(missing)}. {known}")
+    _check_steps(step or [], sorted({number for name in sources for number in run.files(name)}))
     filters: dict[str, Any] = {"step": step, "episode": episode, "seed": seed, "success": success}
     if page is not None:
         if page.suffix.lower() not in (".html", ".htm") and page.is_file():
-            raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
-        filters |= {"limit": limit} if limit else {}
-        filters |= {} if megabytes is None else {"megabytes": megabytes}
+            advice = "Name a file that ends in .html."
+            raise InputError(f"--html: {page} exists and is not a page. {advice}")
+        if limit:
+            filters["limit"] = limit
+        if megabytes is not None:
+            filters["megabytes"] = megabytes
         viewer = run.show(source, role=role, prompts=prompts, **filters)
         out.print(printable(str(viewer.save(page))))
         err.print(viewer.summary)
@@ -70,11 +67,27 @@ def show(
         for text, style in outline(tree, role, prompts):
             out.print(printable(text), style=style or None)
         out.print()
-    more = " For more: --limit, --step, --failed, or --html FILE." if len(trees) < selection.matching else ""
-    err.print(f"{len(trees):,} of {selection.matching:,} matching episodes.{more}")
-    if len(trees) < (total := sum(row["episodes"] for row in selection.totals)):
+    summary = f"{len(trees):,} of {selection.matching:,} matching episodes."
+    if len(trees) < selection.matching:
+        summary += " For more: --limit, --step, --failed, or --html FILE."
+    err.print(summary)
+    total = sum(row["episodes"] for row in selection.totals)
+    if len(trees) < total:
         counts = total_tally(selection.outcomes, selection.own_outcomes)
         err.print(printable(f"Over all {total:,} episodes: {counts}."))
+
+
+def _check_steps(wanted: list[int], recorded: list[int]) -> None:
+    missing = min(set(wanted) - set(recorded), default=None)
+    if missing is None:
+        return
+    if not recorded:
+        advice = "It has none yet."
+    elif recorded == list(range(recorded[0], recorded[-1] + 1)):
+        advice = f"Choose from {recorded[0]} to {recorded[-1]}."
+    else:
+        advice = f"The nearest is {min(recorded, key=lambda number: abs(number - missing))}."
+    raise InputError(f"--step: the run has no such episodes at step {missing}. {advice}")
 
 
 def audit(run: RunPath) -> None:
@@ -82,18 +95,19 @@ def audit(run: RunPath) -> None:
     from marl_llm.runs import audit as auditing
     from marl_llm.runs.run import load_run
 
-    found = auditing.audit(load_run(run))
-    if not found.episodes:
+    findings = auditing.audit(load_run(run))
+    if not findings.episodes:
         out.print("The run has recorded no tool calls or delegations.")
         return
-    for episode, broken in found.broken.items():
+    for episode, broken in findings.broken.items():
         for name, message in broken:
             out.print(printable(f"{episode}: {name}: {message}".replace("\n", "\\n")), style="red")
-    if found.unfinished:
-        out.print(f"{found.unfinished} trajectories were cut short, so their open tasks are undecided.")
-    verdict = f"{len(found.broken)} break a property" if found.broken else "no violations"
-    out.print(f"{found.tasks} calls and delegations in {found.episodes} episodes: {verdict}.")
-    if found.broken:
+    if findings.unfinished:
+        cut_short = f"{findings.unfinished} trajectories were cut short"
+        out.print(f"{cut_short}, so their open tasks are undecided.")
+    verdict = f"{len(findings.broken)} break a property" if findings.broken else "no violations"
+    out.print(f"{findings.tasks} calls and delegations in {findings.episodes} episodes: {verdict}.")
+    if findings.broken:
         raise Exit(1)
 
 
@@ -103,7 +117,7 @@ def sparsity(
     ranks: Annotated[bool, Option(help="With --json, also each change's rank. Slow.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show which share of the weights a run left unchanged, and how far its policies' changes overlap."""
+    """Show the share of weights that a run left unchanged, and how its policies' changes overlap."""
     folder = RunFolder.open(run)
     from marl_llm.recipes.sparse import sparsity_report
 
@@ -113,9 +127,8 @@ def sparsity(
         return
     for name, policy in report["policies"].items():
         title = f"{name} ({', '.join(policy['roles'])}): {policy['unchanged']:.1%} unchanged"
-        out.print(
-            printable(f"{title} within {tolerance:g} in float32; weights: {policy['weights']}"), style="bold"
-        )
+        title += f" within {tolerance:g} in float32; weights: {policy['weights']}"
+        out.print(printable(title), style="bold")
         for layer, share in policy["layers"].items():
             out.print(printable(f"  {layer}: {share:.1%}"))
     for pair in report["overlaps"]:

@@ -14,6 +14,7 @@ from typer import Argument, Option
 from marl_llm.cli.terminal import AsJson, Pairs, RunPath, StepOption, err, out, printable
 from marl_llm.runs.steps import step_name
 from marl_llm.utils.files import write_atomically
+from marl_llm.utils.importing import require
 
 _PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the first run."
 
@@ -27,8 +28,11 @@ def crossplay(
     """Play every player against, or with, every other, from every seat."""
     from marl_llm.teams import lineups
 
-    pairs = [each for each in players if "=" in each and not os.path.exists(each.partition("@")[0])]
-    result = lineups.crossplay([each for each in players if each not in pairs], pairs, step=step)
+    if plot:
+        require("matplotlib", "report")  # now, and not after the games
+    overrides = list(filter(_is_override, players))
+    names = [name for name in players if name not in overrides]
+    result = lineups.crossplay(names, overrides, step=step)
     if as_json:
         print(json.dumps(result))
     else:
@@ -36,6 +40,11 @@ def crossplay(
     if plot:
         write_atomically(plot, heat_map(result))
         err.print(printable(f"The heat map is in {plot}."))
+
+
+def _is_override(argument: str) -> bool:
+    """Tells KEY=VALUE from a run, whose folder a sweep's grid may have named with a `=`."""
+    return "=" in argument and not os.path.exists(argument.partition("@")[0])
 
 
 def contributions(
@@ -49,14 +58,17 @@ def contributions(
         print(json.dumps(result))
         return
     for measure in ("success_rate", "team_reward"):
-        own = result[measure]
+        shares = result[measure]
         table = Table("role", "lost without its training", "Shapley value", box=None)
-        for role, figures in own["roles"].items():
-            table.add_row(Text(printable(role)), *(with_interval(**each) for each in figures.values()))
-        trained, untrained = (with_interval(**own[key]) for key in ("trained", "untrained"))
+        for role, figures in shares["roles"].items():
+            cells = [with_interval(**estimate) for estimate in figures.values()]
+            table.add_row(Text(printable(role)), *cells)
+        trained = with_interval(**shares["trained"])
+        untrained = with_interval(**shares["untrained"])
         out.print(f"{measure}: trained {trained}, untrained {untrained}", style="bold")
         out.print(table)
-    out.print(f"With 95% intervals, over {result['problems_scored']} of {result['problems']} problems.")
+    scored, problems = result["problems_scored"], result["problems"]
+    out.print(f"With 95% intervals, over {scored} of {problems} problems.")
     out.print(f"Scored {step_name(result['step'])}.")
     _show_trained(result)
 
@@ -69,26 +81,28 @@ def heat_map(result: dict[str, Any]) -> bytes:
     figure = Figure(figsize=(3.5 + 0.7 * len(names), 2.5 + 0.7 * len(names)), layout="constrained")
     axes, places = figure.subplots(), range(len(names))
     largest = max(abs(value) for row in rewards for value in row) or 1
-    image = axes.imshow(rewards, cmap="RdBu", vmin=-1.6 * largest, vmax=1.6 * largest)  # pale behind the text
+    end = 1.6 * largest  # so that the colours are pale behind the text
+    image = axes.imshow(rewards, cmap="RdBu", vmin=-end, vmax=end)
     axes.set_xticks(places, names, rotation=30, ha="right", parse_math=False)
     axes.set_yticks(places, names, parse_math=False)
     for row in places:
         for column in places:
             axes.text(column, row, f"{rewards[row][column]:z.2f}", ha="center", va="center")
     figure.colorbar(image, label="the row's mean return")
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=150)
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=150)
     return buffer.getvalue()
 
 
 def _show_crossplay(result: dict[str, Any]) -> None:
     names = [Text(printable(name)) for name in result["players"]]
-    table = Table("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits", box=None)
+    headings = ("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits")
+    table = Table(*headings, box=None)
     for row, name in enumerate(names):
         for column, other in enumerate(names):
-            rates = (f"{result[key][row][column]:.1%}" for key in ("win_rate", "draw_rate", "forfeit_rate"))
-            table.add_row(
-                name, other, with_interval(result["reward"][row][column], result["ci95"][row][column]), *rates
-            )
+            reward = with_interval(result["reward"][row][column], result["ci95"][row][column])
+            rates = (result[key][row][column] for key in ("win_rate", "draw_rate", "forfeit_rate"))
+            table.add_row(name, other, reward, *(f"{rate:.1%}" for rate in rates))
     out.print(table)
     temperature = result["settings"]["temperature"]
     out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
@@ -100,8 +114,8 @@ def _show_crossplay(result: dict[str, Any]) -> None:
 
 
 def _show_trained(result: dict[str, Any]) -> None:
-    if result["trained_problems"]:
-        out.print(f"{result['trained_problems']} problems were trained on or imitated, and are left out.")
+    if trained := result["trained_problems"]:
+        out.print(f"{trained} problems were trained on or imitated, and are left out.")
 
 
 def with_interval(mean: float, ci95: list[float] | None) -> str:

@@ -6,7 +6,9 @@ import math
 import sys
 import unicodedata
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import IO, Annotated, Any, cast
 
 from rich.console import Console
@@ -17,9 +19,11 @@ from marl_llm.config.schema import TrainSettings
 from marl_llm.monitoring.alerts import left_out
 from marl_llm.utils.harmless import Harmless
 
+Metrics = dict[str, float]
+
 
 class _Stderr:
-    """Standard error, which drops what it cannot write: a closed pipe or a full log file ends no run."""
+    """Standard error, which drops what it cannot write, so that a closed pipe ends no run."""
 
     def write(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -37,28 +41,32 @@ class _Stderr:
         return getattr(sys.stderr, "rich_proxied_file", sys.stderr)
 
 
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(file=cast(IO[str], _Stderr()), markup=False, highlight=False, emoji=False, soft_wrap=True)
+_plain_console = partial(Console, markup=False, highlight=False, emoji=False, soft_wrap=True)
+out = _plain_console()
+err = _plain_console(file=cast(IO[str], _Stderr()))
 _BIDI_CONTROLS = set("\u202a\u202b\u202c\u202d\u202e\u2066\u2067\u2068\u2069")
 
 
 def printable(text: str) -> str:
-    """Spells out control characters, which could otherwise move the cursor or recolour the screen."""
-    return "".join(
-        ascii(char)[1:-1]
-        if char in _BIDI_CONTROLS or (unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t")
-        else char
-        for char in text
-    )
+    """Spells out control characters, which could move the cursor or recolour the screen."""
+    return "".join(ascii(char)[1:-1] if _is_control(char) else char for char in text)
+
+
+def _is_control(char: str) -> bool:
+    if char in "\n\t":
+        return False
+    return char in _BIDI_CONTROLS or unicodedata.category(char) in ("Cc", "Cs")
 
 
 class LogHandler(logging.Handler):
     """Prints log records to standard error, with warnings in yellow."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        warning = record.levelno >= logging.WARNING
         message = printable(record.getMessage())
-        err.print(f"Warning: {message}" if warning else message, style="yellow" if warning else None)
+        if record.levelno >= logging.WARNING:
+            err.print(f"Warning: {message}", style="yellow")
+        else:
+            err.print(message)
 
 
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
@@ -106,11 +114,11 @@ class TrainingProgress:
         self._seconds: list[float] = []
         self._harmless = Harmless("The progress line")
 
-    def __call__(self, step: int, metrics: dict[str, float]) -> None:
+    def __call__(self, step: int, metrics: Metrics) -> None:
         with self._harmless.attempt():
             self._show(step, metrics)
 
-    def _show(self, step: int, metrics: dict[str, float]) -> None:
+    def _show(self, step: int, metrics: Metrics) -> None:
         if not self._seconds:
             self._bar.reset(self._task, completed=step - 1)  # a resumed run has a head start
         self._seconds = [*self._seconds[-19:], metrics["time/step"]]
@@ -118,42 +126,55 @@ class TrainingProgress:
         if self._train.max_tokens and (tokens := metrics["train/tokens_so_far"]):
             last = min(last, max(step, math.ceil(step * self._train.max_tokens / tokens)))
         self._bar.update(self._task, completed=step, total=last, description="training")
-        rewards = [
-            f"{tag.split('/')[1]} {value + metrics[tag.removesuffix('team_reward') + 'local_reward']:.2f}"
-            for tag, value in metrics.items()
-            if tag.startswith("role/") and tag.endswith("/team_reward")
-        ]
-        losses = [
-            f"{tag.split('/')[1]} {value:.2f}"
-            for tag, value in metrics.items()
-            if tag.endswith("/supervised_loss")
-        ]
-        players = _players(metrics, "train/")
-        parts = {"reward": players or rewards, "supervised loss": losses}
-        line = f"step {step}/{self._train.steps}" + "".join(
-            f"  {name}: {', '.join(own)}" for name, own in parts.items() if own
-        )
-        if "train/success_rate" in metrics:
-            success = "" if players else f" success {metrics['train/success_rate']:.0%}"
-            line += f" {success} ({left_out(metrics, 'train/')})"
-        elif "uft/hinted_success_rate" in metrics:
-            success = f"success with hints {metrics['uft/hinted_success_rate']:.0%}"
-            line += f"  {success} ({left_out(metrics, 'train/')})"
+        line = f"step {step}/{self._train.steps}{_training_figures(metrics)}"
         if self._bar.disable:
-            left = (last - step) * sum(self._seconds) / len(self._seconds)
-            line += f"  {timedelta(seconds=round(left))} left"
+            seconds_left = (last - step) * fmean(self._seconds)
+            line += f"  {timedelta(seconds=round(seconds_left))} left"
         err.print(printable(line))
         if "eval/success_rate" in metrics:
-            scores = ", ".join(players and _players(metrics, "eval/"))
-            scores = scores or f"success {metrics['eval/success_rate']:.1%}"
-            line = f"step {step}: validation {scores} ({left_out(metrics, 'eval/')})"
+            line = f"step {step}: validation {_validation_figures(metrics)}"
             err.print(printable(line), style="bold green")
 
 
-def _players(metrics: dict[str, float], prefix: str) -> list[str]:
-    """Each role's return and share of wins. Training has those only in a game."""
-    return [
-        f"{tag.split('/')[2]} {metrics[tag.removesuffix('win_rate') + 'reward']:.2f} (wins {rate:.0%})"
-        for tag, rate in metrics.items()
-        if tag.startswith(f"{prefix}role/") and tag.endswith("/win_rate")
+def _training_figures(metrics: Metrics) -> str:
+    players = _players(metrics, "train/")
+    rewards = [
+        f"{role} {reward + metrics[f'role/{role}/local_reward']:.2f}"
+        for role, reward in _by_name(metrics, "role/", "/team_reward").items()
     ]
+    losses = [
+        f"{tag.split('/')[1]} {loss:.2f}" for tag, loss in metrics.items() if tag.endswith("/supervised_loss")
+    ]
+    text = ""
+    if players or rewards:
+        text += f"  reward: {', '.join(players or rewards)}"
+    if losses:
+        text += f"  supervised loss: {', '.join(losses)}"
+    if "train/success_rate" in metrics:
+        success = "" if players else f" success {metrics['train/success_rate']:.0%}"
+        text += f" {success} ({left_out(metrics, 'train/')})"
+    elif "uft/hinted_success_rate" in metrics:
+        success = f"success with hints {metrics['uft/hinted_success_rate']:.0%}"
+        text += f"  {success} ({left_out(metrics, 'train/')})"
+    return text
+
+
+def _validation_figures(metrics: Metrics) -> str:
+    is_game = bool(_players(metrics, "train/"))
+    players = _players(metrics, "eval/") if is_game else []
+    scores = ", ".join(players) or f"success {metrics['eval/success_rate']:.1%}"
+    return f"{scores} ({left_out(metrics, 'eval/')})"
+
+
+def _players(metrics: Metrics, prefix: str) -> list[str]:
+    """Returns each role's return and share of wins. Training has those only in a game."""
+    return [
+        f"{role} {metrics[f'{prefix}role/{role}/reward']:.2f} (wins {rate:.0%})"
+        for role, rate in _by_name(metrics, f"{prefix}role/", "/win_rate").items()
+    ]
+
+
+def _by_name(metrics: Metrics, start: str, end: str) -> Metrics:
+    """Returns the metrics whose tags have this `start` and `end`, by the name between the two."""
+    tags = [tag for tag in metrics if tag.startswith(start) and tag.endswith(end)]
+    return {tag.removeprefix(start).removesuffix(end): metrics[tag] for tag in tags}

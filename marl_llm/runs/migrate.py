@@ -17,7 +17,7 @@ from typing import Any
 from marl_llm.config.loading import flatten, load_config
 from marl_llm.config.privacy import is_built_in
 from marl_llm.config.schema import Config
-from marl_llm.env.splits import SPLITS, reading_as
+from marl_llm.env.splits import SPLITS, normalized, reading_as
 from marl_llm.errors import InputError
 from marl_llm.types import ADAPTER_FILES
 
@@ -81,7 +81,8 @@ def without_new_options(stored: Config, config: Config) -> Config:
     """Drops the options for reading a file from `config`, where the run's release guessed them."""
     if not stored.env.read_as:
         return config
-    return load_config(config, {"env": _plain_files(stored.env.model_dump(), config.env.model_dump())})
+    env = _plain_files(stored.env.model_dump(), config.env.model_dump())
+    return load_config(config, {"env": env})
 
 
 def _plain_files(before: Any, now: Any) -> Any:
@@ -153,7 +154,7 @@ def stored_layers(adapters: Mapping[str, Mapping[str, bytes]]) -> dict[str, Reco
 def validation_row(row: Record, count_problems: Callable[[], int]) -> Record:
     """Adds the number of problems to a validation's metrics, and its rates' standard errors."""
     count = row["eval/problems_scored"] if "eval/problems_scored" in row else count_problems()
-    rates = {tag: rate for tag, rate in row.items() if re.fullmatch("eval/.*_rate", tag)}
+    rates = {tag: rate for tag, rate in row.items() if re.fullmatch("eval/(?!stderr/).*_rate", tag)}
     errors = {
         tag.replace("eval/", "eval/stderr/", 1): math.sqrt(rate * (1 - rate) / (count - 1))
         for tag, rate in rates.items()
@@ -181,7 +182,7 @@ def imitated_entry(notes: Record, read_config: Callable[[], Config]) -> Record |
 
 def _chats_in(source: str) -> list[str]:
     from marl_llm.problems import load_problems  # imports pyarrow
-    from marl_llm.problems.splitting import normalized, row_questions
+    from marl_llm.problems.splitting import row_questions
 
     if not Path(source).is_file():
         return []
@@ -220,10 +221,12 @@ def sweep_record(stored: Record) -> Record:
 
 
 def _test_result(stored: Record) -> Record:
-    benchmarks = {name: _test_result(result) for name, result in stored.get("problems", {}).items()}
     counts = {"trained_problems": 0, "failures": 0, "unscored": 0}
-    settings = {"step": None, **stored.get("settings", {})}
-    return {"game": False, "roles": {}, **counts, **stored, "settings": settings, "problems": benchmarks}
+    result = {"game": False, "roles": {}, **counts, **stored}
+    result["settings"] = {"step": None, **stored.get("settings", {})}
+    if "problems" in stored:
+        result["problems"] = {name: _test_result(one) for name, one in stored["problems"].items()}
+    return result
 
 
 def sweep_config(config: Config, trained: Iterable[Mapping[str, Any]]) -> Config:

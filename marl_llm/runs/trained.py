@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.problems.splitting import normalized
+from marl_llm.env.splits import normalized
 from marl_llm.runs import migrate
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder

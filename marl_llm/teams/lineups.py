@@ -130,7 +130,7 @@ class Lineups:
         players = {}
         for role, policy in team.policies.items():
             name = f"{prefix}:{policy.name}"
-            self._policies[name] = replace(policy, name=name, added_by="lineup", spare=True)
+            self._policies[name] = replace(policy, name=name, added_by="lineup")
             settings = config.roles.get(role, RoleSettings())
             length = settings.max_new_tokens or config.sampling.max_new_tokens
             players[role] = Player(name, settings.model_copy(update={"max_new_tokens": length}))

@@ -19,7 +19,7 @@ from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
-from marl_llm.problems import Row, decode_cell, hub, load_problems
+from marl_llm.problems import Row, decode_cell, load_problems, sources
 from marl_llm.problems.cells import image_sources
 from marl_llm.problems.text import MAX_BYTES
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
@@ -146,11 +146,11 @@ def model_digests(name: str) -> dict[str, str]:
 
 
 def _problems(name: str) -> dict[str, str]:
-    path = hub.local_path(name)
-    if name.startswith(hub.PREFIX) and not os.path.exists(path):
+    path = sources.local_path(name)
+    if name.startswith(sources.PREFIX) and not os.path.exists(path):
         digest = hashlib.sha256()
-        for part in hub.own_splits(name, ()).values() or [name]:
-            for _, row in hub.data_set_rows(part, (), sys.maxsize):
+        for part in sources.own_splits(name, ()).values() or [name]:
+            for _, row in sources.data_set_rows(part, (), sys.maxsize):
                 digest.update(json.dumps(row, default=lambda _: None).encode())
         return {name: digest.hexdigest()}
     return _files(_walk(path) if os.path.isdir(path) else [path], whole=True)
@@ -258,8 +258,8 @@ def pictures_in(rows: Sequence[Row]) -> list[Path]:
         for name in _picture_names(row):
             for folder in (row.folder, Path.cwd()):  # a program looks in the working folder
                 with contextlib.suppress(ValueError):  # it is not there
-                    sources = image_sources(name, folder)
-                    paths.update(source for source in sources if isinstance(source, Path))
+                    named = image_sources(name, folder)
+                    paths.update(source for source in named if isinstance(source, Path))
                     break
     return sorted(paths)
 

@@ -1,6 +1,7 @@
 """The checks before a resume: which settings and files may differ from those at the run's start."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -27,22 +28,22 @@ from marl_llm.training.changed_files import (
 log = logging.getLogger("marl_llm")
 
 
-def with_stored_policies(folder: RunFolder, config: Config) -> Config:
-    """Returns `config` with what the release that began the run decided for it."""
+def checked_config(folder: RunFolder, config: Config) -> Config:
+    """Returns the configuration to resume with, and refuses changed settings.
+
+    The keys that name files are left to `check_inputs`, since a file may have moved.
+    """
     stored = folder.config() if folder.is_set_up else None
-    return migrate.config_as_begun(config, stored, folder.policies())
-
-
-def check_keys(folder: RunFolder, config: Config) -> None:
-    """Refuses changed settings. `check_inputs` sees to those that name files, which may move."""
-    if folder.is_set_up:
-        files = folder.inputs()
-        _refuse(folder, [text for key, text in _changes(folder, config).items() if key not in files])
+    config = migrate.config_as_begun(config, stored, folder.policies())
+    if stored:
+        _refuse_changes(folder, config, excused=folder.inputs())
     elif folder.checkpoints() or folder.best() or (folder.path / "adapters").exists():
         raise InputError(
-            f"--resume: {folder.path} has weights, but no config.yaml to compare the settings with. "
-            f"Restore it, or begin a new run from its adapters with train.start_from={folder.path}."
+            f"--resume: {folder.path} has weights, but no config.yaml to compare the settings "
+            "with. Restore it, or begin a new run from its adapters with "
+            f"train.start_from={folder.path}."
         )
+    return config
 
 
 def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> None:
@@ -56,8 +57,7 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
     check_accepted(config)
     before, now = migrate.inputs(folder.inputs(), inputs, config)
     differing = compare(before, now)
-    same_files = before.keys() - differing.keys()
-    _refuse(folder, [text for key, text in _changes(folder, config).items() if key not in same_files])
+    _refuse_changes(folder, config, excused=before.keys() - differing.keys())
     if data := changed_data(config, differing):
         advice = "Put them back,"
         if any(key.endswith(".start_from") for key in data):
@@ -155,7 +155,8 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
 
 def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     """Returns a sentence for each changed key that a resume may not change."""
-    stored = with_stored_policies(folder, folder.config())
+    stored = folder.config()
+    stored = migrate.config_as_begun(stored, stored, folder.policies())
     before = comparable_settings(stored)
     now = comparable_settings(migrate.without_new_options(stored, config))
     chosen_dtype = folder.description()["hardware"]["dtype"]
@@ -168,7 +169,8 @@ def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     }
 
 
-def _refuse(folder: RunFolder, changes: list[str]) -> None:
+def _refuse_changes(folder: RunFolder, config: Config, excused: Collection[str]) -> None:
+    changes = [text for key, text in _changes(folder, config).items() if key not in excused]
     if changes:
         raise InputError(
             f"--resume cannot change how the run learns, but {'; '.join(changes)}. "

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from marl_llm.config.loading import ConfigSource, Overrides, load_config
-from marl_llm.config.paths import with_absolute_paths
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import with_absolute_paths
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError
-from marl_llm.runs.folder import RunFolder
-from marl_llm.training import resume as resume_checks
+from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder
+from marl_llm.training import resume as resuming
 from marl_llm.training.changed_files import note_reads, with_known_reads
 from marl_llm.training.fingerprints import fingerprints
 from marl_llm.training.idle_settings import refuse_idle_settings
@@ -27,6 +27,7 @@ from marl_llm.utils.files import naming_a_full_disk
 if TYPE_CHECKING:
     from marl_llm.runs.run import Run
     from marl_llm.training.loop import OnStep
+    from marl_llm.training.trainer import Trainer
 
 log = logging.getLogger("marl_llm")
 
@@ -54,17 +55,17 @@ def train(
     Raises:
         InputError: the configuration, or something that it names, is wrong.
         TrainingError: the run cannot go on, for example after a loss that is not finite.
-        KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT, which also lets
-            the step under way finish. A second SIGINT does not wait.
+        KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT,
+            which also lets the step under way finish. A second SIGINT does not wait.
     """
     given = load_config(config, overrides)
     resolved = with_absolute_paths(given)
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to go on with.")
     folder = RunFolder(_new_folder(resolved) if out is None else Path(out).expanduser())
-    if resume := resume and folder.exists:
-        resolved = resume_checks.with_stored_policies(RunFolder.open(folder.path), resolved)
-        resume_checks.check_keys(folder, resolved)
+    resume = resume and folder.exists
+    if resume:
+        resolved = resuming.checked_config(RunFolder.open(folder.path), resolved)
     else:
         folder.check_unused()
         refuse_idle_settings(given)
@@ -78,63 +79,84 @@ def train(
 
 def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") -> "Run":
     """Loads the models and any checkpoint, sets up `folder`, and runs the loop."""
-    resolved = spec.config
-    inputs = fingerprints(resolved, spec.team_spec.policies)
+    config = spec.config
+    inputs = fingerprints(config, spec.team_spec.policies)
 
     # These import torch, so bad input is refused first.
     from marl_llm.monitoring.logger import RunLogger, locked
-    from marl_llm.runs.checkpoints import newest_sound, rewind
+    from marl_llm.runs.checkpoints import rewind
     from marl_llm.runs.run import Run
-    from marl_llm.runs.trained import inherit_trained
     from marl_llm.training.loop import run_steps
-    from marl_llm.training.saving import UNLOGGED
     from marl_llm.training.trainer import Trainer
 
     with contextlib.ExitStack() as resources:
-        checkpoint = None
-        done = 0
-        unlogged = None
         if resume:
             resources.enter_context(locked(folder))
-            resume_checks.check_inputs(folder, resolved, inputs)
-            checkpoint = newest_sound(folder.checkpoints)
-            done = checkpoint.step if checkpoint else 0
-            resume_checks.check_step(folder, resolved, done)
-            unlogged = resume_checks.check_metrics(
-                folder, done, checkpoint and checkpoint.notes.get(UNLOGGED)
-            )
-        if checkpoint:
-            spec = replace(spec, team_spec=spec.team_spec.resumed(checkpoint.adapters))
-        trainer = Trainer(spec, folder, resources)
-        if not resume:  # only now, so that a refused model leaves no folder
+            resuming.check_inputs(folder, config, inputs)
+            trainer, done, unlogged = _restored_trainer(spec, folder, resources)
+        else:
+            trainer, done, unlogged = Trainer(spec, folder, resources), 0, None
+            # Only now, so that a refused model leaves no folder.
             resources.enter_context(locked(folder))
             folder.check_unused()
-        if checkpoint:
-            trainer.restore(checkpoint)
-        del checkpoint
-        hardware = trainer.learners.hardware()
         adapters = trainer.learners.adapter_files()
         if resume and not done:
-            resume_checks.check_untrained(folder, adapters)
-        if not folder.is_set_up:
-            roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
-            folder.describe(roles, adapters, hardware)
-        folder.write_config(resolved, with_known_reads(folder, inputs))
-        if not done:
-            inherit_trained(folder, resolved)
-        rewind(folder, done, adapters, resolved.train.keep_checkpoints)
-        log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
-        log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
+            resuming.check_untrained(folder, adapters)
+        _set_up(folder, trainer, adapters, inputs, done)
+        rewind(folder, done, adapters, config.train.keep_checkpoints)
         with RunLogger(folder, done) as logger:
             folder.write_adapters(adapters)
-            del adapters
+            del adapters  # they may be whole models
             # The files that the environment reads are noted early too, since a run may be killed.
-            note_files = partial(note_reads, folder, resolved, inputs)
+            note_files = partial(note_reads, folder, config, inputs)
             last = run_steps(trainer, logger, done, unlogged, on_step, note_files)
             if last > done:
                 note_files()
             trainer.finish(last)
     return Run(folder.path)
+
+
+def _restored_trainer(
+    spec: RunSpec, folder: RunFolder, resources: contextlib.ExitStack
+) -> tuple["Trainer", int, dict[str, float] | None]:
+    """Returns a trainer at the newest checkpoint, its step, and that step's metrics if unlogged."""
+    from marl_llm.runs.checkpoints import newest_sound
+    from marl_llm.training.saving import UNLOGGED
+    from marl_llm.training.trainer import Trainer
+
+    checkpoint = newest_sound(folder.checkpoints)
+    done = checkpoint.step if checkpoint else 0
+    resuming.check_step(folder, spec.config, done)
+    unlogged = resuming.check_metrics(folder, done, checkpoint and checkpoint.notes.get(UNLOGGED))
+    if not checkpoint:
+        return Trainer(spec, folder, resources), done, unlogged
+    spec = replace(spec, team_spec=spec.team_spec.resumed(checkpoint.adapters))
+    trainer = Trainer(spec, folder, resources)
+    trainer.restore(checkpoint)
+    return trainer, done, unlogged
+
+
+def _set_up(
+    folder: RunFolder,
+    trainer: "Trainer",
+    adapters: Adapters,
+    inputs: Fingerprints,
+    done: int,
+) -> None:
+    """Writes what describes a run that goes on after step `done`, and announces it."""
+    from marl_llm.runs.trained import inherit_trained
+
+    spec = trainer.spec
+    hardware = trainer.learners.hardware()
+    if not folder.is_set_up:
+        roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
+        folder.describe(roles, adapters, hardware)
+    folder.note_game(trainer.is_game)
+    folder.write_config(spec.config, with_known_reads(folder, inputs))
+    if not done:
+        inherit_trained(folder, spec.config)
+    log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
+    log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
 
 
 def _new_folder(config: Config) -> Path:

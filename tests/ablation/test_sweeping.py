@@ -1,6 +1,7 @@
 """Order, failures and starting again. Runs train for real, but in this process, which saves their imports."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -146,3 +147,49 @@ def test_a_key_that_a_later_release_adds_does_not_outdate_a_run():
     assert not changes(before, before | {"roles.a.stop": [], "recipes.uft.cuts": 5, "train.lr": 5e-4})
     assert list(changes(before, before | {"recipes.uft.cuts": 3})) == ["recipes.uft.cuts"]
     assert changes({"recipes.uft": None}, {"recipes.uft.steps": 60})
+
+
+OWN_METHOD = """
+from marl_llm import Recipe, RecipeResult
+
+async def strategy(tree, settings):
+    return await tree.gather(tree.play_out(root) for root in await tree.begin(settings.args["width"]))
+
+class Counting(Recipe):
+    class Settings(Recipe.Settings):
+        by: int = 1
+
+    def after_update(self, step, episodes):
+        return RecipeResult({"counted": self.settings.by * 10})
+"""
+
+
+@pytest.mark.slow
+def test_a_users_strategy_and_recipe_are_varied_and_their_code_is_held(run, tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("code"))
+    code, table = Path("method.py"), Path("table.txt")
+    code.write_text(OWN_METHOD)
+    table.write_text("1")
+    method = {"algorithm.name": "grpo", "algorithm.rollout": "method.py:strategy"}
+    method |= {"algorithm.args.table": "table.txt", "recipes.count": {"id": "method.py:Counting"}}
+    variants = {"own": method | {"grid": {"algorithm.args.width": [2, 3], "recipes.count.args.by": [5]}}}
+    report, _ = run(variants)
+    assert not report.problems
+    for width in 2, 3:
+        trained = load_run(report.path / f"own,width={width},by=5" / "seed-0")
+        assert len(trained.outcomes()) == width and list(trained.metrics["counted"]) == [50]
+        assert trained.config.algorithm.rollout == f"{code.resolve()}:strategy"
+
+    code.write_text(f"# A comment changes nothing.\n{OWN_METHOD}")
+    assert run(variants)[1] == []
+    for key, path, old, new in [
+        ("algorithm.rollout", code, '["width"]', '["width"] + 1'),
+        ("recipes.count.id", code, "* 10", "* 20"),
+        ("algorithm.args.table", table, "1", "2"),
+    ]:
+        text = path.read_text()
+        path.write_text(text.replace(old, new))
+        with pytest.raises(InputError, match=rf"accept_changed=\[{key}]"):
+            run(variants)
+        assert run(variants, f"accept_changed=[{key}]")[1] == []
+        path.write_text(text)

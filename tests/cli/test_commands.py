@@ -53,7 +53,7 @@ def test_a_dry_run_shows_prompts_and_writes_nothing(command, config, tmp_path):
 
 def test_list(command):
     names = json.loads(command("list", "--json")[1])
-    assert list(names) == ["envs", "algorithms", "presets"]
+    assert list(names) == ["envs", "algorithms", "recipes", "presets", "measured"]
     assert (
         "plan_path" in names["envs"] and "at_grpo" in names["algorithms"] and "quickstart" in names["presets"]
     )
@@ -146,3 +146,17 @@ def test_eval_prints_wins_only_for_a_game(command, config, tmp_path, env, is_gam
 
 def test_version_is_the_installed_one(command):
     assert command("--version") == (0, f"marl-llm {version('marl-llm')}\n", "")
+
+
+def test_list_says_which_presets_were_measured(command, tmp_path, monkeypatch):
+    (tmp_path / "tried.yaml").write_text("# A team that learns.\n# measured: results.md#mazes\nseed: 1")
+    (tmp_path / "heir.yaml").write_text("# The same, but longer.\nbase: tried")
+    monkeypatch.setattr("marl_llm.config.loading._PRESETS", tmp_path)
+    lines = command("list")[1].splitlines()
+    assert lines[-2:] == [
+        "  heir   The same, but longer. (not measured)",
+        "  tried  A team that learns. (measured: docs/results.md#mazes)",
+    ]
+    listed = json.loads(command("list", "--json")[1])
+    assert (listed["presets"], listed["measured"]) == (["heir", "tried"], {"tried": "results.md#mazes"})
+    assert "self_play" in listed["recipes"]

@@ -86,3 +86,37 @@ def test_arguments_are_stored_as_given_or_refused(tmp_path):
     assert load_config(tmp_path / "stored.yaml") == config
     with pytest.raises(InputError, match="only what YAML can store"):
         dump_config(load_config(config, {"env.args.judge": object()}))
+
+
+def test_a_file_changes_its_base_as_overrides_would(tmp_path):
+    (tmp_path / "first.yaml").write_text(
+        "base: quickstart\nenv: {args: {a: 1, b: 2}}\ntrain: {steps: 7, lr: 0.5}\nroles: {x: {stop: a}}"
+    )
+    (tmp_path / "second.yaml").write_text(
+        "base: first.yaml\nenv.args.b: 3\ntrain: {lr: 0.25, checkpoint_minutes: null}\nroles: {y: {}}"
+    )
+    changes = {"env.args": {"a": 1, "b": 3}, "roles": {"y": {}}}
+    changes |= {"train.steps": 7, "train.lr": 0.25, "train.checkpoint_minutes": None}
+    assert load_config(tmp_path / "second.yaml") == load_config("quickstart", changes)
+    assert load_config({"base": "quickstart", "seed": 4}) == load_config("quickstart", {"seed": 4})
+
+
+@pytest.mark.parametrize(
+    ("base", "message"),
+    [("own.yaml", "builds on itself"), ("quikstart", "Did you mean 'quickstart'"), ("[a]", "base: give a")],
+)
+def test_a_bad_base_is_refused(tmp_path, base, message):
+    (tmp_path / "own.yaml").write_text(f"base: {base}")
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "own.yaml")
+
+
+def test_a_file_in_the_working_folder_is_never_the_base_of_a_preset(tmp_path, monkeypatch):
+    expected = {name: load_config(name) for name in preset_names()}
+    monkeypatch.chdir(tmp_path)
+    for name in preset_names():
+        others = [tmp_path / other for other in preset_names() if other != name]
+        (tmp_path / name).unlink(missing_ok=True)
+        for path in others:
+            path.write_text("seed: 99")
+        assert load_config(name) == expected[name]

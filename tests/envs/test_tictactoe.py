@@ -9,7 +9,7 @@ from marl_llm.env.splits import SPLITS
 from marl_llm.utils.aio import run_sync
 
 pytest.importorskip("pygame", reason="PettingZoo's tic-tac-toe needs pygame-ce")
-ID = f"{Path(__file__).parents[2]}/experiments/tictactoe.py:TicTacToe"
+ID = f"{Path(__file__).parent}/tictactoe_wrapper.py:TicTacToe"
 
 
 def play(game, *replies):

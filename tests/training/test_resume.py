@@ -17,7 +17,6 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from marl_llm import InputError, TrainingError, evaluate, load_config, load_run, train
-from marl_llm.ablation import jobs
 from marl_llm.config.tagged import standalone
 from marl_llm.policies.policy import assign_policies
 from marl_llm.runs.checkpoints import SCORE, Checkpoint, keep_if_best, newest_sound, rewind, save_checkpoint
@@ -108,23 +107,6 @@ def test_resume_notices_a_changed_tool(quick, tmp_path, caplog):
     assert "has changed" not in resume()
     tool.write_text("def lookup(query): return 'that'\n")
     assert f"env.args.tools: {tool} has changed" in resume()
-
-
-@pytest.mark.parametrize(("saved", "given"), [("token", "sequence_mean"), ("sequence_sum", "sum")])
-def test_the_other_name_of_a_ratio_is_no_changed_setting(quick, tmp_path, saved, given):
-    def resume(ratio, steps):
-        return train(quick, {"algorithm.ratio": ratio, "train.steps": steps}, out=tmp_path, resume=True)
-
-    assert resume(saved, 1).config.algorithm.ratio == saved
-    assert list(resume(given, 2).metrics["step"]) == [1, 2]
-    with pytest.raises(InputError, match=r"algorithm\.ratio was"):
-        resume("per_token", 3)
-
-
-def test_a_sweep_records_a_ratio_under_the_name_that_stored_sweeps_hold():
-    for name in "token", "sequence_mean":
-        config = load_config({}, {"algorithm.ratio": name})
-        assert jobs._settings(config, {}, {})["algorithm.ratio"] == "token"
 
 
 def test_a_large_model_is_sampled_and_each_tensor_counts(tmp_path, monkeypatch):

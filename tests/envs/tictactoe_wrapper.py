@@ -1,4 +1,4 @@
-"""PettingZoo's tic-tac-toe as a text game: `env.id=experiments/tictactoe.py:TicTacToe`.
+"""PettingZoo's tic-tac-toe as a text game, wrapped as a user would.
 
 It imports nothing from marl_llm. The game, its turns and its rewards of +1 and -1 are PettingZoo's.
 """
