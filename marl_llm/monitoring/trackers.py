@@ -243,12 +243,7 @@ class _Queue:
     """The steps that one tracker has yet to take, and the thread that gives them to it."""
 
     def __init__(
-        self,
-        name: str,
-        build: Builder,
-        run: TrackedRun,
-        sent: int,
-        rows: list[tuple[int, dict[str, float]]],
+        self, name: str, build: Builder, run: TrackedRun, sent: int, rows: list[tuple[int, dict[str, float]]]
     ) -> None:
         self.sent = sent
         self.rows = deque(rows)

@@ -13,14 +13,7 @@ from marl_llm.problems.fields import fold
 from marl_llm.problems.origins import Place
 from marl_llm.problems.sources import ReadOptions
 from marl_llm.problems.tables import table_rows
-from marl_llm.problems.text import (
-    MAX_ROWS,
-    LineError,
-    decode,
-    read_bytes,
-    too_large,
-    too_many_rows,
-)
+from marl_llm.problems.text import MAX_ROWS, LineError, decode, read_bytes, too_large, too_many_rows
 
 Placed = tuple[Place, Any]
 _WRAPPERS = ("data", "problems", "rows", "examples", "items", "questions")

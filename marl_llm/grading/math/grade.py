@@ -8,13 +8,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from marl_llm.errors import InputError
-from marl_llm.grading.math.answers import (
-    boxed,
-    chosen_letter,
-    conclusions,
-    final_answer,
-    numeric_value,
-)
+from marl_llm.grading.math.answers import boxed, chosen_letter, conclusions, final_answer, numeric_value
 from marl_llm.grading.math.compare import Comparison, choice, is_formula, without_spaces
 from marl_llm.grading.math.notation import LONGEST, tidy
 from marl_llm.grading.math.quantities import plain_number, split_unit
