@@ -77,12 +77,7 @@ def plan_jobs(sweep: Sweep, root: Path) -> tuple[list[Job], list[Job]]:
 
 
 def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> None:
-    """Refuses to go on with a sweep if one of its runs was made with other files than are here now.
-
-    Args:
-        slots: the runs that the sweep has listed.
-        configs: the variants that its file has now.
-    """
+    """Refuses runs made with other files than are here now. `configs` has today's variants."""
     digests_now: dict[str, Fingerprints] = {}  # by variant, whose seeds name the same files
     for slot in slots:
         run = slot.run
@@ -168,7 +163,6 @@ def _overrides(test: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns `values` as a record gives them back."""
     return json.loads(json.dumps(values, default=str))
 
 

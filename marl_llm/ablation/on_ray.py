@@ -44,8 +44,7 @@ class RayPool:
         needed = max(self._gpus.values())
         nodes = [node for node in nodes if node["Resources"].get("GPU", 0) >= needed]
         if not nodes:
-            problem = f"no node has a core and the {needed} GPUs that a run needs"
-            raise InputError(f"--ray: {problem}. Add one.")
+            raise InputError(f"--ray: no node has a core and the {needed} GPUs that a run needs. Add one.")
         _check_nodes(nodes, token)
         room = sum(int(node["Resources"]["GPU"] // needed) if needed else 1 for node in nodes)
         self.size = min(size or room, len(jobs))

@@ -25,11 +25,7 @@ log = logging.getLogger("marl_llm")
 _VALIDATION = "eval/success_rate"
 _TRAINING = "train/success_rate"
 _TITLES = {_VALIDATION: "validation success", _TRAINING: "training success"}
-_AXES = {
-    "step": "training steps",
-    "sampled_tokens": "sampled tokens",
-    "minutes": "minutes of training",
-}
+_AXES = {"step": "training steps", "sampled_tokens": "sampled tokens", "minutes": "minutes of training"}
 _LEGEND_ROWS = 16
 
 
@@ -149,14 +145,7 @@ def draw(report: Report, curves: pd.DataFrame, metric: str, title: str = "") -> 
         lines.append(line)
         labels.append(f"{name} (n = {seed_count(variant)}{note})")
     _label_axes(axes, metric, title or _TITLES.get(metric, metric))
-    legend = figure.legend(
-        lines,
-        labels,
-        loc="outside right upper",
-        frameon=False,
-        fontsize=9,
-        ncols=columns,
-    )
+    legend = figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize=9, ncols=columns)
     legend.set_title("mean over n seeds, with its 95% interval", prop="sans:size=9")
     for text in legend.get_texts():
         text.set_parse_math(False)
@@ -164,11 +153,7 @@ def draw(report: Report, curves: pd.DataFrame, metric: str, title: str = "") -> 
 
 
 def _draw_variant(
-    axes: Any,
-    curve: pd.DataFrame,
-    level: float | None,
-    marker: str,
-    colour: Any,
+    axes: Any, curve: pd.DataFrame, level: float | None, marker: str, colour: Any
 ) -> tuple[Any, str]:
     """Draws a curve, or the `level` of an untrained test. Returns the legend's line and note."""
     note = ""

@@ -50,8 +50,7 @@ def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, Met
     listed = contents["variants"]
     baseline = contents["baseline"] if baseline is None else baseline
     if baseline not in listed:
-        advice = suggest(baseline, listed)
-        raise InputError(f"--baseline: there is no variant '{baseline}'. {advice}")
+        raise InputError(f"--baseline: there is no variant '{baseline}'. {suggest(baseline, listed)}")
     rows: dict[str, list[Row]] = {name: [] for name in listed}
     metrics: Metrics = {name: [] for name in listed}
     results: dict[str, dict[int, Result]] = {name: {} for name in listed}
@@ -131,7 +130,6 @@ def _rates(result: Result) -> dict[str, float]:
 
 
 def _summary(rows: list[Row], results: BySeed, baseline: BySeed | None) -> dict[str, Any]:
-    """Returns a variant's entry in the report."""
     finished = [row for row in rows if row["seed"] in results]
     unfinished = [row for row in rows if row["seed"] not in results]
     mean_costs = {}
@@ -167,7 +165,6 @@ def _difference(results: BySeed, baseline: BySeed) -> Estimate:
 
 
 def _roles(results: Sequence[Result]) -> dict[str, dict[str, float]]:
-    """Returns each role's figures as means over seeds."""
     by_role: dict[str, list[Mapping[str, float]]] = defaultdict(list)
     for result in results:
         for role, figures in result["roles"].items():

@@ -85,15 +85,12 @@ class SweepFolder:
     def contents(self) -> dict[str, Any]:
         """The `baseline`, and under `variants` each one's `seeds` and `settings`."""
         if not self.exists:
-            advice = "Name the --out of a sweep."
-            raise InputError(f"{self.path} holds no sweep: it has no sweep.json. {advice}")
+            raise InputError(f"{self.path} holds no sweep: it has no sweep.json. Name the --out of a sweep.")
         try:
             stored = json.loads((self.path / "sweep.json").read_bytes())
             check_version(self.path, stored["format_version"], _FORMAT_VERSION)
             variants = stored["variants"].items()
-            return stored | {
-                "variants": {name: migrate.sweep_record(entry) for name, entry in variants},
-            }
+            return stored | {"variants": {name: migrate.sweep_record(entry) for name, entry in variants}}
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -118,8 +115,7 @@ class SweepFolder:
         if folder.exists:
             folder.contents()
         elif RunFolder(folder.path).exists:
-            advice = "Choose a new or empty folder."
-            raise InputError(f"--out: {folder.path} holds a single run. {advice}")
+            raise InputError(f"--out: {folder.path} holds a single run. Choose a new or empty folder.")
         else:
             RunFolder(folder.path).check_unused()
         return folder

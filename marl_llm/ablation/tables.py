@@ -219,7 +219,7 @@ def _role_cells(report: Report) -> Cells:
 
 def _caption(report: Report) -> str:
     sentences = [
-        "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds.",
+        "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds."
     ]
     if len(_benchmarks(report)) > 1:
         sentences.append("The column 'success' pools the problems of all benchmarks.")

@@ -53,12 +53,9 @@ class Sweep:
 
 
 def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[str] = ()) -> Sweep:
-    """Reads and checks a sweep file.
+    """Reads a sweep file. `overrides` join its `set`, but for `seeds`, `baseline` and `test.KEY`.
 
-    Args:
-        source: the file, or its content.
-        overrides: these join its `set`, but for `seeds`, `baseline` and `test.KEY`.
-        stored: the variants that its folder has already. A grid's value keeps its name there.
+    A grid's value keeps the name that it has among the `stored` variants.
     """
     path = None if isinstance(source, Mapping) else Path(source).expanduser()
     file = _mapping(read_yaml(path) if path else source, "A sweep file")
@@ -84,8 +81,7 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
         _check_name(name, folders)
         for key in settings.keys() & given.keys():
             log.warning(
-                "The variant '%s' keeps its own %s, which the override does not change.",
-                *(name, key),
+                "The variant '%s' keeps its own %s, which the override does not change.", *(name, key)
             )
         with about(name):
             config = load_config(base, _merged(*shared, settings) | {"seed": seeds[0]})
@@ -143,8 +139,7 @@ def _expand(
     listed = _mapping(file.get("variants"), "variants")
     common = _grid(file.get("grid"), "grid")
     if not listed and not common:
-        example = "variants: {grpo: {algorithm.name: grpo}}"
-        raise InputError(f"variants: give at least one, such as '{example}'.")
+        raise InputError(f"variants: give at least one, such as 'variants: {grpo: {algorithm.name: grpo}}'.")
     runs = 0
     for name, value in (listed or {"": {}}).items():
         if isinstance(name, bool) or name is None:
@@ -157,8 +152,7 @@ def _expand(
                 raise InputError(f"variants.{name}: a grid sets {key} too. Give it in one place.")
         runs += seeds * math.prod(map(len, [*grid.values(), *common.values()]))
         if runs > _MAX_RUNS:
-            problem = f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit"
-            raise InputError(f"{problem}. Split it up.")
+            raise InputError(f"The sweep has more than {_MAX_RUNS:,} runs, which is the limit. Split it up.")
         cells = product(_cells(grid, in_use), _cells(common, in_use))
         for (label, values), (cell, shared) in cells:
             full_name = ",".join(filter(None, [str(name), label, cell]))
@@ -169,15 +163,11 @@ def _grid(value: Any, where: str) -> dict[str, list[Any]]:
     grid = dotted(_mapping(value, where))
     for key, values in grid.items():
         if not isinstance(values, list | tuple | range) or not values:
-            advice = "list the values to try, such as [2, 4]"
-            raise InputError(f"{where}.{key}: {advice}, not {values!r:.60}.")
+            raise InputError(f"{where}.{key}: list the values to try, such as [2, 4], not {values!r:.60}.")
     return grid
 
 
-def _cells(
-    grid: Mapping[str, list[Any]],
-    in_use: Collection[str],
-) -> Iterator[tuple[str, dict[str, Any]]]:
+def _cells(grid: Mapping[str, list[Any]], in_use: Collection[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yields each combination of a grid's values, with its name."""
     last_parts = Counter(key.rpartition(".")[2] for key in grid)
     axes = []
@@ -209,11 +199,9 @@ def _check_name(name: str, folders: dict[str, str]) -> None:
         )
     folder = unicodedata.normalize("NFC", name).casefold()
     if folder in _TAKEN:
-        problem = f"the sweep needs the name '{name}' for its own files"
-        raise InputError(f"variants: {problem}. Choose another.")
+        raise InputError(f"variants: the sweep needs the name '{name}' for its own files. Choose another.")
     if folder in folders:
-        problem = f"'{folders[folder]}' and '{name}' would share a folder"
-        raise InputError(f"variants: {problem}. Rename one.")
+        raise InputError(f"variants: '{folders[folder]}' and '{name}' would share a folder. Rename one.")
     folders[folder] = name
 
 
@@ -292,8 +280,7 @@ class Lineage:
             )
         model = policies[theirs].model
         if model != self.policies[variant.name][role].model:
-            problem = f"the adapters of '{name}' are for '{model}'"
-            raise InputError(f"{key}: {problem}. Give both the same model.")
+            raise InputError(f"{key}: the adapters of '{name}' are for '{model}'. Give both the same model.")
         return Link(name, theirs)
 
     def _named(self, key: str, reference: str, variant: Variant) -> tuple[str, str]:
@@ -302,8 +289,7 @@ class Lineage:
         if f"{name},{variant.cell}" in self._variants:
             name = f"{name},{variant.cell}"
         if name not in self._variants:
-            advice = suggest(name, self._variants)
-            raise InputError(f"{key}: there is no variant '{name}'. {advice}")
+            raise InputError(f"{key}: there is no variant '{name}'. {suggest(name, self._variants)}")
         return name, role
 
     def _check_shared_policies(self, name: str) -> None:

@@ -51,8 +51,7 @@ def show(
     filters: dict[str, Any] = {"step": step, "episode": episode, "seed": seed, "success": success}
     if page is not None:
         if page.suffix.lower() not in (".html", ".htm") and page.is_file():
-            advice = "Name a file that ends in .html."
-            raise InputError(f"--html: {page} exists and is not a page. {advice}")
+            raise InputError(f"--html: {page} exists and is not a page. Name a file that ends in .html.")
         if limit:
             filters["limit"] = limit
         if megabytes is not None:
@@ -103,8 +102,7 @@ def audit(run: RunPath) -> None:
         for name, message in broken:
             out.print(printable(f"{episode}: {name}: {message}".replace("\n", "\\n")), style="red")
     if findings.unfinished:
-        cut_short = f"{findings.unfinished} trajectories were cut short"
-        out.print(f"{cut_short}, so their open tasks are undecided.")
+        out.print(f"{findings.unfinished} trajectories were cut short, so their open tasks are undecided.")
     verdict = f"{len(findings.broken)} break a property" if findings.broken else "no violations"
     out.print(f"{findings.tasks} calls and delegations in {findings.episodes} episodes: {verdict}.")
     if findings.broken:

@@ -118,8 +118,7 @@ def _import_root(key: str, module: str) -> Path | None:
     if not module or module.endswith(".py"):  # a built-in's name, or a file that is not there
         return None
     if module == "__main__":
-        advice = "Move that code to a file of its own."
-        raise InputError(f"{key}: Ray's workers cannot import __main__. {advice}")
+        raise InputError(f"{key}: Ray's workers cannot import __main__. Move that code to a file of its own.")
     top = module.split(".")[0]
     spec = importlib.util.find_spec(top)
     if spec is None or top in packages_distributions():

@@ -65,15 +65,10 @@ class Limit:
 
 @dataclass(frozen=True)
 class Unused:
-    """The key has no effect when a stored team plays, so an override of it is refused.
+    """The key has no effect when a stored team plays, so an override of it is refused."""
 
-    Attributes:
-        reason: the advice that ends the refusal. None undoes the tag of the key's section.
-        uses: the uses of the team for which this holds.
-    """
-
-    reason: str | None
-    uses: tuple[Use, ...] = get_args(Use)
+    reason: str | None  # ends the refusal; None undoes the tag of the key's section
+    uses: tuple[Use, ...] = get_args(Use)  # for which this holds
 
 
 Tag = Flag | Names | Limit | Unused
@@ -184,17 +179,11 @@ class Section(BaseModel):
 
 @dataclass(frozen=True)
 class Setting:
-    """A declared key of one configuration. It may be a whole section.
+    """A declared key of one configuration. It may be a whole section."""
 
-    Attributes:
-        path: the parts of its dotted key.
-        value: its value.
-        tags: those of the sections around it, from the outermost on, and then its own.
-    """
-
-    path: tuple[str, ...]
+    path: tuple[str, ...]  # the parts of its dotted key
     value: Any
-    tags: tuple[Tag, ...]
+    tags: tuple[Tag, ...]  # those of the sections around it, from the outermost on, and then its own
 
     @property
     def key(self) -> str:

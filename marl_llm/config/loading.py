@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from importlib.resources import files
 from pathlib import Path, PurePath
 from types import UnionType
 from typing import Any, NamedTuple, get_args
@@ -30,7 +29,7 @@ _PATTERNS = {"device": "auto, cpu, mps, cuda or cuda:N", "own": "file.py:Class o
 _ALIAS_OR_TAG = re.compile("found undefined (alias|tag)|could not determine a constructor")
 _UNQUOTED_KEYS = ("url", "server", "endpoint", "mlflow", "args", "levels", "engine_args")
 _EXPONENT = re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$")
-_PRESETS = files("marl_llm") / "presets"
+_PRESETS = Path(__file__).parents[1] / "presets"
 
 
 class Preset(NamedTuple):
@@ -41,9 +40,7 @@ class Preset(NamedTuple):
 
 
 def preset_names() -> list[str]:
-    """Returns the names of the built-in presets."""
-    names = (file.name for file in _PRESETS.iterdir())
-    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+    return sorted(file.stem for file in _PRESETS.glob("*.yaml"))
 
 
 def describe_preset(name: str) -> Preset:
@@ -89,7 +86,6 @@ def dump_config(config: Config) -> str:
 
 
 def dump_settings(values: Mapping[str, Any]) -> str:
-    """Returns the nested `values` of a configuration as YAML."""
     try:
         return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
     except yaml.representer.RepresenterError as error:
@@ -126,8 +122,9 @@ def dotted(values: Mapping[Any, Any], section: type[BaseModel] = Config) -> dict
 def base_beside(base: Any, file: Path | None) -> ConfigSource:
     """Returns the `base` that a file names. A file of that name beside it comes first."""
     if not isinstance(base, Config | Mapping | str | os.PathLike):
-        wanted = "a preset, a YAML file or the settings themselves"
-        raise InputError(f"base: give {wanted}, not {base!r:.60}.")
+        raise InputError(f"base: give a preset, a YAML file or the settings themselves, not {base!r:.60}.")
+    if file and file.parent == _PRESETS:  # and never a file of that name in the working folder
+        return _PRESETS / f"{base}.yaml"
     if file and isinstance(base, str) and os.path.isfile(file.parent / base):
         return file.parent / base
     return base
@@ -145,8 +142,7 @@ def check_size(root: yaml.Node) -> None:
     while left:
         node, depth = left.pop()
         if depth > MOST_DEPTH:
-            limit = f"the limit of {MOST_DEPTH} levels"
-            raise TooLarge(f"it holds itself, or is nested deeper than {limit}")
+            raise TooLarge(f"it holds itself, or is nested deeper than the limit of {MOST_DEPTH} levels")
         if node in seen:
             repeated += _VALUE_SIZE + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
         if repeated > MOST_REPEATED or len(left) > MOST_REPEATED:
@@ -237,25 +233,23 @@ def override_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
         key, equals, text = pair.partition("=")
         if not equals or not all(key.split(".")):
             start = re.sub(r"[^\w.-].*", "...", pair, flags=re.DOTALL)  # the rest may be a secret
-            advice = "Write key=value, such as train.steps=10."
-            raise InputError(f"'{start}' is not an override. {advice}")
+            raise InputError(f"'{start}' is not an override. Write key=value, such as train.steps=10.")
         yield key.strip(), _parse(text, f"The value of {key}")
 
 
 def _read(source: ConfigSource, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Returns the nested values of `source`, on top of those of its `base`.
-
-    Args:
-        source: as for `load_config`.
-        heirs: the files that build on it.
-    """
+    """Returns the nested values of `source` on top of its `base`. `heirs` are the files that build on it."""
     if isinstance(source, Config):
         return _given_values(source)
     if isinstance(source, Mapping):
         return _on_base(dict(source), None, heirs)
     path = Path(source).expanduser()
     if not os.path.isfile(path):
-        return _read_preset(str(source))
+        if str(source) not in preset_names():
+            raise InputError(
+                f"'{source}' is neither a YAML file nor a preset. {suggest(source, preset_names())}"
+            )
+        path = _PRESETS / f"{source}.yaml"
     if path.resolve() in heirs:
         raise InputError(f"base: {source} builds on itself. Remove a `base`.")
     values = read_yaml(path)
@@ -269,17 +263,6 @@ def _on_base(values: dict[str, Any], file: Path | None, heirs: tuple[Path, ...])
         return values
     base = base_beside(values.pop("base"), file)
     return _overridden(_read(base, heirs), dotted(values))
-
-
-def _read_preset(name: str) -> dict[str, Any]:
-    if name not in preset_names():
-        advice = suggest(name, preset_names())
-        raise InputError(f"'{name}' is neither a YAML file nor a preset. {advice}")
-    values = _parse((_PRESETS / f"{name}.yaml").read_bytes(), name)
-    if "base" not in values:
-        return values
-    base = _read_preset(values.pop("base"))  # and never a file of that name in the working folder
-    return _overridden(base, dotted(values))
 
 
 def _given_values(config: Config) -> dict[str, Any]:

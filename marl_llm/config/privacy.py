@@ -53,18 +53,8 @@ def public_settings(config: Config) -> dict[str, Any]:
     return _with_public_urls(values)
 
 
-def public_arguments(
-    env_id: str,
-    args: Mapping[str, Any],
-    declared: Collection[str] = (),
-) -> dict[str, Any]:
-    """Returns an environment's arguments, with `WITHHELD` for each not known to be safe.
-
-    Args:
-        env_id: the value of `env.id`.
-        args: the value of `env.args`.
-        declared: the arguments that the user has declared safe, in `env.public_args`.
-    """
+def public_arguments(env_id: str, args: Mapping[str, Any], declared: Collection[str] = ()) -> dict[str, Any]:
+    """Returns `env.args`, with `WITHHELD` for each that is neither known nor `declared` to be safe."""
     if not is_built_in(env_id):
         return _public_mapping(args, declared)
     safe = [*declared, *_BUILT_IN_TEXT, *DATA_ARGUMENTS]

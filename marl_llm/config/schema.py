@@ -182,12 +182,9 @@ class TrainSettings(Section):
     shards: Annotated[Count | None, _MOST_PROCESSES, PLACEMENT] = None
     start_from: Annotated[Text | None, NAMES_START, USED_IN_PLAY] = None
     # Of each run that a `start_from` names. A resume compares the weights of that step instead.
-    start_step: Annotated[
-        Whole | Literal["last", "best"] | None,
-        MAY_CHANGE,
-        UNPUBLISHED,
-        USED_IN_PLAY,
-    ] = None
+    start_step: Annotated[Whole | Literal["last", "best"] | None, MAY_CHANGE, UNPUBLISHED, USED_IN_PLAY] = (
+        None
+    )
 
     @property
     def ranks(self) -> int:
@@ -204,20 +201,12 @@ class EvalSettings(Section):
     episodes: Annotated[Count | Literal["all"], NEEDS_AN_EVALUATION] = 100
     samples: Annotated[Count, Field(le=1024), NEEDS_AN_EVALUATION] = 1
     seed: Annotated[Whole, _SEED_IN_TEAM, _SEED_IN_SERVER] = 0
-    temperature: Annotated[
-        NonNegative,
-        Unused("Give `temperature` to reply or play.", ("team",)),
-    ] = 0.0
+    temperature: Annotated[NonNegative, Unused("Give `temperature` to reply or play.", ("team",))] = 0.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Count | None = None
     best_by: Annotated[Text, TRAINING_ONLY] = "success_rate"
     # By name, a file or its `path` with options for reading it.
-    problems: Annotated[
-        dict[str, Text | dict[str, Any]],
-        NAMES_DATA,
-        UNPUBLISHED,
-        NEEDS_AN_EVALUATION,
-    ] = {}
+    problems: Annotated[dict[str, Text | dict[str, Any]], NAMES_DATA, UNPUBLISHED, NEEDS_AN_EVALUATION] = {}
 
 
 class SupervisedSettings(Section):
@@ -259,12 +248,7 @@ class Config(Section):
     Attributes are spelled like the keys: `train.steps` is `config.train.steps`.
     """
 
-    seed: Annotated[
-        Whole,
-        Unused("Set eval.seed.", ("evaluation",)),
-        _SEED_IN_TEAM,
-        _SEED_IN_SERVER,
-    ] = 0
+    seed: Annotated[Whole, Unused("Set eval.seed.", ("evaluation",)), _SEED_IN_TEAM, _SEED_IN_SERVER] = 0
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     env: EnvSettings = EnvSettings()

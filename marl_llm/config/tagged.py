@@ -52,23 +52,14 @@ def standalone(config: Config) -> Config:
 
 
 class Reference(NamedTuple):
-    """A text in a configuration that may name a file.
+    """A text in a configuration that may name a file."""
 
-    Attributes:
-        key: its dotted key. The items of a list share the list's.
-        kind: what it names. In a free mapping that follows from its name and its look.
-        value: the text.
-        place: where it stands, for `with_values`.
-        setting: the declared key that it is, or stands in.
-        source: what a reader of problems takes: the text, or a mapping with it and options.
-    """
-
-    key: str
-    kind: Kind
+    key: str  # the items of a list share the list's
+    kind: Kind  # in a free mapping, it follows from the text's name and look
     value: str
     place: Place
-    setting: Setting
-    source: Any
+    setting: Setting  # the declared key that it is, or stands in
+    source: Any  # what a reader of problems takes: the text, or a mapping with it and options
 
     @property
     def in_run(self) -> str | None:
@@ -125,11 +116,7 @@ def _holder(values: Any, place: Place) -> Any:
 
 
 def _references_in(
-    setting: Setting,
-    value: Any,
-    place: Place,
-    kind: Kind,
-    list_key: str = "",
+    setting: Setting, value: Any, place: Place, kind: Kind, list_key: str = ""
 ) -> Iterator[Reference]:
     """Yields the texts in `value`, which stands at `place`, within any list called `list_key`."""
     key = list_key or ".".join(map(str, place))

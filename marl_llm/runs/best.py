@@ -34,7 +34,6 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | No
 
 
 def standard_error(values: Sequence[float]) -> float:
-    """Returns the standard error of the mean of two or more `values`."""
     return stdev(values) / len(values) ** 0.5
 
 

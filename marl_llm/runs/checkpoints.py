@@ -120,16 +120,12 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
         log.warning(
-            "The run goes back to step %d. Weights that are not of that step are now in %s.",
-            *(done, place),
+            "The run goes back to step %d. Weights that are not of that step are now in %s.", *(done, place)
         )
     _prune(folder, keep)
 
 
-def newest_sound(
-    listing: Callable[[], Mapping[int, Path]],
-    with_state: bool = True,
-) -> Checkpoint | None:
+def newest_sound(listing: Callable[[], Mapping[int, Path]], with_state: bool = True) -> Checkpoint | None:
     """Reads the newest checkpoint in `listing()` that is not damaged; None if there is none.
 
     Without its state, which is most of the file, only the adapters are kept in memory.
@@ -151,10 +147,7 @@ def newest_sound(
 def newest_notes(folder: RunFolder) -> dict[str, Any]:
     """Reads the newest checkpoint's notes, without its weights and so without its checksum."""
     for path in reversed(folder.checkpoints().values()):
-        with (
-            contextlib.suppress(SafetensorError, ValueError, OSError),
-            safe_open(path, "pt") as file,
-        ):
+        with contextlib.suppress(SafetensorError, ValueError, OSError), safe_open(path, "pt") as file:
             return json.loads(file.get_tensor(_NOTES).numpy().tobytes())
     return {}
 

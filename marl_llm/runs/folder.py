@@ -173,8 +173,7 @@ class RunFolder:
             stored = json.loads(path.read_bytes()) if path.exists() else {}
             return {key: dict(files) for key, files in stored.items()}
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            advice = "Remove it to go on without its checks."
-            raise InputError(f"{path} is damaged: {error}. {advice}") from None
+            raise InputError(f"{path} is damaged: {error}. Remove it to go on without its checks.") from None
 
     def check_unused(self) -> None:
         if self.exists:
@@ -191,12 +190,7 @@ class RunFolder:
         stored = config.model_copy(update={"accept_changed": []})  # which holds for one command
         write_atomically(self.path / "config.yaml", dump_config(stored).encode())
 
-    def describe(
-        self,
-        policies: Mapping[str, str],
-        adapters: Adapters,
-        hardware: Mapping[str, Any],
-    ) -> None:
+    def describe(self, policies: Mapping[str, str], adapters: Adapters, hardware: Mapping[str, Any]) -> None:
         """Writes the `run.json` of a new run."""
         versions = {name: version(name) for name in _PACKAGES}
         description = {
@@ -257,8 +251,7 @@ def check_new(out: Path, ignoring: tuple[str, ...] = ()) -> None:
         entries = list(out.iterdir()) if out.is_dir() else []
         nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     except OSError as error:
-        problem = f"cannot use {out}: {error.strerror}"
-        raise InputError(f"--out: {problem}. Choose another folder.") from None
+        raise InputError(f"--out: cannot use {out}: {error.strerror}. Choose another folder.") from None
     for entry in entries:
         if not any(entry.match(pattern) for pattern in ignoring):
             raise InputError(f"--out: {out} is not empty. Choose a new or empty folder.")

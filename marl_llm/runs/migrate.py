@@ -25,16 +25,7 @@ log = logging.getLogger("marl_llm")
 Record = dict[str, Any]
 
 _RENAMED_RATIOS = {"token": "sequence_mean", "sum": "sequence_sum", "word": "sequence_word_mean"}
-_LAYER_KEYS = (
-    "target_modules",
-    "target_parameters",
-    "exclude_modules",
-    "rank_pattern",
-    "alpha_pattern",
-)
-
-
-# Configurations
+_LAYER_KEYS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
 
 
 def config_values(values: Record) -> Record:
@@ -62,13 +53,7 @@ def with_earlier_defaults(config: Config) -> Config:
 
 
 def config_as_begun(config: Config, stored: Config | None, policies: Mapping[str, str]) -> Config:
-    """Adds to the `config` of a resume what the run's release decided, and its user never wrote.
-
-    Args:
-        config: what the user gave.
-        stored: the run's configuration, unless it was killed before writing one.
-        policies: the run's policy of each role.
-    """
+    """Adds to the `config` of a resume what the run's release decided, and its user never wrote."""
     # 0.1.0 named a policy after its role in this way, and so gave similar roles one adapter.
     named = {role: re.sub(r"[^\w. -]|^[. ]|^$", "_", role)[:100] for role in policies}
     shares_by_accident = policies == named and len(set(named.values())) < len(named)
@@ -97,9 +82,6 @@ def _plain_files(before: Any, now: Any) -> Any:
 
 def _ratio(name: Any) -> Any:
     return _RENAMED_RATIOS.get(name, name) if isinstance(name, str) else name
-
-
-# A run's other files
 
 
 def description(stored: Record) -> Record:
@@ -190,10 +172,7 @@ def _chats_in(source: str) -> list[str]:
         with reading_as("0.2.0"):
             chats = load_problems(source)
     except InputError as error:
-        log.warning(
-            "Imitated chats are recognised only by their first prompts. supervised.source: %s",
-            error,
-        )
+        log.warning("Imitated chats are recognised only by their first prompts. supervised.source: %s", error)
         return []
     rows = [row for split in SPLITS for row in chats.split(split)]
     return [f" {normalized(text)} " for text in row_questions(rows)]
@@ -202,9 +181,6 @@ def _chats_in(source: str) -> list[str]:
 def step_of_only_copy(record: Record) -> int | None:
     """Returns the step of a saved test that exists only under its name without a step."""
     return None if "copy_of" in record else record.get("settings", {}).get("step")
-
-
-# Sweeps
 
 
 def sweep_record(stored: Record) -> Record:
@@ -230,12 +206,7 @@ def _test_result(stored: Record) -> Record:
 
 
 def sweep_config(config: Config, trained: Iterable[Mapping[str, Any]]) -> Config:
-    """Returns a variant's `config` as the release that began its sweep understood it.
-
-    Args:
-        config: what the sweep's file says.
-        trained: the recorded settings of the sweep's runs that have trained.
-    """
+    """Returns a variant's `config` as its sweep's release took it, judging by the `trained` runs' settings."""
     if not any(recorded_value(settings, "env.read_as") for settings in trained if settings):
         return config
     # The sweep's problems were accepted when it began, so its new runs do not check them either.

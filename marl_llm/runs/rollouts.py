@@ -27,11 +27,7 @@ _PICTURE_FORMATS = ("png", "jpeg")
 _COPY_OF = "copy_of"  # in the record of a test's name without a step
 _SPAN = pa.struct({"source": pa.string(), "length": pa.int32(), "text": pa.string()})
 _EVENT = pa.struct(
-    {
-        **dict.fromkeys(Event._fields, pa.string()),
-        "names": pa.list_(pa.string()),
-        "limit": pa.int32(),
-    }
+    {**dict.fromkeys(Event._fields, pa.string()), "names": pa.list_(pa.string()), "limit": pa.int32()}
 )
 SCHEMA = pa.schema(
     {
@@ -93,9 +89,7 @@ def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
 
 
 def read_rows(
-    paths: Iterable[Path],
-    columns: Sequence[str] | None,
-    wanted: Mapping[str, list[Any] | None],
+    paths: Iterable[Path], columns: Sequence[str] | None, wanted: Mapping[str, list[Any] | None]
 ) -> pa.Table:
     """Returns the rows whose value in each column of `wanted` is listed there. None admits any."""
     if isinstance(columns, str):
@@ -117,8 +111,7 @@ def read_rows(
             pass  # a resume has just dropped this step
         except (OSError, ValueError, pa.ArrowException) as error:
             reason = " ".join(str(error).rpartition("': ")[2].split()).rstrip(".")
-            problem = f"{path} is damaged or not ours ({reason})"
-            raise InputError(f"{problem}. Restore or remove it.") from None
+            raise InputError(f"{path} is damaged or not ours ({reason}). Restore or remove it.") from None
     return pa.concat_tables(tables)
 
 
@@ -257,13 +250,7 @@ def save_test(folder: RunFolder, name: str, episodes: Sequence[Episode], record:
 
 
 def copy_as_latest(folder: RunFolder, name: str, name_at: Callable[[int | None], str]) -> None:
-    """Copies the saved test `name` to its name without a step, such as `test-trained`.
-
-    Args:
-        folder: the run.
-        name: the test, with its step.
-        name_at: gives the name of such a test at a step, or without one.
-    """
+    """Copies the saved test `name` to its name without a step. `name_at` gives its name for any step."""
     saved, latest = folder.evaluation(name), folder.evaluation(name_at(None))
     replaced = _read_record(latest)
     step = migrate.step_of_only_copy(replaced)

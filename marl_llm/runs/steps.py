@@ -115,8 +115,7 @@ def _numbered(folder: RunFolder, step: int, option: str) -> Weights:
         return weights
     others = sorted(kept().keys() - {step})
     advice = f"Choose from: {', '.join(map(str, others))}." if others else f"Leave {option} out."
-    problem = f"{folder.path} keeps no sound checkpoint of that step"
-    raise InputError(f"{option} {step}: {problem}. {advice}")
+    raise InputError(f"{option} {step}: {folder.path} keeps no sound checkpoint of that step. {advice}")
 
 
 def _read(listing: Callable[[], Mapping[int, Path]]) -> Weights | None:
@@ -134,8 +133,5 @@ def _without_checkpoint(folder: RunFolder) -> Weights:
     if saved_meanwhile := _read(folder.checkpoints):
         return saved_meanwhile
     if folder.config().train.steps:
-        log.warning(
-            "%s has no checkpoint, so its adapters may be as they were before training.",
-            folder.path,
-        )
+        log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
     return Weights(None, adapters)

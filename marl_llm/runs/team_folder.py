@@ -39,11 +39,9 @@ class TeamFolder(RunFolder):
         try:
             names_code = json.loads(path.read_bytes()).get("megatron_config")
         except (OSError, ValueError, AttributeError) as error:
-            problem = f"{path} is missing or damaged: {error}"
-            raise InputError(f"{problem}. Get the team again.") from None
+            raise InputError(f"{path} is missing or damaged: {error}. Get the team again.") from None
         if names_code:  # PEFT would import it
-            problem = f"{path} sets megatron_config, which names code to import"
-            raise InputError(f"{problem}. Use plain LoRA.")
+            raise InputError(f"{path} sets megatron_config, which names code to import. Use plain LoRA.")
         return path.parent
 
 

@@ -82,9 +82,7 @@ class TrainedProblems:
     def held_out(self, episodes: Sequence[Episode], is_listed: bool) -> HeldOut:
         """Leaves the trained problems out of an evaluation's `episodes`, and says so once.
 
-        Args:
-            episodes: all plays of the evaluation.
-            is_listed: the environment has a fixed list of problems, and does not generate them.
+        `is_listed` says that the environment has a fixed list of problems, and does not generate them.
         """
         trained = self.seeds_among(episodes, is_listed)
         kept = [episode for episode in episodes if episode.seed not in trained]

@@ -137,10 +137,7 @@ def check_test(config: Config, team_spec: TeamSpec, overrides: Overrides, step: 
 
 
 def open_tests(
-    config: Config,
-    policies: Mapping[str, Policy],
-    trained_on: EnvSettings,
-    resources: contextlib.ExitStack,
+    config: Config, policies: Mapping[str, Policy], trained_on: EnvSettings, resources: contextlib.ExitStack
 ) -> dict[str, tuple[Environment, list[int]]]:
     """Starts and checks the environment of each of `benchmarks`, and gives it with its seeds."""
     check_sampling(config.eval)
@@ -264,12 +261,7 @@ def _score(
     }
 
 
-def _figures(
-    episodes: Sequence[Episode],
-    samples: int,
-    environment: Environment,
-    game: bool,
-) -> Result:
+def _figures(episodes: Sequence[Episode], samples: int, environment: Environment, game: bool) -> Result:
     if not episodes:  # every problem was trained on
         no_rates = dict.fromkeys(("success_rate", "ci95", "reward", "reward_ci95"))
         counts = {"episodes": 0, "problems_scored": 0, "samples": samples}
@@ -292,12 +284,7 @@ def _total(results: Mapping[str, Result], key: str) -> int | None:
     return None if None in counts else sum(counts)
 
 
-def _save(
-    evaluation: _Evaluation,
-    benchmark: str,
-    episodes: Sequence[Episode],
-    result: Result,
-) -> Result:
+def _save(evaluation: _Evaluation, benchmark: str, episodes: Sequence[Episode], result: Result) -> Result:
     """Writes the episodes, and beside them the result with the configuration. Gives `saved`."""
     team = evaluation.team
     name = evaluation.name(benchmark, team.step)

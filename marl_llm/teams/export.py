@@ -65,10 +65,7 @@ prompt and stop strings under `roles`.
 
 
 def export_team(
-    run: str | PathLike[str],
-    out: str | PathLike[str],
-    step: Step = None,
-    accept_changed: Sequence[str] = (),
+    run: str | PathLike[str], out: str | PathLike[str], step: Step = None, accept_changed: Sequence[str] = ()
 ) -> Path:
     """Writes a run's adapters, configuration and model card to a folder that `load_team` opens.
 
@@ -105,7 +102,6 @@ def export_team(
 
 
 def _description(team: StoredTeam, step: int | None) -> dict[str, Any]:
-    """Returns the content of `team.json`."""
     run = team.folder.description()
     inputs = team.folder.inputs()
     model_keys = dict.fromkeys(model_key(team.config, role) for role in run["policies"])

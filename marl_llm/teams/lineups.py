@@ -42,27 +42,17 @@ _MEASURES: dict[str, Callable[[Trajectory], float]] = {
 
 
 class Lineups:
-    """Plays a run's test problems with any players. Closing `resources` ends it.
+    """Plays a run's test problems with any players. Closing `resources` ends it."""
 
-    Attributes:
-        problems: how many problems `play` has scored.
-        trained_problems: how many it has left out, since some player was trained on them.
-    """
-
-    def __init__(
-        self,
-        folder: RunFolder,
-        overrides: Overrides,
-        resources: contextlib.ExitStack,
-    ) -> None:
+    def __init__(self, folder: RunFolder, overrides: Overrides, resources: contextlib.ExitStack) -> None:
         host = open_team(folder, overrides, "evaluation", _REFUSED).untrained()
         own_problems = load_config(host.config, {"eval.problems": {}})  # and no stored benchmarks
         self.folder = folder
         self.config = host.config
         tests = open_tests(own_problems, host.policies, folder.config().env, resources)
         self.environment, self._seeds = tests[""]
-        self.problems = 0
-        self.trained_problems = 0
+        self.problems = 0  # that `play` has scored
+        self.trained_problems = 0  # that it has left out, since some player was trained on them
         self._resources = resources
         self._host = host
         self._teams = [host]
@@ -88,8 +78,7 @@ class Lineups:
         from marl_llm.sampling.backends import require_exact
         from marl_llm.sampling.runtime import LocalRuntime
 
-        advice = "Line-ups are compared on the exact path. It is for `marl-llm eval`."
-        require_exact(self.config, advice)
+        require_exact(self.config, "Line-ups are compared on the exact path. It is for `marl-llm eval`.")
         team_spec = TeamSpec.load(self.config, self._policies)
         trained = TrainedProblems()
         for team in self._teams:
@@ -123,8 +112,7 @@ class Lineups:
         """Adds the policies of `team` to those that `play` loads, under names of their own."""
         config = team.config
         if config.model.quantize != self.config.model.quantize:
-            problem = f"has another model.quantize than {self.folder.path}"
-            raise InputError(f"{team.folder.path} {problem}.")
+            raise InputError(f"{team.folder.path} has another model.quantize than {self.folder.path}.")
         check_roles(self.environment.roles, team.policies)
         prefix = len(self._policies)
         players = {}
@@ -140,8 +128,7 @@ class Lineups:
 def _held_out(plays: Plays, left_out: set[int]) -> Plays:
     kept = {number: scored for number, scored in plays.items() if number not in left_out}
     if not kept:
-        reason = "the environment or its grader failed in each"
-        raise TrainingError(f"No episode could be scored: {reason}.")
+        raise TrainingError("No episode could be scored: the environment or its grader failed in each.")
     return kept
 
 
@@ -164,8 +151,7 @@ def crossplay(
     names = [os.fspath(player) for player in players]
     runs = {name: _run_and_step(name) for name in names if name not in _BUILT_IN}
     if not runs:
-        reason = "for the environment and the model"
-        raise InputError(f"crossplay needs a run among its players, {reason}.")
+        raise InputError("crossplay needs a run among its players, for the environment and the model.")
     with contextlib.ExitStack() as resources:
         first_run, _ = next(iter(runs.values()))
         lineups = Lineups(first_run, overrides, resources)

@@ -20,12 +20,7 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import Step, adapters_at, checked_step, unpack
 from marl_llm.runs.team_folder import TeamFolder, find_team, withheld_keys
-from marl_llm.training.changed_files import (
-    changed_models,
-    changed_problems,
-    check_accepted,
-    refuse_changes,
-)
+from marl_llm.training.changed_files import changed_models, changed_problems, check_accepted, refuse_changes
 from marl_llm.training.idle_settings import model_mistakes
 
 if TYPE_CHECKING:
@@ -36,23 +31,14 @@ Reasons = Mapping[str, str]  # by a pattern of keys, why an override of them has
 
 @dataclass(frozen=True)
 class StoredTeam:
-    """A run or an exported team with the settings to play with. `at` and `untrained` add players.
-
-    Attributes:
-        folder: the run or the exported team.
-        config: its configuration with the overrides.
-        overrides: the keys that differ from the stored ones, with their values.
-        changed_files: the keys of files that differ from those in training, and were let through.
-        policies: the policy of each role.
-        step: the step that the adapters are from, if it is known.
-    """
+    """A run or an exported team with the settings to play with. `at` and `untrained` add players."""
 
     folder: RunFolder
     config: Config
-    overrides: Mapping[str, Any]
-    changed_files: list[str] = field(default_factory=list)
-    policies: Mapping[str, Policy] = field(default_factory=dict)
-    step: int | None = None
+    overrides: Mapping[str, Any]  # the keys that differ from the stored ones
+    changed_files: list[str] = field(default_factory=list)  # the keys of those that were let through
+    policies: Mapping[str, Policy] = field(default_factory=dict)  # by role
+    step: int | None = None  # that the adapters are from, if it is known
 
     def at(self, step: Step, resources: contextlib.ExitStack) -> "StoredTeam":
         """Returns the team with the adapters of `step`. Their files last as long as `resources`."""
@@ -92,18 +78,11 @@ class StoredTeam:
 
 
 def open_team(
-    folder: RunFolder,
-    overrides: Overrides,
-    use: Use,
-    refused: Reasons | None = None,
+    folder: RunFolder, overrides: Overrides, use: Use, refused: Reasons | None = None
 ) -> StoredTeam:
     """Applies `overrides` to a stored team, and refuses files that have changed since training.
 
-    Args:
-        folder: the run or the exported team.
-        overrides: changes to its configuration.
-        use: what it is opened for, which decides the overrides that have no effect.
-        refused: further overrides that have none.
+    An override is refused if it has no effect in this `use`, or is among the `refused`.
     """
     config, changed = overridden(folder.config(), overrides, folder.policies(), use, refused)
     check_accepted(config)
@@ -118,10 +97,7 @@ def open_team(
 
 
 def load_runtime(
-    source: str | os.PathLike[str],
-    overrides: Overrides,
-    use: Use,
-    step: Step = None,
+    source: str | os.PathLike[str], overrides: Overrides, use: Use, step: Step = None
 ) -> tuple["LocalRuntime", int | None]:
     """Loads the models of a run or an exported team, and returns them with the step taken."""
     from marl_llm.sampling.runtime import LocalRuntime  # imports torch
@@ -146,11 +122,7 @@ def check_supplied(config: Config, *sections: str) -> None:
 
 
 def overridden(
-    stored: Config,
-    overrides: Overrides,
-    roles: Collection[str],
-    use: Use,
-    refused: Reasons | None = None,
+    stored: Config, overrides: Overrides, roles: Collection[str], use: Use, refused: Reasons | None = None
 ) -> tuple[Config, dict[str, Any]]:
     """Returns the configuration to play with, and the keys that `overrides` changed in it.
 

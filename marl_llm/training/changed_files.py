@@ -103,11 +103,7 @@ def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Chan
     """Compares the environment's files with those that the run in `folder` began with.
 
     Files that an override chose are not compared, nor those that are gone, which their reader names.
-
-    Args:
-        folder: the run.
-        config: its configuration, with any overrides.
-        with_code: also compare code and data sets on the Hub, which may import and download.
+    `with_code` adds code and data sets on the Hub, which may import and download.
     """
     stored, named = _named_files(folder.config()), _named_files(config)
     before = {}
@@ -122,12 +118,7 @@ def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Chan
     return compare({key: files for key, files in before.items() if key in now}, now)
 
 
-def refuse_changes(
-    folder: RunFolder,
-    config: Config,
-    changes: Changes,
-    option: str = "",
-) -> list[str]:
+def refuse_changes(folder: RunFolder, config: Config, changes: Changes, option: str = "") -> list[str]:
     """Raises InputError for a changed model or changed data that `config` does not accept.
 
     Returns the keys of the other changes, after a warning. A command that takes no overrides names
@@ -163,8 +154,7 @@ def check_accepted(config: Config) -> None:
     keys = list(_named_files(config))
     for accepted in config.accept_changed:
         if not any(is_within(key, accepted) for key in keys):
-            advice = suggest(accepted, keys)
-            raise InputError(f"accept_changed: '{accepted}' names no file. {advice}")
+            raise InputError(f"accept_changed: '{accepted}' names no file. {suggest(accepted, keys)}")
 
 
 def _is_input(key: str) -> bool:

@@ -265,7 +265,6 @@ def pictures_in(rows: Sequence[Row]) -> list[Path]:
 
 
 def _is_table(name: str) -> bool:
-    """Whether `name` is a file that the reader of problems would take."""
     is_readable = os.path.isfile(name) and os.access(name, os.R_OK)
     return bool(_TABLE.fullmatch(name)) and is_readable and os.path.getsize(name) <= MAX_BYTES
 

@@ -32,17 +32,11 @@ _USUAL_TEMPLATE_ARGUMENTS = ("enable_thinking", "reasoning_effort", "thinking")
 
 @dataclass(frozen=True)
 class Idle:
-    """A setting that has no effect.
-
-    Attributes:
-        key: its dotted key.
-        reason: why, as the end of a sentence.
-        switches: the keys with which a user can turn its feature off on purpose.
-    """
+    """A setting that has no effect."""
 
     key: str
-    reason: str
-    switches: tuple[str, ...] = ()
+    reason: str  # as the end of a sentence
+    switches: tuple[str, ...] = ()  # the keys that turn its feature off on purpose
 
     def __str__(self) -> str:
         return f"{self.key} has no effect {self.reason}."

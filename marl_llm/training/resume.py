@@ -75,8 +75,7 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
 def check_step(folder: RunFolder, config: Config, done: int) -> None:
     """Checks `train.steps` against the saved step `done`, and notes a new schedule or `eval`."""
     if done > config.train.steps:
-        advice = f"Give {done} or more."
-        raise InputError(f"train.steps: the run has reached step {done} already. {advice}")
+        raise InputError(f"train.steps: the run has reached step {done} already. Give {done} or more.")
     if not (done and folder.is_set_up):
         return
     before = folder.config()
@@ -88,9 +87,7 @@ def check_step(folder: RunFolder, config: Config, done: int) -> None:
         )
     if folder.best() and measure_of(before) != measure_of(config):
         note_new_measure(folder)
-        log.info(
-            "eval has changed, so the contest for the best adapters begins anew at the next validation.",
-        )
+        log.info("eval has changed, so the contest for the best adapters begins anew at the next validation.")
 
 
 def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, float] | None:
@@ -102,8 +99,7 @@ def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, floa
     lost = lacking - {done} if unlogged else lacking
     if lost:
         log.warning(
-            "%s lacks %d of the first %d steps, and goes on without them.",
-            *(folder.metrics, len(lost), done),
+            "%s lacks %d of the first %d steps, and goes on without them.", *(folder.metrics, len(lost), done)
         )
     return unlogged if done in lacking else None
 

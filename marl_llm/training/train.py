@@ -137,11 +137,7 @@ def _restored_trainer(
 
 
 def _set_up(
-    folder: RunFolder,
-    trainer: "Trainer",
-    adapters: Adapters,
-    inputs: Fingerprints,
-    done: int,
+    folder: RunFolder, trainer: "Trainer", adapters: Adapters, inputs: Fingerprints, done: int
 ) -> None:
     """Writes what describes a run that goes on after step `done`, and announces it."""
     from marl_llm.runs.trained import inherit_trained

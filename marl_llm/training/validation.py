@@ -29,9 +29,7 @@ def check_sampling(settings: EvalSettings) -> None:
             "are the same. Set eval.temperature above 0, such as 0.7."
         )
     if settings.top_p < 1 or settings.top_k:
-        log.warning(
-            "At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.",
-        )
+        log.warning("At eval.temperature=0 every reply is the likeliest one, whatever top_p and top_k say.")
 
 
 def evaluation_seeds(environment: Environment, settings: EvalSettings, split: Split) -> list[int]:
@@ -60,11 +58,7 @@ def team_reward(
 ) -> dict[str, Any]:
     """Returns `reward`, the team's mean return, and `reward_ci95`, its interval over problems.
 
-    Args:
-        episodes: `samples` consecutive episodes for each problem.
-        samples: how often each problem was played.
-        agents: all agents of the environment.
-        game: the agents are opponents, so frozen ones are no part of the team.
+    In a `game`, frozen agents are opponents, and so no part of the team.
     """
     team = _without_frozen(episodes, agents) if game else agents
 
@@ -113,8 +107,7 @@ def check_best_by(settings: EvalSettings, role_of: Mapping[str, str]) -> None:
     names = [*(tag.removeprefix("eval/") for tag in tags), *_TOOL_METRICS]
     name = ranking(settings.best_by)[0].removeprefix("eval/")
     if name not in names and not name.startswith("info/"):
-        advice = suggest(name, names)
-        raise InputError(f"eval.best_by: validation gives no metric '{name}'. {advice}")
+        raise InputError(f"eval.best_by: validation gives no metric '{name}'. {suggest(name, names)}")
 
 
 def _metrics(
