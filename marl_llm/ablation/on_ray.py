@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.ablation.jobs import Job
-from marl_llm.ablation.processes import RunProcess, import_path, stop_processes
+from marl_llm.ablation.worker import RunProcess, import_path, stop_processes
 from marl_llm.cluster.session import connect, ray
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from marl_llm.ablation.jobs import Job, plan_jobs
-from marl_llm.ablation.processes import JobPool, LocalPool
 from marl_llm.ablation.store import Slot, SweepFolder
 from marl_llm.ablation.variants import SweepSource, read_sweep, unlinked
+from marl_llm.ablation.worker import JobPool, LocalPool
 from marl_llm.config.loading import Overrides, flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.errors import InputError

@@ -139,7 +139,7 @@ def _expand(
     listed = _mapping(file.get("variants"), "variants")
     common = _grid(file.get("grid"), "grid")
     if not listed and not common:
-        raise InputError(f"variants: give at least one, such as 'variants: {grpo: {algorithm.name: grpo}}'.")
+        raise InputError("variants: give at least one, such as 'variants: {grpo: {algorithm.name: grpo}}'.")
     runs = 0
     for name, value in (listed or {"": {}}).items():
         if isinstance(name, bool) or name is None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from marl_llm.cli import commands, environments, runs, teams
+from marl_llm.cli import commands, environments, runs
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.utils.files import NO_SPACE
@@ -22,14 +22,14 @@ app = typer.Typer(
 )
 app.command("train")(commands.train)
 app.command("eval")(commands.evaluate)
-app.command("crossplay")(teams.crossplay)
-app.command("contributions")(teams.contributions)
+app.command("crossplay")(runs.crossplay)
+app.command("contributions")(runs.contributions)
 app.command("list")(commands.list_names)
 app.command("check-env")(environments.check_env)
 app.command("play")(environments.play)
 app.command("show")(runs.show)
-app.command("export")(teams.export)
-app.command("serve")(teams.serve)
+app.command("export")(runs.export)
+app.command("serve")(runs.serve)
 app.command("audit")(runs.audit)
 app.command("sparsity")(runs.sparsity)
 app.command("sweep")(commands.sweep)

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from marl_llm.cli.teams import with_interval
+from marl_llm.cli.runs import with_interval
 from marl_llm.cli.terminal import (
     AsJson,
     Pairs,

@@ -1,16 +1,25 @@
-"""The commands that look into a run: `show`, `audit` and `sparsity`."""
+"""The commands that look into a run or use its team."""
 
+import io
 import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Exit, Option
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Exit, Option
 
-from marl_llm.cli.terminal import AsJson, RunPath, err, out, printable
+from marl_llm.cli.terminal import AsJson, Pairs, RunPath, StepOption, err, out, printable
 from marl_llm.errors import InputError
 from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.steps import step_name
+from marl_llm.utils.files import write_atomically
+from marl_llm.utils.importing import require
 
 _LIMIT = 3
+_PLAYERS = "Runs, RUN@STEP, base, scripted or random; then any KEY=VALUE for the first run."
 
 
 def show(
@@ -133,3 +142,155 @@ def sparsity(
         if pair["overlap"] is not None:
             made = f"{pair['overlap']:.1%} of the changes of {pair['of']} are in {pair['with']} too"
             out.print(printable(f"{made}; by chance {pair['chance']:.1%}"))
+
+
+def crossplay(
+    players: Annotated[list[str], Argument(metavar="RUN...", help=_PLAYERS)],
+    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw a heat map in this PNG file.")] = None,
+    step: StepOption = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play every player against, or with, every other, from every seat."""
+    from marl_llm.teams import lineups
+
+    if plot:
+        require("matplotlib", "report")  # now, and not after the games
+    overrides = list(filter(_is_override, players))
+    names = [name for name in players if name not in overrides]
+    result = lineups.crossplay(names, overrides, step=step)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        _show_crossplay(result)
+    if plot:
+        write_atomically(plot, heat_map(result))
+        err.print(printable(f"The heat map is in {plot}."))
+
+
+def _is_override(argument: str) -> bool:
+    """Tells KEY=VALUE from a run, whose folder a sweep's grid may have named with a `=`."""
+    return "=" in argument and not os.path.exists(argument.partition("@")[0])
+
+
+def contributions(
+    run: RunPath, overrides: Pairs = None, step: StepOption = None, as_json: AsJson = False
+) -> None:
+    """Measure what each role's training adds, by playing it untrained."""
+    from marl_llm.teams import lineups
+
+    result = lineups.contributions(run, overrides or (), step=step)
+    if as_json:
+        print(json.dumps(result))
+        return
+    for measure in ("success_rate", "team_reward"):
+        shares = result[measure]
+        table = Table("role", "lost without its training", "Shapley value", box=None)
+        for role, figures in shares["roles"].items():
+            cells = [with_interval(**estimate) for estimate in figures.values()]
+            table.add_row(Text(printable(role)), *cells)
+        trained = with_interval(**shares["trained"])
+        untrained = with_interval(**shares["untrained"])
+        out.print(f"{measure}: trained {trained}, untrained {untrained}", style="bold")
+        out.print(table)
+    scored, problems = result["problems_scored"], result["problems"]
+    out.print(f"With 95% intervals, over {scored} of {problems} problems.")
+    out.print(f"Scored {step_name(result['step'])}.")
+    _show_trained(result)
+
+
+def heat_map(result: dict[str, Any]) -> bytes:
+    """Draws the rewards of a cross-play `result` as a PNG file."""
+    from matplotlib.figure import Figure
+
+    names, rewards = [name[-30:] for name in result["players"]], result["reward"]
+    figure = Figure(figsize=(3.5 + 0.7 * len(names), 2.5 + 0.7 * len(names)), layout="constrained")
+    axes, places = figure.subplots(), range(len(names))
+    largest = max(abs(value) for row in rewards for value in row) or 1
+    end = 1.6 * largest  # so that the colours are pale behind the text
+    image = axes.imshow(rewards, cmap="RdBu", vmin=-end, vmax=end)
+    axes.set_xticks(places, names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(places, names, parse_math=False)
+    for row in places:
+        for column in places:
+            axes.text(column, row, f"{rewards[row][column]:z.2f}", ha="center", va="center")
+    figure.colorbar(image, label="the row's mean return")
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=150)
+    return buffer.getvalue()
+
+
+def _show_crossplay(result: dict[str, Any]) -> None:
+    names = [Text(printable(name)) for name in result["players"]]
+    headings = ("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits")
+    table = Table(*headings, box=None)
+    for row, name in enumerate(names):
+        for column, other in enumerate(names):
+            reward = with_interval(result["reward"][row][column], result["ci95"][row][column])
+            rates = (result[key][row][column] for key in ("win_rate", "draw_rate", "forfeit_rate"))
+            table.add_row(name, other, reward, *(f"{rate:.1%}" for rate in rates))
+    out.print(table)
+    temperature = result["settings"]["temperature"]
+    out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
+    for name, step in result["steps"].items():
+        out.print(printable(f"{name} played with {step_name(step)}."))
+    _show_trained(result)
+    if gain := round(result.get("own_partner_gain", 0), 3):
+        out.print(f"A run earns {gain:+} more with itself than with the other runs.")
+
+
+def _show_trained(result: dict[str, Any]) -> None:
+    if trained := result["trained_problems"]:
+        out.print(f"{trained} problems were trained on or imitated, and are left out.")
+
+
+def with_interval(mean: float, ci95: list[float] | None) -> str:
+    """Returns a mean as text, with its interval if it has one."""
+    return f"{mean:z.3f}" + (f" ({ci95[0]:z.3f} to {ci95[1]:z.3f})" if ci95 else "")
+
+
+def export(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder; it may still be training.")],
+    folder: Annotated[Path, Option("--out", metavar="DIR", help="A new or empty folder.")],
+    step: StepOption = None,
+    accept_changed: Annotated[
+        list[str] | None, Option(metavar="KEY", help="Export although the files of this key have changed.")
+    ] = None,
+) -> None:
+    """Write a team to publish: adapters, role map, settings and a model card."""
+    from marl_llm.teams.export import export_team
+
+    out.print(printable(str(export_team(run, folder, step, accept_changed or ()))))
+
+
+def serve(
+    source: Annotated[str, Argument(metavar="RUN_OR_TEAM", help="A run's folder, or an exported team.")],
+    overrides: Pairs = None,
+    step: StepOption = None,
+    host: Annotated[
+        str, Option(help="The address to listen on. Any but loopback needs a key.")
+    ] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="MARL_LLM_SERVE_KEY", help="The key that clients must send.")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest reply that a request may ask for.")] = 4096,
+    max_queue: Annotated[int, Option(min=1, help="Replies that may wait or be in progress.")] = 256,
+) -> None:
+    """Serve a team to OpenAI clients, with each role as a model, and print the base URL."""
+    from marl_llm.teams import serving
+
+    def on_ready(server: Any, roles: Sequence[str]) -> None:
+        err.print(printable(f"Serving the models {', '.join(roles)}. Ctrl-C stops."))
+        print(server.url, flush=True)
+
+    serving.serve(
+        source,
+        overrides or (),
+        step=step,
+        host=host,
+        port=port,
+        key=api_key,
+        max_tokens=max_tokens,
+        max_queue=max_queue,
+        on_ready=on_ready,
+    )

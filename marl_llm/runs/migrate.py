@@ -206,7 +206,7 @@ def _test_result(stored: Record) -> Record:
 
 
 def sweep_config(config: Config, trained: Iterable[Mapping[str, Any]]) -> Config:
-    """Returns a variant's `config` as its sweep's release took it, judging by the `trained` runs' settings."""
+    """Returns `config` as its sweep's release took it, judging by the `trained` runs' settings."""
     if not any(recorded_value(settings, "env.read_as") for settings in trained if settings):
         return config
     # The sweep's problems were accepted when it began, so its new runs do not check them either.

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from marl_llm.ablation import reporting, tables
-from marl_llm.ablation.results import COSTS, read_results
+from marl_llm.ablation.reporting import COSTS, read_results
 from marl_llm.ablation.store import Slot, SweepFolder
 
 ODD = "=K & 50% $_x^{2} #[a]~`"

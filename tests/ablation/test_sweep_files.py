@@ -7,8 +7,8 @@ import yaml
 
 from marl_llm import InputError
 from marl_llm.ablation.jobs import plan_jobs
-from marl_llm.ablation.processes import shares
 from marl_llm.ablation.variants import Lineage, read_sweep
+from marl_llm.ablation.worker import shares
 from marl_llm.sandbox.run import missing_sandbox
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 
 from marl_llm import InputError, load_run, sweep
 from marl_llm.ablation import reporting, sweeping, worker
-from marl_llm.ablation.results import read_results
+from marl_llm.ablation.reporting import read_results
 from marl_llm.ablation.store import SweepFolder, changes
 
 SWAPPED = {
