@@ -11,12 +11,10 @@ from marl_llm.types import Crash, Episode
 
 log = logging.getLogger("marl_llm")
 WINDOW = 100  # the recent episodes over which failures are counted
-# Failures count as a share of at least this many episodes, so that early bad luck ends no run.
-FEWEST = 10
+FEWEST = 10  # failures are a share of at least this many episodes, so that early bad luck ends no run
 HOPELESS = 3  # a run ends sooner if it has played this many episodes, and all of them failed
 CRASHES_IN_A_ROW = 128  # after this many, further plays show whether any reply works
-# A model that gets through 1 play in 30 crashes in all of these about once in 6,000 tries.
-FURTHER_PLAYS = 256
+FURTHER_PLAYS = 256  # a model that gets through 1 play in 30 crashes in all of these once in about 6,000
 SILENT_STEPS = 10  # without a learning signal, before a role is warned of
 _CRASH_WARNINGS = 3
 _TRUNCATIONS = {
@@ -48,9 +46,7 @@ class FailureLimit:
         for episode, omission in zip(episodes, omissions, strict=True):
             if episode.failure:
                 log.warning("An episode is left out, since the environment failed on %s", omission.cause)
-        window = max(WINDOW, len(omissions))
-        self._recent = (self._recent + omissions)[-window:]
-
+        self._recent = (self._recent + omissions)[-max(WINDOW, len(omissions)) :]
         played = len(self._recent)
         lost = sum(omission.share for omission in self._recent)
         is_hopeless = lost == played and played >= HOPELESS
@@ -98,11 +94,7 @@ class CrashWatch:
         return self._in_a_row >= CRASHES_IN_A_ROW
 
     def check_with(self, play: PlayMore) -> None:
-        """Plays more, to tell a weak model from a broken environment.
-
-        Raises:
-            TrainingError: all the further plays crashed too.
-        """
+        """Plays more, to tell a weak model from a broken environment. Raises TrainingError if all crash."""
         log.info("%d plays in a row crashed, so %d more are tried.", self._in_a_row, FURTHER_PLAYS)
         self._count(play(FURTHER_PLAYS))
         if self._in_a_row:
@@ -117,17 +109,13 @@ class CrashWatch:
             self._warnings += 1
             log.warning(
                 "%d replies crashed the environment, and count as failures. The first was on %s: %s",
-                count,
-                _name(episode),
-                crash.message,
+                *(count, _name(episode), crash.message),
             )
 
 
 def left_out(metrics: Mapping[str, float], prefix: str = "") -> str:
     """Describes what a success rate leaves out, and the crashes and cut-off replies within it."""
-    failures = metrics[prefix + "failures"]
-    unscored = metrics[prefix + "unscored"]
-    parts = [f"{failures:g} failed", f"{unscored:g} unscored"]
+    parts = [f"{metrics[prefix + 'failures']:g} failed", f"{metrics[prefix + 'unscored']:g} unscored"]
     if crashes := metrics.get(prefix + "crashes"):
         parts.append(f"{crashes:g} crashed")
     if cut_off := metrics.get(prefix + "cut_off_replies"):
@@ -202,17 +190,13 @@ class Alerts:
         if not any(episode.decisions for episode in episodes):
             return
         for role in sorted(self._trained_roles):
-            if metrics.get(f"role/{role}/with_signal"):
-                self._silent[role] = 0
-            else:
-                self._silent[role] += 1
+            self._silent[role] = 0 if metrics.get(f"role/{role}/with_signal") else self._silent[role] + 1
             if self._silent[role] >= SILENT_STEPS:
                 self._once(
                     ("silent", role),
-                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies "
-                    "all earn the same. If its reward comes later, set "
-                    "algorithm.lookahead=episode; if the problems are always or never solved, "
-                    "change their difficulty.",
+                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies all earn the "
+                    "same. If its reward comes later, set algorithm.lookahead=episode; if the problems are "
+                    "always or never solved, change their difficulty.",
                 )
 
     def check_crash_streak(self, play: PlayMore) -> None:
@@ -244,13 +228,9 @@ class Alerts:
                 self._once((ending, ""), message)
 
     def _check_reply_lengths(self, episodes: Sequence[Episode]) -> None:
-        replies: Counter[str] = Counter()
-        cut_off: Counter[str] = Counter()
-        for episode in episodes:
-            for decision, reply in episode.moves():
-                replies[decision.role] += 1
-                if reply.completion.stop_reason == "length":
-                    cut_off[decision.role] += 1
+        moves = [(decision.role, reply) for episode in episodes for decision, reply in episode.moves()]
+        replies = Counter(role for role, _ in moves)
+        cut_off = Counter(role for role, reply in moves if reply.completion.stop_reason == "length")
         for role, count in replies.items():
             share = cut_off[role] / count
             if share > 0.5:
@@ -258,8 +238,7 @@ class Alerts:
                     ("cut", role),
                     f"{share:.0%} of the replies of '{role}' were cut off at the length limit. "
                     f"If that lasts, raise roles.{role}.max_new_tokens or a program's max_tokens, "
-                    "or turn thinking off with "
-                    f"roles.{role}.chat_template_args.enable_thinking=false.",
+                    f"or turn thinking off with roles.{role}.chat_template_args.enable_thinking=false.",
                 )
 
     def _once(self, topic: tuple[str, str], message: str) -> None:

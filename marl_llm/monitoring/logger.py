@@ -43,7 +43,9 @@ class RunLogger:
         """Drops whatever an earlier process recorded after step `done`."""
         self._folder = folder
         _drop_records_after(done, folder)
-        _remove_partial_files(folder)
+        for pattern in (f"**/.*{PARTIAL}", "checkpoints/.tmp*", "best/.tmp*"):  # ours, and safetensors' own
+            for path in folder.path.glob(pattern):
+                path.unlink()
         # A disk that takes no rollouts would take no checkpoint either, so that does end the run.
         self._recording = Harmless("Recording a step's episodes", fatal=(TrainingError,))
         self._tensorboard = TensorBoardLogger(folder, done)
@@ -56,8 +58,7 @@ class RunLogger:
 
     def validation(self, step: int, episodes: Sequence[Episode]) -> None:
         with self._recording.attempt():
-            path = self._folder.evaluation(f"step-{step:06d}-validation")
-            write_episodes(path, episodes, step)
+            write_episodes(self._folder.evaluation(f"step-{step:06d}-validation"), episodes, step)
         self._tensorboard.validation(step, episodes)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -75,7 +76,8 @@ class RunLogger:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._tensorboard.close()
         if self._tracking:
-            self._tracking.close(_status_after(kind))
+            how_it_broke = "stopped" if kind is KeyboardInterrupt else "failed"
+            self._tracking.close(how_it_broke if kind else "finished")
 
 
 def log_test_result(folder: RunFolder, result: Mapping[str, Any]) -> None:
@@ -89,15 +91,8 @@ def log_test_result(folder: RunFolder, result: Mapping[str, Any]) -> None:
 
 
 def _open_trackers(folder: RunFolder) -> Tracking | None:
-    """Returns the run's trackers, or None if it has none."""
     builders = find_trackers(folder.config().trackers)
     return Tracking(folder, builders) if builders else None
-
-
-def _status_after(error: type[BaseException] | None) -> str:
-    if error is None:
-        return "finished"
-    return "stopped" if error is KeyboardInterrupt else "failed"
 
 
 def _drop_records_after(last_step: int, folder: RunFolder) -> None:
@@ -106,11 +101,4 @@ def _drop_records_after(last_step: int, folder: RunFolder) -> None:
     validations = numbered(folder.path / "evals", "-validation.parquet")
     for step, path in [*folder.rollouts().items(), *validations.items()]:
         if step > last_step:
-            path.unlink()
-
-
-def _remove_partial_files(folder: RunFolder) -> None:
-    """Removes what a killed process left half written. safetensors names its files `.tmp*`."""
-    for pattern in (f"**/.*{PARTIAL}", "checkpoints/.tmp*", "best/.tmp*"):
-        for path in folder.path.glob(pattern):
             path.unlink()

@@ -35,10 +35,7 @@ class _Group:
 
 
 def outcome_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """Returns the figures of the policy's own plays, in which a crash is a failure.
-
-    The counts of endings and of tokens also include hinted plays.
-    """
+    """Returns the figures of the policy's own plays; a crash is a failure. Counts include hinted plays."""
     played = [play for episode in episodes for play in episode.fair_plays()]
     scored = [play for plays in plays_for_figures(episodes) for play in plays]
     endings = Counter(play.ending for play in played)
@@ -89,9 +86,7 @@ def reply_metrics(episodes: Sequence[Episode], team_weight: float) -> dict[str, 
     for scope, all_groups in groups.items():
         trained_groups = [group for group in all_groups if not group.decision.frozen]
         measures[scope] |= _measure_groups(trained_groups or all_groups, team_weight)
-    return {
-        f"{scope}/{name}": value for scope, by_name in measures.items() for name, value in by_name.items()
-    }
+    return _flat(measures)
 
 
 def token_metrics(counts: Mapping[str, TokenCount]) -> dict[str, float]:
@@ -113,11 +108,13 @@ def staleness_metrics(episodes: Sequence[Episode], step: int, trained: Collectio
     return {"train/staleness": fmean(lags), "train/max_staleness": max(lags)} if lags else {}
 
 
+def _flat(by_scope: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {f"{scope}/{name}": value for scope, named in by_scope.items() for name, value in named.items()}
+
+
 def _tokens(play: Trajectory) -> int:
     """The length of all the prompts and replies of a play."""
-    prompts = sum(len(decision.prompt_ids) for decision, _ in play.moves)
-    replies = sum(len(reply.completion.token_ids) for _, reply in play.moves)
-    return prompts + replies
+    return sum(len(decision.prompt_ids) + len(reply.completion.token_ids) for decision, reply in play.moves)
 
 
 def _count_events(play: Trajectory) -> Counter[tuple[str, str]]:
@@ -141,10 +138,7 @@ def _scopes(decision: Decision) -> tuple[str, str]:
 
 
 def _measure_play(turns: list[Turn], worths: Mapping[Candidate, Reward]) -> dict[str, float]:
-    """Averages over the decisions of the policy's own plays.
-
-    Every candidate of such a decision is a fair sample, so its candidates share its weight.
-    """
+    """Averages over the decisions of own plays. Every candidate of such a decision is a fair sample."""
     weight_of: dict[Candidate, float] = defaultdict(float)
     for decision, _ in turns:
         for candidate in decision.candidates:
@@ -156,8 +150,7 @@ def _measure_play(turns: list[Turn], worths: Mapping[Candidate, Reward]) -> dict
         "cut_off": fmean([reply.stop_reason == "length" for reply in replies], weights),
     }
 
-    scored_plays = {play for _, play in turns if play.ending != "unscored"}
-    if scored_plays:
+    if scored_plays := {play for _, play in turns if play.ending != "unscored"}:
         metrics["success_rate"] = fmean(play.success for play in scored_plays)
 
     logprobs: list[float] = []
@@ -204,9 +197,7 @@ def _action_logprobs(reply: Completion) -> list[float]:
 
 
 def _has_signal(candidate: Candidate) -> bool:
-    if isinstance(candidate.advantage, list):
-        return any(candidate.advantage)
-    return bool(candidate.advantage)
+    return any(candidate.advantage) if isinstance(candidate.advantage, list) else bool(candidate.advantage)
 
 
 def summarize(
@@ -221,7 +212,7 @@ def summarize(
         game: the agents are known to be opponents, even if all these plays are draws.
     """
     game = game or show_a_game(episodes)
-    problems = scored_plays(episodes, samples, game)
+    problems = list(plays_by_problem(episodes, samples, game).values())
     if not problems:
         raise TrainingError(
             "No evaluation episode could be scored: the environment or its grader failed in each."
@@ -249,7 +240,7 @@ def validation_metrics(
 ) -> dict[str, float]:
     """Those figures of `summarize` that are logged as scalars during training."""
     metrics = outcome_metrics(episodes) | role_metrics(episodes, role_of, game)
-    if samples > 1 and (problems := scored_plays(episodes, samples)):
+    if samples > 1 and (problems := list(plays_by_problem(episodes, samples).values())):
         metrics["success_rate"] = pass_at(problems, 1)
         metrics[f"pass_at_{samples}"] = pass_at(problems, samples)
         metrics |= majority_metrics(problems)
@@ -261,22 +252,15 @@ def role_metrics(
 ) -> dict[str, float]:
     """`role_results` as scalars, of all scored plays."""
     game = game or show_a_game(episodes)
-    plays = [play for plays in scored_plays(episodes, 1, game) for play in plays]
+    plays = [play for plays in plays_for_figures(episodes, game) for play in plays]
     results = role_results(plays, role_of, game) if plays else {}
-    return {
-        f"role/{role}/{name}": value for role, by_name in results.items() for name, value in by_name.items()
-    }
-
-
-def scored_plays(episodes: Sequence[Episode], samples: int, game: bool = False) -> list[Plays]:
-    """Returns the scored plays of each problem that has any."""
-    return list(plays_by_problem(episodes, samples, game).values())
+    return _flat({f"role/{role}": figures for role, figures in results.items()})
 
 
 def plays_by_problem(
     episodes: Sequence[Episode], samples: int, game: bool = False
 ) -> dict[int, list[Trajectory]]:
-    """`scored_plays`, by each problem's number."""
+    """Returns the scored plays of each problem that has any, by the problem's number."""
     problems: dict[int, list[Trajectory]] = defaultdict(list)
     for number, plays in enumerate(plays_for_figures(episodes, game or show_a_game(episodes))):
         if plays:
@@ -287,8 +271,7 @@ def plays_by_problem(
 def pass_at(problems: Sequence[Plays], k: int) -> float:
     """Returns the unbiased estimate of the chance that any of k plays succeeds.
 
-    A problem with fewer than k scored plays counts with those that it has. That can only lower
-    the figure.
+    A problem with fewer than k scored plays counts with those that it has, which can only lower the figure.
     """
 
     def chance(plays: Plays) -> float:
@@ -348,6 +331,4 @@ def wilson_interval(successes: float, trials: int) -> list[float]:
     z = NormalDist().inv_cdf(0.975)
     centre = (successes + z**2 / 2) / (trials + z**2)
     half = z * (successes * (trials - successes) / trials + z**2 / 4) ** 0.5 / (trials + z**2)
-    low = centre - half if successes else 0.0
-    high = centre + half if successes < trials else 1.0
-    return [low, high]
+    return [centre - half if successes else 0.0, centre + half if successes < trials else 1.0]

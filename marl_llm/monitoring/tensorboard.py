@@ -96,8 +96,7 @@ class TensorBoardLogger:
         self._roles: dict[str, _EventFile] = {}
         if config.train.steps:
             for role in folder.policies():
-                role_path = path / f"role-{_folder_name(role)}"
-                self._roles[role] = _EventFile.following(role_path, done + 1)
+                self._roles[role] = _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)
         self._flush()
 
     def episodes(self, step: int, episodes: Sequence[Episode]) -> None:
@@ -129,8 +128,7 @@ class TensorBoardLogger:
         for episode in episodes:
             for decision, candidate in episode.moves():
                 if candidate.reward is not None:
-                    reward = candidate.reward.total(self._team_weight)
-                    values[decision.role, "reward"].append(reward)
+                    values[decision.role, "reward"].append(candidate.reward.total(self._team_weight))
                 if candidate.advantage is not None:
                     values[decision.role, "advantage"].append(float(np.mean(candidate.advantage)))
         for (role, name), numbers in values.items():
@@ -223,10 +221,7 @@ def _write_settings(path: Path, name: str, settings: Mapping[str, Any]) -> None:
     for key, value in settings.items():
         cell = _cell(value)
         entry = data.session_start_info.hparams[key]
-        if isinstance(cell, str):
-            entry.string_value = cell
-        else:
-            entry.number_value = cell
+        setattr(entry, "string_value" if isinstance(cell, str) else "number_value", cell)
     _write_hparams(path, metadata.SESSION_START_INFO_TAG, data)
 
 
@@ -239,8 +234,7 @@ def _cell(value: Any) -> str | float:
 def _write_hparams(path: Path, tag: str, data: HParamsPluginData) -> None:
     """Replaces the file of hyperparameters, since readers keep only a tag's first value."""
     file = _EventFile(path / f"{_PREFIX}0000000000.hparams")
-    value = Summary.Value(tag=tag, metadata=metadata.create_summary_metadata(data))
-    file.add(Summary(value=[value]))
+    file.add(Summary(value=[Summary.Value(tag=tag, metadata=metadata.create_summary_metadata(data))]))
     file.flush("wb")
 
 
@@ -253,7 +247,5 @@ def _transcript(episode: Episode, team_weight: float) -> str:
             reward = f"{candidate.reward.total(team_weight):6.2f}" if candidate.reward else "failed"
             mark = "->" if candidate is chosen else "  "
             lines.append(f"{mark} {reward} {candidate.completion.text!r}")
-    transcript = "\n".join(lines)
-    if len(transcript) > _SAMPLE_CHARACTERS:
-        return f"{transcript[:_SAMPLE_CHARACTERS]}\n[cut off]"
-    return transcript
+    whole = "\n".join(lines)
+    return whole if len(whole) <= _SAMPLE_CHARACTERS else f"{whole[:_SAMPLE_CHARACTERS]}\n[cut off]"

@@ -101,8 +101,7 @@ class Wandb:
             reinit="create_new",  # the program that trains may have a run of its own
             settings=wandb.Settings(
                 console="off",
-                # The metadata hold the command line, with any key that was given as an override.
-                x_disable_meta=True,
+                x_disable_meta=True,  # it holds the command line, with any key that was given as an override
                 disable_git=True,
                 save_code=False,
                 # At exit the library waits for these, by default for 90 seconds and for ever.
@@ -131,23 +130,18 @@ class Mlflow:
         with FileLock(Path(tempfile.gettempdir(), f"marl-llm-{database:x}.lock")):
             self._client = mlflow.MlflowClient(settings.uri)
             name = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "marl-llm"
-            experiment_id = self._experiment_id(name)
+            experiment = self._client.get_experiment_by_name(name)
+            experiment_id = experiment.experiment_id if experiment else self._client.create_experiment(name)
         mlflow_run = self._find_or_create_run(experiment_id, run)
         self._id = mlflow_run.info.run_id
         self._client.update_run(self._id, "RUNNING")
         self._log_settings(run.config, logged=mlflow_run.data.params)
 
-    def _experiment_id(self, name: str) -> str:
-        experiment = self._client.get_experiment_by_name(name)
-        return experiment.experiment_id if experiment else self._client.create_experiment(name)
-
     def _find_or_create_run(self, experiment_id: str, run: TrackedRun) -> Any:
         query = f"tags.marl_llm_id = '{run.id}'"
         if matches := self._client.search_runs([experiment_id], query, max_results=1):
             return matches[0]
-        tags = {"marl_llm_id": run.id}
-        if run.group:
-            tags["group"] = run.group
+        tags = {"marl_llm_id": run.id} | ({"group": run.group} if run.group else {})
         return self._client.create_run(experiment_id, tags=tags, run_name=run.name)
 
     def _log_settings(self, config: Mapping[str, Any], logged: Mapping[str, str]) -> None:
@@ -179,11 +173,9 @@ def _mlflow_name(name: str) -> str:
 
 
 class Tracking:
-    """A run's trackers. `trackers.json` holds the run's id, and the last step that each has taken.
+    """A run's trackers. Each is first sent whatever it lacks of `metrics.jsonl`.
 
-    Args:
-        folder: the run's. Whatever a tracker lacks of its `metrics.jsonl` is sent first.
-        builders: from `find_trackers`.
+    `trackers.json` holds the run's id, and the last step that each has taken.
     """
 
     def __init__(self, folder: RunFolder, builders: Mapping[str, Builder]) -> None:
@@ -245,11 +237,8 @@ class _Queue:
     def __init__(
         self, name: str, build: Builder, run: TrackedRun, sent: int, rows: list[tuple[int, dict[str, float]]]
     ) -> None:
-        self.sent = sent
-        self.rows = deque(rows)
-        self._name = name
-        self._build = build
-        self._run = run
+        self.sent, self.rows = sent, deque(rows)
+        self._name, self._build, self._run = name, build, run
         self._tracker: Tracker | None = None
         self._failed_at: float | None = None
         self._call_began: float | None = None

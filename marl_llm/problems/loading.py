@@ -12,20 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from marl_llm.env.splits import is_earlier_run
 from marl_llm.errors import InputError, suggest
+from marl_llm.problems import sources
 from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
 from marl_llm.problems.material import material_finder
 from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
 from marl_llm.problems.rows import file_rows
-from marl_llm.problems.sources import (
-    Input,
-    Inputs,
-    Source,
-    data_set_rows,
-    data_set_splits,
-    describe,
-    inputs_of,
-    is_data_set,
-)
+from marl_llm.problems.sources import Input, Inputs, Source, describe, inputs_of
 from marl_llm.problems.splitting import (
     Keyed,
     Problems,
@@ -47,38 +39,6 @@ from marl_llm.problems.text import (
 )
 from marl_llm.types import Origin, Split
 from marl_llm.utils.seeding import derive_seed
-
-
-def report_unusable(source: str, total: int, faults: Sequence[tuple[str, str]], version: object = ()) -> None:
-    """Warns that some of `total` rows are left out, or raises InputError if over a tenth are.
-
-    A fault is a place, such as "line 12" or an `Origin.place`, and a reason. The same warning is
-    given once in a process, and again only for another `version` of the source.
-    """
-    if not faults:
-        return
-    first_faults = faults[:_NAMED_PLACES]
-    named = [(place.removeprefix(f"{source}, "), why.rstrip(".")) for place, why in first_faults]
-    places = "; ".join(place for place, _ in named)
-    if len(faults) > len(named):
-        places += f"; and {len(faults) - len(named):,} more"
-    are_many = len(faults) * _ONE_IN > total
-    if are_many and not (len(faults) < total and tolerated("a file may have many unusable rows")):
-        place, why = named[0]
-        advice = f"Mend or remove them: {places}."
-        if len(faults) == total > 1:  # then the layout is at fault, and not the rows
-            advice = "If a field was read from the wrong column, name the right one in 'fields'."
-        raise InputError(
-            f"{source}, {place}: {why}. {len(faults):,} of {total:,} rows cannot be used, "
-            f"and at most 1 in {_ONE_IN} is left out. {advice}"
-        )
-    first_places: dict[str, str] = {}
-    for place, why in named:
-        first_places.setdefault(why, place)
-    reasons = [f"At {place}: {why}." for why, place in first_places.items()]
-    summary = f"{source}: left out {len(faults):,} of {total:,} rows as unusable ({places})."
-    warn_once(" ".join([summary, *reasons[:_NAMED_REASONS]]), version)
-
 
 T = TypeVar("T")
 
@@ -126,7 +86,7 @@ def load_problems(
     Raises:
         InputError: the source cannot be read, or over a tenth of a file's rows are bad.
     """
-    inputs = inputs_of(source, data_set_splits)
+    inputs = inputs_of(source, sources.data_set_splits)
     parser = _Parser(checked_renames(fields), parse, content)
     return _load(describe(source), inputs, parser, max_bytes, is_earlier_run())
 
@@ -251,9 +211,9 @@ def _load(
 def _rows(file: Input, max_bytes: int, is_earlier: bool) -> tuple[Listing, list[Row]]:
     """Reads one file or data set. `is_earlier` is only part of the cache's key."""
     with _naming(file.name):
-        if is_data_set(file.name):
+        if sources.is_data_set(file.name):
             file.options.require_only(("ignore",), file.name, "a data set")
-            reader = data_set_rows(file.name, file.stamp, max_bytes)
+            reader = sources.data_set_rows(file.name, file.stamp, max_bytes)
             folder = Path()
         else:
             reader = file_rows(Path(file.name), max_bytes, file.options)
@@ -281,8 +241,7 @@ def _without_ignored(values: list[dict[str, Any]], file: Input) -> list[dict[str
     names = {fold(name) for value in values for name in value}
     if unknown := ignored - names:
         name = min(unknown)
-        hint = suggest(name, names)
-        raise InputError(f"{file.name}: there is no column '{name}' to ignore. {hint}")
+        raise InputError(f"{file.name}: there is no column '{name}' to ignore. {suggest(name, names)}")
     return [{key: value[key] for key in value if fold(key) not in ignored} for value in values]
 
 
@@ -301,11 +260,8 @@ def _check_depth(row: Row) -> None:
 
 def _visible_files(folder: Path) -> list[Path]:
     """Returns a folder's files, without hidden ones such as `._a.txt` and `.ipynb_checkpoints`."""
-
-    def is_hidden(path: Path) -> bool:
-        return any(part.startswith(".") for part in path.relative_to(folder).parts)
-
-    return [path for path in sorted(folder.rglob("*")) if path.is_file() and not is_hidden(path)]
+    files = filter(Path.is_file, sorted(folder.rglob("*")))
+    return [path for path in files if not any(part[0] == "." for part in path.relative_to(folder).parts)]
 
 
 def _content(row: Row) -> str:
@@ -328,9 +284,7 @@ def _reason(error: Exception, row: Row) -> str:
         name = error.args[0] if error.args else ""
         advice = f"Map another name to it with 'fields', as in {{{name}: COLUMN}}"
         return f"no field '{name}'; the row has {', '.join(row)}. {advice}."
-    if isinstance(error, ValueError | TypeError):
-        return str(error)
-    return f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, ValueError | TypeError) else f"{type(error).__name__}: {error}"
 
 
 def _not_empty(name: str, problems: list[T]) -> list[T]:
@@ -346,3 +300,33 @@ def _naming(name: str) -> Iterator[None]:
         yield
     except LineError as error:
         raise InputError(f"{name}, {error}") from error
+
+
+def report_unusable(source: str, total: int, faults: Sequence[tuple[str, str]], version: object = ()) -> None:
+    """Warns that some of `total` rows are left out, or raises InputError if over a tenth are.
+
+    A fault is a place, such as "line 12" or an `Origin.place`, and a reason. The same warning is
+    given once in a process, and again only for another `version` of the source.
+    """
+    if not faults:
+        return
+    named = [(place.removeprefix(f"{source}, "), why.rstrip(".")) for place, why in faults[:_NAMED_PLACES]]
+    places = "; ".join(place for place, _ in named)
+    if len(faults) > len(named):
+        places += f"; and {len(faults) - len(named):,} more"
+    are_many = len(faults) * _ONE_IN > total
+    if are_many and not (len(faults) < total and tolerated("a file may have many unusable rows")):
+        place, why = named[0]
+        advice = f"Mend or remove them: {places}."
+        if len(faults) == total > 1:  # then the layout is at fault, and not the rows
+            advice = "If a field was read from the wrong column, name the right one in 'fields'."
+        raise InputError(
+            f"{source}, {place}: {why}. {len(faults):,} of {total:,} rows cannot be used, "
+            f"and at most 1 in {_ONE_IN} is left out. {advice}"
+        )
+    first_places: dict[str, str] = {}
+    for place, why in named:
+        first_places.setdefault(why, place)
+    reasons = [f"At {place}: {why}." for why, place in first_places.items()]
+    summary = f"{source}: left out {len(faults):,} of {total:,} rows as unusable ({places})."
+    warn_once(" ".join([summary, *reasons[:_NAMED_REASONS]]), version)

@@ -1,7 +1,6 @@
 """Finds the options and pictures in a file's rows, so that a check can see if prompts show them.
 
-It knows no data set's layout. It goes by the shape of the cells, and so finds what a reader has
-missed.
+It knows no data set's layout. It goes by the shape of the cells, and so finds what a reader has missed.
 """
 
 import re

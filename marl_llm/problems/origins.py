@@ -19,9 +19,7 @@ class Place(NamedTuple):
     line: int | None = None  # of an item of a JSON array
 
     def __str__(self) -> str:
-        if self.line is None:
-            return f"{self.unit} {self.number}"
-        return f"line {self.line}, item {self.number}"
+        return f"{self.unit} {self.number}" if self.line is None else f"line {self.line}, item {self.number}"
 
 
 class Listing(NamedTuple):
@@ -46,11 +44,7 @@ def own_ids(rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def origins_of(files: Sequence[Listing]) -> list[list[Origin]]:
-    """Returns the origin of each file's rows.
-
-    A file keeps its own ids, unless another file uses one of them. Otherwise a row's id is its
-    file's name and its place.
-    """
+    """Returns the origin of each file's rows. A file keeps its own ids unless another uses one of them."""
     short_names = _short_names([file.name for file in files])
     place_ids = [_place_ids(short_names[file.name], file.places) for file in files]
     files_using: Counter[str] = Counter()

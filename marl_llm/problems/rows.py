@@ -129,8 +129,7 @@ def _json_values(text: str, start: int = 0) -> Iterator[Placed]:
         if text.startswith(",", at):
             at = _skip_space(text, at + 1)
     if in_array and text[at:].strip() != "]":
-        line = text.count("\n", 0, at) + 1
-        raise LineError(line, "the JSON array must end with ']', and end the file.")
+        raise LineError(text.count("\n", 0, at) + 1, "the JSON array must end with ']', and end the file.")
 
 
 def _skip_space(text: str, at: int) -> int:

@@ -93,9 +93,7 @@ def _load_data_set(name: str, config: str | None, stamp: object) -> dict[str, An
         loaded = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, config)
     except Exception as error:  # it raises many kinds, of its own and of its network libraries
         raise InputError(f"Cannot load the data set {name}: {error.__cause__ or error}") from error
-    if isinstance(loaded, dict):
-        return {str(split): table for split, table in loaded.items()}
-    return {"train": loaded}
+    return {str(split): loaded[split] for split in loaded} if isinstance(loaded, dict) else {"train": loaded}
 
 
 DecimalMark = Literal["point", "comma"]  # words, because "." in a configuration is also a path
@@ -176,22 +174,19 @@ def _names_splits(source: object) -> TypeGuard[Mapping[str, Any]]:
 
 
 def inputs_of(source: Source, splits_of: Callable[[Input], Mapping[str, str]]) -> Inputs:
-    """Returns the files of each given split. A lone file counts as training, and is divided later.
+    """Returns each given split's files. `splits_of` gives a reference to each split of a data set.
 
-    Args:
-        source: as the user gave it.
-        splits_of: gives a reference to each split of an input that has splits of its own.
+    A lone file counts as training, and is divided later.
     """
 
     def part(whole: Input, split: str) -> Input:
         name = splits_of(whole).get(split, whole.name)
         return Input(name, _stamp(name), whole.options)
 
-    inputs = []
-    for split, locations in _locations_by_split(source, splits_of).items():
-        checked = check_split(split)
-        inputs.append((checked, tuple(part(whole, split) for whole in _located(locations))))
-    return tuple(inputs)
+    return tuple(
+        (check_split(split), tuple(part(whole, split) for whole in _located(locations)))
+        for split, locations in _locations_by_split(source, splits_of).items()
+    )
 
 
 def _locations_by_split(
@@ -205,8 +200,7 @@ def _locations_by_split(
         raise InputError("problems: name a file for at least one of train, validation and test.")
     for key in source:
         if key in ReadOptions.model_fields:
-            example = f"{{path: FILE, {key}: ...}}"
-            raise InputError(f"problems: give '{key}' beside a file, as in {example}.")
+            raise InputError(f"problems: give '{key}' beside a file, as in {{path: FILE, {key}: ...}}.")
     return source
 
 

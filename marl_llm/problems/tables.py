@@ -128,8 +128,6 @@ def _ambiguous(cell: str, readings: str, advice: str) -> AmbiguousCell:
 
 
 class Record(NamedTuple):
-    """One row of a table, as a list of cells."""
-
     line: int  # on which it begins
     cells: list[str]
 
@@ -210,9 +208,7 @@ def _records(text: str, skipped: int, delimiter: str, quoting: str | None) -> It
 
 def _keep_quotes(cell: re.Match[str]) -> str:
     """Escapes a cell such as `"Hamlet" has 5 acts`, since most programs write TSV unquoted."""
-    if not cell[1]:
-        return cell[0]
-    return '"' + cell[1].replace('"', '""') + '"'
+    return '"' + cell[1].replace('"', '""') + '"' if cell[1] else cell[0]
 
 
 def _without_titles(records: Iterator[Record], path: Path) -> Iterator[Record]:

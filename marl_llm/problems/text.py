@@ -57,8 +57,7 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
             data = (gzip.GzipFile(fileobj=file) if zipped else file).read(max_bytes + 1)
     except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {path}: {reason}.") from error
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     if len(data) > max_bytes:
         raise too_large(path, max_bytes)
     return data
@@ -72,9 +71,8 @@ def decode(data: bytes, path: Path, encoding: str | None) -> str:
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV, or unpack it.")
     advice = (
-        f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is "
-        "right for Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and "
-        "Japanese cp932."
+        f"Save the file as UTF-8, or name its encoding: {{path: {path}, encoding: cp1252}} is right for "
+        "Excel on a Western Windows. Cyrillic is cp1251, Greek cp1253, Chinese gbk and Japanese cp932."
     )
     encoding = encoding or _guess_encoding(data)
     try:

@@ -21,14 +21,12 @@ from marl_llm.utils.aio import BackgroundLoop, track_task, untimed
 from marl_llm.utils.importing import require
 
 log = logging.getLogger("marl_llm")
-# Not OPENAI_API_KEY, which someone else's configuration could send anywhere.
-KEY = "MARL_LLM_API_KEY"
+KEY = "MARL_LLM_API_KEY"  # not OPENAI_API_KEY, which someone else's configuration could send anywhere
 FIRST_WAIT = 2.0  # seconds; doubled after each failure, four times at most
 PATIENCE = 600.0  # seconds for which a request waits out rate limits
 _CALM = 60.0  # seconds after a rate limit, before more requests at once are tried again
 _TRANSIENT_STATUSES = (408, 409)
-# Callers come from many loops, and share connections and limits.
-_loop = BackgroundLoop("endpoints")
+_loop = BackgroundLoop("endpoints")  # callers come from many loops, and share connections and limits
 
 
 class EndpointError(MaskedError):
@@ -115,7 +113,8 @@ class _Server:
         openai = require_client()
         try:
             async with self._slot(), asyncio.timeout(timeout):
-                body = self._accepted(options)
+                renamed = {self._renamed.get(name, name): value for name, value in options.items()}
+                body = {name: value for name, value in renamed.items() if name}
                 response = await self._client.chat.completions.with_raw_response.create(
                     model=self._model, messages=messages, extra_body=body, extra_headers=self._headers
                 )
@@ -136,14 +135,6 @@ class _Server:
                     raise EndpointError(fault)
                 return text, str(choice.get("finish_reason"))
         raise _TransientError(f"no chat completion in {masked(response.text)[:200]!r}")
-
-    def _accepted(self, options: dict[str, Any]) -> dict[str, Any]:
-        """The options under the names that this server takes, without those that it refuses."""
-        accepted = {}
-        for name, value in options.items():
-            if server_name := self._renamed.get(name, name):
-                accepted[server_name] = value
-        return accepted
 
     @contextlib.asynccontextmanager
     async def _slot(self) -> AsyncIterator[None]:

@@ -79,8 +79,7 @@ def _may_follow(state: str | None) -> tuple[str, ...]:
 
 def _at_start(event: Event, grant: Event | None, missing: list[str], spent: int) -> Iterator[Violation]:
     if missing:
-        inputs = ", ".join(missing)
-        yield Violation("inputs_first", f"{event.task} started before {inputs} completed")
+        yield Violation("inputs_first", f"{event.task} started before {', '.join(missing)} completed")
     if grant is None or event.executor not in grant.names:
         yield Violation("granted", f"{event.agent} used {event.executor}, which it was not granted")
     elif grant.limit is not None and spent > grant.limit:

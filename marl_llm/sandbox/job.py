@@ -109,9 +109,8 @@ def checked_names(names: object, argument: str) -> list[str]:
     for name in given:
         if not (isinstance(name, str) and _NAME.fullmatch(name)) or name == "main.py":
             raise InputError(
-                f"'{argument}': {name!r:.120} is not a plain file name. Use up to 100 ASCII "
-                "letters, digits and `_ .+-`, begin with a letter, digit or `_`, and leave "
-                "'main.py' to the program."
+                f"'{argument}': {name!r:.120} is not a plain file name. Use up to 100 ASCII letters, digits "
+                "and `_ .+-`, begin with a letter, digit or `_`, and leave 'main.py' to the program."
             )
     distinct = list(dict.fromkeys(given))
     if len(distinct) > MOST_NAMES:
@@ -153,8 +152,7 @@ class JobFolder:
         self._room = min(room, _MOST_ROOM)
         parent = next((path for path in _temporary_folders() if _has_room(path, self._room)), None)
         if parent is None:
-            needed = f"{self._room / MB:.0f} MB"
-            raise OSError(f"no temporary folder has {needed} free; make room, or set TMPDIR")
+            raise OSError(f"no temporary folder has {self._room / MB:.0f} MB free; make room, or set TMPDIR")
         self._parent = os.path.abspath(parent)
         self.path = tempfile.mkdtemp(prefix="marl-llm-sandbox-", dir=self._parent)
         try:

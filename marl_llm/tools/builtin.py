@@ -62,7 +62,7 @@ def search(documents: Sequence[Document] | None = None, hits: int = 3, snippet: 
     Raises:
         InputError: the extra `search` is not installed.
     """
-    _require_bm25()
+    require("bm25s", "search")
     shared = SearchIndex(documents) if documents else None
 
     def search(query: str, documents: Sequence[Document]) -> str:
@@ -81,7 +81,7 @@ class SearchIndex:
 
     def __init__(self, documents: Sequence[Document]) -> None:
         self._documents = documents
-        self._bm25 = _require_bm25().BM25()
+        self._bm25 = require("bm25s", "search").BM25()
         self._titled = {_words(title): number for number, (title, _) in enumerate(documents)}
         # The "?" is a word that no query has, so that no document is empty.
         corpus = [[*_words(f"{title} {text}"), "?"] for title, text in documents]
@@ -100,10 +100,6 @@ class SearchIndex:
 
 
 _small_index = functools.lru_cache(maxsize=512)(SearchIndex)
-
-
-def _require_bm25() -> Any:
-    return require("bm25s", "search")
 
 
 def load_documents(source: str | Path | Mapping[str, Any]) -> list[Document]:

@@ -36,17 +36,14 @@ class ToolCall:
 
 
 def tagged(text: str, *tags: str) -> Iterator[tuple[str, str]]:
-    """Yields the name and the body of each `<tag>body</tag>`, in linear time.
-
-    A tag that is opened again starts afresh.
+    """Yields the name and the body of each `<tag>body</tag>`. A tag that is opened again starts afresh.
 
     Args:
         text: a reply.
         *tags: the names to look for.
     """
     body_starts: dict[str, int] = {}  # of the tags that are open
-    names = "|".join(map(re.escape, tags))
-    for mark in re.finditer(f"<(/?)({names})>", text):
+    for mark in re.finditer(f"<(/?)({'|'.join(map(re.escape, tags))})>", text):
         slash, tag = mark.groups()
         if not slash:
             body_starts[tag] = mark.end()
@@ -140,24 +137,18 @@ def _from_python(text: str) -> list[ToolCall]:
 
 
 def _python_call(node: Any) -> ToolCall:
-    values = {}
-    for keyword in node.keywords:
-        values[keyword.arg] = ast.literal_eval(_JsonWords().visit(keyword.value))
-    has_unnamed = node.args or None in values  # `**values` has no name either
-    fault = "name each argument" if has_unnamed else ""
+    values = {keyword.arg: ast.literal_eval(_JsonWords().visit(keyword.value)) for keyword in node.keywords}
+    fault = "name each argument" if node.args or None in values else ""  # `**values` has no name either
     return ToolCall(ast.unparse(node.func)[:100], json.loads(json.dumps(values)), fault)
 
 
 def _from_json(text: str) -> list[ToolCall]:
     value = _json(text)
-    items = value if isinstance(value, list) else [value]
-    return [_json_call(item) for item in items if _is_json_call(item)]
-
-
-def _is_json_call(item: object) -> bool:
-    if not isinstance(item, dict):
-        return False
-    return isinstance(item.get("name"), str) and not _ARGUMENT_KEYS.isdisjoint(item)
+    calls = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict) and isinstance(item.get("name"), str) and item.keys() & _ARGUMENT_KEYS:
+            calls.append(_json_call(item))
+    return calls
 
 
 def _json_call(item: Mapping[str, Any]) -> ToolCall:

@@ -83,7 +83,8 @@ class Tool:
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            return self._cut(f"Error: {_describe(error)}", False)
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            return self._cut(f"Error: {'; '.join(faults)}", False)
         given = dict(zip(self.parameters["properties"], dict(checked).values(), strict=True))
         hidden = {name: context.get(name, default) for name, default in self._context.items()}
         task = asyncio.create_task(self._result(given | hidden))
@@ -112,11 +113,6 @@ class Tool:
     def _cut(self, text: str, ok: bool) -> Result:
         text = text if len(text) <= self.characters else f"{text[: self.characters]}[cut off]"
         return Result(text.encode(errors="replace").decode(), ok)
-
-
-def _describe(error: ValidationError) -> str:
-    faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-    return "; ".join(faults)
 
 
 def _arguments_of(function: Callable[..., Any], context: Collection[str]) -> Any:

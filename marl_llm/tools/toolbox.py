@@ -75,12 +75,9 @@ class Toolbox:
             **context: values for the tools' parameters that the agent does not see.
 
         Returns:
-            The `results` in the order of the calls, the `events` for `Transition.events`, and the
-                new `used`.
+            The `results` in the order of the calls, the `events` for `Transition.events`, and the new `used`.
         """
-        events = []
-        if used == 0:
-            events.append(Event("grant", agent, names=tuple(self.tools), limit=self.max_calls))
+        events = [] if used else [Event("grant", agent, names=tuple(self.tools), limit=self.max_calls)]
         tasks = [f"{agent}#{used + number + 1}" for number in range(len(calls))]
         results: dict[int, Result] = {}
 
@@ -115,8 +112,7 @@ class Toolbox:
                     record(number, "failed", result.text)
                     record(number, "error")
             order.done(*wave)
-        in_order = [results[number] for number in range(len(calls))]
-        return CallResults(in_order, events, used + len(calls))
+        return CallResults([results[number] for number in range(len(calls))], events, used + len(calls))
 
     def _refusal(self, call: ToolCall, used: int, has_inputs: bool) -> str:
         """Why the call is not run; empty if it is."""

@@ -11,7 +11,7 @@ from marl_llm.grading import require_sandbox
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.runs.audit import violations
 from marl_llm.sandbox.run import missing_sandbox
-from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search
+from marl_llm.tools import Document, Tool, Toolbox, load_documents, python, search, tagged
 from marl_llm.types import Chat, SamplingParams
 
 
@@ -122,3 +122,8 @@ def test_documents_as_people_save_them(tmp_path):
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n{"text": 3}')
     with pytest.raises(InputError, match=r"bad\.jsonl, line 2"):
         load_documents(tmp_path / "bad.jsonl")
+
+
+def test_a_tag_that_is_opened_again_starts_afresh():
+    text = "</a><a>1<a>2</a> <c>3</c> <b>\n4</b> <a>5"
+    assert list(tagged(text, "a", "b")) == [("a", "2"), ("b", "\n4")]

@@ -220,8 +220,7 @@ def _script(text: str) -> ScriptTest:
     wanted = free - modules - vars(builtins).keys()
     if not wanted:  # then the function under test itself has the name of a built-in
         wanted = (free - modules) & _innermost_calls(tree)
-    changes = visible_changes(tree, wanted)
-    return ScriptTest(text, tuple(sorted(wanted)), tuple(sorted(modules)), changes)
+    return ScriptTest(text, tuple(sorted(wanted)), tuple(sorted(modules)), visible_changes(tree, wanted))
 
 
 def _is_inert(statement: ast.stmt) -> bool:

@@ -115,8 +115,7 @@ def grade_code(
     with SLOTS:
         while len(outcomes) < len(judged) and not budget.spent:
             left = judged[len(outcomes) :]
-            results = _run_judged_tests(source, left, budget, tier)
-            outcomes.update(zip(left, results, strict=False))
+            outcomes.update(zip(left, _run_judged_tests(source, left, budget, tier), strict=False))
         for case in distinct:
             if isinstance(case, StdinTest) and not budget.spent:
                 outcomes[case] = _run_stdin_test(source, case, budget, tier)
@@ -127,8 +126,7 @@ def _run_stdin_test(source: str, case: StdinTest, budget: _Budget, tier: str) ->
     limits = budget.next_limits()
     # A right answer always fits, also with other spacing or more digits.
     room = min(limits.output_bytes + 4 * len(case.output), 2**31 - 1)
-    limits = replace(limits, output_bytes=room)
-    run = run_script(source, case.input, limits, tier, whole_stderr=False)
+    run = run_script(source, case.input, replace(limits, output_bytes=room), tier, whole_stderr=False)
     budget.charge(run.seconds, run.reached_limit)
     if not run.ok:
         return Outcome("crashed", run.failure)
@@ -147,10 +145,8 @@ def _words_per_line(text: str) -> list[int]:
 
 
 def _same_word(got: str, expected: str) -> bool:
-    if got == expected:
-        return True
-    if "." not in expected:
-        return False
+    if got == expected or "." not in expected:
+        return got == expected
     try:
         return math.isclose(float(got), float(expected), rel_tol=1e-9, abs_tol=1e-6)
     except ValueError:
@@ -179,9 +175,7 @@ def _run_judged_tests(
     crash = Outcome("crashed", overrun or "ended without an answer")
     if loading is None:  # it would not load for any other test either
         return [crash] * len(tests)
-    if loading.verdict == "crashed":
-        return [loading] * len(tests)
-    return [crash]
+    return [loading] * len(tests) if loading.verdict == "crashed" else [crash]
 
 
 def _run_pair(

@@ -83,13 +83,12 @@ def _expression(text: str) -> Any:
     text = re.sub(r"(?<![\\a-z])log_", r"\\log_", text).replace(r"\$", "")
     # Only f, g and h name functions: x(x + 1) is a product.
     text = re.sub(r"(\\pi|(?<![\\A-Za-z])[A-Za-z]*[a-ei-zA-Z]) ?\(", r"\1\\times(", text)
-    config = ConversionConfig(lowercase_symbols=False)
-    parsed = _Parser(is_real=True, convert_degrees=True, config=config).parse(text)
+    parser = _Parser(is_real=True, convert_degrees=True, config=ConversionConfig(lowercase_symbols=False))
+    parsed = parser.parse(text)
     # A negative number has a real cube root.
     parsed = parsed.replace(_is_odd_root, lambda root: sympy.real_root(root.base, root.exp.q)).doit()
     constants = {"i": sympy.I, "E": sympy.E}
-    meanings = {symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols}
-    return parsed.xreplace(meanings)
+    return parsed.xreplace({symbol: constants.get(symbol.name, symbol) for symbol in parsed.free_symbols})
 
 
 def _mixed_number(match: re.Match[str]) -> str:
@@ -150,12 +149,8 @@ def _same_set(given: str, gold: str) -> bool:
         return a == b or (a - b == sympy.EmptySet and b - a == sympy.EmptySet)
     if len(ours) != 1 or len(theirs) != 1 or re.search(r",| or ", given + gold):
         return False
-    a, b = _as_less_than(ours[0]), _as_less_than(theirs[0])
+    a, b = (relation.reversed if ">" in relation.rel_op else relation for relation in ours + theirs)
     return a.rel_op == b.rel_op and _ratio(a.lhs - a.rhs, b.lhs - b.rhs).is_positive is True
-
-
-def _as_less_than(relation: Any) -> Any:
-    return relation.reversed if ">" in relation.rel_op else relation
 
 
 def _inequalities(text: str) -> list[Any]:
@@ -191,8 +186,7 @@ def _real_set(text: str) -> Any:
         return _real_set(inner.entries[0])
     if inner:
         low, high = map(_expression, inner.entries)
-        left, right = inner.brackets[0], inner.brackets[1]
-        return _not_empty(sympy.Interval(low, high, left_open=left == "(", right_open=right == ")"))
+        return _not_empty(sympy.Interval(low, high, inner.brackets[0] == "(", inner.brackets[1] == ")"))
     if relations := _inequalities(text):
         (variable,) = set().union(*(relation.free_symbols for relation in relations))
         solutions = (sympy.solveset(relation, variable, sympy.Reals) for relation in relations)

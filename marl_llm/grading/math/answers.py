@@ -88,8 +88,7 @@ def final_answer(reply: str) -> str | None:
 def conclusions(reply: str) -> list[str]:
     """Returns the texts that may state a reply's answer, as written, and the most binding first.
 
-    They are its last box, and the line after a later "Answer:". A reply with neither gives all of
-    itself, unless it was cut off.
+    They are its last box, and the line after a later "Answer:". A whole reply with neither gives itself.
     """
     text, is_tagged = _within_tags(reply[-_TAIL:])
     is_whole = is_tagged or not is_cut_off(reply)
@@ -101,9 +100,7 @@ def conclusions(reply: str) -> list[str]:
     prose = _prose(text) if is_whole else _finished(text)
     if markers := list(_MARKER.finditer(prose)):
         stated.append(prose[markers[-1].end() :].partition("\n")[0])
-    if not stated and is_whole:
-        return [prose]
-    return stated
+    return [prose] if is_whole and not stated else stated
 
 
 def numeric_value(answer: str) -> Fraction | None:
@@ -238,12 +235,10 @@ def _is_choice(text: str) -> bool:
 
 def _last_step(formula: str) -> str:
     """Of a derivation on several rows or with arrows, the conclusion."""
-    environment = r"\\(?:begin|end)\{(?:align|aligned|eqnarray|equation|gather)\*?\}"
-    formula = re.sub(environment, "", formula)
+    formula = re.sub(r"\\(?:begin|end)\{(?:align|aligned|eqnarray|equation|gather)\*?\}", "", formula)
     if "\\begin" in formula:
         return formula
-    row_or_arrow = r"\\\\|\\(?:Rightarrow|implies|Longrightarrow|iff)\b"
-    steps = re.split(row_or_arrow, without_delimiters(formula))
+    steps = re.split(r"\\\\|\\(?:Rightarrow|implies|Longrightarrow|iff)\b", without_delimiters(formula))
     return next((re.sub(r"&(?! \()", "", step) for step in reversed(steps) if step.strip()), "")
 
 

@@ -16,8 +16,7 @@ INEQUALITY = r"[<>]|\\(?:le|ge|ne)(?![a-z])"
 LIST_SEPARATOR = r",? (?:and|or) |,"
 _SET = re.compile(rf"{INEQUALITY}|\\(?:cup|cap|setminus|mathbb)")
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?"
-    r"(?:\(([A-Ja-e])\)(?![(A-Za-z])[.:]?|([A-J])(?:[.:)](?!\w)|$|(?= \()))(.*)"
+    r"(?:(?i:option|choice) )?(?:\(([A-Ja-e])\)(?![(A-Za-z])[.:]?|([A-J])(?:[.:)](?!\w)|$|(?= \()))(.*)"
 )
 # After a choice's letter, these show that there is a second choice, or that it is a formula.
 _SECOND_CHOICE = re.compile(r"\([A-J]\)|\b[B-H]\b(?<!circ .)|\b(?:or|and) [A-J]\b|^ ?[,+*/^=]")
@@ -29,8 +28,7 @@ _RATIO = re.compile(r"[\d.]+(?: ?: ?[\d.]+)+")
 _CLOCK = re.compile(r"[012]?\d(?::[0-5]\d)+")
 # A date, a range or a score. As a gold answer it is no calculation.
 _LABEL = re.compile(r"\d+(?:-\d+)+|\d+/\d+/\d+")
-# Such as "East", or "no real solution".
-_SHORT_NAME = re.compile(r"(?=.{1,40}$)[^\W\d_]+(?:[ .'-]+[^\W\d_]+){0,3}")
+_SHORT_NAME = re.compile(r"(?=.{1,40}$)[^\W\d_]+(?:[ .'-]+[^\W\d_]+){0,3}")  # East, or "no real solution"
 _MATRIX = re.compile(r"[(\[]? ?\\begin\{pmatrix\}((?:(?!\\begin).)*)\\end\{pmatrix\} ?[)\]]?")
 # Letters that are no variable: text, a command, the `x` of a product, and a unit.
 _NOT_VARIABLES = re.compile(
@@ -44,15 +42,11 @@ _DEEPEST = 20  # brackets within brackets
 
 
 class Choice(NamedTuple):
-    """A multiple-choice answer."""
-
     letter: str
     text: str  # after the letter; may be empty
 
 
 class Bracketed(NamedTuple):
-    """A tuple, an interval or a matrix."""
-
     brackets: str  # the opening and the closing one, such as "(]"
     entries: list[str]
 
@@ -72,8 +66,7 @@ def choice(text: str, is_gold: bool = False) -> Choice | None:
     A gold answer does not hedge, so a letter in its text is a second choice only as a label.
     """
     match = _CHOICE.fullmatch(text)
-    second_choice = _SECOND_LABEL if is_gold else _SECOND_CHOICE
-    if not match or second_choice.search(match[3]):
+    if not match or (_SECOND_LABEL if is_gold else _SECOND_CHOICE).search(match[3]):
         return None
     rest = match[3].strip()
     if re.fullmatch(r"\([^(),]*\)", rest):
@@ -107,8 +100,7 @@ def is_formula(text: str) -> bool:
     """Whether it is one calculation, and no word, letter, list, equation, set, ratio or date."""
     if len(text) < 2 or not _is_readable(text) or _is_text(text) or _LABEL.fullmatch(text):
         return False
-    has_parts = re.search(r"[,;=:&]| (?:and|or) ", text)
-    return not (has_parts or _SET.search(text) or _BASE.fullmatch(text))
+    return not (re.search(r"[,;=:&]| (?:and|or) ", text) or _SET.search(text) or _BASE.fullmatch(text))
 
 
 def bracketed(text: str) -> Bracketed | None:
@@ -166,8 +158,7 @@ class Comparison:
             if is_bare_tuple or _are_assignments(members):
                 return self._in_order(members, theirs.entries)
         if ours and len(members) == 1:
-            # With two entries it would be an interval.
-            is_python_list = ours.brackets == "[]" and len(ours.entries) != 2
+            is_python_list = ours.brackets == "[]" and len(ours.entries) != 2  # two would be an interval
             if is_python_list or (ours.brackets == "()" and _are_assignments(wanted)):
                 members = ours.entries
         if len(wanted) == 1:  # "1/2 or 0.5" is one answer

@@ -1,7 +1,4 @@
-"""Grades a math answer.
-
-Numbers, lists and words are compared here, and formulas by SymPy in a worker.
-"""
+"""Grades a math answer. Numbers, lists and words are compared here, and formulas by SymPy in a worker."""
 
 import re
 from collections.abc import Sequence
@@ -29,8 +26,7 @@ def grade_math(reply: str, answer: str | int | float, *, seconds: float = 2.0) -
         seconds: the CPU time for comparing formulas. A reply that needs more is wrong.
 
     Raises:
-        InputError: the reply is not text, the answer is empty, `seconds` is not positive, or the
-            extra `math` is missing.
+        InputError: the reply is not text, the answer is empty, or `seconds` is not positive.
         ScoringError: the grader itself failed.
     """
     if not isinstance(reply, str):

@@ -119,8 +119,7 @@ def plain_characters(text: str) -> str:
     text = re.sub(rf"[{_LOWERED}]+", lambda match: f"_{{{_compatible(match[0])}}}", text)
     text = re.sub("[①-⒛]", " ", text)
     text = _compatible(text.translate(_SIGNS)).translate(_SIGNS)
-    # A space between scripts lets `\b` match there.
-    text = re.sub(f"(?<={_CJK})(?=[A-Za-z])|(?<=[A-Za-z])(?={_CJK})", " ", text)
+    text = re.sub(f"(?<={_CJK})(?=[A-Za-z])|(?<=[A-Za-z])(?={_CJK})", " ", text)  # for `\b` in patterns
     text = re.sub(r"(?<![Α-ώ])[αβγδθλσφωπ](?![Α-ώ])", _greek, text)
     return re.sub(r"(?![0-9])\d", lambda match: str(int(match[0])), text)
 
@@ -164,8 +163,7 @@ def split(text: str, separator: str) -> list[str]:
     """Splits at the matches of `separator` that stand outside all brackets and environments."""
     parts = []
     depth = start = 0
-    pattern = rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}"
-    for token in re.finditer(pattern, text):
+    for token in re.finditer(rf"(?P<open>[(\[{{]|\\begin)|(?P<close>[)\]}}]|\\end)|{separator}", text):
         if token["open"]:
             depth += 1
         elif token["close"]:

@@ -63,12 +63,8 @@ def values(text: str) -> list[Span]:
     spans = [span for start, end in _runs(text) if (span := _span(text, start, end))]
     # In "18 is the value of $x$" the variable is not the answer.
     spans = [span for span in spans if not _VARIABLE.fullmatch(span.text)] or spans
-    return [span for span in joined(text, spans) if not _is_denied(text, span)]
-
-
-def _is_denied(text: str, span: Span) -> bool:
-    before = text[max(0, span.start - 9) : span.start]
-    return bool(_NEGATION.search(before))
+    spans = joined(text, spans)
+    return [span for span in spans if not _NEGATION.search(text[max(0, span.start - 9) : span.start])]
 
 
 def joined(text: str, spans: list[Span]) -> list[Span]:
@@ -159,10 +155,7 @@ def _span(text: str, start: int, end: int) -> Span | None:
 
 
 def _premise(before: str, value: str) -> int:
-    """The length of a clause that comes before the value, or 0 if there is none.
-
-    It ends at the comma in "When $t = 2$, $x = 5$" and in "After day 3, 4 + 5 = 9".
-    """
+    """The length of the clause before the comma in "When $t = 2$, $x = 5$" or "After day 3, 4 + 5 = 9"."""
     match = re.match(r"([^,]*)(?:, |,\$ )(?=[^,]*=|\$?\([a-z], ?[a-z]\) ?=)", value)
     if not match:
         return 0

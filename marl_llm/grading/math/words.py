@@ -92,20 +92,9 @@ _REWRITES = [
     }.items()
 ]
 
-_CJK_SCALES = {
-    "十": 1,
-    "百": 2,
-    "千": 3,
-    "万": 4,
-    "萬": 4,
-    "亿": 8,
-    "億": 8,
-    "십": 1,
-    "백": 2,
-    "천": 3,
-    "만": 4,
-    "억": 8,
-}
+_CHINESE_SCALES = {"十": 1, "百": 2, "千": 3, "万": 4, "萬": 4, "亿": 8, "億": 8}
+_KOREAN_SCALES = {"십": 1, "백": 2, "천": 3, "만": 4, "억": 8}
+_CJK_SCALES = _CHINESE_SCALES | _KOREAN_SCALES
 _CJK_SCALE = rf"[{''.join(_CJK_SCALES)}](?![克米瓦卡焦帕分])"  # 千克 is a kilogram
 _CJK_SCALED = re.compile(
     rf"(?<![\d.])(?:\d{{1,12}}(?:\.\d{{1,9}})? ?(?:{_CJK_SCALE}){{1,3}} ?){{1,9}}(?:\d{{1,8}})?"

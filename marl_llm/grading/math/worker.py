@@ -32,8 +32,7 @@ _idle: list[WorkerProcess] = []  # at most one for each slot
 def require_algebra() -> None:
     """Checks that the extra `math` is installed, with which the math grader compares formulas.
 
-    Call it in an environment's constructor, so that a missing extra is refused before a model
-    loads.
+    Call it in an environment's constructor, so that this is refused before a model loads.
 
     Raises:
         InputError: it is not installed. The message says how to install it.
@@ -47,15 +46,11 @@ def ask_worker(seconds: float, task: str, *arguments: str | bool) -> Any:
     """Returns the result of one of the tasks of `serve`, or None if that takes over `seconds`."""
     with SLOTS:
         worker = _take_idle_worker() or _start_worker()
-        try:
+        with contextlib.ExitStack() as on_failure, contextlib.suppress(EOFError, ConnectionError):
+            on_failure.callback(worker.end)
             worker.connection.send((seconds, task, arguments))
             result = worker.connection.recv()
-        except (EOFError, ConnectionError):
-            worker.end()
-        except BaseException:
-            worker.end()
-            raise
-        else:
+            on_failure.pop_all()
             _idle.append(worker)
             return result
     # These two mean that the expression was too large or too deep, which is the reply's fault.
@@ -66,11 +61,9 @@ def ask_worker(seconds: float, task: str, *arguments: str | bool) -> Any:
 
 def _take_idle_worker() -> WorkerProcess | None:
     with contextlib.suppress(IndexError):  # another thread may take the last one at any time
-        while True:
-            worker = _idle.pop()
-            if worker.poll() is None:
-                return worker
+        while (worker := _idle.pop()).poll() is not None:
             worker.end()
+        return worker
     return None
 
 
@@ -103,12 +96,16 @@ if hasattr(os, "register_at_fork"):
 
 def serve(connection: Connection) -> None:
     """Runs in the worker, and answers each request until the connection closes."""
+    import resource  # Windows lacks it, and imports this module all the same
+
     try:
         tasks = _load_tasks()
     except Exception as error:
         connection.send(repr(error))
         return
-    _limit_resources()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))
     connection.send(_READY)
     while True:
         seconds, task, arguments = connection.recv()
@@ -128,12 +125,3 @@ def _load_tasks() -> dict[str, Callable[..., object]]:
     if not equal(r"\frac{1}{2}(x+1)^{2}", "0.5x^{2}+x+0.5"):
         raise RuntimeError(f"the installed LaTeX parser misreads a formula; install {_PARSER} 1.11.0")
     return {"equal": equal, "value": value_key}
-
-
-def _limit_resources() -> None:
-    import resource  # Windows lacks it, and imports this module all the same
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _, most_memory = resource.getrlimit(resource.RLIMIT_AS)
-    if sys.platform == "linux" and most_memory == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_BYTES, _MEMORY_BYTES))

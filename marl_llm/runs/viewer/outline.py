@@ -12,10 +12,7 @@ _NUMBERS = {"team": "team_reward", "local": "local_reward", "advantage": "advant
 
 
 def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) -> Iterator[Line]:
-    """Yields an episode's lines.
-
-    The branch taken runs down the margin, and every other one is indented under its reply.
-    """
+    """Yields an episode's lines. The branch taken runs down the margin, and the others are indented."""
 
     def branch(index: int | None, indent: str, last_board: str | None) -> Iterator[Line]:
         while index is not None:
@@ -24,7 +21,8 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
             if is_shown:
                 yield from _prompt_lines(node, indent, last_board, prompts)
                 last_board = node["board"]
-            taken = _reply_taken(node)
+            continued = [reply for reply in node["replies"] if reply["chosen"]] or node["replies"]
+            taken = continued[0] if len(continued) == 1 else None
             for number, reply in enumerate(node["replies"]):
                 if is_shown:
                     yield from _reply_lines(number, reply, node, indent)
@@ -38,12 +36,6 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
     title = f"{tree['source']}{step}, episode {tree['episode']}, seed {tree['seed']}"
     yield _one_line(f"== {title}: {_outcomes(tree['outcomes'])} =="), "bold"
     yield from branch(0, "", None)
-
-
-def _reply_taken(node: Row) -> Row | None:
-    """The one reply from which play went on. None if it went on from several."""
-    taken = [reply for reply in node["replies"] if reply["chosen"]] or node["replies"]
-    return taken[0] if len(taken) == 1 else None
 
 
 def _prompt_lines(node: Row, indent: str, last_board: str | None, prompts: bool) -> Iterator[Line]:
@@ -77,8 +69,7 @@ def _one_line(text: str) -> str:
 
 
 def _outcomes(counts: Mapping[str, int]) -> str:
-    trajectories = sum(counts.values())
-    if trajectories == 1:
+    if (trajectories := sum(counts.values())) == 1:
         return next(iter(counts))
     if counts.keys() <= {SUCCESS, FAILURE}:
         return f"{counts.get(SUCCESS, 0)} of {trajectories} trajectories succeed"

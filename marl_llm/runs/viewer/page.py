@@ -24,10 +24,7 @@ Thumbnails = dict[str, str | None]  # data URLs by digest; None if the file is l
 _THUMBNAIL = 512  # pixels
 _ASSETS = files("marl_llm.runs.viewer")
 # The names of the `.js` files, in the order in which they run.
-_SCRIPTS = """
-    dom scrolling run outcomes boards map episode search
-    filters totals list address view actions app
-"""
+_SCRIPTS = "dom scrolling run outcomes boards map episode search filters totals list address view actions app"
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,12 +77,10 @@ class Page:
         target = Path(path).expanduser()
         try:
             if target.is_dir():
-                example = target / "episodes.html"
-                raise InputError(f"{target} is a folder. Name a file, such as {example}.")
+                raise InputError(f"{target} is a folder. Name a file, such as {target / 'episodes.html'}.")
             write_atomically(target, self.html.encode())
         except (OSError, TrainingError) as error:
-            cause = error.__cause__ or error
-            raise InputError(f"Cannot write {target}: {cause}. Choose another.") from None
+            raise InputError(f"Cannot write {target}: {error.__cause__ or error}. Choose another.") from None
         return target
 
     def __repr__(self) -> str:
@@ -94,8 +89,7 @@ class Page:
     def _repr_html_(self) -> str:
         """Puts the page in a frame, so that a notebook shares no styles, keys or rights with it."""
         return (
-            '<iframe title="Episodes" sandbox="allow-scripts" '
-            'style="width:100%;height:720px;border:0" '
+            '<iframe title="Episodes" sandbox="allow-scripts" style="width:100%;height:720px;border:0" '
             f'srcdoc="{html.escape(self.html)}"></iframe>'
         )
 

@@ -95,18 +95,14 @@ def _with_repeats(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
         used.add(step)
         yield step, kinds[step][kind][0].episode
 
-    def first_of_each_kind(step: int) -> list[Place]:
-        return [(step, ends[0].episode) for ends in kinds[step].values()]
-
-    def kinds_in_turn(step: int) -> list[tuple[int, End]]:
-        return [(step, end) for end in in_turn(kinds[step].values())]
-
     last_and_first = numbers[:2]
     problems = {step: {(end.episode, end.seed) for end in steps[step]} for step in last_and_first}
     for start in range(0, len(numbers), _STEPS_AT_ONCE):
         some_steps = numbers[start : start + _STEPS_AT_ONCE]
-        yield from in_turn(map(first_of_each_kind, some_steps))
-        for step, end in in_turn(map(kinds_in_turn, some_steps)):
+        firsts = [[(step, ends[0].episode) for ends in kinds[step].values()] for step in some_steps]
+        yield from in_turn(firsts)
+        kinds_in_turn = [[(step, end) for end in in_turn(kinds[step].values())] for step in some_steps]
+        for step, end in in_turn(kinds_in_turn):
             yield step, end.episode
             # The same problem at the last and the first step, to compare with.
             for other in last_and_first:
@@ -115,10 +111,7 @@ def _with_repeats(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
 
 
 def _by_kind(ends: Sequence[End]) -> dict[tuple[str, str], list[End]]:
-    """Groups a step's ends by outcome and ending, with one end for each episode.
-
-    Each group is spread over the step, since an evaluation plays its levels one by one.
-    """
+    """Groups by outcome and ending. A group is spread over the step, as evaluations play level by level."""
     episodes = _spread(sorted({end.episode for end in ends}))
     rank = {episode: number for number, episode in enumerate(episodes)}
     kinds: dict[tuple[str, str], dict[int, End]] = {}
@@ -211,7 +204,7 @@ def select(
             if wanted := [end for end in ends if success in (None, end.success)]:
                 kept[number] = wanted
                 matching += len({end.episode for end in wanted})
-        queues.append(_keys(name, kept))
+        queues.append([Key(name, *place) for place in islice(sample_order(kept), limit)])
     scope: dict[str, Sequence[str | int]] = {} if source is None else {"source": [source]}
     scope |= {name: values for name, values in numbers.items() if values is not None}
     keys = list(islice(in_turn(queues), limit))
@@ -252,7 +245,3 @@ def _totals(source: str, step: int, ends: Sequence[End], own_ends: Sequence[End]
         own_plays=Counter(end.outcome for end in own_ends),
         episodes_with=Counter(outcome for outcome, _ in episode_outcomes),
     )
-
-
-def _keys(source: str, steps: Mapping[int, Sequence[End]]) -> Iterator[Key]:
-    return (Key(source, *place) for place in sample_order(steps))

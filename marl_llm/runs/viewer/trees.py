@@ -1,7 +1,6 @@
 """Puts rollout rows back together as trees, the plain data that the terminal and the page draw.
 
-A reply carries every column of its row that does not belong to its prompt. So a new column
-reaches both.
+A reply carries every column of its row that does not belong to its prompt, so a new column reaches both.
 """
 
 import json

@@ -15,8 +15,7 @@ from .folder import DEVICES, MOST_FILES
 from .libc import call, drop_privileges
 from .tier import Tier, Usage, all_processes, lower_limit
 
-# User, mount, pid, network and IPC.
-_NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000
+_NAMESPACES = 0x10000000 | 0x00020000 | 0x20000000 | 0x40000000 | 0x08000000  # user, mount, pid, net, ipc
 _MS_NOSUID_NODEV, _MS_NOEXEC, _MS_BIND, _MS_REC, _MS_PRIVATE = 6, 8, 0x1000, 0x4000, 0x40000
 _PR_SET_DUMPABLE = 4
 _SYS_MOUNT_SETATTR = 442

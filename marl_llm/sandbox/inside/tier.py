@@ -9,13 +9,7 @@ _STATE, _TICKS, _VIRTUAL_BYTES, _RESIDENT_PAGES = 0, slice(11, 15), 20, 21
 
 
 class Usage:
-    """The sums over some processes.
-
-    Attributes:
-        seconds: their CPU time.
-        memory: their resident bytes.
-        running: whether any could use a core.
-    """
+    """The CPU `seconds` and resident `memory` of some processes, and whether any is `running`."""
 
     def __init__(self, processes: list[int] | None = None) -> None:
         ticks = pages = 0
