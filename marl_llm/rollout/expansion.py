@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, View, first_due
 from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.payoffs import sum_rewards
 from marl_llm.env.pictures import BadPicture
 from marl_llm.env.replies import FEW_TOKENS, Refusal, Reply, without_unfinished_end
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.rollout.credit import sum_rewards
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import (

@@ -11,11 +11,10 @@ from marl_llm.config.roles import RoleSettings
 from marl_llm.config.schema import EvalSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.payoffs import payoffs_of, result_of
+from marl_llm.env.payoffs import path_reward, payoffs_of, result_of
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
-from marl_llm.rollout.credit import path_reward
 from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.players import EndpointClient, RandomClient, ScriptedClient

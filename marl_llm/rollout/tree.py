@@ -9,8 +9,8 @@ from typing import TypeVar
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.env.game import Game, View, first_due
 from marl_llm.env.isolation.guard import Failure
+from marl_llm.env.payoffs import expected_reward, path_reward, reply_reward, shortfall
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.rollout.credit import expected_reward, path_reward, reply_reward, shortfall
 from marl_llm.rollout.expansion import Expander, Position, ReplyId, RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.types import (
