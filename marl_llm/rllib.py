@@ -32,13 +32,14 @@ class RLlibEnv(MultiAgentEnv):
     RLlib's own models take numbers, so for them override `spaces`, `observe` and `reply`.
 
     Args:
-        config: RLlib's `env_config`: the environment's `id`, and optionally its `args` and a `split`.
+        config: RLlib's `env_config`: the environment's `id`, and optionally `args` and `split`.
     """
 
     _game: Game
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        for key in sorted(config.keys() - _KEYS):
+        if unknown := config.keys() - _KEYS:
+            key = min(unknown)
             raise InputError(f"env_config: unknown key '{key}'. {suggest(key, _KEYS)}")
         if "id" not in config:
             raise InputError("env_config: give the environment's 'id', as in env.id.")
@@ -80,10 +81,16 @@ class RLlibEnv(MultiAgentEnv):
     def state(self) -> Any:
         """Returns the current state of a `TextEnv`."""
         if not isinstance(self._game, TextGame):
-            raise InputError("state(): only a TextEnv has one. Make the observation from super().observe().")
+            advice = "Make the observation from super().observe()."
+            raise InputError(f"state(): only a TextEnv has one. {advice}")
         return self._game.state
 
-    def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:
+    def reset(
+        self,
+        *,
+        seed: int | None = None,
+        options: ByAgent | None = None,
+    ) -> tuple[ByAgent, ByAgent]:
         """Starts an episode, and returns the observations and infos.
 
         Args:
@@ -101,15 +108,18 @@ class RLlibEnv(MultiAgentEnv):
         return {agent: self.observe(agent) for agent in self._game.view.prompts}, {}
 
     def step(self, action_dict: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Applies actions, and returns the observations, rewards, terminations, truncations and infos.
+        """Applies actions. Returns observations, rewards, terminations, truncations and infos.
 
         Args:
             action_dict: an action for each agent that is due.
         """
         due = list(self._game.view.prompts)
-        if not due or not action_dict.keys() >= set(due):
-            raise InputError(f"step() needs actions of {due}." if due else "The episode is over: reset() it.")
-        rewards = run_sync(self._apply({agent: self.reply(agent, action_dict[agent]) for agent in due}))
+        if not due:
+            raise InputError("The episode is over: reset() it.")
+        if not action_dict.keys() >= set(due):
+            raise InputError(f"step() needs actions of {due}.")
+        replies = {agent: self.reply(agent, action_dict[agent]) for agent in due}
+        rewards = run_sync(self._apply(replies))
         view = self._game.view
         over = not view.prompts
         # RLlib wants a last observation of everyone, to estimate what a truncated episode had left.
@@ -129,7 +139,7 @@ class RLlibEnv(MultiAgentEnv):
     async def _apply(self, replies: Mapping[str, str]) -> dict[str, float]:
         rewards = dict.fromkeys(self._environment.agents, 0.0)
         for reply in replies.values():
-            if self._game.view.prompts:  # an earlier part of a joint action may have ended the episode
+            if self._game.view.prompts:  # an earlier reply may have ended the episode
                 self._game = await self._game.step(reply)
                 for agent in rewards:
                     rewards[agent] += self._game.view.rewards.get(agent, Reward()).total()

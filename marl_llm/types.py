@@ -541,7 +541,7 @@ class SamplingParams:
         return replace(self, stop=(*self.stop, *stops)) if stops else self
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Request:
     """A request to a sampler: one prompt, and how to sample its replies."""
 
@@ -554,33 +554,6 @@ class Request:
     role: str = ""
     # The prompt before its template and the role's system text, for back ends that read text.
     chat: Chat | None = field(default=None, compare=False, repr=False)
-
-    # BEGIN until the samplers read `params`
-    def __init__(
-        self,
-        policy,
-        prompt_ids,
-        seeds,
-        max_new_tokens,
-        params=None,
-        *flat,
-        allowed=(),
-        role="",
-        chat=None,
-        **options,
-    ):  # type: ignore[no-untyped-def]
-        if not isinstance(params, SamplingParams):
-            params = SamplingParams(1.0 if params is None else params)
-        options |= dict(zip(("stop", "ignore_eos", "top_p", "top_k"), flat, strict=False))
-        vars(self).update(policy=policy, prompt_ids=prompt_ids, seeds=seeds, max_new_tokens=max_new_tokens)
-        vars(self).update(params=replace(params, **options), allowed=allowed, role=role, chat=chat)
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in SamplingParams.__dataclass_fields__:
-            raise AttributeError(name)
-        return getattr(self.params, name)
-
-    # END
 
 
 @dataclass

@@ -29,24 +29,25 @@ _MAX_SCRIPTED = 500  # in a row: the person's role may never be due
 def play(
     env: EnvName,
     pairs: EnvArguments = None,
-    role: Annotated[str | None, Option(help="Play only this role; the others are scripted.")] = None,
+    role: Annotated[str | None, Option(help="Play only this role; others are scripted.")] = None,
     seed: Annotated[int, Option(min=0, help="Picks the problem.")] = 0,
     split: Annotated[str, Option(help="train, validation or test.")] = "train",
-    draw: Annotated[bool, Option(help="Also draw the state, which may give the answer away.")] = False,
+    draw: Annotated[bool, Option(help="Draw the state, which may show the answer.")] = False,
 ) -> None:
     """Play an episode yourself, with the prompts and rewards that a model gets."""
     environment = open_environment(env, parse_overrides(pairs or []))
     if role is not None and role not in environment.roles:
-        raise InputError(f"--role: '{env}' has no role '{role}'. {suggest(role, environment.roles)}")
+        advice = suggest(role, environment.roles)
+        raise InputError(f"--role: '{env}' has no role '{role}'. {advice}")
     game = run_sync(environment.begin(seed, check_split(split)))
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
-    err.print(
-        f"A reply is one line, a {_FENCE} block, or the lines between two lines of {_QUOTES}. Ctrl-D quits."
-    )
+    forms = f"one line, a {_FENCE} block, or the lines between two lines of {_QUOTES}"
+    err.print(f"A reply is {forms}. Ctrl-D quits.")
 
+    # Not a `walk`: within an event loop, Ctrl-C would not end the wait for a person's reply.
     returns: dict[str, float] = defaultdict(float)
-    scripted = 0
+    scripted = 0  # replies in a row
     while game.view.prompts:
         agent, prompt = next(iter(game.view.prompts.items()))
         _draw(game, draw)
@@ -70,11 +71,13 @@ def play(
             return
         for name, reward in game.view.rewards.items():
             returns[name] += reward.total()
-            _say(f"Reward of {name}: {reward.total():g} (team {reward.team:g}, local {reward.local:g})")
+            parts = f"team {reward.team:g}, local {reward.local:g}"
+            _say(f"Reward of {name}: {reward.total():g} ({parts})")
 
     _draw(game, draw)
     view = game.view
-    _say(f"Episode {'truncated' if view.truncated else 'over'}: {'success' if view.success else 'failure'}.")
+    ending = "truncated" if view.truncated else "over"
+    _say(f"Episode {ending}: {'success' if view.success else 'failure'}.")
     for title, numbers in ("Returns", returns), ("Info", view.info):
         if numbers:
             _say(f"{title}: " + ", ".join(f"{name} {value:g}" for name, value in numbers.items()))
@@ -91,13 +94,17 @@ def _read_choice(agent: str, choices: Sequence[str] | None) -> str | None:
     """`_read_reply`, again and again until it names one of any `choices`."""
     while choices:
         _say(f"Choices: {', '.join(choices)}")
-        if (reply := _read_reply(agent)) is None or (reply := named_choice(reply, choices)) is not None:
-            return reply
+        reply = _read_reply(agent)
+        if reply is None:
+            return None
+        choice = named_choice(reply, choices)
+        if choice is not None:
+            return choice
     return _read_reply(agent)
 
 
 def _read_reply(agent: str) -> str | None:
-    """Reads a reply from standard input; None at the end of input, which also closes an open block."""
+    """Reads a reply from standard input. The end of input closes an open block, or gives None."""
     if sys.stdin is None:
         return None
     if sys.stdin.isatty():
@@ -142,12 +149,19 @@ def check_env(
     from marl_llm.env.checker import check_environment
 
     args = parse_overrides(pairs or [])
-    report = check_environment(env, args, episodes=episodes, timeout=timeout, max_replies=max_replies)
+    report = check_environment(
+        env,
+        args,
+        episodes=episodes,
+        timeout=timeout,
+        max_replies=max_replies,
+    )
     for example in report.examples:
         out.print(printable(example))
     for player, count in report.episodes.items():
         mean = report.returns[player] / count
-        out.print(f"{player:<8} replies: {report.wins[player]} of {count} succeed, mean return {mean:.2f}")
+        wins = f"{report.wins[player]} of {count} succeed"
+        out.print(f"{player:<8} replies: {wins}, mean return {mean:.2f}")
     for note in report.notes:
         out.print(printable(f"Note: {note}"))
     for kind, message in report.findings:

@@ -1,4 +1,4 @@
-"""Adapters that give PettingZoo's AEC and parallel APIs, and Gymnasium's, one `reset` and `step`."""
+"""Adapters that give PettingZoo's two APIs, and Gymnasium's, one `reset` and one `step`."""
 
 import contextlib
 import copy
@@ -26,23 +26,24 @@ SOLE_AGENT = "agent"
 
 
 class Driver:
-    """The base class of the adapters. It owns one mutable environment, and names agents by `str(id)`."""
+    """The base of the adapters. It owns one mutable environment, and names agents by `str(id)`."""
 
     def __init__(self, env: Any) -> None:
         self.env = env
         self._infos: dict[Any, Mapping[str, Any]] = {}  # each agent's latest, kept after it leaves
-        self._ids: dict[str, Any] = {}
+        self._ids: dict[str, Any] = {}  # of the agents that are due, by name
         self._forfeits: frozenset[str] = frozenset()
         self._truncated = False
         self._turn = 0
-        self._asked: frozenset[str] = frozenset()
-        self._actions: dict[str, dict[str, Any]] = {}  # by agent and choice, where an action is no text
+        self._asked: frozenset[str] = frozenset()  # in this turn
+        self._actions: dict[str, dict[str, Any]] = {}  # numbered ones, by agent and choice
 
     def agents(self) -> list[str]:
+        kind = type(self.env).__name__
         if not getattr(self.env, "possible_agents", None):
-            raise InputError(f"{type(self.env).__name__} must list its agents in 'possible_agents'.")
+            raise InputError(f"{kind} must list its agents in 'possible_agents'.")
         names = list(map(str, self.env.possible_agents))
-        return checked_names(f"The possible_agents of {type(self.env).__name__}", names)
+        return checked_names(f"The possible_agents of {kind}", names)
 
     def reset(self, seed: int, split: Split) -> View:
         raise NotImplementedError
@@ -63,71 +64,85 @@ class Driver:
             raise ValueError(f"'{name}' replied {reply!r:.80}, which is none of its choices")
         return self._actions[name][reply]
 
-    def _choices(self, name: str, observation: Any) -> tuple[str, ...] | None:
-        """The observation's `choices`, of which an `action_mask` keeps some. It notes their actions."""
-        agent, given = self._ids[name], observation if isinstance(observation, Mapping) else {}
-        names, mask = (
-            given.get("choices"),
-            given.get("action_mask", self._infos.get(agent, {}).get("action_mask")),
-        )
+    def _read_choices(self, name: str, observation: Any) -> tuple[str, ...] | None:
+        """Returns the observation's `choices` that an `action_mask` allows, and notes their actions."""
+        agent = self._ids[name]
+        given = observation if isinstance(observation, Mapping) else {}
+        names = given.get("choices")
+        mask = given.get("action_mask", self._infos.get(agent, {}).get("action_mask"))
         if mask is None:
             return None if names is None else checked_choices(name, names)
-        space = getattr(self.env, "action_space", None)
-        with contextlib.suppress(AttributeError, NotImplementedError):
-            space = space(agent) if callable(space) else space
-        if not (numbered := isinstance(space, gymnasium.spaces.Discrete)) and names is None:
+
+        space = self._discrete_space(agent)
+        if space is None and names is None:
             return None
-        first = int(space.start) if numbered else 0  # type: ignore[union-attr]
-        names = [str(first + number) for number in range(len(mask))] if names is None else list(names)
+        first = 0 if space is None else int(space.start)
+        names = [str(first + index) for index in range(len(mask))] if names is None else list(names)
         if len(names) != len(mask):
-            raise InputError(
-                f"'{name}' has {len(names)} choices and an action_mask of {len(mask)}. Name each action."
-            )
-        legal = {names[number]: first + int(number) for number in np.flatnonzero(mask)}
-        if numbered:
+            fault = f"'{name}' has {len(names)} choices and an action_mask of {len(mask)}"
+            raise InputError(f"{fault}. Name each action.")
+        legal = {names[index]: first + int(index) for index in np.flatnonzero(mask)}
+        if space is not None:
             self._actions = self._actions | {name: legal}
         return checked_choices(name, list(legal))
 
+    def _discrete_space(self, agent: Any) -> gymnasium.spaces.Discrete | None:
+        space = getattr(self.env, "action_space", None)
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            space = space(agent) if callable(space) else space
+        return space if isinstance(space, gymnasium.spaces.Discrete) else None
+
     def _view(self, observations: Mapping[Any, Any], rewards: Mapping[Any, Any]) -> View:
-        reply_infos = {name: reply_info(self._infos.get(agent, {})) for name, agent in self._ids.items()}
-        answers = [own["team_answer"] for own in self._infos.values() if own.get("team_answer") is not None]
+        """Moves on to the agents that have `observations`, and returns what they see."""
+        repliers = self._ids
         self._ids = {str(agent): agent for agent in observations}
         # A turn ends when an agent that has replied in it is due again.
         if self._asked & set(self._ids):
             self._turn, self._asked = self._turn + 1, frozenset()
         self._asked |= set(self._ids)
-        info: dict[str, list[float]] = {}
-        for agent_info in self._infos.values():
-            for key, value in numbers_in(agent_info).items():
-                info.setdefault(key, []).append(value)
+
         self._actions = {}
-        choices = {name: self._choices(name, observations[agent]) for name, agent in self._ids.items()}
+        prompts, choices = {}, {}
+        for name, agent in self._ids.items():
+            if listed := self._read_choices(name, observations[agent]):
+                choices[name] = listed
+            prompts[name] = checked_prompt(name, observations[agent])
+        answers = [info.get("team_answer") for info in self._infos.values()]
+        answers = [answer for answer in answers if answer is not None]
         return View(
-            choices={name: own for name, own in choices.items() if own},
-            prompts={name: checked_prompt(name, observations[agent]) for name, agent in self._ids.items()},
-            rewards={str(agent): Reward(checked_reward(agent, value)) for agent, value in rewards.items()},
+            prompts,
+            choices=choices,
+            rewards={str(agent): Reward(checked_reward(agent, rewards[agent])) for agent in rewards},
             turn=self._turn,
             truncated=self._truncated and not observations,
             success=self._is_success(over=not observations),
-            info={key: sum(values) / len(values) for key, values in info.items()},
+            info=self._mean_info(),
             team_answer=str(answers[-1]) if answers else None,
-            reply_infos=reply_infos,
+            reply_infos={name: reply_info(self._infos.get(repliers[name], {})) for name in repliers},
             forfeits=sorted(self._forfeits),
         )
 
+    def _mean_info(self) -> dict[str, float]:
+        """Returns the mean of each number over the agents whose info has it."""
+        numbers: dict[str, list[float]] = {}
+        for info in self._infos.values():
+            for key, value in numbers_in(info).items():
+                numbers.setdefault(key, []).append(value)
+        return {key: sum(values) / len(values) for key, values in numbers.items()}
+
     def _is_success(self, over: bool) -> bool:
-        """Until the episode is `over`, NaN may stand for an outcome that is still open."""
-        given = [own["success"] for own in self._infos.values() if "success" in own]
-        flags = [checked_flag("success", each) for each in given if over or each == each]
+        values = [info["success"] for info in self._infos.values() if "success" in info]
+        if not over:  # NaN may stand for an outcome that is still open
+            values = [value for value in values if value == value]
+        flags = [checked_flag("success", value) for value in values]
         return any(flags)
 
-    def _note(self, infos: Mapping[Any, Any] | None) -> None:
-        self._infos |= {
-            agent: dict(info) for agent, info in (infos or {}).items() if isinstance(info, Mapping)
-        }
-        self._forfeits |= {
-            str(agent) for agent, info in self._infos.items() if reply_info(info).get("forfeit")
-        }
+    def _note_infos(self, infos: Mapping[Any, Any] | None) -> None:
+        for agent, info in (infos or {}).items():
+            if isinstance(info, Mapping):
+                self._infos[agent] = dict(info)
+                if reply_info(info).get("forfeit"):
+                    self._forfeits |= {str(agent)}
 
 
 class AECDriver(Driver):
@@ -140,15 +155,15 @@ class AECDriver(Driver):
     def step(self, replies: Mapping[str, str]) -> View:
         ((name, reply),) = replies.items()
         self.env.step(self._action(name, reply))
-        # A zero on another agent's move is no verdict, and must not replace an agent's last reward.
-        return self._next(
-            {agent: value for agent, value in self.env.rewards.items() if value != 0 or str(agent) in replies}
-        )
+        # A zero on another agent's move is no verdict, and must not replace the last reward.
+        rewards = self.env.rewards.items()
+        verdicts = {agent: value for agent, value in rewards if value != 0 or str(agent) == name}
+        return self._next(verdicts)
 
     def _next(self, rewards: Mapping[Any, Any]) -> View:
         """Retires finished agents. Their closing steps need no reply and bring no new reward."""
         env = self.env
-        self._note(env.infos)
+        self._note_infos(env.infos)
         for _ in range(len(env.agents) + 1):
             if not env.agents:
                 return self._view({}, rewards)
@@ -158,8 +173,8 @@ class AECDriver(Driver):
             self._truncated = not env.terminations[agent]
             env.step(None)
         raise InputError(
-            f"'{agent}' is finished, but step(None) does not remove it from the environment's agents. "
-            "Begin step() with PettingZoo's _was_dead_step."
+            f"'{agent}' is finished, but step(None) does not remove it from the environment's "
+            "agents. Begin step() with PettingZoo's _was_dead_step."
         )
 
 
@@ -169,7 +184,7 @@ class ParallelDriver(Driver):
     def reset(self, seed: int, split: Split) -> View:
         result = self.env.reset(seed=seed, options={"split": split})
         observations, infos = _returned(result, "reset", "observations, infos")
-        self._note(infos)
+        self._note_infos(infos)
         return self._view(_due(self.env.agents, observations), {})
 
     def step(self, replies: Mapping[str, str]) -> View:
@@ -177,9 +192,11 @@ class ParallelDriver(Driver):
         observations, rewards, terminations, truncations, infos = _returned(
             self.env.step(actions), "step", "observations, rewards, terminations, truncations, infos"
         )
-        self._note(infos)
-        self._truncated = any(cut and not terminations.get(agent) for agent, cut in truncations.items())
-        live = [agent for agent in self.env.agents if not (terminations.get(agent) or truncations.get(agent))]
+        self._note_infos(infos)
+        truncated = [agent for agent in truncations if truncations[agent]]
+        self._truncated = any(not terminations.get(agent) for agent in truncated)
+        finished = {*truncated, *(agent for agent in terminations if terminations[agent])}
+        live = [agent for agent in self.env.agents if agent not in finished]
         return self._view(_due(live, observations), rewards)
 
 
@@ -192,7 +209,7 @@ class GymnasiumDriver(Driver):
     def reset(self, seed: int, split: Split) -> View:
         result = self.env.reset(seed=seed, options={"split": split})
         observation, info = _returned(result, "reset", "observation, info")
-        self._note({SOLE_AGENT: info})
+        self._note_infos({SOLE_AGENT: info})
         return self._view({SOLE_AGENT: observation}, {})
 
     def step(self, replies: Mapping[str, str]) -> View:
@@ -201,15 +218,17 @@ class GymnasiumDriver(Driver):
             "step",
             "observation, reward, terminated, truncated, info",
         )
-        self._note({SOLE_AGENT: info})
+        self._note_infos({SOLE_AGENT: info})
         self._truncated = bool(truncated and not terminated)
-        return self._view({} if terminated or truncated else {SOLE_AGENT: observation}, {SOLE_AGENT: reward})
+        observations = {} if terminated or truncated else {SOLE_AGENT: observation}
+        return self._view(observations, {SOLE_AGENT: reward})
 
 
 def _returned(result: Any, method: str, parts: str) -> Any:
-    """Checks the number of returned values: older APIs give fewer, and a dict would unpack as its keys."""
+    """Checks the number of returned values. Older APIs give fewer, and a dict would unpack."""
     if not isinstance(result, tuple | list) or len(result) != len(parts.split()):
-        raise InputError(f"The environment's {method}() must return ({parts}), not {result!r:.80}.")
+        rule = f"The environment's {method}() must return ({parts})"
+        raise InputError(f"{rule}, not {result!r:.80}.")
     return result
 
 
@@ -217,7 +236,8 @@ def _due(live: list[Any], observations: Mapping[Any, Any]) -> dict[Any, Any]:
     """Returns the observations of the live agents. One that has none skips the turn."""
     due = {agent: observations[agent] for agent in live if agent in observations}
     if live and not due:
-        raise InputError(f"The agents {list(live)} are not finished, but none of them has an observation.")
+        fault = "none of them has an observation"
+        raise InputError(f"The agents {list(live)} are not finished, but {fault}.")
     return due
 
 
@@ -229,6 +249,6 @@ def driver_for(env: Any) -> Driver:
     if isinstance(env, gymnasium.Env):
         return GymnasiumDriver(env)
     raise InputError(
-        f"The environment is a {type(env).__name__}. It must be a PettingZoo AECEnv or ParallelEnv, "
-        "or a Gymnasium Env."
+        f"The environment is a {type(env).__name__}. "
+        "It must be a PettingZoo AECEnv or ParallelEnv, or a Gymnasium Env."
     )

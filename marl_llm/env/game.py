@@ -5,9 +5,10 @@ be observed then.
 """
 
 import asyncio
+import inspect
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Protocol, get_args
@@ -99,6 +100,10 @@ class NoScript(InputError):
     """The lack of a scripted reply. The message gives the reason."""
 
 
+class BadReward(InputError):
+    """A reward that is no finite number of a usable size."""
+
+
 class Game(Protocol):
     """An episode at one moment. It never changes, so any moment can be forked."""
 
@@ -156,12 +161,6 @@ class Environment(ABC):
     def rewards_each_reply(self) -> bool:
         return self.spec.rewards_each_reply
 
-    # BEGIN until the trainer has moved
-    @property
-    def is_program(self) -> bool:
-        return self.spec.is_program
-
-    # END
     def role(self, agent: str) -> str:
         return self.spec.roles.get(agent, agent)
 
@@ -195,9 +194,84 @@ def first_due(view: View) -> str:
     return next(iter(view.prompts))
 
 
+def due_choices(view: View) -> Sequence[str]:
+    """Returns the only replies that the next step takes; none if it takes free text."""
+    return view.choices.get(first_due(view), ())
+
+
 def no_script(view: View) -> NoScript:
     """Returns the error for a scripted reply that is asked of a plain environment."""
     return NoScript(f"Nobody plays '{first_due(view)}': only a TextEnv can have a scripted_reply.")
+
+
+# Playing without a model
+
+
+class Step(NamedTuple):
+    """One reply in a `walk`."""
+
+    agent: str
+    before: View
+    reply: str
+    game: Game  # after the reply
+
+
+async def walk(
+    game: Game,
+    player: Callable[[Game], str | Awaitable[str] | None],
+) -> AsyncIterator[Step]:
+    """Plays the replies of `player`, and yields each step, until the game ends or it gives None."""
+    while game.view.prompts:
+        answer = player(game)
+        reply = await answer if inspect.isawaitable(answer) else answer
+        if reply is None:
+            return
+        before, game = game.view, await game.step(reply)
+        yield Step(first_due(before), before, reply, game)
+
+
+async def ask_script(game: Game) -> str:
+    """Returns the environment's scripted reply, wherever it runs. Raises NoScript if it has none."""
+    with_script = await game.step(None)
+    return with_script.view.scripted or ""
+
+
+@dataclass
+class Playthrough:
+    """The record of a `walk`."""
+
+    views: list[View]  # before the first reply, and after each
+    replies: list[str] = field(default_factory=list)
+
+    def add(self, step: Step) -> None:
+        self.replies.append(step.reply)
+        self.views.append(step.game.view)
+
+    @property
+    def is_over(self) -> bool:
+        return not self.views[-1].prompts
+
+    @property
+    def success(self) -> bool:
+        return self.views[-1].success
+
+    @property
+    def has_choices(self) -> bool:
+        return any(view.choices for view in self.views)
+
+    @property
+    def is_forfeit(self) -> bool:
+        """Whether some agents lost and others did not, as when a bad reply hands a game over."""
+        returns = self.returns().values()
+        return min(returns, default=0) < 0 <= max(returns, default=0)
+
+    def returns(self) -> dict[str, float]:
+        """Returns the sum of each agent's team and local rewards."""
+        returns: dict[str, float] = {}
+        for view in self.views:
+            for agent, reward in view.rewards.items():
+                returns[agent] = returns.get(agent, 0.0) + reward.total()
+        return returns
 
 
 # Checks of what an environment gives
@@ -241,7 +315,7 @@ def checked_reward(agent: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not abs(number) <= MAX_REWARD:
-        raise InputError(
+        raise BadReward(
             f"The environment gave '{agent}' the reward {value!r:.80}. "
             f"Rewards must be finite numbers, no further from 0 than {MAX_REWARD:g}."
         )

@@ -13,29 +13,32 @@ Result = Literal["win", "draw", "loss"]
 
 
 def reply_reward(moves: Sequence[Move], each_reply: bool) -> Reward:
-    """The first move's reward when play is followed through `moves`.
+    """Returns the first move's reward when play is followed through `moves`.
 
-    A local reward judges one reply, so it is counted only until the agent replies again. Otherwise a long
-    episode would outscore a short one.
+    A local reward judges one reply, so it is counted only until the agent replies again.
+    Otherwise a long episode would outscore a short one.
     """
     agent = moves[0].decision.agent
-    again = next((i for i, move in enumerate(moves) if i and move.decision.agent == agent), len(moves))
-    return Reward(path_reward(moves, agent, each_reply).team, path_reward(moves[:again], agent, False).local)
+    own_places = (place for place in range(1, len(moves)) if moves[place].decision.agent == agent)
+    until_next_reply = moves[: next(own_places, len(moves))]
+    team = path_reward(moves, agent, each_reply).team
+    return Reward(team, path_reward(until_next_reply, agent, each_reply).local)
 
 
 def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
     """Returns the reward of `agent` over `moves`.
 
-    With `each_reply`, a team reward says how the team stands after a reply, so only the last one counts.
-    What a crash is charged is not the environment's reward, and is left out.
+    With `each_reply`, a team reward says how the team stands after a reply, so only the last one
+    counts. What a crash is charged is not the environment's reward, and is left out.
     """
-    rewards = [reply.rewards[agent] for _, reply in moves if agent in reply.rewards and not reply.crash]
+    replies = [move.candidate for move in moves if not move.candidate.crash]
+    rewards = [reply.rewards[agent] for reply in replies if agent in reply.rewards]
     team = sum(reward.team for reward in (rewards[-1:] if each_reply else rewards))
     return Reward(float(team), float(sum(reward.local for reward in rewards)))
 
 
 def sum_rewards(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
-    """Returns each agent's total over `steps`, the environment steps for the pieces of one reply."""
+    """Returns each agent's total over `steps`, which took the pieces of one reply."""
     totals: dict[str, Reward] = {}
     for rewards in steps:
         for agent, reward in rewards.items():
@@ -45,7 +48,12 @@ def sum_rewards(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
     return totals
 
 
-def shortfall(ending: Ending | None, moves: Sequence[Move], agent: str, each_reply: bool) -> Shortfall | None:
+def shortfall(
+    ending: Ending | None,
+    moves: Sequence[Move],
+    agent: str,
+    each_reply: bool,
+) -> Shortfall | None:
     """Returns why the play through `moves` has no reward of its own for `agent`, if it has none.
 
     A play that reaches one of our limits keeps its reward if it has gained one on the way.
@@ -70,17 +78,19 @@ def expected_reward(outcomes: Sequence[Outcome]) -> Reward:
 
 
 def are_own_payoffs(payoffs: Sequence[float], each_reply: bool) -> bool:
-    """Whether the agents' team rewards for one episode are those of a game, and not of one team.
+    """Whether the agents' team rewards for one episode are those of a game, not of one team.
 
     Where each reply is rewarded they differ in a team too, so only a gain beside a loss counts.
     """
-    return min(payoffs) < 0 < max(payoffs) if each_reply else not math.isclose(min(payoffs), max(payoffs))
+    if each_reply:
+        return min(payoffs) < 0 < max(payoffs)
+    return not math.isclose(min(payoffs), max(payoffs))
 
 
 def show_a_game(episodes: Sequence[Episode]) -> bool:
     """Whether the agents had payoffs of their own in any play that the environment ended."""
     return any(
-        are_own_payoffs([reward.team for reward in play.rewards.values()], episode.rewards_each_reply)
+        are_own_payoffs(list(payoffs_of(play).values()), episode.rewards_each_reply)
         for episode in episodes
         for play in (*episode.trajectories, *episode.fair_plays())
         if play.rewards and play.ending in ("terminated", "truncated")
@@ -93,9 +103,9 @@ def payoffs_of(play: Trajectory) -> dict[str, float]:
 
 
 def leaders(payoffs: Mapping[str, float]) -> list[str]:
-    """Returns the agents with the highest payoff, up to rounding. One has won, and several have drawn."""
+    """Returns the agents with the highest payoff, up to rounding: one winner, or several in a draw."""
     best = max(payoffs.values(), default=0.0)
-    return [agent for agent, payoff in payoffs.items() if math.isclose(payoff, best, abs_tol=1e-12)]
+    return [agent for agent in payoffs if math.isclose(payoffs[agent], best, abs_tol=1e-12)]
 
 
 def result_of(play: Trajectory, side: Collection[str], agents: Collection[str]) -> Result:

@@ -1,4 +1,4 @@
-"""Finds an environment by its registered name, `module:callable` or `path/to/file.py:callable`."""
+"""Opens an environment by its registered name, `module:callable` or `file.py:callable`."""
 
 import inspect
 import os
@@ -24,12 +24,12 @@ _SWITCH = "OPENAI_AGENTS_DISABLE_TRACING"
 def keep_traces_private() -> None:
     """Turns off the Agents SDK's tracing, which by default sends every episode to OpenAI.
 
-    The user's own choice stands, whether it is made with the variable or with `set_tracing_disabled`.
+    The user's own choice stands, whether made with the variable or with `set_tracing_disabled`.
     """
     if _SWITCH in os.environ:
         return
     os.environ[_SWITCH] = "1"
-    # The SDK reads the variable once, so it is too late for one that this process has used already.
+    # The SDK reads the variable once, so that is too late if this process has used the SDK.
     if tracing := sys.modules.get("agents.tracing"):
         provider = tracing.get_trace_provider()
         if getattr(provider, "_manual_disabled", None) is None:
@@ -41,7 +41,7 @@ def env_names() -> list[str]:
 
 
 def code_reference(id: str) -> str:
-    """Returns the `module:name` that the environment `id` is registered for, or else `id` itself."""
+    """Returns the `module:name` that `id` is registered for, or else `id` itself."""
     registered = entry_points(group=ENTRY_POINT_GROUP, name=id)
     return next((entry.value for entry in registered), id)
 
@@ -59,20 +59,22 @@ def make_env(id: str, /, **args: Any) -> Any:
 def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = None) -> Environment:
     """Builds an `Environment` in this process, with no time limit."""
     if levels:
-        return LevelledEnvironment(lambda own: open_environment(id, level_arguments(args, own)), levels)
+        return LevelledEnvironment(id, args, levels)
     create = _factory(id, args)
     env = create()
     if isinstance(env, Environment):
         return env
     if not isinstance(env, TextEnv):
         return ReplayEnvironment(create, env)
-    if not (agents := getattr(env, "possible_agents", None)) or isinstance(agents, str):
-        raise InputError(f"Environment '{id}' must list its agents, as in possible_agents = ['solver'].")
+    agents = getattr(env, "possible_agents", None)
+    if not agents or isinstance(agents, str):
+        example = "possible_agents = ['solver']"
+        raise InputError(f"Environment '{id}' must list its agents, as in {example}.")
     return TextEnvironment(env)
 
 
 def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
-    # Every process that runs an environment comes through here, before it imports the user's code.
+    # Every process that runs an environment comes here before it imports the user's code.
     conceal_arguments(id, args)
     keep_traces_private()
     if ":" in id:
@@ -85,9 +87,11 @@ def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
             "Name your own as path/to/file.py:callable or module:callable."
         )
     parameters = inspect.signature(factory).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in sorted(args.keys() - parameters.keys()):
-            raise InputError(f"env.args.{name}: '{id}' has no such argument. {suggest(name, parameters)}")
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    unknown = sorted(args.keys() - parameters.keys())
+    if unknown and not takes_any:
+        advice = suggest(unknown[0], parameters)
+        raise InputError(f"env.args.{unknown[0]}: '{id}' has no such argument. {advice}")
 
     def create() -> Any:
         try:
@@ -98,7 +102,8 @@ def _factory(id: str, args: Mapping[str, Any]) -> Callable[[], Any]:
             quotes_a_secret = masked(str(error)) != str(error)
             if not (quotes_a_secret or isinstance(error, TypeError | ValueError | OSError)):
                 raise
-            message = f"env.args: cannot build '{id}' from these arguments: {masked(_reason(error))}"
+            reason = masked(_reason(error))
+            message = f"env.args: cannot build '{id}' from these arguments: {reason}"
             raise InputError(message) from (None if quotes_a_secret else error)
 
     return create
@@ -108,7 +113,8 @@ def _reason(error: Exception) -> str:
     if not hasattr(error, "errors"):
         return str(error)
     # From an environment that checks its arguments with pydantic.
-    return "; ".join(f"{'.'.join(map(str, found['loc']))}: {found['msg']}" for found in error.errors())
+    faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+    return "; ".join(faults)
 
 
 # Levels: one environment at several difficulties. A training problem's seed says which.
@@ -119,40 +125,41 @@ def levelled_seed(seed: int, level: int, count: int) -> int:
     return seed * count + level
 
 
-def level_arguments(plain: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a level's arguments: its `own` over the `plain` ones.
+def level_arguments(plain: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a level's arguments: the `plain` ones with its `changes`.
 
-    A level with a problem file of its own gets the held-out files too, so that the loader excludes them.
+    A level with its own problem file gets the held-out files too, so the loader excludes them.
     """
-    held_out, training = plain.get("problems"), own.get("problems")
+    held_out, training = plain.get("problems"), changes.get("problems")
     if held_out is None or training is None:
-        return {**plain, **own}
+        return {**plain, **changes}
     if not (isinstance(held_out, Mapping) and {"validation", "test"} <= held_out.keys()):
         raise InputError(
-            "its problems might include those that are held out of env.args.problems. Give that key as "
-            "{validation: FILE, test: FILE}."
+            "its problems might include those that are held out of env.args.problems. "
+            "Give that key as {validation: FILE, test: FILE}."
         )
-    if isinstance(training, Mapping) and "path" not in training:  # by split, not a file with options
+    if isinstance(training, Mapping) and "path" not in training:  # by split, not a file's options
         training = training.get("train")
-    return {**plain, **own, "problems": {**held_out, "train": training}}
+    return {**plain, **changes, "problems": {**held_out, "train": training}}
 
 
 class LevelledEnvironment(Environment):
     """One environment for each level. Validation and test problems come from the plain one."""
 
-    def __init__(self, build: Callable[[Mapping[str, Any]], Environment], levels: Levels) -> None:
-        self._plain = plain = build({})
-        super().__init__(plain.spec)
+    def __init__(self, id: str, args: Mapping[str, Any], levels: Levels) -> None:
+        self._plain = open_environment(id, args)
+        super().__init__(self._plain.spec)
         self._levels = []
-        for name, arguments in levels.items():
+        for name, changes in levels.items():
+            key = f"env.levels.{name}"
             try:
-                level = build(arguments)
+                level = open_environment(id, level_arguments(args, changes))
             except InputError as error:
-                raise InputError(f"env.levels.{name}: {error}") from error
+                raise InputError(f"{key}: {error}") from error
             if (level.agents, level.rewards_each_reply) != (self.agents, self.rewards_each_reply):
-                raise InputError(f"env.levels.{name}: a level must keep the agents {self.agents}.")
+                raise InputError(f"{key}: a level must keep the agents {self.agents}.")
             if level.problem_count("train") == 0:
-                raise InputError(f"env.levels.{name}: it has no training problems. Give it `problems`.")
+                raise InputError(f"{key}: it has no training problems. Give it `problems`.")
             self._levels.append(level)
 
     async def begin(self, seed: int, split: Split) -> Game:

@@ -1,4 +1,12 @@
-"""Forks a mutable environment by `copy_for_fork`, or else by replay: `deepcopy` resets many of them."""
+"""Plays a mutable PettingZoo or Gymnasium environment as games that can be forked.
+
+A fork is a copy if the environment has `copy_for_fork`, and else a replay from the seed, since
+`deepcopy` resets many environments.
+
+Instances step side by side, each on its own thread. That is wrong for an environment whose steps
+draw from Python's or NumPy's global generator. Once a step is seen to do so, all run one at a time,
+each with its own state of those generators, and earlier instances are thrown away.
+"""
 
 import asyncio
 import contextlib
@@ -23,18 +31,23 @@ from marl_llm.utils.aio import ResourcePool, Worker, restart_clock
 from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
+_THREADS = 128
+_generators = ResourcePool([None])  # a lock on the global ones, which spans event loops
 
 
 class GlobalGenerators:
-    """One instance's state of the global generators. Only one thread at a time may call `using`."""
+    """One instance's state of the global generators. One thread at a time may call `using`."""
 
     def __init__(self) -> None:
         self._state: Any = None
 
     def using(self, function: Callable[..., T], *args: Any) -> T:
-        """Calls `function` with this state in the global generators, and then gives them their own back."""
+        """Calls `function` with this state in the global generators, and then restores theirs."""
         outer = _state()
-        _restore(self._state) if self._state else seed_globals(None)
+        if self._state:
+            _restore(self._state)
+        else:
+            seed_globals(None)
         try:
             return function(*args)
         finally:
@@ -50,8 +63,8 @@ def seed_globals(seed: int | None) -> None:
 
 def fingerprint() -> object:
     """Returns a value that changes whenever either global generator is used."""
-    own, (_, key, *rest) = _state()
-    return own, key.tobytes(), rest
+    python_state, (_, key, *rest) = _state()
+    return python_state, key.tobytes(), rest
 
 
 def _state() -> Any:
@@ -63,12 +76,8 @@ def _restore(state: Any) -> None:
     np.random.set_state(state[1])
 
 
-_generators = ResourcePool([None])  # the global ones, which one instance has at a time
-_THREADS = 128
-
-
 class _EnvThread(Worker):
-    """The thread of an environment instance. Some things, such as a SQLite connection, cannot move."""
+    """The thread of an instance. Some things, such as a SQLite connection, cannot leave it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -85,7 +94,7 @@ class _Instance(NamedTuple):
 
 
 class ReplayEnvironment(Environment):
-    """Starts the games of a PettingZoo or Gymnasium environment, with a new instance for each.
+    """Begins the games of a PettingZoo or Gymnasium environment, with a new instance for each.
 
     Args:
         create: builds an instance.
@@ -107,11 +116,12 @@ class ReplayEnvironment(Environment):
     async def begin(self, seed: int, split: Split) -> "ReplayGame":
         async with self.reserve() as thread:
             instance, view = await self.reset(thread, seed, split)
-        return ReplayGame(self, seed, split, (view,), (), view, spare=[instance])
+        return ReplayGame(self, seed, split, (view,), (), view, live=[instance])
 
     def close(self) -> None:
         """Waits for the instances that are being closed."""
-        wait([thread.submit(lambda: None) for thread in self._threads if not thread.stuck], timeout=1)
+        idle = [thread.submit(lambda: None) for thread in self._threads if not thread.stuck]
+        wait(idle, timeout=1)
 
     @contextlib.asynccontextmanager
     async def reserve(self, wanted: _EnvThread | None = None) -> AsyncIterator[_EnvThread]:
@@ -126,11 +136,13 @@ class ReplayEnvironment(Environment):
 
     def _next_thread(self) -> _EnvThread:
         oldest = self._threads.popleft() if len(self._threads) >= _THREADS else None
-        self._threads.append(thread := oldest if oldest and not oldest.stuck else _EnvThread())
+        thread = oldest if oldest and not oldest.stuck else _EnvThread()
+        self._threads.append(thread)
         return thread
 
     async def reset(self, thread: _EnvThread, seed: int, split: Split) -> tuple[_Instance, View]:
-        generators = GlobalGenerators()
+        """Builds an instance on `thread`, and starts the problem in it."""
+        generators, serial = GlobalGenerators(), self._draws_globally
 
         def build() -> tuple[_Instance, View]:
             driver = driver_for(self._create())
@@ -139,32 +151,35 @@ class ReplayEnvironment(Environment):
             view, origin = with_origin(lambda: driver.reset(seed, split))
             return _Instance(thread, driver, generators, serial), replace(view, origin=origin)
 
-        if serial := self._draws_globally:
-            await self.settle()
+        if serial:
+            await self.wait_for_steps()
         async with _generators.lend():
             return await thread.run(generators.using, build)
 
-    async def settle(self) -> None:
+    async def wait_for_steps(self) -> None:
         """Waits for the steps that run side by side, which may draw from the global generators."""
         while self._side_by_side:
             await asyncio.sleep(0.001)
 
-    def is_spoilt(self, instance: _Instance) -> bool:
+    def is_unreliable(self, instance: _Instance) -> bool:
         """Whether other instances may have drawn from the generators of `instance`."""
         return self._draws_globally and not instance.serial
 
     async def step(self, instance: _Instance, replies: Mapping[str, str]) -> View | None:
-        """Steps `instance`; None if it is spoilt."""
+        """Steps `instance`. Returns None if it has turned out to be unreliable."""
         thread, driver, generators, serial = instance
         async with _generators.lend():
             if self._draws_globally:
-                return await thread.run(generators.using, driver.step, replies) if serial else None
+                if not serial:
+                    return None
+                return await thread.run(generators.using, driver.step, replies)
             before = fingerprint()
             self._side_by_side += 1
         try:
             view = await thread.run(driver.step, replies)
             async with _generators.lend():
-                self._draws_globally |= fingerprint() != before
+                if fingerprint() != before:
+                    self._draws_globally = True
         finally:
             self._side_by_side -= 1
         return None if self._draws_globally else view
@@ -172,7 +187,7 @@ class ReplayEnvironment(Environment):
 
 @dataclass(frozen=True)
 class ReplayGame:
-    """A game kept as its seed and replies. The first fork takes the live instance, and others replay."""
+    """A game kept as its seed and replies. The first fork takes the instance; others replay."""
 
     environment: ReplayEnvironment
     seed: int
@@ -180,8 +195,8 @@ class ReplayGame:
     seen: tuple[View, ...]  # after the reset and after each of `steps`
     steps: tuple[Mapping[str, str], ...]
     view: View
-    held: Mapping[str, str] = field(default_factory=dict)  # replies that wait for the rest of a joint action
-    spare: list[_Instance] = field(default_factory=list)  # a live one, for the first fork or to copy
+    held: Mapping[str, str] = field(default_factory=dict)  # the joint action's replies so far
+    live: list[_Instance] = field(default_factory=list)  # none or one, at this very moment
 
     async def step(self, reply: Reply | str | None) -> "ReplayGame":
         if reply is None:
@@ -192,39 +207,53 @@ class ReplayGame:
             prompts = {other: self.view.prompts[other] for other in others}
             view = replace(self.view, prompts=prompts, rewards={}, reply_infos={}, pending=True)
             return replace(self, held=held, view=view)
-        environment, after = self.environment, None
-        while after is None:
-            live = (self.spare[0] if environment.can_fork else self.spare.pop()) if self.spare else None
+        environment, view_after = self.environment, None
+        while view_after is None:  # again, if the instance turns out to be unreliable
+            live = self._take_live()
             async with environment.reserve(live.thread if live else None) as thread:
                 instance = await self._instance(thread, live)
-                after = await environment.step(instance, held) if instance else None
-        spare = [instance] if instance and after.prompts else []
+                view_after = await environment.step(instance, held) if instance else None
         return replace(
-            self, seen=(*self.seen, after), steps=(*self.steps, held), view=after, held={}, spare=spare
+            self,
+            seen=(*self.seen, view_after),
+            steps=(*self.steps, held),
+            view=view_after,
+            held={},
+            live=[instance] if instance and view_after.prompts else [],
         )
 
+    def _take_live(self) -> _Instance | None:
+        """Returns the live instance, if any. One that can be copied stays for further forks."""
+        if not self.live:
+            return None
+        return self.live[0] if self.environment.can_fork else self.live.pop()
+
     async def _instance(self, thread: _EnvThread, live: _Instance | None) -> _Instance | None:
-        """An instance at this moment that may be changed; None if a replay was spoilt."""
-        if live and live.thread is thread and not self.environment.is_spoilt(live):
-            if not self.environment.can_fork:
-                return live
-            return live._replace(
-                driver=await thread.run(live.driver.fork), generators=copy.copy(live.generators)
-            )
-        instance, first = await self.environment.reset(thread, self.seed, self.split)
+        """Returns an instance at this moment that may be changed; None if it is unreliable."""
+        if not live or live.thread is not thread or self.environment.is_unreliable(live):
+            return await self._replay(thread)
+        if not self.environment.can_fork:
+            return live
+        driver = await thread.run(live.driver.fork)
+        return live._replace(driver=driver, generators=copy.copy(live.generators))
+
+    async def _replay(self, thread: _EnvThread) -> _Instance | None:
+        environment = self.environment
+        instance, first = await environment.reset(thread, self.seed, self.split)
         for count, expected in enumerate(self.seen):
-            view = await self.environment.step(instance, self.steps[count - 1]) if count else first
+            view = await environment.step(instance, self.steps[count - 1]) if count else first
             restart_clock()  # each step has the whole time limit, as when it was first played
             if view is None:
                 return None
-            for what in ("prompts", "rewards", "choices"):
-                if getattr(view, what) != getattr(expected, what):
-                    await self.environment.settle()
-                    if self.environment.is_spoilt(instance):
-                        return None
-                    raise InputError(
-                        f"The environment cannot be forked: seed {self.seed} and the same {count} replies "
-                        f"gave other {what}. Draw all randomness from a generator that reset(seed) creates, "
-                        "and share no state between instances."
-                    )
+            for part in ("prompts", "rewards", "choices"):
+                if getattr(view, part) == getattr(expected, part):
+                    continue
+                await environment.wait_for_steps()
+                if environment.is_unreliable(instance):
+                    return None
+                raise InputError(
+                    f"The environment cannot be forked: seed {self.seed} and the same {count} "
+                    f"replies gave other {part}. Draw all randomness from a generator that "
+                    "reset(seed) creates, and share no state between instances."
+                )
         return instance

@@ -1,4 +1,4 @@
-"""Tells problems apart: their seeds, splits and digests, and the row of a file that each came from.
+"""Tells problems apart: their seeds, splits and digests, and the rows that they came from.
 
 Training, validation and test problems are kept apart both by seed and by content.
 """
@@ -30,7 +30,7 @@ _WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")
 
 
 def problem_seed(split: Split, stream: int, index: int) -> int:
-    """Returns the seed of a stream's `index`-th problem. Seeds are consecutive: `seed % n` visits all n."""
+    """Returns the seed of a stream's `index`-th problem. They are consecutive, for `seed % n`."""
     first = derive_seed("problems", split, stream) % (_SEEDS_PER_SPLIT // 2)
     return SPLITS.index(split) * _SEEDS_PER_SPLIT + (first + index) % _SEEDS_PER_SPLIT
 
@@ -44,9 +44,9 @@ def check_split(split: object) -> Split:
 
 @contextlib.contextmanager
 def reading_as(release: str | None) -> Iterator[None]:
-    """Has the problem files that this process loads meanwhile read and divided as `env.read_as` says.
+    """Within this block, problem files are read and divided as `env.read_as` says.
 
-    It holds for all threads, since an environment calls `load_problems` itself, wherever it likes.
+    It holds for all threads, since an environment may call `load_problems` on any.
     """
     _releases.append(release)
     try:
@@ -64,7 +64,9 @@ def is_earlier_run() -> bool:
 def split_of(content: str) -> Split:
     """Returns the one split that may hold this problem: a tenth each for validation and test."""
     bucket = derive_seed("split", content) % 10
-    return "test" if bucket == 0 else "validation" if bucket == 1 else "train"
+    if bucket == 0:
+        return "test"
+    return "validation" if bucket == 1 else "train"
 
 
 def normalized(text: str) -> str:
@@ -78,7 +80,7 @@ def normalized(text: str) -> str:
 
 
 def state_digest(state: object, prompts: Sequence[str]) -> str | None:
-    """Returns a digest of a problem's first state and prompts; None if the state's text cannot tell."""
+    """Returns a digest of a problem's first state and prompts; None if the state has no text."""
     is_plain_object = type(state).__repr__ is object.__repr__ and hasattr(state, "__dict__")
     try:
         text = repr(vars(state) if is_plain_object else state)

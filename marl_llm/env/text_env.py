@@ -27,10 +27,12 @@ class AnyText(Space[Any]):
         return False
 
     def sample(self, mask: Any = None, probability: Any = None) -> str:
-        return "".join(self.np_random.choice(_SAMPLE_ALPHABET, size=self.np_random.integers(1, 16)))
+        length = self.np_random.integers(1, 16)
+        return "".join(self.np_random.choice(_SAMPLE_ALPHABET, size=length))
 
     def contains(self, x: Any) -> bool:
-        return isinstance(x, str) or (isinstance(x, list) and all(isinstance(item, dict) for item in x))
+        is_chat = isinstance(x, list) and all(isinstance(item, dict) for item in x)
+        return is_chat or isinstance(x, str)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, AnyText)
@@ -40,10 +42,10 @@ class AnyText(Space[Any]):
 
 
 class TextEnv(TextRules[State], AECEnv):
-    """The base class of text environments: set `possible_agents`, and write `start`, `prompt` and `advance`.
+    """The base of text environments: set `possible_agents`; write `start`, `prompt` and `advance`.
 
-    It is also a PettingZoo `AECEnv`. Keep all that changes in the state, and never change a state: training
-    applies several replies to the same one, from several threads.
+    It is also a PettingZoo `AECEnv`. Keep all that changes in the state, and never change a state:
+    training applies several replies to the same one, from several threads.
     """
 
     metadata: dict[str, Any] = {"render_modes": ["ansi"]}  # noqa: RUF012
@@ -60,7 +62,8 @@ class TextEnv(TextRules[State], AECEnv):
             seed = self._unseeded.getrandbits(31)
         else:
             self._unseeded.seed(seed)
-        self._game = TextGame.begin(self, seed, check_split((options or {}).get("split", "train")))
+        split = check_split((options or {}).get("split", "train"))
+        self._game = TextGame.begin(self, seed, split)
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
         self._show(self._game.view)
@@ -76,14 +79,14 @@ class TextEnv(TextRules[State], AECEnv):
             self._was_dead_step(action)
             return
         if not isinstance(action, str):
-            raise InputError(f"The action of '{agent}' must be its reply as a string, not {action!r}.")
+            raise InputError(f"The action of '{agent}' must be a string, its reply, not {action!r}.")
         self._game = run_sync(self._game.step(action))
         self._cumulative_rewards[agent] = 0.0
         self._show(self._game.view)
         self._accumulate_rewards()
 
     def observe(self, agent: str) -> dict[str, Any]:
-        """Returns the prompt of `agent`, which is empty unless that agent is due, and any `choices`."""
+        """Returns the prompt of `agent`, empty unless that agent is due, and any `choices`."""
         view = self._game.view
         choices = {"choices": list(view.choices[agent])} if agent in view.choices else {}
         return {"prompt": as_given(view.prompts.get(agent, "")), **choices}

@@ -1,4 +1,4 @@
-"""The methods that the author of a `TextEnv` writes, and the `Transition` that `advance` returns."""
+"""The methods that the author of a `TextEnv` writes, and the `Transition` of `advance`."""
 
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,14 +15,14 @@ class Transition(Generic[State]):
 
     Args:
         state: the next state.
-        team: a reward for every agent, or a mapping from agents to their own payoffs. Either counts for all
-            of an agent's earlier replies.
+        team: a reward for every agent, or a mapping from agents to their own payoffs.
+            Either counts for all of an agent's earlier replies.
         local: a reward for the agent that replied, or a mapping from agents to their rewards.
         done: the episode has ended by its rules.
         success: the episode is solved. The last transition's value counts.
         truncated: the episode has ended at a limit, and not by its rules.
         info: stored with the reply. Its numbers are logged too, and `forfeit` counts as one.
-        splice: text that joins the reply, untrained, after which the same agent writes on; see `pause_at`.
+        splice: text that joins the reply, untrained. The same agent writes on; see `pause_at`.
         events: the tool calls and delegations to record.
         answer: the team's answer, for majority votes. The last one given counts.
     """
@@ -40,12 +40,12 @@ class Transition(Generic[State]):
 
 
 class TextRules(Generic[State]):
-    """An environment's rules as functions of an immutable state. `TextEnv` adds PettingZoo's interface."""
+    """An environment's rules, as functions of an immutable state. `TextEnv` adds PettingZoo."""
 
     possible_agents: list[str]
     metadata: dict[str, Any]
     max_turns: int | None = None  # episodes are truncated after this many turns
-    simultaneous: bool = False  # the agents that are due are all prompted before any of them replies
+    simultaneous: bool = False  # all agents that are due are prompted before any replies
 
     def start(self, seed: int, split: Split) -> State:
         """Returns the first state of a problem.
@@ -68,7 +68,7 @@ class TextRules(Generic[State]):
     def advance(
         self, state: State, agent: str, reply: str
     ) -> Transition[State] | Awaitable[Transition[State]]:
-        """Applies a reply, and returns a `Transition`. It may block or be `async`; other episodes go on.
+        """Applies a reply, and returns a `Transition`. It may block, or be `async`.
 
         Args:
             state: the state before the reply. Do not change it.
@@ -103,7 +103,7 @@ class TextRules(Generic[State]):
         return agent
 
     def pause_at(self, state: State, agent: str) -> Sequence[str]:
-        """Returns strings after which a reply goes to `advance`, which may then `splice` text into it.
+        """Returns strings after which a reply goes to `advance`, which may `splice` text in.
 
         `advance` gets each piece on its own, with the string and with any thinking.
 
@@ -139,7 +139,7 @@ class TextRules(Generic[State]):
         return None
 
     def problem_row(self, state: State) -> Mapping[str, Any] | None:
-        """Optional: returns a problem as a row of a problem file, for `progsearch`; None if it is ambiguous.
+        """Optional, for `progsearch`: returns a problem as a file's row; None if ambiguous.
 
         Args:
             state: the problem's first state.
@@ -147,7 +147,7 @@ class TextRules(Generic[State]):
         raise NotImplementedError
 
     def problem_count(self, split: Split) -> int | None:
-        """Returns how many problems consecutive seeds go through, or None if there is no fixed list.
+        """Returns how many problems consecutive seeds go through; None without a fixed list.
 
         Args:
             split: "train", "validation" or "test".

@@ -1,4 +1,4 @@
-"""One execution of a user's program: its calls so far, those that wait for a reply, and its result."""
+"""One execution of a user's program: its calls so far, those that wait, and its result."""
 
 import asyncio
 import inspect
@@ -24,7 +24,7 @@ class NotRepeated(InputError):
 class Waiting(NamedTuple):
     """One reply that a call waits for."""
 
-    name: str  # by the call's content and occurrence, so it is the same in whichever order calls arrive
+    name: str  # by the call's content and occurrence, and not by the order of arrival
     request: ChatRequest
     number: int  # among the call's `n` replies
 
@@ -37,18 +37,23 @@ class Ended(NamedTuple):
 
 
 class Execution:
-    """Runs `program`, and holds its calls until they are answered. All methods run on the server's loop.
+    """Runs `program`, and holds its calls until they are answered. Use it on the server's loop.
 
     Args:
         program: takes no arguments, and may return an awaitable.
         loop: where an awaitable runs.
-        record: replies of an earlier execution, by name, with which the same calls are answered at once.
+        record: an earlier execution's replies by name, which answer the same calls at once.
     """
 
-    def __init__(self, program: Callable[[], Any], loop: BackgroundLoop, record: Mapping[str, Reply]) -> None:
+    def __init__(
+        self,
+        program: Callable[[], Any],
+        loop: BackgroundLoop,
+        record: Mapping[str, Reply],
+    ) -> None:
         self._loop = loop
         self._replies = dict(record)
-        self._unasked = set(record)
+        self._unasked = set(record)  # recorded calls that have not come again yet
         self._waiting: dict[str, Waiting] = {}
         self._occurrences: Counter[int] = Counter()
         self._abandoned: dict[int, list[int]] = defaultdict(list)  # occurrences whose client left
@@ -66,7 +71,9 @@ class Execution:
         if self._abandoned[digest]:
             occurrence = self._abandoned[digest].pop(0)
         else:
-            self._occurrences[digest] += not (is_retry and self._occurrences[digest])
+            repeats_last_call = is_retry and self._occurrences[digest] > 0
+            if not repeats_last_call:
+                self._occurrences[digest] += 1
             occurrence = self._occurrences[digest]
         names = [f"{digest:x}-{occurrence}-{index}" for index in range(request.n)]
         self._unasked.difference_update(names)
@@ -106,7 +113,7 @@ class Execution:
         """
         while not (self._ended or (self._waiting and not self._unasked)):
             try:
-                # A new call may only have overtaken a recorded one that was made at the same time.
+                # A new call may have overtaken a recorded one that was made at the same time.
                 async with asyncio.timeout(PATIENCE + 3 * slowest if self._waiting else None):
                     await self._changed.wait()
             except TimeoutError:
@@ -118,15 +125,17 @@ class Execution:
             if other := next(iter(self._waiting.values()), None):
                 instead = f"called '{other.request.model}' with {other.request.chat.texts!r:.300}"
             raise NotRepeated(
-                f"The program does not repeat itself: given the same problem and replies, it {instead} in "
-                "place of a call that it made before. Keep clocks and unseeded random numbers out of its "
-                "prompts, or take an algorithm that forks no episode, such as algorithm.name=grpo."
+                "The program does not repeat itself: given the same problem and replies, "
+                f"it {instead} in place of a call that it made before. Keep clocks and unseeded "
+                "random numbers out of its prompts, or take an algorithm that forks no episode, "
+                "such as algorithm.name=grpo."
             )
         return self._ended or next(iter(self._waiting.values()))
 
     def end(self, ended: Ended | None = None) -> None:
         """Refuses the program's calls from now on, and cancels it if it is a coroutine."""
-        self._ended = self._ended or ended or Ended(crash=ScoringError("The episode was abandoned."))
+        if self._ended is None:
+            self._ended = ended or Ended(crash=ScoringError("The episode was abandoned."))
         self._task.cancel()
         self._notify()
 
@@ -137,9 +146,10 @@ class Execution:
     async def _run(self, program: Callable[[], Any]) -> None:
         try:
             result = await in_thread(program)
-            self.end(
-                await self._loop.run(self._awaited(result)) if inspect.isawaitable(result) else Ended(result)
-            )
+            if inspect.isawaitable(result):
+                self.end(await self._loop.run(self._awaited(result)))
+            else:
+                self.end(Ended(result))
         except BaseException as error:
             self.end(Ended(crash=error))
 
@@ -151,17 +161,18 @@ class Execution:
             return Ended(crash=error)
 
     async def _check_not_blocking(self) -> None:
-        """A coroutine that waits in a blocking client holds up all others, for which its reply may wait."""
+        """Ends an async program that waits in a blocking client, since it holds up all others."""
 
         def is_running() -> bool:
-            return bool(self._coroutine) and asyncio.current_task(self._loop.loop) is self._coroutine
+            running = asyncio.current_task(self._loop.loop)
+            return running is not None and running is self._coroutine
 
         deadline = time.monotonic() + PATIENCE
         while is_running() and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
         if is_running():
             self._fault = InputError(
-                "The program is async, but waits for a reply in a blocking client, which stops all other "
-                "episodes. Use an async client, or make the program a plain function."
+                "The program is async, but waits for a reply in a blocking client, which stops "
+                "all other episodes. Use an async client, or make the program a plain function."
             )
             self.end()

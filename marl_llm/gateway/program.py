@@ -31,7 +31,7 @@ from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_
 from marl_llm.env.replies import Reply
 from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.gateway.execution import Ended, Execution, NotRepeated
+from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Waiting
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer, ServerFault
 from marl_llm.problems import load_problems
@@ -48,7 +48,7 @@ class Program(Environment):
     """Runs a program once for each trajectory. Each reply that it asks for is a decision.
 
     Args:
-        run: `file.py:function` or `module:function`, which takes `problem`, `base_url` and `api_key`.
+        run: `file.py:function` or `module:function`, of `problem`, `base_url` and `api_key`.
         roles: the names that it gives as `model`.
         problems: a problem file, whose rows it gets. Without one, it gets a `seed` and a `split`.
         success_at: the reward, of every role, from which an episode is a success.
@@ -84,7 +84,11 @@ class Program(Environment):
         origin = None
         if problems := self._problems:
             problem, origin = with_origin(lambda: problems.pick(seed, split).as_written())
-        unstarted = ProgramGame(self, lambda *access: self._run(deepcopy(problem), *access), View({}))
+
+        def program(base_url: str, api_key: str) -> Any:
+            return self._run(deepcopy(problem), base_url, api_key)
+
+        unstarted = ProgramGame(self, program, View({}))
         try:
             game = await self.gateway.loop.run(unstarted.advance(None))
         except ScoringError as error:  # there is no reply to leave out
@@ -96,13 +100,13 @@ class Program(Environment):
 
 
 class Gateway:
-    """The `Backend` of a run's server. A key names one execution of the program, and expires with it."""
+    """The `Backend` of a run's server. An API key names one execution, and expires with it."""
 
     def __init__(self, roles: Sequence[str]) -> None:
         self.roles = roles
         self.loop = BackgroundLoop("gateway")
         self._programs = _programs_loop()  # which async programs share
-        self._blocked: list[BackgroundLoop] = []  # the earlier ones, which a program has held up
+        self._blocked: list[BackgroundLoop] = []  # earlier ones, which a program held up
         self._executions: dict[str, Execution] = {}
         self._server: ChatServer | None = None
         self._warned: set[str] = set()
@@ -112,9 +116,7 @@ class Gateway:
         if self._server is None:
             self._server = ChatServer(self, _HOST, 0)
             self._serving = self.loop.submit(self._server.serve())
-            exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-            if exempt != "*" and _HOST not in exempt:  # or a cluster's proxy would get the calls
-                os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")
+            _exempt_from_proxy()
         key = f"sk-{secrets.token_hex(16)}"
         loop = self._programs
         if is_second_try.get():
@@ -129,23 +131,24 @@ class Gateway:
 
     def authorize(self, key: str, host: str) -> None:
         if key not in self._executions:
-            message = "This is not the api_key of a running episode. Use the one that the program is given."
+            message = "This is not the api_key of a running episode. Use the one that is given."
             raise ApiError(message, code="invalid_api_key", status=401)
 
     async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
         self.authorize(key, _HOST)
-        for name in request.sampling(SamplingParams()).filters:
+        if filters := request.sampling(SamplingParams()).filters:
+            name = next(iter(filters))
             message = f"{name} would change the distribution that is trained. Leave it out."
             raise ApiError(message, name, "unsupported_parameter")
         if request.temperature is not None or request.seed is not None:
-            self._warn("The run's temperature and seed are used in place of those in the program's calls.")
+            self._warn("The run's temperature and seed are used in place of the program's.")
         return await self._executions[key].ask(request, is_retry)
 
     def refused(self, error: ApiError) -> None:
         if isinstance(error, ServerFault) and (execution := self._executions.get(error.key)):
             # Whatever the program does next, the reply is not to blame.
             execution.end(Ended(crash=ScoringError(f"The gateway failed: {error}")))
-        if error.code not in ("episode_over", "invalid_api_key"):  # an abandoned program gets those
+        if error.code not in ("episode_over", "invalid_api_key"):  # normal once abandoned
             self._warn(f"A call of the program was refused: {error}")
 
     def close(self) -> None:
@@ -174,8 +177,15 @@ class Gateway:
             log.warning("%s", message)
 
 
+def _exempt_from_proxy() -> None:
+    """Keeps a cluster's proxy from getting the program's calls."""
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if exempt != "*" and _HOST not in exempt:
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")
+
+
 def _programs_loop() -> BackgroundLoop:
-    return BackgroundLoop("programs", threads=4096)  # so that no program waits for another's thread
+    return BackgroundLoop("programs", threads=4096)  # so none waits for another's thread
 
 
 @dataclass(eq=False)
@@ -187,16 +197,28 @@ class Lease:
 
 @dataclass(frozen=True)
 class ProgramGame:
-    """A program that waits for a reply. The first fork takes the live execution, and others replay it."""
+    """A program that waits for a reply. The first fork takes its execution; others replay it.
+
+    Attributes:
+        environment: its `Program`.
+        program: starts an execution, given the server's URL and a key.
+        view: with the call that is due as its prompt and request.
+        record: the replies so far, by the names of their calls.
+        asked: the roles called in this turn, which ends when one of them is called again.
+        opens_turn: no call of this turn has had its reply.
+        together: the calls that were waiting before the turn's first reply, so belong to it.
+        slowest: the most seconds that the program has worked between two calls.
+        live: the running execution, until a fork takes it.
+    """
 
     environment: Program
     program: Callable[[str, str], Any]
     view: View
     record: Mapping[str, Reply] = field(default_factory=dict)
-    asked: frozenset[str] = frozenset()  # in this turn, which ends when one of these roles is called again
-    opens_turn: bool = True  # no call of this turn has had its reply
-    together: set[str] = field(default_factory=set)  # the calls that waited for the turn's first reply
-    slowest: float = 0.0  # seconds between two calls
+    asked: frozenset[str] = frozenset()
+    opens_turn: bool = True
+    together: set[str] = field(default_factory=set)
+    slowest: float = 0.0
     live: list[Lease] = field(default_factory=list)
 
     async def step(self, reply: Reply | str | None) -> "ProgramGame":
@@ -205,55 +227,76 @@ class ProgramGame:
         return await self.environment.gateway.loop.run(self.advance(Reply.of(reply)))
 
     async def advance(self, reply: Reply | None) -> "ProgramGame":
-        """Gives `reply` to the call that is due, and runs to the next. It runs on the gateway's loop."""
-        given = {self.view.request.stream: reply} if self.view.request and reply is not None else {}
-        record = {**self.record, **given}
-        if self.live:
-            lease = self.live.pop()
-            if self.opens_turn:
-                self.together.update(lease.execution.waiting)
-            lease.execution.give(*given.popitem())
-        else:
-            lease = self.environment.gateway.start(self.program, record)
+        """Gives any `reply`, and runs to the next call. Await it on the gateway's loop."""
+        record = dict(self.record)
+        if reply and self.view.request:
+            record[self.view.request.stream] = reply
+        lease = self._resume(record)
         start = time.monotonic()
         try:
             event = await lease.execution.next(self.slowest)
         except BaseException as error:
             lease.execution.end()
             if isinstance(error, NotRepeated) and is_second_try.get():
-                raise ScoringError("The program hung, and made other calls when it was run again.") from error
+                message = "The program hung, and made other calls when it was run again."
+                raise ScoringError(message) from error
             raise
         if isinstance(event, Ended):
             return replace(self, view=self._last_view(event), record=record, live=[])
-        role, slowest = event.request.model, max(self.slowest, time.monotonic() - start)
-        again = role in self.asked and not event.number and event.name not in self.together
-        request = ReplyRequest(event.name, tuple(event.request.stop), event.request.max_new_tokens)
-        view = View({role: event.request.chat}, turn=self.view.turn + again, request=request)
-        asked = frozenset({role} if again else {role, *self.asked})
-        game = replace(self, view=view, record=record, asked=asked, slowest=slowest, live=[lease])
-        if again or reply is None:
-            return replace(game, opens_turn=True, together=set())
-        return replace(game, opens_turn=False)
+        slowest = max(self.slowest, time.monotonic() - start)
+        return replace(self._waiting_for(event), record=record, slowest=slowest, live=[lease])
+
+    def _resume(self, record: Mapping[str, Reply]) -> Lease:
+        """Returns an execution that has been given all the replies in `record`."""
+        if not (self.live and self.view.request):
+            return self.environment.gateway.start(self.program, record)
+        lease = self.live.pop()
+        if self.opens_turn:
+            self.together.update(lease.execution.waiting)
+        name = self.view.request.stream
+        lease.execution.give(name, record[name])
+        return lease
+
+    def _waiting_for(self, call: Waiting) -> "ProgramGame":
+        """Returns the game in which `call` is due, in this turn or the next."""
+        role = call.request.model
+        request = ReplyRequest(call.name, tuple(call.request.stop), call.request.max_new_tokens)
+        view = View({role: call.request.chat}, turn=self.view.turn, request=request)
+        is_first_call = self.view.request is None
+        is_called_again = role in self.asked and call.number == 0 and call.name not in self.together
+        if is_called_again:
+            view = replace(view, turn=view.turn + 1)
+        if is_first_call or is_called_again:
+            return replace(self, view=view, asked=frozenset({role}), opens_turn=True, together=set())
+        return replace(self, view=view, asked=self.asked | {role}, opens_turn=False)
 
     def _last_view(self, ended: Ended) -> View:
+        """Returns the view with the rewards that the program returned, or raises for its crash."""
         if isinstance(ended.crash, ScoringError):
             raise ended.crash
         if ended.crash:
-            raise Failure(f"The program raised {explain(ended.crash)}", users_traceback(ended.crash))
+            message = f"The program raised {explain(ended.crash)}"
+            raise Failure(message, users_traceback(ended.crash))
         roles, result = self.environment.agents, ended.result
-        by_role = dict(result) if isinstance(result, Mapping) else dict.fromkeys(roles, result)
+        own_payoffs = isinstance(result, Mapping)
+        by_role = dict(result) if own_payoffs else dict.fromkeys(roles, result)
         success = None if "success" in roles else by_role.pop("success", None)
-        rewards = None
-        if by_role.keys() == set(roles) and not any(isinstance(own, str) for own in by_role.values()):
-            with contextlib.suppress(InputError):
-                rewards = {role: Reward(checked_reward(role, by_role[role])) for role in roles}
+        rewards = _read_rewards(by_role, roles)
         if rewards is None or success not in (None, True, False):
             raise Failure(
-                f"The program returned {result!r:.80}. It must return a finite number, no further from 0 "
-                f"than {MAX_REWARD:g}, or a dict with one for each of {roles}."
+                f"The program returned {result!r:.80}. It must return a finite number, no further "
+                f"from 0 than {MAX_REWARD:g}, or a dict with one for each of {roles}."
             )
         if success is None:
             success = all(reward.team >= self.environment.success_at for reward in rewards.values())
-        return View(
-            {}, rewards, self.view.turn, success=bool(success), own_payoffs=isinstance(result, Mapping)
-        )
+        return View({}, rewards, self.view.turn, success=bool(success), own_payoffs=own_payoffs)
+
+
+def _read_rewards(by_role: Mapping[Any, Any], roles: Sequence[str]) -> dict[str, Reward] | None:
+    """Returns each role's reward; None unless `by_role` has a number for each, and nothing else."""
+    if by_role.keys() != set(roles) or any(isinstance(value, str) for value in by_role.values()):
+        return None
+    try:
+        return {role: Reward(checked_reward(role, by_role[role])) for role in roles}
+    except InputError:
+        return None

@@ -1,4 +1,4 @@
-"""A request of OpenAI's chat API: what is accepted, what is refused, and the prompt that it makes."""
+"""A request of OpenAI's chat API: what is accepted and refused, and the prompt that it makes."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from marl_llm.config.fields import Count, NonNegative, Share, Text
 from marl_llm.env.pictures import picture_of
 from marl_llm.env.replies import Refusal
-from marl_llm.types import Chat, ChatMessage, Picture, SamplingParams
+from marl_llm.types import Chat, ChatMessage, Part, Picture, SamplingParams
 
 MAX_REPLIES = 128
 MAX_PICTURES = 100  # a blank one of a few kilobytes may take a second to decode
@@ -34,7 +34,13 @@ _NEUTRAL: dict[str, Any] = {
 class ApiError(Exception):
     """An error for the client, with OpenAI's fields."""
 
-    def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400):
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        code: str | None = None,
+        status: int = 400,
+    ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
 
@@ -45,12 +51,12 @@ class ApiError(Exception):
         return cls(refusal.reason, "messages", code)
 
 
-class _Part(BaseModel):
+class _TextPart(BaseModel):
     type: Literal["text"]
     text: str
 
 
-class _Refusal(BaseModel):
+class _RefusalPart(BaseModel):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
@@ -78,11 +84,17 @@ class _ToolCall(BaseModel):
     function: _Function
 
 
+def _as_parts(content: Any) -> Any:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    return content or []
+
+
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        list[Annotated[_Part | _Refusal | _ImagePart, Field(discriminator="type")]],
-        BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v or []),
+        list[Annotated[_TextPart | _RefusalPart | _ImagePart, Field(discriminator="type")]],
+        BeforeValidator(_as_parts),
     ] = []
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
@@ -140,8 +152,9 @@ class ChatRequest(BaseModel):
             raise ApiError("The request must be a JSON object.")
         if _picture_count(fields) > MAX_PICTURES:
             raise ApiError(f"A request may have {MAX_PICTURES} pictures.", "messages")
+        not_null = {name: value for name, value in fields.items() if value is not None}
         try:
-            request = cls.model_validate({name: value for name, value in fields.items() if value is not None})
+            request = cls.model_validate(not_null)
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
@@ -149,9 +162,11 @@ class ChatRequest(BaseModel):
             raise ApiError(f"{name}: {first['msg']}{given}.", name) from None
         for name, value in (request.model_extra or {}).items():
             if not name.startswith(_LABELS) and value != _NEUTRAL.get(name):
-                raise ApiError(f"{name:.80} is not supported. Leave it out.", name, "unsupported_parameter")
+                message = f"{name:.80} is not supported. Leave it out."
+                raise ApiError(message, name, "unsupported_parameter")
         if request.model not in roles:
-            message = f"There is no role '{request.model:.80}'. Give one as `model`: {', '.join(roles)}."
+            advice = f"Give one as `model`: {', '.join(roles)}."
+            message = f"There is no role '{request.model:.80}'. {advice}"
             raise ApiError(message, "model", "model_not_found", 404)
         return request
 
@@ -175,7 +190,7 @@ class ChatRequest(BaseModel):
         return Chat(messages, tools, tools_may_be_text=bool(tools or calls))
 
     def sampling(self, defaults: SamplingParams) -> SamplingParams:
-        """Returns `defaults` with the options that the request sets, and its stop strings added."""
+        """Returns `defaults` with the request's options, and with its stop strings added."""
         given = self.model_fields_set & type(self).model_fields.keys()
         options = {name: getattr(self, name) for name in given}
         stops = options.pop("stop", ())
@@ -185,7 +200,8 @@ class ChatRequest(BaseModel):
 def _picture_count(fields: Mapping[str, Any]) -> int:
     """Counts the pictures of a request that has not been validated, since that decodes them."""
     contents = (message.get("content") for message in _objects_in(fields.get("messages")))
-    return sum(part.get("type") == "image_url" for content in contents for part in _objects_in(content))
+    kinds = [part.get("type") for content in contents for part in _objects_in(content)]
+    return kinds.count("image_url")
 
 
 def _objects_in(value: Any) -> list[dict[str, Any]]:
@@ -194,14 +210,20 @@ def _objects_in(value: Any) -> list[dict[str, Any]]:
 
 def _described(schema: _Schema) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **(schema.parameters or {})}
-    function = {"name": schema.name, "description": schema.description or "", "parameters": parameters}
+    function = {
+        "name": schema.name,
+        "description": schema.description or "",
+        "parameters": parameters,
+    }
     return {"type": "function", "function": function}
 
 
 def _chat_message(message: _Message, tool_names: Mapping[str, str]) -> ChatMessage:
     """Converts a message. `tool_names` says which tool each call's id belongs to."""
-    parts = [part.image_url if isinstance(part, _ImagePart) else part.text for part in message.content]
-    is_one_text = len(parts) < 2 and all(isinstance(part, str) for part in parts)
+    parts = tuple(map(_chat_part, message.content))
+    content: str | tuple[Part, ...] = parts or ""
+    if len(parts) == 1 and isinstance(parts[0], str):
+        content = parts[0]
     extras: dict[str, Any] = {}
     if message.tool_calls:
         extras["tool_calls"] = [
@@ -212,7 +234,11 @@ def _chat_message(message: _Message, tool_names: Mapping[str, str]) -> ChatMessa
         call_id = message.tool_call_id or ""
         extras |= {"tool_call_id": call_id, "name": tool_names.get(call_id, "")}
     role = "system" if message.role == "developer" else message.role
-    return ChatMessage(role, "".join(parts) if is_one_text else tuple(parts), extras)
+    return ChatMessage(role, content, extras)
+
+
+def _chat_part(part: _TextPart | _RefusalPart | _ImagePart) -> Part:
+    return part.image_url if isinstance(part, _ImagePart) else part.text
 
 
 def _with_arguments(function: _Function) -> dict[str, Any]:
@@ -221,6 +247,7 @@ def _with_arguments(function: _Function) -> dict[str, Any]:
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         arguments = None
-    if not isinstance(arguments, dict):  # a model wrote them, and its client sends them back with the error
+    # A model may have written them wrong, and its client sends them back with the error.
+    if not isinstance(arguments, dict):
         arguments = {"arguments": function.arguments}
     return {"name": function.name, "arguments": arguments}

@@ -25,64 +25,6 @@ from marl_llm.tools.calls import native_calls, text_beside_calls
 from marl_llm.utils.aio import in_thread
 from marl_llm.utils.seeding import derive_seed
 
-
-def completion(request: ChatRequest, replies: Sequence[Reply]) -> dict[str, Any]:
-    """Returns the `chat.completion` that answers `request` with `replies`."""
-    read, written = replies[0].prompt_tokens, sum(reply.tokens for reply in replies)
-    return {
-        "id": f"chatcmpl-{uuid.uuid4().hex}",
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.model,
-        "choices": [_choice(request, index, reply) for index, reply in enumerate(replies)],
-        "usage": {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written},
-    }
-
-
-def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
-    """Cuts a finished completion into server-sent events."""
-    head = {key: whole[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    chunks: list[dict[str, Any]] = []
-    for choice in whole["choices"]:
-        message = choice["message"]
-        deltas = [
-            {"role": "assistant", "content": ""},
-            *({"content": line} for line in (message["content"] or "").splitlines(keepends=True)),
-            *({"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.get("tool_calls", ()))),
-        ]
-        for delta in (*deltas, {}):
-            ending = None if delta else choice["finish_reason"]
-            chunks.append({"choices": [{"index": choice["index"], "delta": delta, "finish_reason": ending}]})
-    if request.stream_options.get("include_usage"):
-        chunks.append({"choices": [], "usage": whole["usage"]})
-    yield from (f"data: {json.dumps(head | chunk)}\n\n" for chunk in chunks)
-    yield "data: [DONE]\n\n"
-
-
-def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    ending = "length" if reply.cut_off else "stop"
-    calls = native_calls(reply.as_string(), request.schemas) if request.schemas else []
-    if calls and all(not call.fault and call.name in request.schemas for call in calls):
-        ending = "length" if reply.cut_off else "tool_calls"  # a further call may have been lost
-        message["content"] = text_beside_calls(reply.text) or None
-        message["tool_calls"] = [
-            {
-                "id": _call_id(request, index, number),
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for number, call in enumerate(calls if request.parallel_tool_calls else calls[:1])
-        ]
-    return {"index": index, "message": message, "finish_reason": ending, "logprobs": None}
-
-
-def _call_id(request: ChatRequest, choice: int, number: int) -> str:
-    """Names a tool call by its chat, since some templates print the id into later prompts."""
-    digest = derive_seed(json.dumps(request.chat.as_dicts(), default=repr), choice, number)
-    return f"{digest:09x}"[-9:]  # Mistral's must have nine characters
-
-
 log = logging.getLogger("marl_llm")
 MAX_BYTES = 4 * 2**20
 _READ_SECONDS = 60
@@ -123,11 +65,18 @@ class ChatServer:
         max_queue: the replies that may be waiting or in progress; None for any number.
     """
 
-    def __init__(self, backend: Backend, host: str, port: int, max_queue: int | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        host: str,
+        port: int,
+        max_queue: int | None = None,
+    ) -> None:
         self._backend, self._max_queue, self._queued = backend, max_queue, 0
         self._arriving = 0  # the bytes of requests that are not yet whole
         self._socket = _listen(host, port)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
+        url_host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{url_host}:{self._socket.getsockname()[1]}/v1"
         routes = [
             Route("/v1/chat/completions", self._chat, methods=["POST"]),
             Route("/v1/models", self._models),
@@ -142,7 +91,8 @@ class ChatServer:
                 lifespan="off",
                 ws="none",
                 backlog=4096,
-                timeout_keep_alive=120,  # above the clients' own, or one would reuse a closing connection
+                # Above the clients' own, or one would reuse a closing connection.
+                timeout_keep_alive=120,
                 timeout_graceful_shutdown=1,
             )
         )
@@ -166,7 +116,8 @@ class ChatServer:
             role: {"id": role, "object": "model", "created": 0, "owned_by": "marl-llm"}
             for role in self._backend.roles
         }
-        if (role := request.path_params.get("role")) and role not in listed:
+        role = request.path_params.get("role")
+        if role and role not in listed:
             raise ApiError(f"There is no role '{role:.80}'.", "model", "model_not_found", 404)
         return _json(listed[role] if role else {"object": "list", "data": list(listed.values())})
 
@@ -175,18 +126,20 @@ class ChatServer:
         if "origin" in http.headers:
             raise ApiError("Requests from web pages are refused.", status=403)
         try:
-            body = await self._body(http)  # before it takes a place, or stalled uploads would fill the queue
+            # Before it takes a place, or stalled uploads would fill the queue.
+            body = await self._body(http)
         except ClientDisconnect:
             return Response(status_code=_LEFT)
         with contextlib.ExitStack() as places:
             self._take_places(places, 1)
             request = await self._read(body)
             if self._max_queue and request.n > self._max_queue:
-                raise ApiError(f"n is above the {self._max_queue} replies that the queue holds.", "n")
+                message = f"n is above the {self._max_queue} replies that the queue holds."
+                raise ApiError(message, "n")
             self._take_places(places, request.n - 1)
             is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
             work = asyncio.ensure_future(self._backend.answer(key, request, is_retry))
-            leaving = asyncio.ensure_future(http.receive())  # after the body, only a disconnect comes
+            leaving = asyncio.ensure_future(http.receive())  # only a disconnect can come now
             places.callback(work.cancel)
             places.callback(leaving.cancel)
             await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -220,7 +173,7 @@ class ChatServer:
         return bytes(body)
 
     async def _read(self, body: bytes) -> ChatRequest:
-        """Reads a request. Pictures and long lists take a thread, so that they hold up no other client."""
+        """Reads a request. A large one takes a thread, so that it holds up no other client."""
         if len(body) <= _SMALL_BYTES and b"image_url" not in body:
             return ChatRequest.read(body, self._backend.roles)
         return await in_thread(ChatRequest.read, body, self._backend.roles)
@@ -229,7 +182,10 @@ class ChatServer:
         if self._max_queue and self._queued + count > self._max_queue:
             raise _try_again(f"The queue of {self._max_queue} replies is full.")
         self._queued += count
-        places.callback(lambda: setattr(self, "_queued", self._queued - count))
+        places.callback(self._free_places, count)
+
+    def _free_places(self, count: int) -> None:
+        self._queued -= count
 
     async def _error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -241,7 +197,77 @@ class ChatServer:
         self._backend.refused(error)
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
         fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-        return _json({"error": fields}, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+        headers = {"Retry-After": "1"} if error.status == 429 else None
+        return _json({"error": fields}, error.status, headers)
+
+
+# Responses
+
+
+def completion(request: ChatRequest, replies: Sequence[Reply]) -> dict[str, Any]:
+    """Returns the `chat.completion` that answers `request` with `replies`."""
+    read, written = replies[0].prompt_tokens, sum(reply.tokens for reply in replies)
+    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": request.model,
+        "choices": [_choice(request, index, reply) for index, reply in enumerate(replies)],
+        "usage": usage,
+    }
+
+
+def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
+    """Cuts a finished completion into server-sent events."""
+    head = {key: whole[key] for key in ("id", "created", "model")}
+    head["object"] = "chat.completion.chunk"
+    chunks = [{"choices": [piece]} for choice in whole["choices"] for piece in _pieces(choice)]
+    if request.stream_options.get("include_usage"):
+        chunks.append({"choices": [], "usage": whole["usage"]})
+    for chunk in chunks:
+        yield f"data: {json.dumps(head | chunk)}\n\n"
+    yield "data: [DONE]\n\n"
+
+
+def _pieces(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields a choice as a stream sends it: its role, each line, each call, and why it ended."""
+    message = choice["message"]
+    deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
+    for line in (message["content"] or "").splitlines(keepends=True):
+        deltas.append({"content": line})
+    for number, call in enumerate(message.get("tool_calls", ())):
+        deltas.append({"tool_calls": [{"index": number, **call}]})
+    for delta in deltas:
+        yield {"index": choice["index"], "delta": delta, "finish_reason": None}
+    yield {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}
+
+
+def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+    ending = "stop"
+    calls = native_calls(reply.as_string(), request.schemas) if request.schemas else []
+    if calls and all(not call.fault and call.name in request.schemas for call in calls):
+        ending = "tool_calls"
+        message["content"] = text_beside_calls(reply.text) or None
+        message["tool_calls"] = []
+        for number, call in enumerate(calls if request.parallel_tool_calls else calls[:1]):
+            arguments = json.dumps(call.arguments, ensure_ascii=False)
+            function = {"name": call.name, "arguments": arguments}
+            call_id = _call_id(request, index, number)
+            message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
+    if reply.cut_off:  # even after calls, since a further one may have been lost
+        ending = "length"
+    return {"index": index, "message": message, "finish_reason": ending, "logprobs": None}
+
+
+def _call_id(request: ChatRequest, choice: int, number: int) -> str:
+    """Names a tool call by its chat, since some templates print the id into later prompts."""
+    digest = derive_seed(json.dumps(request.chat.as_dicts(), default=repr), choice, number)
+    return f"{digest:09x}"[-9:]  # Mistral's must have nine characters
+
+
+# HTTP
 
 
 def _bearer(request: Request) -> str:
@@ -266,5 +292,6 @@ def _listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=4096)
     except OSError as error:
         raise InputError(f"Cannot listen on {host}, port {port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each answer waits 40 ms for an ACK
+    # Or each answer waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

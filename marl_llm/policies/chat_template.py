@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,16 +25,20 @@ from marl_llm.policies.messages import (
     with_tool_calls,
     without_system,
 )
-from marl_llm.policies.reply_forms import ReplyReader
+from marl_llm.policies.reply_forms import FORMS, Form, with_common_markers
 from marl_llm.tools.calls import parse_calls
 from marl_llm.types import Message, PictureToken
 
 PIECE = 100_000  # characters
 _CUT_TOKENS = 32  # more than a cut between two pieces can add
-ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the tokenizer, which threads share
+ENCODING = threading.Lock()  # `split_special_tokens` sets a flag on the shared tokenizer
 _REFUSALS = (TemplateError, TypeError, ValueError, AttributeError)
 _THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>(.*)", re.DOTALL)
+# These stay in a reply's text even where a tokenizer calls them special.
+_KEPT_TAGS = ("think", "tool_call", "arg_key", "arg_value")
+_KEPT_TOKENS = {f"<{slash}{tag}>" for tag in _KEPT_TAGS for slash in ("", "/")}
 
+# The messages of the short chats that show what a template does. Their words are searched for.
 _USER: Message = {"role": "user", "content": "ASKED"}
 _SAID: Message = {"role": "assistant", "content": "SAID"}
 _FUNCTION = {"name": "walk_to", "arguments": {"place": "THERE", "steps": 2}}
@@ -42,12 +47,18 @@ _CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}],
 }
-_RESULT: Message = {"role": "tool", "content": "RESULT", "name": "walk_to", "tool_call_id": "call00000"}
+_RESULT: Message = {
+    "role": "tool",
+    "content": "RESULT",
+    "name": "walk_to",
+    "tool_call_id": "call00000",
+}
 _PROPERTIES = {
     "place": {"type": "string", "description": ""},
     "steps": {"type": "integer", "description": ""},
 }
-_SCHEMA = {"name": "walk_to", "description": "", "parameters": {"type": "object", "properties": _PROPERTIES}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES}
+_SCHEMA = {"name": "walk_to", "description": "", "parameters": _PARAMETERS}
 _TOOLS = ({"type": "function", "function": _SCHEMA},)
 Tools = Sequence[Mapping[str, Any]]
 
@@ -59,15 +70,16 @@ def encode(tokenizer: Any, text: str, **options: bool) -> list[int]:
 
 
 def encode_within(tokenizer: Any, text: str, context: int, **options: bool) -> list[int]:
-    """`encode`, except that a text far beyond `context` tokens gives only its start, which is too long too.
+    """`encode`, but a text far beyond `context` tokens gives only its start, which is too long too.
 
-    A tokenizer takes some 300 bytes of memory for each character, so a long text is measured in pieces first.
+    A tokenizer takes some 300 bytes for each character, so a long text is first measured in pieces.
     """
-    start: list[int] = []
-    for count, first in enumerate(range(0, len(text) if len(text) > max(context, PIECE) else 0, PIECE), 1):
-        start += encode(tokenizer, text[first : first + PIECE], **options)
-        if len(start) > context + count * _CUT_TOKENS:
-            return start
+    if len(text) > max(context, PIECE):
+        start: list[int] = []
+        for pieces, first in enumerate(range(0, len(text), PIECE), 1):
+            start += encode(tokenizer, text[first : first + PIECE], **options)
+            if len(start) > context + pieces * _CUT_TOKENS:
+                return start
     return encode(tokenizer, text, **options)
 
 
@@ -81,7 +93,10 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: Any, stop_ids: Collection[int] = (), arguments: Mapping[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: Collection[int] = (),
+        arguments: Mapping[str, Any] | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._stop_ids = {*stop_ids, tokenizer.eos_token_id} - {None}
@@ -92,9 +107,8 @@ class ChatTemplate:
     ) -> str:
         """Returns the text of a chat, in which `tools` are presented."""
         if tools and self._calls_fault:
-            raise ValueError(
-                f"{self._calls_fault}. Describe the tools in the prompt, as env.args.call_format=tags does."
-            )
+            advice = "Describe the tools in the prompt, as env.args.call_format=tags does."
+            raise ValueError(f"{self._calls_fault}. {advice}")
         return self._render(messages, tools, add_generation_prompt)
 
     @cached_property
@@ -117,7 +131,7 @@ class ChatTemplate:
         return self._read(ids, prompt_ids, self._parses)
 
     def write(self, messages: Sequence[Message], tools: Tools = ()) -> str:
-        """Returns what the model would write for the last of `messages`, up to the token that it stops at."""
+        """Returns what the model would write for the last of `messages`, with its stop token."""
         *before, last = messages
         if last.get("tool_calls") and not self._takes_arguments:
             raise ValueError(
@@ -126,8 +140,8 @@ class ChatTemplate:
         if not self._tokenizer.chat_template:
             return with_inline_thought(last) + self.end_of_turn
         text = self._turn(before, last, tools).removesuffix(self._ending[1])
-        ids = self._ids(text)
-        if set(ids[-1:]) & self._stop_ids or (self.end_of_turn and text.endswith(self.end_of_turn)):
+        ends_in_stop_token = set(self._ids(text)[-1:]) & self._stop_ids
+        if ends_in_stop_token or (self.end_of_turn and text.endswith(self.end_of_turn)):
             return text
         if last.get("tool_calls"):  # GLM stops at the first token of what follows
             return text + (self._opening_after(_CALL, _RESULT) or self.end_of_turn)
@@ -140,58 +154,65 @@ class ChatTemplate:
 
     @cached_property
     def answer_opening(self) -> str:
-        """The markers that the model writes before a plain reply, such as gpt-oss's final channel."""
-        prompt, (header, *_) = self._try([_USER]), self._try([_USER, _SAID], (), False).partition("SAID")
-        opening = header.removeprefix(prompt) if prompt and header.startswith(prompt) else ""
-        return opening if opening.strip() and not self._reader(self._ids(opening)) else ""
+        """The markers that the model writes before a plain reply, such as gpt-oss's channel."""
+        prompt = self._try([_USER])
+        header = self._try([_USER, _SAID], finished=True).partition("SAID")[0]
+        if not (prompt and header.startswith(prompt)):
+            return ""
+        opening = header.removeprefix(prompt)
+        is_only_markers = opening.strip() and not self._decode(self._ids(opening))
+        return opening if is_only_markers else ""
 
     # Rendering
 
     def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         if not self._tokenizer.chat_template:
             return "".join(f"{message['content']}\n" for message in messages)
-        if any(each.get("tool_calls") for each in messages) and not self._takes_arguments:
+        if _has_calls(messages) and not self._takes_arguments:
             messages = list(map(with_inline_calls, messages))
         if messages[0]["role"] == "system" and not self._has_system_role:
             messages = without_system(messages)
         if tools and self._tools_in_system:
-            system, *rest = messages if messages[0]["role"] == "system" else [{"content": ""}, *messages]
-            listed = json.dumps([tool.get("function", tool) for tool in tools])
-            messages, tools = [{**system, "role": "system", "tools": listed}, *rest], ()
+            messages, tools = _with_tools_in_system(messages, tools), ()
         try:
             try:
-                return self._apply(self._with_own_calls(messages, True), tools, add_generation_prompt)
+                structured = self._with_own_calls(messages, structured=True)
+                return self._apply(structured, tools, add_generation_prompt)
             except _REFUSALS:  # a model's faulty call must not end the run
-                return self._apply(self._with_own_calls(messages, False), tools, add_generation_prompt)
+                inline = self._with_own_calls(messages, structured=False)
+                return self._apply(inline, tools, add_generation_prompt)
         except _REFUSALS as error:
             raise ValueError(f"the model's chat template refuses this: {error}") from None
 
     def _apply(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
-        if any(each.get("tool_calls") for each in messages) and self._takes_arguments == "text":
+        if _has_calls(messages) and self._takes_arguments == "text":
             messages = list(map(with_arguments_as_text, messages))
         return self._raw(self._shaped(messages), tools, add_generation_prompt)
 
     def _shaped(self, messages: Sequence[Message]) -> list[Message]:
+        """Makes contents lists of parts, where the template or a picture needs that."""
         return [
-            in_parts(each) if self._needs_parts or PICTURE in each["content"] else each for each in messages
+            in_parts(message) if self._needs_parts or PICTURE in message["content"] else message
+            for message in messages
         ]
 
-    def _raw(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
-        arguments = {**self._arguments, **({"tools": list(tools)} if tools else {})}
+    def _raw(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
+        arguments = {**self._arguments, "tools": list(tools)} if tools else self._arguments
         return self._tokenizer.apply_chat_template(
             list(messages), tokenize=False, add_generation_prompt=add_generation_prompt, **arguments
         )
 
-    def _try(self, messages: Sequence[Message], tools: Tools = (), add_generation_prompt: bool = True) -> str:
+    def _try(self, messages: Sequence[Message], tools: Tools = (), finished: bool = False) -> str:
+        """Renders a chat as it is, and as a prompt unless `finished`. Empty if it is refused."""
         try:
-            return self._raw(self._shaped(messages), tools, add_generation_prompt)
+            return self._raw(self._shaped(messages), tools, add_generation_prompt=not finished)
         except _REFUSALS:
             return ""
 
     @cached_property
     def _needs_parts(self) -> bool:
         try:
-            return "ASKED" not in self._raw([_USER])
+            return "ASKED" not in self._raw([_USER], (), add_generation_prompt=True)
         except _REFUSALS:
             return True
 
@@ -203,98 +224,130 @@ class ChatTemplate:
     def _tools_in_system(self) -> bool:
         """Whether it takes the tools as text in the system message, as Phi-4-mini's does."""
         system = {"role": "system", "content": "", "tools": "walk_to"}
-        return "walk_to" not in self._try([_USER], _TOOLS) and "walk_to" in self._try([system, _USER])
+        takes_argument = "walk_to" in self._try([_USER], _TOOLS)
+        return not takes_argument and "walk_to" in self._try([system, _USER])
 
     @cached_property
     def _takes_arguments(self) -> str | None:
         """How it takes the arguments of `tool_calls`; None if it cannot write those."""
-        forms = {"object": _CALL, "text": with_arguments_as_text(_CALL)}
-        return next(
-            (form for form, call in forms.items() if "THERE" in self._try([_USER, call], _TOOLS, False)), None
-        )
+        for form, call in ("object", _CALL), ("text", with_arguments_as_text(_CALL)):
+            if "THERE" in self._try([_USER, call], _TOOLS, finished=True):
+                return form
+        return None
 
     def _with_own_calls(self, messages: Sequence[Message], structured: bool) -> list[Message]:
-        """Gives earlier replies, whose calls were read into `<tool_call>`, the model's own form again."""
+        """Gives the calls of earlier replies, read into `<tool_call>`, the model's own form again.
+
+        A model without tags of its own gets them as `tool_calls` if `structured`. Otherwise the
+        reply stays as it is, and the outputs become messages of the user.
+        """
         result = list(messages)
-        if not self._parses and not any(form.calls or form.rewrites for form in self._reader.forms):
+        if not self._parses and not any(form.calls or form.rewrites for form in self._forms):
             return result
-        tags = next((form.calls for form in self._reader.forms if form.calls), None)
+        tags = next((form.calls for form in self._forms if form.calls), None)
         for place, message in enumerate(messages):
             if message["role"] != "assistant" or message.get("tool_calls"):
                 continue
-            end = next(
-                (n for n in range(place + 1, len(messages)) if messages[n]["role"] != "tool"), len(messages)
-            )
-            outputs, content = messages[place + 1 : end], message["content"]
             if tags:
-                content = content.replace("<tool_call>", tags[0]).replace("</tool_call>", tags[1])
-                result[place] = {**message, "content": content}
-            elif outputs:
-                can = structured and self._takes_arguments
-                result[place:end] = (can and with_tool_calls(message, outputs)) or [
-                    message,
-                    *({"role": "user", "content": output["content"]} for output in outputs),
-                ]
+                content = message["content"].replace("<tool_call>", tags[0])
+                result[place] = {**message, "content": content.replace("</tool_call>", tags[1])}
+                continue
+            outputs = list(takewhile(lambda later: later["role"] == "tool", messages[place + 1 :]))
+            rewritten = None
+            if outputs and structured and self._takes_arguments:
+                rewritten = with_tool_calls(message, outputs)
+            as_turns = [{"role": "user", "content": output["content"]} for output in outputs]
+            result[place : place + 1 + len(outputs)] = rewritten or [message, *as_turns]
         return result
 
     # Writing a reply
 
     def _turn(self, before: Sequence[Message], last: Message, tools: Tools) -> str:
-        prompt = self._render(before, tools, True)
-        thought = thought_of(last)
-        answer: Message = {key: value for key, value in last.items() if key not in THOUGHT_KEYS}
-        marks = next((form.thought for form in self._reader.forms if form.thought), None)
-        has_own_form = marks or self._after_thought or "</think>" in str(self._tokenizer.chat_template)
-        if (has_own_form or opens_thinking(prompt)) and (inline := _THOUGHT.match(last["content"])):
-            thought, answer = thought or inline[1].strip(), {**answer, "content": inline[2].lstrip()}
+        """Returns the text of the message `last`, as it follows the prompt made of `before`."""
+        prompt = self._render(before, tools, add_generation_prompt=True)
+        thought, answer = self._thought_and_answer(last, prompt)
         with_thought = {**answer, **dict.fromkeys(THOUGHT_KEYS, thought)} if thought else answer
-        whole = self._render([*before, with_thought], tools, False)
+        whole = self._render([*before, with_thought], tools, add_generation_prompt=False)
         written = whole.removeprefix(prompt)
-        is_closed = not opens_thinking(prompt) or "</think>" in self._reader(self._ids(written))
+        is_closed = not opens_thinking(prompt) or "</think>" in self._decode(self._ids(written))
         if whole.startswith(prompt) and thought.strip() in written and is_closed:
             return written
-        # The template leaves thoughts out of a finished turn, or begins it otherwise than its prompt does.
-        header = self._render([*before, _SAID], tools, False).rpartition("SAID")[0].rstrip()
-        whole = self._render([*before, answer], tools, False)
-        start = next((own for own in (prompt, header) if whole.startswith(own)), None)
-        if start is None:
-            raise ValueError("the model's chat template does not write this reply after its own prompt.")
-        written = whole.removeprefix(start) if start == prompt else whole.removeprefix(start).lstrip()
-        opening, closing = marks or ("<think>\n", "\n</think>\n\n")
+
+        # The template leaves thoughts out of a finished turn, or begins it unlike its prompt.
+        written = self._answer_alone(before, answer, tools, prompt)
+        opening, closing = self._thought_markers or ("<think>\n", "\n</think>\n\n")
         if opens_thinking(prompt):
             return thought + (closing if thought else closing.lstrip()) + written
-        if thought and prompt.rstrip().endswith(closing.strip()):
+        if not thought:
+            return written
+        if prompt.rstrip().endswith(closing.strip()):
             raise ValueError(
                 "a reply has a thought, but the prompt turns thinking off. "
                 "Set the role's chat_template_args.enable_thinking=true, or remove the thought."
             )
-        return (f"{opening}{thought}{closing}" if thought else "") + written
+        return f"{opening}{thought}{closing}{written}"
+
+    def _thought_and_answer(self, message: Message, prompt: str) -> tuple[str, Message]:
+        """Takes a message's thought out: from its own key, or from `<think>` if the model thinks."""
+        thought = thought_of(message)
+        answer = {key: value for key, value in message.items() if key not in THOUGHT_KEYS}
+        thinks = (
+            self._thought_markers
+            or self._after_thought
+            or "</think>" in str(self._tokenizer.chat_template)
+            or opens_thinking(prompt)
+        )
+        inline = _THOUGHT.match(message["content"]) if thinks else None
+        if inline:
+            return thought or inline[1].strip(), {**answer, "content": inline[2].lstrip()}
+        return thought, answer
+
+    def _answer_alone(self, before: Sequence[Message], answer: Message, tools: Tools, prompt: str) -> str:
+        """Returns the text of `answer`, without the header of its turn."""
+        whole = self._render([*before, answer], tools, add_generation_prompt=False)
+        if whole.startswith(prompt):
+            return whole.removeprefix(prompt)
+        sample = self._render([*before, _SAID], tools, add_generation_prompt=False)
+        header = sample.rpartition("SAID")[0].rstrip()
+        if whole.startswith(header):
+            return whole.removeprefix(header).lstrip()
+        raise ValueError("the model's chat template does not write this reply after its own prompt.")
+
+    @cached_property
+    def _thought_markers(self) -> tuple[str, str] | None:
+        return next((form.thought for form in self._forms if form.thought), None)
 
     @cached_property
     def _after_thought(self) -> str:
         """What it writes from a thought to the answer; empty if it leaves thoughts out."""
-        text = self._try([_USER, {**_SAID, **dict.fromkeys(THOUGHT_KEYS, "THOUGHT")}], (), False)
-        return "".join(text.partition("THOUGHT")[1:]).partition("SAID")[0]
+        with_thought = {**_SAID, **dict.fromkeys(THOUGHT_KEYS, "THOUGHT")}
+        _, thought, rest = self._try([_USER, with_thought], finished=True).partition("THOUGHT")
+        return thought + rest.partition("SAID")[0]
 
     @cached_property
     def _ending(self) -> tuple[str, str]:
         """The token that ends a turn, and what the template writes after it."""
-        _, said, suffix = self._try([_USER, _SAID], (), False).rpartition("SAID")
+        _, said, suffix = self._try([_USER, _SAID], finished=True).rpartition("SAID")
         ids = self._ids(suffix) if said else []
-        stops, special = [n for n in ids if n in self._stop_ids], [n for n in ids if n in self._added]
-        if ends := stops[:1] or special[-1:]:
-            end = self._added[ends[0]].content if ends[0] in self._added else self._tokenizer.decode(ends)
-            if not stops and end in self._after_thought:  # to stop at it would cut off the answer
-                return self._tokenizer.eos_token or "", suffix
-            return end, suffix.partition(end)[2]
-        following = self._opening_after(_SAID, _USER)
-        return following or self._tokenizer.eos_token or "", ""
+        stops = [token for token in ids if token in self._stop_ids]
+        special = [token for token in ids if token in self._added]
+        eos = self._tokenizer.eos_token or ""
+        if not (stops or special):
+            return self._opening_after(_SAID, _USER) or eos, ""
+        token = stops[0] if stops else special[-1]
+        end = self._added[token].content if token in self._added else self._tokenizer.decode([token])
+        if not stops and end in self._after_thought:  # to stop at it would cut off the answer
+            return eos, suffix
+        return end, suffix.partition(end)[2]
 
     def _opening_after(self, reply: Message, following: Message) -> str:
         """The first token of the message `following`, if the model is known to stop at it."""
-        ended = self._try([_USER, reply], _TOOLS, False)[-6:]
-        ids = self._ids(self._try([_USER, reply, following], _TOOLS).rpartition(ended)[2] if ended else "")
-        return self._tokenizer.decode(ids[:1]) if set(ids[:1]) & self._stop_ids else ""
+        reply_end = self._try([_USER, reply], _TOOLS, finished=True)[-6:]
+        if not reply_end:
+            return ""
+        after_reply = self._try([_USER, reply, following], _TOOLS).rpartition(reply_end)[2]
+        first = self._ids(after_reply)[:1]
+        return self._tokenizer.decode(first) if set(first) & self._stop_ids else ""
 
     @cached_property
     def _added(self) -> Mapping[int, Any]:
@@ -306,43 +359,68 @@ class ChatTemplate:
     # Reading a reply
 
     @cached_property
-    def _reader(self) -> ReplyReader:
-        return ReplyReader(self._tokenizer)
+    def _forms(self) -> list[Form]:
+        """The known families' markers that this model has."""
+        template = str(self._tokenizer.chat_template)
+        tokens = {token.content for token in self._added.values()}
+        return [form for form in FORMS if form.sign in template or form.sign in tokens]
+
+    @cached_property
+    def _dropped_tokens(self) -> str | None:
+        """A pattern for the special tokens that a reply loses; None if the tokenizer can drop all."""
+        special = {token.content for token in self._added.values() if token.special}
+        if not self._forms and not special & _KEPT_TOKENS:
+            return None
+        return "|".join(map(re.escape, sorted(special - _KEPT_TOKENS, key=len, reverse=True)))
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        """Decodes a reply by the known forms, into text that has only the common markers."""
+        dropped = self._dropped_tokens
+        text = self._tokenizer.decode(
+            ids, skip_special_tokens=dropped is None, clean_up_tokenization_spaces=False
+        )
+        if dropped is None:
+            return text
+        return re.sub(dropped, "", with_common_markers(text, self._forms))
 
     @cached_property
     def _parses(self) -> bool:
-        """Whether replies go through the tokenizer's own `response_template`, for want of a known form."""
-        if self._reader.forms or not getattr(self._tokenizer, "response_template", None):
+        """Whether replies need the tokenizer's `response_template`, for want of a known form."""
+        if self._forms or not getattr(self._tokenizer, "response_template", None):
             return False
-        self._parses = False  # while the known forms are tried
-        return self._leaks_thoughts(False) or bool(self._takes_arguments and not self._reads_calls(False))
+        self._parses = False  # while plain decoding is tried
+        if self._leaks_thoughts(parse=False):
+            return True
+        return bool(self._takes_arguments) and not self._reads_calls(parse=False)
 
     def _read(self, ids: Sequence[int], prompt_ids: Sequence[int], parse: bool) -> str:
         if not parse:
-            return self._reader(ids)
+            return self._decode(ids)
+        prefix = PictureToken.plain(prompt_ids)
         try:
-            message = self._tokenizer.parse_response(list(ids), prefix=PictureToken.plain(prompt_ids))
+            message = self._tokenizer.parse_response(list(ids), prefix=prefix)
         except ValueError:  # such as a call that was cut off
             return ""
         calls = (json.dumps(call.get("function", call)) for call in message.get("tool_calls") or ())
         text = with_inline_thought({**message, "content": message.get("content") or ""})
         return text + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
 
-    def _heard(self, reply: Message, tools: Tools, parse: bool) -> str:
-        """What an environment gets if the model writes `reply`."""
-        prompt, ids = self._render([_USER], tools, True), self._ids(self.write([_USER, reply], tools))
+    def _round_trip(self, reply: Message, tools: Tools, parse: bool) -> str:
+        """Returns what an environment gets if the model writes `reply`."""
+        prompt = self._render([_USER], tools, add_generation_prompt=True)
+        ids = self._ids(self.write([_USER, reply], tools))
         return visible_text(prompt, self._read(ids[:-1], self._ids(prompt), parse))
 
     def _leaks_thoughts(self, parse: bool) -> bool:
+        if not self._after_thought:
+            return False
         try:
-            return bool(self._after_thought) and "THOUGHT" in self._heard(
-                {**_SAID, "thinking": "THOUGHT"}, (), parse
-            )
+            return "THOUGHT" in self._round_trip({**_SAID, "thinking": "THOUGHT"}, (), parse)
         except ValueError:  # thinking is off
             return False
 
     def _reads_calls(self, parse: bool) -> bool:
-        calls = parse_calls(self._heard(_CALL, _TOOLS, parse), {})
+        calls = parse_calls(self._round_trip(_CALL, _TOOLS, parse), {})
         return [{"name": call.name, "arguments": call.arguments} for call in calls] == [_FUNCTION]
 
     @cached_property
@@ -352,14 +430,26 @@ class ChatTemplate:
             return "the model's chat template cannot present tools"
         called = {"role": "assistant", "content": f"<tool_call>{json.dumps(_FUNCTION)}</tool_call>"}
         try:
-            if "RESULT" not in self._render([_USER, called, _RESULT], _TOOLS, True):
+            with_result = self._render([_USER, called, _RESULT], _TOOLS, add_generation_prompt=True)
+            if "RESULT" not in with_result:
                 return "the model's chat template leaves out what a tool returns"
             if self._takes_arguments:
                 readable = self._reads_calls(self._parses)
             else:
-                readable = "<tool_call>" in self._try([_USER], _TOOLS) or any(
-                    f.calls for f in self._reader.forms
-                )
+                has_known_tags = any(form.calls for form in self._forms)
+                readable = has_known_tags or "<tool_call>" in self._try([_USER], _TOOLS)
         except ValueError as error:
             return str(error).rstrip(".")
         return None if readable else "the form in which this model calls tools cannot be read"
+
+
+def _has_calls(messages: Sequence[Message]) -> bool:
+    return any(message.get("tool_calls") for message in messages)
+
+
+def _with_tools_in_system(messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Lists `tools` as JSON under the key `tools` of the system message, which may be new."""
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    listed = json.dumps([tool.get("function", tool) for tool in tools])
+    return [{**messages[0], "tools": listed}, *messages[1:]]

@@ -8,7 +8,8 @@ from typing import Any
 from marl_llm.tools.calls import parse_calls, text_beside_calls
 from marl_llm.types import Message
 
-PICTURE = f"\ufffc{secrets.token_hex(8)}"  # a picture's place while content is a string; no text has it
+# Chat templates get each content as one string, in which this marks a picture. No text holds it.
+PICTURE = f"\ufffc{secrets.token_hex(8)}"
 THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")  # each template reads one of them
 _TOOLS_INTRODUCTION = (
     'To use a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>. The tools:'
@@ -39,29 +40,32 @@ def in_parts(message: Message) -> Message:
     first, *rest = message["content"].split(PICTURE)
     parts = [{"type": "text", "text": first}] if first or not rest else []
     for text in rest:
-        parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+        parts.append({"type": "image"})
+        if text:
+            parts.append({"type": "text", "text": text})
     return {**message, "content": parts}
 
 
 def with_arguments_as_text(message: Message) -> Message:
     """Writes the arguments of any `tool_calls` as JSON."""
-    calls = [
-        {**call, "function": {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", ())
-        for function in [call["function"]]
-    ]
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
     return {**message, "tool_calls": calls} if calls else message
 
 
 def with_inline_calls(message: Message) -> Message:
     """Moves any `tool_calls` to the content, in `<tool_call>`."""
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ())
-    content = message["content"] + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+    inlined = dict(message)
+    for call in inlined.pop("tool_calls", None) or ():
+        written = json.dumps(call["function"], ensure_ascii=False)
+        inlined["content"] += f"<tool_call>{written}</tool_call>"
+    return inlined
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
-    """Describes `tools` in the system message, and writes calls and their results as ordinary turns."""
+    """Describes `tools` in the system message, and makes calls and results ordinary turns."""
     chat: list[dict[str, Any]] = []
     for before, message in zip([{"role": ""}, *messages], messages, strict=False):
         result = f"<tool_response>{message['content']}</tool_response>"
@@ -79,17 +83,15 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Message]) ->
 
 
 def with_tool_calls(reply: Message, outputs: Sequence[Message]) -> list[Message] | None:
-    """Moves the calls in the text of `reply` to `tool_calls`; None unless each has one of the `outputs`."""
+    """Moves the calls in the text of `reply` to `tool_calls`; None unless each has an output."""
     calls = parse_calls(reply["content"], {})
     if len(calls) != len(outputs) or any(call.fault for call in calls):
         return None
-    ids = [f"call{number:05d}" for number in range(len(calls))]  # Mistral's have nine characters
-    listed = [
-        {"id": own, "type": "function", "function": {"name": call.name, "arguments": dict(call.arguments)}}
-        for own, call in zip(ids, calls, strict=True)
-    ]
-    named = zip(outputs, calls, ids, strict=True)
-    return [
-        {**reply, "content": text_beside_calls(reply["content"]), "tool_calls": listed},
-        *({"name": call.name, "tool_call_id": own, **output} for output, call, own in named),
-    ]
+    tool_calls, results = [], []
+    for number, (call, output) in enumerate(zip(calls, outputs, strict=True)):
+        call_id = f"call{number:05d}"  # Mistral's have nine characters
+        function = {"name": call.name, "arguments": dict(call.arguments)}
+        tool_calls.append({"id": call_id, "type": "function", "function": function})
+        results.append({"name": call.name, "tool_call_id": call_id, **output})
+    content = text_beside_calls(reply["content"])
+    return [{**reply, "content": content, "tool_calls": tool_calls}, *results]

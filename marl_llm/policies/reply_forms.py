@@ -1,14 +1,16 @@
-"""The families' own markers for thoughts and tool calls, and how each becomes `<think>` and `<tool_call>`."""
+"""Each model family's markers of thoughts and calls, and how they become the common ones.
+
+The common markers are `<think>` and `<tool_call>`.
+"""
 
 import json
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-# These stay in a reply's text even where a tokenizer calls them special.
-_KEPT = {f"<{end}{tag}>" for tag in ("think", "tool_call", "arg_key", "arg_value") for end in ("", "/")}
 _NAME = r"([\w.-]{1,100})"
 _HEADER = r"(?:<\|start\|>assistant|\A)((?:[^<]|<\|(?:channel|constrain)\|>){0,200})<\|message\|>"
+_Replacement = str | Callable[[re.Match[str]], str]
 _GEMMA_QUOTE = '<|"|>'
 
 
@@ -17,21 +19,21 @@ class Form(NamedTuple):
 
     sign: str  # a model has the form if this is in its chat template or is one of its tokens
     thought: tuple[str, str] | None = None  # what opens and closes one
-    calls: tuple[str, str] | None = None  # the same, around calls that `tools.calls` reads as they are
-    rewrites: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = ()  # patterns, for all else
+    calls: tuple[str, str] | None = None  # the same, around calls that `tools.calls` can read
+    rewrites: tuple[tuple[str, _Replacement], ...] = ()  # patterns, for all else
 
 
 def _call(name: str, arguments: str) -> str:
     return f'<tool_call>{{"name": {json.dumps(name)}, "arguments": {arguments.strip()}}}</tool_call>'
 
 
-def _json_call(found: re.Match[str]) -> str:
-    return _call(found[1], found[2])
+def _json_call(match: re.Match[str]) -> str:
+    return _call(match[1], match[2])
 
 
-def _addressed(found: re.Match[str]) -> str:
+def _addressed(match: re.Match[str]) -> str:
     """One message of gpt-oss or Muse, whose header names its channel or its recipient."""
-    header, body, end = found.groups()
+    header, body, end = match.groups()
     recipient = re.search(rf"to=(?:functions\.)?{_NAME}", header)
     if recipient and recipient[1] not in ("self", "user"):
         return body if "<atem:invoke" in body else _call(recipient[1], body)
@@ -40,12 +42,12 @@ def _addressed(found: re.Match[str]) -> str:
     return body
 
 
-def _gemma_call(found: re.Match[str]) -> str:
+def _gemma_call(match: re.Match[str]) -> str:
     """Its arguments are JSON with bare keys, and with a token around strings."""
-    parts = found[2].split(_GEMMA_QUOTE)
+    parts = match[2].split(_GEMMA_QUOTE)
     parts[::2] = (re.sub(r"(?<=[{,])\s*([\w.-]+)\s*:", r'"\1":', part) for part in parts[::2])
     parts[1::2] = map(json.dumps, parts[1::2])
-    return _call(found[1], "".join(parts))
+    return _call(match[1], "".join(parts))
 
 
 def _invocations(prefix: str, block: str) -> Form:
@@ -68,7 +70,7 @@ FORMS = (
     Form(  # gpt-oss and Muse
         "<|message|>",
         rewrites=(
-            # A piece that goes on after a pause has no header, and ends a thought if another message follows.
+            # A piece after a pause has no header. It ends a thought if another message follows.
             (r"\A((?:(?!<\|message\|>).)*?)<\|(?:end|eom)\|>(?=<\|start\|>)", r"\1</think>"),
             (rf"{_HEADER}(.*?)(?:(<\|(?:end|eom|eot|call|return)\|>)|(?=<\|start\|>)|\Z)", _addressed),
             (r"(?:<\|start\|>|\A<\|channel\|>).*", ""),  # cut off within a header
@@ -79,7 +81,10 @@ FORMS = (
         thought=("<|channel>thought\n", "<channel|>"),
         rewrites=((r"<\|channel>\w*", "<think>"),),
     ),
-    Form("<tool_call|>", rewrites=((rf"<\|tool_call>call:{_NAME}(.*?)(?:<tool_call\|>|\Z)", _gemma_call),)),
+    Form(
+        "<tool_call|>",
+        rewrites=((rf"<\|tool_call>call:{_NAME}(.*?)(?:<tool_call\|>|\Z)", _gemma_call),),
+    ),
     Form("[THINK]", thought=("[THINK]", "[/THINK]")),  # Mistral
     Form(
         "[ARGS]",
@@ -136,28 +141,12 @@ FORMS = (
 )
 
 
-class ReplyReader:
-    """Decodes replies of the model with this `tokenizer` into text that has only the common markers."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = tokenizer.added_tokens_decoder.values()
-        template, tokens = str(tokenizer.chat_template), {token.content for token in added}
-        self.forms = [form for form in FORMS if form.sign in template or form.sign in tokens]
-        special = {token.content for token in added if token.special}
-        self._is_plain = not self.forms and not special & _KEPT
-        self._dropped = "|".join(map(re.escape, sorted(special - _KEPT, key=len, reverse=True)))
-
-    def __call__(self, ids: Any) -> str:
-        text = self._tokenizer.decode(
-            ids, skip_special_tokens=self._is_plain, clean_up_tokenization_spaces=False
-        )
-        if self._is_plain:
-            return text
-        for form in self.forms:
-            for own, tag in ((form.thought, "think"), (form.calls, "tool_call")):
-                if own:
-                    text = text.replace(own[0], f"<{tag}>").replace(own[1], f"</{tag}>")
-            for pattern, replacement in form.rewrites:
-                text = re.sub(pattern, replacement, text, flags=re.DOTALL)
-        return re.sub(self._dropped, "", text)
+def with_common_markers(text: str, forms: Sequence[Form]) -> str:
+    """Rewrites `text`, a reply with its special tokens, from the model's own `forms`."""
+    for form in forms:
+        for markers, tag in ((form.thought, "think"), (form.calls, "tool_call")):
+            if markers:
+                text = text.replace(markers[0], f"<{tag}>").replace(markers[1], f"</{tag}>")
+        for pattern, replacement in form.rewrites:
+            text = re.sub(pattern, replacement, text, flags=re.DOTALL)
+    return text

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from marl_llm.config.roles import EndpointSettings
-from marl_llm.env.game import Game
+from marl_llm.env.game import Game, ask_script
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.replies import visible_text
 from marl_llm.errors import InputError
@@ -44,8 +44,7 @@ class ScriptedClient(_RuleClient):
     """Gives the environment's scripted replies."""
 
     async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
-        with_script = await game.step(None)
-        return [self.given_reply(with_script.view.scripted or "")] * len(request.seeds)
+        return [self.given_reply(await ask_script(game))] * len(request.seeds)
 
 
 class RandomClient(_RuleClient):

@@ -231,7 +231,7 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
     try:
         ends = await strategy(tree, settings)
         if not tree.failure:
-            await _complete(tree, ends)
+            await _complete(tree, ends, settings)
     except Failure as failure:  # of the reset
         tree.expander.fail(str(failure))
     except InputError as error:
@@ -255,16 +255,17 @@ async def _play(tree: Tree, strategy: RolloutStrategy, settings: AlgorithmSettin
     return episode
 
 
-async def _complete(tree: Tree, ends: list[Node]) -> None:
+async def _complete(tree: Tree, ends: list[Node], settings: AlgorithmSettings) -> None:
     """Does what a strategy may leave out: the replies' rewards, and the policy's own plays."""
-    _check_ends(ends, "must return")
+    strategy = settings.rollout or "the strategy"
+    _check_ends(ends, f"{strategy} must return")
     tree.credit_remaining(ends)
     if tree.unselected is None:
         # After the rewards are set, since these plays are for the metrics and not for training.
         plays = await tree.gather(_follow_first_replies(tree, root) for root in tree.roots)
         tree.unselected = ends if set(plays) == set(ends) else plays
     else:
-        _check_ends(tree.unselected, "must set tree.unselected to")
+        _check_ends(tree.unselected, f"{strategy} must set tree.unselected to")
 
 
 async def _follow_first_replies(tree: Tree, node: Node) -> Node:
@@ -285,7 +286,7 @@ def _check_ends(ends: object, duty: str) -> None:
     else:
         return
     wanted = "a list with the last node of each trajectory"
-    raise InputError(f"algorithm.rollout: the strategy {duty} {wanted}. {fault}")
+    raise InputError(f"algorithm.rollout: {duty} {wanted}. {fault}")
 
 
 def _trajectory(end: Node, context: RolloutContext) -> Trajectory:

@@ -7,7 +7,7 @@ from random import Random
 from typing import TypeVar
 
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.env.game import Game, View, first_due
+from marl_llm.env.game import Game, View, due_choices, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import expected_reward, path_reward, reply_reward, shortfall
 from marl_llm.errors import InputError, ScoringError
@@ -157,7 +157,7 @@ class Tree:
         self.roots: list[Node] = []
         self.unselected: list[Node] | None = None
         self.context = context
-        self.barrier = barrier
+        self._barrier = barrier
         self.key = key  # names the tree's random streams
         self.prefix = prefix or ForcedPrefix()
         self.expander = Expander(context, barrier, key)
@@ -195,7 +195,7 @@ class Tree:
         self.first_view = games[0].view
         # Copies that share a game share its forced replies too.
         distinct = {id(game): game for game in games}
-        forced = await self.barrier.gather(map(self._play_prefix, distinct.values()))
+        forced = await self._barrier.gather(map(self._play_prefix, distinct.values()))
         starts = dict(zip(distinct, forced, strict=True))
 
         roots = []
@@ -217,8 +217,6 @@ class Tree:
             node: where the replies are due.
             count: how many.
         """
-        if not isinstance(count, int):  # UNTIL strategies use `children`
-            return await self.children(node, count)
         self._check_node(node)
         _check_count("expand", count)
         numbers = range(node._next_number, node._next_number + count)
@@ -248,7 +246,7 @@ class Tree:
             raise InputError(f"tree.substitute needs a string as the reply, not {text!r:.80}.")
         if not self._can_grow(node):
             return node
-        choices = node.view.choices.get(first_due(node.view))
+        choices = due_choices(node.view)
         if choices and text not in choices:
             raise InputError(f"tree.substitute: {text!r:.80} is not among {list(choices)!r:.200}.")
 
@@ -270,7 +268,7 @@ class Tree:
             awaitables: calls of this tree's methods, or of async functions that use them.
         """
         self._check_task()
-        return await self.barrier.gather(awaitables)
+        return await self._barrier.gather(awaitables)
 
     async def children(self, node: Node, numbers: Iterable[int]) -> list[Node]:
         """Returns the children with given numbers, and samples only those that are new.
@@ -460,7 +458,7 @@ class Tree:
         return node
 
     def _check_task(self) -> None:
-        if not self.barrier.counts_this_task():
+        if not self._barrier.counts_this_task():
             raise InputError(
                 "A rollout strategy used the tree from a task of its own, as asyncio.gather and "
                 "create_task make. Use `await tree.gather(...)`, which keeps batches repeatable."

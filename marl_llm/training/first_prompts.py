@@ -1,16 +1,15 @@
-"""Plays an environment with stand-in replies before any weights are loaded, to find faults early."""
+"""Plays an environment with stand-in replies before any weights load, to find faults early."""
 
 import asyncio
 import contextlib
 import logging
 import random
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.game import Environment, Game
+from marl_llm.env.game import Environment, Game, due_choices, first_due, walk
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import are_own_payoffs
 from marl_llm.env.splits import problem_seed
@@ -23,6 +22,9 @@ from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
 from marl_llm.types import Episode, Split
 
+log = logging.getLogger("marl_llm")
+MEASURED_PROBLEMS = 1000  # of a split; a longer file's other rows are measured when played
+_AT_ONCE = 32
 PLACEHOLDER = "..."
 _WITH_CHOICES = 8  # episodes, since random moves may end in a draw
 # Agents who all say the same tend to draw, so a second episode has them say these in turn.
@@ -38,49 +40,61 @@ class Probe(NamedTuple):
 
 def stand_in(game: Game, rng: random.Random, text: str = PLACEHOLDER) -> str:
     """Returns a reply that needs no model: a random choice, or else `text`."""
-    choices = game.view.choices.get(next(iter(game.view.prompts)))
+    choices = due_choices(game.view)
     return rng.choice(choices) if choices else text
 
 
 async def probe(config: Config, environment: Environment) -> Probe:
-    """Plays the run's first training problem, a second with other replies, and more if there are choices."""
+    """Plays the run's first training problem, and further ones while the agents may have drawn."""
     longest: list[str] = []
     for index in range(_WITH_CHOICES):
-        rng, agents = random.Random(index), []
-        payoffs: Counter[str] = Counter()
-        is_game = has_choices = False
-        texts = cycle(_UNEQUAL_REPLIES if index else [PLACEHOLDER])
-        with contextlib.suppress(Failure, ScoringError):  # the run counts these
-            game = await environment.begin(problem_seed("train", config.seed, index), "train")
-            while game.view.prompts and game.view.turn < config.env.max_turns and game.view.splice is None:
-                has_choices |= bool(game.view.choices)
-                agents.append(next(iter(game.view.prompts)))
-                game = await game.step(stand_in(game, rng, next(texts)))
-                is_game |= game.view.own_payoffs
-                payoffs.update({agent: reward.team for agent, reward in game.view.rewards.items()})
-            own = [payoffs[agent] for agent in environment.agents]
-            is_game |= are_own_payoffs(own, environment.rewards_each_reply)
-        longest = max(longest, agents, key=len)
+        played, has_choices = await _probe_episode(config, environment, index)
+        longest = max(longest, played.agents, key=len)
         may_have_drawn = has_choices or (index == 0 and len(environment.agents) > 1)
-        if is_game or not may_have_drawn:
+        if played.is_game or not may_have_drawn:
             break
-    return Probe(longest, is_game)
+    return Probe(longest, played.is_game)
 
 
-log = logging.getLogger("marl_llm")
-MEASURED_PROBLEMS = 1000  # of a file's split; a longer file's other rows are measured when they are played
-_AT_ONCE = 32
+async def _probe_episode(config: Config, environment: Environment, index: int) -> tuple[Probe, bool]:
+    """Plays the `index`-th training problem. Returns what it showed, and whether it had choices."""
+    rng = random.Random(index)
+    texts = cycle(_UNEQUAL_REPLIES if index else [PLACEHOLDER])
+    agents: list[str] = []
+    payoffs = dict.fromkeys(environment.agents, 0.0)
+    is_game = has_choices = False
+
+    def player(game: Game) -> str | None:
+        nonlocal has_choices
+        if game.view.turn >= config.env.max_turns or game.view.splice is not None:
+            return None
+        has_choices = has_choices or bool(game.view.choices)
+        agents.append(first_due(game.view))
+        return stand_in(game, rng, next(texts))
+
+    with contextlib.suppress(Failure, ScoringError):  # the run counts these
+        game = await environment.begin(problem_seed("train", config.seed, index), "train")
+        async for step in walk(game, player):
+            view = step.game.view
+            is_game = is_game or view.own_payoffs
+            for agent in payoffs.keys() & view.rewards.keys():
+                payoffs[agent] += view.rewards[agent].team
+        is_game = is_game or are_own_payoffs(list(payoffs.values()), environment.rewards_each_reply)
+    return Probe(agents, is_game), has_choices
 
 
 async def check_first_prompts(team_spec: TeamSpec, environment: Environment, split: Split) -> None:
-    """Raises for what would spoil a run. Of a file's rows, a few may be too long: a warning names those."""
+    """Raises for what would spoil a run. A few rows of a file may be too long, with a warning."""
     for role, client in role_clients(team_spec).items():
-        if not isinstance(client, EndpointClient) and client.chat.leaks_thoughts:
+        if isinstance(client, EndpointClient):
+            continue
+        if client.chat.leaks_thoughts:
             raise InputError(
-                f"roles.{role}: the model's chat template marks thinking in a way that cannot be told from "
-                "the reply. Give its tokenizer a response_template, or take another model."
+                f"roles.{role}: the model's chat template marks thinking in a way that cannot be "
+                "told from the reply. Give its tokenizer a response_template, or take another model."
             )
-    if not environment.spec.is_program:  # which is told of a long prompt itself, and may be costly to start
+    # A program is told of a long prompt itself, and may be costly to start.
+    if not environment.spec.is_program:
         await _check_lengths(team_spec, environment, split)
     await first_prompts(team_spec, environment, split)
 
@@ -105,10 +119,10 @@ def check_roles_called(team_spec: TeamSpec, environment: Environment, episodes: 
 async def first_prompts(
     team_spec: TeamSpec, environment: Environment, split: Split, turns: int = 1
 ) -> dict[str, Encoded]:
-    """Plays one problem with placeholder replies for up to `turns`, and returns each role's first prompt.
+    """Plays one problem with placeholders for up to `turns`, and returns each role's first prompt.
 
-    A problem that does not begin, or is too long, is the run's to count. Only if the first few are all like
-    that is it an error.
+    A problem that does not begin, or is too long, is the run's to count. It is an error only if
+    the first few are all like that.
     """
     errors: list[Exception] = []
     for index in range(FEWEST if team_spec.config.env.max_failures else 1):
@@ -119,10 +133,12 @@ async def first_prompts(
         except Failure as failure:
             log.warning("The %s did not begin: %s", problem, failure)
             first = f"The first had seed {seed}: {failure}"
-            errors.append(TrainingError(f"The environment could not begin a {split} problem. {first}"))
+            message = f"The environment could not begin a {split} problem. {first}"
+            errors.append(TrainingError(message))
             continue
         prompts = await _play_placeholders(team_spec, environment, game, turns)
-        if not (fault := _too_long(role_clients(team_spec), prompts)):
+        fault = _too_long(role_clients(team_spec), prompts)
+        if fault is None:
             return prompts
         errors.append(InputError(fault))
     raise errors[0]
@@ -133,15 +149,17 @@ async def _play_placeholders(
 ) -> dict[str, Encoded]:
     clients = role_clients(team_spec)
     prompts: dict[str, Encoded] = {}
-    while game.view.prompts and game.view.turn < turns:
+
+    def player(game: Game) -> str | None:
+        if game.view.turn >= turns:
+            return None
         for role, prompt in _due_prompts(clients, environment, game).items():
             prompts.setdefault(role, prompt)
-        if len(prompts) == len(clients):
-            break
-        try:
-            game = await game.step(stand_in(game, random.Random(0)))
-        except (ScoringError, Failure):  # a placeholder may well crash a parser
-            break
+        return None if len(prompts) == len(clients) else stand_in(game, random.Random(0))
+
+    with contextlib.suppress(ScoringError, Failure):  # a placeholder may well crash a parser
+        async for _ in walk(game, player):
+            pass
     return prompts
 
 
@@ -167,8 +185,11 @@ async def _check_lengths(team_spec: TeamSpec, environment: Environment, split: S
         faults.update((place, fault) for place, fault in filter(None, measured) if fault)
     by_line = sorted(faults, key=lambda fault: (len(fault[0]), fault[0]))
     if by_line and not team_spec.config.env.max_failures:
-        raise InputError(f"{': '.join(by_line[0])} To leave it out, set env.max_failures above 0.")
-    source = f"The {split} problems" if len(seeds) == available else f"A sample of the {split} problems"
+        place, fault = by_line[0]
+        raise InputError(f"{place}: {fault} To leave it out, set env.max_failures above 0.")
+    source = f"The {split} problems"
+    if len(seeds) < available:
+        source = f"A sample of the {split} problems"
     report_unusable(source, len(seeds), by_line)
 
 
@@ -178,7 +199,8 @@ def _due_prompts(
     """By role, the prompt of its first agent that is due."""
     prompts: dict[str, Encoded] = {}
     for agent, prompt in game.view.prompts.items():
-        if (role := environment.role(agent)) not in prompts:
+        role = environment.role(agent)
+        if role not in prompts:
             prompts[role] = clients[role].encode(prompt)
     return prompts
 

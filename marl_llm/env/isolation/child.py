@@ -1,7 +1,7 @@
-"""The main program of an environment's child process. `parent.py` is the other end.
+"""The main program of an environment's child process. `environment.py` is the other end.
 
-Calls come as pickled batches. Answers go back as lines of JSON, so that the parent needs none of the
-environment's classes.
+Calls come as pickled batches. Answers go back as lines of JSON, so that the parent needs none of
+the environment's classes.
 """
 
 import asyncio
@@ -19,16 +19,16 @@ from typing import Any
 
 from marl_llm.env.game import Environment, Game, NoScript
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, explain
-from marl_llm.env.pictures import known_picture
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import PARTS_ADVICE, Chat, Picture
 
-_CHAT = "marl_llm.chat"
-_PICTURE = "marl_llm.picture"
+CHAT_KEY = "marl_llm.chat"
+PICTURE_KEY = "marl_llm.picture"
 ERRORS = {kind.__name__: kind for kind in (NoScript, InputError, ScoringError, Hang, Failure)}
 DUMP_STACKS = getattr(signal, "SIGUSR1", signal.SIGABRT)
+_GameTask = asyncio.Task[Game | Exception]
 HEARTBEATS = 20  # messages that it sends within one time limit
 
 
@@ -51,8 +51,10 @@ def main(calls_fd: int, answers_fd: int, stacks_fd: int) -> None:
         environment = GuardedEnvironment(open_environment(id, args, levels), timeout)
         parent.send("ready", vars(environment.spec))
     except (Exception, SystemExit) as error:
-        wrong_input = isinstance(error, InputError)
-        parent.send("refused", str(error) if wrong_input else f"env.id: cannot build it: {explain(error)}")
+        if isinstance(error, InputError):
+            parent.send("refused", str(error))
+        else:
+            parent.send("refused", f"env.id: cannot build it: {explain(error)}")
         return
     asyncio.run(_Games(environment, parent).serve(calls, timeout))
     environment.close()
@@ -79,28 +81,14 @@ class _Parent(logging.Handler):
 
 def _as_json(value: object) -> dict[str, Any]:
     if isinstance(value, Chat):
-        return {_CHAT: value.as_dicts()}
+        return {CHAT_KEY: value.as_dicts()}
     if isinstance(value, Picture):
-        return {_PICTURE: [value.digest, base64.b64encode(value.data).decode()]}
+        return {PICTURE_KEY: [value.digest, base64.b64encode(value.data).decode()]}
     raise InputError(f"A prompt holds {value!r:.80}, which is not text. {PARTS_ADVICE}")
 
 
-def from_json(line: str | bytes | bytearray) -> Any:
-    """Reads one of the child's answers."""
-
-    def with_picture(found: dict[str, Any]) -> Any:
-        if _CHAT in found:
-            return Chat.of(found[_CHAT])
-        if _PICTURE not in found:
-            return found
-        digest, data = found[_PICTURE]
-        return known_picture(digest, base64.b64decode(data))
-
-    return json.loads(line, object_hook=with_picture)
-
-
 def _is_exhausted(error: BaseException | None) -> bool:
-    """Whether `error` came from a lack of file handles, threads or memory, which a new process has again."""
+    """Whether `error` came from a lack of file handles, threads or memory in this process."""
     while error:
         if isinstance(error, OSError) and error.errno == errno.EMFILE:
             return True
@@ -115,13 +103,13 @@ def _is_exhausted(error: BaseException | None) -> bool:
 
 
 class _Games:
-    """Serves the parent's calls. A game is kept as its task, so a step may arrive before the game exists."""
+    """Serves the parent's calls. A game is kept as its task, so its step may arrive first."""
 
     def __init__(self, environment: Environment, parent: _Parent) -> None:
         self._environment = environment
         self._parent = parent
-        self._games: dict[int, asyncio.Task[Game | Exception]] = {}
-        self._running: set[asyncio.Task[Game | Exception]] = set()  # the loop does not keep them alive
+        self._games: dict[int, _GameTask] = {}
+        self._running: set[_GameTask] = set()  # the loop does not keep them alive
 
     async def serve(self, calls: Connection, timeout: float) -> None:
         loop = asyncio.get_running_loop()
@@ -132,7 +120,8 @@ class _Games:
                 batch = calls.recv()
             except (EOFError, OSError):
                 loop.remove_reader(calls.fileno())
-                return closed.set_result(None)
+                closed.set_result(None)
+                return
             for call in batch:
                 self._accept(*call)
 
@@ -152,29 +141,46 @@ class _Games:
         task.add_done_callback(self._running.discard)
 
     async def _make(
-        self, number: int, earlier: asyncio.Task[Game | Exception] | None, move: Any, expected: Any
+        self,
+        number: int,
+        earlier: _GameTask | None,
+        move: Any,
+        expected: Any,
     ) -> Game | Exception:
-        """`expected` holds the prompts of a game that is being rebuilt; nobody waits for its answer."""
+        """Makes the game after a `move` in the `earlier` one, or begins the problem `move`.
+
+        If the game is being rebuilt, `expected` has its prompts, and the parent gets no answer.
+        """
+        is_rebuilt = expected is not None
         try:
-            before = earlier and await earlier
+            before = await earlier if earlier else None
             if isinstance(before, Exception):
                 raise before
             game = await (before.step(move) if before else self._environment.begin(*move))
-            if expected is None:
+            if not is_rebuilt:
                 self._parent.send("view", number, vars(game.view))
-            elif from_json(json.dumps(game.view.prompts, default=_as_json)) != expected:
+            elif _through_json(game.view.prompts) != _through_json(expected):
                 raise Failure("The same seed and replies gave other prompts.")
             return game
         except Exception as error:
-            if expected is None and _is_exhausted(error):
-                self._parent.send(
-                    "exhausted", number, str(error) if type(error) is Failure else explain(error)
-                )
-            elif expected is None:
-                kind = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), None)
-                details = [error.traceback] if isinstance(error, Failure) else []
-                message = str(error) if kind else explain(error)
-                self._parent.send("error", number, kind or "Failure", message, *details)
+            if not is_rebuilt:
+                self._report(number, error)
             elif isinstance(error, Failure):  # the reply that waits for this game is not to blame
-                return ScoringError(f"Its process was replaced, and the game could not be rebuilt. {error}")
+                cause = "Its process was replaced, and the game could not be rebuilt."
+                return ScoringError(f"{cause} {error}")
             return error
+
+    def _report(self, number: int, error: Exception) -> None:
+        """Tells the parent why the game `number` could not be made."""
+        if _is_exhausted(error):
+            message = str(error) if type(error) is Failure else explain(error)
+            self._parent.send("exhausted", number, message)
+            return
+        name = next((name for name, kind in ERRORS.items() if isinstance(error, kind)), None)
+        details = [error.traceback] if isinstance(error, Failure) else []
+        message = str(error) if name else explain(error)
+        self._parent.send("error", number, name or "Failure", message, *details)
+
+
+def _through_json(value: object) -> Any:
+    return json.loads(json.dumps(value, default=_as_json))

@@ -1,9 +1,14 @@
-"""An environment whose games live in a child process, so that a crash or a hang costs one play."""
+"""Runs an environment's games in a child process, so that a crash or a hang costs one play.
+
+This is the parent's side. `child.py` is the program of that process.
+"""
 
 import asyncio
 import atexit
+import base64
 import contextlib
 import itertools
+import json
 import logging
 import os
 import pickle
@@ -25,13 +30,14 @@ from typing import Any
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, EnvSpec, ReplyRequest, View
-from marl_llm.env.isolation.child import DUMP_STACKS, ERRORS, HEARTBEATS, from_json
+from marl_llm.env.isolation.child import CHAT_KEY, DUMP_STACKS, ERRORS, HEARTBEATS, PICTURE_KEY
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, too_slow, users_line
+from marl_llm.env.pictures import known_picture
 from marl_llm.env.registry import open_environment
 from marl_llm.env.replies import Reply
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.types import Event, Origin, Reward, Split
+from marl_llm.types import Chat, Event, Origin, Reward, Split
 from marl_llm.utils.aio import ResourcePool
 from marl_llm.utils.process import ChildProcess
 
@@ -61,10 +67,11 @@ def start_environment(settings: EnvSettings) -> Environment:
             if settings.isolation == "process":
                 raise
             refusal = str(error)
-    # If the input is wrong, this says so. If not, the environment needs something that only we have.
+    # This raises again if the input is wrong. If not, the environment needs this very process.
     environment = on_threads(settings)
     if refusal:
-        log.info("The environment runs on threads, where a hang cannot be killed. In a process: %s", refusal)
+        message = "The environment runs on threads, where a hang cannot be killed. In a process: %s"
+        log.info(message, refusal)
     return environment
 
 
@@ -92,11 +99,11 @@ def _spec(settings: EnvSettings) -> "ProcessSpec":
     if os.name != "posix":
         raise InputError("env.isolation: 'process' needs Linux or macOS.")
     if settings.id.startswith("__main__:"):
-        raise InputError(f"env.isolation: a process cannot import '{settings.id}'. Move it to a file.")
+        fault = f"a process cannot import '{settings.id}'"
+        raise InputError(f"env.isolation: {fault}. Move it to a file.")
+    fields = settings.id, settings.args, settings.levels, settings.step_timeout, settings.read_as
     try:
-        job = pickle.dumps(
-            (settings.id, settings.args, settings.levels, settings.step_timeout, settings.read_as)
-        )
+        job = pickle.dumps(fields)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(f"env.isolation: env.args cannot be sent to a process: {error}") from error
     return ProcessSpec(job, settings.step_timeout)
@@ -110,29 +117,31 @@ class ProcessLost(Failure):
 
 
 class Exhausted(ProcessLost):
-    """A lack of file handles, threads or memory. Earlier calls in the same process may have leaked them."""
+    """A lack of file handles, threads or memory, which earlier calls may have leaked."""
 
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """The settings of an environment process, fixed once so that a replacement equals the first."""
+    """The settings of an environment process, fixed so that a replacement equals the first."""
 
     job: bytes  # the pickled id, arguments and time limit
     timeout: float
     path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
     folder: str = field(default_factory=os.getcwd)
     # With one hash seed, sets keep their order when a game is replayed in another process.
-    variables: dict[str, str] = field(default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ})
+    variables: dict[str, str] = field(
+        default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ},
+    )
 
 
 class EnvProcess:
     """One environment process. Two threads read and write its pipes, so it needs no event loop."""
 
-    def __init__(self, spec: ProcessSpec, again: bool) -> None:
+    def __init__(self, spec: ProcessSpec, is_replacement: bool) -> None:
         self.env_spec: Future[EnvSpec] = Future()  # known once the environment is built
         self.usable = True  # takes new calls
         self._timeout = spec.timeout
-        self._again = again
+        self._is_replacement = is_replacement  # its start-up log would only repeat the first's
         self._outbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
         self._pending: dict[int, Future[View]] = {}
         self._lock = threading.Lock()
@@ -226,20 +235,24 @@ class EnvProcess:
         with selectors.DefaultSelector() as selector:
             selector.register(self._answers, selectors.EVENT_READ)
             while leaving < _EXIT_SECONDS:
-                leaving += interval * self._stopping
+                if self._stopping:
+                    leaving += interval
                 if selector.select(interval):
-                    if not (chunk := os.read(self._answers, 2**16)):
+                    chunk = os.read(self._answers, 2**16)
+                    if not chunk:
                         raise ProcessLost(self._death())
                     silent = 0.0
                     unread += chunk
                     if b"\n" in chunk:
                         *lines, unread = unread.split(b"\n")
-                        yield from map(from_json, lines)
+                        yield from (json.loads(line, object_hook=_read_object) for line in lines)
                     continue
                 if self._child.poll() is not None:  # something that it forked holds the pipe open
                     raise ProcessLost(self._death())
                 silent += interval
-                limit = self._timeout if self.env_spec.done() else max(self._timeout, _START_SECONDS)
+                limit = self._timeout
+                if not self.env_spec.done():
+                    limit = max(limit, _START_SECONDS)
                 if silent > limit * (1 + 2 / HEARTBEATS):
                     self._child.send_signal(DUMP_STACKS)
                     self._wait()
@@ -250,7 +263,7 @@ class EnvProcess:
             self.env_spec.set_result(EnvSpec(**content[0]))
         elif kind == "refused":
             raise InputError(content[0])
-        elif kind == "log" and (self.env_spec.done() or not self._again):
+        elif kind == "log" and (self.env_spec.done() or not self._is_replacement):
             log.log(content[0], "%s", content[1])
         elif kind == "view":
             number, view = content
@@ -271,17 +284,20 @@ class EnvProcess:
 
     def _death(self) -> str:
         status = self._wait() or 0
-        how = f"was ended by signal {-status} ({signal.strsignal(-status)})" if status < 0 else None
-        return f"Its process {how or f'exited with status {status}'}.{self._place()}"
+        if status < 0:
+            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        else:
+            how = f"exited with status {status}"
+        return f"Its process {how}.{self._place()}"
 
     def _place(self) -> str:
-        """Reads faulthandler's dump, in which each thread's innermost frame comes first."""
+        """Names the user's line in faulthandler's dump, where innermost frames come first."""
         self._stacks.seek(0)
-        others, _, current = self._stacks.read().decode(errors="replace").partition("Current thread")
-        frames = re.findall(r'File "(.*)", line (\d+)', current + others)
-        return users_line(
-            traceback.StackSummary.from_list([(file, int(line), "", "") for file, line in reversed(frames)])
-        )
+        dump = self._stacks.read().decode(errors="replace")
+        others, _, current = dump.partition("Current thread")
+        places = re.findall(r'File "(.*)", line (\d+)', current + others)
+        frames = [(file, int(line), "", "") for file, line in reversed(places)]
+        return users_line(traceback.StackSummary.from_list(frames))
 
     def _end(self, cause: str) -> None:
         self.stop()
@@ -296,6 +312,16 @@ class EnvProcess:
                 future.set_exception(ProcessLost(cause))
 
 
+def _read_object(fields: dict[str, Any]) -> Any:
+    """Restores a chat or a picture in one of the child's answers."""
+    if CHAT_KEY in fields:
+        return Chat.of(fields[CHAT_KEY])
+    if PICTURE_KEY in fields:
+        digest, data = fields[PICTURE_KEY]
+        return known_picture(digest, base64.b64decode(data))
+    return fields
+
+
 def _read_view(fields: dict[str, Any]) -> View:
     """Restores the named tuples of a view, which JSON has made lists."""
     fields["rewards"] = {agent: Reward(*parts) for agent, parts in fields["rewards"].items()}
@@ -307,7 +333,8 @@ def _read_view(fields: dict[str, Any]) -> View:
 
 @atexit.register
 def _close_all() -> None:
-    for process in (processes := list(_alive)):
+    processes = list(_alive)
+    for process in processes:
         process.stop()
     for process in processes:
         process.join()
@@ -317,18 +344,18 @@ def _close_all() -> None:
 
 
 @dataclass
-class _Slot:
-    """Holds one environment process, and starts another whenever that one is no longer usable."""
+class _ProcessHolder:
+    """Holds one environment process, and starts another when that is no longer usable."""
 
     _spec: ProcessSpec
     _started: "weakref.WeakSet[EnvProcess]"
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _process: EnvProcess | None = None
 
-    def process(self, again: bool = True) -> EnvProcess:
+    def process(self, is_replacement: bool = True) -> EnvProcess:
         with self._lock:
             if not (self._process and self._process.usable):
-                self._process = EnvProcess(self._spec, again)
+                self._process = EnvProcess(self._spec, is_replacement)
                 self._started.add(self._process)
             return self._process
 
@@ -346,11 +373,12 @@ class ProcessEnvironment(Environment):
     def __init__(self, spec: ProcessSpec) -> None:
         self._started: weakref.WeakSet[EnvProcess] = weakref.WeakSet()
         self._has_leaked = False
-        self._shared = _Slot(spec, self._started)
-        self._alone = ResourcePool(_Slot(spec, self._started) for _ in range(_RETRY_PROCESSES))
+        self._shared = _ProcessHolder(spec, self._started)
+        holders = [_ProcessHolder(spec, self._started) for _ in range(_RETRY_PROCESSES)]
+        self._alone = ResourcePool(holders)
         weakref.finalize(self, _stop, self._started)
         try:
-            env_spec = self._shared.process(again=False).env_spec.result()
+            env_spec = self._shared.process(is_replacement=False).env_spec.result()
         except ProcessLost as error:
             raise TrainingError(f"The environment could not be built. {error}") from None
         super().__init__(env_spec)
@@ -364,12 +392,14 @@ class ProcessEnvironment(Environment):
             process.join()
 
     async def make(self, game: "ProcessGame") -> "ProcessGame":
+        """Has a process make `game`, and fills in its view."""
         try:
             game.view = await game.make_in(self._shared.process())
         except ProcessLost as error:
             if isinstance(error, Exhausted) and not self._has_leaked:
                 self._has_leaked = True
-                log.warning("The environment seems to leak, so its process is replaced as needed: %s", error)
+                message = "The environment seems to leak, so its process is replaced as needed: %s"
+                log.warning(message, error)
             game.view = await self._make_alone(game)
         except Hang:
             if not self.spec.is_program:
@@ -379,17 +409,17 @@ class ProcessEnvironment(Environment):
         return game
 
     async def _make_alone(self, game: "ProcessGame") -> View:
-        async with self._alone.lend() as slot:
+        async with self._alone.lend() as holder:
             try:
-                with contextlib.suppress(Exhausted):  # by this slot's earlier calls, perhaps
-                    return await game.make_in(slot.process())
-                return await game.make_in(slot.process())
+                with contextlib.suppress(Exhausted):  # by this holder's earlier calls, perhaps
+                    return await game.make_in(holder.process())
+                return await game.make_in(holder.process())
             except asyncio.CancelledError:
-                slot.stop()
+                holder.stop()
                 raise
             finally:
                 if not self._alone.wanted:
-                    slot.stop()
+                    holder.stop()
 
 
 @dataclass(eq=False)
@@ -416,7 +446,8 @@ class ProcessGame:
         for game in reversed(missing):
             # Rewards are not compared: those of the first playing stand, and a judge's may vary.
             expected = None if game is self else game.view.prompts
-            process.send("make", game._number, game.before and game.before._number, game.move, expected)
+            before = game.before._number if game.before else None
+            process.send("make", game._number, before, game.move, expected)
             game._processes.add(process)
             weakref.finalize(game, process.send, "free", game._number)
         return await asyncio.wrap_future(answer)

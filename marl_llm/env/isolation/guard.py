@@ -1,84 +1,28 @@
 """Gives each reset and step a time limit, and turns whatever goes wrong in one into a `Failure`."""
 
 import asyncio
-import faulthandler
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Awaitable, Callable
-from concurrent.futures import wait
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
 
 from marl_llm.env.game import Environment, Game, View, too_large
 from marl_llm.env.pictures import BadPicture
 from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError, MaskedError, ScoringError, masked
 from marl_llm.types import Split
-from marl_llm.utils.aio import Worker, finishes_within, stack_of, track_task
+from marl_llm.utils.aio import finishes_within, stack_of, track_task
 
-_STDERR = 2
-
-
-class Stuck(Exception):
-    """A step that passed the watchdog's time limit. The message gives the activity and its place."""
-
-
-class Watchdog:
-    """Runs a function on a thread, and raises `Stuck` if it reports no progress for `timeout` seconds."""
-
-    def __init__(self, timeout: float) -> None:
-        self.timeout = timeout
-        self._abandoned = False
-        self.activity = "starting"
-        self._since = time.monotonic()
-
-    def doing(self, activity: str = "") -> None:
-        """Restarts the clock, and names any new `activity`. Call it before each call that may block."""
-        if self._abandoned:
-            raise SystemExit  # ends the worker, if its call does return after all
-        self.activity = activity or self.activity
-        self._since = time.monotonic()
-
-    def run(self, work: Callable[[], None]) -> None:
-        others = threading.enumerate()
-        try:
-            # Compiled code that holds the interpreter lock stops this thread too; faulthandler needs no
-            # lock, prints the stacks and exits with 1.
-            faulthandler.dump_traceback_later(self.timeout + 10, exit=True, file=_STDERR)
-            outcome = Worker().submit(work)
-            while not wait([outcome], 0.1).done:
-                if time.monotonic() - self._since > self.timeout:
-                    self._abandoned = True
-                    raise Stuck(f"No answer in {self.timeout:g} s while {self.activity}.{_standing(others)}")
-                faulthandler.dump_traceback_later(self.timeout + 10, exit=True, file=_STDERR)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-        outcome.result()
-
-
-def users_line(frames: traceback.StackSummary) -> str:
-    """Returns a sentence that names the innermost frame in the user's own code, or ""."""
-    ours = __file__.removesuffix("env/isolation/guard.py")
-    for frame in reversed(frames):
-        if not frame.filename.startswith((ours, sys.prefix + "/lib", sys.base_prefix + "/lib", "<")):
-            return f" See {frame.filename}, line {frame.lineno}."
-    return ""
-
-
-def _standing(others: list[threading.Thread]) -> str:
-    ids = {thread.ident for thread in others if thread.is_alive()}  # an ended thread's id is used again
-    stacks = (frame for thread, frame in sys._current_frames().items() if thread not in ids)
-    return next(filter(None, (users_line(traceback.extract_stack(frame)) for frame in stacks)), "")
-
-
-_OURS = __file__.removesuffix("env/isolation/guard.py")
+T = TypeVar("T")
+_PACKAGE = __file__.removesuffix("env/isolation/guard.py")
+_NOT_THE_USERS = (_PACKAGE, sys.prefix + "/lib", sys.base_prefix + "/lib", "<")
 is_second_try: ContextVar[bool] = ContextVar("is_second_try", default=False)  # of a call that hung
 
 
 class Failure(MaskedError):
-    """An error in the environment, with its cause and place. After a reply, it makes that play a failure."""
+    """An error in the environment, with its cause and place. After a reply, that play has failed."""
 
     def __init__(self, message: str, traceback: str = "") -> None:
         super().__init__(message)
@@ -93,6 +37,14 @@ def too_slow(timeout: float) -> str:
     return f"No answer in {timeout:g} s (env.step_timeout)."
 
 
+def users_line(frames: traceback.StackSummary) -> str:
+    """Returns a sentence that names the innermost frame in the user's own code, or ""."""
+    for frame in reversed(frames):
+        if not frame.filename.startswith(_NOT_THE_USERS):
+            return f" See {frame.filename}, line {frame.lineno}."
+    return ""
+
+
 def explain(error: BaseException) -> str:
     """Describes `error` in one line, with its place in the user's code."""
     text = masked(" ".join(traceback.format_exception_only(error)[0].split()))
@@ -101,15 +53,47 @@ def explain(error: BaseException) -> str:
 
 def users_traceback(error: BaseException) -> str:
     """Returns the traceback of `error` without our own frames."""
-    frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)
-    ]
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)][-20:]
     last_line = masked(traceback.format_exception_only(error)[0])[:2000]
-    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames[-20:]), last_line])
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(shown), last_line])
+
+
+async def guarded(call: Callable[[], Awaitable[T]], timeout: float, again: bool = False) -> T:
+    """Awaits a call of the user's code. Raises only `Failure`, `ScoringError` and `InputError`.
+
+    Args:
+        call: starts it.
+        timeout: the seconds after which `Hang` is raised.
+        again: the call has hung once before; see `is_second_try`.
+    """
+
+    async def work() -> T:
+        track_task()
+        is_second_try.set(again)
+        try:
+            return await call()
+        except BadPicture as error:
+            raise Failure(str(error)) from error
+        except (Failure, InputError, ScoringError):
+            raise
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if task.cancelling():  # we cancelled it, and not the user's code
+                raise asyncio.CancelledError from error
+            raise Failure(explain(error), users_traceback(error)) from error
+
+    task = asyncio.create_task(work())
+    try:
+        if await finishes_within(task, timeout):
+            return task.result()
+        raise Hang(too_slow(timeout) + users_line(stack_of(task)))
+    finally:
+        if task.cancel():
+            await asyncio.wait([task], timeout=1)  # it may refuse to end
 
 
 class GuardedEnvironment(Environment):
-    """Adds a time limit to each call. Its games raise only `Failure`, `ScoringError` and `InputError`.
+    """An environment whose resets and steps are `guarded`.
 
     Args:
         inner: the environment to guard.
@@ -120,16 +104,28 @@ class GuardedEnvironment(Environment):
     def __init__(self, inner: Environment, timeout: float, retry_hangs: bool = False) -> None:
         super().__init__(inner.spec)
         self._inner = inner
-        self._limit = _TimeLimit(timeout, retry_hangs)
+        self._timeout = timeout
+        self._retry_hangs = retry_hangs
 
     async def begin(self, seed: int, split: Split) -> Game:
         try:
-            return await self._limit.guard(lambda: self._inner.begin(seed, split))
+            return await self.guard(lambda: self._inner.begin(seed, split))
         except ScoringError as error:  # there is no reply to leave out
             raise Failure(explain(error)) from error
 
     def close(self) -> None:
         self._inner.close()
+
+    async def guard(self, call: Callable[[], Awaitable[Game]]) -> "GuardedGame":
+        """Makes a `call` that returns a game of the inner environment."""
+        try:
+            game = await guarded(call, self._timeout)
+        except Hang:
+            if not self._retry_hangs:
+                raise
+            game = await guarded(call, self._timeout, again=True)
+        _check_size(game.view)
+        return GuardedGame(game, self)
 
 
 @dataclass(frozen=True)
@@ -137,55 +133,14 @@ class GuardedGame:
     """A game of a `GuardedEnvironment`."""
 
     inner: Game
-    limit: "_TimeLimit"
+    environment: GuardedEnvironment
 
     @property
     def view(self) -> View:
         return self.inner.view
 
     async def step(self, reply: Reply | str | None) -> Game:
-        return await self.limit.guard(lambda: self.inner.step(reply))
-
-
-@dataclass(frozen=True)
-class _TimeLimit:
-    seconds: float
-    retry_hangs: bool
-
-    async def guard(self, call: Callable[[], Awaitable[Game]]) -> GuardedGame:
-        try:
-            return GuardedGame(await _in_time(call, self.seconds), self)
-        except Hang:
-            if not self.retry_hangs:
-                raise
-        return GuardedGame(await _in_time(call, self.seconds, again=True), self)
-
-
-async def _in_time(call: Callable[[], Awaitable[Game]], timeout: float, again: bool = False) -> Game:
-    async def work() -> Game:
-        track_task()
-        is_second_try.set(again)
-        try:
-            game = await call()
-        except BadPicture as error:
-            raise Failure(str(error)) from error
-        except (Failure, InputError, ScoringError):
-            raise
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if task.cancelling():
-                raise asyncio.CancelledError from error
-            raise Failure(explain(error), users_traceback(error)) from error
-        _check_size(game.view)
-        return game
-
-    task = asyncio.create_task(work())
-    try:
-        if await finishes_within(task, timeout):
-            return task.result()
-        raise Hang(too_slow(timeout) + users_line(stack_of(task)))
-    finally:
-        if task.cancel():
-            await asyncio.wait([task], timeout=1)  # it may refuse to end
+        return await self.environment.guard(lambda: self.inner.step(reply))
 
 
 def _check_size(view: View) -> None:
