@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from marl_llm.errors import InputError
-from marl_llm.types import Chat, Picture
+from marl_llm.types import Picture
 from marl_llm.utils.aio import untimed
 
 if TYPE_CHECKING:
@@ -115,20 +115,6 @@ def bytes_of_data_url(url: str) -> bytes:
     return base64.b64decode(url.rpartition(",")[2])
 
 
-# BEGIN until their callers read a Chat
-def pictures_in(prompt: Any) -> Any:
-    return iter(Chat.of(prompt).pictures)
-
-
-def texts_of(prompt: Any) -> list[str]:
-    return Chat.of(prompt).texts
-
-
-def text_with_labels(content: Any) -> str:
-    return texts_of([{"role": "user", "content": content}])[0]
-
-
-# END
 @lru_cache(maxsize=64)
 def _read(path: str, modified: int, size: int) -> Picture:
     """Reads a file. Its time and size are part of the cache's key."""

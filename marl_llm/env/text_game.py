@@ -21,7 +21,6 @@ from marl_llm.env.game import (
     numbers_in,
     reply_info,
 )
-from marl_llm.env.isolation.guard import GuardedGame
 from marl_llm.env.replies import Reply
 from marl_llm.env.splits import state_digest, with_origin
 from marl_llm.env.text_rules import TextRules, Transition
@@ -151,7 +150,7 @@ class TextEnvironment(Environment):
 
 def text_game(game: Game | None) -> TextGame | None:
     """Returns the `TextGame` behind `game`, or None if it is not a `TextEnv`'s."""
-    bare = game.inner if isinstance(game, GuardedGame) else game
+    bare = getattr(game, "inner", game)  # a `GuardedGame` wraps it
     return bare if isinstance(bare, TextGame) else None
 
 

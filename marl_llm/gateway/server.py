@@ -11,19 +11,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import psutil
-import uvicorn
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
-from starlette.routing import Route
 
 from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.tools.calls import native_calls, text_beside_calls
 from marl_llm.utils.aio import in_thread
+from marl_llm.utils.importing import require
 from marl_llm.utils.seeding import derive_seed
+
+uvicorn = require("uvicorn", "serve")
+require("starlette", "serve")
+
+from starlette.applications import Starlette  # noqa: E402
+from starlette.exceptions import HTTPException  # noqa: E402
+from starlette.requests import ClientDisconnect, Request  # noqa: E402
+from starlette.responses import Response  # noqa: E402
+from starlette.routing import Route  # noqa: E402
 
 log = logging.getLogger("marl_llm")
 MAX_BYTES = 4 * 2**20

@@ -40,12 +40,13 @@ class ModelInfo:
             raise InputError(
                 f"{key}: '{name}' is a {config.model_type} model. Choose a causal language model."
             )
-        if quantize and (stored := info.stored_quantization):
-            if stored != quantize:
-                raise InputError(
-                    f"model.quantize: '{name}' is quantised already, to {stored}. Leave the key out."
-                )
+        stored = info.stored_quantization
+        if quantize and stored == quantize:
             return cls(name, config, tokenizer)
+        if quantize and stored:
+            raise InputError(
+                f"model.quantize: '{name}' is quantised already, to {stored}. Leave the key out."
+            )
         return info
 
     @property
@@ -56,17 +57,16 @@ class ModelInfo:
         if type(self.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForCausalLM
         reads_images = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        return (
-            transformers.AutoModelForImageTextToText
-            if reads_images and not self.config.is_encoder_decoder
-            else None
-        )
+        if reads_images and not self.config.is_encoder_decoder:
+            return transformers.AutoModelForImageTextToText
+        return None
 
     @cached_property
     def pictures(self) -> PictureProcessor | None:
         """How it takes pictures; None if it takes none."""
-        sees = self.config.model_type in FAMILIES
-        return PictureProcessor(self.name, self.config, self.tokenizer, self.image_args) if sees else None
+        if self.config.model_type not in FAMILIES:
+            return None
+        return PictureProcessor(self.name, self.config, self.tokenizer, self.image_args)
 
     @cached_property
     def text_config(self) -> Any:
@@ -83,7 +83,8 @@ class ModelInfo:
     @cached_property
     def stored_quantization(self) -> str | None:
         """The format of a checkpoint that is quantised already, such as `nf4`, `int8` or `gptq`."""
-        if not (stored := getattr(self.config, "quantization_config", None)):
+        stored = getattr(self.config, "quantization_config", None)
+        if not stored:
             return None
         if stored.get("load_in_4bit"):
             return stored.get("bnb_4bit_quant_type", "fp4")
@@ -96,7 +97,7 @@ class ModelInfo:
 
     @cached_property
     def eos_ids(self) -> frozenset[int]:
-        """The tokens that end a reply: the tokenizer's, the generation configuration's, the template's."""
+        """The tokens that end a reply, by the tokenizer, the template and the configuration."""
         ends = self.tokenizer.convert_tokens_to_ids([self.chat.end_of_turn] if self.chat.end_of_turn else [])
         return frozenset({*self._declared_eos_ids, self.tokenizer.eos_token_id, *ends} - {None})
 
@@ -116,7 +117,7 @@ class ModelInfo:
         return declared if isinstance(declared, list) else [declared]
 
     def token_text(self, token: int) -> str:
-        """Returns what `token` alone decodes to, which may lack a leading space or part of a character."""
+        """Decodes `token` alone, so the text may lack a leading space or part of a character."""
         if token not in self._token_texts:
             self._token_texts[token] = self.tokenizer.decode([token], clean_up_tokenization_spaces=False)
         return self._token_texts[token]
@@ -149,22 +150,23 @@ class ModelInfo:
 
     @cached_property
     def recurrent_layers(self) -> frozenset[int]:
-        """The numbers of the layers that have a recurrence or a convolution in place of attention."""
+        """The layers that have a recurrence or a convolution in place of attention."""
         return frozenset(number for number, kind in enumerate(self._layer_types) if kind in _RECURRENT_LAYERS)
 
     def window(self, layer: int) -> int | None:
-        """Returns how many tokens a token sees in this `layer`, itself included; None if it sees all."""
+        """Returns how many tokens a token sees in `layer`, itself included; None for all."""
         slides = not self._layer_types or self._layer_types[layer] == "sliding_attention"
         return getattr(self.layer_configs[layer], "sliding_window", None) if slides else None
 
     @property
     def why_not_packed(self) -> str | None:
-        """What the configuration has against the packed path, which a short trial would not show."""
-        for kind in sorted(set(self._layer_types) - {*_ATTENTION_LAYERS, *_RECURRENT_LAYERS}):
-            return f"it has layers of the kind '{kind}'"
+        """A reason against the packed path that a short trial would not show."""
+        if unknown := set(self._layer_types) - {*_ATTENTION_LAYERS, *_RECURRENT_LAYERS}:
+            return f"it has layers of the kind '{min(unknown)}'"
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        for own in (rope, *(by_kind for by_kind in rope.values() if isinstance(by_kind, dict))):
-            if own.get("rope_type") in ("dynamic", "longrope"):
+        by_layer_kind = [value for value in rope.values() if isinstance(value, dict)]
+        for parameters in (rope, *by_layer_kind):
+            if parameters.get("rope_type") in ("dynamic", "longrope"):
                 return "its position encoding depends on the length of the batch"
         return None
 

@@ -1,4 +1,4 @@
-"""How a model takes pictures: the text and the tokens that stand for each, and its pixels as tensors."""
+"""How a model takes pictures: the text and tokens that stand for each, and its tensors."""
 
 import re
 import sys
@@ -44,7 +44,7 @@ class PictureProcessor:
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The tokenizer with the processor's chat template, which may be the only one that takes pictures."""
+        """The tokenizer with the processor's chat template. Its own may take no pictures."""
         processor = self._processor
         processor.tokenizer.chat_template = processor.chat_template or processor.tokenizer.chat_template
         return processor.tokenizer
@@ -57,17 +57,18 @@ class PictureProcessor:
     def check_arguments(self) -> None:
         """Raises InputError for a key of `model.image_args` that the image processor does not know."""
         known = self._processor.image_processor.valid_kwargs.__annotations__
-        for key in sorted(self.arguments.keys() - known.keys()):
+        if unknown := self.arguments.keys() - known.keys():
+            key = min(unknown)
             raise InputError(
                 f"model.image_args.{key}: '{self._name}' has no such setting. {suggest(key, known)}"
             )
 
     def escaped(self, value: Any) -> Any:
-        """Returns `value` with a space in each string that the model would take for a picture's place."""
+        """Puts a space into any text in `value` that the model would take for a picture."""
         if isinstance(value, str):
-            return self._reserved.sub(lambda found: f"{found[0][0]} {found[0][1:]}", value)
+            return self._reserved.sub(lambda match: f"{match[0][0]} {match[0][1:]}", value)
         if isinstance(value, Mapping):
-            return {self.escaped(key): self.escaped(own) for key, own in value.items()}
+            return {self.escaped(key): self.escaped(item) for key, item in value.items()}
         return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def filled(self, text: str, fillings: Sequence[str]) -> str:
@@ -77,11 +78,12 @@ class PictureProcessor:
             raise InputError(
                 f"The chat template of '{self._name}' leaves a picture out. Put it in a user's message."
             )
-        return first + "".join(own + after for own, after in zip(fillings, rest, strict=True))
+        return first + "".join(filling + after for filling, after in zip(fillings, rest, strict=True))
 
     def expansion(self, picture: Picture) -> str:
         """Returns the text with which the processor replaces the marker of `picture`."""
-        if (text := self._expansions.get(picture.digest)) is None:
+        text = self._expansions.get(picture.digest)
+        if text is None:
             if len(self._expansions) >= _REMEMBERED:
                 self._expansions.clear()
             ids = self.inputs(picture)["input_ids"][0]
@@ -99,7 +101,7 @@ class PictureProcessor:
         return [next(tokens) if token == self.placeholder else token for token in ids]
 
     def unexpanded(self, ids: Sequence[int]) -> list[int]:
-        """Returns keyed `ids` with a marker for each picture, for a sampler that expands those itself."""
+        """Returns keyed `ids` with a marker for each picture, for a sampler that expands it."""
         plain, pictures = PictureToken.plain(ids), PictureToken.pictures(ids)
         last = max(place for place, token in enumerate(ids) if token < 0)
         ending = self.expansion(pictures[-1]).rpartition(self.tokenizer.decode(self.placeholder))[2]

@@ -13,9 +13,9 @@ from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer
 from marl_llm.rollout.runner import role_clients
-from marl_llm.runs.overrides import IN_SERVER
 from marl_llm.runs.steps import Step, step_name
-from marl_llm.teams.shared_runtime import SharedRuntime, load_runtime
+from marl_llm.teams.stored_team import load_runtime
+from marl_llm.teams.team import SharedRuntime
 from marl_llm.utils.aio import Worker, run_sync
 from marl_llm.utils.seeding import derive_seed
 
@@ -32,10 +32,10 @@ class TeamBackend:
         self._encoder = Worker()  # a long prompt would hold up the refusals
 
     def load(self, source: str | PathLike[str], overrides: Overrides, step: Step = None) -> None:
-        runtime, loaded_step = load_runtime(source, overrides, IN_SERVER, step)
+        runtime, loaded_step = load_runtime(source, overrides, "server", step)
         log.info("Loaded %s.", step_name(loaded_step))
         self._runtime = SharedRuntime(runtime, _KEEP_CACHE)
-        team_spec = self._runtime.local.team_spec
+        team_spec = runtime.team_spec
         self._sampler = runtime.sampler
         self._clients = role_clients(team_spec, team_spec.config.eval)
         self.roles = list(self._clients)

@@ -1,11 +1,13 @@
 """A trained team, for use outside training."""
 
+import asyncio
 import contextlib
 import secrets
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Coroutine, Mapping, Sequence
 from functools import lru_cache, partial
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 from marl_llm.config.loading import Overrides
 from marl_llm.config.schema import EvalSettings
@@ -23,13 +25,52 @@ from marl_llm.rollout.choices import allowed_after
 from marl_llm.rollout.players import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import RolloutRequest, role_client
-from marl_llm.runs.overrides import IN_TEAM
 from marl_llm.runs.steps import Step
 from marl_llm.sampling.backends import require_exact
 from marl_llm.sampling.runtime import LocalRuntime
-from marl_llm.teams.shared_runtime import SharedRuntime, check_supplied, load_runtime
+from marl_llm.teams.stored_team import check_supplied, load_runtime
 from marl_llm.types import Episode, Prompt
+from marl_llm.utils.aio import BackgroundLoop
 from marl_llm.utils.seeding import derive_seed
+
+T = TypeVar("T")
+
+
+class SharedRuntime:
+    """Runs all work with the models on one event loop, where requests that overlap share batches.
+
+    Args:
+        local: the models and their sampler.
+        keep_cache: the seconds for which the sampler keeps its cache once nothing runs.
+    """
+
+    def __init__(self, local: LocalRuntime, keep_cache: float = 0) -> None:
+        self.local, self._keep_cache = local, keep_cache
+        self._loop = BackgroundLoop("team")
+        self._running = 0
+        self._releasing: asyncio.TimerHandle | None = None
+        weakref.finalize(self, self._loop.close)
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        return await self._loop.run(self._counted(work))
+
+    def wait(self, work: Coroutine[Any, Any, T]) -> T:
+        return self._loop.wait(self._counted(work))
+
+    async def _counted(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._releasing:
+            self._releasing.cancel()
+        self._running += 1
+        try:
+            return await work
+        finally:
+            self._running -= 1
+            if not self._running and self._keep_cache:
+                self._releasing = asyncio.get_running_loop().call_later(
+                    self._keep_cache, self.local.sampler.release
+                )
+            elif not self._running:
+                self.local.sampler.release()
 
 
 class Team:
@@ -82,16 +123,7 @@ class Team:
         choices: Sequence[str] | None = None,
         max_new_tokens: int | None = None,
     ) -> str:
-        """`reply` as a coroutine, which leaves the caller's event loop free.
-
-        Args:
-            role: as for `reply`.
-            prompt: as for `reply`.
-            temperature: as for `reply`.
-            seed: as for `reply`.
-            choices: as for `reply`.
-            max_new_tokens: as for `reply`.
-        """
+        """`reply` as a coroutine, with the same arguments. It leaves the caller's loop free."""
         return await self._shared.run(self._reply(role, prompt, temperature, seed, choices, max_new_tokens))
 
     async def _reply(
@@ -138,17 +170,17 @@ class Team:
         sequences = {}
         for ids, text in options.items():
             allowed = {start + place: allowed_after(options, ids[:place]) for place in range(len(ids))}
-            allowed = {place: tokens for place, tokens in allowed.items() if len(tokens) > 1}
+            drawn = {place: tokens for place, tokens in allowed.items() if len(tokens) > 1}
             sequences[text] = ScoredSequence(
-                encoded.ids + ids, tuple(allowed), temperature, tuple(allowed.values())
+                encoded.ids + ids, tuple(drawn), temperature, tuple(drawn.values())
             )
         scorer = self._runtime.pool.scorers[client.policy]
 
         async def score() -> Any:
             return forward_each(scorer, sequences, lambda batch: scorer.score(client.policy, batch).logprobs)
 
-        found = self._shared.wait(score())
-        return {text: found[text].sum().exp().item() for text in listed}
+        logprobs = self._shared.wait(score())
+        return {text: logprobs[text].sum().exp().item() for text in listed}
 
     def play(self, seed: int = 0, *, split: str = "test", temperature: float = 0.0) -> Episode:
         """Plays one episode of the run's environment, with one reply per decision.
@@ -179,10 +211,10 @@ class Team:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
         client = self._clients(role, temperature)
-        asked = checked_prompt(role, prompt)
-        if fault := too_large(f"The prompt of '{role}'", asked):
+        checked = checked_prompt(role, prompt)
+        if fault := too_large(f"The prompt of '{role}'", checked):
             raise InputError(fault)
-        encoded = client.encode(asked)
+        encoded = client.encode(checked)
         if choices is None and isinstance(prompt, Mapping):
             choices = prompt.get("choices")
         listed = () if choices is None else checked_choices(role, choices)
@@ -204,14 +236,14 @@ def _sampling(team_spec: TeamSpec, temperature: float) -> EvalSettings:
 def load_team(source: str | PathLike[str], overrides: Overrides = (), *, step: Step = None) -> Team:
     """Loads a trained team into this process.
 
-    Nothing that the source names is imported here. `play` needs the environment's code; for an exported team
-    that is a registered environment, or one that `overrides` names.
+    Nothing that the source names is imported here. `play` needs the environment's code. For an
+    exported team that is a registered environment, or one that `overrides` names.
 
     Args:
-        source: a run's folder, or an exported team as a folder or as `owner/name[@revision]` on the Hub.
-        overrides: changes to its configuration, such as `{"model.device": "cpu"}`, and any values that the
-            export withheld.
+        source: a run's folder, or an exported team: a folder, or the Hub's `owner/name[@revision]`.
+        overrides: changes to its configuration, such as `{"model.device": "cpu"}`, and any values
+            that the export withheld.
         step: of a run: "last", "best" or the step of a kept checkpoint. By default the last, unless
             validation shows it worse than the best beyond noise.
     """
-    return Team(*load_runtime(source, overrides, IN_TEAM, step))
+    return Team(*load_runtime(source, overrides, "team", step))

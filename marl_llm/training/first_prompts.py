@@ -17,6 +17,7 @@ from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.monitoring.alerts import FEWEST
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.problems.loading import report_unusable
+from marl_llm.rollout.endpoint_client import require_client
 from marl_llm.rollout.players import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
@@ -87,8 +88,8 @@ async def check_first_prompts(team_spec: TeamSpec, environment: Environment, spl
     """Raises for what would spoil a run. A few rows of a file may be too long, with a warning."""
     for role, client in role_clients(team_spec).items():
         if isinstance(client, EndpointClient):
-            continue
-        if client.chat.leaks_thoughts:
+            require_client()
+        elif client.chat.leaks_thoughts:
             raise InputError(
                 f"roles.{role}: the model's chat template marks thinking in a way that cannot be "
                 "told from the reply. Give its tokenizer a response_template, or take another model."

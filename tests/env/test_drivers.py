@@ -37,7 +37,7 @@ def test_aec_roles_repeat_and_leave_early():
 
 
 def test_seed_zero_and_the_split_arrive():
-    assert begin(Relay, 0, "test").spare[0][1].env.seen == (0, {"split": "test"})
+    assert begin(Relay, 0, "test").live[0][1].env.seen == (0, {"split": "test"})
 
 
 def test_parallel_roles_act_at_once_skip_and_leave():

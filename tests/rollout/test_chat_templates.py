@@ -105,7 +105,7 @@ def test_a_thought_stays_hidden_and_a_call_runs_or_is_refused(name):
         written = client.write([SYSTEM, ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}])
     except ValueError:  # the template presents tools, but only the model knows how to call them
         written = f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call><eos>"
-        if tags := next((form.calls for form in client.chat._reader.forms if form.calls), None):
+        if tags := next((form.calls for form in client.chat._forms if form.calls), None):
             written = f"{tags[0]}[walk(way={ARGUMENTS['way']!r}, steps=2)]{tags[1]}<eos>"
     reply = heard(client, [SYSTEM, ASKED], written)
     assert TOOLBOX.parse(reply) == [ToolCall("walk", ARGUMENTS)]

@@ -12,7 +12,7 @@ from marl_llm import InputError, TextEnv, Transition, load_team, train
 from marl_llm.env.registry import open_environment
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.rollout.choices import named_choice, sample_choices
-from marl_llm.types import Request
+from marl_llm.types import Request, SamplingParams
 from marl_llm.utils.aio import run_sync
 
 PROMPT = (1, 40, 41)
@@ -36,7 +36,7 @@ def by_hand(runtime, temperature):
 @pytest.mark.parametrize("packed", [True, False])
 def test_choices_of_several_tokens_are_drawn_as_the_model_weighs_them(tiny, packed):
     expected = by_hand(load_runtime(tiny(), packed=False), 1.5)
-    request = Request("a", PROMPT, tuple(range(600)), 1, 1.5)
+    request = Request("a", PROMPT, tuple(range(600)), 1, SamplingParams(1.5))
     replies = run_sync(sample_choices(load_runtime(tiny(), packed).sampler, request, CHOICES))
     assert all(CHOICES[reply.token_ids] == reply.text for reply in replies)
     found = {reply.text: torch.tensor(reply.logprobs).sum().exp().item() for reply in replies}
