@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -25,6 +24,7 @@ from marl_llm.types import Candidate, Episode, Move
 
 __all__ = ["Advantages", "Algorithm", "Loss", "Method", "averaged", "cap_advantages", "normalize"]
 
+Metrics = dict[str, float]
 _DEFAULTS = {
     "divide_by_std": True,
     "divide_by_mean": False,
@@ -100,7 +100,7 @@ class Method:
     replies: Callable[[AlgorithmSettings, EpisodeShape], int] | None = None
 
     def with_defaults(self, given: AlgorithmSettings) -> AlgorithmSettings:
-        """Returns the `given` settings with this method's defaults for those that are left open."""
+        """Returns the `given` settings with this method's defaults for the keys left open."""
         defaults = {**_DEFAULTS, **self.defaults}
         # A game's stakes differ from deal to deal, and a group's deviation would erase that.
         keeps_stakes = given.game and not self.critic
@@ -116,7 +116,7 @@ class CriticHost(Protocol):
     def critic_values(self, moves: Sequence[Move]) -> list[list[float]]:
         """Returns the critic's values for each of `moves`: one, or one for each sampled token."""
 
-    def fit_critic(self, advantages: Sequence[list[float] | None]) -> dict[str, float]:
+    def fit_critic(self, advantages: Sequence[list[float] | None]) -> Metrics:
         """Trains the critic on the `advantages` of the moves just valued, and returns metrics."""
 
 
@@ -147,11 +147,13 @@ class Algorithm:
     @cached_property
     def estimator(self) -> Callable[..., Any]:
         """The function, or the run's one instance of the class."""
-        declared = self.method.estimator
+        declared: Any = self.method.estimator
+        if not inspect.isclass(self.method.estimator):
+            return declared
         with blaming(self._name):
-            return declared() if inspect.isclass(declared) else declared
+            return declared()
 
-    def assign_advantages(self, episodes: Sequence[Episode], learners: CriticHost) -> dict[str, float]:
+    def assign_advantages(self, episodes: Sequence[Episode], learners: CriticHost) -> Metrics:
         """Stores a step's advantages on the candidates of `episodes`, and returns metrics."""
         if self.critic:
             advantages, metrics = self._advantages_from_critic(episodes, learners)
@@ -194,7 +196,9 @@ class Algorithm:
     def summary(self, rewards_each_reply: bool) -> str:
         """Describes the algorithm in one line, for the log."""
         settings, method = self.settings, self.method
-        line = settings.name if settings.rollout else f"{settings.name} with K={settings.group_size}"
+        line = settings.name
+        if not settings.rollout:
+            line += f" with K={settings.group_size}"
         if method.describe:
             line += f", {method.describe(settings, rewards_each_reply)}"
         for key, reference in settings.own_code().items():
@@ -231,7 +235,7 @@ class Algorithm:
 
     def _advantages_from_critic(
         self, episodes: Sequence[Episode], learners: CriticHost
-    ) -> tuple[Advantages, dict[str, float]]:
+    ) -> tuple[Advantages, Metrics]:
         """Values the replies, estimates their advantages, and then trains the critic on those."""
         moves = [move for episode in episodes for move in episode.moves()]
         if self.settings.game:  # an opponent's replies are no part of a trained agent's chain
@@ -240,7 +244,8 @@ class Algorithm:
         for reply, values in zip(replies, learners.critic_values(moves), strict=True):
             reply.values = values
         raw = self.advantages(episodes)
-        metrics = learners.fit_critic([as_list(raw[r]) if r in raw else None for r in replies])
+        targets = [as_list(raw[reply]) if reply in raw else None for reply in replies]
+        metrics = learners.fit_critic(targets)
         return cap_advantages(episodes, standardize(raw, self.settings.divide_by_std)), metrics
 
     def _estimate(self, estimator: Callable[..., Any], episodes: Sequence[Episode]) -> Advantages:
@@ -257,7 +262,7 @@ class Algorithm:
         return advantages
 
     def _checked(self, estimated: Any, episodes: Sequence[Episode]) -> Advantages:
-        """Returns what an estimator gave as plain numbers. It may be a user's, so it is checked."""
+        """Checks what an estimator gave, which may be a user's, and returns plain numbers."""
         if not isinstance(estimated, Mapping):
             raise InputError(
                 f"{self._name} must return a dict from candidates to advantages, "
@@ -281,9 +286,12 @@ class Algorithm:
         return advantages
 
     def _as_numbers(self, advantage: Any, reply: Candidate) -> np.ndarray:
-        values = np.asarray(advantage)
-        if values.dtype.kind not in "biuf":
-            raise InputError(f"{self._name} gave {advantage!r:.60} as an advantage. Give a number.")
+        try:
+            values = np.asarray(advantage)
+        except (ValueError, TypeError, RuntimeError):  # a ragged list, or a tensor with a gradient
+            values = None
+        if values is None or values.dtype.kind not in "biuf":
+            raise InputError(f"{self._name} gave {advantage!r:.60} in place of a number.")
         tokens = sum(reply.completion.loss_mask)
         if values.shape not in ((), (tokens,)):
             raise InputError(
@@ -307,16 +315,12 @@ class Algorithm:
         with blaming(self._name):
             estimator.restore(copy.deepcopy(state))
 
-    def _read_metrics(self) -> dict[str, float]:
-        metrics = getattr(self.estimator, "metrics", {})
-        is_valid = isinstance(metrics, Mapping) and all(isinstance(v, Real) for v in metrics.values())
-        if not is_valid:
-            raise InputError(f"{self._name}.metrics must be a dict of numbers, not {metrics!r:.60}.")
+    def _read_metrics(self) -> Metrics:
+        with blaming(self._name):
+            metrics = getattr(self.estimator, "metrics", {})
         prefix = self.method.metric_prefix
-        return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("ALGORITHMS", "choose_algorithm", "unread_keys"):  # until their importers have moved
-        return getattr(__import__("marl_llm.methods").methods, name)
-    raise AttributeError(name)
+        try:
+            return {f"{prefix}/{name}": float(value) for name, value in metrics.items()}
+        except (AttributeError, TypeError, ValueError):
+            given = f"{metrics!r:.80}"
+            raise InputError(f"{self._name}.metrics must be a dict of numbers: {given}") from None

@@ -12,7 +12,7 @@ from marl_llm.types import Episode
 def with_signal(
     episodes: Sequence[Episode], advantages: Advantages, trained: Collection[str]
 ) -> list[Episode]:
-    """Returns the episodes in which a reply of a `trained` policy has an advantage other than 0."""
+    """Returns the episodes in which a reply of a `trained` policy has a non-zero advantage."""
 
     def teaches(episode: Episode) -> bool:
         replies = (reply for decision, reply in episode.moves() if decision.policy in trained)

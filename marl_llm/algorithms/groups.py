@@ -11,6 +11,8 @@ from marl_llm.types import Candidate, Episode, Trajectory
 
 Advantage = float | list[float]  # for a whole reply, or for each of its sampled tokens
 Advantages = dict[Candidate, Advantage]
+Group = Mapping[Candidate, float]  # replies to compare, with their rewards
+Member = tuple[Hashable, Candidate]  # the key of a group, and a reply in it
 
 
 def all_equal(rewards: Sequence[float]) -> bool:
@@ -40,8 +42,8 @@ def normalize(
     return [(reward - mean) / scale for reward in rewards]
 
 
-def compare_within(groups: Iterable[Mapping[Candidate, float]], settings: AlgorithmSettings) -> Advantages:
-    """Normalizes each of `groups`, which hold a reward for each of their replies."""
+def compare_within(groups: Iterable[Group], settings: AlgorithmSettings) -> Advantages:
+    """Normalizes the rewards of each of `groups`."""
     advantages: Advantages = {}
     for group in groups:
         relative = normalize(list(group.values()), settings.divide_by_std, settings.divide_by_mean)
@@ -49,8 +51,8 @@ def compare_within(groups: Iterable[Mapping[Candidate, float]], settings: Algori
     return advantages
 
 
-def compare_replies(members: Iterable[tuple[Hashable, Candidate]], settings: AlgorithmSettings) -> Advantages:
-    """Compares replies by their `reward`. `members` pairs each reply with the key of its group."""
+def compare_replies(members: Iterable[Member], settings: AlgorithmSettings) -> Advantages:
+    """Sorts `members` into groups, and compares each group's replies by their `reward`."""
     groups: dict[Hashable, dict[Candidate, float]] = defaultdict(dict)
     for key, reply in members:
         if reply.reward is not None:
@@ -87,6 +89,4 @@ def standardize(advantages: Advantages, divide_by_std: bool | None) -> Advantage
         return {}
     mean = fmean(values)
     scale = pstdev(values) + 1e-8 if divide_by_std else 1.0
-    return {
-        reply: ((np.asarray(advantage) - mean) / scale).tolist() for reply, advantage in advantages.items()
-    }
+    return {reply: ((np.asarray(raw) - mean) / scale).tolist() for reply, raw in advantages.items()}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.env.payoffs import reply_reward, shortfall
 from marl_llm.errors import InputError, MaskedError
-from marl_llm.rollout.credit import reply_reward, shortfall
 from marl_llm.rollout.tree import Node, Tree
 from marl_llm.types import Episode, Move, Outcome, Trajectory
 from marl_llm.utils.importing import import_callable
@@ -41,7 +41,7 @@ class OwnStrategy:
     def function(self) -> Callable[..., Any]:
         function = import_callable(self._reference, "algorithm.rollout")
         if not inspect.iscoroutinefunction(function):
-            raise InputError(f"{self._name} must be defined as `async def strategy(tree, settings)`.")
+            raise InputError(f"{self._name} must be defined with `async def`.")
         _check_parameters(function, self._name, "tree", "settings")
         return function
 
@@ -57,7 +57,7 @@ class OwnStrategy:
 
 
 def own_estimator(reference: str) -> Callable[..., Any]:
-    """Returns the function or class that `algorithm.advantage` names, once it has the right form."""
+    """Returns the function or class that `algorithm.advantage` names, after checking its form."""
     name = f"algorithm.advantage: {reference}"
     declared = import_callable(reference, "algorithm.advantage")
     if not inspect.isclass(declared):
@@ -67,7 +67,7 @@ def own_estimator(reference: str) -> Callable[..., Any]:
     _check_parameters(declared, name)
     defined = [key for key in ("state", "restore") if hasattr(declared, key)]
     if len(defined) == 1:
-        raise InputError(f"{name} needs both state() and restore(state), so that a run can resume.")
+        raise InputError(f"{name} needs both state() and restore(state) to resume.")
     if not any("__call__" in vars(base) for base in declared.__mro__):
         raise InputError(f"{name} needs a method __call__(self, episodes, settings).")
     return declared
@@ -108,7 +108,7 @@ def _check_keys_are_text(value: Any, what: str) -> None:
     if isinstance(value, dict):
         for key in value:
             if not isinstance(key, str):
-                raise InputError(f"{what} has the key {key!r}, but JSON's keys are text. Use str().")
+                raise InputError(f"{what} has the key {key!r}, but JSON's keys must be text.")
         value = list(value.values())
     if isinstance(value, list | tuple):
         for item in value:
@@ -135,8 +135,10 @@ def _alone(episode: Episode, play: Trajectory, index: int) -> Move:
     each_reply = episode.rewards_each_reply
     end = len(play.moves)
     if each_reply:  # its reward comes at once, or with the last reply of a joint action
-        paying = (n for n in range(index, end) if decision.agent in play.moves[n].candidate.rewards)
-        end = next(paying, end - 1) + 1
+        for place in range(index, end):
+            if decision.agent in play.moves[place].candidate.rewards:
+                end = place + 1
+                break
     ending = play.ending if end == len(play.moves) else None
     candidate = replace(candidate, reward=None, outcomes=())
     if ending != "unscored":
@@ -151,7 +153,7 @@ def _check_parameters(function: Callable[..., Any], name: str, *parameters: str)
         inspect.signature(function).bind(*parameters)
     except TypeError:
         wanted = f"the arguments ({', '.join(parameters)})" if parameters else "no arguments"
-        raise InputError(f"{name} must take {wanted}. Its settings go in algorithm.args.") from None
+        raise InputError(f"{name} must take {wanted}. Settings go in algorithm.args.") from None
 
 
 @contextlib.contextmanager
@@ -174,7 +176,7 @@ def blaming(name: str) -> Iterator[None]:
 
 
 def _is_ours(frames: list[traceback.FrameSummary]) -> bool:
-    """Whether our code ran last, and not the file of the function that the first of `frames` is."""
+    """Whether our code ran after the last line of the user's file, where `frames` begin."""
     for frame in reversed(frames):
         if _in_package(frame):
             return True

@@ -13,7 +13,7 @@ from statistics import fmean
 import numpy as np
 
 from marl_llm.algorithms.groups import Advantages, as_list
-from marl_llm.rollout.credit import expected_reward, path_reward, shortfall
+from marl_llm.env.payoffs import expected_reward, path_reward, shortfall
 from marl_llm.types import UNFINISHED, Candidate, Episode, Outcome, Reward, Shortfall, Trajectory
 
 _NO_MARGIN = Reward()
@@ -83,7 +83,7 @@ def play_worths(
 
 
 def plays_for_figures(episodes: Sequence[Episode], game: bool = False) -> list[list[Trajectory]]:
-    """Returns each episode's own plays that count in a figure, with unfinished ones at their worth.
+    """Returns each episode's own plays that count in a figure, unfinished ones at their worth.
 
     In a `game` a crash is a forfeit, so the other players keep what they had earned.
     """
@@ -152,7 +152,7 @@ def _cap(cause: Shortfall | None, lowest_finished: float | None) -> float | None
 
 
 def _charge_last_reply(play: Trajectory, each_reply: bool) -> None:
-    """Makes the rewards along a crashed `play` add up to its worth, for estimators that sum them."""
+    """Makes the rewards along a crashed `play` add up to its worth, for estimators that sum."""
     charges = {}
     for agent, worth in play.rewards.items():
         earned = path_reward(play.moves, agent, each_reply)

@@ -23,15 +23,9 @@ from marl_llm.config.fields import (
 Repeats = Annotated[Count, Limit(10_000)]
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
-Ratio = Literal["per_token", "sequence_mean", "sequence_sum", "sequence_word_mean", "token", "sum", "word"]
-RENAMED_RATIOS = {"token": "sequence_mean", "sum": "sequence_sum", "word": "sequence_word_mean"}
+Ratio = Literal["per_token", "sequence_mean", "sequence_sum", "sequence_word_mean"]
 # Unlike an algorithm's other defaults, these are filled in when the configuration is read.
 _CLIP_RANGES = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-
-
-def old_ratio_name(ratio: str | None) -> str | None:
-    """Spells `algorithm.ratio` as 0.1.0 did, which is what stored sweeps hold and users' losses expect."""
-    return next((old for old, new in RENAMED_RATIOS.items() if new == ratio), ratio)
 
 
 def default_clips(algorithm: object) -> dict[str, float]:
@@ -41,7 +35,7 @@ def default_clips(algorithm: object) -> dict[str, float]:
 
 
 class CriticSettings(Section):
-    """`algorithm.critic`: how MARFT's critic is trained."""
+    """`algorithm.critic`: how a critic is trained."""
 
     lr: Annotated[Positive, LR_LIMIT] = 1e-4
     epochs: Repeats = 8
@@ -52,7 +46,8 @@ class CriticSettings(Section):
 class AlgorithmSettings(Section):
     """`algorithm`: the rollout strategy, the advantages and the loss.
 
-    None stands for the algorithm's own default, so that changing `name` alone is enough.
+    None stands for the algorithm's own default, so that changing `name` alone is enough. Each
+    method in `marl_llm/methods/` names the keys that only it reads.
     """
 
     name: Text = "at_grpo"
@@ -103,4 +98,6 @@ class AlgorithmSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _with_own_clips(cls, values: Any) -> Any:
-        return default_clips(values.get("name")) | values if isinstance(values, dict) else values
+        if not isinstance(values, dict):
+            return values
+        return default_clips(values.get("name")) | values

@@ -1,4 +1,4 @@
-"""Turns episodes into training rows, one for each reply, and rows into mini-batches and tensors."""
+"""Turns episodes into training rows, one for each reply, and rows into batches and tensors."""
 
 import random
 from collections import defaultdict
@@ -71,7 +71,7 @@ def scored_sequence(decision: Decision, candidate: Candidate) -> ScoredSequence:
 def rows_by_policy(
     episodes: Iterable[Episode], replayed: Iterable[Move] = ()
 ) -> dict[str, list[TrainSample]]:
-    """Returns a row for each reply in `episodes` or `replayed` that has an advantage, by policy."""
+    """Returns each policy's rows: the replies in `episodes` or `replayed` with an advantage."""
     fresh = (move for episode in episodes for move in episode.moves())
     rows = [TrainSample.of(*move) for move in fresh if _is_trained(move)]
     rows += [TrainSample.of(*move, replayed=True) for move in replayed if _is_trained(move)]

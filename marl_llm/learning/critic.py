@@ -32,12 +32,8 @@ class _Valued(NamedTuple):
 class Critic:
     """Values a step's replies, and is then trained on their advantages.
 
-    Args:
-        algorithm: says which positions are valued, and how the critic is trained.
-        scorers: each policy's model. Hidden states of two models do not mix, so each has a head.
-        config: gives the seed of the heads and their optimizer's settings.
-        roles: the team's. In a game each has a value of its own.
-        group: the learners that share the forward passes. Each trains an equal critic.
+    Hidden states of two models do not mix, so each model has a head. In a game each role has a value
+    of its own. The learners of a `group` share the forward passes, and each trains an equal critic.
     """
 
     def __init__(
@@ -76,7 +72,7 @@ class Critic:
     def fit(self, advantages: Sequence[list[float] | None]) -> dict[str, float]:
         """Trains the heads towards the returns: the last `values` plus their `advantages`."""
         valued, self._valued = self._valued, {}
-        trained = {place: reply for place, reply in valued.items() if advantages[place] is not None}
+        trained = {place: valued[place] for place in valued if advantages[place] is not None}
         if not trained:
             return {}
         replies = list(trained.values())  # head by head, as `values` went through them
@@ -126,7 +122,8 @@ class Critic:
             for place, move in enumerate(moves)
             if self._scorer_of[move.decision.policy] is scorer
         }
-        return forward_each(scorer, sequences, lambda batch: scorer.features(batch).float(), self._group)
+        states = forward_each(scorer, sequences, scorer.features, self._group)
+        return {place: hidden.float() for place, hidden in states.items()}
 
     def _valued_sequence(self, move: Move) -> ScoredSequence:
         sequence = scored_sequence(*move)

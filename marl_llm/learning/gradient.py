@@ -30,23 +30,17 @@ def _zeros() -> dict[str, float]:
 
 @dataclass
 class LossStats:
-    """A mini-batch's statistics.
+    """A mini-batch's statistics. `sums` holds sums over tokens, by role and name.
 
-    Attributes:
-        sums: by role and name, a sum over tokens. `tokens` counts the trained ones, `scored` those
-            that went through the model, and `fresh` those of them that are not replayed. A role's
-            `loss` is its part of the policy's.
-        computed: the tokens that went through the model, prompts included.
-        reused: of those, the ones whose forward products came from the sampler.
-        has_gradient: there was anything to learn.
-        sft_loss: the supervised loss, before its weight.
+    There, `tokens` counts the trained ones, `scored` those that went through the model, and `fresh`
+    those of them that are not replayed. A role's `loss` is its part of the policy's.
     """
 
     sums: dict[str, dict[str, float]] = field(default_factory=lambda: defaultdict(_zeros))
-    computed: int = 0
-    reused: int = 0
+    computed: int = 0  # tokens that went through the model, prompts included
+    reused: int = 0  # of those, the ones whose forward products came from the sampler
     has_gradient: bool = False
-    sft_loss: float = 0.0
+    sft_loss: float = 0.0  # before its weight
 
     def total(self, name: str) -> float:
         """Returns the statistic `name`, summed over all roles."""
@@ -76,13 +70,8 @@ class Objective:
     """One policy's training objective: the policy loss, with the KL, entropy and supervised terms.
 
     Attributes:
-        scorer: the model that holds the policy.
-        policy: its name.
         reference: the adapter that the KL term holds the policy near; None is the base model.
-        settings: the `algorithm` section, with its defaults filled in.
-        loss: the policy loss.
         same_policy: the replies were sampled with these very weights, by the same code.
-        data_parallel: this learner's place among those that share each mini-batch.
         start: the model that holds the reference, if `scorer` does not.
     """
 
@@ -110,7 +99,7 @@ class Objective:
             # The policy has not moved before its only update, so that pass gives them for free.
             return [replace(row, old_logprobs=None) for row in rows]
         old: dict[TrainSample, list[float]] = {}
-        # Rounding depends on what is packed together, so these are the parts that `backward` packs.
+        # Rounding depends on what is packed together, so pack as `backward` does.
         for part in self._rows_to_score(rows, learn):
             old |= {row: logprobs.tolist() for row, logprobs in self.logprobs(part).items()}
         return [replace(row, old_logprobs=old.get(row)) for row in rows]
@@ -173,13 +162,9 @@ class Objective:
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
     def _accumulate(
-        self,
-        trained: list[TrainSample],
-        probes: list[TrainSample],
-        weights: TokenWeights,
-        sft: SftBatch,
+        self, trained: list[TrainSample], probes: list[TrainSample], weights: TokenWeights, sft: SftBatch
     ) -> LossStats:
-        """Accumulates the gradient over micro-batches. It starts from zero, so it can be retried."""
+        """Accumulates the gradient over micro-batches. It starts from zero, for a retry."""
         for gradient in self._gradients():
             gradient.zero_()
         stats = LossStats()
@@ -298,7 +283,7 @@ class UpdateGate:
         limit, tokens = self._settings.max_update_kl, stats.total("fresh")
         if limit is None or not tokens:
             return True
-        # Each KL is a mean of squares, one for each reply, so its relative variance is 2 / replies.
+        # Each KL is a mean of squares, one for each reply: its relative variance is 2 / replies.
         relative_error = math.sqrt(2 / stats.total("replies") + 2 / self._rounding_replies)
         explained = self._rounding_kl * (1 + _STANDARD_ERRORS * relative_error)
         return stats.total("update_kl") / tokens <= limit + explained

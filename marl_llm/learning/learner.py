@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from marl_llm.algorithms import Algorithm, CriticHost
+from marl_llm.algorithms import Algorithm, CriticHost, Metrics
 from marl_llm.config.schema import TrainSettings
 from marl_llm.errors import InputError
 from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
@@ -31,7 +31,6 @@ from marl_llm.types import Move, SftBatch, SftExample, TrainBatch
 from marl_llm.utils.seeding import derive_seed
 
 log = logging.getLogger("marl_llm")
-Metrics = dict[str, float]
 
 
 class LearnerGroup(CriticHost, Protocol):
@@ -116,12 +115,10 @@ class LocalLearnerGroup:
         data_parallel: DataParallelGroup = SINGLE_LEARNER,
         with_critic: bool = True,
         *,
-        algorithm: Algorithm | None = None,
+        algorithm: Algorithm,
     ) -> None:
         self.pool = pool
         self._config = config = pool.team_spec.config
-        if algorithm is None:  # until all callers give it
-            algorithm = __import__("marl_llm.methods").methods.choose_algorithm(config.algorithm)
         self._settings = algorithm.settings
         self._trained = list(trained)
         self._held = [policy for policy in pool.policies if held is None or policy.name in held]
@@ -156,11 +153,9 @@ class LocalLearnerGroup:
         parts = self._plan(batch, step)
         for number in range(self._settings.epochs * self._settings.minibatches):
             # Every gradient is checked before any adapter moves.
-            applies = {
-                policy: self._compute_gradient(part, number, batch.sft) for policy, part in parts.items()
-            }
-            for policy, part in parts.items():
-                if applies[policy]:
+            applies = [self._compute_gradient(part, number, batch.sft) for part in parts.values()]
+            for part, is_applied in zip(parts.values(), applies, strict=True):
+                if is_applied:
                     part.learner.optimizer.step(factor * part.learner.lr)
                     part.updates += 1
                 else:
@@ -212,27 +207,29 @@ class LocalLearnerGroup:
         weights = learner.optimizer.parameters
         for name, entries in mask.items():
             if name not in weights or entries.shape != weights[name].shape:
-                shape = list(entries.shape)
-                raise InputError(f"A mask does not fit: the model has no weight '{name}' of {shape}.")
+                raise InputError(f"Bad mask: the model has no weight '{name}' of {list(entries.shape)}.")
         whole = {name: torch.zeros_like(weights[name], dtype=torch.bool) for name in weights}
         for name, entries in mask.items():
             whole[name].copy_(entries)
         learner.optimizer.mask = learner.sft_optimizer.mask = whole
 
     def logprobs(self, examples: Sequence[SftExample]) -> list[float]:
-        by_token = self._forward(examples, lambda scorer, policy, batch: scorer.score(policy, batch).logprobs)
-        return [logprobs.sum().item() for logprobs in by_token]
+        def score(scorer: Scorer, policy: str, batch: list[ScoredSequence]) -> Tensor:
+            return scorer.score(policy, batch).logprobs
+
+        return [logprobs.sum().item() for logprobs in self._forward(examples, score)]
 
     def embed(self, examples: Sequence[SftExample]) -> np.ndarray:
         states = self._forward(examples, lambda scorer, _, batch: scorer.features(batch))
         return torch.cat(states).float().cpu().numpy()
 
     def adapters(self) -> Mapping[str, PolicyWeights]:
-        weights = self.pool.adapters()
-        return {policy.name: weights[policy.name] for policy in self._held}
+        names = [policy.name for policy in self._held]
+        return {name: self.pool.scorers[name].backbone.published(name) for name in names}
 
     def adapter_files(self) -> Adapters:
-        names = [policy.name for policy in self._held if policy.has_adapter and not policy.added_by]
+        of_roles = [policy for policy in self._held if not policy.added_by]
+        names = [policy.name for policy in of_roles if policy.has_adapter]
         return {name: self.pool.scorers[name].backbone.adapter_files(name) for name in names}
 
     def state(self) -> dict[str, Tensor]:
@@ -301,9 +298,7 @@ class LocalLearnerGroup:
         return examples
 
     def _forward(
-        self,
-        examples: Sequence[SftExample],
-        forward: Callable[[Scorer, str, list[ScoredSequence]], Tensor],
+        self, examples: Sequence[SftExample], forward: Callable[[Scorer, str, list[ScoredSequence]], Tensor]
     ) -> list[Tensor]:
         """Returns the output of `forward` for each of `examples`, of whichever policy."""
         outputs: dict[SftExample, Tensor] = {}
@@ -330,23 +325,21 @@ class LocalLearnerGroup:
 
     def _metrics(self, policy: str, part: _PolicyStep) -> Metrics:
         """Returns the metrics of one policy and of its roles."""
-        scopes: dict[str, Metrics] = {}
+        metrics: Metrics = {}
         of_policy: Metrics = {"grad_norm": fmean(part.gradient_norms), "updates": part.updates}
         if part.sft_examples:
             of_policy["hint_loss"] = fmean(stats.sft_loss for stats in part.stats)
         if part.rows:
             roles = list(dict.fromkeys(row.decision.role for row in part.rows))
-            scopes = {f"role/{role}": self._loss_metrics([role], part.stats) for role in roles}
+            for role in roles:
+                metrics |= _under(f"role/{role}", self._loss_metrics([role], part.stats))
             tokens = sum(len(row.sequence.inputs) for row in part.rows)
             of_policy |= self._loss_metrics(roles, part.stats) | {
                 "learner_tokens_computed": sum(stats.computed for stats in part.stats),
                 "learner_tokens_reused": sum(stats.reused for stats in part.stats),
                 "learner_tokens_represented": self._settings.epochs * tokens,
             }
-        scopes[f"policy/{policy}"] = of_policy
-        return {
-            f"{scope}/{name}": value for scope, metrics in scopes.items() for name, value in metrics.items()
-        }
+        return metrics | _under(f"policy/{policy}", of_policy)
 
     def _loss_metrics(self, roles: list[str], updates: list[LossStats]) -> Metrics:
         """Averages the statistics of `roles` over the step's `updates`."""
@@ -357,10 +350,7 @@ class LocalLearnerGroup:
         def in_first_update(name: str) -> float:
             return sum(updates[0].sums[role][name] for role in roles)
 
-        metrics = {
-            "loss": total("loss") / len(updates),
-            "clip_fraction": total("clipped") / total("tokens"),
-        }
+        metrics = {"loss": total("loss") / len(updates), "clip_fraction": total("clipped") / total("tokens")}
         if self._settings.kl and total("scored"):
             metrics["kl"] = total("kl") / total("scored")
         # After the first update, the learner should differ from the sampler.
@@ -368,6 +358,10 @@ class LocalLearnerGroup:
             metrics["logprob_gap"] = in_first_update("gap") / in_first_update("fresh")
             metrics["importance_capped"] = in_first_update("capped") / in_first_update("scored")
         return metrics
+
+
+def _under(scope: str, metrics: Metrics) -> Metrics:
+    return {f"{scope}/{name}": value for name, value in metrics.items()}
 
 
 def _clip_gradient(optimizer: Optimizer, policy: str) -> float:

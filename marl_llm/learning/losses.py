@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from marl_llm.algorithms import Loss
-from marl_llm.config.algorithm import RENAMED_RATIOS, AlgorithmSettings
+from marl_llm.config.algorithm import AlgorithmSettings
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,28 +65,18 @@ class Tokens:
 def log_ratio(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
     """Returns each token's log probability ratio: its own or its reply's, by `settings.ratio`."""
     change = tokens.logprobs - tokens.old_logprobs
-    ratio = RENAMED_RATIOS.get(str(settings.ratio), settings.ratio)
-    if ratio not in (None, "per_token"):
+    if settings.ratio not in (None, "per_token"):
         by_reply = tokens.sum_by_reply(change)
-        if ratio == "sequence_mean":
+        if settings.ratio == "sequence_mean":
             by_reply = by_reply / tokens.sum_by_reply(change.new_ones(change.shape))
-        elif ratio == "sequence_word_mean":
+        elif settings.ratio == "sequence_word_mean":
             by_reply = by_reply / tokens.words
         change = by_reply.index_select(0, tokens.reply)
     return change.clamp(max=_MAX_LOG_RATIO)
 
 
 def clipped_loss(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
-    """PPO's clipped surrogate loss, and the default.
-
-    Args:
-        tokens: one micro-batch, so a loss must take no statistics across replies.
-        settings: the `algorithm` section, with the algorithm's defaults filled in.
-
-    Returns:
-        `[tokens]`. The learner applies importance weights, adds the KL and entropy terms, and
-        averages.
-    """
+    """PPO's clipped surrogate loss for each token, and the default."""
     ratio = log_ratio(tokens, settings).exp()
     clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
     return -(ratio * tokens.advantages).minimum(clipped * tokens.advantages)

@@ -29,17 +29,11 @@ def lr_factor(settings: TrainSettings, step: int) -> float:
 class Optimizer:
     """AdamW with gradient clipping. Its state is a flat dict of the tensors that this rank holds.
 
-    Args:
-        parameters: the weights to train, by name.
-        train: gives Adam's epsilon, the weight decay and the largest gradient norm.
-        mask: if given, only its true entries ever change.
+    If it has a `mask`, only the true entries of that ever change.
     """
 
     def __init__(
-        self,
-        parameters: Mapping[str, Tensor],
-        train: TrainSettings,
-        mask: Mapping[str, Tensor] | None = None,
+        self, parameters: Mapping[str, Tensor], train: TrainSettings, mask: Mapping[str, Tensor] | None = None
     ) -> None:
         self.parameters = parameters
         self.mask = mask or {}

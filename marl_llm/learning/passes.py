@@ -41,9 +41,7 @@ class DataParallelGroup:
         groups: dict[Decision, list[TrainSample]] = defaultdict(list)
         for row in rows:
             groups[row.decision].append(row)
-        tokens = {
-            decision: len(decision.prompt_ids) + sum(map(len, group)) for decision, group in groups.items()
-        }
+        tokens = {asked: len(asked.prompt_ids) + sum(map(len, group)) for asked, group in groups.items()}
         total = sum(tokens.values())
         tokens_before = 0
         share = []
@@ -126,7 +124,8 @@ def within_memory(budget: Budget, work: Callable[[], T], group: DataParallelGrou
         except torch.OutOfMemoryError:
             if budget.train_tokens == 1:
                 raise TrainingError(
-                    "Out of memory on a single sequence. Shorten prompts or replies, or use a smaller model."
+                    "Out of memory on a single sequence. Shorten the prompts or the replies, "
+                    "or use a smaller model."
                 ) from None
             if group.sharded:  # the other ranks are in the middle of the pass
                 raise TrainingError(
@@ -135,7 +134,4 @@ def within_memory(budget: Budget, work: Callable[[], T], group: DataParallelGrou
                 ) from None
         # Not in the handler, where the traceback still holds the failed pass's tensors.
         budget.train_tokens //= 2
-        log.warning(
-            "Out of memory: trying the update again with train.token_budget=%d.",
-            budget.train_tokens,
-        )
+        log.warning("Out of memory: trying the update again with train.token_budget=%d.", budget.train_tokens)

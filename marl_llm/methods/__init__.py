@@ -1,7 +1,7 @@
 """The built-in methods by name, and the choice of a run's algorithm.
 
-Each method's file holds its strategy, its estimator, its defaults and its checks. The strategies and
-estimators have the form that a user's have: see `docs/extending.md`.
+Each method's file holds its strategy, its estimator, its defaults and its checks. Strategies and
+estimators have the same form as a user's: see `docs/extending.md`.
 """
 
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ LOSSES = {"clipped": CLIPPED_LOSS, "cispo": grpo.CISPO_LOSS}
 
 
 def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
-    """Returns the algorithm that `settings` names, with the user's own parts in place of its own."""
+    """Returns the algorithm that `settings` names, with any parts that the user gave."""
     method = _named_method(settings)
     if settings.rollout:
         method = replace(
@@ -56,14 +56,14 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
 
 
 def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
-    """Yields the keys that were set but that nothing would read. A user's own code may read any."""
+    """Yields the keys that were set but that nothing would read. A user's code may read any."""
     if given.own_code():
         return
     method = _named_method(given)
     settings = method.with_defaults(given)
     if settings.args:
-        switches = ("algorithm.advantage", "algorithm.rollout", "algorithm.loss")
-        yield IdleKey("algorithm.args", "without a function of your own to read it", switches)
+        readers = ("algorithm.advantage", "algorithm.rollout", "algorithm.loss")
+        yield IdleKey("algorithm.args", "without a function of your own to read it", readers)
     if settings.differs("max_refills") and not settings.dynamic_sampling:
         switches = ("algorithm.dynamic_sampling", "algorithm.name")
         yield IdleKey("algorithm.max_refills", f"on {settings.name}", switches)
@@ -88,8 +88,3 @@ def _named_loss(name: str) -> Loss:
     if ":" not in name:
         raise InputError(f"algorithm.loss: give {', '.join(LOSSES)} or file.py:function, not '{name}'.")
     return Loss(own_loss(name), CLIPPED_LOSS.is_clipped, needs_advantage=False)
-
-
-def unread_keys(settings: AlgorithmSettings) -> list[str]:  # until its importer has moved
-    idle = [key for key, reason, _ in idle_keys(settings) if reason[:3] == "on " or "args" in key]
-    return [key.removeprefix("algorithm.") for key in idle]

@@ -36,7 +36,8 @@ def grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     if episode.rewards_each_reply:
         by_policy = ((decision.policy, reply) for decision, reply in episode.moves())
         return compare_replies(by_policy, settings)
-    return _compare_trajectories(episode, settings, lambda reward: reward.total(settings.team_weight))
+    team_weight = settings.team_weight
+    return _compare_trajectories(episode, settings, lambda reward: reward.total(team_weight))
 
 
 def flow_grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
@@ -68,7 +69,7 @@ def dr_mas(episode: Episode, settings: AlgorithmSettings) -> Advantages:
 def _compare_trajectories(
     episode: Episode, settings: AlgorithmSettings, score: Callable[[Reward], float]
 ) -> Advantages:
-    """Gives each reply its trajectory's advantage. A trajectory counts once, however long it is."""
+    """Gives each reply its trajectory's advantage. A trajectory of any length counts once."""
     trajectories = scored_trajectories(episode)
     estimates = []
     for agent in dict.fromkeys(decision.agent for decision in episode.decisions):
@@ -102,8 +103,5 @@ GSPO = replace(GRPO, defaults={"loss_normalization": "sequence", "ratio": "seque
 CISPO = replace(GRPO, defaults={"loss": "cispo"})
 DR_MAS = replace(GRPO, estimator=dr_mas)
 FLOW_GRPO = replace(
-    GRPO,
-    estimator=flow_grpo,
-    weights=trajectory_weights,
-    defaults={"loss_normalization": "sequence"},
+    GRPO, estimator=flow_grpo, weights=trajectory_weights, defaults={"loss_normalization": "sequence"}
 )

@@ -1,6 +1,6 @@
 """MAGRPO (arXiv 2508.04652): K joint actions start from one history, and play goes on from each.
 
-A joint action is one reply from each agent that acts in a turn. The tree grows K times in each turn,
+A joint action is one reply from each agent that acts in a turn. The tree grows K times a turn,
 so it stops branching before it would have more than `max_trajectories` leaves.
 """
 
@@ -20,8 +20,9 @@ async def joint(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
         if not 1 < width <= room:
             return [await _follow(tree, node, 0)]
         children = await tree.children(node, range(width))
+        room_for_each = room // width
         subtrees = await tree.gather(
-            finish_turn(child, number, node.turn, room // width) for number, child in enumerate(children)
+            finish_turn(child, number, node.turn, room_for_each) for number, child in enumerate(children)
         )
         return [end for ends in subtrees for end in ends] or [node]
 

@@ -17,20 +17,11 @@ from marl_llm.types import UNFINISHED, Candidate, Episode, Reward, Trajectory
 
 
 def gae(
-    rewards: Sequence[float],
-    values: Sequence[float],
-    gamma: float,
-    lam: float,
-    next_value: float = 0.0,
+    rewards: Sequence[float], values: Sequence[float], gamma: float, lam: float, next_value: float = 0.0
 ) -> list[float]:
     """Returns the generalized advantage estimate at each position of a sequence.
 
-    Args:
-        rewards: what followed each position.
-        values: the critic's value before each position.
-        gamma: the discount.
-        lam: GAE's lambda.
-        next_value: the value after the last position.
+    A position's value comes before it and its reward after it. `next_value` follows the last.
     """
     advantages = []
     advantage = 0.0
@@ -80,10 +71,7 @@ def _chain_of_each_agent(trajectory: Trajectory) -> list[Trajectory]:
 
 
 def reply_rewards(
-    episode: Episode,
-    chain: Trajectory,
-    settings: AlgorithmSettings,
-    whole: Trajectory | None = None,
+    episode: Episode, chain: Trajectory, settings: AlgorithmSettings, whole: Trajectory | None = None
 ) -> list[float]:
     """Returns the reward of each reply in `chain`, as `settings.credit` shares it out.
 

@@ -1,4 +1,4 @@
-"""SPIRAL's role-conditioned advantage (arXiv 2506.24119): a return, less that agent's running mean.
+"""SPIRAL (arXiv 2506.24119): a reply's advantage is its agent's return, less a running mean.
 
 It needs no group, so a problem may be played once. The baseline is kept for each agent, since a
 game's seats can be worth different amounts.

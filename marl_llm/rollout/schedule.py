@@ -8,17 +8,13 @@ from marl_llm.types import Episode, TokenCount
 from marl_llm.utils.aio import BackgroundLoop, cancel_tasks, run_sync
 
 Played = tuple[list[Episode], dict[str, TokenCount]]
+RequestFor = Callable[[int], RolloutRequest]  # gives the problems of a step
 
 
 class SyncSchedule:
-    """Plays each step's batch between two updates, so that training is on-policy.
+    """Plays each step's batch between two updates, so that training is on-policy."""
 
-    Args:
-        runner: plays the batches.
-        request_for: gives the problems of a step.
-    """
-
-    def __init__(self, runner: RolloutRunner, request_for: Callable[[int], RolloutRequest]) -> None:
+    def __init__(self, runner: RolloutRunner, request_for: RequestFor) -> None:
         self._runner = runner
         self._request_for = request_for
 
@@ -51,13 +47,7 @@ class AsyncSchedule(SyncSchedule):
     batch is ever too stale, and none is dropped.
     """
 
-    def __init__(
-        self,
-        runner: RolloutRunner,
-        request_for: Callable[[int], RolloutRequest],
-        ahead: int,
-        last: int,
-    ) -> None:
+    def __init__(self, runner: RolloutRunner, request_for: RequestFor, ahead: int, last: int) -> None:
         super().__init__(runner, request_for)
         self._ahead = ahead
         self._last = last

@@ -11,8 +11,8 @@ from marl_llm.config.privacy import public_settings, public_url
 from marl_llm.config.schema import Config
 from marl_llm.errors import NotOnThisMachine
 from marl_llm.model import hardware
-from marl_llm.model.footprint import Footprint, Weights
-from marl_llm.policies.policy import distinct
+from marl_llm.model.loading import Footprint, Weights
+from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import role_clients
 from marl_llm.training.first_prompts import first_prompts, probe
@@ -33,7 +33,8 @@ def describe(spec: RunSpec) -> str:
     prompts = run_sync(first_prompts(team_spec, spec.environment, "train", _TURNS_TO_SEARCH))
     for role in team_spec.roles:
         if role in prompts:
-            lines += [f"# First prompt of {role} ({len(prompts[role].ids)} tokens)", prompts[role].text, ""]
+            prompt = prompts[role]
+            lines += [f"# First prompt of {role} ({len(prompt.ids)} tokens)", prompt.text, ""]
         else:
             lines += [f"# {role} was not asked while the others gave stand-in replies", ""]
 
@@ -57,69 +58,82 @@ def _cost(spec: RunSpec) -> str:
 
 
 def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
-    config = team_spec.config
+    config, ranks = team_spec.config, team_spec.config.train.ranks
     lines = ["# Placement", _sampler(config)]
     try:
         device = hardware.learner_device(config)
-        dtype, memory = hardware.choose_dtype(config.model.dtype, device), hardware.gpu_memory(device)
+        dtype = hardware.choose_dtype(config.model.dtype, device)
+        memory = hardware.gpu_memory(device)
     except NotOnThisMachine:
-        lines.append(
-            f"This machine lacks the learner's GPU. The plan is for one of {_ABSENT_GPU / 1e9:.0f} GB."
-        )
         device = torch.device("mps" if config.model.device == "mps" else "cuda")
-        dtype, memory = getattr(torch, config.model.dtype.replace("auto", "bfloat16")), _ABSENT_GPU
-    counted = {name: Weights.of(info, dtype) for name, info in team_spec.models.items()}
-    if (ranks := config.train.ranks) > 1:
+        dtype = getattr(torch, config.model.dtype.replace("auto", "bfloat16"))
+        memory = _ABSENT_GPU
+        size = f"{memory / 1e9:.0f} GB"
+        lines.append(f"This machine lacks the learner's GPU. The plan is for one of {size}.")
+    if ranks > 1:
         lines.append(f"The learner is sharded over {ranks} ranks. The memory below is each one's.")
-    parts = Counter({"weights": sum(weights.nbytes for weights in counted.values()) // ranks})
+
+    weights = {name: Weights.of(info, dtype) for name, info in team_spec.models.items()}
+    parts = Counter({"weights": sum(model.nbytes for model in weights.values()) // ranks})
     free = max(0, memory - parts["weights"])
     for name, info in team_spec.models.items():
-        footprint, weights = Footprint.of(info, dtype), counted[name]
-        budget = hardware.Budget.plan(config, footprint, device, free, len(counted))
+        footprint = Footprint.of(info, dtype)
+        budget = hardware.Budget.plan(config, footprint, device, free, len(weights))
         policies = [policy for policy in distinct(team_spec.policies) if policy.model == name]
         trained = [policy for policy in policies if policy.trained]
+        trains_adapters = any(not policy.full for policy in trained)
         packed = config.model.packed and not info.why_not_packed
-        form = str(dtype).removeprefix("torch.") + (f" ({info.quantized})" if info.quantized else "")
+
+        precision = str(dtype).removeprefix("torch.")
+        if info.quantized:
+            precision += f" ({info.quantized})"
         lines.append(
-            f"{name} on {device} in {form}, {'packed' if packed else 'plain'} path, "
+            f"{name} on {device} in {precision}, {'packed' if packed else 'plain'} path, "
             f"token budget {budget.train_tokens}: {', '.join(policy.name for policy in policies)}"
         )
-        if weights.remark and config.lora.targets == "all-linear" and not all(p.full for p in trained):
-            lines.append(f"{weights.remark}.")
-        # Weights, gradient, two moments and the sampler's copies, in float32.
-        versions = config.train.max_staleness and config.train.max_staleness + 1
-        parts["adapters"] += sum(
-            (16 + 4 * versions * (ranks == 1)) * weights.count // ranks
-            if policy.full
-            else 20 * weights.adapter_per_rank * (policy.rank or config.lora.rank)
-            for policy in trained
-        )
-        parts["sampler cache"] += budget.cache_tokens * footprint.cache_per_token * (ranks == 1)
-        parts["activations"] = max(
-            parts["activations"], budget.train_tokens * footprint.activations_per_token
-        )
-        is_plain = not (info.quantized or info.recurrent_layers)
-        if (
-            packed
-            and is_plain
-            and hardware.keeps_forward_passes(config, device)
-            and not all(p.full for p in trained)
-        ):
-            parts["the sampler's forward pass"] += budget.train_tokens * footprint.products_per_token
-    # The cache is freed before an update.
+        if weights[name].remark and config.lora.targets == "all-linear" and trains_adapters:
+            lines.append(f"{weights[name].remark}.")
+
+        parts["adapters"] += sum(_trained_bytes(config, weights[name], one) for one in trained)
+        # A sharded learner's ranks hold no sampler.
+        cache_tokens = budget.cache_tokens if ranks == 1 else 0
+        parts["sampler cache"] += cache_tokens * footprint.cache_per_token
+        activations = budget.train_tokens * footprint.activations_per_token
+        parts["activations"] = max(parts["activations"], activations)
+        can_reuse = packed and trains_adapters and not (info.quantized or info.recurrent_layers)
+        if can_reuse and hardware.keeps_forward_passes(config, device):
+            products = budget.train_tokens * footprint.products_per_token
+            parts["the sampler's forward pass"] += products
+
+    # The cache is freed before an update, so only the larger of the two counts.
     peak = _LIBRARIES + parts.total() - min(parts["sampler cache"], parts["activations"])
     listed = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
     return [*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"]
+
+
+def _trained_bytes(config: Config, weights: Weights, policy: Policy) -> int:
+    """Returns the memory of a policy's trained weights, with all their copies in float32."""
+    train = config.train
+    copies = 4  # the weights, the gradient and Adam's two moments
+    if not policy.full:
+        count = weights.adapter_per_rank * (policy.rank or config.lora.rank)
+        return 4 * (copies + 1) * count  # and one for the sampler
+    if train.max_staleness and train.ranks == 1:
+        copies += train.max_staleness + 1  # the versions that the sampler may be using
+    return 4 * copies * weights.count // train.ranks
 
 
 def _sampler(config: Config) -> str:
     """Describes where and when the sampler runs."""
     sampling = config.sampling
     staleness = config.train.max_staleness
-    when = f"up to {staleness} steps ahead of the learner" if staleness else "in turn with the learner"
+    when = "in turn with the learner"
+    if staleness:
+        when = f"up to {staleness} steps ahead of the learner"
     if config.ray.in_use:
         layout = Layout.of(config, torch.cuda.device_count(), torch.cuda.device_count())
-        return f"{sampling.backend} samples {when}. On Ray, if all its GPUs are this machine's: {layout}"
+        on_ray = f"On Ray, if all its GPUs are this machine's: {layout}"
+        return f"{sampling.backend} samples {when}. {on_ray}"
     where = f"GPUs {sampling.devices}" if sampling.devices else "the learner's device"
     if sampling.server:
         where = public_url(sampling.server)

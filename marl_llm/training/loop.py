@@ -15,9 +15,10 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from marl_llm.algorithms import Metrics
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.training.saving import Saver
-from marl_llm.training.trainer import Metrics, Trainer
+from marl_llm.training.trainer import Trainer
 
 OnStep = Callable[[int, dict[str, float]], object]
 
@@ -33,8 +34,6 @@ def run_steps(
     """Trains until the last step, and returns its number. A signal raises KeyboardInterrupt.
 
     Args:
-        trainer: holds the models, and does each phase.
-        logger: takes the metrics and the episodes.
         done: the steps that an earlier process has trained.
         unlogged: the metrics of step `done`, if that process stopped before it had logged them.
         on_step: is called after each step with its number and metrics.

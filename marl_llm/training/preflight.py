@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from marl_llm.algorithms import Algorithm
 from marl_llm.cluster.layout import check_placement
-from marl_llm.config.limits import check_limits
 from marl_llm.config.loading import dump_config, load_config
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import check_limits
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.problem_check import check_problems
@@ -90,7 +90,8 @@ def _checked_algorithm(config: Config) -> Algorithm:
 def _check_validation(config: Config, environment: Environment) -> None:
     if config.eval.every:
         check_sampling(config.eval)
-        check_best_by(config.eval, {agent: environment.role(agent) for agent in environment.agents})
+        role_of = {agent: environment.role(agent) for agent in environment.agents}
+        check_best_by(config.eval, role_of)
         evaluation_seeds(environment, config.eval, "validation")
 
 
@@ -132,7 +133,7 @@ def _check_machine(team_spec: TeamSpec, for_here: bool) -> None:
 
 
 def _check_dynamic_sampling(algorithm: Algorithm, recipes: RecipeSet) -> None:
-    """Refuses a recipe that chooses or changes a step's problems, since refills would bypass it."""
+    """Refuses a recipe that changes a step's problems, since refills would bypass it."""
     changing = recipes.changing_problems()
     if algorithm.settings.dynamic_sampling and changing:
         raise InputError(

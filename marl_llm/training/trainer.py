@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 
+from marl_llm.algorithms import Metrics
 from marl_llm.algorithms.dynamic_sampling import assigned_advantages, refill_size, with_signal
 from marl_llm.algorithms.own_code import with_own_replies_only
 from marl_llm.algorithms.unfinished import rank_unfinished
@@ -35,16 +36,12 @@ from marl_llm.training.validation import evaluation_seeds, score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
 
 log = logging.getLogger("marl_llm")
-Metrics = dict[str, float]
 
 
 class Trainer:
     """Loads the models and starts the samplers and learners, and then does each phase of a step.
 
-    Args:
-        spec: the checked run.
-        folder: where checkpoints go.
-        resources: closing it stops all that the trainer started.
+    Closing `resources` stops all that it started.
     """
 
     def __init__(self, spec: RunSpec, folder: RunFolder, resources: contextlib.ExitStack) -> None:
@@ -120,8 +117,9 @@ class Trainer:
             self.runner.sampler.publish(policy, adapters[policy], version)
 
     def record(self, logger: RunLogger, step: int, episodes: Sequence[Episode]) -> Metrics:
-        """Writes the `episodes` of `step` to `logger`, and returns the metrics that describe them."""
+        """Writes the `episodes` of `step` to `logger`, and returns their metrics."""
         logger.episodes(step, episodes)
+        self.folder.note_game(self.is_game)
         usage = self._recipe_usage
         self._trained_on.add_step(step, episodes, usage.first_prompts, usage.chats)
 
@@ -174,12 +172,12 @@ class Trainer:
         """Puts the learners, the algorithm, the recipes and the samplers back to `checkpoint`."""
         notes = checkpoint.notes
         self.learners.restore(checkpoint.state)
-        self.algorithm.restore(notes.get("estimator"))
-        if notes.get("game"):
+        self.algorithm.restore(notes["estimator"])
+        if notes["game"]:
             self.algorithm.treat_as_game()
         self._recipes.restore(self._step(checkpoint.step), notes["recipes"], checkpoint.state)
         self._tokens = notes["tokens"]
-        self._refilled = notes.get("refilled", 0)
+        self._refilled = notes["refilled"]
         self._resumed_at = checkpoint.step
         self.publish(checkpoint.step)
 
@@ -205,7 +203,7 @@ class Trainer:
         rank_unfinished(episodes, self.algorithm.settings.team_weight)
 
     def _request(self, step: int) -> RolloutRequest:
-        """Returns what `step` plays: the next problems of the run's stream, or a recipe's choice."""
+        """Returns what `step` plays: the run's next problems, or a recipe's choice."""
         count = self.config.train.episodes_per_step
         first = (step - 1) * count
         request = self._request_for(step, {index: first + index for index in range(count)})
@@ -226,11 +224,11 @@ class Trainer:
         request = self._request_for(0, {index: index for index in range(count)})
         return self._schedule.play(replace(request, strategy=play_once))
 
-    def _refill(self, step: int, episodes: list[Episode], token_metrics_so_far: Metrics) -> Metrics:
-        """Adds to `episodes` until a batch's worth has a signal. Returns the step's metrics."""
+    def _refill(self, step: int, episodes: list[Episode], so_far: Metrics) -> Metrics:
+        """Adds to `episodes` until a batch's worth has a signal. Adds to the metrics `so_far`."""
         wanted = len(episodes)
         useful = self._count_with_signal(episodes)
-        metrics = Counter(token_metrics_so_far)
+        metrics = Counter(so_far)
         for _ in range(self.algorithm.settings.max_refills):
             size = refill_size(wanted, useful, len(episodes))
             if not size:
@@ -244,11 +242,7 @@ class Trainer:
             self._prepare(episodes)
             useful = self._count_with_signal(episodes)
             metrics.update(token_metrics(token_counts))
-        return {
-            **metrics,
-            "train/refilled": len(episodes) - wanted,
-            "train/episodes_with_signal": useful,
-        }
+        return {**metrics, "train/refilled": len(episodes) - wanted, "train/episodes_with_signal": useful}
 
     def _count_with_signal(self, episodes: Sequence[Episode]) -> int:
         return len(with_signal(episodes, self.algorithm.preview(episodes), self._trained))

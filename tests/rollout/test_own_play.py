@@ -11,8 +11,9 @@ from scripted import ScriptedSampler, completion, in_order, play
 from toy_envs import AtOnce, Told
 
 from marl_llm import TextEnv, Transition
+from marl_llm.algorithms.own_code import with_own_replies_only
 from marl_llm.monitoring.metrics import outcome_metrics, reply_metrics, role_results
-from marl_llm.recipes.base import failure_rate
+from marl_llm.recipes import failure_rate
 
 PROBLEMS = range(200)
 
@@ -67,6 +68,27 @@ def test_the_figures_are_those_of_a_policy_that_selects_nothing(name, each_reply
     # The best of four would succeed in 90%, and a mean over MAGRPO's leaves in 31%.
     assert outcomes["success_rate"] == replies["role/a/success_rate"] == pytest.approx(7 / 16, abs=0.07)
     assert outcomes["mean_turns"] == pytest.approx(7 / 4, abs=0.07)
+
+
+async def until_it_works(tree, settings):
+    (node,) = await tree.begin()
+    while not node.done:
+        for _ in range(4):
+            (child,) = await tree.expand(node)
+            if child.success:
+                break
+        node = child
+    return [node]
+
+
+@pytest.mark.parametrize(("each_reply", "reward"), [(True, 1 / 4), (False, 5 / 14)])
+def test_the_figures_are_the_policys_own_under_a_strategy_that_selects(each_reply, reward):
+    episodes = play(TwoTries(each_reply), Coins(), seeds=range(300), rollout=f"{__file__}:until_it_works")
+    selected = sum(episode.trajectories[0].success for episode in episodes) / len(episodes)
+    assert outcome_metrics(episodes)["success_rate"] == pytest.approx(7 / 16, abs=0.06) != selected
+    figures = reply_metrics([with_own_replies_only(episode) for episode in episodes], 1.0)
+    assert figures["role/a/team_reward"] == pytest.approx(reward, abs=0.05)
+    assert reply_metrics(episodes, 1.0)["role/a/team_reward"] > reward + 0.1
 
 
 def test_a_later_roles_reward_is_not_that_after_the_best_first_reply():
