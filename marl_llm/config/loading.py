@@ -109,7 +109,7 @@ def dotted(values: Mapping[Any, Any], section: type[BaseModel] = Config) -> dict
 
     So `train: {steps: 5}` means `train.steps: 5`. Any other mapping, as in `env.args`, is one value.
     """
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for key, value in values.items():
         kind: Any = section.model_fields[key].annotation if key in section.model_fields else None
         if isinstance(value, Mapping) and _is_section(kind):

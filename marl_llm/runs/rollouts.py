@@ -154,7 +154,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
     own_ends = {play.moves[-1].candidate: play for play in episode.own_plays() if play.moves}
     for number, decision in enumerate(episode.decisions):
         parent = places[decision.parent] if decision.parent else (None, None)
-        prompt_ids = decision.prompt_ids
+        prompt_ids: Sequence[int] = decision.prompt_ids
         if decision.pictures:
             prompt_ids = PictureToken.plain(prompt_ids)
         for index, candidate in enumerate(decision.candidates):
