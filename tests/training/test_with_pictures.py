@@ -16,6 +16,7 @@ from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.recipes.chat_files import read_chats
+from marl_llm.rollout.players import _for_server
 from marl_llm.rollout.runner import role_clients
 from marl_llm.types import PictureToken
 
@@ -125,7 +126,7 @@ def test_a_served_role_is_sent_the_picture(looking, tiny):
     client = role_clients(TeamSpec.load(config, assign_policies(config, ["a"])))["a"]
     prompt, picture = checked_prompt("a", asking("See ", noise(0))), picture_of(noise(0))
     parts = [{"type": "text", "text": "See "}, {"type": "image_url", "image_url": {"url": picture.url}}]
-    assert client._sendable(prompt) == [{"role": "user", "content": parts}]
+    assert list(map(_for_server, prompt.messages)) == [{"role": "user", "content": parts}]
     assert client.encode(prompt).text == f"user: See {picture}\nassistant:"
 
 
