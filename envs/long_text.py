@@ -121,11 +121,7 @@ class LongText(TextEnv[ReadingState]):
         text_first: the text stands before a role's instruction, so that all prompts begin alike.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "long_text_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "long_text_v0", "rewards_each_reply": True}  # noqa: RUF012
     simultaneous = True
 
     @validate_call

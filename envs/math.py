@@ -13,6 +13,7 @@ from marl_llm.grading import (
     compiles,
     numeric_value,
     python_block,
+    require_algebra,
     require_sandbox,
     run_python,
     same_answer,
@@ -84,6 +85,7 @@ class Math(PairedTeam[MathState]):
     shown_characters: PositiveInt = 600
 
     def __post_init__(self) -> None:
+        require_algebra()
         super().__post_init__()
         if "tool_user" in self.possible_agents:
             require_sandbox()

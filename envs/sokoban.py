@@ -282,11 +282,7 @@ class Sokoban(GridTeam[Level]):
         examples: show worked examples before the board.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "sokoban_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "sokoban_v0", "rewards_each_reply": True}  # noqa: RUF012
     rules = (
         "Sokoban: move @ to push each box $ onto a goal (.). # is a wall, * a box on a goal, "
         "+ you on a goal. A move is U (up), D (down), L (left) or R (right)."

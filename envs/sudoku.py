@@ -221,8 +221,7 @@ def _grid(line: int, text: str) -> Grid:
         raise LineError(line, f"a {size}x{size} puzzle cannot hold {max(cells)}.")
     if (index := first_conflict(cells)) is not None:
         place = f"row {index // size + 1}, column {index % size + 1}"
-        repeated = f"the puzzle's {cells[index]} in {place}"
-        raise LineError(line, f"{repeated} repeats in its row, column or box.")
+        raise LineError(line, f"the puzzle's {cells[index]} in {place} repeats in its row, column or box.")
     if all(cells):
         raise LineError(line, "the puzzle has no blank cell.")
     return Grid(cells, cells)
@@ -248,11 +247,7 @@ class Sudoku(GridTeam[Grid]):
         examples: show worked examples before the board.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "sudoku_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "sudoku_v0", "rewards_each_reply": True}  # noqa: RUF012
     rules = "Sudoku: fill each . so that no digit repeats in a row, column or box."
     answer = "the full grid, or a list of [row, column, value] counted from zero"
 

@@ -103,11 +103,7 @@ class SolverReviser(TextEnv[SolverState]):
         solo: the solver is the only role, and revises its own formulas.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "word_problems_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "word_problems_v0", "rewards_each_reply": True}  # noqa: RUF012
 
     @validate_call
     def __init__(

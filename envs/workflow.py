@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import validate_call
 
 from marl_llm import Prompt, Split, TextEnv, Transition, import_callable, is_cut_off, suggest
-from marl_llm.grading import canonical_answer, require_sandbox, same_answer
+from marl_llm.grading import canonical_answer, require_algebra, require_sandbox, same_answer
 from marl_llm.problems import Fields, Row, Source, image_key, load_problems
 from marl_llm_envs.code.generator import generate_task
 from marl_llm_envs.code.grading import grade_reply
@@ -70,6 +70,8 @@ def choose_grader(
     parse, content, with_grader, generate = kinds[name]
     if name == "code":
         require_sandbox()
+    elif name == "math":
+        require_algebra()
     if problems is not None:
         fields = {**(fields or {}), "images": images} if images else fields
         loaded = load_problems(problems, fields=fields, parse=parse, content=content)
@@ -249,8 +251,7 @@ def _parents(roles: list[str], edges: list[str | tuple[str, str]]) -> dict[str, 
         path = [name.strip() for name in edge.split("->")] if isinstance(edge, str) else list(edge)
         for place, role in enumerate(path):
             if role not in parents:
-                advice = suggest(role, roles)
-                raise ValueError(f"the edge {edge!r} names the unknown role '{role}'. {advice}")
+                raise ValueError(f"the edge {edge!r} names the unknown role '{role}'. {suggest(role, roles)}")
             if place > 0:
                 parents[role].add(path[place - 1])
     return parents
@@ -274,8 +275,7 @@ def _layers(parents: dict[str, set[str]]) -> list[list[str]]:
 def _graded(graded: str | None, parents: dict[str, set[str]]) -> str:
     if graded is not None:
         if graded not in parents:
-            advice = suggest(graded, parents)
-            raise ValueError(f"'graded' names the unknown role '{graded}'. {advice}")
+            raise ValueError(f"'graded' names the unknown role '{graded}'. {suggest(graded, parents)}")
         return graded
     last = [role for role in parents if not any(role in before for before in parents.values())]
     if len(last) > 1:

@@ -43,11 +43,7 @@ def find_program(task: Task, reply: str) -> str:
 
 
 def run_tests(
-    task: Task,
-    program: str,
-    tests: tuple[CodeTest, ...],
-    limits: Limits,
-    total_seconds: float | None = None,
+    task: Task, program: str, tests: tuple[CodeTest, ...], limits: Limits, total_seconds: float | None = None
 ) -> tuple[Outcome, ...]:
     """Runs `program`, as an answer to `task`, on each test. The limits are as in `grade_code`."""
     source = task.source(program)

@@ -5,15 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from marl_llm.grading import boxed, canonical_answer, gold_answer
-from marl_llm.problems import (
-    FileError,
-    Row,
-    decode_cell,
-    is_missing,
-    number_text,
-    tolerated,
-    undamaged,
-)
+from marl_llm.problems import FileError, Row, decode_cell, is_missing, number_text, tolerated, undamaged
 
 _VERL = "reward_model.ground_truth"
 _LIST_FIELDS = (_VERL, "answers", "golden_answers")

@@ -16,10 +16,7 @@ from marl_llm.grading import boxed, gold_answer
 from marl_llm.problems import FileError, Row, decode_cell, is_missing, tolerated
 from marl_llm_envs.common.answer_rows import ANSWER_FIELDS
 
-_LIST_FIELDS = (
-    *("choices", "options", "answer_choices", "answer_options"),
-    *("endings", "question.choices"),
-)
+_LIST_FIELDS = (*("choices", "options", "answer_choices", "answer_options"), *("endings", "question.choices"))
 _OPTION_COLUMN = re.compile(
     r"(?P<stem>|op|opt|option|choice|ending|sol|ans|answer|mc_answer)[ _-]?(?P<label>[a-j]|\d\d?)"
 )
@@ -196,10 +193,7 @@ ASK_FOR_LETTER = "Answer with the letter of the right option."
 _READINGS = ("answer_letter", "answer_text", "answer_index", "answer_number")
 _LETTER, _TEXT, _FROM_0, _FROM_1 = _READINGS
 _KEY_FIELDS = ("answer_idx", "answerkey", "answer_key", "correct_option", "cop")
-_OTHER_FIELDS = (
-    *("correct", "correct_answer", "correct answer"),
-    *("label", "gold", "correct_answer_num"),
-)
+_OTHER_FIELDS = (*("correct", "correct_answer", "correct answer"), *("label", "gold", "correct_answer_num"))
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,7 @@ _FEWEST_LABELS = 10  # in fewer rows, small answers may be chance
 
 
 def refuse_literal_answers(
-    rows: Sequence[Row],
-    answers: Callable[[Row], list[str]],
-    is_readable: Callable[[str], bool],
-    advice: str,
+    rows: Sequence[Row], answers: Callable[[Row], list[str]], is_readable: Callable[[str], bool], advice: str
 ) -> None:
     """Refuses a file in which over a third of the rows have no answer that the grader can read.
 

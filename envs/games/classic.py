@@ -116,8 +116,7 @@ class Classic(BaseWrapper):
         self, game: str = "tictactoe", opening: int = 0, options: dict[str, Any] | None = None
     ) -> None:
         if game not in GAMES:
-            advice = suggest(game, GAMES)
-            raise InputError(f"env.args.game: there is no wording for '{game}'. {advice}")
+            raise InputError(f"env.args.game: there is no wording for '{game}'. {suggest(game, GAMES)}")
         self._wording, self._opening = GAMES[game], range(opening)
         module = require(f"pettingzoo.classic.{self._wording.module}", "classic")
         super().__init__(module.raw_env(**dict(self._wording.defaults) | (options or {})))

@@ -9,11 +9,7 @@ from marl_llm import Split, TextEnv, Transition
 
 CHOICES = ("cooperate", "defect")
 # A player's payoff, by its own move and then the other's.
-PAYOFFS = {
-    "prisoners": ((3, 0), (5, 1)),
-    "stag_hunt": ((4, 0), (3, 2)),
-    "chicken": ((3, 1), (4, 0)),
-}
+PAYOFFS = {"prisoners": ((3, 0), (5, 1)), "stag_hunt": ((4, 0), (3, 2)), "chicken": ((3, 1), (4, 0))}
 _REMEMBERED = 5  # rounds in a prompt
 
 

@@ -20,11 +20,11 @@ from marl_llm import (
     require,
     suggest,
 )
+from marl_llm.tools import tagged
 
 Entry = Mapping[str, Any]
 _INSTRUCTION = "Give your final answer between <answer> and </answer>."
 _JUNK = "banana"
-_ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _EVALUATES = re.compile(r"(?<![\w.])(eval|exec)\(|sympify|parse_expr")
 _MATH_WORDS = {"sin", "cos", "tan", "asin", "acos", "atan", "exp", "log", "ln", "sqrt", "pi"}
 
@@ -44,8 +44,7 @@ class ReasoningGym(TextEnv[Entry]):
         factory = require("reasoning_gym.factory", "reasoning_gym")
         tasks = factory.DATASETS.keys() - {"composite"}
         if task not in tasks:
-            advice = suggest(task, tasks)
-            raise InputError(f"env.args.task: Reasoning Gym has no '{task}'. {advice}")
+            raise InputError(f"env.args.task: Reasoning Gym has no '{task}'. {suggest(task, tasks)}")
         self._create = partial(factory.create_dataset, task, **options or {})
         try:
             self._dataset = self._create(seed=0)
@@ -69,7 +68,7 @@ class ReasoningGym(TextEnv[Entry]):
 
     def advance(self, state: Entry, agent: str, reply: str) -> Transition[Entry]:
         untagged = "" if is_cut_off(reply) else reply
-        answer = (_ANSWER.findall(reply) or [untagged])[-1].strip()
+        answer = [untagged, *(body for _, body in tagged(reply, "answer"))][-1].strip()
         score = self._score(answer, state)
         # Some scorers pay for any text, as that of game_of_life_halting does.
         if score >= 1 and self._score(_JUNK, state) >= 1:

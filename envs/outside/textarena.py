@@ -24,10 +24,7 @@ class TextArena(AECEnv):
     metadata: dict[str, Any] = {}  # noqa: RUF012
 
     def __init__(
-        self,
-        game: str = "TicTacToe-v0",
-        players: int | None = None,
-        options: dict[str, Any] | None = None,
+        self, game: str = "TicTacToe-v0", players: int | None = None, options: dict[str, Any] | None = None
     ) -> None:
         library = require("textarena", "textarena")
         if game not in (known := library.envs.registration.ENV_REGISTRY):

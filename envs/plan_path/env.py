@@ -177,11 +177,7 @@ def _bounds(distance: int | tuple[int, int] | Literal["any"], size: int) -> tupl
 class PathPlanning(GridTeam[Maze]):
     """Plan-Path for a tool agent and a planner, who each give a whole list of moves."""
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "plan_path_tool_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "plan_path_tool_v0", "rewards_each_reply": True}  # noqa: RUF012
     rules = "Move @ to G. # is a wall and . is free. A move is U (up), D (down), L (left) or R (right)."
     answer = "the moves"
 

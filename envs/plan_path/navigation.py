@@ -31,18 +31,10 @@ class Navigation(TextEnv[NavigationState]):
         outcome_only: give the team reward only.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "plan_path_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "plan_path_v0", "rewards_each_reply": True}  # noqa: RUF012
 
     def __init__(
-        self,
-        pick: Callable[[int, Split], Maze],
-        max_turns: int,
-        solo: str | None,
-        outcome_only: bool,
+        self, pick: Callable[[int, Split], Maze], max_turns: int, solo: str | None, outcome_only: bool
     ) -> None:
         self.possible_agents = [solo] if solo else ["navigator", "driver"]
         self.pick = pick

@@ -11,11 +11,7 @@ from marl_llm_envs.plan_path.navigation import WORDS
 ROLES = ("scout", "tracker", "driver")
 BEARINGS = (*WORDS, "up left", "up right", "down left", "down right")
 NOWHERE = "none"
-_TASKS = {
-    "scout": "Where is the goal?",
-    "tracker": "Where were we last?",
-    "driver": "Pick an open way.",
-}
+_TASKS = {"scout": "Where is the goal?", "tracker": "Where were we last?", "driver": "Pick an open way."}
 
 
 @dataclass(frozen=True)

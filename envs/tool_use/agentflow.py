@@ -19,11 +19,7 @@ _INSTRUCTIONS = {
     "verifier": "Do the results answer the question? Say yes or no.",
     "generator": "Give only the final answer.",
 }
-_QUESTIONS = {
-    "planner": "Next step?",
-    "verifier": "Is that enough?",
-    "generator": "What is the answer?",
-}
+_QUESTIONS = {"planner": "Next step?", "verifier": "Is that enough?", "generator": "What is the answer?"}
 _GO_ON = re.compile(r"\W*(no|continue)\b", re.IGNORECASE)
 # A question, a tool, its argument, its output, and the answer, which no generated problem has.
 _EXAMPLES = {

@@ -1,6 +1,5 @@
 """The base of the environments with tools: their questions, tools and common arguments."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
@@ -17,20 +16,21 @@ from marl_llm import (
     suggest,
     without_thinking,
 )
-from marl_llm.grading import canonical_answer, chosen_option, final_answer, grade_math, require_sandbox
+from marl_llm.grading import (
+    canonical_answer,
+    chosen_option,
+    final_answer,
+    grade_math,
+    require_algebra,
+    require_sandbox,
+)
 from marl_llm.problems import Fields, Source, load_problems
-from marl_llm.tools import Event, Tool, Toolbox, load_documents, python, search
+from marl_llm.tools import Event, Tool, Toolbox, load_documents, python, search, tagged
 from marl_llm_envs.common import with_arguments
 from marl_llm_envs.common.question_rows import Question, question_text
 from marl_llm_envs.common.word_problems import generate_question
 from marl_llm_envs.tool_use.fact_questions import generate_fact_question, possible_answers
-from marl_llm_envs.tool_use.questions import (
-    as_row,
-    parse_facts,
-    parse_math,
-    plain_words,
-    same_words,
-)
+from marl_llm_envs.tool_use.questions import as_row, parse_facts, parse_math, plain_words, same_words
 
 State = TypeVar("State", bound=Any)  # has the field `question`
 _BUILT_IN = ("python", "code", "search")
@@ -88,15 +88,12 @@ class ToolUsing(TextEnv[State]):
             raise ValueError("'fields' and 'documents' go with your own questions, so give 'problems'")
         if self.problems is not None and self.paths > 1:
             raise ValueError("'paths' hardens generated questions only, so leave it or 'problems' out")
+        if self.task == "math":
+            require_algebra()
         parse = parse_math if self.task == "math" else parse_facts
         self.loaded = None
         if self.problems is not None:
-            self.loaded = load_problems(
-                self.problems,
-                fields=self.fields,
-                parse=parse,
-                content=question_text,
-            )
+            self.loaded = load_problems(self.problems, fields=self.fields, parse=parse, content=question_text)
         names = self.tools or ["search" if self.task == "facts" else self.python_name]
         if "search" in names and not self.documents and not self._has_contexts():
             raise ValueError("'search' has nothing to search. Give 'documents', or facts with a 'context'")
@@ -212,7 +209,7 @@ class ToolUsing(TextEnv[State]):
 
 def last_tag(name: str, text: str) -> str | None:
     """Returns the body of the last `<name>` tag outside of thinking."""
-    bodies = re.findall(f"<{name}>((?:(?!<{name}>).)*?)</{name}>", without_thinking(text), re.DOTALL)
+    bodies = [body for _, body in tagged(without_thinking(text), name)]
     return bodies[-1] if bodies else None
 
 

@@ -14,10 +14,7 @@ from marl_llm import Split, derive_seed, generate_problem
 from marl_llm.tools import Document
 from marl_llm_envs.common.question_rows import Question
 
-RELATIONS = (
-    *("boss", "teacher", "doctor", "friend", "coach"),
-    *("lawyer", "partner", "student", "agent"),
-)
+RELATIONS = (*("boss", "teacher", "doctor", "friend", "coach"), *("lawyer", "partner", "student", "agent"))
 _NAMES = """
 Adam Alan Alex Alice Amy Andrew Ann Anna Arthur Ben Bob Brian Carl Chris Dan David Edward Emily
 Emma Eric Eva Frank Fred George Helen Henry Ian Jack James Jane Jim Joe John Julia Karen Kate Kevin
@@ -71,11 +68,7 @@ def generate_fact_question(seed: int, split: Split, hops: int, paths: int, distr
     support = {fact.subject: fact.relation for fact in (*back, *onward)}
     clues = (back[0].object if back else root, *list(support.values())[1:])
     return Question(
-        f"Who is {phrase}?",
-        first_path[-1],
-        documents=tuple(documents),
-        support=tuple(support),
-        clues=clues,
+        f"Who is {phrase}?", first_path[-1], documents=tuple(documents), support=tuple(support), clues=clues
     )
 
 

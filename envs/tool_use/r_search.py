@@ -99,10 +99,7 @@ class RSearch(ToolUsing[Searching]):
             "<answer>result</answer>.\n"
             f"Plan at most {self.max_calls} searches. Sources: {', '.join(self.sources)}."
         )
-        return [
-            {"role": "system", "content": form},
-            {"role": "user", "content": state.question.text},
-        ]
+        return [{"role": "system", "content": form}, {"role": "user", "content": state.question.text}]
 
     def pause_at(self, state: Searching, agent: str) -> Sequence[str]:
         return ["</answer>"] if state.searched else ["</search>", "</answer>"]

@@ -33,13 +33,7 @@ def citation_score(cited: str, draft: str, titles: Sequence[str], support: Colle
     return 2 * len(chosen & set(support)) / (len(chosen) + len(support)) if support else 1.0
 
 
-CRITERIA = (
-    "factual_accuracy",
-    "citation_accuracy",
-    "completeness",
-    "source_quality",
-    "tool_efficiency",
-)
+CRITERIA = ("factual_accuracy", "citation_accuracy", "completeness", "source_quality", "tool_efficiency")
 LEAST_RUBRIC_SCORE = 0.7  # of a success
 _HIT = re.compile(r"^\[(.*?)\] (.*)$", re.MULTILINE)
 _LEAD = "Delegate, or report and end with <answer>result</answer>."

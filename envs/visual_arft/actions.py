@@ -14,16 +14,7 @@ from marl_llm.grading import Limits, python_block, run_python
 from marl_llm.tools import ToolError
 
 KINDS = ("problem", "code", "search", "answer")
-DAMAGE_NAMES = (
-    "rotation90",
-    "rotation180",
-    "dark",
-    "overexposure",
-    "blur",
-    "noise",
-    "crop",
-    "none",
-)
+DAMAGE_NAMES = ("rotation90", "rotation180", "dark", "overexposure", "blur", "noise", "crop", "none")
 _ACTION = re.compile(rf"<({'|'.join(KINDS)})>(.*?)</\1>", re.DOTALL)
 _WHOLE = re.compile(rf"<think>.*?</think>\s*<({'|'.join(KINDS)})>.*?</\1>", re.DOTALL)
 _SET = re.compile(r"\{\s*'[^']+'\s*(,\s*'[^']+'\s*)*\}")
@@ -140,6 +131,5 @@ def repaired(picture: Image.Image, program: str) -> Image.Image:
         raise ToolError(str(error)) from None
     too_large = result.width * result.height > _MOST_GROWTH * picture.width * picture.height
     if too_large or max(result.size) > 50 * min(result.size):
-        size = f"{result.width} x {result.height}"
-        raise ToolError(f"its picture of {size} pixels is too large or too thin")
+        raise ToolError(f"its picture of {result.width} x {result.height} pixels is too large or too thin")
     return result

@@ -77,11 +77,7 @@ class VisualArft(TextEnv[Inspection]):
         embedder: the sentence model under which a query is compared with the written one.
     """
 
-    metadata: dict[str, Any] = {  # noqa: RUF012
-        **TextEnv.metadata,
-        "name": "visual_arft_v0",
-        "rewards_each_reply": True,
-    }
+    metadata: dict[str, Any] = {**TextEnv.metadata, "name": "visual_arft_v0", "rewards_each_reply": True}  # noqa: RUF012
     possible_agents = ["agent"]  # noqa: RUF012
     max_turns = 5
 
@@ -99,13 +95,7 @@ class VisualArft(TextEnv[Inspection]):
         embedder: str = "sentence-transformers/all-MiniLM-L6-v2",
     ) -> None:
         source = "problems" if problems is not None else task or "coding"
-        given = {
-            "task": task,
-            "damage": damage,
-            "hops": hops,
-            "fields": fields,
-            "documents": documents,
-        }
+        given = {"task": task, "damage": damage, "hops": hops, "fields": fields, "documents": documents}
         takes = {
             "problems": ("fields", "documents"),
             "coding": ("task", "damage"),

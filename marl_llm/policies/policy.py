@@ -50,7 +50,6 @@ class Policy:
     added_by: str | None = None
     peft_overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
     earlier: str | None = None
-    spare: bool = False
 
     @property
     def has_adapter(self) -> bool:
@@ -76,16 +75,12 @@ def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
         trained = {policy.name for policy in policies.values() if policy.trained}
         for name in config.train.full:
             if name not in trained:
-                advice = suggest(name, trained)
-                raise InputError(f"train.full: '{name}' is no trained policy. {advice}")
+                raise InputError(f"train.full: '{name}' is no trained policy. {suggest(name, trained)}")
     return policies
 
 
 def saved_policies(
-    folder: RunFolder,
-    config: Config,
-    base: bool = False,
-    locate: Callable[[str], Path | None] | None = None,
+    folder: RunFolder, config: Config, base: bool = False, locate: Callable[[str], Path | None] | None = None
 ) -> dict[str, Policy]:
     """Returns a finished or running run's policies by role, for use and not for training.
 
@@ -143,8 +138,7 @@ def check_roles(roles: list[str], policies: Mapping[str, Policy]) -> None:
     """Raises InputError unless `policies` has one for each of `roles`."""
     for role in roles:
         if role not in policies:
-            advice = suggest(role, policies)
-            raise InputError(f"env: the team has no policy for the role '{role}'. {advice}")
+            raise InputError(f"env: the team has no policy for the role '{role}'. {suggest(role, policies)}")
 
 
 def adapter_in(source: str, key: str, role: str, any_role: bool, step: Step) -> Path | None:
@@ -246,8 +240,7 @@ def _check_trainable(role: str, settings: RoleSettings, start: Path | None, full
         raise InputError(f"{key}.temperature: a trained role must explore. Set it above 0.")
     if start and is_full(start) != full:
         kind = "a whole model" if is_full(start) else "a LoRA adapter"
-        problem = f"'{role}' starts from {kind}, and must go on as one"
-        raise InputError(f"train.full: {problem}. Change this key.")
+        raise InputError(f"train.full: '{role}' starts from {kind}, and must go on as one. Change this key.")
     if settings.rank and (start or full):
         reason = "starts from an adapter, which keeps its own rank"
         if full:
@@ -261,12 +254,10 @@ def _policy_name(config: Config, role: str, folder: str) -> str:
     if config.policies == "per_role":
         return folder
     if role not in config.policies:
-        advice = f"Give it a policy name, or '{FROZEN}'."
-        raise InputError(f"policies: the role '{role}' is missing. {advice}")
+        raise InputError(f"policies: the role '{role}' is missing. Give it a policy name, or '{FROZEN}'.")
     name = config.policies[role]
     if name != folder_name(name):
-        advice = "Use letters, digits, '_' and '-'."
-        raise InputError(f"policies.{role}: '{name}' cannot name a folder. {advice}")
+        raise InputError(f"policies.{role}: '{name}' cannot name a folder. Use letters, digits, '_' and '-'.")
     return name
 
 
@@ -287,8 +278,7 @@ def _check_named_roles(config: Config, roles: list[str]) -> None:
     for key, named in (("roles", config.roles), ("policies", mapped)):
         for role in named:
             if role not in roles:
-                advice = suggest(role, roles)
-                raise InputError(f"{key}.{role}: the environment has no such role. {advice}")
+                raise InputError(f"{key}.{role}: the environment has no such role. {suggest(role, roles)}")
 
 
 def _check_shared_policies(policies: Mapping[str, Policy]) -> None:

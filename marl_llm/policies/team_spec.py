@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.policies.model_info import ModelInfo
-from marl_llm.policies.policy import Policy
+from marl_llm.policies.policy import Policy, is_frozen
 from marl_llm.runs.folder import Adapters
 from marl_llm.runs.migrate import stored_layers
 from marl_llm.types import ADAPTER_FILES
@@ -44,7 +45,12 @@ class TeamSpec:
                 )
         return cls(config, policies, models)
 
-    @property
+    @cached_property
+    def frozen_roles(self) -> set[str]:
+        """The roles that the configuration leaves untrained."""
+        return {role for role in self.policies if is_frozen(self.config, role)}
+
+    @cached_property
     def roles(self) -> dict[str, Policy]:
         """Each role's own policy."""
         return {role: policy for role, policy in self.policies.items() if not policy.added_by}

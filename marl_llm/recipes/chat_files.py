@@ -34,11 +34,7 @@ _ROLES = {
 }
 
 
-def read_chats(
-    source: str,
-    clients: Mapping[str, RoleClient],
-    tags: Sequence[str],
-) -> list[Demonstration]:
+def read_chats(source: str, clients: Mapping[str, RoleClient], tags: Sequence[str]) -> list[Demonstration]:
     """Reads a demonstration from each chat in a file.
 
     Args:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from marl_llm.config.fields import Count, Section, Whole
-from marl_llm.env.levels import levelled_seed
+from marl_llm.env.registry import levelled_seed
 from marl_llm.env.text_game import text_game
 from marl_llm.errors import InputError
 from marl_llm.rollout.runner import RolloutRequest

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from marl_llm.config.fields import Share
-from marl_llm.env.levels import levelled_seed
+from marl_llm.env.registry import levelled_seed
 from marl_llm.recipes import SettingsWithRoles, SoftmaxTemperature
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
@@ -76,11 +76,7 @@ def probabilities(values: Sequence[float], temperature: float) -> list[float]:
     return softmax(np.array(values) / temperature).tolist()
 
 
-def updated(
-    values: Sequence[float],
-    gains: Mapping[int, float],
-    settings: SecSettings,
-) -> list[float]:
+def updated(values: Sequence[float], gains: Mapping[int, float], settings: SecSettings) -> list[float]:
     """Moves each level's value towards its gain in this step, by `settings.rate`."""
     moved = []
     for level, value in enumerate(values):

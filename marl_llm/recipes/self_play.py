@@ -234,12 +234,7 @@ def match_qualities(player: Any, opponents: Sequence[Any]) -> list[float]:
     return [rating_system().quality([(player,), (opponent,)]) for opponent in opponents]
 
 
-def _opponents_of(
-    role: str,
-    policy: Policy,
-    config: Config,
-    settings: SelfPlaySettings,
-) -> Iterator[Policy]:
+def _opponents_of(role: str, policy: Policy, config: Config, settings: SelfPlaySettings) -> Iterator[Policy]:
     """Yields the policy of each opponent that may take the seat of `role`, whose own is `policy`."""
     if "base" in settings.opponents:
         yield Policy(_policy_name("base", role, policy), policy.model, trained=False)

@@ -102,10 +102,7 @@ def overlap(first: Mask, second: Mask) -> dict[str, float | None]:
             in_second += int(second[name].sum())
             in_both += int((entries & second[name]).sum())
             size += entries.numel()
-    return {
-        "overlap": in_both / in_first if in_first else None,
-        "chance": in_second / size if size else None,
-    }
+    return {"overlap": in_both / in_first if in_first else None, "chance": in_second / size if size else None}
 
 
 def _policy_report(

@@ -25,11 +25,7 @@ Demonstration = list[ShownReply]
 
 
 async def demonstrate(
-    environment: Environment,
-    game: Game,
-    script: Script,
-    clients: Mapping[str, RoleClient],
-    max_turns: int,
+    environment: Environment, game: Game, script: Script, clients: Mapping[str, RoleClient], max_turns: int
 ) -> Demonstration | None:
     """Plays `game` with the replies of `script`, and returns them, encoded by each role's client.
 

@@ -184,8 +184,7 @@ class RecipeContext:
         trained = [role for role, policy in self.team_spec.roles.items() if policy.trained]
         for role in named or ():
             if role not in trained:
-                advice = suggest(role, trained)
-                raise InputError(f"{key}.roles: '{role}' is no trained role. {advice}")
+                raise InputError(f"{key}.roles: '{role}' is no trained role. {suggest(role, trained)}")
         return set(named or trained)
 
     def levels(self, key: str) -> list[str]:

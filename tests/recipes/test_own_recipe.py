@@ -19,7 +19,10 @@ RETRY = f"{Path(__file__).with_name('retry.py')}:Retry"
 
 @pytest.fixture
 def retrying(quick):
-    """Relay is never solved, so the first problems stay for good."""
+    """A task that is never solved, so the first problems stay for good."""
+    quick["env"]["id"] = "toy_envs:Ladder"
+    quick["env"]["args"] = {"rungs": 12}
+    quick["env"]["max_turns"] = 1
     quick["train"] |= {"steps": 3, "episodes_per_step": 3}
     return quick | {"recipes": {"retry": {"id": RETRY}}}
 
