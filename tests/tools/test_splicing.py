@@ -10,8 +10,8 @@ from tiny_models import scramble_weights
 from toy_envs import Interrupted
 
 from marl_llm import make_env, train
-from marl_llm.algorithms import ALGORITHMS
 from marl_llm.learning.batch import TrainSample
+from marl_llm.methods import ALGORITHMS
 from marl_llm.model import head
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sandbox.run import missing_sandbox
