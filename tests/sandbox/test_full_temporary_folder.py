@@ -58,7 +58,7 @@ def on_a_small_disk(script, folder):
 
 
 def test_programs_run_in_another_folder_or_stay_unscored(tier, tmp_path):
-    script = "fill()\nverdicts()\njob_folder.SPARE_FOLDERS = ()\nverdicts()"
+    script = "fill()\nverdicts()\njob.SPARE_FOLDERS = ()\nverdicts()"
     assert on_a_small_disk(script, tmp_path) == ["passed", "passed", "wrong", *["unscored"] * 3]
 
 
