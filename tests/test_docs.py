@@ -103,6 +103,10 @@ def test_a_tracker_from_a_file(printed_files, quick):
     assert (run.path / "success.csv").read_text().split() == [f"{step},{rate}" for step, rate in rates]
 
 
+def test_the_printed_recipe_is_the_one_that_is_tested(printed_files):
+    assert Path("retry.py").read_text() == (ROOT / "tests/recipes/retry.py").read_text()
+
+
 def test_the_first_environment(printed_files, command, tiny):
     assert len(Path("hidden_key.py").read_text().splitlines()) <= 40
     (printed,) = blocks(DOCS / "first_environment.md", "text")
