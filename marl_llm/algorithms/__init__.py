@@ -4,6 +4,7 @@ A `Method` declares the three, and an `Algorithm` is a method with one run's set
 methods are in `marl_llm/methods/`. Nothing here imports torch.
 """
 
+import contextlib
 import copy
 import inspect
 import math
@@ -67,7 +68,7 @@ class IdleKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Method:
-    """One RL method, such as GRPO.
+    """One RL method.
 
     Attributes:
         strategy: plays one problem, as a user's `algorithm.rollout` does.
@@ -150,7 +151,7 @@ class Algorithm:
         declared: Any = self.method.estimator
         if not inspect.isclass(self.method.estimator):
             return declared
-        with blaming(self._name):
+        with self._blaming():
             return declared()
 
     def assign_advantages(self, episodes: Sequence[Episode], learners: CriticHost) -> Metrics:
@@ -219,6 +220,9 @@ class Algorithm:
             changes.append("advantages are not divided by their deviation")
         return changes
 
+    def _blaming(self) -> contextlib.AbstractContextManager[None]:
+        return blaming(self._name) if self._given.advantage else contextlib.nullcontext()
+
     def _check_settings(self) -> None:
         settings = self.settings
         if settings.divide_by_mean and settings.divide_by_std:
@@ -251,12 +255,12 @@ class Algorithm:
     def _estimate(self, estimator: Callable[..., Any], episodes: Sequence[Episode]) -> Advantages:
         played = [episode for episode in episodes if not episode.failure]
         if inspect.isclass(self.method.estimator):
-            with blaming(self._name):
+            with self._blaming():
                 estimated = estimator(played, self.settings)
             return self._checked(estimated, played)
         advantages: Advantages = {}
         for episode in played:
-            with blaming(self._name):
+            with self._blaming():
                 estimated = estimator(episode, self.settings)
             advantages |= self._checked(estimated, [episode])
         return advantages
@@ -306,17 +310,17 @@ class Algorithm:
         estimator: Any = self.estimator
         if not hasattr(estimator, "state"):
             return None
-        with blaming(self._name):
+        with self._blaming():
             state = estimator.state()
         return json_copy(state, f"{self._name}.state()")
 
     def _write_state(self, state: Any) -> None:
         estimator: Any = self.estimator
-        with blaming(self._name):
+        with self._blaming():
             estimator.restore(copy.deepcopy(state))
 
     def _read_metrics(self) -> Metrics:
-        with blaming(self._name):
+        with self._blaming():
             metrics = getattr(self.estimator, "metrics", {})
         prefix = self.method.metric_prefix
         try:

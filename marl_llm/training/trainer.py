@@ -25,7 +25,7 @@ from marl_llm.monitoring.metrics import (
 )
 from marl_llm.policies.policy import distinct
 from marl_llm.rollout.runner import RolloutRequest, play_once
-from marl_llm.rollout.schedule import AsyncSchedule, SyncSchedule
+from marl_llm.rollout.schedule import Overlap, Played
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.trained import TrainingRecord
@@ -34,6 +34,7 @@ from marl_llm.training.preflight import RunSpec
 from marl_llm.training.recipe import RecipeResult, Step
 from marl_llm.training.validation import evaluation_seeds, score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
+from marl_llm.utils.aio import run_sync
 
 log = logging.getLogger("marl_llm")
 
@@ -60,11 +61,11 @@ class Trainer:
 
         self.runner, self.learners = start_workers(spec.team_spec, environment, resources)
         self._recipes.set_masks(self.learners)
-        self._schedule = SyncSchedule(self.runner, self._request)
+        self._overlap = None
         if config.train.max_staleness:
             ahead, last = config.train.max_staleness, config.train.steps
-            self._schedule = AsyncSchedule(self.runner, self._request, ahead, last)
-        resources.callback(self._schedule.close)
+            self._overlap = Overlap(self.runner, self._request, ahead, last)
+            resources.callback(self._overlap.close)
         trained_roles = [role for role, policy in policies.items() if policy.trained]
         self.alerts = Alerts(trained_roles, config.sampling.ignore_eos, config.env.max_failures)
 
@@ -75,7 +76,10 @@ class Trainer:
 
     def roll_out(self, step: int) -> tuple[list[Episode], Metrics]:
         """Plays the problems of `step`, and returns their episodes with the sampler's metrics."""
-        episodes, token_counts = self._schedule.step(step)
+        if self._overlap:
+            episodes, token_counts = self._overlap.step(step)
+        else:
+            episodes, token_counts = self._play_and_count(self._request(step))
         self.alerts.after_rollout(episodes)
         self.alerts.check_crash_streak(self._play_outside_steps)
         if step == 1:
@@ -119,12 +123,12 @@ class Trainer:
     def record(self, logger: RunLogger, step: int, episodes: Sequence[Episode]) -> Metrics:
         """Writes the `episodes` of `step` to `logger`, and returns their metrics."""
         logger.episodes(step, episodes)
-        self.folder.note_game(self.is_game)
         usage = self._recipe_usage
         self._trained_on.add_step(step, episodes, usage.first_prompts, usage.chats)
 
         outcomes = outcome_metrics(episodes)
         if self.is_game:
+            self.folder.note_game(True)  # this step may have shown it
             outcomes |= role_metrics(episodes, self._role_of, game=True)
         metrics = {f"train/{name}": value for name, value in outcomes.items()}
         measured = episodes
@@ -138,7 +142,7 @@ class Trainer:
         """Scores the team on validation problems, and keeps its adapters if they are the best."""
         settings, environment = self.config.eval, self.spec.environment
         seeds = evaluation_seeds(environment, settings, "validation")
-        episodes = self._schedule.play(RolloutRequest.evaluation(seeds, "validation", settings))
+        episodes = self._play(RolloutRequest.evaluation(seeds, "validation", settings))
         logger.validation(step, episodes)
         self.alerts.after_evaluation(episodes)
 
@@ -192,7 +196,7 @@ class Trainer:
 
     def _step(self, number: int) -> Step:
         """Returns what a recipe's hook is told of the step with this `number`."""
-        return Step(number, self.learners, self._schedule.play, self.runner.sampler)
+        return Step(number, self.learners, self._play, self.runner.sampler)
 
     def _prepare(self, episodes: Sequence[Episode]) -> None:
         """Readies a step's `episodes` for the estimator."""
@@ -219,10 +223,24 @@ class Trainer:
         key = (seed, step)
         return RolloutRequest(problems, "train", key, algorithm.strategy, algorithm.settings)
 
+    def _play(self, request: RolloutRequest) -> list[Episode]:
+        return self._play_and_count(request)[0]
+
+    def _play_and_count(self, request: RolloutRequest) -> Played:
+        """Plays `request` now, and returns its episodes with the sampler's token counts."""
+        if self._overlap:
+            return self._overlap.play(request)
+        try:
+            episodes = run_sync(self.runner.play(request))
+        finally:
+            # This also keeps a step's rounding from depending on what was cached before it.
+            self.runner.sampler.release()
+        return episodes, self.runner.sampler.counts()
+
     def _play_outside_steps(self, count: int) -> list[Episode]:
         """Plays the run's first `count` problems once each, for no step to train on."""
         request = self._request_for(0, {index: index for index in range(count)})
-        return self._schedule.play(replace(request, strategy=play_once))
+        return self._play(replace(request, strategy=play_once))
 
     def _refill(self, step: int, episodes: list[Episode], so_far: Metrics) -> Metrics:
         """Adds to `episodes` until a batch's worth has a signal. Adds to the metrics `so_far`."""
@@ -235,7 +253,7 @@ class Trainer:
                 break
             # Refills walk the stream backwards, so no problem comes twice before all have come.
             positions = {len(episodes) + n: -1 - self._refilled - n for n in range(size)}
-            more, token_counts = self._schedule.play_now(self._request_for(step, positions))
+            more, token_counts = self._play_and_count(self._request_for(step, positions))
             self._refilled += size
             self.alerts.after_rollout(more)
             episodes += more

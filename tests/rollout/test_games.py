@@ -112,6 +112,14 @@ def test_a_game_that_shows_only_in_training_is_trained_as_one(start_trainer, qui
     assert trainer.checkpoint(1).notes["game"]
 
 
+def test_a_game_that_shows_only_in_training_is_stored_as_one(quick, tmp_path):
+    settings = {"env.id": f"{__file__}:Longer", "env.args.shy": True, "algorithm.name": "grpo"}
+    train(quick, settings | {"train.steps": 0}, out=tmp_path)
+    assert not RunFolder(tmp_path).description()["game"]
+    train(quick, settings | {"train.steps": 1}, out=tmp_path, resume=True)
+    assert RunFolder(tmp_path).description()["game"]
+
+
 @pytest.mark.parametrize("name", ["at_grpo", "grpo", "magrpo"])
 def test_a_frozen_opponent_plays_one_reply_and_not_its_best(start_trainer, quick, name):
     settings = {"algorithm.name": name, "policies": {"x": "x", "o": "frozen"}, "train.episodes_per_step": 8}
