@@ -117,7 +117,7 @@ def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteL
     """Starts a learner's process for each shard. Closing `resources` ends them."""
     devices = rank_devices(team_spec.config)
     threads = max(1, torch.get_num_threads() // len(devices))
-    connections = []
+    connections: list[Connection] = []
     for device in devices:
         variables = {"NCCL_SOCKET_IFNAME": "lo", **os.environ}
         worker = WorkerProcess("marl_llm.cluster.rank:serve", env=variables)
