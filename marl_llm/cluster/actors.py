@@ -71,8 +71,7 @@ class RolloutWorker(_Actor):
 
     @cached_property
     def _environment(self) -> Environment:
-        environment = start_environment(self._team_spec.config.env)
-        return self._resources.enter_context(closing(environment))
+        return self._resources.enter_context(closing(start_environment(self._team_spec.config.env)))
 
     @cached_property
     def _algorithm(self) -> Algorithm:
@@ -116,8 +115,7 @@ class SamplerActor(_Actor):
 
     @cached_property
     def _sampler(self) -> Sampler:
-        sampler = open_sampler(self._team_spec, gpus=self._gpus)
-        return self._resources.enter_context(closing(sampler))
+        return self._resources.enter_context(closing(open_sampler(self._team_spec, gpus=self._gpus)))
 
     async def ready(self) -> None:
         _ = self._sampler

@@ -131,8 +131,7 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
     """`start_workers`, on Ray."""
     config = team_spec.config
     bundle = FileBundle.pack(config, team_spec.policies)
-    cluster = connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config))
-    resources.enter_context(cluster)
+    resources.enter_context(connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config)))
     layout = Layout.of(config, ray.cluster_resources().get("GPU", 0), gpus_here())
     log.info("On Ray: %s", layout)
     reserved = reserve(layout, bool(config.ray.address), resources)
@@ -154,12 +153,7 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
     groups = []
     for ranks in reserved.learners:
         groups.append(start(LearnerActor, ranks, layout.learner_gpus, max_restarts=0))
-    sampler_actors = start(
-        SamplerActor,
-        reserved.samplers,
-        layout.sampler_gpus,
-        max_concurrency=2**20,
-    )
+    sampler_actors = start(SamplerActor, reserved.samplers, layout.sampler_gpus, max_concurrency=2**20)
     workers = ActorPool("rollout worker", start(RolloutWorker, reserved.workers, 0, num_cpus=1))
     # An actor loads once its pool probes it. vLLM sizes its cache by how free memory changes while
     # it starts, so samplers on shared cards load after the learners, and one by one.
@@ -206,7 +200,6 @@ def _threads(layout: Layout, overlap: bool) -> int:
 def _end(actors: list[Any]) -> None:
     """Has the actors end their children and remove their files, and then kills them."""
     if actors:
-        closing = [actor.close.remote() for actor in actors]
-        ray.wait(closing, num_returns=len(actors), timeout=_CLOSE_SECONDS)
+        ray.wait([actor.close.remote() for actor in actors], num_returns=len(actors), timeout=_CLOSE_SECONDS)
     for actor in actors:
         ray.kill(actor)

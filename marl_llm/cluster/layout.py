@@ -79,22 +79,16 @@ def check_placement(config: Config, trained_policies: int) -> None:
     named = {"train.devices": config.train.devices, "sampling.devices": sampling.devices}
     for key, devices in named.items():
         if devices and ray.in_use:
-            raise InputError(
-                f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.",
-            )
+            raise InputError(f"{key}: Ray chooses the GPUs. Use ray.sampler_gpus and ray.learner_gpus.")
         if devices and config.model.device == "cpu":
             raise InputError(f"{key} names GPUs, but model.device is 'cpu'. Leave one of them out.")
     _check_shards(config)
     if sampling.backend == "torch":
         if len(sampling.devices or ()) > 1 or sampler_gpus > 1:
-            raise InputError(
-                "sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.",
-            )
+            raise InputError("sampling.backend: torch samples on one GPU. Use vllm, or more ray.samplers.")
         for key in ("server", "engine_args", "adapter_dir"):
             if getattr(sampling, key):
-                raise InputError(
-                    f"sampling.{key} is for vLLM. Set sampling.backend=vllm, or leave it out.",
-                )
+                raise InputError(f"sampling.{key} is for vLLM. Set sampling.backend=vllm, or leave it out.")
     if sampler_gpus > 1 and sampler_gpus % 1:
         raise InputError("ray.sampler_gpus: give a fraction of one GPU, or a whole number.")
     if ray.learners == 0 and ray.data_parallel > 1:
@@ -109,9 +103,7 @@ def check_placement(config: Config, trained_policies: int) -> None:
 def _check_shards(config: Config) -> None:
     train, sampling = config.train, config.sampling
     if train.devices and train.ranks != len(train.devices):
-        raise InputError(
-            f"train.shards: train.devices names {len(train.devices)} GPUs. Leave this key out.",
-        )
+        raise InputError(f"train.shards: train.devices names {len(train.devices)} GPUs. Leave this key out.")
     if train.ranks == 1:
         return
     key = "train.devices" if train.devices else "train.shards"

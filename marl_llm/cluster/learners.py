@@ -27,8 +27,7 @@ def learners_here(pool: ModelPool) -> LocalLearnerGroup:
     """Returns the learners of all the policies of `pool`, in this process."""
     pool.prepare_to_learn()
     trained = [policy.name for policy in pool.policies if policy.trained]
-    algorithm = choose_algorithm(pool.team_spec.config.algorithm)
-    return LocalLearnerGroup(pool, trained, algorithm=algorithm)
+    return LocalLearnerGroup(pool, trained, algorithm=choose_algorithm(pool.team_spec.config.algorithm))
 
 
 def to_arrays(weights: PolicyWeights) -> Arrays:
@@ -52,13 +51,7 @@ Ask = Callable[[Sequence[RankCall]], list[Any]]
 
 
 class RemoteLearnerGroup:
-    """A `LearnerGroup` of `LearnerRank`s.
-
-    Args:
-        groups: the ranks of each group. They get the policies in turn, and the first any critic.
-        team_spec: the team.
-        ask: reaches the ranks.
-    """
+    """A `LearnerGroup` of `LearnerRank`s. The `groups` get the policies in turn, and the first any critic."""
 
     def __init__(self, groups: list[list[Any]], team_spec: TeamSpec, ask: Ask) -> None:
         config = team_spec.config

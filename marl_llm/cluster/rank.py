@@ -28,14 +28,7 @@ from marl_llm.utils.process import WorkerProcess
 
 
 class LearnerRank:
-    """Trains some policies, as one rank of a group. `RemoteLearnerGroup` calls it.
-
-    Args:
-        team_spec: the whole team.
-        device: where it learns.
-        share: its part of that GPU.
-        address: at which the other ranks reach this machine.
-    """
+    """Trains some policies on its `share` of `device`. Its group reaches it at `address`."""
 
     def __init__(self, team_spec: TeamSpec, device: torch.device, share: float, address: str) -> None:
         self._team_spec = team_spec
@@ -74,21 +67,13 @@ class LearnerRank:
         pool = ModelPool(team_spec, self._device, self._share, sharded=group.sharded)
         pool.prepare_to_learn()
         algorithm = choose_algorithm(team_spec.config.algorithm)
-        self._learners = LocalLearnerGroup(
-            pool,
-            trained,
-            held,
-            group,
-            with_critic,
-            algorithm=algorithm,
-        )
+        self._learners = LocalLearnerGroup(pool, trained, held, group, with_critic, algorithm=algorithm)
 
     def adapters(self) -> dict[str, Arrays]:
         return {name: to_arrays(weights) for name, weights in self._learners.adapters().items()}
 
     def state(self) -> bytes:
-        state = self._learners.state()
-        return save({name: tensor.cpu().contiguous() for name, tensor in state.items()})
+        return save({name: tensor.cpu().contiguous() for name, tensor in self._learners.state().items()})
 
     def restore(self, state: bytes) -> None:
         self._learners.restore(load(state))
@@ -107,7 +92,6 @@ class LearnerRank:
 
 
 def _with_only(team_spec: TeamSpec, names: Sequence[str]) -> TeamSpec:
-    """The team with only the policies `names`, and their models."""
     policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in names}
     models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
     return replace(team_spec, policies=policies, models=models)

@@ -28,12 +28,7 @@ _LOCAL_VARIABLES = {
 # A private module of Ray's, a name in it, its replacement, and what Ray may do without that.
 _LOCAL_PATCHES = (
     ("ray_constants", "ENABLE_RAY_CLUSTER", False, "listen on this machine's public address"),
-    (
-        "services",
-        "start_api_server",
-        lambda *_, **__: ("", None),
-        "ask cloud providers' metadata addresses",
-    ),
+    ("services", "start_api_server", lambda *_, **__: ("", None), "ask cloud providers' metadata addresses"),
 )
 
 

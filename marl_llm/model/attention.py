@@ -56,8 +56,7 @@ FLEX_BLOCK = 128
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """Turns a boolean `mask` into 0 and -inf, once: attention would convert it in each layer."""
-    zeros = torch.zeros(mask.shape, dtype=dtype, device=mask.device)
-    return zeros.masked_fill_(~mask, float("-inf"))
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill_(~mask, float("-inf"))
 
 
 def masked_attention(
@@ -108,12 +107,7 @@ class _Block(NamedTuple):
 
 
 class BlockAttention:
-    """Masked attention in blocks of queries, which each read only the keys that they see.
-
-    Args:
-        visible: tells which keys those are.
-        count: the number of queries.
-    """
+    """Masked attention of `count` queries, in blocks that each read only the keys `visible` to them."""
 
     def __init__(self, visible: Visible, count: int) -> None:
         self._visible = visible
@@ -136,8 +130,7 @@ class BlockAttention:
         for block in blocks:
             # CUDA's fused kernels take either a mask or grouped heads.
             k, v = (block.read(x).repeat_interleave(group, dim=1) for x in (key, value))
-            q = query[:, :, block.queries]
-            output = masked_attention(q, k, v, block.mask, by_head(options))
+            output = masked_attention(query[:, :, block.queries], k, v, block.mask, by_head(options))
             outputs.append(rearrange(output, "1 heads tokens dim -> 1 tokens heads dim"))
         return torch.cat(outputs, dim=1)
 

@@ -66,12 +66,8 @@ def converted(weights: Mapping[str, Any], convert: Callable[[Any], Any]) -> dict
 class Backbone:
     """A base model's weights on one device, with the adapters of the policies that share them.
 
-    Args:
-        info: the model.
-        device: where the weights go.
-        dtype: of the weights.
-        compute_dtype: of the matrix products, if that is another.
-        root: a `ShardedRoot`, if this process holds only its part of the base weights.
+    The weights are in `dtype`, and matrix products in `compute_dtype`. With a `ShardedRoot` as `root`,
+    this process holds only its part of the base weights.
     """
 
     def __init__(
@@ -96,26 +92,18 @@ class Backbone:
         self._peft: Any = None
         # By policy. PEFT makes attributes of its adapters' names, so users' names stay out of it.
         self._peft_names: dict[str, str] = {}
-        self._layers: dict[str, Any] = {}
+        self.lora_layers: dict[str, Any] = {}  # PEFT's, that hold any adapter
         self._adapters: dict[str, Adapter] = {}
         self._states: dict[str, dict[str, Tensor]] = {}  # what `_state` has found
         self._active: str | None = None
         self.owner: str | None = None  # the policy that has all the weights to itself
 
     def add_adapter(
-        self, name: str, lora: LoraSettings, seed: int, earlier: str | None = None, trained: bool = True
+        self, name: str, lora: LoraSettings, seed: int, overrides: Mapping[str, Any], trained: bool
     ) -> None:
-        """Adds a new adapter for the policy `name`.
-
-        Args:
-            name: the policy.
-            lora: its rank and layers.
-            seed: draws its `down` matrices; `up` is zero.
-            earlier: a resumed run's adapter_config.json, whose layers it takes.
-            trained: it gets a gradient.
-        """
+        """Adds a new adapter for the policy `name`. `overrides` sets fields of PEFT's `LoraConfig`."""
         try:
-            self._inject(name, self.targets.config(lora, earlier), seed, trained)
+            self._inject(name, self.targets.config(lora, overrides), seed, trained)
             if isinstance(lora.targets, list):
                 self._require_adapted(name, lora.targets)
         except (ValueError, re.error) as error:
@@ -133,16 +121,14 @@ class Backbone:
     @property
     def adapts_experts(self) -> bool:
         """Whether an adapter changes weights outside linear layers, which only PEFT can apply."""
-        return any(isinstance(layer, ParamWrapper) for layer in self.lora_layers().values())
+        return any(isinstance(layer, ParamWrapper) for layer in self.lora_layers.values())
 
     @property
     def vision(self) -> Vision:
         """The vision tower of a model that takes pictures. All policies must share it."""
         assert self._vision is not None
         if self.root:
-            raise InputError(
-                "train.shards: a sharded learner takes no pictures. Use ray.data_parallel.",
-            )
+            raise InputError("train.shards: a sharded learner takes no pictures. Use ray.data_parallel.")
         for name, adapter in self._adapters.items():
             if not all(layer.startswith(f"{self.decoder_name}.") for layer in adapter):
                 raise InputError(
@@ -247,10 +233,6 @@ class Backbone:
             for side in ("down", "up")
         }
 
-    def lora_layers(self) -> dict[str, Any]:
-        """Returns the PEFT layers that hold any adapter, by module name."""
-        return self._layers
-
     def activate(self, name: str | None) -> None:
         """Makes PEFT's own layers apply the adapter of the policy `name`, or none."""
         name = name if name in self._peft_names else None
@@ -308,7 +290,7 @@ class Backbone:
         Whatever PEFT does for one adapter, it walks the modules of all. So a team's cost would grow
         with the square of its roles.
         """
-        children = [child for layer in self._layers.values() for child in layer.children()]
+        children = [child for layer in self.lora_layers.values() for child in layer.children()]
         tables = [child for child in children if isinstance(child, nn.ModuleDict)]
         originals = [table._modules for table in tables]
         for table in tables:
@@ -330,7 +312,6 @@ class Backbone:
                 raise ValueError(f"no layer is named {target}")
 
     def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
-        """Has PEFT add an adapter of `config` for the policy `name`."""
         peft_name = f"adapter{len(self._peft_names)}"
         self._peft_names[name] = peft_name
         with self._showing_only(peft_name), torch.random.fork_rng(devices=[]):
@@ -343,7 +324,7 @@ class Backbone:
                 self._peft.add_adapter(peft_name, config)
             self.model.eval()
             modules = self.model.named_modules()
-            self._layers = {key: module for key, module in modules if isinstance(module, LoraLayer)}
+            self.lora_layers = {key: module for key, module in modules if isinstance(module, LoraLayer)}
         self._adapters[name] = self._weights_of(peft_name)
         for parameter in self.parameters(name).values():
             parameter.requires_grad_(trained)
@@ -352,7 +333,7 @@ class Backbone:
         """The matrices of one of PEFT's adapters, which it turns to float32."""
         head = self.model.get_output_embeddings()
         adapter = {}
-        for layer_name, layer in self._layers.items():
+        for layer_name, layer in self.lora_layers.items():
             if peft_name not in layer.scaling:
                 continue
             if layer is head or peft_name not in layer.lora_A:
@@ -370,10 +351,7 @@ class Backbone:
             peft_name = self._peft_names[name]
             with self._showing_only(peft_name):
                 state = get_peft_model_state_dict(
-                    self._peft,
-                    self._peft.state_dict(keep_vars=True),
-                    peft_name,
-                    save_embedding_layers=False,
+                    self._peft, self._peft.state_dict(keep_vars=True), peft_name, save_embedding_layers=False
                 )
             is_live = all(isinstance(tensor, nn.Parameter) for tensor in state.values())
             if is_live:  # copies would go stale

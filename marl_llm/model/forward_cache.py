@@ -30,21 +30,13 @@ class _Root(NamedTuple):
 
 
 class ForwardCache:
-    """Keeps the outputs of `projections` for a rollout's first `capacity` distinct tokens.
+    """Keeps the outputs of `projections` for the first `capacity` distinct tokens that `policies` read.
 
     A token's outputs serve only behind the same tokens, and under an adapter with equal weights.
-
-    Args:
-        projections: those whose outputs are kept. With none, the cache does nothing.
-        policies: those that are trained.
-        capacity: in tokens.
     """
 
     def __init__(
-        self,
-        projections: Sequence[MatrixProjection] = (),
-        policies: Collection[str] = (),
-        capacity: int = 0,
+        self, projections: Sequence[MatrixProjection] = (), policies: Collection[str] = (), capacity: int = 0
     ) -> None:
         self._policies = policies
         self._capacity = capacity
@@ -61,11 +53,7 @@ class ForwardCache:
         self._last_nodes: dict[Hashable, int] = {}  # by reply
 
     def begin(
-        self,
-        replies: Sequence[Hashable],
-        policy: str,
-        adapter: Adapter,
-        tokens: Sequence[int],
+        self, replies: Sequence[Hashable], policy: str, adapter: Adapter, tokens: Sequence[int]
     ) -> list[int]:
         """Returns the nodes of the `tokens` with which `replies` begin. Record the new ones next."""
         if policy not in self._policies or not adapter or not self._outputs:

@@ -29,9 +29,7 @@ Linear = Callable[[Tensor], Tensor]
 def fused_forwards(backbone: Backbone, join: Callable[..., Linear]) -> Iterator[tuple[nn.Module, Any]]:
     """Yields the decoder's layers of known families, each with a faster forward pass.
 
-    Args:
-        backbone: the model.
-        join: turns the names of linear layers into one function, with their outputs side by side.
+    `join` turns the names of linear layers into one function, with their outputs side by side.
     """
     info = backbone.info
     for name, module in backbone.decoder.named_modules(prefix=backbone.decoder_name):
@@ -172,13 +170,9 @@ class _Layer(NamedTuple):
 
 
 class FusedDecoder:
-    """Computes what the decoder of `backbone` does, with no gradient.
+    """Computes what the decoder of a `backbone` that `fits` does, with no gradient.
 
     The kernel after each product adds the adapters' term, and a norm's also adds the residual.
-
-    Args:
-        backbone: a model that `fits`.
-        projections: its linear layers, joined as `fused_forwards` joins them.
     """
 
     def __init__(self, backbone: Backbone, projections: Sequence[Projection]) -> None:

@@ -35,9 +35,7 @@ def rank_devices(config: Config) -> list[torch.device]:
         return [choose_device(f"cuda:{number}", "train.devices") for number in config.train.devices]
     device = learner_device(config)
     if device.type != "cpu":
-        raise InputError(
-            "train.shards: name the learner's GPUs in train.devices, or set model.device=cpu.",
-        )
+        raise InputError("train.shards: name the learner's GPUs in train.devices, or set model.device=cpu.")
     return [device] * config.train.ranks
 
 
@@ -69,9 +67,7 @@ def choose_device(name: str, key: str = "model.device") -> torch.device:
         return device
     index, count = device.index or 0, torch.cuda.device_count()
     if index >= count:
-        raise NotOnThisMachine(
-            f"{key}: there is no '{name}'; torch sees {count} GPUs. Leave the key out.",
-        )
+        raise NotOnThisMachine(f"{key}: there is no '{name}'; torch sees {count} GPUs. Leave the key out.")
     return torch.device("cuda", index)
 
 

@@ -67,8 +67,7 @@ def logprobs_of(
     targets: list[_Target] = []
     for sequence in sequences:
         for place, allowed in zip(sequence.loss_positions, sequence.allowed_tokens, strict=True):
-            node = nodes[len(targets)]
-            targets.append(_Target(sequence.ids[place], node, sequence.temperature, allowed))
+            targets.append(_Target(sequence.ids[place], nodes[len(targets)], sequence.temperature, allowed))
     free = [number for number, target in enumerate(targets) if not target.allowed]
     choices = [number for number, target in enumerate(targets) if target.allowed]
     if not choices:
@@ -118,15 +117,9 @@ def _choice_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> 
 def token_logprobs(
     hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Returns the log-probs of `targets`, and their distributions' entropies if `with_entropy`.
+    """Returns the log-probs of `targets` [tokens], and their entropies if `with_entropy`.
 
-    Args:
-        hidden: [states, hidden], the distinct states that predict a token.
-        head: the output layer.
-        temperatures: [states].
-        rows: [tokens], the state that predicts each target.
-        targets: [tokens].
-        with_entropy: also compute the entropies.
+    `hidden` and `temperatures` have a row for each distinct state. `rows` names each target's.
     """
     size = _chunk_size(head)
     if not (torch.is_grad_enabled() and head.weight.requires_grad):

@@ -2,10 +2,10 @@
 
 import contextlib
 import copy
-import json
 import logging
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,6 @@ from marl_llm.utils.importing import require
 BITSANDBYTES = ("nf4", "fp4", "int8")
 # The names by which PEFT adapts the experts of a mixture.
 EXPERT_TARGETS = ("gate", "gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
-_TARGET_KEYS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
 # The bytes of one quantised weight, with its share of the scales.
 _BYTES = {"nf4": 0.5625, "fp4": 0.5625, "gptq": 0.53, "awq": 0.53, "int8": 1, "fp8": 1}
 
@@ -40,8 +39,7 @@ def load_model(info: ModelInfo, device: torch.device, dtype: torch.dtype, **opti
     try:
         model = info.auto_class.from_pretrained(info.name, dtype=dtype, device_map=device, **options)
     except ImportError as error:
-        message = f"model.name: '{info.name}' needs a library that is missing. {error}"
-        raise InputError(message) from error
+        raise InputError(f"model.name: '{info.name}' needs a library that is missing. {error}") from error
     except (OSError, ValueError, SafetensorError) as error:
         raise cannot_load("model.name", info.name, error) from error
     model.requires_grad_(False).eval()  # dropout would change the log-probs from pass to pass
@@ -145,8 +143,8 @@ class Targets:
         if self.has_experts:
             self.default = [name for name in self.linear if re.search("attn|attention", name)]
 
-    def config(self, lora: LoraSettings, earlier: str | None = None) -> LoraConfig:
-        """Returns PEFT's configuration for `lora`, on the layers of any `earlier` adapter_config.json."""
+    def config(self, lora: LoraSettings, overrides: Mapping[str, Any]) -> LoraConfig:
+        """Returns PEFT's configuration for `lora`, with the fields in `overrides` replaced."""
         config = LoraConfig(
             r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets, task_type="CAUSAL_LM"
         )
@@ -156,9 +154,8 @@ class Targets:
             config.target_modules = {lora.targets}
         if self.is_multimodal:
             config.exclude_modules = rf"(?!{re.escape(self.decoder_name)}\.).*"
-        stored = json.loads(earlier or "{}")
-        for key in stored.keys() & _TARGET_KEYS:
-            setattr(config, key, set(stored[key]) if isinstance(stored[key], list) else stored[key])
+        for field, value in overrides.items():
+            setattr(config, field, value)
         return config
 
     def remark(self, adapted: list[str]) -> str | None:

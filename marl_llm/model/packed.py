@@ -106,7 +106,7 @@ class PackedModel:
         self._stock_attention = backbone.decoder.config._attn_implementation
         self._forwards = dict(fused_forwards(backbone, self._join))
         joined = {name for projection in self.projections for name in projection.sizes}
-        for name, layer in backbone.lora_layers().items():
+        for name, layer in backbone.lora_layers.items():
             if name not in joined and name.startswith(f"{backbone.decoder_name}."):
                 self._forwards[layer] = self._join(name)
         for layer in recurrent_layers(backbone):
@@ -163,18 +163,13 @@ class PackedModel:
         attend: Attend,
         apply: Apply,
         pictures: Sequence[PictureToken] = (),
+        paths: Paths | None = None,
     ) -> Tensor:
-        """Runs the decoder on one row, and returns the last hidden states: [tokens, hidden].
+        """Runs the decoder on one row of `tokens`, each at its position in its own sequence.
 
-        Args:
-            tokens: their ids.
-            positions: each token's position in its own sequence.
-            attend: computes each layer's attention.
-            apply: computes each linear layer, with the tokens' adapters.
-            pictures: those of the tokens that belong to pictures.
+        `attend` computes the attention layers, and `apply` the linear ones. Returns [tokens, hidden].
         """
-        arguments = {"position_ids": positions[None], "attend": attend}
-        return self.call(apply, tokens[None], None, pictures, **arguments)[0]
+        return self.call(apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend)[0]
 
     def run_fused(
         self,
@@ -199,11 +194,9 @@ class PackedModel:
         device = self.backbone.device
         tokens, positions = to_device(np.array([trie.tokens, trie.depths]), device)
         paths = Paths(trie, device) if self.backbone.info.recurrent_layers else None
-        pictures = PictureToken.among(trie.tokens)
-        arguments = {"position_ids": positions[None], "attend": attend}
         over_budget = len(trie) - trie.padding - trie.repeated > self.budget.train_tokens
         with self.backbone.checkpointing(over_budget, partial(self._route, apply, paths)):
-            return self.call(apply, tokens[None], paths, pictures, **arguments)[0]
+            return self.run(tokens, positions, attend, apply, PictureToken.among(trie.tokens), paths)
 
     def call(
         self,
@@ -269,8 +262,7 @@ class PackedModel:
         project, reused = self.forward_cache.recall(policy, adapter, trie)
 
         def apply(projection: Projection, x: Tensor) -> Tensor:
-            factors = projection.factors(adapter)
-            return projection.with_gradient(x, factors, partial(project, projection))
+            return projection.with_gradient(x, projection.factors(adapter), partial(project, projection))
 
         return self.run_tree(trie, attend, apply)[: len(trie) - trie.padding], nodes, reused
 

@@ -97,14 +97,11 @@ class ModelPool:
         return {name: scorer.backbone.published(name) for name, scorer in self.scorers.items()}
 
     def prepare_to_learn(self) -> None:
-        """Sets up this process for the learner's passes, which only a CPU needs."""
+        """Sets a CPU up for updates: freed memory and the sampler's products are kept for reuse."""
         if self.device.type == "cpu":
             keep_freed_memory()
-        if hardware.keeps_forward_passes(self.team_spec.config, self.device):
-            self.keep_forward_passes()
-
-    def keep_forward_passes(self) -> None:
-        """Lets the learner reuse the sampler's products, for one token budget of each rollout."""
+        if not hardware.keeps_forward_passes(self.team_spec.config, self.device):
+            return
         algorithm = self.team_spec.config.algorithm
         updates = algorithm.epochs * algorithm.minibatches
         trained = {policy.name for policy in self.policies if policy.trained and not policy.full}
@@ -124,8 +121,7 @@ class ModelPool:
         if self.sharded:
             weights = _weights_of({scorer.backbone for scorer in self.scorers.values()})
             held = sum(local(weight).numel() for weight in weights)
-            total = sum(weight.numel() for weight in weights)
-            description["share_of_weights"] = round(held / total, 4)
+            description["share_of_weights"] = round(held / sum(weight.numel() for weight in weights), 4)
         return description
 
     def _needs_reference(self, policy: Policy) -> bool:
@@ -158,7 +154,7 @@ class ModelPool:
         elif policy.has_adapter:
             lora = config.lora.model_copy(update={"rank": policy.rank or config.lora.rank})
             seed = derive_seed(config.seed, "adapter", policy.name)
-            backbone.add_adapter(policy.name, lora, seed, policy.earlier, policy.trained)
+            backbone.add_adapter(policy.name, lora, seed, policy.peft_overrides, policy.trained)
             remark = backbone.targets.remark(list(backbone.adapter(policy.name)))
             if remark and policy.trained:
                 log.info("%s: %s.", policy.name, remark)
@@ -169,8 +165,7 @@ class ModelPool:
             )
 
     def _choose_paths(
-        self,
-        share: float,
+        self, share: float
     ) -> tuple[dict[_Copy, Scorer], dict[_Copy, PackedModel | PlainModel]]:
         """Puts each copy on the packed or the plain path, for the learner and for the sampler."""
         config = self.team_spec.config
@@ -213,7 +208,6 @@ def _weights_of(backbones: Iterable[Backbone]) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def _on_best_path(backbone: Backbone, budget: Budget, packed: bool) -> PackedModel | PlainModel:
-    """The packed path if that is wanted and passes its trial, and else the plain one."""
     if packed:
         trial = partial(try_packing, backbone, budget)
         result = backbone.root(trial) if backbone.root else trial()

@@ -44,10 +44,7 @@ Forward = Callable[[Tensor, LoraFactors | None], Tensor]
 class Projection:
     """Calls each of `layers`, whatever form its weights have, and puts their outputs side by side.
 
-    Args:
-        layers: by module name, in the order of their outputs.
-        dtype: of their inputs.
-        gated: the input is a gate and a value side by side, and the layers read their SwiGLU.
+    If it is `gated`, its input is a gate and a value side by side, and the layers read their SwiGLU.
     """
 
     def __init__(self, layers: Mapping[str, Any], dtype: torch.dtype, gated: bool) -> None:

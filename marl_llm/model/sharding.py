@@ -116,10 +116,7 @@ class ShardedScorer:
         return self._ranks.in_step(list(self.inner.micro_batches(sequences)))
 
     def score(
-        self,
-        adapter: str | None,
-        sequences: Sequence[ScoredSequence],
-        with_entropy: bool = False,
+        self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
         self._ranks.announce(self, adapter)
         return self._root(lambda: self.inner.score(adapter, sequences, with_entropy))

@@ -75,20 +75,9 @@ class Snapshot(Mapping[str, Tensor]):
 
 
 class WeightFiles(Mapping[str, bytes]):
-    """A configuration file and a safetensors file, by name. The second is encoded when it is read.
+    """The files `names`: `config`, and `weights` as they are now, which are encoded only when read."""
 
-    Args:
-        names: of the two files.
-        config: the first one's content.
-        weights: the second one's, which are copied as they are now.
-    """
-
-    def __init__(
-        self,
-        names: tuple[str, str],
-        config: bytes,
-        weights: Mapping[str, Tensor],
-    ) -> None:
+    def __init__(self, names: tuple[str, str], config: bytes, weights: Mapping[str, Tensor]) -> None:
         self._names = names
         self._config = config
         self._weights = Snapshot(weights)

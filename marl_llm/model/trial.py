@@ -28,8 +28,7 @@ def try_packing(backbone: Backbone, budget: Budget) -> PackedModel | str:
         return "the packed path is untested on Apple's GPUs"
     backbone.activate(None)
     with backbone.autocast():
-        ids = torch.tensor(_SEQUENCES, device=backbone.device)
-        expected = backbone.model(ids, use_cache=False).logits
+        expected = backbone.model(torch.tensor(_SEQUENCES, device=backbone.device), use_cache=False).logits
     model = None
     try:
         model = PackedModel(backbone, budget)

@@ -97,16 +97,14 @@ class Vision:
         """Encodes `picture` alone and without autocast, so the result depends on nothing else."""
         device = self._model.device
         parameters = inspect.signature(self._model.get_image_features).parameters
-        no_autocast = torch.autocast(device.type, enabled=False)
-        with torch.inference_mode(False), torch.no_grad(), no_autocast:
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
             given = self.processor.inputs(picture)
             inputs = {name: tensor.to(device) for name, tensor in given.items() if name in parameters}
             inputs["pixel_values"] = inputs["pixel_values"].to(self._model.dtype)
             output = self._model.get_image_features(**inputs, return_dict=True)
             rows = torch.cat([part.flatten(0, -2) for part in output.pooler_output])
         deepstack = getattr(output, "deepstack_features", None)
-        grid = inputs.get("image_grid_thw")
-        return _Encoded(type(output), output.pooler_output, deepstack, grid, rows)
+        return _Encoded(type(output), output.pooler_output, deepstack, inputs.get("image_grid_thw"), rows)
 
 
 def _as_one_output(encoded: Sequence[_Encoded]) -> ModelOutput:

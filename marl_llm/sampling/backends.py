@@ -15,19 +15,12 @@ from marl_llm.types import Sampler
 
 @dataclass(frozen=True)
 class Backend:
-    """One way to sample replies.
+    """One way to sample replies."""
 
-    Attributes:
-        name: as the configuration and the messages spell it.
-        open: starts its sampler, from the arguments of `open_sampler`.
-        check: raises InputError for a team that it cannot sample. It loads no weights.
-        exact: its log-probs are the model's own, up to rounding. Only then can a learner use them.
-    """
-
-    name: str
-    open: Callable[[TeamSpec, ModelPool | None, float | None], Sampler]
-    check: Callable[[TeamSpec], None] = lambda team_spec: None
-    exact: bool = True
+    name: str  # as the configuration spells it
+    open: Callable[[TeamSpec, ModelPool | None, float | None], Sampler]  # see `open_sampler`
+    check: Callable[[TeamSpec], None] = lambda team_spec: None  # refuses a team, before weights load
+    exact: bool = True  # its log-probs are the model's own, up to rounding, as a learner needs
 
 
 TORCH = Backend("torch", open_torch_sampler)
@@ -59,16 +52,10 @@ def check_sampler(team_spec: TeamSpec) -> None:
     backend_of(team_spec.config).check(team_spec)
 
 
-def open_sampler(
-    team_spec: TeamSpec,
-    pool: ModelPool | None = None,
-    gpus: float | None = None,
-) -> Sampler:
+def open_sampler(team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float | None = None) -> Sampler:
     """Starts the team's sampler. Publish each policy's weights to it before use, and close it after.
 
-    Args:
-        team_spec: the team to sample.
-        pool: the learner's models, if it is in this process.
-        gpus: if Ray placed this process, how many GPUs it gave it. That may be a fraction of one.
+    `pool` holds the learner's models, if they are in this process. `gpus` is what Ray gave this
+    process, if Ray placed it, and may be a fraction.
     """
     return backend_of(team_spec.config).open(team_spec, pool, gpus)

@@ -15,12 +15,7 @@ from marl_llm.utils.aio import run_sync
 
 
 class LocalRuntime:
-    """Loads a team's models and starts its sampler.
-
-    Args:
-        team_spec: the team.
-        overlap: the sampler may run while the learner updates the weights.
-    """
+    """Loads a team's models and starts its sampler. With `overlap`, that may run during an update."""
 
     def __init__(self, team_spec: TeamSpec, overlap: bool = False) -> None:
         config = team_spec.config

@@ -57,9 +57,7 @@ def _run_beside(coroutine: Coroutine[Any, Any, T]) -> T:
 class BackgroundLoop:
     """An event loop on a thread of its own, which starts at its first use in each process.
 
-    Args:
-        name: of the thread.
-        threads: the most that its default executor has.
+    `threads` bounds its default executor.
     """
 
     def __init__(self, name: str, threads: int | None = None) -> None:

@@ -8,12 +8,7 @@ log = logging.getLogger("marl_llm")
 
 
 class Harmless:
-    """Turns the errors of one kind of logging into a warning, which is given once.
-
-    Args:
-        name: what may fail, as the warning calls it.
-        fatal: the kinds of error that are raised all the same.
-    """
+    """Turns the errors of what `name` describes into one warning. Those of `fatal` kinds are raised."""
 
     def __init__(self, name: str, fatal: tuple[type[Exception], ...] = ()) -> None:
         self._name = name

@@ -14,12 +14,7 @@ from marl_llm.utils.seeding import derive_seed
 
 
 def import_callable(reference: str, key: str) -> Callable[..., Any]:
-    """Returns the function or class that a reference names. Raises InputError if there is none.
-
-    Args:
-        reference: `module:name` or `path/to/file.py:name`.
-        key: the configuration key that gave the reference, for error messages.
-    """
+    """Returns what `module:name` or `path/to/file.py:name` names, or refuses the configuration `key`."""
     source, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)

@@ -80,13 +80,9 @@ class ChildProcess(subprocess.Popen[Any]):
 
 
 class WorkerProcess(ChildProcess):
-    """A new interpreter, with this one's `sys.path`, that calls a function with a `Connection`.
+    """A new interpreter, with our `sys.path`, that calls `module:function` with a `Connection`.
 
     `connection` is the other end. Unlike `multiprocessing`, it never imports a user's script again.
-
-    Args:
-        function: as `module:name`.
-        options: for `ChildProcess`. By default the worker prints to our standard error.
     """
 
     def __init__(self, function: str, **options: Any) -> None:
@@ -125,14 +121,7 @@ def usable_cores() -> int:
 
 def _start_supervisor(last_command: Sequence[Any]) -> subprocess.Popen[bytes]:
     shell = ["/bin/sh", "-c", _SUPERVISOR, "sh", *map(str, last_command)]
-    return subprocess.Popen(
-        shell,
-        bufsize=0,
-        stdin=PIPE,
-        stdout=DEVNULL,
-        stderr=DEVNULL,
-        process_group=0,
-    )
+    return subprocess.Popen(shell, bufsize=0, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, process_group=0)
 
 
 def _abandon_children() -> None:

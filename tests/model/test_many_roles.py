@@ -24,7 +24,7 @@ def test_the_twentieth_adapter_costs_what_the_third_does(tiny):
     backbone = Backbone(ModelInfo.load(tiny()), torch.device("cpu"), torch.float32)
 
     def add_use_and_save(name, trained):
-        backbone.add_adapter(name, LoraSettings(), seed=0, trained=trained)
+        backbone.add_adapter(name, LoraSettings(), seed=0, overrides={}, trained=trained)
         backbone.activate(name)
         backbone.adapter_files(name)
 

@@ -8,7 +8,7 @@ import time
 import psutil
 import pytest
 
-from marl_llm.utils.process import ChildProcess
+from marl_llm.utils.process import ChildProcess, WorkerProcess
 
 # The fork outlives the parent, and must not hide its death.
 PARENT = """
@@ -58,3 +58,39 @@ def test_a_program_that_does_not_start_leaves_no_process(tmp_path):
     with pytest.raises(FileNotFoundError):
         ChildProcess([tmp_path / "missing"])
     assert set(psutil.Process().children()) <= before
+
+
+CLEANING = """
+import sys
+from marl_llm.utils.process import if_killed
+
+with if_killed("touch", "cleaned up"):
+    print("inside", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_command_runs_only_if_the_process_is_killed(tmp_path, killed):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", CLEANING], cwd=tmp_path, **pipes) as parent:
+        parent.stdout.readline()
+        supervisors = psutil.Process(parent.pid).children()
+        if killed:
+            parent.kill()
+    wait_for_end(supervisors)
+    assert (tmp_path / "cleaned up").exists() == killed
+
+
+@pytest.mark.slow
+def test_a_worker_imports_from_our_path_and_answers(tmp_path, monkeypatch):
+    (tmp_path / "doubling.py").write_text("def serve(parent):\n    parent.send(2 * parent.recv())\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    worker = WorkerProcess("doubling:serve")
+    worker.connection.send(21)
+    assert worker.connection.recv() == 42
+    with pytest.raises(EOFError):
+        worker.connection.recv()
+    worker.end()
+    assert worker.connection.closed

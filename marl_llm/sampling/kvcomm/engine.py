@@ -118,11 +118,7 @@ class KvcommEngine:
     """
 
     def __init__(
-        self,
-        model: PackedModel,
-        ropes: Mapping[int, Rope],
-        texts: TextPool,
-        counts: Counter[str],
+        self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool, counts: Counter[str]
     ) -> None:
         self.backbone = model.backbone
         self.budget = replace(model.budget, cache_tokens=max(model.budget.cache_tokens // 2, 1))
@@ -152,11 +148,7 @@ class ReusingEngine(PagedEngine):
     """
 
     def __init__(
-        self,
-        model: PackedModel,
-        ropes: Mapping[int, Rope],
-        texts: TextPool,
-        counts: Counter[str],
+        self, model: PackedModel, ropes: Mapping[int, Rope], texts: TextPool, counts: Counter[str]
     ) -> None:
         super().__init__(model)
         self._counts = counts

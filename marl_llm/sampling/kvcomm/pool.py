@@ -126,8 +126,7 @@ class Estimate(NamedTuple):
 
     def layer(self, number: int) -> Tensor:
         """Returns the keys and values of a layer, as if the text began at position 0."""
-        offsets = [offset[number] for offset in self.offsets]
-        return corrected(self.base[number], offsets, self.weights)
+        return corrected(self.base[number], [offset[number] for offset in self.offsets], self.weights)
 
 
 class TextPool:

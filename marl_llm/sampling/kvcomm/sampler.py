@@ -15,12 +15,7 @@ from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.kvcomm.engine import KvcommEngine, LongText, RequestWithTexts, find_ropes
 from marl_llm.sampling.kvcomm.pool import TextPool
-from marl_llm.sampling.native.engines import (
-    Model,
-    default_engine,
-    engines_by_policy,
-    models_to_sample,
-)
+from marl_llm.sampling.native.engines import Model, default_engine, engines_by_policy, models_to_sample
 from marl_llm.sampling.native.sampler import Engine, TorchSampler
 from marl_llm.types import Chat, Completion, Request
 
@@ -30,13 +25,7 @@ _EDGE = 4  # tokens left out at each end of a text, which its neighbours may cha
 
 
 class KvcommSampler(TorchSampler):
-    """A `TorchSampler` whose engines reuse long texts. The texts outlive `release`.
-
-    Args:
-        pool: the models to sample from.
-        live: as for `TorchSampler`.
-        settings: the section `kvcomm`.
-    """
+    """A `TorchSampler` whose engines reuse long texts. The texts outlive `release`."""
 
     def __init__(self, pool: ModelPool, live: bool, settings: KvcommSettings) -> None:
         self._settings = settings
@@ -118,9 +107,7 @@ class KvcommSampler(TorchSampler):
 
 
 def open_kvcomm_sampler(
-    team_spec: TeamSpec,
-    pool: ModelPool | None = None,
-    gpus: float | None = None,
+    team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float | None = None
 ) -> KvcommSampler:
     """Starts a `KvcommSampler`. The arguments are those of `open_sampler`."""
     settings = team_spec.config.kvcomm
@@ -133,16 +120,12 @@ def check_kvcomm(team_spec: TeamSpec) -> None:
     """Raises InputError if KVCOMM cannot apply to the team. It loads no weights."""
     config = team_spec.config
     if config.sampling.backend != "torch":
-        raise InputError(
-            "kvcomm: vLLM's keys and values are out of reach. Set sampling.backend=torch.",
-        )
+        raise InputError("kvcomm: vLLM's keys and values are out of reach. Set sampling.backend=torch.")
     if not config.model.packed:
         raise InputError("kvcomm: it needs the packed path. Set model.packed=true.")
     policies = _local_policies(team_spec)
     if not policies:
-        raise InputError(
-            "kvcomm: a server plays every role, so nothing is prefilled here. Leave it off.",
-        )
+        raise InputError("kvcomm: a server plays every role, so nothing is prefilled here. Leave it off.")
     for policy in policies:
         info = team_spec.models[policy.model]
         if reason := _why_not_movable(info):

@@ -90,12 +90,7 @@ def recorder(device: torch.device) -> Recorder | None:
 
 
 class DecodeGraphs:
-    """The graphs of one model, with the tensors through which they find adapters and cache.
-
-    Args:
-        recorder: captures them.
-        layers: the number of the model's layers.
-    """
+    """The graphs of one model, with the tensors through which they find adapters and cache."""
 
     def __init__(self, recorder: Recorder, layers: int) -> None:
         self.recorder = recorder
@@ -127,12 +122,7 @@ class DecodeGraphs:
 
 
 class LaunchedStep:
-    """A decode step that the device may still be computing.
-
-    Args:
-        rows: its batch.
-        drawn: [2, replies], the token and the log-prob of each reply of `rows`.
-    """
+    """A decode step that the device may still be computing. `drawn` is [2, replies]: tokens, log-probs."""
 
     def __init__(self, rows: list[DecodeRow], drawn: Tensor) -> None:
         self.rows = rows
@@ -149,14 +139,7 @@ class LaunchedStep:
 
 
 class Decoder:
-    """Decodes rows of any of `versions` together, by graphs where it can.
-
-    Args:
-        model: the base model.
-        cache: holds the rows' keys and values.
-        versions: the policies' adapters, by version.
-        graphs: those of earlier decoders, which it takes over; None if the device has no graphs.
-    """
+    """Decodes rows of any of `versions` together. It takes over the `graphs` of earlier decoders."""
 
     def __init__(
         self,
@@ -220,8 +203,7 @@ class Decoder:
     def _eager(self, rows: Sequence[DecodeRow], state: Tensor, table: np.ndarray) -> Tensor:
         """Returns the hidden states of `rows`, by torch's own kernels."""
         model, cache = self._model, self._cache
-        lengths = np.array([row.length for row in rows])
-        attention = GatheredAttention(cache, table[: len(rows)], lengths)
+        attention = GatheredAttention(cache, table[: len(rows)], np.array([row.length for row in rows]))
         tokens, positions, slots, adapters, _ = state[:, : len(rows)].unbind()
 
         def attend(

@@ -17,9 +17,7 @@ MakeEngine = Callable[[Model, bool], Engine]  # the flag is `TorchSampler`'s `li
 
 
 def open_torch_sampler(
-    team_spec: TeamSpec,
-    pool: ModelPool | None = None,
-    gpus: float | None = None,
+    team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float | None = None
 ) -> TorchSampler:
     """Starts the torch sampler. The arguments are those of `open_sampler`."""
     pool, live = models_to_sample(team_spec, pool, gpus)
@@ -27,9 +25,7 @@ def open_torch_sampler(
 
 
 def models_to_sample(
-    team_spec: TeamSpec,
-    learners_pool: ModelPool | None,
-    gpus: float | None,
+    team_spec: TeamSpec, learners_pool: ModelPool | None, gpus: float | None
 ) -> tuple[ModelPool, bool]:
     """Returns the learner's models if the sampler can share them, and else loads its own.
 
@@ -38,8 +34,7 @@ def models_to_sample(
     config = team_spec.config
     if learners_pool and shares_weights(config):
         return learners_pool, not learners_pool.overlap
-    share = min(gpus or 1, 1)
-    return ModelPool(team_spec, sampler_device(config, gpus), share, learns=False), False
+    return ModelPool(team_spec, sampler_device(config, gpus), min(gpus or 1, 1), learns=False), False
 
 
 def default_engine(model: Model, live: bool) -> Engine:
@@ -52,9 +47,7 @@ def default_engine(model: Model, live: bool) -> Engine:
 
 
 def engines_by_policy(
-    pool: ModelPool,
-    live: bool,
-    make_engine: MakeEngine = default_engine,
+    pool: ModelPool, live: bool, make_engine: MakeEngine = default_engine
 ) -> dict[str, Engine]:
     """Returns each policy's engine. Policies on one copy of a base model share one."""
     engines: dict[Model, Engine] = {}

@@ -90,12 +90,8 @@ class KvCache:
 class GatheredAttention:
     """Attention of one new token in each row over that row's pages, by torch's own kernels.
 
-    A tile of adjacent rows gathers its pages, each shared one once, and masks them.
-
-    Args:
-        cache: where the keys and values are.
-        table: [rows, pages], each row's pages in order.
-        lengths: [rows], in tokens, with the new one.
+    `table` is [rows, pages], and `lengths` count the new token. A tile of adjacent rows gathers its
+    pages, each shared one once, and masks them.
     """
 
     def __init__(self, cache: KvCache, table: np.ndarray, lengths: np.ndarray) -> None:
@@ -120,8 +116,7 @@ class GatheredAttention:
         query = query.view(key_heads, group, -1, self._width, dim)
         query = query.permute(2, 0, 3, 1, 4).flatten(2, 3)
         if options.sinks is not None:
-            sinks = options.sinks.view(key_heads, group).repeat(1, self._width)
-            options = options._replace(sinks=sinks)
+            options = options._replace(sinks=options.sinks.view(key_heads, group).repeat(1, self._width))
         outputs = []
         for tiles, pages, mask in self._calls[kind]:
             gathered = self._cache.pages[layer].index_select(0, pages)

@@ -57,8 +57,7 @@ class PlainEngine:
             return forced
 
         def finished(*_: object, **__: object) -> Tensor:
-            has_stopped = [reply.stop_reason is not None for reply in batch]
-            return torch.tensor(has_stopped, device=ids.device)
+            return torch.tensor([reply.stop_reason is not None for reply in batch], device=ids.device)
 
         self.backbone.activate(policy)
         self._load(batch[0].version)
@@ -156,8 +155,7 @@ class _Batch:
         self.rows = rows
         self._model = model
         self._versions = list(dict.fromkeys(row[0].version for row in rows))
-        adapters = [joined(model.projections, version.adapter) for version in self._versions]
-        self._stack = AdapterStack(adapters)
+        self._stack = AdapterStack([joined(model.projections, version.adapter) for version in self._versions])
         decoder = model.backbone.decoder
         self._cache = DynamicCache(config=decoder.config)
         parameters = inspect.signature(decoder.forward).parameters

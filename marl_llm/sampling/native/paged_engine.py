@@ -72,8 +72,7 @@ class Prefiller:
     def __call__(self, cache: KvCache, stack: AdapterStack, prompts: Sequence[Prefill]) -> None:
         """Writes the keys and values of `prompts` to `cache`."""
         prompts = sorted(prompts, key=lambda prompt: prompt.adapter)  # few adapters in a pass
-        columns = [_new_tokens(prompt, number) for number, prompt in enumerate(prompts)]
-        new = np.concatenate(columns, axis=1)
+        new = np.concatenate([_new_tokens(prompt, number) for number, prompt in enumerate(prompts)], axis=1)
         size = self._model.budget.train_tokens
         for start in range(0, new.shape[1], size):
             self._run(_Pass(self._model, cache, stack, prompts, new[:, start : start + size]))

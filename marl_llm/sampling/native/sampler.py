@@ -92,8 +92,7 @@ class SequenceState:
             return False
         # A token is at least a byte. One more, since some tokenizers drop the first token's space.
         window = max(len(stop.encode()) for stop in stops) + 1
-        last_tokens = self.token_ids[-window:]
-        tail = self.model.tokenizer.decode(last_tokens, clean_up_tokenization_spaces=False)
+        tail = self.model.tokenizer.decode(self.token_ids[-window:], clean_up_tokenization_spaces=False)
         return any(stop in tail for stop in stops)
 
 
@@ -115,11 +114,9 @@ class Engine(Protocol):
 
 
 class TorchSampler:
-    """The `Sampler` that runs on torch in this process.
+    """The `Sampler` that runs on torch in this process, with `engines` by policy.
 
-    Args:
-        engines: by policy. Policies on one base model share an engine.
-        live: published weights never change during a rollout, so they need no copy.
+    If published weights are `live`, they never change during a rollout, and so need no copy.
     """
 
     def __init__(self, engines: Mapping[str, Engine], live: bool = False) -> None:
@@ -147,8 +144,7 @@ class TorchSampler:
         loop = asyncio.get_running_loop()
         engine = self._engines[request.policy]
         version = self._versions[request.policy]
-        info = engine.backbone.info
-        replies = [SequenceState(request, version, seed, info) for seed in request.seeds]
+        replies = [SequenceState(request, version, seed, engine.backbone.info) for seed in request.seeds]
         for reply in replies:
             self._unfinished[reply] = loop.create_future()
             engine.submit(reply)
@@ -209,14 +205,12 @@ class TorchSampler:
             return engine.step()
         except torch.OutOfMemoryError:
             if budget.rows == 1:
-                message = "Out of memory while sampling one reply. Use a smaller model."
-                raise TrainingError(message) from None
+                raise TrainingError("Out of memory while sampling one reply. Use a smaller model.") from None
         # Not in the handler, where the traceback still holds the failed step's tensors.
         budget.rows //= 2
         budget.cache_tokens = max(budget.cache_tokens // 2, 1)
         log.warning(
-            "Out of memory while sampling: trying again with sampling.cache_tokens=%d.",
-            budget.cache_tokens,
+            "Out of memory while sampling: trying again with sampling.cache_tokens=%d.", budget.cache_tokens
         )
         engine.clear()
         for reply in self._unfinished:

@@ -183,8 +183,7 @@ class Adapters:
             try:
                 changed = await self._probe(layers)
             except TrainingError as error:
-                message = f"lora.targets: vLLM cannot load an adapter for '{kind}'. {error}"
-                raise InputError(message) from None
+                raise InputError(f"lora.targets: vLLM cannot load an adapter for '{kind}'. {error}") from None
             gap = max(abs(a - b) for a, b in zip(plain.logprobs, changed.logprobs, strict=True))
             if changed.token_ids == plain.token_ids and gap < 1e-3:
                 raise InputError(

@@ -20,11 +20,7 @@ from marl_llm.sampling.vllm.engine import Generated, PicturePrompt, VllmPrompt
 from marl_llm.utils.process import WorkerProcess
 
 _SECONDS_TO_END = 20
-_DEFAULTS = {
-    "VLLM_LOGGING_LEVEL": "WARNING",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_MAX_STOP_STRINGS": "1024",
-}
+_DEFAULTS = {"VLLM_LOGGING_LEVEL": "WARNING", "VLLM_HOST_IP": "127.0.0.1", "VLLM_MAX_STOP_STRINGS": "1024"}
 
 
 class LocalEngine:

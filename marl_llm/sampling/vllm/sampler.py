@@ -50,14 +50,11 @@ def check_vllm(team_spec: TeamSpec) -> None:
 
 
 def open_vllm_sampler(
-    team_spec: TeamSpec,
-    pool: ModelPool | None = None,
-    gpus: float | None = None,
+    team_spec: TeamSpec, pool: ModelPool | None = None, gpus: float | None = None
 ) -> Sampler:
     """Starts the vLLM sampler. The arguments are those of `open_sampler`."""
     config = team_spec.config
-    device = sampler_device(config, gpus)
-    dtype = pool.dtype if pool else choose_dtype(config.model.dtype, device)
+    dtype = pool.dtype if pool else choose_dtype(config.model.dtype, sampler_device(config, gpus))
     if gpus and gpus < 1:
         limit = {"gpu_memory_utilization": 0.9 * gpus / len(team_spec.models)}
         config = load_config(config, {"sampling.engine_args": limit | config.sampling.engine_args})
@@ -212,9 +209,7 @@ class VllmSampler:
 
     def _completion(self, request: Request, reply: Generated, version: int) -> Completion:
         if not all(map(math.isfinite, reply.logprobs)):
-            raise TrainingError(
-                "The model's logits are not finite. Start a new run with a lower train.lr.",
-            )
+            raise TrainingError("The model's logits are not finite. Start a new run with a lower train.lr.")
         info = self._team_spec.models[self._models[request.policy]]
         reason: StopReason = "stop" if reply.stopped else "length"
         if reply.token_ids[-1] in info.eos_ids and not request.params.ignore_eos:

@@ -182,9 +182,7 @@ class ServerEngine:
         except httpx.TransportError as error:
             slow = isinstance(error, httpx.ReadTimeout)
             problem = "it took too long" if slow else str(error) or type(error).__name__
-        raise TrainingError(
-            f"{self._name} does not answer ({problem}). Check that `vllm serve` runs there.",
-        )
+        raise TrainingError(f"{self._name} does not answer ({problem}). Check that `vllm serve` runs there.")
 
     async def _attempt(self, route: str, body: Any, timeout: httpx.Timeout) -> httpx.Response:
         async with self._slots:

@@ -111,8 +111,7 @@ def engine_arguments(
         if info.pictures and info.image_args:
             arguments["mm_processor_kwargs"] = dict(info.image_args)
         if placement.gpus:
-            share = memory * sizes[name] / sum(sizes.values())
-            arguments["gpu_memory_utilization"] = round(share, 3)
+            arguments["gpu_memory_utilization"] = round(memory * sizes[name] / sum(sizes.values()), 3)
         adapted = [p for p in distinct(team_spec.policies) if p.has_adapter and p.model == name]
         if adapted:
             rank = largest_rank(team_spec, name)
@@ -140,8 +139,7 @@ def adapter_folder(config: Config) -> Path:
     try:
         folder.mkdir(mode=0o777 if config.sampling.adapter_dir else 0o700, parents=True)
     except OSError as error:
-        message = f"sampling.adapter_dir: cannot write to {parent} ({error.strerror})."
-        raise InputError(message) from error
+        raise InputError(f"sampling.adapter_dir: cannot write to {parent} ({error.strerror}).") from error
     return folder
 
 
@@ -152,9 +150,7 @@ def check_settings(team_spec: TeamSpec) -> None:
         temperatures[f"roles.{role}"] = settings.temperature or 0
     for key, temperature in temperatures.items():
         if temperature and not 0.01 <= temperature <= 2:
-            raise InputError(
-                f"{key}.temperature: vLLM cannot sample at {temperature}. Use 0.01 to 2.",
-            )
+            raise InputError(f"{key}.temperature: vLLM cannot sample at {temperature}. Use 0.01 to 2.")
     rank = max(largest_rank(team_spec, name) for name in team_spec.models)
     if rank > _RANKS[-1]:
         raise InputError(f"lora.rank: vLLM takes at most {_RANKS[-1]} for any role, not {rank}.")
@@ -166,9 +162,7 @@ def check_settings(team_spec: TeamSpec) -> None:
         return
     for key in ("devices", "engine_args"):
         if getattr(config.sampling, key):
-            raise InputError(
-                f"sampling.{key}: this cannot change a running server. Give it to `vllm serve`.",
-            )
+            raise InputError(f"sampling.{key}: this cannot change a running server. Give it to `vllm serve`.")
     if len(team_spec.models) > 1:
         raise InputError(
             f"sampling.server: a server holds one base model, and the roles use "
@@ -205,9 +199,7 @@ def _check_engine_args(given: dict[str, Any]) -> None:
         if reserved := given.keys() & keys.split():
             raise InputError(f"sampling.engine_args.{min(reserved)}: leave this out: {reason}.")
     if given.get("load_format") == "dummy":
-        raise InputError(
-            "sampling.engine_args.load_format: the engine must hold the learner's weights.",
-        )
+        raise InputError("sampling.engine_args.load_format: the engine must hold the learner's weights.")
     known = _known_engine_args()
     unknown = sorted(given.keys() - known)
     if known and unknown:

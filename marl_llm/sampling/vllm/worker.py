@@ -58,8 +58,7 @@ class Calls:
     async def load(self, adapter: Path) -> None:
         from vllm.lora.request import LoRARequest
 
-        number = next(self._numbers)
-        request = LoRARequest(lora_name=adapter.name, lora_int_id=number, lora_path=str(adapter))
+        request = LoRARequest(lora_name=adapter.name, lora_int_id=next(self._numbers), lora_path=str(adapter))
         await self.llm.add_lora(request)
         self._adapters[adapter] = request
 
