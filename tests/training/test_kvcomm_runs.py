@@ -110,7 +110,7 @@ def test_a_shared_policy_with_all_its_weights_reuses_texts(small, tmp_path):
 
 
 def test_line_ups_refuse_it(run):
-    with pytest.raises(InputError, match=r"kvcomm\.\w+ would have no effect"):
+    with pytest.raises(InputError, match=r"kvcomm: it is approximate\. Line-ups"):
         contributions(run, ["kvcomm=true"])
 
 
