@@ -81,16 +81,10 @@ class RLlibEnv(MultiAgentEnv):
     def state(self) -> Any:
         """Returns the current state of a `TextEnv`."""
         if not isinstance(self._game, TextGame):
-            advice = "Make the observation from super().observe()."
-            raise InputError(f"state(): only a TextEnv has one. {advice}")
+            raise InputError("state(): only a TextEnv has one. Make the observation from super().observe().")
         return self._game.state
 
-    def reset(
-        self,
-        *,
-        seed: int | None = None,
-        options: ByAgent | None = None,
-    ) -> tuple[ByAgent, ByAgent]:
+    def reset(self, *, seed: int | None = None, options: ByAgent | None = None) -> tuple[ByAgent, ByAgent]:
         """Starts an episode, and returns the observations and infos.
 
         Args:

@@ -20,15 +20,7 @@ Message = Mapping[str, Any]  # role and content; the content is text or a list o
 Prompt = str | list[Message]
 Info = Mapping[str, float | bool | str]
 StopReason = Literal["eos", "stop", "length"]
-Ending = Literal[
-    "terminated",
-    "truncated",
-    "context",
-    "turn_limit",
-    "token_limit",
-    "crashed",
-    "unscored",
-]
+Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "crashed", "unscored"]
 Shortfall = Literal["crash", "limit"]  # why a play has no reward of its own
 
 LIMITS: tuple[Ending, ...] = ("context", "turn_limit", "token_limit")  # not the environment's
@@ -109,21 +101,14 @@ PictureLoader = Callable[[Any], Picture]
 
 @dataclass(frozen=True)
 class ChatMessage:
-    """One message of a `Chat`.
-
-    Attributes:
-        role: such as `system`, `user`, `assistant` or `tool`.
-        content: one text, or parts.
-        extras: the message's other keys, such as `tool_calls`, which go to the chat template.
-    """
+    """One message of a `Chat`."""
 
     role: str
     content: str | tuple[Part, ...]
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    extras: Mapping[str, Any] = field(default_factory=dict)  # such as `tool_calls`, for templates
 
     @classmethod
     def of(cls, message: Message, load_picture: PictureLoader | None = None) -> "ChatMessage":
-        """Reads a message that is given as a dict. See `Chat.of`."""
         content = message["content"]
         if isinstance(content, list | tuple):
             content = tuple(_read_part(part, load_picture) for part in content)
@@ -144,7 +129,6 @@ class ChatMessage:
         return "".join(map(str, self.parts))
 
     def as_dict(self) -> dict[str, Any]:
-        """Returns the message in the form that `of` reads."""
         content: Any = self.content
         if not isinstance(content, str):
             content = [_part_as_dict(part) for part in content]
@@ -153,28 +137,17 @@ class ChatMessage:
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt as messages, and the tools that the reply may call.
-
-    Attributes:
-        messages: one or more.
-        tools: their JSON schemas, in OpenAI's form.
-        tools_may_be_text: describe the tools in words if the chat template cannot present them.
-    """
+    """A prompt as messages, and the tools that the reply may call."""
 
     messages: tuple[ChatMessage, ...]
-    tools: tuple[Mapping[str, Any], ...] = ()
-    tools_may_be_text: bool = False
+    tools: tuple[Mapping[str, Any], ...] = ()  # JSON schemas, in OpenAI's form
+    tools_may_be_text: bool = False  # describe them in words if the template cannot present them
 
     @classmethod
     def of(cls, prompt: "Prompt | Chat", load_picture: PictureLoader | None = None) -> "Chat":
-        """Reads a prompt in any of its forms. A string is one message of the user.
+        """Reads a string, or message dicts of which one may list `tools`. Raises `NotText`.
 
-        Args:
-            prompt: a string, or dicts with `role` and `content`, one of which may list `tools`.
-            load_picture: reads what an image part names. Without it, parts must hold `Picture`s.
-
-        Raises:
-            NotText: some content is neither text nor a picture.
+        `load_picture` reads what an image part names. Without it, parts must hold `Picture`s.
         """
         if isinstance(prompt, Chat):
             return prompt
@@ -187,12 +160,10 @@ class Chat:
 
     @property
     def texts(self) -> list[str]:
-        """The text of each message, with a label in each picture's place."""
         return [message.text for message in self.messages]
 
     @property
     def pictures(self) -> tuple[Picture, ...]:
-        """The pictures of all messages, in order."""
         parts = (part for message in self.messages for part in message.parts)
         return tuple(part for part in parts if isinstance(part, Picture))
 

@@ -71,8 +71,7 @@ def play(
             return
         for name, reward in game.view.rewards.items():
             returns[name] += reward.total()
-            parts = f"team {reward.team:g}, local {reward.local:g}"
-            _say(f"Reward of {name}: {reward.total():g} ({parts})")
+            _say(f"Reward of {name}: {reward.total():g} (team {reward.team:g}, local {reward.local:g})")
 
     _draw(game, draw)
     view = game.view
@@ -149,19 +148,12 @@ def check_env(
     from marl_llm.env.checker import check_environment
 
     args = parse_overrides(pairs or [])
-    report = check_environment(
-        env,
-        args,
-        episodes=episodes,
-        timeout=timeout,
-        max_replies=max_replies,
-    )
+    report = check_environment(env, args, episodes=episodes, timeout=timeout, max_replies=max_replies)
     for example in report.examples:
         out.print(printable(example))
     for player, count in report.episodes.items():
         mean = report.returns[player] / count
-        wins = f"{report.wins[player]} of {count} succeed"
-        out.print(f"{player:<8} replies: {wins}, mean return {mean:.2f}")
+        out.print(f"{player:<8} replies: {report.wins[player]} of {count} succeed, mean return {mean:.2f}")
     for note in report.notes:
         out.print(printable(f"Note: {note}"))
     for kind, message in report.findings:

@@ -93,12 +93,7 @@ class _Record(NamedTuple):
 
 
 def check_environment(
-    id: str,
-    args: Mapping[str, Any],
-    *,
-    episodes: int = 3,
-    timeout: float = 30.0,
-    max_replies: int = 500,
+    id: str, args: Mapping[str, Any], *, episodes: int = 3, timeout: float = 30.0, max_replies: int = 500
 ) -> CheckReport:
     """Plays `episodes` problems of each split. Raises InputError only for a wrong id or `args`."""
     checker = _Checker(id, args, episodes, max_replies, timeout)
@@ -199,12 +194,7 @@ class _Checker:
                 yield seed, split
 
     async def _play(
-        self,
-        environment: Environment,
-        seed: int,
-        split: Split,
-        player: str,
-        index: int,
+        self, environment: Environment, seed: int, split: Split, player: str, index: int
     ) -> _Record | None:
         """Plays the `index`-th problem with one of `_PLAYERS`. Returns None if that failed."""
         self._activity = f"playing {player} replies ({split} seed {seed})"
@@ -247,10 +237,7 @@ class _Checker:
     # Playing again
 
     async def _check_replays(
-        self,
-        environment: Environment,
-        second: Environment,
-        records: list[_Record],
+        self, environment: Environment, second: Environment, records: list[_Record]
     ) -> None:
         for record in records:
             if difference := await self._replay(second, record, "seed"):
@@ -287,11 +274,7 @@ class _Checker:
                 )
 
     async def _replay(
-        self,
-        environment: Environment,
-        record: _Record,
-        kind: Kind,
-        disturb: Disturbance | None = None,
+        self, environment: Environment, record: _Record, kind: Kind, disturb: Disturbance | None = None
     ) -> str | None:
         """Plays `record` again, and describes the first difference, if any."""
         self._activity = f"forking ({record.problem})" if disturb else f"playing {record.problem} again"
@@ -426,8 +409,7 @@ def _check_aec(env: Any, replies: Iterable[str]) -> None:
             _check_covers(name, getattr(env, name), env.agents)
         agent = env.agent_selection
         if agent not in env.agents:
-            fault = f"agent_selection is {agent!r}"
-            raise InputError(f"{fault}, which is not among the agents {env.agents}.")
+            raise InputError(f"agent_selection is {agent!r}, which is not among the agents {env.agents}.")
         _, reward, terminated, truncated, info = env.last(observe=False)
         _check_success(info)
         expected = owed.pop(agent, 0.0)
@@ -459,8 +441,7 @@ def _check_parallel(env: Any, observations: Any, replies: Iterable[str]) -> None
             _check_success(info)
         for agent in env.agents:
             if terminations.get(agent) or truncations.get(agent):
-                fault = "step() leaves it in the environment's agents"
-                raise InputError(f"'{agent}' is finished, but {fault}.")
+                raise InputError(f"'{agent}' is finished, but step() leaves it in the environment's agents.")
 
 
 def _check_known(env: Any, agents: list[Any]) -> None:

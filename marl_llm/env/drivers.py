@@ -227,8 +227,7 @@ class GymnasiumDriver(Driver):
 def _returned(result: Any, method: str, parts: str) -> Any:
     """Checks the number of returned values. Older APIs give fewer, and a dict would unpack."""
     if not isinstance(result, tuple | list) or len(result) != len(parts.split()):
-        rule = f"The environment's {method}() must return ({parts})"
-        raise InputError(f"{rule}, not {result!r:.80}.")
+        raise InputError(f"The environment's {method}() must return ({parts}), not {result!r:.80}.")
     return result
 
 
@@ -236,8 +235,7 @@ def _due(live: list[Any], observations: Mapping[Any, Any]) -> dict[Any, Any]:
     """Returns the observations of the live agents. One that has none skips the turn."""
     due = {agent: observations[agent] for agent in live if agent in observations}
     if live and not due:
-        fault = "none of them has an observation"
-        raise InputError(f"The agents {list(live)} are not finished, but {fault}.")
+        raise InputError(f"The agents {list(live)} are not finished, but none of them has an observation.")
     return due
 
 

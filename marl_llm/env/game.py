@@ -18,27 +18,13 @@ import numpy as np
 from marl_llm.env.pictures import picture_of
 from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
-from marl_llm.types import (
-    MAX_CHARACTERS,
-    Chat,
-    CheckedPrompt,
-    Event,
-    Info,
-    NotText,
-    Origin,
-    Reward,
-    Split,
-)
+from marl_llm.types import MAX_CHARACTERS, Chat, CheckedPrompt, Event, Info, NotText, Origin, Reward, Split
 
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
 
 
 class ReplyRequest(NamedTuple):
-    """What an environment asks of a reply, beside its prompt.
-
-    An environment that makes requests is also told if a model cannot take the prompt: see
-    `Reply.refusal`.
-    """
+    """What an environment asks of a reply, beside its prompt. The answer may be a `Refusal`."""
 
     stream: str  # names the reply's random stream in its trajectory, if prompts come in any order
     stop: Sequence[str] = ()
@@ -47,53 +33,29 @@ class ReplyRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """The observable part of a game: prompts, rewards and outcome.
+    """The observable part of a game: prompts, rewards and outcome."""
 
-    Attributes:
-        prompts: by agent, in the order of their replies. Empty once the game is over.
-        rewards: from the step that led here.
-        turn: counted from 0. A turn ends when an agent that has replied in it is due again.
-        truncated: the game is over by a limit, and not by its rules.
-        success: the problem is solved.
-        info: the numbers that the environment has reported so far.
-        pending: part of a joint action is in, and its rewards come with the rest.
-        board: the state, drawn for a person. It may show what no agent knows.
-        pauses: by agent; see `TextEnv.pause_at`.
-        splice: the last reply is not over, and goes on after this text.
-        events: of the step that led here.
-        answer: the right one; see `TextEnv.reference_answer`.
-        team_answer: the one that the team has given, for majority votes.
-        reply_infos: by agent, for the replies that led here.
-        origin: in the first view of a problem from a file.
-        first_state: a digest, in the first view of a problem that a `TextEnv` generated.
-        choices: by agent, the only replies allowed.
-        own_payoffs: the step that led here named each agent's payoff.
-        scripted: see `Game.step`.
-        request: for the reply of the one agent that is due.
-        forfeits: the agents whose info has said so, on whoever's reply.
-    """
-
-    prompts: Mapping[str, CheckedPrompt]
-    rewards: Mapping[str, Reward] = field(default_factory=dict)
-    turn: int = 0
+    prompts: Mapping[str, CheckedPrompt]  # by agent, in the order of replies; empty at the end
+    rewards: Mapping[str, Reward] = field(default_factory=dict)  # from the step that led here
+    turn: int = 0  # a turn ends when an agent that has replied in it is due again
     truncated: bool = False
     success: bool = False
     info: Mapping[str, float] = field(default_factory=dict)
-    pending: bool = False
-    board: str | None = None
-    pauses: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    splice: str | None = None
-    events: Sequence[Event] = ()
-    answer: str | None = None
-    team_answer: str | None = None
-    reply_infos: Mapping[str, Info] = field(default_factory=dict)
-    origin: Origin | None = None
-    first_state: str | None = None
-    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    own_payoffs: bool = False
-    scripted: str | None = None
-    request: ReplyRequest | None = None
-    forfeits: Sequence[str] = ()
+    pending: bool = False  # part of a joint action is in, and its rewards come with the rest
+    board: str | None = None  # the state, drawn for a person. It may show what no agent knows.
+    pauses: Mapping[str, Sequence[str]] = field(default_factory=dict)  # see `TextEnv.pause_at`
+    splice: str | None = None  # the last reply is not over: it goes on after this text
+    events: Sequence[Event] = ()  # of the step that led here
+    answer: str | None = None  # the right one; see `TextEnv.reference_answer`
+    team_answer: str | None = None  # the one that the team has given, for majority votes
+    reply_infos: Mapping[str, Info] = field(default_factory=dict)  # of the replies that led here
+    origin: Origin | None = None  # in the first view of a problem from a file
+    first_state: str | None = None  # a digest, in the first view of a generated problem
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the only replies allowed
+    own_payoffs: bool = False  # the step that led here named each agent's payoff
+    scripted: str | None = None  # see `Game.step`
+    request: ReplyRequest | None = None  # for the reply of the one agent that is due
+    forfeits: Sequence[str] = ()  # the agents whose info has said so, on whoever's reply
 
 
 class NoScript(InputError):
@@ -119,23 +81,15 @@ class Game(Protocol):
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """What is known of an environment before it is played. A wrapper passes it on.
+    """What is known of an environment before it is played. A wrapper passes it on."""
 
-    Attributes:
-        roles: each agent's role.
-        rewards_each_reply: each reply gets a reward of its own, and not only the episode.
-        problem_counts: for each split that is a fixed list of problems.
-        is_program: each game is a run of a user's program, which need not do the same again.
-    """
-
-    roles: Mapping[str, str]
-    rewards_each_reply: bool = False
-    problem_counts: Mapping[Split, int] = field(default_factory=dict)
-    is_program: bool = False
+    roles: Mapping[str, str]  # by agent
+    rewards_each_reply: bool = False  # and not only the episode
+    problem_counts: Mapping[Split, int] = field(default_factory=dict)  # of splits that are lists
+    is_program: bool = False  # each game runs a user's program, which need not do the same again
 
 
 def count_problems(problem_count: Callable[[Split], int | None]) -> dict[Split, int]:
-    """Returns `EnvSpec.problem_counts`, from a function that counts one split."""
     counts = {split: problem_count(split) for split in get_args(Split)}
     return {split: int(count) for split, count in counts.items() if count is not None}
 
@@ -216,10 +170,7 @@ class Step(NamedTuple):
     game: Game  # after the reply
 
 
-async def walk(
-    game: Game,
-    player: Callable[[Game], str | Awaitable[str] | None],
-) -> AsyncIterator[Step]:
+async def walk(game: Game, player: Callable[[Game], str | Awaitable[str] | None]) -> AsyncIterator[Step]:
     """Plays the replies of `player`, and yields each step, until the game ends or it gives None."""
     while game.view.prompts:
         answer = player(game)
@@ -298,7 +249,6 @@ def _is_message(value: Any) -> bool:
 
 
 def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
-    """Returns the distinct `choices`, which must be one or more strings."""
     is_list = isinstance(choices, Sequence | np.ndarray) and not isinstance(choices, str)
     if not (is_list and len(choices) and all(isinstance(choice, str) for choice in choices)):
         raise InputError(
@@ -309,7 +259,6 @@ def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
 
 
 def checked_reward(agent: str, value: Any) -> float:
-    """Returns `value` as a float, which must be finite and not huge."""
     try:
         number = float(np.asarray(value).item())
     except (TypeError, ValueError, OverflowError):
@@ -327,9 +276,7 @@ def checked_flag(name: str, value: Any) -> bool:
     is_nan = not np.all(value == value)
     is_false_in_words = isinstance(value, str) and value.lower() in ("false", "nan", "0")
     if is_nan or is_false_in_words:
-        raise InputError(
-            f"The environment gave `{name}` as {value!r:.80}. It must be true or false.",
-        )
+        raise InputError(f"The environment gave `{name}` as {value!r:.80}. It must be true or false.")
     return bool(value)
 
 
@@ -376,7 +323,6 @@ def reply_info(info: Mapping[str, Any]) -> Info:
 
 
 def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
-    """Returns the finite numbers of `info`, other than `success`."""
     return {
         str(key): float(value)
         for key, value in info.items()

@@ -48,12 +48,7 @@ def sum_rewards(steps: Iterable[Mapping[str, Reward]]) -> dict[str, Reward]:
     return totals
 
 
-def shortfall(
-    ending: Ending | None,
-    moves: Sequence[Move],
-    agent: str,
-    each_reply: bool,
-) -> Shortfall | None:
+def shortfall(ending: Ending | None, moves: Sequence[Move], agent: str, each_reply: bool) -> Shortfall | None:
     """Returns why the play through `moves` has no reward of its own for `agent`, if it has none.
 
     A play that reaches one of our limits keeps its reward if it has gained one on the way.

@@ -216,8 +216,7 @@ def _from_array(values: np.ndarray) -> "Image":
     elif values.dtype.kind in "fb" and values.max() <= 1:
         values = np.rint(values * 255.0)
     if not 0 <= values.min() <= values.max() <= 255:
-        span = f"from {values.min()} to {values.max()}"
-        raise ValueError(f"its values go {span}. Scale them to 0 to 255")
+        raise ValueError(f"its values go from {values.min()} to {values.max()}. Scale them to 0 to 255")
     return Image.fromarray(values.astype(np.uint8, copy=False))
 
 

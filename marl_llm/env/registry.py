@@ -68,8 +68,7 @@ def open_environment(id: str, args: Mapping[str, Any], levels: Levels | None = N
         return ReplayEnvironment(create, env)
     agents = getattr(env, "possible_agents", None)
     if not agents or isinstance(agents, str):
-        example = "possible_agents = ['solver']"
-        raise InputError(f"Environment '{id}' must list its agents, as in {example}.")
+        raise InputError(f"Environment '{id}' must list its agents, as in possible_agents = ['solver'].")
     return TextEnvironment(env)
 
 

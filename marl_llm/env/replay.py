@@ -94,12 +94,7 @@ class _Instance(NamedTuple):
 
 
 class ReplayEnvironment(Environment):
-    """Begins the games of a PettingZoo or Gymnasium environment, with a new instance for each.
-
-    Args:
-        create: builds an instance.
-        sample: an instance, from which the agents and metadata are read.
-    """
+    """Begins each game in a new instance from `create`. `sample` shows the agents and metadata."""
 
     def __init__(self, create: Callable[[], Any], sample: Any) -> None:
         agents = driver_for(sample).agents()

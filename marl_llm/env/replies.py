@@ -25,21 +25,13 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Reply:
-    """What `Game.step` takes.
+    """What `Game.step` takes."""
 
-    Attributes:
-        text: as the environment reads it.
-        cut_off: a length limit ended it.
-        prompt_tokens: the length of its prompt.
-        tokens: its own length, with any thinking.
-        refusal: in place of a text. Only a view that has a `request` gets one.
-    """
-
-    text: str
-    cut_off: bool = False
+    text: str  # as the environment reads it
+    cut_off: bool = False  # by a length limit
     prompt_tokens: int = 0
-    tokens: int = 0
-    refusal: Refusal | None = None
+    tokens: int = 0  # with any thinking
+    refusal: Refusal | None = None  # in place of a text, only for a view that has a `request`
 
     @classmethod
     def of(cls, reply: "Reply | str") -> "Reply":
@@ -70,13 +62,6 @@ def is_cut_off(reply: str) -> bool:
     return isinstance(reply, CutOffText)
 
 
-def without_unfinished_end(text: str, keep_last_word: bool) -> str:
-    """Removes the end of a cut-off `text`, which may have been meant to go on."""
-    if not keep_last_word:
-        text = without_unfinished_word(text)
-    return without_unfinished_number(text)
-
-
 def without_unfinished_word(text: str) -> str:
     """Removes the word in which `text` stops: "cat" may be the start of "catalog"."""
     return text[: _start_of_tail(_WORD, text)]
@@ -97,10 +82,8 @@ def _start_of_tail(characters: re.Pattern[str], text: str) -> int:
 def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
     """Returns what the environment gets of a reply's first piece.
 
-    Args:
-        prompt: the rendered prompt, whose template may already have opened a `<think>` block.
-        reply: the sampled text.
-        pauses: the environment's pause strings. With any, thinking stays: it may call a tool.
+    The rendered `prompt` may have opened a thought. With any `pauses`, thinking is kept, since it
+    may hold a tool call.
     """
     if opens_thinking(prompt):
         reply = f"<think>{reply}"

@@ -207,8 +207,7 @@ def _view(env: TextRules[Any], state: Any, prompts: Prompts, choices: Choices | 
     for agent in prompts:
         strings = env.pause_at(state, agent)
         if strings and agent in choices:
-            fault = f"'{agent}' has both choices and pause_at strings"
-            raise InputError(f"{fault}. A reply can have only one.")
+            raise InputError(f"'{agent}' has both choices and pause_at strings. A reply can have only one.")
         if strings:
             pauses[agent] = (strings,) if isinstance(strings, str) else tuple(strings)
     has_own_drawing = type(env).draw is not TextRules.draw
@@ -235,8 +234,7 @@ def _rewards(env: TextRules[Any], actor: str, transition: Transition[Any]) -> di
     checked_reward(actor, team.get(actor, 0.0))  # first, so that an error names who replied
     return {
         agent: Reward(
-            checked_reward(agent, team.get(agent, 0.0)),
-            checked_reward(agent, local.get(agent, 0.0)),
+            checked_reward(agent, team.get(agent, 0.0)), checked_reward(agent, local.get(agent, 0.0))
         )
         for agent in agents
     }

@@ -39,18 +39,11 @@ class Ended(NamedTuple):
 class Execution:
     """Runs `program`, and holds its calls until they are answered. Use it on the server's loop.
 
-    Args:
-        program: takes no arguments, and may return an awaitable.
-        loop: where an awaitable runs.
-        record: an earlier execution's replies by name, which answer the same calls at once.
+    An async program runs on `loop`. `record` has an earlier execution's replies by name, which
+    answer the same calls at once.
     """
 
-    def __init__(
-        self,
-        program: Callable[[], Any],
-        loop: BackgroundLoop,
-        record: Mapping[str, Reply],
-    ) -> None:
+    def __init__(self, program: Callable[[], Any], loop: BackgroundLoop, record: Mapping[str, Reply]) -> None:
         self._loop = loop
         self._replies = dict(record)
         self._unasked = set(record)  # recorded calls that have not come again yet
@@ -108,8 +101,7 @@ class Execution:
     async def next(self, slowest: float) -> Waiting | Ended:
         """Waits until the record is used up, and the program has ended or waits for another reply.
 
-        Args:
-            slowest: the most seconds that the recorded execution worked between two calls.
+        `slowest` is the most seconds that the recorded execution worked between two calls.
         """
         while not (self._ended or (self._waiting and not self._unasked)):
             try:

@@ -197,29 +197,17 @@ class Lease:
 
 @dataclass(frozen=True)
 class ProgramGame:
-    """A program that waits for a reply. The first fork takes its execution; others replay it.
-
-    Attributes:
-        environment: its `Program`.
-        program: starts an execution, given the server's URL and a key.
-        view: with the call that is due as its prompt and request.
-        record: the replies so far, by the names of their calls.
-        asked: the roles called in this turn, which ends when one of them is called again.
-        opens_turn: no call of this turn has had its reply.
-        together: the calls that were waiting before the turn's first reply, so belong to it.
-        slowest: the most seconds that the program has worked between two calls.
-        live: the running execution, until a fork takes it.
-    """
+    """A program that waits for a reply. The first fork takes its execution; others replay it."""
 
     environment: Program
-    program: Callable[[str, str], Any]
+    program: Callable[[str, str], Any]  # takes the server's URL and a key
     view: View
-    record: Mapping[str, Reply] = field(default_factory=dict)
-    asked: frozenset[str] = frozenset()
-    opens_turn: bool = True
-    together: set[str] = field(default_factory=set)
-    slowest: float = 0.0
-    live: list[Lease] = field(default_factory=list)
+    record: Mapping[str, Reply] = field(default_factory=dict)  # the replies so far, by their calls
+    asked: frozenset[str] = frozenset()  # in this turn, which ends when one is called again
+    opens_turn: bool = True  # no call of this turn has had its reply
+    together: set[str] = field(default_factory=set)  # calls that waited for the turn's first reply
+    slowest: float = 0.0  # seconds between two calls
+    live: list[Lease] = field(default_factory=list)  # the running execution, until a fork takes it
 
     async def step(self, reply: Reply | str | None) -> "ProgramGame":
         if reply is None:
@@ -238,8 +226,7 @@ class ProgramGame:
         except BaseException as error:
             lease.execution.end()
             if isinstance(error, NotRepeated) and is_second_try.get():
-                message = "The program hung, and made other calls when it was run again."
-                raise ScoringError(message) from error
+                raise ScoringError("The program hung, and made other calls when it was run again.") from error
             raise
         if isinstance(event, Ended):
             return replace(self, view=self._last_view(event), record=record, live=[])
@@ -275,8 +262,7 @@ class ProgramGame:
         if isinstance(ended.crash, ScoringError):
             raise ended.crash
         if ended.crash:
-            message = f"The program raised {explain(ended.crash)}"
-            raise Failure(message, users_traceback(ended.crash))
+            raise Failure(f"The program raised {explain(ended.crash)}", users_traceback(ended.crash))
         roles, result = self.environment.agents, ended.result
         own_payoffs = isinstance(result, Mapping)
         by_role = dict(result) if own_payoffs else dict.fromkeys(roles, result)

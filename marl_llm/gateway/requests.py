@@ -35,11 +35,7 @@ class ApiError(Exception):
     """An error for the client, with OpenAI's fields."""
 
     def __init__(
-        self,
-        message: str,
-        param: str | None = None,
-        code: str | None = None,
-        status: int = 400,
+        self, message: str, param: str | None = None, code: str | None = None, status: int = 400
     ) -> None:
         super().__init__(message)
         self.param, self.code, self.status = param, code, status
@@ -162,11 +158,9 @@ class ChatRequest(BaseModel):
             raise ApiError(f"{name}: {first['msg']}{given}.", name) from None
         for name, value in (request.model_extra or {}).items():
             if not name.startswith(_LABELS) and value != _NEUTRAL.get(name):
-                message = f"{name:.80} is not supported. Leave it out."
-                raise ApiError(message, name, "unsupported_parameter")
+                raise ApiError(f"{name:.80} is not supported. Leave it out.", name, "unsupported_parameter")
         if request.model not in roles:
-            advice = f"Give one as `model`: {', '.join(roles)}."
-            message = f"There is no role '{request.model:.80}'. {advice}"
+            message = f"There is no role '{request.model:.80}'. Give one as `model`: {', '.join(roles)}."
             raise ApiError(message, "model", "model_not_found", 404)
         return request
 
@@ -210,11 +204,7 @@ def _objects_in(value: Any) -> list[dict[str, Any]]:
 
 def _described(schema: _Schema) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {}, **(schema.parameters or {})}
-    function = {
-        "name": schema.name,
-        "description": schema.description or "",
-        "parameters": parameters,
-    }
+    function = {"name": schema.name, "description": schema.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
 
 

@@ -62,20 +62,10 @@ class Backend(Protocol):
 class ChatServer:
     """Listens at once, and answers while `serve` runs.
 
-    Args:
-        backend: gives the replies.
-        host: the address to listen on.
-        port: 0 takes a free one.
-        max_queue: the replies that may be waiting or in progress; None for any number.
+    Port 0 takes a free one. `max_queue` limits the replies that are waiting or in progress.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        host: str,
-        port: int,
-        max_queue: int | None = None,
-    ) -> None:
+    def __init__(self, backend: Backend, host: str, port: int, max_queue: int | None = None) -> None:
         self._backend, self._max_queue, self._queued = backend, max_queue, 0
         self._arriving = 0  # the bytes of requests that are not yet whole
         self._socket = _listen(host, port)
@@ -138,8 +128,7 @@ class ChatServer:
             self._take_places(places, 1)
             request = await self._read(body)
             if self._max_queue and request.n > self._max_queue:
-                message = f"n is above the {self._max_queue} replies that the queue holds."
-                raise ApiError(message, "n")
+                raise ApiError(f"n is above the {self._max_queue} replies that the queue holds.", "n")
             self._take_places(places, request.n - 1)
             is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
             work = asyncio.ensure_future(self._backend.answer(key, request, is_retry))

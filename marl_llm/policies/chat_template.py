@@ -47,12 +47,7 @@ _CALL: Message = {
     "content": "",
     "tool_calls": [{"id": "call00000", "type": "function", "function": _FUNCTION}],
 }
-_RESULT: Message = {
-    "role": "tool",
-    "content": "RESULT",
-    "name": "walk_to",
-    "tool_call_id": "call00000",
-}
+_RESULT: Message = {"role": "tool", "content": "RESULT", "name": "walk_to", "tool_call_id": "call00000"}
 _PROPERTIES = {
     "place": {"type": "string", "description": ""},
     "steps": {"type": "integer", "description": ""},
@@ -86,17 +81,11 @@ def encode_within(tokenizer: Any, text: str, context: int, **options: bool) -> l
 class ChatTemplate:
     """The template of `tokenizer`. Its methods raise ValueError for a chat that it cannot write.
 
-    Args:
-        tokenizer: of Transformers, with or without a template.
-        stop_ids: the tokens at which the model is known to stop, beside the tokenizer's own.
-        arguments: for the template, such as `enable_thinking`.
+    `stop_ids` end a reply beside the tokenizer's own. `arguments` go to the template.
     """
 
     def __init__(
-        self,
-        tokenizer: Any,
-        stop_ids: Collection[int] = (),
-        arguments: Mapping[str, Any] | None = None,
+        self, tokenizer: Any, stop_ids: Collection[int] = (), arguments: Mapping[str, Any] | None = None
     ) -> None:
         self._tokenizer = tokenizer
         self._stop_ids = {*stop_ids, tokenizer.eos_token_id} - {None}

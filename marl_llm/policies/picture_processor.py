@@ -26,11 +26,7 @@ _REMEMBERED = 100_000
 class PictureProcessor:
     """Transformers' processor of a model in `FAMILIES`. It loads at the first picture.
 
-    Args:
-        name: the model's name or folder.
-        config: its configuration.
-        tokenizer: its tokenizer for text alone.
-        arguments: for the image processor, from `model.image_args`.
+    `arguments` are those of `model.image_args`.
     """
 
     def __init__(self, name: str, config: Any, tokenizer: Any, arguments: Mapping[str, Any]) -> None:

@@ -81,10 +81,7 @@ FORMS = (
         thought=("<|channel>thought\n", "<channel|>"),
         rewrites=((r"<\|channel>\w*", "<think>"),),
     ),
-    Form(
-        "<tool_call|>",
-        rewrites=((rf"<\|tool_call>call:{_NAME}(.*?)(?:<tool_call\|>|\Z)", _gemma_call),),
-    ),
+    Form("<tool_call|>", rewrites=((rf"<\|tool_call>call:{_NAME}(.*?)(?:<tool_call\|>|\Z)", _gemma_call),)),
     Form("[THINK]", thought=("[THINK]", "[/THINK]")),  # Mistral
     Form(
         "[ARGS]",
@@ -106,14 +103,8 @@ FORMS = (
     Form(
         _SEP,
         rewrites=(
-            (
-                rf"{_BEGIN}function{_SEP}{_NAME}\s*```json(.*?)(?:```{_END}|\Z)",
-                _json_call,
-            ),
-            (
-                rf"{_BEGIN}{_NAME}{_SEP}(.*?)(?:{_END}|\Z)",
-                _json_call,
-            ),
+            (rf"{_BEGIN}function{_SEP}{_NAME}\s*```json(.*?)(?:```{_END}|\Z)", _json_call),
+            (rf"{_BEGIN}{_NAME}{_SEP}(.*?)(?:{_END}|\Z)", _json_call),
             (_BLOCK, ""),
         ),
     ),

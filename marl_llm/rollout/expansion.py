@@ -13,22 +13,17 @@ from marl_llm.env.game import Environment, Game, View, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import sum_rewards
 from marl_llm.env.pictures import BadPicture
-from marl_llm.env.replies import FEW_TOKENS, Refusal, Reply, without_unfinished_end
+from marl_llm.env.replies import (
+    FEW_TOKENS,
+    Refusal,
+    Reply,
+    without_unfinished_number,
+    without_unfinished_word,
+)
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.role_client import Encoded, RoleClient
-from marl_llm.types import (
-    Candidate,
-    Completion,
-    Crash,
-    Decision,
-    Ending,
-    Event,
-    Move,
-    Request,
-    Sampler,
-    Span,
-)
+from marl_llm.types import Candidate, Completion, Crash, Decision, Ending, Event, Move, Request, Sampler, Span
 from marl_llm.utils.seeding import derive_seed
 
 ReplyId = tuple[int, ...]  # tells apart the replies of one agent in one `JointAction`
@@ -112,13 +107,7 @@ class Draft:
 
 
 class Expander:
-    """Samples and applies the replies of one problem.
-
-    Args:
-        context: the environment, the roles' clients and the sampler.
-        barrier: orders the requests of all the batch's problems.
-        key: names the random streams of this problem's replies.
-    """
+    """Samples and applies the replies of one problem, whose random streams `key` names."""
 
     def __init__(self, context: RolloutContext, barrier: Lockstep, key: tuple[object, ...]) -> None:
         self._context = context
@@ -245,12 +234,7 @@ class Expander:
             action.replies[agent, reply_id] = piece
 
     async def _sample_pieces(
-        self,
-        position: Position,
-        agent: str,
-        draft: Draft,
-        order: tuple[object, ...],
-        seeds: tuple[int, ...],
+        self, position: Position, agent: str, draft: Draft, order: tuple[object, ...], seeds: tuple[int, ...]
     ) -> list[Completion]:
         """Samples a continuation of `draft` for each seed. `order` is its place in the batch.
 
@@ -305,9 +289,7 @@ class Expander:
     # Stepping
 
     async def apply(
-        self,
-        position: Position,
-        drafts: Mapping[int, Draft],
+        self, position: Position, drafts: Mapping[int, Draft]
     ) -> list[tuple[Candidate, Game | None]]:
         """Steps the game with each of the `drafts`, which are keyed by their numbers.
 
@@ -350,7 +332,7 @@ class Expander:
             before = Draft(draft.pieces[:-1])
             limit = before.sampled + self._request(position, agent, before, ()).max_new_tokens
             is_short_on_purpose = limit <= FEW_TOKENS and limit == self._chosen_limit(view, agent)
-            text = without_unfinished_end(text, keep_last_word=is_short_on_purpose)
+            text = without_unfinished_number(text if is_short_on_purpose else without_unfinished_word(text))
         return Reply.sampled(text, draft.completion(), position.action.prompts[agent].ids)
 
     async def _step(self, position: Position, reply: Reply) -> Stepped:
@@ -366,11 +348,7 @@ class Expander:
             return Crash(agents, str(failure), failure.traceback)
 
     async def _finish(
-        self,
-        position: Position,
-        number: int,
-        draft: Draft,
-        stepped: Stepped,
+        self, position: Position, number: int, draft: Draft, stepped: Stepped
     ) -> tuple[Candidate, Game | None]:
         """Samples on for as long as the environment splices text into a reply, and records it."""
         agent = first_due(position.game.view)
@@ -398,17 +376,13 @@ class Expander:
         return candidate, game
 
     async def _after_splice(
-        self,
-        paused: Position,
-        draft: Draft,
-        stream: tuple[object, ...],
+        self, paused: Position, draft: Draft, stream: tuple[object, ...]
     ) -> tuple[Draft, Reply]:
         """Adds the spliced text and the next sampled piece to `draft`. That piece is the reply."""
         view = paused.game.view
         agent = first_due(view)
         if draft.cut_off:
-            fault = f"an empty piece of a reply of '{agent}'"
-            raise InputError(f"The environment spliced text into {fault}.")
+            raise InputError(f"The environment spliced text into an empty piece of a reply of '{agent}'.")
         spliced = draft + self._context.client(agent).encode_span(view.splice or "", "tool")
         pieces = await self._sample_pieces(paused, agent, spliced, stream, (derive_seed(stream),))
         if not pieces:

@@ -18,16 +18,7 @@ from marl_llm.errors import InputError
 from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.choices import named_choice
 from marl_llm.rollout.role_client import Encoded, RoleClient
-from marl_llm.types import (
-    Chat,
-    ChatMessage,
-    Completion,
-    Message,
-    Part,
-    Prompt,
-    Request,
-    Sampler,
-)
+from marl_llm.types import Chat, ChatMessage, Completion, Message, Part, Prompt, Request, Sampler
 
 
 class _RuleClient(RoleClient):
@@ -53,8 +44,7 @@ class RandomClient(_RuleClient):
     async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
         choices = game.view.choices.get(agent)
         if not choices:
-            fault = f"the environment lists none for '{agent}'"
-            raise InputError(f"A random player needs choices, and {fault}.")
+            raise InputError(f"A random player needs choices, and the environment lists none for '{agent}'.")
         return [self.given_reply(random.Random(seed).choice(choices)) for seed in request.seeds]
 
 
@@ -68,8 +58,7 @@ class EndpointClient(RoleClient):
         """Returns `prompt` as plain text for the records. The server applies its own template."""
         chat = self._with_system(self._as_chat(prompt))
         if chat.tools or chat.tools_may_be_text:
-            key = f"roles.{self.role}.endpoint"
-            raise InputError(f"{key}: its tools must be in tags. Set call_format=tags.")
+            raise InputError(f"roles.{self.role}.endpoint: its tools must be in tags. Set call_format=tags.")
         lines = [f"{message.role}: {message.text}" for message in chat.messages]
         return "\n".join([*lines, "assistant:"])
 

@@ -46,35 +46,20 @@ class Encoded:
 
 @dataclass(frozen=True)
 class RoleClient:
-    """How one role is prompted and sampled.
-
-    Attributes:
-        role: its name.
-        policy: the name of the policy that plays it.
-        tokenizer: of that policy's model.
-        context: the most tokens of a prompt and its reply together.
-        params: how its replies are sampled.
-        max_new_tokens: the limit of a reply.
-        system: a text that goes before the environment's system message.
-        chat_template_args: such as `enable_thinking`.
-        eos_ids: the tokens at which the model stops.
-        frozen: it is not trained, so it need not give several replies.
-        pictures: the processor of a model that takes pictures.
-        limit_is_default: nobody set `max_new_tokens`, so an environment may ask for more.
-    """
+    """How one role is prompted and sampled."""
 
     role: str
     policy: str
     tokenizer: Any
-    context: int
+    context: int  # the most tokens of a prompt and its reply together
     params: SamplingParams
     max_new_tokens: int
-    system: str | None = None
+    system: str | None = None  # goes before the environment's system message
     chat_template_args: Mapping[str, Any] = field(default_factory=dict)
     eos_ids: frozenset[int] = frozenset()
-    frozen: bool = False
-    pictures: PictureProcessor | None = None
-    limit_is_default: bool = False
+    frozen: bool = False  # it is not trained, so it gives one reply where others give several
+    pictures: PictureProcessor | None = None  # of a model that takes them
+    limit_is_default: bool = False  # nobody set `max_new_tokens`, so a request may ask for more
 
     @cached_property
     def chat(self) -> ChatTemplate:
@@ -86,11 +71,9 @@ class RoleClient:
     def encode(self, prompt: Prompt | Chat) -> Encoded:
         """Applies the chat template to `prompt`, and tokenizes it."""
         chat = self._as_chat(prompt)
-        text = _without_surrogates(self.render(chat))
-        return self._tokenize(chat, text)
+        return self._tokenize(chat, _without_surrogates(self.render(chat)))
 
     def render(self, prompt: Prompt | Chat) -> str:
-        """Applies the chat template to `prompt`."""
         chat = self._as_chat(prompt)
         template = self._template_for(chat)
         messages, tools = self._template_messages(chat), chat.tools
@@ -168,24 +151,14 @@ class RoleClient:
     ) -> Request:
         """Builds the sampler's request. Its `max_new_tokens` is below 1 if there is no room.
 
-        Args:
-            prompt: from `encode`.
-            seeds: one for each reply.
-            pauses: strings at which sampling stops, so that the environment can splice text in.
-            begun: the tokens of the reply that are written already.
-            max_new_tokens: in place of the role's own limit.
+        Sampling stops at any of the `pauses`, so that the environment can splice text in.
+        `begun` holds the tokens of the reply that are written already.
         """
         ids = prompt.ids + begun
         limit = self.max_new_tokens if max_new_tokens is None else max_new_tokens
-        return Request(
-            self.policy,
-            ids,
-            seeds,
-            min(limit, self._room_after(len(ids))),
-            self.params.with_stops(pauses),
-            role=self.role,
-            chat=prompt.chat,
-        )
+        limit = min(limit, self._room_after(len(ids)))
+        params = self.params.with_stops(pauses)
+        return Request(self.policy, ids, seeds, limit, params, role=self.role, chat=prompt.chat)
 
     async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
         """Samples the replies of `agent` in `game`, for which `request` was built.
@@ -200,11 +173,9 @@ class RoleClient:
         return completions
 
     async def sample(self, sampler: Sampler, request: Request) -> list[Completion]:
-        """Samples a reply in free text for each seed of `request`."""
         return await sampler.sample(request)
 
     async def choose(self, sampler: Sampler, request: Request, choices: Sequence[str]) -> list[Completion]:
-        """Samples one of `choices` for each seed of `request`."""
         encoded = self.encode_choices(request.prompt_ids, choices)
         return await sample_choices(sampler, request, encoded)
 
@@ -278,10 +249,7 @@ class RoleClient:
         closing = "</think>\n" if in_thought else ""
         opening = self.encode_span(closing + self.chat.answer_opening, "hint").token_ids
         end = self.encode_span(self.chat.end_of_turn, "hint").token_ids
-        encoded = {}
-        for choice in choices:
-            encoded[opening + self.encode_span(choice, "tool").token_ids + end] = choice
-
+        encoded = {opening + self.encode_span(text, "tool").token_ids + end: text for text in choices}
         ordered = sorted(encoded)
         one_begins_another = any(b[: len(a)] == a for a, b in pairwise(ordered))
         if len(encoded) < len(choices) or one_begins_another or not ordered[0]:

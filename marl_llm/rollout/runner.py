@@ -20,15 +20,7 @@ from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.players import EndpointClient, RandomClient, ScriptedClient
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutStrategy, Tree
-from marl_llm.types import (
-    UNFINISHED,
-    Episode,
-    Sampler,
-    SamplerControl,
-    SamplingParams,
-    Split,
-    Trajectory,
-)
+from marl_llm.types import UNFINISHED, Episode, Sampler, SamplerControl, SamplingParams, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
 DEFAULT_REPLY_TOKENS = 1024
@@ -39,15 +31,10 @@ _RULE_CLIENTS = {RULES["scripted"]: ScriptedClient, RULES["random"]: RandomClien
 
 @dataclass(frozen=True)
 class Player:
-    """A frozen player, who takes an agent's seat.
+    """A frozen player, who takes an agent's seat."""
 
-    Attributes:
-        policy: one of the team's, or one of `RULES`.
-        settings: how it is prompted and sampled; by default as the role is.
-    """
-
-    policy: str
-    settings: RoleSettings | None = None
+    policy: str  # one of the team's, or one of `RULES`
+    settings: RoleSettings | None = None  # how it is prompted and sampled; by default as the role
 
 
 async def play_once(tree: Tree, settings: AlgorithmSettings) -> list[Node]:
@@ -95,14 +82,7 @@ class RolloutRunner(Protocol):
 
 
 class LocalRolloutRunner:
-    """A `RolloutRunner` in this process.
-
-    Args:
-        team_spec: the team.
-        environment: what it plays.
-        sampler: where its replies come from.
-        repeatable: lockstep would make the run the same every time, so it is the default.
-    """
+    """A `RolloutRunner` in this process. If `repeatable`, lockstep is on by default."""
 
     def __init__(
         self, team_spec: TeamSpec, environment: Environment, sampler: Sampler, repeatable: bool
@@ -147,10 +127,7 @@ def role_clients(team_spec: TeamSpec, evaluation: EvalSettings | None = None) ->
 
 
 def role_client(
-    team_spec: TeamSpec,
-    role: str,
-    evaluation: EvalSettings | None = None,
-    player: Player | None = None,
+    team_spec: TeamSpec, role: str, evaluation: EvalSettings | None = None, player: Player | None = None
 ) -> RoleClient:
     """Returns the client of `role`, or of a `player` in its place."""
     config, sampling = team_spec.config, team_spec.config.sampling

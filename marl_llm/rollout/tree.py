@@ -13,17 +13,7 @@ from marl_llm.env.payoffs import expected_reward, path_reward, reply_reward, sho
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.expansion import Expander, Position, ReplyId, RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
-from marl_llm.types import (
-    Candidate,
-    Decision,
-    Ending,
-    Event,
-    Move,
-    Outcome,
-    Prompt,
-    Split,
-    as_given,
-)
+from marl_llm.types import Candidate, Decision, Ending, Event, Move, Outcome, Prompt, Split, as_given
 from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
@@ -402,8 +392,7 @@ class Tree:
                 events += tuple(game.view.events)
             return await self.expander.skip_refused(game), events
         except ScoringError as error:
-            cause = "A hint could not be scored: " if self.prefix.replies else ""
-            raise Failure(f"{cause}{error}") from error
+            raise Failure("A hint could not be scored: " if self.prefix.replies else "{error}") from error
 
     def _can_grow(self, node: Node) -> bool:
         """Tokenizes the prompts at `node`, which ends the episode there if one is too long."""

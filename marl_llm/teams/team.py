@@ -39,9 +39,7 @@ T = TypeVar("T")
 class SharedRuntime:
     """Runs all work with the models on one event loop, where requests that overlap share batches.
 
-    Args:
-        local: the models and their sampler.
-        keep_cache: the seconds for which the sampler keeps its cache once nothing runs.
+    The sampler keeps its cache for `keep_cache` seconds once nothing runs.
     """
 
     def __init__(self, local: LocalRuntime, keep_cache: float = 0) -> None:

@@ -134,8 +134,7 @@ async def first_prompts(
         except Failure as failure:
             log.warning("The %s did not begin: %s", problem, failure)
             first = f"The first had seed {seed}: {failure}"
-            message = f"The environment could not begin a {split} problem. {first}"
-            errors.append(TrainingError(message))
+            errors.append(TrainingError(f"The environment could not begin a {split} problem. {first}"))
             continue
         prompts = await _play_placeholders(team_spec, environment, game, turns)
         fault = _too_long(role_clients(team_spec), prompts)

@@ -141,11 +141,7 @@ class _Games:
         task.add_done_callback(self._running.discard)
 
     async def _make(
-        self,
-        number: int,
-        earlier: _GameTask | None,
-        move: Any,
-        expected: Any,
+        self, number: int, earlier: _GameTask | None, move: Any, expected: Any
     ) -> Game | Exception:
         """Makes the game after a `move` in the `earlier` one, or begins the problem `move`.
 
@@ -166,8 +162,7 @@ class _Games:
             if not is_rebuilt:
                 self._report(number, error)
             elif isinstance(error, Failure):  # the reply that waits for this game is not to blame
-                cause = "Its process was replaced, and the game could not be rebuilt."
-                return ScoringError(f"{cause} {error}")
+                return ScoringError(f"Its process was replaced, and the game could not be rebuilt. {error}")
             return error
 
     def _report(self, number: int, error: Exception) -> None:

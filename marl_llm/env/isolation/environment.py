@@ -70,8 +70,7 @@ def start_environment(settings: EnvSettings) -> Environment:
     # This raises again if the input is wrong. If not, the environment needs this very process.
     environment = on_threads(settings)
     if refusal:
-        message = "The environment runs on threads, where a hang cannot be killed. In a process: %s"
-        log.info(message, refusal)
+        log.info("The environment runs on threads, where a hang cannot be killed. In a process: %s", refusal)
     return environment
 
 
@@ -99,8 +98,7 @@ def _spec(settings: EnvSettings) -> "ProcessSpec":
     if os.name != "posix":
         raise InputError("env.isolation: 'process' needs Linux or macOS.")
     if settings.id.startswith("__main__:"):
-        fault = f"a process cannot import '{settings.id}'"
-        raise InputError(f"env.isolation: {fault}. Move it to a file.")
+        raise InputError(f"env.isolation: a process cannot import '{settings.id}'. Move it to a file.")
     fields = settings.id, settings.args, settings.levels, settings.step_timeout, settings.read_as
     try:
         job = pickle.dumps(fields)
@@ -129,9 +127,7 @@ class ProcessSpec:
     path: list[str] = field(default_factory=lambda: list(map(str, sys.path)))
     folder: str = field(default_factory=os.getcwd)
     # With one hash seed, sets keep their order when a game is replayed in another process.
-    variables: dict[str, str] = field(
-        default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ},
-    )
+    variables: dict[str, str] = field(default_factory=lambda: {"PYTHONHASHSEED": "0", **os.environ})
 
 
 class EnvProcess:
@@ -398,8 +394,7 @@ class ProcessEnvironment(Environment):
         except ProcessLost as error:
             if isinstance(error, Exhausted) and not self._has_leaked:
                 self._has_leaked = True
-                message = "The environment seems to leak, so its process is replaced as needed: %s"
-                log.warning(message, error)
+                log.warning("The environment seems to leak, so its process is replaced as needed: %s", error)
             game.view = await self._make_alone(game)
         except Hang:
             if not self.spec.is_program:

@@ -62,10 +62,7 @@ def users_traceback(error: BaseException) -> str:
 async def guarded(call: Callable[[], Awaitable[T]], timeout: float, again: bool = False) -> T:
     """Awaits a call of the user's code. Raises only `Failure`, `ScoringError` and `InputError`.
 
-    Args:
-        call: starts it.
-        timeout: the seconds after which `Hang` is raised.
-        again: the call has hung once before; see `is_second_try`.
+    After `timeout` seconds that is a `Hang`. `again` sets `is_second_try` for the call.
     """
 
     async def work() -> T:
@@ -95,10 +92,7 @@ async def guarded(call: Callable[[], Awaitable[T]], timeout: float, again: bool 
 class GuardedEnvironment(Environment):
     """An environment whose resets and steps are `guarded`.
 
-    Args:
-        inner: the environment to guard.
-        timeout: the seconds that a call may take.
-        retry_hangs: try a call that hangs once more, since another episode may have blocked it.
+    With `retry_hangs`, a call that hangs is tried once more: another episode may have blocked it.
     """
 
     def __init__(self, inner: Environment, timeout: float, retry_hangs: bool = False) -> None:
