@@ -13,7 +13,6 @@ from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import path_reward, payoffs_of, result_of
 from marl_llm.errors import InputError
-from marl_llm.policies.policy import is_frozen
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.expansion import RolloutContext
 from marl_llm.rollout.lockstep import Lockstep
@@ -166,7 +165,7 @@ def role_client(
         chat_template_args=settings.chat_template_args,
         eos_ids=model.eos_ids,
         pictures=model.pictures,
-        frozen=player is not None or is_frozen(config, role),
+        frozen=player is not None or role in team_spec.frozen_roles,
     )
 
 

@@ -31,7 +31,7 @@ def test_such_roles_train_apart_and_an_older_run_goes_on_as_it_began(quick, tmp_
     run = train(quick, out=tmp_path / "new")
     assert len(learned(run)) == len(set(adapters(run).values())) == 2 and evaluate(run)["episodes"] == 6
     with monkeypatch.context() as older:
-        older.setattr(policy, "_own_names", lambda roles: {role: policy.folder_name(role) for role in roles})
+        older.setattr(policy, "_folder_names", lambda roles: {r: policy.folder_name(r) for r in roles})
         whole = train(quick, ["train.steps=3"], out=tmp_path / "whole")
         train(quick, ["train.steps=1"], out=tmp_path / "old")
     for steps in 2, 3:
