@@ -21,9 +21,9 @@ from marl_llm.env.replies import (
     without_unfinished_word,
 )
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import Candidate, Completion, Crash, Decision, Ending, Event, Move, Request, Sampler, Span
+from marl_llm.utils.aio import Lockstep
 from marl_llm.utils.seeding import derive_seed
 
 ReplyId = tuple[int, ...]  # tells apart the replies of one agent in one `JointAction`

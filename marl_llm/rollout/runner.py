@@ -15,11 +15,11 @@ from marl_llm.env.payoffs import path_reward, payoffs_of, result_of
 from marl_llm.errors import InputError
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.expansion import RolloutContext
-from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.rollout.players import EndpointClient, RandomClient, ScriptedClient
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.rollout.tree import ForcedPrefix, Node, RolloutStrategy, Tree
 from marl_llm.types import UNFINISHED, Episode, Sampler, SamplerControl, SamplingParams, Split, Trajectory
+from marl_llm.utils.aio import Lockstep
 
 log = logging.getLogger("marl_llm")
 DEFAULT_REPLY_TOKENS = 1024

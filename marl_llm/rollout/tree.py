@@ -12,8 +12,8 @@ from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import expected_reward, path_reward, reply_reward, shortfall
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.expansion import Expander, Position, ReplyId, RolloutContext
-from marl_llm.rollout.lockstep import Lockstep
 from marl_llm.types import Candidate, Decision, Ending, Event, Move, Outcome, Prompt, Split, as_given
+from marl_llm.utils.aio import Lockstep
 from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
