@@ -49,7 +49,6 @@ class Policy:
     rank: int | None = None
     added_by: str | None = None
     peft_overrides: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    earlier: str | None = None
 
     @property
     def has_adapter(self) -> bool:

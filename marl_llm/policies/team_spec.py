@@ -10,7 +10,6 @@ from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy, is_frozen
 from marl_llm.runs.folder import Adapters
 from marl_llm.runs.migrate import stored_layers
-from marl_llm.types import ADAPTER_FILES
 
 
 @dataclass(frozen=True)
@@ -61,8 +60,7 @@ class TeamSpec:
         policies = {}
         for key, policy in self.policies.items():
             saved_as = policy.name.rpartition(":")[2]  # an extra `X:NAME` takes weights of `NAME`
-            earlier = adapters.get(saved_as, {}).get(ADAPTER_FILES[0], b"").decode() or None
-            policies[key] = replace(policy, peft_overrides=layers.get(saved_as, {}), earlier=earlier)
+            policies[key] = replace(policy, peft_overrides=layers.get(saved_as, {}))
         return replace(self, policies=policies)
 
     def swapped(self) -> "TeamSpec":
