@@ -122,6 +122,7 @@ class LocalLearnerGroup:
         self._settings = algorithm.settings
         self._trained = list(trained)
         self._held = [policy for policy in pool.policies if held is None or policy.name in held]
+        self._saved = [policy.name for policy in self._held if policy.has_adapter and not policy.added_by]
         self._data_parallel = data_parallel
         self._idle_steps = config.supervised.steps  # the first ones, with no policy gradient
         self._has_warned = False
@@ -228,9 +229,7 @@ class LocalLearnerGroup:
         return {name: self.pool.scorers[name].backbone.published(name) for name in names}
 
     def adapter_files(self) -> Adapters:
-        of_roles = [policy for policy in self._held if not policy.added_by]
-        names = [policy.name for policy in of_roles if policy.has_adapter]
-        return {name: self.pool.scorers[name].backbone.adapter_files(name) for name in names}
+        return {name: self.pool.scorers[name].backbone.adapter_files(name) for name in self._saved}
 
     def state(self) -> dict[str, Tensor]:
         state = self._critic.state() if self._critic else {}
