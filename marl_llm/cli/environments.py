@@ -11,10 +11,9 @@ from typer import Exit, Option
 
 from marl_llm.cli.terminal import EnvArguments, EnvName, err, out, printable
 from marl_llm.config.loading import parse_overrides
-from marl_llm.env.game import Game, NoScript
+from marl_llm.env.game import Game, NoScript, visible_text
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import open_environment
-from marl_llm.env.replies import visible_text
 from marl_llm.env.splits import check_split
 from marl_llm.env.text_game import TextGame, scripted_reply
 from marl_llm.errors import InputError, ScoringError, suggest

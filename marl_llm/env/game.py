@@ -1,12 +1,13 @@
 """The interface through which rollouts play and fork episodes, and checks of what crosses it.
 
-An `Environment` begins `Game`s. A game is one moment of an episode, and its `View` is what can
-be observed then.
+An `Environment` begins `Game`s. A game is one moment of an episode. Its `View` is what can be
+observed then, and a `Reply` leads to the next game.
 """
 
 import asyncio
 import inspect
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,11 +17,102 @@ from typing import Any, NamedTuple, Protocol, get_args
 import numpy as np
 
 from marl_llm.env.pictures import picture_of
-from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError
-from marl_llm.types import MAX_CHARACTERS, Chat, CheckedPrompt, Event, Info, NotText, Origin, Reward, Split
+from marl_llm.types import (
+    MAX_CHARACTERS,
+    Chat,
+    CheckedPrompt,
+    Completion,
+    Event,
+    Info,
+    NotText,
+    Origin,
+    Reward,
+    Split,
+)
 
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
+# The families' markers that open a thought. Replies are read into the first, but prompts are not.
+_OPENINGS = ("<think>", "<|channel>thought", "[THINK]", "<seed:think>")
+_THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+
+
+# Replies
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a model gives no reply to a prompt."""
+
+    reason: str
+    too_long: bool  # for the model's context
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What `Game.step` takes."""
+
+    text: str  # as the environment reads it
+    cut_off: bool = False  # by a length limit
+    prompt_tokens: int = 0
+    tokens: int = 0  # with any thinking
+    refusal: Refusal | None = None  # in place of a text, only for a view that has a `request`
+
+    @classmethod
+    def of(cls, reply: "Reply | str") -> "Reply":
+        """Returns a `Reply` for a text that a person, a script or another environment gave."""
+        return reply if isinstance(reply, Reply) else cls(reply, is_cut_off(reply))
+
+    @classmethod
+    def sampled(cls, text: str, completion: Completion, prompt_ids: Sequence[int]) -> "Reply":
+        """Returns the reply for `completion`, of which `text` is the visible part."""
+        cut_off = completion.stop_reason == "length"
+        return cls(text, cut_off, len(prompt_ids), len(completion.token_ids))
+
+    def as_string(self) -> str:
+        """Returns the string that a user's environment gets, on which `is_cut_off` works."""
+        return CutOffText(self.text) if self.cut_off else self.text
+
+
+class CutOffText(str):
+    """The text of a reply that a length limit ended."""
+
+
+def is_cut_off(reply: str) -> bool:
+    """Whether the length limit ended `reply`, so that the model had more to say.
+
+    Args:
+        reply: as the environment got it, and not a string made from it, as by `strip`.
+    """
+    return isinstance(reply, CutOffText)
+
+
+def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:
+    """Returns what the environment gets of a reply's first piece.
+
+    The rendered `prompt` may have opened a thought. With any `pauses`, thinking is kept, since it
+    may hold a tool call.
+    """
+    if opens_thinking(prompt):
+        reply = f"<think>{reply}"
+    return reply if pauses else without_thinking(reply)
+
+
+def opens_thinking(prompt: str) -> bool:
+    """Whether the rendered `prompt` ends by opening a thought."""
+    return prompt.rstrip().endswith(_OPENINGS)
+
+
+def without_thinking(reply: str) -> str:
+    """Returns a reply without its `<think>` blocks, closed or not.
+
+    Args:
+        reply: the sampled text.
+    """
+    return _THINKING.sub("", reply)
+
+
+# Games
 
 
 class ReplyRequest(NamedTuple):

@@ -22,8 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from marl_llm.env.drivers import Driver, driver_for
-from marl_llm.env.game import Environment, EnvSpec, View, count_problems, no_script
-from marl_llm.env.replies import Reply
+from marl_llm.env.game import Environment, EnvSpec, Reply, View, count_problems, no_script
 from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError
 from marl_llm.types import Split

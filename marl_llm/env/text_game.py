@@ -10,6 +10,7 @@ from marl_llm.env.game import (
     EnvSpec,
     Game,
     NoScript,
+    Reply,
     View,
     checked_choices,
     checked_flag,
@@ -21,7 +22,6 @@ from marl_llm.env.game import (
     numbers_in,
     reply_info,
 )
-from marl_llm.env.replies import Reply
 from marl_llm.env.splits import state_digest, with_origin
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError

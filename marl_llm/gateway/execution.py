@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
-from marl_llm.env.replies import Reply
+from marl_llm.env.game import Reply
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.utils.aio import BackgroundLoop, in_thread

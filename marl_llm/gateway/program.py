@@ -21,6 +21,7 @@ from marl_llm.env.game import (
     MAX_REWARD,
     Environment,
     EnvSpec,
+    Reply,
     ReplyRequest,
     View,
     checked_reward,
@@ -28,7 +29,6 @@ from marl_llm.env.game import (
     no_script,
 )
 from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
-from marl_llm.env.replies import Reply
 from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Waiting

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from marl_llm.config.fields import Count, NonNegative, Share, Text
+from marl_llm.env.game import Refusal
 from marl_llm.env.pictures import picture_of
-from marl_llm.env.replies import Refusal
 from marl_llm.types import Chat, ChatMessage, Part, Picture, SamplingParams
 
 MAX_REPLIES = 128

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from marl_llm.env.replies import Reply
+from marl_llm.env.game import Reply
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.tools.calls import native_calls, text_beside_calls

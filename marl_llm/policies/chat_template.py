@@ -13,7 +13,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from marl_llm.env.replies import opens_thinking, visible_text
+from marl_llm.env.game import opens_thinking, visible_text
 from marl_llm.policies.messages import (
     PICTURE,
     THOUGHT_KEYS,
@@ -27,7 +27,7 @@ from marl_llm.policies.messages import (
 )
 from marl_llm.policies.reply_forms import FORMS, Form, with_common_markers
 from marl_llm.tools.calls import parse_calls
-from marl_llm.types import Message, PictureToken
+from marl_llm.types import Completion, Message, PictureToken, Request, StopReason
 
 PIECE = 100_000  # characters
 _CUT_TOKENS = 32  # more than a cut between two pieces can add
@@ -118,6 +118,23 @@ class ChatTemplate:
     def read(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:
         """Decodes a reply, with its thoughts in `<think>` and its calls in `<tool_call>`."""
         return self._read(ids, prompt_ids, self._parses)
+
+    def completion(
+        self,
+        request: Request,
+        token_ids: Sequence[int],
+        logprobs: Sequence[float],
+        stop_reason: StopReason,
+        version: int,
+    ) -> Completion:
+        """Builds the completion of `request` from the sampled `token_ids` and their `logprobs`.
+
+        The ids keep the stop token or string, so that stopping is trained. The text does not.
+        """
+        shown = token_ids[:-1] if stop_reason == "eos" else token_ids
+        text = self.read(shown, request.prompt_ids)
+        end = min((text.find(stop) for stop in request.params.stop if stop in text), default=None)
+        return Completion(tuple(token_ids), tuple(logprobs), text[:end], stop_reason, version)
 
     def write(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """Returns what the model would write for the last of `messages`, with its stop token."""

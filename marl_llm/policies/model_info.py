@@ -8,7 +8,7 @@ from typing import Any
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import ChatTemplate
 from marl_llm.policies.picture_processor import FAMILIES, PictureProcessor
-from marl_llm.types import Completion, Request, StopReason
+from marl_llm.types import Completion
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _RECURRENT_LAYERS = ("linear_attention", "conv")
@@ -90,7 +90,7 @@ class ModelInfo:
             return stored.get("bnb_4bit_quant_type", "fp4")
         return "int8" if stored.get("load_in_8bit") else stored.get("quant_method", "an unknown format")
 
-    @property
+    @cached_property
     def quantized(self) -> str | None:
         """The format of its linear layers once they are loaded; None for plain numbers."""
         return self.quantize or self.stored_quantization
@@ -126,24 +126,10 @@ class ModelInfo:
     def _token_texts(self) -> dict[int, str]:
         return {}
 
-    def completion(
-        self,
-        request: Request,
-        token_ids: Sequence[int],
-        logprobs: Sequence[float],
-        stop_reason: StopReason,
-        version: int,
-    ) -> Completion:
-        """Builds the completion of `request` from the sampled `token_ids` and their `logprobs`.
+    def completion(self, *args: Any) -> Completion:
+        return self.chat.completion(*args)
 
-        The ids keep the stop token or string, so that stopping is trained. The text does not.
-        """
-        shown = token_ids[:-1] if stop_reason == "eos" else token_ids
-        text = self.chat.read(shown, request.prompt_ids)
-        end = min((text.find(stop) for stop in request.params.stop if stop in text), default=None)
-        return Completion(tuple(token_ids), tuple(logprobs), text[:end], stop_reason, version)
-
-    @property
+    @cached_property
     def context(self) -> int:
         """The most tokens that a prompt and its reply may have together."""
         return getattr(self.text_config, "max_position_embeddings", None) or _UNLIMITED

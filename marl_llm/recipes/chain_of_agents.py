@@ -12,9 +12,8 @@ from typing import Any, Literal
 from pydantic import Field, validate_call
 
 from marl_llm.config.fields import Count, Section, Share, Text
-from marl_llm.env.game import Game
+from marl_llm.env.game import Game, without_thinking
 from marl_llm.env.registry import open_environment
-from marl_llm.env.replies import without_thinking
 from marl_llm.env.splits import report_origin
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_game import scripted_reply, text_game

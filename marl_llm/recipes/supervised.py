@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import SupervisedSettings
-from marl_llm.env.replies import opens_thinking
+from marl_llm.env.game import opens_thinking
 from marl_llm.errors import InputError
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from marl_llm.config.fields import Count, Share, Weight
-from marl_llm.env.replies import opens_thinking
+from marl_llm.env.game import opens_thinking
 from marl_llm.errors import InputError
 from marl_llm.recipes import SettingsWithRoles, failure_rate
 from marl_llm.rollout.runner import RolloutRequest

@@ -4,22 +4,16 @@
 environment splices text in, and several agents may reply to one state at once.
 """
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.game import Environment, Game, View, first_due
+from marl_llm.env.game import Environment, Game, Refusal, Reply, View, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import sum_rewards
 from marl_llm.env.pictures import BadPicture
-from marl_llm.env.replies import (
-    FEW_TOKENS,
-    Refusal,
-    Reply,
-    without_unfinished_number,
-    without_unfinished_word,
-)
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import Candidate, Completion, Crash, Decision, Ending, Event, Move, Request, Sampler, Span
@@ -28,6 +22,10 @@ from marl_llm.utils.seeding import derive_seed
 
 ReplyId = tuple[int, ...]  # tells apart the replies of one agent in one `JointAction`
 Stepped = Game | Crash | None  # the next game, or how the step crashed; None if it was not scored
+FEW_TOKENS = 16  # a task that sets so low a limit means to read what fits in it
+_WORD = re.compile(r"[\w'\u2019-]*")
+_ARITHMETIC = re.compile(r"[\d \t.,:/*^+=\-\u00d7\u00f7\u2212]*")
+_NUMBER_START = re.compile(r"[-+.\u2212]?\d")
 
 
 @dataclass(frozen=True)
@@ -410,3 +408,20 @@ def _record_late_infos(history: Sequence[Move], view: View, last_agent: str) -> 
     if earlier_agents:
         for decision, candidate in history[-len(earlier_agents) :]:
             candidate.info = candidate.info or view.reply_infos.get(decision.agent, {})
+
+
+def without_unfinished_word(text: str) -> str:
+    """Removes the word in which `text` stops: "cat" may be the start of "catalog"."""
+    return text[: _start_of_tail(_WORD, text)]
+
+
+def without_unfinished_number(text: str) -> str:
+    """Removes the number or calculation in which `text` stops: "12" may be the start of "12.5"."""
+    number = _NUMBER_START.search(text, _start_of_tail(_ARITHMETIC, text))
+    return text[: number.start()] if number else text
+
+
+def _start_of_tail(characters: re.Pattern[str], text: str) -> int:
+    # Matched backwards, since a search for a pattern at the end takes quadratic time.
+    tail = characters.match(text[::-1])
+    return len(text) - (tail.end() if tail else 0)

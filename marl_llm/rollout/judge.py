@@ -10,7 +10,7 @@ from typing import Any
 
 from marl_llm.config.fields import Count, Positive, Section, Text, Url, Whole
 from marl_llm.config.roles import EndpointSettings
-from marl_llm.env.replies import without_thinking
+from marl_llm.env.game import without_thinking
 from marl_llm.errors import ScoringError
 from marl_llm.policies.chat_template import encode_within
 from marl_llm.rollout.endpoint_client import EndpointError, chat, require_client

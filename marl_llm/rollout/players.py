@@ -11,9 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from marl_llm.config.roles import EndpointSettings
-from marl_llm.env.game import Game, ask_script
+from marl_llm.env.game import Game, ask_script, visible_text
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.replies import visible_text
 from marl_llm.errors import InputError
 from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.choices import named_choice

@@ -6,8 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, Literal
 
-from marl_llm.env.game import Game
-from marl_llm.env.replies import Refusal, opens_thinking, visible_text
+from marl_llm.env.game import Game, Refusal, opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
 from marl_llm.policies.messages import PICTURE, with_tools_as_text

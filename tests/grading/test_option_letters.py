@@ -2,7 +2,7 @@
 
 import pytest
 
-from marl_llm.env.replies import CutOffText
+from marl_llm.env.game import CutOffText
 from marl_llm.grading import chosen_option, final_answer, grade_math, is_understood
 
 TREES = ["oak", "a fern", "trout", "Both A and B"]

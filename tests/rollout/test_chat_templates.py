@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from marl_llm import InputError, train
-from marl_llm.env.replies import visible_text
+from marl_llm.env.game import visible_text
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.tools import Toolbox, ToolCall
 from marl_llm.types import SamplingParams

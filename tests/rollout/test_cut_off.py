@@ -6,8 +6,8 @@ import pytest
 from scripted import ScriptedSampler, in_order, play
 
 from marl_llm import TextEnv, Transition, is_cut_off, load_config
-from marl_llm.env.replies import without_unfinished_number
 from marl_llm.monitoring.metrics import summarize
+from marl_llm.rollout.expansion import without_unfinished_number
 from marl_llm.rollout.runner import role_clients
 from marl_llm.training.preflight import preflight
 

@@ -4,7 +4,7 @@ import pytest
 from tiny_models import BOS, tiny_tokenizer
 
 from marl_llm import InputError
-from marl_llm.env.replies import visible_text
+from marl_llm.env.game import visible_text
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.types import SamplingParams
 

@@ -8,7 +8,7 @@ import pytest
 from toy_envs import starts_low
 
 from marl_llm import InputError, evaluate, load_team, train
-from marl_llm.env.replies import without_unfinished_number
+from marl_llm.rollout.expansion import without_unfinished_number
 from marl_llm.teams.export import export_team
 
 

@@ -29,12 +29,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.game import Environment, EnvSpec, ReplyRequest, View
+from marl_llm.env.game import Environment, EnvSpec, Reply, ReplyRequest, View
 from marl_llm.env.isolation.child import CHAT_KEY, DUMP_STACKS, ERRORS, HEARTBEATS, PICTURE_KEY
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, too_slow, users_line
 from marl_llm.env.pictures import known_picture
 from marl_llm.env.registry import open_environment
-from marl_llm.env.replies import Reply
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.types import Chat, Event, Origin, Reward, Split

@@ -8,9 +8,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
-from marl_llm.env.game import Environment, Game, View, too_large
+from marl_llm.env.game import Environment, Game, Reply, View, too_large
 from marl_llm.env.pictures import BadPicture
-from marl_llm.env.replies import Reply
 from marl_llm.errors import InputError, MaskedError, ScoringError, masked
 from marl_llm.types import Split
 from marl_llm.utils.aio import finishes_within, stack_of, track_task

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from string import ascii_uppercase
 
-from marl_llm.env.replies import is_cut_off
+from marl_llm.env.game import is_cut_off
 from marl_llm.grading.math.compare import assignment, result_of
 from marl_llm.grading.math.notation import LONGEST, plain_characters, tidy, without_delimiters
 from marl_llm.grading.math.quantities import plain_number, split_unit
