@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Collection
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from marl_llm.config.fields import setting_at
-from marl_llm.config.loading import dump_config, flatten
+from marl_llm.config.loading import ConfigSource, dump_config, flatten
 from marl_llm.config.privacy import describe_change
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
@@ -26,6 +28,15 @@ from marl_llm.training.changed_files import (
 )
 
 log = logging.getLogger("marl_llm")
+
+
+def migrated_source(source: ConfigSource, out: str | PathLike[str]) -> ConfigSource:
+    """Reads `source` as a stored file if it is the `config.yaml` of the run in `out`."""
+    folder = RunFolder(Path(out).expanduser())
+    if not (isinstance(source, str | PathLike) and folder.is_set_up):
+        return source
+    is_stored = Path(source).expanduser().resolve() == (folder.path / "config.yaml").resolve()
+    return RunFolder.open(folder.path).config() if is_stored else source
 
 
 def checked_config(folder: RunFolder, config: Config) -> Config:
