@@ -11,10 +11,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from marl_llm.config.loading import Overrides, flatten, load_config
+from marl_llm.config.fields import PRIVATE
+from marl_llm.config.loading import Overrides, flatten, load_config, read_yaml
 from marl_llm.config.privacy import DATA_ARGUMENTS, is_built_in, is_url, public_settings
 from marl_llm.config.schema import Config
-from marl_llm.config.tagged import Place, portable, references, with_values
+from marl_llm.config.tagged import Place, Reference, portable, references, with_values
 from marl_llm.errors import WITHHELD, InputError
 from marl_llm.runs.folder import RunFolder
 
@@ -30,6 +31,10 @@ class TeamFolder(RunFolder):
 
     def config(self, overrides: Overrides = ()) -> Config:
         """Returns it redacted, so that only `overrides` can name code or a server."""
+        path = self.path / "config.yaml"
+        values = read_yaml(path)
+        if isinstance(values, dict) and "base" in values:  # it would read a file on this machine
+            raise InputError(f"{path} names a `base`, which no export does. Get the team again.")
         return load_config(redact(super().config()), overrides)
 
     def saved_adapter(self, policy: str) -> Path | None:
@@ -94,7 +99,7 @@ def redact(config: Config) -> Config:
     for reference in references(config):
         if reference.kind == "start":
             changes[reference.place] = None  # it lives on in the adapters
-        elif reference.place[0] != "env" and (reference.kind == "data" or is_path(reference.value)):
+        elif reference.place[0] != "env" and _is_local(reference):
             changes[reference.place] = WITHHELD
     for role, settings in config.roles.items():
         if settings.endpoint:
@@ -112,6 +117,11 @@ def withheld_keys(config: Config) -> list[str]:
 
 def is_path(value: Any) -> bool:
     return isinstance(value, str) and bool(_PATH.match(value))
+
+
+def _is_local(reference: Reference) -> bool:
+    """Whether it may name a file of the author's. In a free mapping any text may be a relative path."""
+    return reference.kind == "data" or reference.setting.has(PRIVATE) or is_path(reference.value)
 
 
 def _harmless_arguments(env_id: str, args: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,12 @@ from marl_llm import InputError, load_config
 from marl_llm.cluster.file_bundle import FileBundle
 from marl_llm.config import fields
 from marl_llm.config.fields import Limit, Names, Section, setting_at, walk
+from marl_llm.config.loading import dump_settings
 from marl_llm.config.privacy import public_settings
 from marl_llm.config.recipes import BUILT_IN
 from marl_llm.config.tagged import portable, references, with_absolute_paths
 from marl_llm.errors import WITHHELD
-from marl_llm.runs.team_folder import for_publishing
+from marl_llm.runs.team_folder import TeamFolder, for_publishing
 from marl_llm.teams.stored_team import overridden
 
 OTHER = "recipes.self_play.others.x"
@@ -168,6 +169,22 @@ def test_the_arguments_of_a_method_and_a_recipe_are_private():
     assert public["algorithm"]["args"] == public["recipes"]["mine"]["args"] == shown
     published = for_publishing(config)
     assert published.algorithm.args == shown and not published.recipes.switched_on()
+
+
+def test_an_export_withholds_the_files_among_a_methods_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "clients.csv").touch()
+    config = load_config({}, {"algorithm.args": {"table": "clients.csv", "more": ["clients.csv"]}})
+    published = for_publishing(with_absolute_paths(config))
+    assert published.algorithm.args == {"table": WITHHELD, "more": [WITHHELD]}
+
+
+def test_an_exported_team_cannot_build_on_a_file_of_its_reader(tmp_path):
+    (tmp_path / "mine.yaml").write_text("roles: {first: {system: My own notes.}}")
+    values = load_config({}).model_dump(exclude={"roles"}) | {"base": str(tmp_path / "mine.yaml")}
+    (tmp_path / "config.yaml").write_text(dump_settings(values))
+    with pytest.raises(InputError, match="names a `base`"):
+        TeamFolder(tmp_path).config()
 
 
 def test_a_portable_configuration_keeps_what_is_learned():
