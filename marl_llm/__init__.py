@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.config.loading import load_config
 from marl_llm.config.schema import Config
+from marl_llm.env.game import is_cut_off, without_thinking
 from marl_llm.env.pictures import load_image
 from marl_llm.env.registry import make_env
-from marl_llm.env.replies import is_cut_off, without_thinking
 from marl_llm.env.splits import generate_problem
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_rules import Transition

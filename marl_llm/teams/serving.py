@@ -8,7 +8,7 @@ from dataclasses import replace
 from os import PathLike
 
 from marl_llm.config.loading import Overrides
-from marl_llm.env.replies import Refusal, Reply, visible_text
+from marl_llm.env.game import Refusal, Reply, visible_text
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.server import ChatServer

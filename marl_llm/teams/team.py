@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 
 from marl_llm.config.loading import Overrides
 from marl_llm.config.schema import EvalSettings
-from marl_llm.env.game import checked_choices, checked_prompt, too_large
+from marl_llm.env.game import checked_choices, checked_prompt, too_large, visible_text
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
-from marl_llm.env.replies import visible_text
 from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError, TrainingError, suggest
 from marl_llm.learning.passes import forward_each

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from marl_llm.env.game import Environment, Game
-from marl_llm.env.replies import opens_thinking, visible_text
+from marl_llm.env.game import Environment, Game, opens_thinking, visible_text
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.types import Completion, SftExample
 
