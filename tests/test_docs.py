@@ -17,8 +17,7 @@ from servers import served
 
 from marl_llm import evaluate, load_config, make_env, train
 from marl_llm.config.loading import flatten, preset_names
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.env.registry import open_environment
 from marl_llm.methods import choose_algorithm
 from marl_llm.policies.policy import assign_policies

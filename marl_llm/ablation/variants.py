@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 
 from marl_llm.config.loading import Overrides, base_beside, dotted, load_config, override_pairs, read_yaml
 from marl_llm.config.privacy import grid_label
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.config.tagged import references, starts, with_absolute_paths, with_values
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import reading_as

@@ -14,8 +14,7 @@ from pydantic_core import ErrorDetails
 from marl_llm.config.algorithm import default_clips
 from marl_llm.config.privacy import conceal_settings
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.errors import InputError, suggest
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]

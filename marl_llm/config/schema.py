@@ -5,7 +5,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.fields import (
@@ -46,9 +46,7 @@ from marl_llm.config.fields import (
     Whole,
     on_or_off,
 )
-from marl_llm.config.kvcomm import KvcommSettings
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.roles import RoleSettings
 
 _SEED_IN_TEAM = Unused("Give `seed` to reply or play.", ("team",))
 _SEED_IN_SERVER = Unused("Give `seed` in a request.", ("server",))
@@ -240,6 +238,54 @@ class RaySettings(Section):
         """Whether any setting asks for Ray."""
         replicated = self.samplers > 1 or self.data_parallel > 1
         return bool(self.address or self.rollout_workers or self.learners or replicated)
+
+
+class EndpointSettings(Section):
+    """`roles.ROLE.endpoint`: an OpenAI-compatible server that plays the role."""
+
+    url: Url
+    model: Text
+    timeout: Positive = 120
+    retries: Annotated[Whole, Field(le=20)] = 3
+    max_requests: Count = 32
+
+
+class RoleSettings(Section):
+    """`roles.ROLE`: what differs for one role or opponent. None stands for the run's own setting."""
+
+    system: str | None = None
+    chat_template_args: dict[str, Any] = {}
+    stop: list[Text] = []
+    temperature: Annotated[NonNegative | None, *TRAINING_TEMPERATURE] = None
+    max_new_tokens: Count | None = None
+    lr: Annotated[NonNegative | None, LR_LIMIT, TRAINING_ONLY] = None
+    rank: Rank | None = None
+    model: Annotated[Text | None, NAMES_MODEL] = None
+    start_from: Annotated[Text | None, NAMES_START] = None
+    endpoint: EndpointSettings | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+
+class KvcommSettings(Section):
+    """`kvcomm`: roles reuse the keys and values of a text that another has read. For inference only."""
+
+    min_tokens: Annotated[Count, Field(ge=16)] = 128
+    max_bytes: Count = 2**31
+    offsets: bool = True
+    gamma: Share = 0.3
+    anchors: Annotated[Count, Field(ge=2)] = 20
+
+    @field_validator("gamma", "anchors")
+    @classmethod
+    def _needs_offsets(cls, value: Any, info: ValidationInfo) -> Any:
+        default = cls.model_fields[str(info.field_name)].default
+        if value != default and info.data.get("offsets") is False:
+            raise ValueError(f"has no effect with kvcomm.offsets=false, so it should be {default}")
+        return value
 
 
 class Config(Section):

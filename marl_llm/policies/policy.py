@@ -10,8 +10,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import RunFolder, files_in, run_of_adapter
 from marl_llm.runs.steps import Step, adapters_at, default_is_last, unpack

@@ -19,7 +19,7 @@ from marl_llm.problems import Row, load_problems
 from marl_llm.problems.cells import image_sources
 from marl_llm.problems.text import FileError
 from marl_llm.rollout.role_client import RoleClient
-from marl_llm.training.demonstrations import Demonstration, ShownReply, example_of
+from marl_llm.training.recipe import Demonstration, ShownReply, example_of
 from marl_llm.types import ChatMessage, Message, Part
 
 log = logging.getLogger("marl_llm")

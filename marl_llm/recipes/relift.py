@@ -5,8 +5,7 @@ from typing import Annotated
 
 from marl_llm.config.fields import LR_LIMIT, BatchSize, Positive, Weight
 from marl_llm.recipes import SettingsWithRoles, failure_rate
-from marl_llm.training.demonstrations import examples_in
-from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
+from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step, examples_in
 from marl_llm.types import Episode, SftBatch
 
 _MOST_WAITING = 10_000

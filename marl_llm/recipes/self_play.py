@@ -12,8 +12,7 @@ from pydantic import Field, model_validator
 
 from marl_llm.algorithms.unfinished import plays_for_figures
 from marl_llm.config.fields import UNPUBLISHED, Count, Positive, Section, Text
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.env.game import NoScript
 from marl_llm.env.payoffs import Result, result_of
 from marl_llm.env.text_game import scripted_reply

@@ -13,7 +13,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from marl_llm.config.privacy import public_url
-from marl_llm.config.roles import EndpointSettings
+from marl_llm.config.schema import EndpointSettings
 from marl_llm.env.game import too_large
 from marl_llm.errors import InputError, MaskedError, masked
 from marl_llm.types import Message

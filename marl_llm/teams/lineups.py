@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 from marl_llm.config.loading import Overrides, load_config
-from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import RoleSettings
 from marl_llm.env.payoffs import result_of
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.alerts import FailureLimit

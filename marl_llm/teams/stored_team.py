@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 from marl_llm.cluster.layout import check_placement
 from marl_llm.config.fields import Unused, Use, is_within, setting_at
 from marl_llm.config.loading import Overrides, flatten, load_config, override_pairs
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.config.tagged import portable, references, standalone, starts, with_values
 from marl_llm.errors import WITHHELD, InputError
 from marl_llm.policies.policy import Policy, saved_policies

@@ -14,8 +14,7 @@ from jinja2 import Environment
 
 from marl_llm.config.fields import Section, is_within
 from marl_llm.config.loading import flatten
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import Config, RaySettings
+from marl_llm.config.schema import Config, RaySettings, RoleSettings
 from marl_llm.config.tagged import starts
 from marl_llm.errors import InputError
 from marl_llm.methods import idle_keys

@@ -5,7 +5,7 @@ import pytest
 from marl_llm import Config, InputError, load_config
 from marl_llm.config.loading import dump_config, flatten, preset_names
 from marl_llm.config.recipes import RecipeSettings
-from marl_llm.config.roles import RoleSettings
+from marl_llm.config.schema import RoleSettings
 from marl_llm.config.tagged import with_absolute_paths
 
 TEXT = "# é\n\ntrain:\n  lr: 1e-3\n\nroles:\n  driver: {stop: '1e5'}\neval:\n"

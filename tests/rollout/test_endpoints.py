@@ -10,7 +10,7 @@ from finished_runs import learned
 from servers import chat_server, completion
 
 from marl_llm import InputError, ScoringError, load_config, train
-from marl_llm.config.roles import EndpointSettings
+from marl_llm.config.schema import EndpointSettings
 from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.judge import Judge
 from marl_llm.runs.team_folder import redact
