@@ -1,11 +1,13 @@
 """Finds faults in an environment by playing it without a model."""
 
-import asyncio
 import faulthandler
 import math
+import sys
+import threading
 import traceback
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -29,13 +31,13 @@ from marl_llm.env.game import (
     first_due,
     walk,
 )
-from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, guarded, users_line
+from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, guarded, too_slow, users_line
 from marl_llm.env.problem_check import sample_problems
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.errors import InputError, ScoringError, masked
 from marl_llm.types import Chat, Split
-from marl_llm.utils.aio import Worker, restart_clock, run_sync
+from marl_llm.utils.aio import BackgroundLoop, Worker, restart_clock
 from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
@@ -97,7 +99,7 @@ def check_environment(
 ) -> CheckReport:
     """Plays `episodes` problems of each split. Raises InputError only for a wrong id or `args`."""
     checker = _Checker(id, args, episodes, max_replies, timeout)
-    run_sync(checker.run())
+    checker.run()
     return checker.report
 
 
@@ -113,19 +115,41 @@ class _Checker:
     report: CheckReport = field(default_factory=CheckReport)
     _activity: str = "building the environment"  # for a finding's message
     _thread: Worker = field(default_factory=Worker)
+    _loop_thread_id: int = 0
 
-    async def run(self) -> None:
-        heartbeat = asyncio.create_task(_exit_if_frozen(self.timeout + 10))
+    def run(self) -> None:
+        """Runs the checks on a loop of their own, since an async method may block it for good."""
+        loop = BackgroundLoop("check-env")
         try:
-            await self._check()
+            self._exit_if_frozen()
+            check = loop.submit(self._check())
+            while not wait([check], timeout=0.1).done:
+                self._exit_if_frozen()
+                self._check_not_blocked(loop)
+            check.result()
         except Hang as hang:  # the call still runs, so nothing else can be trusted
             message = str(hang).replace("(env.step_timeout)", f"while {self._activity}")
             self.report.add("ending", message)
         finally:
-            heartbeat.cancel()
             faulthandler.cancel_dump_traceback_later()
+            loop.close()
+
+    def _exit_if_frozen(self) -> None:
+        """Has the process print all stacks and exit with 1, unless this is called again in time.
+
+        No time limit in Python can end compiled code that holds the interpreter's lock.
+        """
+        faulthandler.dump_traceback_later(self.timeout + 10, exit=True, file=_STDERR)
+
+    def _check_not_blocked(self, loop: BackgroundLoop) -> None:
+        answered = threading.Event()
+        loop.call_soon(answered.set)
+        if not answered.wait(self.timeout):
+            stack = traceback.extract_stack(sys._current_frames()[self._loop_thread_id])
+            raise Hang(too_slow(self.timeout) + users_line(stack))
 
     async def _check(self) -> None:
+        self._loop_thread_id = threading.get_ident()
         try:
             raw = await self._call(partial(make_env, self.id, **self.args))
         except Hang:
@@ -322,16 +346,6 @@ class _Checker:
         self._activity = "playing through the environment's own reset and step"
         replies = islice(cycle(JUNK), self.max_replies)
         await self._call(partial(_check_api, raw, records[0].seed, records[0].split, replies))
-
-
-async def _exit_if_frozen(seconds: float) -> None:
-    """Prints all stacks and exits with 1 if the event loop stands still for `seconds`.
-
-    No time limit in Python can end compiled code that holds the interpreter's lock.
-    """
-    while True:
-        faulthandler.dump_traceback_later(seconds, exit=True, file=_STDERR)
-        await asyncio.sleep(1)
 
 
 async def _test_reply(player: str, index: int, seed: int, game: Game) -> str:

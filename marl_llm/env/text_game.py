@@ -134,6 +134,8 @@ class TextEnvironment(Environment):
 
     def __init__(self, env: TextRules[Any]) -> None:
         name = type(env).__name__
+        if not callable(env.choices):
+            raise InputError(f"{name}.choices hides the method choices(state, agent). Rename the attribute.")
         agents = checked_names(f"The possible_agents of {name}", list(env.possible_agents))
         roles = {agent: env.role(agent) for agent in agents}
         checked_names(f"The roles of {name}", list(dict.fromkeys(roles.values())))

@@ -23,8 +23,8 @@ from marl_llm.types import Chat, ChatMessage, Completion, Message, Part, Prompt,
 class _RuleClient(RoleClient):
     """A client without a model, so without a context or thoughts."""
 
-    def fits(self, length: int) -> bool:
-        return True
+    def _room_after(self, length: int) -> int:
+        return sys.maxsize
 
     def visible_text(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
         return reply
@@ -61,9 +61,6 @@ class EndpointClient(RoleClient):
         lines = [f"{message.role}: {message.text}" for message in chat.messages]
         return "\n".join([*lines, "assistant:"])
 
-    def fits(self, length: int) -> bool:
-        return True  # only the server knows its context
-
     def request(
         self,
         prompt: Encoded,
@@ -99,7 +96,7 @@ class EndpointClient(RoleClient):
         return self._tokenize_text(chat, text)  # the run's model need not take pictures
 
     def _room_after(self, length: int) -> int:
-        return sys.maxsize
+        return sys.maxsize  # only the server knows its context
 
     async def _ask(self, request: Request, seed: int) -> Completion:
         assert request.chat

@@ -112,7 +112,7 @@ class RoleClient:
 
     def fits(self, length: int) -> bool:
         """Whether `length` tokens leave room for a reply in the model's context."""
-        return length < self.context
+        return self._room_after(length) > 0
 
     def has_room(self, prompt: Encoded, choices: Sequence[str] | None) -> bool:
         """Whether a reply fits after `prompt`: one token, or the longest of any `choices`."""

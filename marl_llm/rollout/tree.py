@@ -392,7 +392,8 @@ class Tree:
                 events += tuple(game.view.events)
             return await self.expander.skip_refused(game), events
         except ScoringError as error:
-            raise Failure("A hint could not be scored: " if self.prefix.replies else "{error}") from error
+            message = f"A hint could not be scored: {error}" if self.prefix.replies else str(error)
+            raise Failure(message) from error
 
     def _can_grow(self, node: Node) -> bool:
         """Tokenizes the prompts at `node`, which ends the episode there if one is too long."""

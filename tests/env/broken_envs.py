@@ -1,5 +1,7 @@
 """Environments with one fault each, and valid ones that resemble them."""
 
+import asyncio
+import contextlib
 import math
 import random
 import threading
@@ -76,6 +78,22 @@ class Endless(Sum):
 class Blocks(Sum):
     def right(self, state, reply):
         threading.Event().wait()
+
+
+class BlocksTheLoop(Sum):
+    async def advance(self, state, agent, reply):
+        threading.Event().wait()
+
+
+class IgnoresCancellation(Sum):
+    async def advance(self, state, agent, reply):
+        while True:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(60)
+
+
+class HidesChoices(Sum):
+    choices = ("1", "2")
 
 
 class BlocksWhenBuilt(Sum):

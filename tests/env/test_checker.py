@@ -51,6 +51,7 @@ def test_built_in_environments_raise_no_alarm(id, args):
         ("SuccessAsText", "api", "must be true or false"),
         ("KeepsTheFinished", "api", "leaves it in the environment's agents"),
         ("NoEnvironment", "api", "must be a PettingZoo"),
+        ("HidesChoices", "api", "Rename the attribute"),
         ("NotFinite", "reward", "nan"),
         ("Endless", "ending", "No end after 20 replies"),
         ("ChangesState", "fork", "Forks share state"),
@@ -66,7 +67,13 @@ def test_each_fault_gives_its_one_finding(name, kind, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "doing"), [("Blocks", "playing empty replies"), ("BlocksWhenBuilt", "building")]
+    ("name", "doing"),
+    [
+        ("Blocks", "playing empty replies"),
+        ("BlocksWhenBuilt", "building"),
+        ("BlocksTheLoop", "playing empty replies"),
+        pytest.param("IgnoresCancellation", "playing empty replies", marks=pytest.mark.slow),
+    ],
 )
 def test_a_call_that_never_returns_is_a_finding(name, doing):
     (finding,) = check_environment(f"{BROKEN}:{name}", {}, timeout=1).findings
@@ -99,7 +106,7 @@ def in_a_process(code):
 
 
 def test_no_torch_is_imported():
-    code = "import marl_llm.cli.environments, marl_llm.cli.environments; check('plan_path', {}, episodes=1)"
+    code = "import marl_llm.cli.environments; check('plan_path', {}, episodes=1)"
     assert in_a_process(f"{code}; print('torch' in sys.modules)").stdout == "False\n"
 
 

@@ -6,15 +6,17 @@ from typing import ClassVar
 import pytest
 from scripted import TOKENIZER, completion
 
-from marl_llm import InputError, TextEnv, Transition
+from marl_llm import InputError, ScoringError, TextEnv, Transition
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.isolation.guard import GuardedEnvironment
 from marl_llm.env.text_game import TextEnvironment
 from marl_llm.gateway.program import Program
 from marl_llm.rollout.expansion import RolloutContext
+from marl_llm.rollout.players import ScriptedClient
 from marl_llm.rollout.role_client import RoleClient
-from marl_llm.rollout.runner import RolloutRequest, play_episodes
+from marl_llm.rollout.runner import RolloutRequest, play_episodes, play_once
+from marl_llm.rollout.tree import ForcedPrefix
 from marl_llm.types import SamplingParams
 from marl_llm.utils.aio import run_sync
 
@@ -53,15 +55,17 @@ class SeedSampler:
         return [completion(str(seed % 10**6)) for seed in request.seeds]
 
 
-def grow(strategy, env=None, sampler=None):
+def grow(strategy, env=None, sampler=None, client=RoleClient, context=4096, prefixes=None):
     environment = env if isinstance(env, Program) else TextEnvironment(env or Sum())
     clients = {
-        role: RoleClient(role, role, TOKENIZER, 4096, SamplingParams(), 16) for role in environment.roles
+        role: client(role, role, TOKENIZER, context, SamplingParams(), 16) for role in environment.roles
     }
     guarded = GuardedEnvironment(environment, 60)
-    context = RolloutContext(guarded, clients, sampler or SeedSampler(), EnvSettings())
-    request = RolloutRequest([(0, 0)], "train", (0, 1), strategy, AlgorithmSettings())
-    (episode,) = run_sync(play_episodes(context, request))
+    where = RolloutContext(guarded, clients, sampler or SeedSampler(), EnvSettings())
+    request = RolloutRequest(
+        [(0, 0)], "train", (0, 1), strategy, AlgorithmSettings(), prefixes=prefixes or {}
+    )
+    (episode,) = run_sync(play_episodes(where, request))
     return episode
 
 
@@ -197,3 +201,21 @@ def test_plays_of_a_program_stay_independent_after_equal_replies():
     finally:
         program.close()
     assert len({said(play)[1] for play in episode.trajectories}) == 4
+
+
+def test_a_forced_reply_that_cannot_be_scored_fails_the_problem_with_the_reason():
+    class Unscored(Sum):
+        def advance(self, state, agent, reply):
+            raise ScoringError("The judge is down.")
+
+    episode = grow(play_once, Unscored(), prefixes={0: ForcedPrefix(["1"])})
+    assert episode.failure == "A hint could not be scored: The judge is down."
+
+
+def test_a_scripted_player_replies_to_a_prompt_beyond_the_models_context():
+    class Scripted(Sum):
+        def scripted_reply(self, state, agent):
+            return "2"
+
+    (play,) = grow(play_once, Scripted(), client=ScriptedClient, context=2).trajectories
+    assert play.success and play.rewards["a"].team == 6
