@@ -41,8 +41,10 @@ class Node:
         children: the node after each sampled reply, by the reply's number.
     """
 
-    def __init__(self, position: Position, parent: "Node | None", each_reply: bool) -> None:
-        self.ending: Ending | None = None
+    def __init__(
+        self, position: Position, parent: "Node | None", each_reply: bool, ending: Ending | None
+    ) -> None:
+        self.ending = ending
         self.decision: Decision | None = None
         self.children: dict[int, Node] = {}
         self._position = position
@@ -172,11 +174,7 @@ class Tree:
     # Growing
 
     async def begin(self, copies: int = 1) -> list[Node]:
-        """Starts the problem, and returns new roots, which are sampled independently.
-
-        Args:
-            copies: how many.
-        """
+        """Starts the problem, and returns `copies` new roots, which are sampled independently."""
         self._check_task()
         _check_count("begin", copies)
         numbers = range(self._root_count, self._root_count + copies)
@@ -194,18 +192,14 @@ class Tree:
             path = (number,)
             action = self.expander.joint_action(path, game.view, ())
             position = Position(game, path, path, action, hint=self.prefix.hint, events=events)
-            roots.append(self._node(position, None))
+            roots.append(Node(position, None, self.rewards_each_reply, self.expander.ending(position)))
         self.roots = sorted([*self.roots, *roots], key=lambda root: root.path)
         return roots
 
     async def expand(self, node: Node, count: int = 1) -> list[Node]:
-        """Samples new replies at a node, and returns a child for each; none at an episode's end.
+        """Samples `count` new replies at `node`, and returns a child for each; none at an end.
 
         Every call samples anew, so a second one adds further children.
-
-        Args:
-            node: where the replies are due.
-            count: how many.
         """
         self._check_node(node)
         _check_count("expand", count)
@@ -288,18 +282,13 @@ class Tree:
             unseen = {key: reply for key, reply in old.action.replies.items() if key[1] != (0,)}
             action = replace(old.action, path=path, replies=unseen)
             position = replace(old, path=path, branch=(*old.branch, _AFRESH), action=action)
-            node._twin = Node(position, node.parent, self.rewards_each_reply)
-            node._twin.ending = node.ending
+            node._twin = Node(position, node.parent, self.rewards_each_reply, node.ending)
         return node._twin
 
     # Looking
 
     def is_frozen(self, node: Node) -> bool:
-        """Whether the reply that is due is that of a player who is not trained.
-
-        Args:
-            node: where it is due.
-        """
+        """Whether the reply that is due at `node` is that of a player who is not trained."""
         return bool(node.view.prompts) and self.context.client(first_due(node.view)).frozen
 
     def random(self, node: Node, name: str = "") -> Random:
@@ -433,19 +422,13 @@ class Tree:
             branch = (*branch, node.view.request.stream, number)
         position = Position(game or before.game, path, branch, before.action, history)
         if game is None:
-            child = Node(position, node, self.rewards_each_reply)
-            child.ending = "crashed" if move.candidate.crash else "unscored"
-            return child
+            ending: Ending = "crashed" if move.candidate.crash else "unscored"
+            return Node(position, node, self.rewards_each_reply, ending)
         completes_action = len(node.view.prompts) == 1
         if completes_action:
             action = self.expander.joint_action(path, game.view, history)
             position = replace(position, action=action)
-        return self._node(position, node)
-
-    def _node(self, position: Position, parent: Node | None) -> Node:
-        node = Node(position, parent, self.rewards_each_reply)
-        node.ending = self.expander.ending(position)
-        return node
+        return Node(position, node, self.rewards_each_reply, self.expander.ending(position))
 
     def _check_task(self) -> None:
         if not self._barrier.counts_this_task():
