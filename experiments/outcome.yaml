@@ -14,4 +14,4 @@ variants:
   lock: {env.id: "experiments/outcome_tasks.py:Lock", train.max_tokens: 12000}
   pole: {env.id: "experiments/outcome_libraries.py:Pole", train.max_tokens: 16000}
 grid:
-  algorithm.name: [grpo, at_grpo]
+  algorithm.name: [grpo, auto]

@@ -33,6 +33,7 @@ _DEFAULTS = {
     "loss_normalization": "token",
     "ratio": "per_token",
     "loss": "clipped",
+    "momentum": 0.9,
 }
 
 

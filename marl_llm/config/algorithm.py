@@ -20,6 +20,7 @@ from marl_llm.config.fields import (
     Whole,
 )
 
+AUTO = "auto"  # the name for which `methods/auto.py` picks a method
 Repeats = Annotated[Count, Limit(10_000)]
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
@@ -50,7 +51,7 @@ class AlgorithmSettings(Section):
     method in `marl_llm/methods/` names the keys that only it reads.
     """
 
-    name: Text = "at_grpo"
+    name: Text = AUTO
     group_size: Annotated[Count, Field(le=1024)] = 4
     lookahead: Horizon | Literal["auto"] = "auto"
     branch: Literal["best", "random"] = "best"
@@ -71,8 +72,12 @@ class AlgorithmSettings(Section):
     entropy_bonus: Weight = 0.0
     epochs: Repeats = 1
     minibatches: Repeats = 1
+    momentum: Annotated[Share, Field(lt=1)] | None = None
     max_update_kl: Positive | None = None
     update_interval: Whole = 0
+    early_penalty: Weight = 1.0
+    centering: Share = 0.95
+    rare_bonus: Weight = 0.15
     baseline_decay: Share = 0.95
     gamma: Share = 0.99
     gae_lambda: Share = 0.95

@@ -29,16 +29,22 @@ def lr_factor(settings: TrainSettings, step: int) -> float:
 class Optimizer:
     """AdamW with gradient clipping. Its state is a flat dict of the tensors that this rank holds.
 
-    If it has a `mask`, only the true entries of that ever change.
+    If it has a `mask`, only the true entries of that ever change. `momentum` is Adam's first beta.
     """
 
     def __init__(
-        self, parameters: Mapping[str, Tensor], train: TrainSettings, mask: Mapping[str, Tensor] | None = None
+        self,
+        parameters: Mapping[str, Tensor],
+        train: TrainSettings,
+        mask: Mapping[str, Tensor] | None = None,
+        momentum: float = 0.9,
     ) -> None:
         self.parameters = parameters
         self.mask = mask or {}
         self._train = train
-        self._adamw = torch.optim.AdamW(parameters.values(), eps=train.adam_epsilon, fused=True)
+        self._adamw = torch.optim.AdamW(
+            parameters.values(), betas=(momentum, 0.999), eps=train.adam_epsilon, fused=True
+        )
         for parameter in parameters.values():
             # Made in the middle of a backward pass, gradients would fragment the memory.
             parameter.grad = torch.zeros_like(parameter)

@@ -9,14 +9,15 @@ from dataclasses import replace
 
 from marl_llm.algorithms import Algorithm, IdleKey, Loss, Method
 from marl_llm.algorithms.own_code import OwnStrategy, own_estimator, own_loss
-from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.algorithm import AUTO, AlgorithmSettings
 from marl_llm.errors import InputError, suggest
 from marl_llm.learning.losses import CLIPPED_LOSS
-from marl_llm.methods import at_grpo, grpo, magrpo, marft, spiral
+from marl_llm.methods import at_grpo, auto, graph_grpo, grpo, magrpo, marft, spiral
 
 ALGORITHMS: dict[str, Method] = {
     "at_grpo": at_grpo.AT_GRPO,
     "grpo": grpo.GRPO,
+    "graph_grpo": graph_grpo.GRAPH_GRPO,
     "dapo": grpo.DAPO,
     "dr_grpo": grpo.DR_GRPO,
     "gspo": grpo.GSPO,
@@ -77,8 +78,12 @@ def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
 
 def _named_method(settings: AlgorithmSettings) -> Method:
     name = settings.name
+    if name == AUTO:  # only the checks that come before the environment is open see this name
+        implied = auto.implied_by_keys(settings)
+        name = implied.name if implied else "at_grpo"
     if name not in ALGORITHMS:
-        raise InputError(f"algorithm.name: unknown algorithm '{name}'. {suggest(name, ALGORITHMS)}")
+        advice = suggest(name, [AUTO, *ALGORITHMS])
+        raise InputError(f"algorithm.name: unknown algorithm '{name}'. {advice}")
     return ALGORITHMS[name]
 
 

@@ -37,12 +37,12 @@ def grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
         by_policy = ((decision.policy, reply) for decision, reply in episode.moves())
         return compare_replies(by_policy, settings)
     team_weight = settings.team_weight
-    return _compare_trajectories(episode, settings, lambda reward: reward.total(team_weight))
+    return compare_trajectories(episode, settings, lambda reward: reward.total(team_weight))
 
 
 def flow_grpo(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     """Flow-GRPO: every reply gets the advantage of its trajectory's team reward."""
-    return _compare_trajectories(episode, settings, lambda reward: reward.team)
+    return compare_trajectories(episode, settings, lambda reward: reward.team)
 
 
 def trajectory_weights(episode: Episode) -> dict[Candidate, float]:
@@ -66,7 +66,7 @@ def dr_mas(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     return compare_within(groups, settings)
 
 
-def _compare_trajectories(
+def compare_trajectories(
     episode: Episode, settings: AlgorithmSettings, score: Callable[[Reward], float]
 ) -> Advantages:
     """Gives each reply its trajectory's advantage. A trajectory of any length counts once."""

@@ -5,5 +5,6 @@ env:
   args: {size: 5, distance: 3, max_turns: 3, outcome_only: true}
 train: {steps: 30}
 eval: {every: 10, episodes: 50}
+algorithm: {name: at_grpo}
 recipes:
   relift: true

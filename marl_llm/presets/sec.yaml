@@ -9,5 +9,6 @@ env:
     far: {}
 train: {steps: 30}
 eval: {every: 10, episodes: 50}
+algorithm: {name: at_grpo}
 recipes:
   sec: true

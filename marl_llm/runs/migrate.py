@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from marl_llm.config.algorithm import AUTO
 from marl_llm.config.loading import flatten, load_config
 from marl_llm.config.privacy import is_built_in
 from marl_llm.config.schema import Config
@@ -44,6 +45,7 @@ def config_values(values: Record) -> Record:
 def with_earlier_defaults(config: Config) -> Config:
     """Returns `config` as releases up to 0.2.0 understood it, for the runs that they began."""
     earlier = {
+        "algorithm.name": "at_grpo" if config.algorithm.name == AUTO else config.algorithm.name,
         "env.read_as": "0.2.0",
         "train.start_step": config.train.start_step or "last",
         "sampling.max_new_tokens": config.sampling.max_new_tokens or 16,
@@ -54,6 +56,8 @@ def with_earlier_defaults(config: Config) -> Config:
 
 def config_as_begun(config: Config, stored: Config | None, policies: Mapping[str, str]) -> Config:
     """Adds to the `config` of a resume what the run's release decided, and its user never wrote."""
+    if stored and config.algorithm.name == AUTO:  # a run keeps the method that it began with
+        config = load_config(config, {"algorithm.name": stored.algorithm.name})
     # 0.1.0 named a policy after its role in this way, and so gave similar roles one adapter.
     named = {role: re.sub(r"[^\w. -]|^[. ]|^$", "_", role)[:100] for role in policies}
     shares_by_accident = policies == named and len(set(named.values())) < len(named)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from marl_llm.algorithms import Algorithm
 from marl_llm.cluster.layout import check_placement
+from marl_llm.config.algorithm import AUTO
 from marl_llm.config.loading import dump_config, load_config
 from marl_llm.config.schema import Config
 from marl_llm.config.tagged import check_limits
@@ -15,7 +16,7 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.problem_check import check_problems
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, NotOnThisMachine
-from marl_llm.methods import choose_algorithm
+from marl_llm.methods import auto, choose_algorithm
 from marl_llm.monitoring.trackers import find_trackers
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -68,7 +69,13 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
             check_problems(environment, config.env, SPLITS)
         _check_validation(config, environment)
         team_spec = _checked_team(config, environment, resumed)
-        if _turns_out_a_game(config, environment):
+        turns_out_a_game = _turns_out_a_game(config, environment)
+        if config.algorithm.name == AUTO:
+            is_game = turns_out_a_game or bool(config.algorithm.game)
+            config = _with_picked_method(config, environment, is_game)
+            algorithm = _checked_algorithm(config)
+            team_spec = replace(team_spec, config=config)
+        if turns_out_a_game:
             algorithm.treat_as_game()
             # Learners in other processes read the team's copy. The run stores what it was given.
             team_spec = replace(team_spec, config=load_config(config, {"algorithm.game": True}))
@@ -76,6 +83,13 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
         with open_recipes(team_spec) as recipes:
             _check_dynamic_sampling(algorithm, recipes)
             yield RunSpec(config, environment, algorithm, team_spec, recipes)
+
+
+def _with_picked_method(config: Config, environment: Environment, is_game: bool) -> Config:
+    """Returns `config` with the method that `auto` picks, which is the name that the run stores."""
+    choice = auto.pick(config, environment.rewards_each_reply, is_game)
+    log.info("algorithm.name: auto picks %s, since %s.", choice.name, choice.reason)
+    return load_config(config, {"algorithm.name": choice.name})
 
 
 def _checked_algorithm(config: Config) -> Algorithm:
