@@ -1,6 +1,5 @@
 """The learners: each policy's epochs and mini-batches over a step's rows, and their metrics."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -29,8 +28,6 @@ from marl_llm.model.trie import ScoredSequence
 from marl_llm.runs.folder import Adapters
 from marl_llm.types import Move, SftBatch, SftExample, TrainBatch
 from marl_llm.utils.seeding import derive_seed
-
-log = logging.getLogger("marl_llm")
 
 
 class LearnerGroup(CriticHost, Protocol):
@@ -75,7 +72,9 @@ class _PolicyLearner:
         self.objective = objective
         self.lr = train.lr if lr is None else lr  # before the schedule
         self.gate = UpdateGate(objective)
-        self.optimizer = Optimizer(parameters, train)
+        momentum = objective.settings.momentum
+        assert momentum is not None  # the algorithm has filled in its default
+        self.optimizer = Optimizer(parameters, train, momentum=momentum)
         # A supervised gradient is of another size, and would spoil the first optimizer's moments.
         self.sft_optimizer = Optimizer(parameters, train)
         self.optimizer.reserve()
@@ -125,7 +124,6 @@ class LocalLearnerGroup:
         self._saved = [policy.name for policy in self._held if policy.has_adapter and not policy.added_by]
         self._data_parallel = data_parallel
         self._idle_steps = config.supervised.steps  # the first ones, with no policy gradient
-        self._has_warned = False
 
         self._critic = None
         if algorithm.critic:
@@ -166,7 +164,6 @@ class LocalLearnerGroup:
         for policy, part in parts.items():
             metrics[f"policy/{policy}/lr"] = factor * part.learner.lr
             metrics |= self._metrics(policy, part)
-            self._warn_if_mostly_skipped(policy, part)
         gap_names = [f"policy/{policy}/logprob_gap" for policy in parts]
         gaps = [metrics[name] for name in gap_names if name in metrics]
         if gaps:
@@ -312,20 +309,13 @@ class LocalLearnerGroup:
             outputs |= forward_each(scorer, sequences, with_policy, self._data_parallel)
         return [outputs[example] for example in examples]
 
-    def _warn_if_mostly_skipped(self, policy: str, part: _PolicyStep) -> None:
-        possible = len([stats for stats in part.stats if stats.has_gradient])
-        if part.updates < possible / 2 and not self._has_warned:
-            self._has_warned = True
-            log.warning(
-                f"algorithm.max_update_kl skipped {possible - part.updates} of the {possible} "
-                f"updates of '{policy}' in this step. If policy/{policy}/updates stays so low, "
-                "lower train.lr or raise the limit."
-            )
-
     def _metrics(self, policy: str, part: _PolicyStep) -> Metrics:
         """Returns the metrics of one policy and of its roles."""
         metrics: Metrics = {}
         of_policy: Metrics = {"grad_norm": fmean(part.gradient_norms), "updates": part.updates}
+        possible = len([stats for stats in part.stats if stats.has_gradient])
+        if possible and self._settings.max_update_kl is not None:
+            of_policy["skipped_updates"] = 1 - part.updates / possible
         if part.sft_examples:
             of_policy["hint_loss"] = fmean(stats.sft_loss for stats in part.stats)
         if part.rows:

@@ -267,11 +267,11 @@ def test_in_bfloat16_an_unmoved_policy_has_a_ratio_of_one(make_trainer, quick):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("lr", "updates"), [(1e-7, 6), (0.01, 1)])
-def test_the_gate_tells_movement_from_rounding(make_trainer, quick, caplog, lr, updates):
+def test_the_gate_tells_movement_from_rounding(make_trainer, quick, lr, updates):
     """The lower rate passes the gate in float32, but is enough to change how bfloat16 rounds."""
     metrics = step(gated_in_bfloat16(make_trainer, quick, train__lr=lr), edit=with_advantages)
     assert metrics["policy/first/updates"] == metrics["policy/second/updates"] == updates
-    assert ("skipped 5 of the 6 updates" in caplog.text) == (updates == 1)
+    assert metrics["policy/first/skipped_updates"] == pytest.approx((6 - updates) / 6)
 
 
 def test_adams_epsilon_is_applied():
