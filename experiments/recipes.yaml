@@ -5,6 +5,7 @@ base: quickstart
 seeds: [0, 1, 2]
 baseline: plain
 set:
+  algorithm.name: at_grpo
   env.args: {size: 5, distance: 3, max_turns: 3, outcome_only: true}
   train: {steps: 100, max_tokens: 8000, checkpoint_every: 0}
   eval.every: 0

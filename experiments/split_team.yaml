@@ -16,6 +16,7 @@ variants:
   # per_step gives MARFT the local rewards that the other methods get.
   marft: {algorithm: {name: marft, entropy_bonus: 0.0, credit: per_step}}
   # Where nearly all groups tie, an entropy bonus is the only gradient. So these have their best rates without one.
-  at_grpo_outcome: {algorithm.entropy_bonus: 0.0, train.lr: 1.0e-3, env.args.outcome_only: true}
+  at_grpo_outcome: {algorithm: {name: at_grpo, entropy_bonus: 0.0}, train.lr: 1.0e-3, env.args.outcome_only: true}
   grpo_outcome: {algorithm: {name: grpo, entropy_bonus: 0.0}, env.args.outcome_only: true}
   marft_outcome: {algorithm: {name: marft, entropy_bonus: 0.0}, env.args.outcome_only: true}
+  graph_grpo_outcome: {algorithm: {name: graph_grpo, entropy_bonus: 0.0}, env.args.outcome_only: true}

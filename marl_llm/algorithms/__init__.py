@@ -18,7 +18,7 @@ import numpy as np
 from marl_llm.algorithms.groups import Advantages, as_list, averaged, normalize, standardize
 from marl_llm.algorithms.own_code import blaming, json_copy
 from marl_llm.algorithms.unfinished import cap_advantages
-from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.config.algorithm import DEFAULT_CLIP, AlgorithmSettings
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.rollout.tree import RolloutStrategy
 from marl_llm.types import Candidate, Episode, Move
@@ -33,6 +33,8 @@ _DEFAULTS = {
     "loss_normalization": "token",
     "ratio": "per_token",
     "loss": "clipped",
+    "clip_low": DEFAULT_CLIP,
+    "clip_high": DEFAULT_CLIP,
     "momentum": 0.9,
 }
 

@@ -1,8 +1,8 @@
 """The section `algorithm`. `docs/algorithms.md` explains its keys."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from marl_llm.config.fields import (
     LR_LIMIT,
@@ -25,14 +25,7 @@ Repeats = Annotated[Count, Limit(10_000)]
 Horizon = Literal["none", "round", "episode"]
 Normalization = Literal["token", "sequence", "sequence_sum"]
 Ratio = Literal["per_token", "sequence_mean", "sequence_sum", "sequence_word_mean"]
-# Unlike an algorithm's other defaults, these are filled in when the configuration is read.
-_CLIP_RANGES = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
-
-
-def default_clips(algorithm: object) -> dict[str, float]:
-    """Returns the default clip range of the algorithm with this name."""
-    low, high = _CLIP_RANGES.get(str(algorithm), (0.2, 0.2))
-    return {"clip_low": low, "clip_high": high}
+DEFAULT_CLIP = 0.2
 
 
 class CriticSettings(Section):
@@ -65,8 +58,8 @@ class AlgorithmSettings(Section):
     max_refills: Repeats = 4
     loss_normalization: Normalization | None = None
     ratio: Ratio | None = None
-    clip_low: Share = 0.2
-    clip_high: NonNegative = 0.2
+    clip_low: Share | None = None
+    clip_high: NonNegative | None = None
     importance_cap: Annotated[float, Field(ge=1), Number] = 2.0
     kl: Weight = 0.0
     entropy_bonus: Weight = 0.0
@@ -100,9 +93,8 @@ class AlgorithmSettings(Section):
             references["loss"] = self.loss
         return {key: reference for key, reference in references.items() if reference}
 
-    @model_validator(mode="before")
-    @classmethod
-    def _with_own_clips(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return default_clips(values.get("name")) | values
+    def ratio_bounds(self) -> tuple[float, float]:
+        """Returns the range to which the loss clips the probability ratio."""
+        low = DEFAULT_CLIP if self.clip_low is None else self.clip_low
+        high = DEFAULT_CLIP if self.clip_high is None else self.clip_high
+        return 1 - low, 1 + high

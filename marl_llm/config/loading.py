@@ -11,7 +11,6 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from marl_llm.config.algorithm import default_clips
 from marl_llm.config.privacy import conceal_settings
 from marl_llm.config.recipes import RecipeSettings
 from marl_llm.config.schema import Config, RoleSettings
@@ -239,7 +238,7 @@ def override_pairs(overrides: Overrides) -> Iterable[tuple[str, Any]]:
 def _read(source: ConfigSource, heirs: tuple[Path, ...] = ()) -> dict[str, Any]:
     """Returns the nested values of `source` on top of its `base`. `heirs` are the files that build on it."""
     if isinstance(source, Config):
-        return _given_values(source)
+        return source.model_dump(exclude_unset=True)  # so it stays known which keys were given
     if isinstance(source, Mapping):
         return _on_base(dict(source), None, heirs)
     path = Path(source).expanduser()
@@ -262,15 +261,6 @@ def _on_base(values: dict[str, Any], file: Path | None, heirs: tuple[Path, ...])
         return values
     base = base_beside(values.pop("base"), file)
     return _overridden(_read(base, heirs), dotted(values))
-
-
-def _given_values(config: Config) -> dict[str, Any]:
-    """Returns only the keys that were given, so that it is still known which those were."""
-    values = config.model_dump(exclude_unset=True)
-    for key, default in default_clips(config.algorithm.name).items():
-        if values.get("algorithm", {}).get(key) == default:
-            del values["algorithm"][key]  # so that an override of algorithm.name brings its own
-    return values
 
 
 def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:

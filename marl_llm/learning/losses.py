@@ -78,15 +78,16 @@ def log_ratio(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
 def clipped_loss(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
     """PPO's clipped surrogate loss for each token, and the default."""
     ratio = log_ratio(tokens, settings).exp()
-    clipped = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    clipped = ratio.clamp(*settings.ratio_bounds())
     return -(ratio * tokens.advantages).minimum(clipped * tokens.advantages)
 
 
 def is_clipped(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
     """Returns, for each token, whether the clip of `clipped_loss` takes its gradient away."""
     ratio = log_ratio(tokens, settings).exp()
-    rose_too_far = (ratio > 1 + settings.clip_high) & (tokens.advantages > 0)
-    fell_too_far = (ratio < 1 - settings.clip_low) & (tokens.advantages < 0)
+    lowest, highest = settings.ratio_bounds()
+    rose_too_far = (ratio > highest) & (tokens.advantages > 0)
+    fell_too_far = (ratio < lowest) & (tokens.advantages < 0)
     return rose_too_far | fell_too_far
 
 

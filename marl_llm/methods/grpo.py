@@ -84,23 +84,32 @@ def compare_trajectories(
 def cispo_loss(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
     """REINFORCE with the clipped ratio as a weight, so that every token keeps a gradient."""
     ratio = log_ratio(tokens, settings).exp()
-    weight = ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high)
+    weight = ratio.clamp(*settings.ratio_bounds())
     return -weight.detach() * tokens.advantages * tokens.logprobs
 
 
 def _weight_is_clipped(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":
     ratio = log_ratio(tokens, settings).exp()
-    is_outside = (ratio > 1 + settings.clip_high) | (ratio < 1 - settings.clip_low)
+    lowest, highest = settings.ratio_bounds()
+    is_outside = (ratio > highest) | (ratio < lowest)
     return is_outside & (tokens.advantages != 0)
 
 
 CISPO_LOSS = Loss(cispo_loss, _weight_is_clipped)
 
 GRPO = Method(independent, grpo, replies=independent_replies)
-DAPO = replace(GRPO, defaults={"dynamic_sampling": True})
+DAPO = replace(GRPO, defaults={"dynamic_sampling": True, "clip_high": 0.28})
 DR_GRPO = replace(GRPO, defaults={"divide_by_std": False, "loss_normalization": "sequence_sum"})
-GSPO = replace(GRPO, defaults={"loss_normalization": "sequence", "ratio": "sequence_mean"})
-CISPO = replace(GRPO, defaults={"loss": "cispo"})
+GSPO = replace(
+    GRPO,
+    defaults={
+        "loss_normalization": "sequence",
+        "ratio": "sequence_mean",
+        "clip_low": 3e-4,
+        "clip_high": 4e-4,
+    },
+)
+CISPO = replace(GRPO, defaults={"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0})
 DR_MAS = replace(GRPO, estimator=dr_mas)
 FLOW_GRPO = replace(
     GRPO, estimator=flow_grpo, weights=trajectory_weights, defaults={"loss_normalization": "sequence"}

@@ -26,6 +26,9 @@ log = logging.getLogger("marl_llm")
 Record = dict[str, Any]
 
 _RENAMED_RATIOS = {"token": "sequence_mean", "sum": "sequence_sum", "word": "sequence_word_mean"}
+# Up to 0.2.0, a run stored these as numbers even if its user gave none.
+_CLIP_KEYS = ("clip_low", "clip_high")
+_CLIP_RANGES = {"dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4), "cispo": (1.0, 4.0)}
 _LAYER_KEYS = ("target_modules", "target_parameters", "exclude_modules", "rank_pattern", "alpha_pattern")
 
 
@@ -58,12 +61,27 @@ def config_as_begun(config: Config, stored: Config | None, policies: Mapping[str
     """Adds to the `config` of a resume what the run's release decided, and its user never wrote."""
     if stored and config.algorithm.name == AUTO:  # a run keeps the method that it began with
         config = load_config(config, {"algorithm.name": stored.algorithm.name})
+    if stored:
+        config = _with_stored_clips(config, stored)
     # 0.1.0 named a policy after its role in this way, and so gave similar roles one adapter.
     named = {role: re.sub(r"[^\w. -]|^[. ]|^$", "_", role)[:100] for role in policies}
     shares_by_accident = policies == named and len(set(named.values())) < len(named)
     if shares_by_accident and config.policies == "per_role":
         config = load_config(config, {"policies": policies})
     return with_earlier_defaults(config) if stored and stored.env.read_as else config
+
+
+def _with_stored_clips(config: Config, stored: Config) -> Config:
+    filled_in = {
+        f"algorithm.{key}": clip
+        for key, clip in _default_clips(stored.algorithm.name).items()
+        if getattr(config.algorithm, key) is None and getattr(stored.algorithm, key) == clip
+    }
+    return load_config(config, filled_in)
+
+
+def _default_clips(algorithm: str) -> dict[str, float]:
+    return dict(zip(_CLIP_KEYS, _CLIP_RANGES.get(algorithm, (0.2, 0.2)), strict=True))
 
 
 def without_new_options(stored: Config, config: Config) -> Config:
@@ -219,12 +237,14 @@ def sweep_config(config: Config, trained: Iterable[Mapping[str, Any]]) -> Config
 
 def recorded_value(settings: Mapping[str, Any], key: str) -> Any:
     """Returns a key's value in a sweep's record. A release that lacked the key had its default."""
+    section, _, name = key.rpartition(".")
+    if section.endswith("algorithm") and name in _CLIP_KEYS and settings.get(key) is None:
+        return _default_clips(settings.get(f"{section}.name", ""))[name]
     if key in settings:
         return settings[key]
     if key in implied_values():
         return implied_values()[key]
     # A role's or a recipe's keys have defaults only where that section is there.
-    section, _, name = key.rpartition(".")
     if not any(other.startswith(f"{section}.") for other in settings):
         return None
     return _section_defaults(section.rpartition(": ")[2]).get(name)

@@ -2,13 +2,18 @@
 
 import pytest
 import torch
+import yaml
 from finished_runs import adapters
 from safetensors.torch import load_file
 
 from marl_llm import InputError, load_config, train
+from marl_llm.ablation.store import changes
 from marl_llm.algorithms.dynamic_sampling import refill_size
 from marl_llm.algorithms.groups import normalize
+from marl_llm.config.loading import dump_config
 from marl_llm.methods import choose_algorithm
+from marl_llm.runs import migrate
+from marl_llm.training.resume import comparable_settings
 
 DAPO = {"env.id": "toy_envs:HalfTied", "algorithm.name": "dapo", "train.episodes_per_step": 4}
 
@@ -54,6 +59,16 @@ def test_a_name_brings_its_clip_range_unless_one_is_given():
     assert clips(load_config("quickstart"), "algorithm.name=dapo") == (0.2, 0.28)
     assert clips(load_config({"algorithm": {"name": "cispo"}}), "algorithm.name=grpo") == (0.2, 0.2)
     assert clips(load_config({"algorithm": {"name": "dapo", "clip_high": 0.2}})) == (0.2, 0.2)
+    stored = yaml.safe_load(dump_config(load_config({"algorithm": {"name": "cispo"}})))
+    assert clips(stored, "algorithm.name=grpo") == (0.2, 0.2)
+
+
+def test_a_clip_that_a_release_filled_in_is_no_change():
+    given = load_config({"algorithm": {"name": "dapo"}})
+    stored = load_config(given, {"algorithm.clip_low": 0.1, "algorithm.clip_high": 0.28})
+    resumed = migrate.config_as_begun(given, stored, {}).algorithm
+    assert (resumed.clip_low, resumed.clip_high) == (None, 0.28)  # the user had chosen the 0.1
+    assert list(changes(comparable_settings(stored), comparable_settings(given))) == ["algorithm.clip_low"]
 
 
 def test_dividing_by_the_mean_gives_rare_successes_more_weight():

@@ -53,6 +53,7 @@ LIMITS = {
     10_000: "algorithm.epochs algorithm.minibatches algorithm.critic.epochs algorithm.max_refills",
     100_000: "train.episodes_per_step supervised.batch recipes.relift.batch recipes.dots.reference",
     1_000_000: """lora.alpha train.weight_decay algorithm.max_trajectories sampling.max_rows algorithm.kl
+        algorithm.early_penalty algorithm.rare_bonus
         algorithm.team_weight algorithm.entropy_bonus recipes.relift.entropy_bonus recipes.uft.weight
         recipes.l2t.weight""",
     1_000_000_000: "train.token_budget sampling.cache_tokens",

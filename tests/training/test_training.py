@@ -46,7 +46,9 @@ def test_a_team_learns_on_unseen_problems_and_swapping_undoes_it(quick, tmp_path
 
 def test_the_run_folder(quick, tmp_path):
     run = train(quick, ["eval.every=2", "algorithm.kl=0.1"], out=tmp_path / "run")
-    assert run.config == marl_llm.load_config(quick, ["eval.every=2", "algorithm.kl=0.1"])
+    assert run.config == marl_llm.load_config(
+        quick, ["eval.every=2", "algorithm.kl=0.1", "algorithm.name=at_grpo"]
+    )
     description = json.loads((run.path / "run.json").read_text())
     assert description["versions"]["torch"] == torch.__version__
     assert list(run.metrics["step"]) == [1, 2]
