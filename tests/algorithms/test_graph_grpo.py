@@ -174,8 +174,8 @@ def test_a_setting_for_plain_groups_is_refused():
     [
         ({}, True, False, "at_grpo"),
         ({}, True, True, "at_grpo"),
-        ({}, False, False, "graph_grpo"),
-        ({"env.args.outcome_only": True}, True, False, "graph_grpo"),
+        ({}, False, False, "grpo"),
+        ({"env.args.outcome_only": True}, True, False, "grpo"),
         ({}, False, True, "grpo"),
         ({"recipes.l2t": True}, False, False, "grpo"),
         ({"algorithm.dynamic_sampling": True}, False, False, "grpo"),
@@ -195,11 +195,11 @@ def test_the_optimizer_has_the_methods_momentum(quick, start_trainer, name, mome
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("given", "stored"), [("auto", "graph_grpo"), ("at_grpo", "at_grpo")])
+@pytest.mark.parametrize(("given", "stored"), [("auto", "grpo"), ("at_grpo", "at_grpo")])
 def test_a_run_stores_its_method_and_resumes_with_it(quick, tmp_path, caplog, given, stored):
     caplog.set_level(logging.INFO, "marl_llm")
     quick["env"] = {"id": "plan_path", "args": {"outcome_only": True}, "isolation": "thread"}
     train(quick, {"algorithm.name": given, "train.steps": 1}, out=tmp_path / "run")
-    assert ("auto picks graph_grpo" in caplog.text) == (given == "auto")
+    assert ("auto picks grpo" in caplog.text) == (given == "auto")
     resumed = train(quick, out=tmp_path / "run", resume=True)
     assert (resumed.config.algorithm.name, resumed.config.train.steps) == (stored, 2)
