@@ -12,7 +12,10 @@ from marl_llm.algorithms.own_code import OwnStrategy, own_estimator, own_loss
 from marl_llm.config.algorithm import AUTO, AlgorithmSettings
 from marl_llm.errors import InputError, suggest
 from marl_llm.learning.losses import CLIPPED_LOSS
-from marl_llm.methods import at_grpo, auto, graph_grpo, grpo, magrpo, marft, spiral
+from marl_llm.methods import at_grpo, graph_grpo, grpo, magrpo, marft, spiral
+from marl_llm.methods.auto import implied_by_keys, pick_method
+
+__all__ = ["ALGORITHMS", "choose_algorithm", "idle_keys", "pick_method"]
 
 ALGORITHMS: dict[str, Method] = {
     "at_grpo": at_grpo.AT_GRPO,
@@ -79,7 +82,7 @@ def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
 def _named_method(settings: AlgorithmSettings) -> Method:
     name = settings.name
     if name == AUTO:  # only the checks that come before the environment is open see this name
-        implied = auto.implied_by_keys(settings)
+        implied = implied_by_keys(settings)
         name = implied.name if implied else "at_grpo"
     if name not in ALGORITHMS:
         advice = suggest(name, [AUTO, *ALGORITHMS])

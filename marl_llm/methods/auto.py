@@ -26,7 +26,7 @@ def implied_by_keys(settings: AlgorithmSettings) -> Choice | None:
     return None
 
 
-def pick(config: Config, rewards_each_reply: bool, is_game: bool) -> Choice:
+def pick_method(config: Config, rewards_each_reply: bool, is_game: bool) -> Choice:
     """Returns the method for a run of `config`, in an environment with these properties."""
     implied = implied_by_keys(config.algorithm)
     if implied:

@@ -16,7 +16,7 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.problem_check import check_problems
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, NotOnThisMachine
-from marl_llm.methods import auto, choose_algorithm
+from marl_llm.methods import choose_algorithm, pick_method
 from marl_llm.monitoring.trackers import find_trackers
 from marl_llm.policies.policy import assign_policies, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -87,7 +87,7 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
 
 def _with_picked_method(config: Config, environment: Environment, is_game: bool) -> Config:
     """Returns `config` with the method that `auto` picks, which is the name that the run stores."""
-    choice = auto.pick(config, environment.rewards_each_reply, is_game)
+    choice = pick_method(config, environment.rewards_each_reply, is_game)
     log.info("algorithm.name: auto picks %s, since %s.", choice.name, choice.reason)
     return load_config(config, {"algorithm.name": choice.name})
 

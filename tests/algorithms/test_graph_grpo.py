@@ -7,7 +7,7 @@ import pytest
 
 from marl_llm import InputError, load_config, train
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.methods import auto, choose_algorithm
+from marl_llm.methods import choose_algorithm, pick_method
 from marl_llm.methods.graph_grpo import graph_credit, lines_of, situation_values
 from marl_llm.types import Candidate, Completion, Decision, Episode, Move, Reward, Trajectory
 
@@ -185,7 +185,7 @@ def test_a_setting_for_plain_groups_is_refused():
     ],
 )
 def test_what_auto_picks(keys, each_reply, is_game, name):
-    assert auto.pick(load_config({}, keys), each_reply, is_game).name == name
+    assert pick_method(load_config({}, keys), each_reply, is_game).name == name
 
 
 @pytest.mark.parametrize(("name", "momentum"), [("graph_grpo", 0.5), ("grpo", 0.9)])
