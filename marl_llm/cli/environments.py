@@ -44,7 +44,7 @@ def play(
     forms = f"one line, a {_FENCE} block, or the lines between two lines of {_QUOTES}"
     err.print(f"A reply is {forms}. Ctrl-D quits.")
 
-    # Not a `walk`: within an event loop, Ctrl-C would not end the wait for a person's reply.
+    # Not async: within an event loop, Ctrl-C would not end the wait for a person's reply.
     returns: dict[str, float] = defaultdict(float)
     scripted = 0  # replies in a row
     while game.view.prompts:

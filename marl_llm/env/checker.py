@@ -23,16 +23,14 @@ from marl_llm.env.game import (
     Environment,
     Game,
     NoScript,
-    Playthrough,
     View,
     ask_script,
     checked_reward,
     due_choices,
     first_due,
-    walk,
 )
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, guarded, too_slow, users_line
-from marl_llm.env.problem_check import sample_problems
+from marl_llm.env.problem_check import Playthrough, sample_problems
 from marl_llm.env.registry import make_env, open_environment
 from marl_llm.env.splits import SPLITS, problem_seed
 from marl_llm.errors import InputError, ScoringError, masked
@@ -228,10 +226,7 @@ class _Checker:
             game = await environment.begin(seed, split)
             play = Playthrough([game.view])
             try:
-                async for step in walk(game, partial(_test_reply, player, index, seed)):
-                    play.add(step)
-                    if len(play.replies) >= limit:
-                        break
+                await play.run(game, partial(_test_reply, player, index, seed), limit)
             except NoScript as reason:
                 self.report.note(f"Perfect play is unchecked. {reason}")
                 return None

@@ -5,11 +5,10 @@ observed then, and a `Reply` leads to the next game.
 """
 
 import asyncio
-import inspect
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple, Protocol, get_args
@@ -250,71 +249,10 @@ def no_script(view: View) -> NoScript:
     return NoScript(f"Nobody plays '{first_due(view)}': only a TextEnv can have a scripted_reply.")
 
 
-# Playing without a model
-
-
-class Step(NamedTuple):
-    """One reply in a `walk`."""
-
-    agent: str
-    before: View
-    reply: str
-    game: Game  # after the reply
-
-
-async def walk(game: Game, player: Callable[[Game], str | Awaitable[str] | None]) -> AsyncIterator[Step]:
-    """Plays the replies of `player`, and yields each step, until the game ends or it gives None."""
-    while game.view.prompts:
-        answer = player(game)
-        reply = await answer if inspect.isawaitable(answer) else answer
-        if reply is None:
-            return
-        before, game = game.view, await game.step(reply)
-        yield Step(first_due(before), before, reply, game)
-
-
 async def ask_script(game: Game) -> str:
     """Returns the environment's scripted reply, wherever it runs. Raises NoScript if it has none."""
     with_script = await game.step(None)
     return with_script.view.scripted or ""
-
-
-@dataclass
-class Playthrough:
-    """The record of a `walk`."""
-
-    views: list[View]  # before the first reply, and after each
-    replies: list[str] = field(default_factory=list)
-
-    def add(self, step: Step) -> None:
-        self.replies.append(step.reply)
-        self.views.append(step.game.view)
-
-    @property
-    def is_over(self) -> bool:
-        return not self.views[-1].prompts
-
-    @property
-    def success(self) -> bool:
-        return self.views[-1].success
-
-    @property
-    def has_choices(self) -> bool:
-        return any(view.choices for view in self.views)
-
-    @property
-    def is_forfeit(self) -> bool:
-        """Whether some agents lost and others did not, as when a bad reply hands a game over."""
-        returns = self.returns().values()
-        return min(returns, default=0) < 0 <= max(returns, default=0)
-
-    def returns(self) -> dict[str, float]:
-        """Returns the sum of each agent's team and local rewards."""
-        returns: dict[str, float] = {}
-        for view in self.views:
-            for agent, reward in view.rewards.items():
-                returns[agent] = returns.get(agent, 0.0) + reward.total()
-        return returns
 
 
 # Checks of what an environment gives

@@ -11,10 +11,11 @@ import re
 import textwrap
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.game import Environment, Game, NoScript, Playthrough, ask_script, due_choices, walk
+from marl_llm.env.game import Environment, Game, NoScript, View, ask_script, due_choices
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import problem_seed
@@ -23,6 +24,7 @@ from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import run_sync
 
 log = logging.getLogger("marl_llm")
+Player = Callable[[Game], Awaitable[str]]
 
 _JUNK = "banana"
 _SAMPLE = 24  # problems of a split
@@ -78,8 +80,45 @@ async def sample_problems(
     return sample
 
 
-class _Play(Playthrough):
-    """One episode, as far as it got."""
+@dataclass
+class Playthrough:
+    """One episode that is played without a model, as far as it got."""
+
+    views: list[View]  # before the first reply, and after each
+    replies: list[str] = field(default_factory=list)
+
+    async def run(self, game: Game, player: Player, max_replies: int) -> None:
+        while game.view.prompts and len(self.replies) < max_replies:
+            reply = await player(game)
+            game = await game.step(reply)
+            self.replies.append(reply)
+            self.views.append(game.view)
+
+    @property
+    def is_over(self) -> bool:
+        return not self.views[-1].prompts
+
+    @property
+    def success(self) -> bool:
+        return self.views[-1].success
+
+    @property
+    def has_choices(self) -> bool:
+        return any(view.choices for view in self.views)
+
+    @property
+    def is_forfeit(self) -> bool:
+        """Whether some agents lost and others did not, as when a bad reply hands a game over."""
+        returns = self.returns().values()
+        return min(returns, default=0) < 0 <= max(returns, default=0)
+
+    def returns(self) -> dict[str, float]:
+        """Returns the sum of each agent's team and local rewards."""
+        returns: dict[str, float] = {}
+        for view in self.views:
+            for agent, reward in view.rewards.items():
+                returns[agent] = returns.get(agent, 0.0) + reward.total()
+        return returns
 
     @property
     def tests_the_grader(self) -> bool:
@@ -100,15 +139,8 @@ class _Play(Playthrough):
     def chats(self) -> list[Chat]:
         return [Chat.of(prompt) for view in self.views for prompt in view.prompts.values()]
 
-    async def run(self, game: Game, player: Callable[[Game], str | Awaitable[str]]) -> None:
-        with contextlib.suppress(NoScript, Failure, ScoringError):  # the run counts the last two
-            async for step in walk(game, player):
-                self.add(step)
-                if len(self.replies) >= _MOST_REPLIES:
-                    return
 
-
-def _junk(game: Game) -> str:
+async def _junk(game: Game) -> str:
     choices = due_choices(game.view)
     return choices[0] if choices else _JUNK
 
@@ -123,8 +155,8 @@ class _Problem:
         self.material = origin.material if origin else None
         self.has_options = any(options for _, options in self.material or ())
         self.environment = environment
-        self.gold = _Play([game.view])
-        self.junk = _Play([game.view])
+        self.gold = Playthrough([game.view])
+        self.junk = Playthrough([game.view])
 
     def gold_wins(self) -> bool:
         # An environment need not set `success`.
@@ -217,8 +249,12 @@ async def _begin_all(
 
 
 async def _play_all(problems: Sequence[_Problem]) -> None:
-    plays = [problem.gold.run(problem.game, ask_script) for problem in problems]
-    plays += [problem.junk.run(problem.game, _junk) for problem in problems]
+    async def run(play: Playthrough, game: Game, player: Player) -> None:
+        with contextlib.suppress(NoScript, Failure, ScoringError):  # the run counts the last two
+            await play.run(game, player, _MOST_REPLIES)
+
+    plays = [run(problem.gold, problem.game, ask_script) for problem in problems]
+    plays += [run(problem.junk, problem.game, _junk) for problem in problems]
     with contextlib.suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*plays), _SECONDS)
 

@@ -9,7 +9,7 @@ from itertools import cycle
 from typing import NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.game import Environment, Game, due_choices, first_due, walk
+from marl_llm.env.game import Environment, Game, due_choices, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import are_own_payoffs
 from marl_llm.env.splits import problem_seed
@@ -26,7 +26,7 @@ from marl_llm.types import Episode, Split
 log = logging.getLogger("marl_llm")
 MEASURED_PROBLEMS = 1000  # of a split; a longer file's other rows are measured when played
 _AT_ONCE = 32
-PLACEHOLDER = "..."
+_PLACEHOLDER = "..."
 _WITH_CHOICES = 8  # episodes, since random moves may end in a draw
 # Agents who all say the same tend to draw, so a second episode has them say these in turn.
 _UNEQUAL_REPLIES = ("1", "I would say 27, then.", "No")
@@ -39,7 +39,7 @@ class Probe(NamedTuple):
     is_game: bool  # the agents have payoffs of their own
 
 
-def stand_in(game: Game, rng: random.Random, text: str = PLACEHOLDER) -> str:
+def _stand_in(game: Game, rng: random.Random, text: str = _PLACEHOLDER) -> str:
     """Returns a reply that needs no model: a random choice, or else `text`."""
     choices = due_choices(game.view)
     return rng.choice(choices) if choices else text
@@ -60,26 +60,19 @@ async def probe(config: Config, environment: Environment) -> Probe:
 async def _probe_episode(config: Config, environment: Environment, index: int) -> tuple[Probe, bool]:
     """Plays the `index`-th training problem. Returns what it showed, and whether it had choices."""
     rng = random.Random(index)
-    texts = cycle(_UNEQUAL_REPLIES if index else [PLACEHOLDER])
+    texts = cycle(_UNEQUAL_REPLIES if index else [_PLACEHOLDER])
     agents: list[str] = []
     payoffs = dict.fromkeys(environment.agents, 0.0)
     is_game = has_choices = False
-
-    def player(game: Game) -> str | None:
-        nonlocal has_choices
-        if game.view.turn >= config.env.max_turns or game.view.splice is not None:
-            return None
-        has_choices = has_choices or bool(game.view.choices)
-        agents.append(first_due(game.view))
-        return stand_in(game, rng, next(texts))
-
     with contextlib.suppress(Failure, ScoringError):  # the run counts these
         game = await environment.begin(problem_seed("train", config.seed, index), "train")
-        async for step in walk(game, player):
-            view = step.game.view
-            is_game = is_game or view.own_payoffs
-            for agent in payoffs.keys() & view.rewards.keys():
-                payoffs[agent] += view.rewards[agent].team
+        while game.view.prompts and game.view.turn < config.env.max_turns and game.view.splice is None:
+            has_choices = has_choices or bool(game.view.choices)
+            agents.append(first_due(game.view))
+            game = await game.step(_stand_in(game, rng, next(texts)))
+            is_game = is_game or game.view.own_payoffs
+            for agent in payoffs.keys() & game.view.rewards.keys():
+                payoffs[agent] += game.view.rewards[agent].team
         is_game = is_game or are_own_payoffs(list(payoffs.values()), environment.rewards_each_reply)
     return Probe(agents, is_game), has_choices
 
@@ -125,19 +118,19 @@ async def first_prompts(
     A problem that does not begin, or is too long, is the run's to count. It is an error only if
     the first few are all like that.
     """
+    clients = role_clients(team_spec)
     errors: list[Exception] = []
     for index in range(FEWEST if team_spec.config.env.max_failures else 1):
         seed = problem_seed(split, team_spec.config.seed, index)
-        problem = f"{split} problem with seed {seed}"
         try:
             game = await environment.begin(seed, split)
         except Failure as failure:
-            log.warning("The %s did not begin: %s", problem, failure)
+            log.warning("The %s problem with seed %s did not begin: %s", split, seed, failure)
             first = f"The first had seed {seed}: {failure}"
             errors.append(TrainingError(f"The environment could not begin a {split} problem. {first}"))
             continue
-        prompts = await _play_placeholders(team_spec, environment, game, turns)
-        fault = _too_long(role_clients(team_spec), prompts)
+        prompts = await _play_placeholders(clients, environment, game, turns)
+        fault = _too_long(clients, prompts)
         if fault is None:
             return prompts
         errors.append(InputError(fault))
@@ -145,21 +138,16 @@ async def first_prompts(
 
 
 async def _play_placeholders(
-    team_spec: TeamSpec, environment: Environment, game: Game, turns: int
+    clients: Mapping[str, RoleClient], environment: Environment, game: Game, turns: int
 ) -> dict[str, Encoded]:
-    clients = role_clients(team_spec)
     prompts: dict[str, Encoded] = {}
-
-    def player(game: Game) -> str | None:
-        if game.view.turn >= turns:
-            return None
-        for role, prompt in _due_prompts(clients, environment, game).items():
-            prompts.setdefault(role, prompt)
-        return None if len(prompts) == len(clients) else stand_in(game, random.Random(0))
-
     with contextlib.suppress(ScoringError, Failure):  # a placeholder may well crash a parser
-        async for _ in walk(game, player):
-            pass
+        while game.view.prompts and game.view.turn < turns:
+            for role, prompt in _due_prompts(clients, environment, game).items():
+                prompts.setdefault(role, prompt)
+            if len(prompts) == len(clients):
+                break
+            game = await game.step(_stand_in(game, random.Random(0)))
     return prompts
 
 
