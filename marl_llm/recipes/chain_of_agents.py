@@ -22,8 +22,7 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.problems import Source
 from marl_llm.recipes.supervised import Supervised, Transcript
 from marl_llm.runs.folder import RunFolder
-from marl_llm.training.demonstrations import Script
-from marl_llm.training.recipe import RecipeContext, RecipeResult, Step
+from marl_llm.training.recipe import RecipeContext, RecipeResult, Script, Step
 from marl_llm.types import Chat, Episode, Origin, Prompt, Split
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.seeding import derive_seed

@@ -14,8 +14,15 @@ from marl_llm.env.game import opens_thinking
 from marl_llm.errors import InputError
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder
-from marl_llm.training.demonstrations import Demonstration, Script, examples_in
-from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
+from marl_llm.training.recipe import (
+    Demonstration,
+    Recipe,
+    RecipeContext,
+    RecipeResult,
+    Script,
+    Step,
+    examples_in,
+)
 from marl_llm.types import Episode, SftBatch
 from marl_llm.utils.seeding import derive_seed
 

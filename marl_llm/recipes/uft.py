@@ -15,8 +15,15 @@ from marl_llm.errors import InputError
 from marl_llm.recipes import SettingsWithRoles, failure_rate
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.rollout.tree import ForcedPrefix
-from marl_llm.training.demonstrations import Demonstration, example_of, examples_in
-from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
+from marl_llm.training.recipe import (
+    Demonstration,
+    Recipe,
+    RecipeContext,
+    RecipeResult,
+    Step,
+    example_of,
+    examples_in,
+)
 from marl_llm.types import Episode, SftBatch, SftExample
 from marl_llm.utils.seeding import derive_seed
 

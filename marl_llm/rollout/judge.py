@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from marl_llm.config.fields import Count, Positive, Section, Text, Url, Whole
-from marl_llm.config.roles import EndpointSettings
+from marl_llm.config.schema import EndpointSettings
 from marl_llm.env.game import without_thinking
 from marl_llm.errors import ScoringError
 from marl_llm.policies.chat_template import encode_within

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from marl_llm.config.roles import EndpointSettings
+from marl_llm.config.schema import EndpointSettings
 from marl_llm.env.game import Game, ask_script, visible_text
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.errors import InputError

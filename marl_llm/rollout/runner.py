@@ -7,8 +7,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.config.roles import RoleSettings
-from marl_llm.config.schema import EvalSettings
+from marl_llm.config.schema import EvalSettings, RoleSettings
 from marl_llm.env.game import Environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import path_reward, payoffs_of, result_of
