@@ -22,12 +22,12 @@ import torch
 from machine import describe_machine
 
 from marl_llm import make_env
-from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.metrics import wilson_interval
 from marl_llm.rollout.runner import role_clients
 from marl_llm.teams.stored_team import load_runtime
 from marl_llm.training.validation import mean_with_interval
 from marl_llm.types import Completion, Prompt, Request
+from marl_llm.utils.seeding import problem_seed
 
 METHODS = {"exact": "kvcomm=false", "moved": "kvcomm={offsets: false}", "kvcomm": "kvcomm=true"}
 

@@ -8,14 +8,14 @@ from gymnasium import Space
 
 from marl_llm.env.game import Game
 from marl_llm.env.registry import open_environment
-from marl_llm.env.splits import check_split, problem_seed
+from marl_llm.env.splits import check_split
 from marl_llm.env.text_env import AnyText
 from marl_llm.env.text_game import TextGame
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import Reward, as_given
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.importing import require
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, problem_seed
 
 if TYPE_CHECKING:
     from ray.rllib.env import MultiAgentEnv

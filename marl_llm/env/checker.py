@@ -32,11 +32,11 @@ from marl_llm.env.game import (
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, guarded, too_slow, users_line
 from marl_llm.env.problem_check import Playthrough, sample_problems
 from marl_llm.env.registry import make_env, open_environment
-from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, ScoringError, masked
 from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import BackgroundLoop, Worker, restart_clock
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, problem_seed
 
 T = TypeVar("T")
 Kind = Literal["api", "seed", "fork", "reward", "ending", "exploit", "problems"]

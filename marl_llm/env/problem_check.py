@@ -18,10 +18,10 @@ from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, Game, NoScript, View, ask_script, due_choices
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import code_reference
-from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, ScoringError
 from marl_llm.types import Chat, Split
 from marl_llm.utils.aio import run_sync
+from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
 Player = Callable[[Game], Awaitable[str]]

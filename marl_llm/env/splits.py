@@ -1,38 +1,19 @@
-"""Tells problems apart: their seeds, splits and digests, and the rows that they came from.
-
-Training, validation and test problems are kept apart both by seed and by content.
-"""
+"""Tells problems apart: their splits and digests, and the rows that they came from."""
 
 import contextlib
 import random
-import re
-import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TypeVar, get_args
 
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import Origin, Split
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, normalized, problem_seed  # noqa: F401
 
 T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
-_SEEDS_PER_SPLIT = 2**29  # three ranges stay below 2**31, which every seeding function takes
 _releases: list[str | None] = []  # the `env.read_as` of each open environment, the newest last
 _origins: ContextVar[list[Origin]] = ContextVar("origins")  # of the game that is beginning
-_LOOKALIKES = str.maketrans(
-    "\u2018\u2019\u201c\u201d\u2013\u2212",  # curly quotes and dashes
-    "''\"\"--",
-    "\u00ad\u200b\u2060\ufeff",  # invisible, and removed
-)
-# Chinese and Japanese have no spaces, so each of their characters is a word.
-_WORD = re.compile(r"[^\W\u3040-\u9fff]+|\S")
-
-
-def problem_seed(split: Split, stream: int, index: int) -> int:
-    """Returns the seed of a stream's `index`-th problem. They are consecutive, for `seed % n`."""
-    first = derive_seed("problems", split, stream) % (_SEEDS_PER_SPLIT // 2)
-    return SPLITS.index(split) * _SEEDS_PER_SPLIT + (first + index) % _SEEDS_PER_SPLIT
 
 
 def check_split(split: object) -> Split:
@@ -67,16 +48,6 @@ def split_of(content: str) -> Split:
     if bucket == 0:
         return "test"
     return "validation" if bucket == 1 else "train"
-
-
-def normalized(text: str) -> str:
-    """Returns the words and signs of `text`, joined by single spaces.
-
-    Case, spacing, Unicode form, the shape of quotes and a final `?` or `.` make no difference.
-    """
-    if not text.isascii():
-        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
-    return " ".join(_WORD.findall(text.casefold())).rstrip("?.\u3002 ")
 
 
 def state_digest(state: object, prompts: Sequence[str]) -> str | None:

@@ -8,7 +8,6 @@ from typing import Any
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import ChatTemplate
 from marl_llm.policies.picture_processor import FAMILIES, PictureProcessor
-from marl_llm.types import Completion
 
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _RECURRENT_LAYERS = ("linear_attention", "conv")
@@ -125,9 +124,6 @@ class ModelInfo:
     @cached_property
     def _token_texts(self) -> dict[int, str]:
         return {}
-
-    def completion(self, *args: Any) -> Completion:
-        return self.chat.completion(*args)
 
     @cached_property
     def context(self) -> int:

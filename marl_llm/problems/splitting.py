@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from marl_llm.env.splits import SPLITS, check_split, normalized, report_origin
+from marl_llm.env.splits import SPLITS, check_split, report_origin
 from marl_llm.errors import InputError
 from marl_llm.problems.text import log
 from marl_llm.types import Origin, Split
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, normalized
 
 _QUESTION_FIELDS = ("question", "problem", "prompt", "query", "instruction", "messages", "input")
 # One question about another passage, picture or list of options is another problem.

@@ -12,7 +12,6 @@ from marl_llm.config.schema import Config
 from marl_llm.env.game import Environment, Game, due_choices, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import are_own_payoffs
-from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, ScoringError, TrainingError
 from marl_llm.monitoring.alerts import FEWEST
 from marl_llm.policies.team_spec import TeamSpec
@@ -22,6 +21,7 @@ from marl_llm.rollout.players import EndpointClient
 from marl_llm.rollout.role_client import Encoded, RoleClient
 from marl_llm.rollout.runner import role_clients
 from marl_llm.types import Episode, Split
+from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
 MEASURED_PROBLEMS = 1000  # of a split; a longer file's other rows are measured when played

@@ -5,8 +5,9 @@ from pettingzoo.test import api_test, seed_test
 from toy_envs import Relay
 
 from marl_llm import InputError, Transition
-from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.splits import SPLITS
 from marl_llm.env.text_game import TextGame
+from marl_llm.utils.seeding import problem_seed
 
 
 def test_it_is_a_pettingzoo_environment():

@@ -6,8 +6,9 @@ import unicodedata
 import pytest
 
 from marl_llm import load_problems
-from marl_llm.env.splits import SPLITS, normalized, reading_as
+from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.problems.splitting import row_questions
+from marl_llm.utils.seeding import normalized
 
 
 def write(path, rows):

@@ -10,7 +10,6 @@ from toy_envs import Ladder
 
 from marl_llm import InputError, evaluate, load_config, train
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.env.splits import problem_seed
 from marl_llm.learning.gradient import Objective
 from marl_llm.model.plain import Scores
 from marl_llm.recipes.chat_files import read_chats
@@ -18,6 +17,7 @@ from marl_llm.rollout.role_client import RoleClient
 from marl_llm.training.preflight import preflight
 from marl_llm.training.recipe import RecipeContext
 from marl_llm.types import SamplingParams, SftBatch, SftExample
+from marl_llm.utils.seeding import problem_seed
 
 TOKENIZER = tiny_tokenizer()
 

@@ -79,7 +79,7 @@ class SequenceState:
 
     def completion(self) -> Completion:
         assert self.stop_reason is not None
-        return self.model.completion(
+        return self.model.chat.completion(
             self.request, self.token_ids, self.logprobs, self.stop_reason, self.version.number
         )
 

@@ -214,7 +214,7 @@ class VllmSampler:
         reason: StopReason = "stop" if reply.stopped else "length"
         if reply.token_ids[-1] in info.eos_ids and not request.params.ignore_eos:
             reason = "eos"
-        return info.completion(request, reply.token_ids, reply.logprobs, reason, version)
+        return info.chat.completion(request, reply.token_ids, reply.logprobs, reason, version)
 
 
 def _prompt_of(request: Request, info: ModelInfo) -> VllmPrompt:

@@ -9,7 +9,7 @@ from browsing import is_seen, texts, totals
 from forcing import force
 
 from marl_llm import make_env, train
-from marl_llm.env.splits import problem_seed
+from marl_llm.utils.seeding import problem_seed
 
 pytestmark = pytest.mark.slow
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
