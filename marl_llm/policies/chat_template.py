@@ -15,17 +15,19 @@ from jinja2 import TemplateError
 
 from marl_llm.env.game import opens_thinking, visible_text
 from marl_llm.policies.messages import (
+    FORMS,
     PICTURE,
     THOUGHT_KEYS,
+    Form,
     in_parts,
     thought_of,
     with_arguments_as_text,
+    with_common_markers,
     with_inline_calls,
     with_inline_thought,
     with_tool_calls,
     without_system,
 )
-from marl_llm.policies.reply_forms import FORMS, Form, with_common_markers
 from marl_llm.tools.calls import parse_calls
 from marl_llm.types import Completion, Message, PictureToken, Request, StopReason
 
