@@ -27,7 +27,7 @@ from marl_llm.training.changed_files import (
     holds_problems,
     not_accepted,
 )
-from marl_llm.training.fingerprints import config_key, file_digests
+from marl_llm.training.fingerprints import config_key, digests_again, file_digests
 from marl_llm.training.preflight import preflight
 from marl_llm.training.recipe_set import check_recipes, warm_start_keys
 from marl_llm.training.resume import comparable_settings
@@ -86,7 +86,7 @@ def check_same_files(slots: Iterable[Slot], configs: Mapping[str, Config]) -> No
         stored = run.config()
         if slot.variant not in digests_now:
             recorded = set(map(config_key, run.inputs())) - _keys_of_runs(stored)
-            digests_now[slot.variant] = file_digests(stored, recorded.__contains__)
+            digests_now[slot.variant] = digests_again(stored, recorded)
         now = digests_now[slot.variant]
         changed = compare({key: files for key, files in run.inputs().items() if key in now}, now)
         if data := changed_data(stored, changed) | changed_models(run, stored):

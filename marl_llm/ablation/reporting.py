@@ -306,7 +306,7 @@ def _points(runs: list[pd.DataFrame], metric: str) -> list[pd.DataFrame]:
     return [point for point in points if len(point) == len(runs)]
 
 
-def draw(report: Report, curves: pd.DataFrame, metric: str, title: str = "") -> "Figure":
+def draw(report: Report, curves: pd.DataFrame, metric: str, title: str) -> "Figure":
     """Draws `curves` three times, against steps, tokens and minutes."""
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -322,7 +322,7 @@ def draw(report: Report, curves: pd.DataFrame, metric: str, title: str = "") -> 
         line, note = _draw_variant(axes, curves[curves["variant"] == name], level, *next(styles))
         lines.append(line)
         labels.append(f"{name} (n = {seed_count(variant)}{note})")
-    _label_axes(axes, metric, title or _TITLES.get(metric, metric))
+    _label_axes(axes, metric, title)
     legend = figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize=9, ncols=columns)
     legend.set_title("mean over n seeds, with its 95% interval", prop="sans:size=9")
     for text in legend.get_texts():

@@ -122,9 +122,7 @@ class SweepFolder:
 
     def describe(self, settings: Mapping[str, Settings], seeds: list[int], baseline: str) -> None:
         """Writes `sweep.json`. Started runs stay listed, so a dropped seed hides no failure."""
-        variants: dict[str, Any] = {}
-        for name in settings:
-            variants[name] = {"seeds": seeds, "settings": settings[name]}
+        variants: dict[str, Any] = {name: {"seeds": seeds, "settings": settings[name]} for name in settings}
         for name, earlier in self.variants().items():
             slots = [Slot(self.path, name, seed) for seed in earlier["seeds"]]
             started = [slot.seed for slot in slots if slot.run.exists or "error" in slot.record()]

@@ -79,9 +79,7 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
     for name, cell, settings in list(_expand(file, len(seeds), in_use)):
         _check_name(name, folders)
         for key in settings.keys() & given.keys():
-            log.warning(
-                "The variant '%s' keeps its own %s, which the override does not change.", *(name, key)
-            )
+            log.warning("The variant '%s' keeps its own %s, which the override does not change.", name, key)
         with about(name):
             config = load_config(base, _merged(*shared, settings) | {"seed": seeds[0]})
             variants[name] = Variant(name, with_absolute_paths(config), cell)
@@ -220,19 +218,18 @@ class Lineage:
         self.policies = {}  # by variant and role
         self.links = {}  # by variant and role
         self.runs = {}  # by variant and key, the variant whose run folder that key names
-        roles = {}
         for name, variant in sweep.variants.items():
             with about(name):
                 env = variant.config.env
                 with reading_as(env.read_as):
-                    roles[name] = open_environment(env.id, env.args).roles
+                    roles = open_environment(env.id, env.args).roles
                 self.configs[name] = unlinked(variant.config)
                 # So that a start is a run's own folder. Each run chooses the step for itself.
                 at_last_step = load_config(self.configs[name], {"train.start_step": "last"})
-                self.policies[name] = assign_policies(at_last_step, roles[name])
+                self.policies[name] = assign_policies(at_last_step, roles)
         for name, variant in sweep.variants.items():
             with about(name):
-                links = {role: self._link(variant, role) for role in roles[name]}
+                links = {role: self._link(variant, role) for role in self.policies[name]}
                 self.links[name] = {role: link for role, link in links.items() if link}
                 self.runs[name] = {
                     reference.key: self._named(reference.key, reference.value, variant)[0]

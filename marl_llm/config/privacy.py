@@ -6,7 +6,6 @@ and only its URLs are shortened.
 """
 
 import functools
-import operator
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -48,8 +47,10 @@ def public_settings(config: Config) -> dict[str, Any]:
         env["levels"][name] = public_arguments(env["id"], level, env["public_args"])
     for setting in walk(config):
         if setting.has(PRIVATE) and setting.path[0] != "env" and isinstance(setting.value, dict):
-            *sections, name = setting.path
-            functools.reduce(operator.getitem, sections, values)[name] = _public_mapping(setting.value)
+            section = values
+            for name in setting.path[:-1]:
+                section = section[name]
+            section[setting.path[-1]] = _public_mapping(setting.value)
     return _with_public_urls(values)
 
 

@@ -120,7 +120,7 @@ def rewind(folder: RunFolder, done: int, adapters: Adapters, keep: int) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 path.rename(target)
         log.warning(
-            "The run goes back to step %d. Weights that are not of that step are now in %s.", *(done, place)
+            "The run goes back to step %d. Weights that are not of that step are now in %s.", done, place
         )
     _prune(folder, keep)
 
@@ -190,10 +190,6 @@ def _as_tensor(content: bytes) -> Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
 
 
-def _as_bytes(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).view(torch.uint8).numpy().data
-
-
 def _read(step: int, path: Path, with_state: bool) -> Checkpoint:
     tensors = {}
     with safe_open(path, "pt") as file:
@@ -224,5 +220,5 @@ def _checksum(names: Iterable[str], read: Callable[[str], Tensor], score: float 
     for name in sorted(names):
         tensor = read(name)
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(_as_bytes(tensor))
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

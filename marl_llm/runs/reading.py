@@ -53,12 +53,7 @@ class RunRecords:
         return ["train", "validation", *saved_tests(RunFolder(self.path), distinct=True)]
 
     def files(self, source: str = "train", step: Numbers = None) -> dict[int, Path]:
-        """Returns a source's Parquet files, by ascending step.
-
-        Args:
-            source: one of `sources`.
-            step: only this step, or these steps.
-        """
+        """Returns the Parquet files of one of `sources`, by ascending step: all, or those of `step`."""
         folder = RunFolder(self.path)
         if source == "train":
             files = folder.rollouts()
@@ -116,13 +111,7 @@ class RunRecords:
         """Returns one row per trajectory, with its success, ending and turns. No text is read.
 
         A training trajectory may be the best of K, or hinted. For rates, use `plays`.
-
-        Args:
-            source: one of `sources`.
-            step: only this step, or these steps.
-            episode: only the episodes with these numbers within a step.
-            seed: only the problems with these seeds.
-            success: only the trajectories with this outcome.
+        The arguments are those of `rollouts`.
         """
         wanted = _wanted(episode, seed, success) | {"last": [True]}
         return _ends(self.files(source, step).values(), wanted)
@@ -131,19 +120,11 @@ class RunRecords:
         """Returns `outcomes` for the plays of the policy on its own, which `success_rate` counts.
 
         Release 0.2.0 did not mark them, so its steps give no rows.
-
-        Args:
-            source: one of `sources`.
-            step: only this step, or these steps.
         """
         return _ends(self.files(source, step).values(), {"own_last": [True]})
 
     def picture(self, digest: str) -> "Image":
-        """Returns a picture that a prompt held, as a Pillow image, which a notebook displays.
-
-        Args:
-            digest: an entry of the rollouts' column `pictures`.
-        """
+        """Returns the Pillow image for a `digest` in the rollouts' column `pictures`."""
         return read_picture(self.path, digest).open()
 
     def __fspath__(self) -> str:

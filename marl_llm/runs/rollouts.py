@@ -75,8 +75,10 @@ SCHEMA = pa.schema(
 def write_episodes(path: Path, episodes: Sequence[Episode], step: int) -> None:
     """Writes `episodes` to `path`, in a folder of a run, and their pictures to that run's own."""
     decisions = [decision for episode in episodes for decision in episode.decisions]
-    pictures = {picture for decision in decisions for picture in decision.pictures}
-    store_pictures(path.parent.parent, pictures)
+    run = path.parent.parent
+    for picture in {picture for decision in decisions for picture in decision.pictures}:
+        if not _picture_file(run, picture.digest):
+            write_atomically(run / "pictures" / f"{picture.digest}.{picture.format}", picture.data)
     rows = [
         {"step": step, "episode": number, **row}
         for number, episode in enumerate(episodes)
@@ -217,13 +219,6 @@ def _record(parts: Span | Event) -> dict[str, Any]:
 def _storable(text: str | None) -> str | None:
     """Escapes the lone surrogates that an environment's text may hold, which Parquet refuses."""
     return text and text.encode(errors="backslashreplace").decode()
-
-
-def store_pictures(run: Path, pictures: Iterable[Picture]) -> None:
-    """Writes those of `pictures` that the folder of the `run` lacks."""
-    for picture in pictures:
-        if not _picture_file(run, picture.digest):
-            write_atomically(run / "pictures" / f"{picture.digest}.{picture.format}", picture.data)
 
 
 def read_picture(run: Path, digest: str) -> Picture:

@@ -45,9 +45,5 @@ class Run(RunRecords):
 
 
 def load_run(path: str | PathLike[str]) -> Run:
-    """Opens a run folder, which may still be training.
-
-    Args:
-        path: the `--out` of a training run.
-    """
+    """Opens the folder that a training run had as its `--out`. It may still be training."""
     return Run(RunFolder.open(path).path)

@@ -54,11 +54,6 @@ class _Evaluation:
     variant: str  # trained, base or swapped
     is_default_step: bool
 
-    @property
-    def is_control(self) -> bool:
-        """Whether it leaves out what the run has learned, so every reply may be unreadable."""
-        return self.variant != "trained" and self.team.config.train.steps > 0
-
     def settings(self) -> dict[str, Any]:
         """Returns the `settings` entry of the result."""
         team = self.team
@@ -146,7 +141,9 @@ def open_tests(
         environment = resources.enter_context(contextlib.closing(start_environment(settings)))
         check_roles(environment.roles, policies)
         if name and environment.problem_count("test") is None:
-            _count_problems(environment)
+            count = run_sync(_count_rows(environment))  # it does not know how many its file has
+            if count is not None:
+                environment.spec = replace(environment.spec, problem_counts=dict.fromkeys(SPLITS, count))
         if (settings.id, settings.args) != (trained_on.id, trained_on.args):
             check_problems(environment, settings, ["test"])  # training has not checked them
         tests[name] = environment, evaluation_seeds(environment, config.eval, "test")
@@ -174,13 +171,6 @@ def benchmarks(config: Config) -> dict[str, EnvSettings]:
         args = env.args | {"problems": {"test": source}}
         named[name] = env.model_copy(update={"args": args, "read_as": None})
     return named or {"": env}
-
-
-def _count_problems(environment: Environment) -> None:
-    """Tells an environment that does not count its problems how many rows its file has."""
-    count = run_sync(_count_rows(environment))
-    if count is not None:
-        environment.spec = replace(environment.spec, problem_counts=dict.fromkeys(SPLITS, count))
 
 
 async def _count_rows(environment: Environment) -> int | None:
@@ -225,6 +215,8 @@ def _score(
     trained.add_run(team.folder)
     trained.add_starts(config)
     game = team.plays_a_game()
+    # Without what the run has learned, every reply may be unreadable.
+    is_control = evaluation.variant != "trained" and config.train.steps > 0
     fresh = {
         name: fresh_problems(environment, seeds, config.eval.seed, trained, game)
         for name, (environment, seeds) in tests.items()
@@ -236,7 +228,7 @@ def _score(
     for name, (environment, _) in tests.items():
         played = runtime.play(environment, fresh[name].seeds, "test", config.eval, report_episode)
         alerts.after_evaluation(played)
-        if not evaluation.is_control:
+        if not is_control:
             alerts.check_any_reply_works(partial(_sample_plays, runtime, environment, played))
         available = environment.problem_count("test")
         held_out = trained.held_out(played, is_listed=available is not None)

@@ -69,12 +69,7 @@ def export_team(
 ) -> Path:
     """Writes a run's adapters, configuration and model card to a folder that `load_team` opens.
 
-    Args:
-        run: the run's folder.
-        out: a new or empty folder.
-        step: "last", "best" or the step of a kept checkpoint. By default the last, unless
-            validation shows it worse than the best beyond noise.
-        accept_changed: the keys whose files may differ from those in training.
+    `accept_changed` lists the keys whose files may differ from those in training.
     """
     folder = RunFolder.open(run)
     target = Path(out).expanduser()

@@ -242,10 +242,7 @@ def contributions(
 ) -> dict[str, Any]:
     """Plays a run's test problems with some of its trained roles replaced by the untrained model.
 
-    Args:
-        run: the run's folder.
-        overrides: changes to its configuration, as for `evaluate`.
-        step: as for `evaluate`.
+    The arguments are those of `evaluate`.
 
     Returns:
         For `success_rate` and for `team_reward`: the `trained` and `untrained` team's, and under

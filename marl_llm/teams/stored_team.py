@@ -43,7 +43,12 @@ class StoredTeam:
         """Returns the team with the adapters of `step`. Their files last as long as `resources`."""
         folder = self.folder
         if isinstance(folder, TeamFolder):
-            exported = _exported_step(folder, checked_step(step))
+            exported = folder.description().get("step")
+            if checked_step(step) not in (None, exported):
+                raise InputError(
+                    f"--step {step}: an exported team holds only the step that it was exported at. "
+                    "Leave it out, or name the run."
+                )
             return replace(self, policies=saved_policies(folder, self.config), step=exported)
         weights = adapters_at(folder, step)
         # A copy, since a run that still trains replaces its adapters one by one.
@@ -127,7 +132,10 @@ def overridden(
 
     An evaluation plays on the machine that trained the run. Any other use may be anywhere.
     """
-    placed = standalone(stored) if use == "evaluation" else _for_any_machine(stored)
+    if use == "evaluation":
+        placed = standalone(stored)
+    else:
+        placed = load_config(portable(stored), {"model.device": stored.model.device})
     plain = _without_starts(placed)
     given = _checked_pairs(overrides, stored)
     config = load_config(plain, given)
@@ -145,10 +153,6 @@ def overridden(
     if _problem_files(config) != _problem_files(plain):
         config = load_config(config, {"env.read_as": None})  # it holds for the run's own files
     return config, changed
-
-
-def _for_any_machine(config: Config) -> Config:
-    return load_config(portable(config), {"model.device": config.model.device})
 
 
 def _without_starts(config: Config) -> Config:
@@ -196,8 +200,7 @@ def _overruled(config: Config, roles: Collection[str]) -> Reasons:
     if not starts(config):
         reasons["train.start_step"] = "It is for a run that start_from names. Give --step."
     if config.eval.problems:
-        advice = "Give only one, or eval.problems={}."
-        reasons["env.args.problems*"] = f"eval.problems takes its place. {advice}"
+        reasons["env.args.problems*"] = "eval.problems takes its place. Give only one, or eval.problems={}."
     return reasons
 
 
@@ -208,13 +211,3 @@ def _problem_files(config: Config) -> set[str]:
         for reference in references(config)
         if reference.setting.key == "env.args" and "problems" in reference.place
     }
-
-
-def _exported_step(team: TeamFolder, wanted: Step) -> int | None:
-    exported = team.description().get("step")
-    if wanted not in (None, exported):
-        raise InputError(
-            f"--step {wanted}: an exported team holds only the step that it was exported at. "
-            "Leave it out, or name the run."
-        )
-    return exported

@@ -42,7 +42,8 @@ class SharedRuntime:
     """
 
     def __init__(self, local: LocalRuntime, keep_cache: float = 0) -> None:
-        self.local, self._keep_cache = local, keep_cache
+        self._sampler = local.sampler
+        self._keep_cache = keep_cache
         self._loop = BackgroundLoop("team")
         self._running = 0
         self._releasing: asyncio.TimerHandle | None = None
@@ -63,11 +64,10 @@ class SharedRuntime:
         finally:
             self._running -= 1
             if not self._running and self._keep_cache:
-                self._releasing = asyncio.get_running_loop().call_later(
-                    self._keep_cache, self.local.sampler.release
-                )
+                loop = asyncio.get_running_loop()
+                self._releasing = loop.call_later(self._keep_cache, self._sampler.release)
             elif not self._running:
-                self.local.sampler.release()
+                self._sampler.release()
 
 
 class Team:
@@ -148,14 +148,7 @@ class Team:
         *,
         temperature: float = 1.0,
     ) -> dict[str, float]:
-        """Returns how likely `reply` is to give each choice.
-
-        Args:
-            role: one of `roles`.
-            prompt: as for `reply`.
-            choices: as for `reply`.
-            temperature: above 0.
-        """
+        """Returns how likely `reply` is to give each choice, at a `temperature` above 0."""
         config = self._runtime.team_spec.config
         require_exact(config, "probabilities are exact, unlike its replies. Load the team without it.")
         client, encoded, listed = self._prepared(role, prompt, temperature, choices)

@@ -22,7 +22,7 @@ from marl_llm.training.fingerprints import (
     PROBLEMS,
     READ,
     config_key,
-    file_digests,
+    digests_again,
     model_digests,
     model_key,
     weight_digests,
@@ -113,8 +113,7 @@ def changed_problems(folder: RunFolder, config: Config, with_code: bool) -> Chan
         is_local_data = _is_input(key) and any(map(os.path.exists, files))
         if is_played and not is_overridden and (with_code or is_local_data):
             before[key] = files
-    keys = set(map(config_key, before))
-    now = file_digests(config, keys.__contains__)
+    now = digests_again(config, before)
     return compare({key: files for key, files in before.items() if key in now}, now)
 
 
@@ -180,8 +179,7 @@ def note_reads(folder: RunFolder, config: Config, at_start: Fingerprints) -> Non
     candidates = {key: files for key, files in at_start.items() if key.endswith(READ)}
     if not candidates:
         return
-    keys = set(map(config_key, candidates))
-    now = file_digests(config, keys.__contains__)
+    now = digests_again(config, candidates)
     others = {key: files for key, files in folder.inputs().items() if key not in candidates}
     unchanged = {key: files for key, files in candidates.items() if now.get(key) == files}
     folder.write_inputs(others | unchanged)

@@ -72,6 +72,12 @@ def file_digests(config: Config, is_wanted: Callable[[str], bool]) -> Fingerprin
     return {key: files for key, files in digests.items() if files}
 
 
+def digests_again(config: Config, recorded: Iterable[str]) -> Fingerprints:
+    """Returns today's digests for the `recorded` keys of earlier fingerprints."""
+    keys = set(map(config_key, recorded))
+    return file_digests(config, lambda key: key in keys)
+
+
 def config_key(key: str) -> str:
     """Returns the configuration key that a key of `fingerprints` belongs to."""
     for ending in (CODE, PICTURES, PROBLEMS, READ):

@@ -65,8 +65,7 @@ def model_mistakes(team_spec: TeamSpec) -> Iterator[tuple[str, str]]:
     config = team_spec.config
     longest = max(info.context for info in team_spec.models.values())
     if (config.model.context or 0) > longest:
-        advice = "Give that or less, or leave it out."
-        yield "model.context", f"the model takes only {longest:,} tokens. {advice}"
+        yield "model.context", f"the model takes only {longest:,} tokens. Give that or less, or leave it out."
     for role, name, known in _unread_template_arguments(team_spec):
         if name not in _USUAL_TEMPLATE_ARGUMENTS:
             key = f"roles.{role}.chat_template_args.{name}"

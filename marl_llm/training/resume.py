@@ -110,7 +110,7 @@ def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, floa
     lost = lacking - {done} if unlogged else lacking
     if lost:
         log.warning(
-            "%s lacks %d of the first %d steps, and goes on without them.", *(folder.metrics, len(lost), done)
+            "%s lacks %d of the first %d steps, and goes on without them.", folder.metrics, len(lost), done
         )
     return unlogged if done in lacking else None
 
@@ -160,8 +160,7 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
     )
 
 
-def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
-    """Returns a sentence for each changed key that a resume may not change."""
+def _refuse_changes(folder: RunFolder, config: Config, excused: Collection[str]) -> None:
     stored = folder.config()
     stored = migrate.config_as_begun(stored, stored, folder.policies())
     before = comparable_settings(stored)
@@ -169,15 +168,11 @@ def _changes(folder: RunFolder, config: Config) -> dict[str, str]:
     chosen_dtype = folder.description()["hardware"]["dtype"]
     if stored.model.dtype == "auto" and config.model.dtype == chosen_dtype:
         before["model.dtype"] = chosen_dtype
-    return {
-        key: describe_change(key, before.get(key), now.get(key))
-        for key in before | now
-        if before.get(key) != now.get(key) and not setting_at(config, key).may_change
-    }
-
-
-def _refuse_changes(folder: RunFolder, config: Config, excused: Collection[str]) -> None:
-    changes = [text for key, text in _changes(folder, config).items() if key not in excused]
+    changes = []
+    for key in before | now:
+        old, new = before.get(key), now.get(key)
+        if old != new and key not in excused and not setting_at(config, key).may_change:
+            changes.append(describe_change(key, old, new))
     if changes:
         raise InputError(
             f"--resume cannot change how the run learns, but {'; '.join(changes)}. "
