@@ -13,7 +13,7 @@ from itertools import combinations, permutations, product
 from statistics import fmean
 
 from marl_llm import make_env
-from marl_llm.env.splits import problem_seed
+from marl_llm.utils.seeding import problem_seed
 from marl_llm_envs.plan_path.navigation import WORDS
 
 VIEWS = ("bearing", "trail", "walls")

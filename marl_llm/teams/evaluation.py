@@ -21,7 +21,7 @@ from marl_llm.env.game import Environment
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.problem_check import check_problems
-from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.splits import SPLITS
 from marl_llm.errors import WITHHELD, InputError, TrainingError
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.metrics import summarize
@@ -35,7 +35,7 @@ from marl_llm.teams.stored_team import StoredTeam, open_team, overridden
 from marl_llm.training.validation import check_sampling, evaluation_seeds, team_reward
 from marl_llm.types import Episode
 from marl_llm.utils.aio import run_sync
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, problem_seed
 
 if TYPE_CHECKING:
     from marl_llm.sampling.runtime import LocalRuntime

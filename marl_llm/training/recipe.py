@@ -12,7 +12,6 @@ from marl_llm.config.schema import Config
 from marl_llm.env.game import Environment, Game, opens_thinking, visible_text
 from marl_llm.env.isolation.environment import on_threads
 from marl_llm.env.isolation.guard import Failure, explain
-from marl_llm.env.splits import problem_seed
 from marl_llm.env.text_game import scripted_reply
 from marl_llm.errors import InputError, suggest
 from marl_llm.policies.policy import Policy
@@ -22,7 +21,7 @@ from marl_llm.rollout.runner import RolloutRequest, role_clients
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Candidate, Completion, Episode, Move, SamplerControl, SftBatch, SftExample
 from marl_llm.utils.aio import run_sync
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, problem_seed
 
 if TYPE_CHECKING:  # loading a configuration imports its recipes, and must not import torch
     from torch import Tensor

@@ -12,11 +12,12 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import marl_llm
 from marl_llm.env.registry import ENTRY_POINT_GROUP, env_names, open_environment
-from marl_llm.env.splits import SPLITS, problem_seed
+from marl_llm.env.splits import SPLITS
 from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.teams.export import export_team
 from marl_llm.types import as_given
 from marl_llm.utils.aio import run_sync
+from marl_llm.utils.seeding import problem_seed
 
 ROOT = "<root>"  # stands for the folder that the files were written in
 TEXT = (".json", ".yaml", ".md")
