@@ -137,8 +137,8 @@ def test_a_variant_imitates_another_and_runs_after_it(run, tmp_path):
 
 
 def test_the_runs_warnings_are_repeated_once(run, caplog):
-    run({"a": {}, "b": {}})
-    repeated = [line for line in caplog.messages if ", seed 0: " in line and "'first' were cut off" in line]
+    run({"a": {}, "b": {}}, "env.args.turns=2", "env.max_turns=1")
+    repeated = [line for line in caplog.messages if ", seed 0: " in line and "reached env.max_turns" in line]
     assert len(repeated) == 1
 
 
