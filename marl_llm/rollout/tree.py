@@ -177,6 +177,7 @@ class Tree:
         """Starts the problem, and returns `copies` new roots, which are sampled independently."""
         self._check_task()
         _check_count("begin", copies)
+        await self._barrier.take_turn()
         numbers = range(self._root_count, self._root_count + copies)
         self._root_count += copies
         games = await self.context.environment.begin_copies(self.seed, self.split, copies)
@@ -203,8 +204,11 @@ class Tree:
         """
         self._check_node(node)
         _check_count("expand", count)
+        await self._barrier.take_turn()  # or timing would decide which task gets which numbers
         numbers = range(node._next_number, node._next_number + count)
-        return await self._grow(node, numbers, independent=True)
+        children = await self._grow(node, numbers, independent=True)
+        await self._barrier.take_turn()  # and which sees the other's children first
+        return children
 
     async def play_out(self, node: Node) -> Node:
         """Plays to the episode's end with one new reply for each decision. Returns the last node.
@@ -234,6 +238,7 @@ class Tree:
         if choices and text not in choices:
             raise InputError(f"tree.substitute: {text!r:.80} is not among {list(choices)!r:.200}.")
 
+        await self._barrier.take_turn()
         number = node._next_given
         node._next_given -= 1
         candidate, game = await self.expander.apply_text(node._position, number, text)

@@ -19,8 +19,11 @@ T = TypeVar("T")
 _SLICES = 20  # into which a time limit is cut
 # Weak, or a task would keep itself and its result alive through its own context.
 _Tasks = frozenset[weakref.ref[asyncio.Task[Any]]]
+_Queue = list[tuple[Any, asyncio.Task[Any] | None, asyncio.Future[None]]]  # with a key to sort by
 # The tasks that await the running code.
 _callers: ContextVar[_Tasks] = ContextVar("callers", default=frozenset())
+# The running task's index in each `Lockstep.gather` that led to it.
+_place: ContextVar[tuple[int, ...]] = ContextVar("place", default=())
 _untimed: dict[object, _Tasks] = {}  # the callers of each open `untimed` block
 _restarted: "weakref.WeakSet[asyncio.Task[Any]]" = weakref.WeakSet()
 
@@ -294,7 +297,8 @@ class Lockstep:
     def __init__(self, enabled: bool = True) -> None:
         self._enabled = enabled
         self._running = {asyncio.current_task()}  # waiting neither here nor in `gather`
-        self._waiting: list[tuple[Any, asyncio.Task[Any] | None, asyncio.Future[None]]] = []
+        self._waiting: _Queue = []
+        self._taking_turns: _Queue = []
 
     def counts_this_task(self) -> bool:
         """Whether the calling task may use the barrier."""
@@ -302,10 +306,20 @@ class Lockstep:
 
     async def wait(self, key: Any) -> None:
         """Returns once every other task waits too, in the order of `key`."""
+        await self._wait_in(self._waiting, key)
+
+    async def take_turn(self) -> None:
+        """Returns once every other task waits too, in the order in which `gather` got the tasks.
+
+        Those in `wait` are held meanwhile, so their batch stays whole.
+        """
+        await self._wait_in(self._taking_turns, _place.get())
+
+    async def _wait_in(self, queue: _Queue, key: Any) -> None:
         if not self._enabled:
             return
         admitted = asyncio.get_running_loop().create_future()
-        self._waiting.append((key, asyncio.current_task(), admitted))
+        queue.append((key, asyncio.current_task(), admitted))
         self._stop_running()
         await admitted
 
@@ -317,8 +331,9 @@ class Lockstep:
         caller = asyncio.current_task()
         unfinished = len(work)
 
-        async def counted(awaitable: Awaitable[T]) -> T:
+        async def counted(index: int, awaitable: Awaitable[T]) -> T:
             nonlocal unfinished
+            _place.set((*_place.get(), index))
             result = await awaitable
             unfinished -= 1
             if not unfinished:
@@ -326,7 +341,7 @@ class Lockstep:
             self._stop_running()
             return result
 
-        tasks = [asyncio.create_task(counted(awaitable)) for awaitable in work]
+        tasks = [asyncio.create_task(counted(*numbered)) for numbered in enumerate(work)]
         self._running.update(tasks)
         self._stop_running()
         try:
@@ -348,9 +363,11 @@ class Lockstep:
             asyncio.get_running_loop().call_soon(self._admit)
 
     def _admit(self) -> None:
-        batch = sorted(self._waiting, key=lambda entry: entry[0])
-        self._waiting = []
-        for _, task, admitted in batch:
-            if not admitted.done():
-                self._running.add(task)
-                admitted.set_result(None)
+        for queue in self._taking_turns, self._waiting:
+            if self._running:
+                return
+            for _, task, admitted in sorted(queue, key=lambda entry: entry[0]):
+                if not admitted.done():
+                    self._running.add(task)
+                    admitted.set_result(None)
+            queue.clear()
