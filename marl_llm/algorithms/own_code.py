@@ -3,11 +3,14 @@
 import contextlib
 import inspect
 import json
+import re
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from marl_llm.config.algorithm import AlgorithmSettings
@@ -18,6 +21,8 @@ from marl_llm.types import Episode, Move, Outcome, Trajectory
 from marl_llm.utils.importing import import_callable
 
 _PACKAGE = Path(__file__).parents[1]
+_NAMED_ARG = re.compile(r"""\bargs(?:\[|\.get\()\s*["']([^"']+)["']\s*[,)\]]""")
+_HARMLESS_ARGS = re.compile(r"\bargs = \w+\.args$|(?<!\*)\*args\b", re.MULTILINE)
 
 
 class OwnStrategy:
@@ -89,6 +94,45 @@ def own_loss(reference: str) -> Callable[..., Any]:
         return losses
 
     return checked_loss
+
+
+def own_source(settings: AlgorithmSettings) -> str | None:
+    """Returns the text of the files of a user's parts, and of those that they import.
+
+    Libraries are left out. It is None if some text cannot be had, as in a notebook.
+    """
+    parts = [import_callable(name, f"algorithm.{key}") for key, name in settings.own_code().items()]
+    modules: list[Any] = list(dict.fromkeys(map(inspect.getmodule, parts)))
+    try:
+        for module in modules:  # grows as it is read
+            imported = dict.fromkeys(map(inspect.getmodule, list(vars(module).values())))
+            modules += [other for other in imported if other not in modules and _may_read(other)]
+        return "\n".join(Path(module.__file__).read_text("utf-8") for module in modules)
+    except (AttributeError, OSError, TypeError, ValueError):
+        return None
+
+
+def _may_read(module: ModuleType | None) -> bool:
+    """Whether `module` is a user's or a built-in method's, and so may read a method's settings."""
+    path = Path(getattr(module, "__file__", None) or _PACKAGE)
+    libraries = (_PACKAGE, sysconfig.get_path("stdlib"))
+    is_library = "site-packages" in path.parts or any(map(path.is_relative_to, libraries))
+    return not is_library or path.parent == _PACKAGE / "methods"
+
+
+def unread_args(settings: AlgorithmSettings, source: str) -> Iterator[tuple[str, str]]:
+    """Yields each key of `algorithm.args` that `source` never reads, with the reason.
+
+    That is known only if it names every key that it reads, as in `settings.args.get("width")`.
+    """
+    other_uses = _HARMLESS_ARGS.sub("", _NAMED_ARG.sub("", source))
+    if re.search(r"\bargs\b", other_uses):
+        return
+    read = sorted(set(_NAMED_ARG.findall(source)))
+    known = f"only {', '.join(read)}" if read else "nothing"
+    for key in settings.args:
+        if key not in read:
+            yield f"algorithm.args.{key}", f"on your code, which reads {known} from settings.args"
 
 
 def json_copy(value: Any, what: str) -> Any:
