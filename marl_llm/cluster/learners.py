@@ -9,8 +9,8 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from marl_llm.errors import TrainingError
+from marl_llm.learning.batch import DataParallelGroup
 from marl_llm.learning.learner import LocalLearnerGroup
-from marl_llm.learning.passes import DataParallelGroup
 from marl_llm.methods import choose_algorithm
 from marl_llm.model.backbone import PolicyWeights, converted
 from marl_llm.model.pool import ModelPool

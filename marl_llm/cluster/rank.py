@@ -18,8 +18,8 @@ from safetensors.torch import load, save
 
 from marl_llm.cluster.learners import Arrays, RankCall, RemoteLearnerGroup, learner_died, to_arrays
 from marl_llm.errors import InputError, TrainingError
+from marl_llm.learning.batch import DataParallelGroup
 from marl_llm.learning.learner import LocalLearnerGroup
-from marl_llm.learning.passes import DataParallelGroup
 from marl_llm.methods import choose_algorithm
 from marl_llm.model.hardware import rank_devices
 from marl_llm.model.pool import ModelPool

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from marl_llm.algorithms import Algorithm
 from marl_llm.config.schema import Config
 from marl_llm.errors import TrainingError
-from marl_llm.learning.batch import scored_sequence
+from marl_llm.learning.batch import SINGLE_LEARNER, DataParallelGroup, forward_each, scored_sequence
 from marl_llm.learning.optimizer import Optimizer
-from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup, forward_each
 from marl_llm.model.plain import Scorer
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import Move

@@ -12,9 +12,18 @@ from torch import Tensor
 from marl_llm.algorithms import Loss
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.errors import TrainingError
-from marl_llm.learning.batch import TokenWeights, TrainSample, tensor_like, token_weights, tokens_of
+from marl_llm.learning.batch import (
+    SINGLE_LEARNER,
+    DataParallelGroup,
+    TokenWeights,
+    TrainSample,
+    forward_each,
+    tensor_like,
+    token_weights,
+    tokens_of,
+    within_memory,
+)
 from marl_llm.learning.losses import CLIPPED_LOSS, importance_weights, kl_estimate, log_ratio
-from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup, forward_each, within_memory
 from marl_llm.model.plain import Scorer, Scores
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import SftBatch

@@ -1,13 +1,15 @@
-"""Atomic file writes, which leave either the old file or the whole new one."""
+"""Writing files: atomically, and what a failed write does to a run."""
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from marl_llm.errors import TrainingError
 
+log = logging.getLogger("marl_llm")
 PARTIAL = ".partial"
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -37,6 +39,29 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
             raise
         with writing(error.filename or path):
             raise
+
+
+class Harmless:
+    """Turns the errors of writing the log or plot `name` into one warning, but for `fatal` kinds."""
+
+    def __init__(self, name: str, fatal: tuple[type[Exception], ...] = ()) -> None:
+        self._name = name
+        self._fatal = fatal
+        self._has_warned = False
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Runs a block, and goes on after it whether or not it raised."""
+        try:
+            yield
+        except self._fatal:
+            raise
+        except Exception as error:
+            if not self._has_warned:
+                log.warning(
+                    "%s failed, and the work goes on. %s: %s", self._name, type(error).__name__, error
+                )
+            self._has_warned = True
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ import torch.distributed as dist
 from tiny_models import FAMILIES, random_tree, scramble_weights
 
 from marl_llm import load_config
+from marl_llm.learning.batch import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.learning.gradient import Objective
-from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup
 from marl_llm.model.pool import ModelPool
 from marl_llm.model.tensors import is_sharded, local, rows_of
 from marl_llm.policies.policy import assign_policies
