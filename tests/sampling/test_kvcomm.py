@@ -10,7 +10,7 @@ from tiny_models import FAMILIES, ids_of, largest_gap, load_runtime, sample_all,
 from transformers import DynamicCache
 
 from marl_llm import InputError
-from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm.config.schema import KvcommSettings
 from marl_llm.rollout.runner import role_client
 from marl_llm.sampling.kvcomm import pool
 from marl_llm.sampling.kvcomm.engine import LongText, RequestWithTexts, Rope, find_ropes

@@ -9,7 +9,7 @@ from programs import connect
 from servers import served
 
 from marl_llm import InputError, contributions, evaluate, load_config, load_team, sweep, train
-from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm.config.schema import KvcommSettings
 from marl_llm_envs.long_text import TOPICS
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm.config.schema import KvcommSettings
 
 log = logging.getLogger("marl_llm")
 Kv = Mapping[int, Tensor]  # by layer, [tokens, 2, key heads, dim]: a token's keys, then its values

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from marl_llm.config.kvcomm import KvcommSettings
+from marl_llm.config.schema import KvcommSettings
 from marl_llm.errors import InputError
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.pool import ModelPool
