@@ -1,12 +1,13 @@
-"""Warns of what quietly spoils a run, reports crashes, and stops a run that cannot go on."""
+"""Reports crashes and limits, and stops a run or an evaluation that cannot go on."""
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.errors import TrainingError
+from marl_llm.monitoring.diagnosis import cut_off_warning
 from marl_llm.types import Crash, Episode
 
 log = logging.getLogger("marl_llm")
@@ -15,7 +16,6 @@ FEWEST = 10  # failures are a share of at least this many episodes, so that earl
 HOPELESS = 3  # a run ends sooner if it has played this many episodes, and all of them failed
 CRASHES_IN_A_ROW = 128  # after this many, further plays show whether any reply works
 FURTHER_PLAYS = 256  # a model that gets through 1 play in 30 crashes in all of these once in about 6,000
-SILENT_STEPS = 10  # without a learning signal, before a role is warned of
 _CRASH_WARNINGS = 3
 _TRUNCATIONS = {
     "context": "A prompt outgrew the model's context, which truncated its episode.",
@@ -158,46 +158,23 @@ class Alerts:
     """Watches a run's episodes, gives each warning once, and stops the run if too many fail.
 
     Args:
-        trained_roles: the roles that should get a learning signal.
         fixed_length: replies always run to the length limit, so that needs no warning.
         max_failures: the share of plays that may be left out. At 1 nothing stops a run.
     """
 
-    def __init__(
-        self,
-        trained_roles: Iterable[str] = (),
-        fixed_length: bool = False,
-        max_failures: float = EnvSettings().max_failures,
-    ) -> None:
-        self._trained_roles = set(trained_roles)
+    def __init__(self, fixed_length: bool = False, max_failures: float = EnvSettings().max_failures) -> None:
         self._fixed_length = fixed_length
         self._training = FailureLimit(max_failures)
         self._evaluation = FailureLimit(max_failures)
         self._training_crashes = CrashWatch()
         self._evaluation_crashes = CrashWatch()
         self._stops_on_crashes = max_failures < 1
-        self._silent: Counter[str] = Counter()
         self._said: set[tuple[str, str]] = set()
 
     def after_rollout(self, episodes: Sequence[Episode]) -> None:
         """Raises TrainingError if too many plays were left out."""
         self._training.check(episodes)
         self._training_crashes.note(episodes)
-
-    def after_training(self, episodes: Sequence[Episode], metrics: Mapping[str, float]) -> None:
-        """Warns of replies and episodes that reach a limit, and of roles that learn nothing."""
-        self._check_limits(episodes)
-        if not any(episode.decisions for episode in episodes):
-            return
-        for role in sorted(self._trained_roles):
-            self._silent[role] = 0 if metrics.get(f"role/{role}/with_signal") else self._silent[role] + 1
-            if self._silent[role] >= SILENT_STEPS:
-                self._once(
-                    ("silent", role),
-                    f"'{role}' has had no learning signal for {SILENT_STEPS} steps: its replies all earn the "
-                    "same. If its reward comes later, set algorithm.lookahead=episode; if the problems are "
-                    "always or never solved, change their difficulty.",
-                )
 
     def check_crash_streak(self, play: PlayMore) -> None:
         """Raises TrainingError if training has long had only crashes, and so has `play`."""
@@ -215,13 +192,18 @@ class Alerts:
                 return
 
     def after_evaluation(self, episodes: Sequence[Episode]) -> None:
-        self._evaluation.check(episodes)
-        self._evaluation_crashes.note(episodes)
-        self._check_limits(episodes)
-
-    def _check_limits(self, episodes: Sequence[Episode]) -> None:
+        """Checks a test. Unlike in training, one batch is all that shows cut-off replies there."""
+        self.after_validation(episodes)
         if not self._fixed_length:
             self._check_reply_lengths(episodes)
+
+    def after_validation(self, episodes: Sequence[Episode]) -> None:
+        self._evaluation.check(episodes)
+        self._evaluation_crashes.note(episodes)
+        self.check_limits(episodes)
+
+    def check_limits(self, episodes: Sequence[Episode]) -> None:
+        """Warns of each limit that truncates an episode, the first time."""
         endings = {play.ending for episode in episodes for play in episode.trajectories}
         for ending, message in _TRUNCATIONS.items():
             if ending in endings:
@@ -234,12 +216,7 @@ class Alerts:
         for role, count in replies.items():
             share = cut_off[role] / count
             if share > 0.5:
-                self._once(
-                    ("cut", role),
-                    f"{share:.0%} of the replies of '{role}' were cut off at the length limit. "
-                    f"If that lasts, raise roles.{role}.max_new_tokens or a program's max_tokens, "
-                    f"or turn thinking off with roles.{role}.chat_template_args.enable_thinking=false.",
-                )
+                self._once(("cut", role), cut_off_warning(role, share))
 
     def _once(self, topic: tuple[str, str], message: str) -> None:
         if topic not in self._said:

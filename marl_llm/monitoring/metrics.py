@@ -177,6 +177,7 @@ def _measure_groups(groups: list[_Group], team_weight: float) -> dict[str, float
     all_right = [group for group in tied if all(play.success for play in group.trajectories)]
     texts = [{reply.completion.text for reply in group.candidates} for group in groups]
     return {
+        "group_size": fmean(len(group.candidates) for group in compared),
         "tied_groups": len(tied) / len(compared),
         "tied_all_right": len(all_right) / len(compared),
         "tied_all_wrong": (len(tied) - len(all_right)) / len(compared),

@@ -1,18 +1,20 @@
 """Compares scores: their intervals, and which validation is the best beyond noise."""
 
 import json
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
 from marl_llm.runs import migrate
 from marl_llm.runs.folder import RunFolder
 from marl_llm.utils.files import write_atomically, writing
 
+log = logging.getLogger("marl_llm")
 SCORE = "eval/success_rate"
 REWARD = "eval/reward"
 PROBLEMS = "eval/problems_scored"
@@ -22,6 +24,15 @@ _FALSE_ALARMS = 0.05  # the chance that noise alone makes the last step look wor
 _MEASURE = {"episodes", "samples", "seed", "temperature", "top_p", "top_k", "best_by"}
 
 Row = dict[str, Any]  # of `metrics.jsonl`
+
+
+class Change(NamedTuple):
+    """How the metric that ranks a run's validations went from one of them to another."""
+
+    tag: str
+    before: float
+    after: float
+    direction: int  # 1 for better and -1 for worse, beyond noise; else 0
 
 
 def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | None]:
@@ -71,6 +82,30 @@ def note_new_measure(folder: RunFolder, changed_code: bool = False) -> None:
     """
     measure = _scored_with(folder) | ({"changed_code": True} if changed_code else {})
     write_atomically(_note(folder), json.dumps(measure).encode())
+    if changed_code and (untrained := read_untrained(folder)):
+        write_untrained(folder, untrained, measure)
+
+
+def write_untrained(folder: RunFolder, metrics: Mapping[str, float], measure: Mapping[str, Any]) -> None:
+    """Stores the `metrics` of the validation before the first step, and how it was scored."""
+    finite = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
+    record = {"measure": measure, "metrics": {"step": 0, **finite}}
+    write_atomically(folder.untrained, json.dumps(record, indent=2).encode())
+
+
+def read_untrained(folder: RunFolder, measure: Mapping[str, Any] | None = None) -> Row | None:
+    """Returns the validation before the first step, as a row of step 0.
+
+    It is None if the run has none, or if a `measure` is given and it was scored with another.
+    """
+    try:
+        record = json.loads(folder.untrained.read_bytes())
+        return dict(record["metrics"]) if measure in (None, record["measure"]) else None
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        log.warning("%s is damaged (%s), and is passed over.", folder.untrained, error)
+        return None
 
 
 def retire_outdated(folder: RunFolder) -> None:
@@ -96,26 +131,40 @@ def decline(folder: RunFolder, metrics: Sequence[Row], best_step: int, last_step
     if best_step not in validations or best_step == max(validations):
         return None
     best, latest = validations[best_step], validations[max(validations)]
-    tag, sign = ranking(_scored_with(folder)["best_by"])
+    best_by = ranked_by(_scored_with(folder)["best_by"], metrics)
+    fall = change(folder, best_by, best, latest, len(validations))
+    if not fall or fall.direction >= 0:
+        return None
+    return f"{fall.tag} went from {fall.before:.3g} there to {fall.after:.3g} at step {latest['step']}"
+
+
+def ranked_by(best_by: str, metrics: Sequence[Row]) -> str:
+    """Returns `eval.best_by`, with the reward in place of a success that a run has never had."""
+    tag, _ = ranking(best_by)
     if tag == SCORE and not reports_success(metrics):
-        tag = REWARD
-    if best.get(tag) is None or latest.get(tag) is None:
-        return None
-    fall = sign * (best[tag] - latest[tag])
-    if fall <= _noise(folder, tag, best, latest, len(validations)):
-        return None
-    return f"{tag} went from {best[tag]:.3g} there to {latest[tag]:.3g} at step {latest['step']}"
+        return best_by.replace("success_rate", "reward")
+    return best_by
 
 
-def _noise(folder: RunFolder, tag: str, best: Row, latest: Row, validations: int) -> float:
+def change(folder: RunFolder, best_by: str, before: Row, after: Row, tries: int) -> Change | None:
+    """Compares two validations, as one of `tries` comparisons. None if either lacks the metric."""
+    tag, sign = ranking(best_by)
+    if before.get(tag) is None or after.get(tag) is None:
+        return None
+    gain = sign * (after[tag] - before[tag])
+    is_noise = abs(gain) <= _noise(folder, tag, before, after, tries)
+    return Change(tag, before[tag], after[tag], 0 if is_noise else int(math.copysign(1, gain)))
+
+
+def _noise(folder: RunFolder, tag: str, before: Row, after: Row, tries: int) -> float:
     """The largest difference in `tag` that Student's t test puts down to chance."""
-    rows = [migrate.validation_row(row, partial(_problems_played, folder, row)) for row in (best, latest)]
+    rows = [migrate.validation_row(row, partial(_problems_played, folder, row)) for row in (before, after)]
     counts = [row[PROBLEMS] for row in rows]
     if min(counts) < 2:
         return math.inf
     variance = sum(_variance(row, tag) for row in rows)
-    # The best is the luckiest of all validations, so the bar rises with their number.
-    bar = t_quantile(sum(counts) - 2, 1 - _FALSE_ALARMS / validations)
+    # The best is the luckiest of all validations, so the bar rises with the number of tries.
+    bar = t_quantile(sum(counts) - 2, 1 - _FALSE_ALARMS / tries)
     return bar * math.sqrt(variance) + _ROUNDING
 
 

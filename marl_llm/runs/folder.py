@@ -66,6 +66,11 @@ class RunFolder:
     def trained(self) -> Path:
         return self.path / "trained.jsonl"
 
+    @property
+    def untrained(self) -> Path:
+        """The validation before the first step."""
+        return self.path / "evals" / "untrained.json"
+
     def rollout(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.parquet"
 

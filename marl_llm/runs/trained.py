@@ -48,6 +48,7 @@ class TrainedProblems:
         self._runs: set[Path] = set()
         self._in_chats: dict[str, bool] = {}  # by question, since a search reads all chats
         self._has_warned = False
+        self._has_noted = False
 
     @property
     def states(self) -> Set[str]:
@@ -86,11 +87,26 @@ class TrainedProblems:
         """
         trained = self.seeds_among(episodes, is_listed)
         kept = [episode for episode in episodes if episode.seed not in trained]
-        seen = sum(derive_seed(prompt) in self._known["prompts"] for prompt in _first_prompts(kept))
-        if (trained or seen) and not self._has_warned:
-            self._has_warned = True
-            _warn(episodes, len(trained), seen, len(kept))
-        return HeldOut(kept, len(trained), seen)
+        seen = list(filter(self._has_known_prompt, kept))
+        if trained or not all(map(self._has_new_state, seen)):
+            if not self._has_warned:
+                self._has_warned = True
+                _warn(episodes, len(trained), len(seen), len(kept))
+        elif seen and not self._has_noted:
+            self._has_noted = True
+            log.info(
+                "%d of %d evaluation episodes open with a prompt that the run trained on. They "
+                "count, since their states are new: the first role sees only part of a problem.",
+                *(len(seen), len(kept)),
+            )
+        return HeldOut(kept, len(trained), len(seen))
+
+    def _has_known_prompt(self, episode: Episode) -> bool:
+        return any(derive_seed(prompt) in self._known["prompts"] for prompt in _first_prompts([episode]))
+
+    def _has_new_state(self, episode: Episode) -> bool:
+        """Whether the first state of a generated problem shows that it was not trained on."""
+        return bool(self.states and episode.first_state) and episode.first_state not in self.states
 
     def seeds_among(self, episodes: Sequence[Episode], is_listed: bool) -> set[int]:
         """Returns the seeds of the `episodes` whose problem was trained on. See `held_out`."""

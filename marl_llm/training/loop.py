@@ -41,6 +41,8 @@ def run_steps(
     """
     step = done
     with Saver(trainer, done) as saver:
+        if done == 0 and not trainer.is_finished(0):
+            trainer.validate_untrained()
         if unlogged is not None:
             saver.updated(step, unlogged)
             _end_step(trainer, logger, saver, step, unlogged)
@@ -69,7 +71,8 @@ def run_steps(
 
 
 def _end_step(trainer: Trainer, logger: RunLogger, saver: Saver, step: int, metrics: Metrics) -> None:
-    """Validates `step` if that is due, logs its `metrics`, and saves it if that is due."""
+    """Diagnoses `step` and logs its `metrics`. Validates and saves it, if those are due."""
+    metrics |= trainer.diagnose(metrics)
     every = trainer.config.eval.every
     try:
         if every and (trainer.is_finished(step) or step % every == 0):

@@ -15,6 +15,7 @@ from marl_llm.cluster.start import start_workers
 from marl_llm.env.payoffs import show_a_game
 from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.alerts import Alerts
+from marl_llm.monitoring.diagnosis import Diagnosis, reply_patterns
 from marl_llm.monitoring.logger import RunLogger
 from marl_llm.monitoring.metrics import (
     outcome_metrics,
@@ -26,15 +27,17 @@ from marl_llm.monitoring.metrics import (
 from marl_llm.policies.policy import distinct
 from marl_llm.rollout.runner import RolloutRequest, play_once
 from marl_llm.rollout.schedule import Overlap, Played
+from marl_llm.runs.best import measure_of, write_untrained
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
-from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.folder import RunFolder, read_metrics
 from marl_llm.runs.trained import TrainingRecord
 from marl_llm.training.first_prompts import check_roles_called
 from marl_llm.training.preflight import RunSpec
 from marl_llm.training.recipe import RecipeResult, Step
-from marl_llm.training.validation import evaluation_seeds, score_validation
+from marl_llm.training.validation import Trend, evaluation_seeds, score_validation
 from marl_llm.types import Episode, SftBatch, TrainBatch
 from marl_llm.utils.aio import run_sync
+from marl_llm.utils.harmless import Harmless
 
 log = logging.getLogger("marl_llm")
 
@@ -66,8 +69,9 @@ class Trainer:
             ahead, last = config.train.max_staleness, config.train.steps
             self._overlap = Overlap(self.runner, self._request, ahead, last)
             resources.callback(self._overlap.close)
-        trained_roles = [role for role, policy in policies.items() if policy.trained]
-        self.alerts = Alerts(trained_roles, config.sampling.ignore_eos, config.env.max_failures)
+        self._trained_roles = [role for role, policy in policies.items() if policy.trained]
+        self.alerts = Alerts(max_failures=config.env.max_failures)
+        self._diagnosing = Harmless("The diagnosis")
 
     @property
     def is_game(self) -> bool:
@@ -135,23 +139,34 @@ class Trainer:
         if self.algorithm.settings.rollout:
             measured = [with_own_replies_only(episode) for episode in episodes]
         metrics |= reply_metrics(measured, self.algorithm.settings.team_weight)
-        self.alerts.after_training(episodes, metrics)
+        self.alerts.check_limits(episodes)
+        with self._diagnosing.attempt():
+            metrics |= reply_patterns(episodes)
         return metrics
+
+    def diagnose(self, metrics: Metrics) -> Metrics:
+        """Warns of what a step's `metrics` and those before show to be wrong. Returns the findings."""
+        with self._diagnosing.attempt():
+            return self._diagnosis.after_step(metrics, self.is_game)
+        return {}
+
+    def validate_untrained(self) -> None:
+        """Scores the team before its first step, if the run validates, and stores the metrics."""
+        self.folder.untrained.unlink(missing_ok=True)  # of an earlier start that saved no step
+        if self.config.eval.every:
+            log.info("Validating the untrained team.")
+            metrics = self._score(self._play_validation())
+            write_untrained(self.folder, metrics, measure_of(self.config))
 
     def validate(self, logger: RunLogger, step: int) -> Metrics:
         """Scores the team on validation problems, and keeps its adapters if they are the best."""
-        settings, environment = self.config.eval, self.spec.environment
-        seeds = evaluation_seeds(environment, settings, "validation")
-        episodes = self._play(RolloutRequest.evaluation(seeds, "validation", settings))
+        episodes = self._play_validation()
         logger.validation(step, episodes)
-        self.alerts.after_evaluation(episodes)
-
-        is_listed = environment.problem_count("validation") is not None
-        held_out = self._trained_on.held_out(episodes, is_listed)
-        metrics = score_validation(held_out.episodes, settings, self._role_of, self.is_game)
-        metrics["eval/trained_problems"] = held_out.trained_problems
-        metrics["eval/seen_prompts"] = held_out.seen_prompts
-        keep_if_best(self.folder, step, metrics, self.learners.adapter_files, settings.best_by)
+        self.alerts.after_validation(episodes)
+        metrics = self._score(episodes)
+        keep_if_best(self.folder, step, metrics, self.learners.adapter_files, self.config.eval.best_by)
+        with self._diagnosing.attempt():
+            metrics |= self._trend.after_validation(step, metrics, self.is_game)
         return metrics
 
     def is_finished(self, step: int) -> bool:
@@ -186,9 +201,19 @@ class Trainer:
         self.publish(checkpoint.step)
 
     def finish(self, step: int) -> None:
-        """Lets the recipes write their reports, once the last `step` is saved."""
+        """Has the recipes write their reports and gives the verdict, once the last `step` is saved."""
         self.alerts.check_any_reply_works(self._play_outside_steps)
         self._recipes.on_train_end(self._step(step), self.folder)
+        self._trend.conclude()
+
+    @cached_property
+    def _diagnosis(self) -> Diagnosis:
+        return Diagnosis(self.config, self._trained_roles, read_metrics(self.folder))
+
+    @cached_property
+    def _trend(self) -> Trend:
+        all_learn = set(self._role_of.values()) <= set(self._trained_roles)
+        return Trend(self.folder, self.config, self._diagnosis, all_learn)
 
     @cached_property
     def _trained_on(self) -> TrainingRecord:
@@ -236,6 +261,20 @@ class Trainer:
             # This also keeps a step's rounding from depending on what was cached before it.
             self.runner.sampler.release()
         return episodes, self.runner.sampler.counts()
+
+    def _play_validation(self) -> list[Episode]:
+        settings = self.config.eval
+        seeds = evaluation_seeds(self.spec.environment, settings, "validation")
+        return self._play(RolloutRequest.evaluation(seeds, "validation", settings))
+
+    def _score(self, episodes: Sequence[Episode]) -> Metrics:
+        """Returns the metrics of a validation's `episodes`, without the trained problems."""
+        is_listed = self.spec.environment.problem_count("validation") is not None
+        held_out = self._trained_on.held_out(episodes, is_listed)
+        metrics = score_validation(held_out.episodes, self.config.eval, self._role_of, self.is_game)
+        metrics["eval/trained_problems"] = held_out.trained_problems
+        metrics["eval/seen_prompts"] = held_out.seen_prompts
+        return metrics
 
     def _play_outside_steps(self, count: int) -> list[Episode]:
         """Plays the run's first `count` problems once each, for no step to train on."""

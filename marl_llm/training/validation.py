@@ -1,17 +1,34 @@
-"""What validations and tests share: their problems, their checks and their figures."""
+"""What validations and tests share: their problems, checks and figures. Also a run's trend."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from marl_llm.config.schema import EvalSettings
+from marl_llm.config.schema import Config, EvalSettings
 from marl_llm.config.tagged import check_plays
 from marl_llm.env.game import Environment
 from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, suggest
+from marl_llm.monitoring.diagnosis import Diagnosis
 from marl_llm.monitoring.metrics import plays_by_problem, validation_metrics
-from marl_llm.runs.best import PROBLEMS, REWARD, SCORE, error_tag, mean_with_interval, ranking, standard_error
+from marl_llm.runs.best import (
+    PROBLEMS,
+    REWARD,
+    SCORE,
+    Change,
+    Row,
+    change,
+    decline,
+    error_tag,
+    mean_with_interval,
+    measure_of,
+    ranked_by,
+    ranking,
+    read_untrained,
+    standard_error,
+)
+from marl_llm.runs.folder import RunFolder, read_metrics
 from marl_llm.types import Episode, Reward, Split, Trajectory
 
 log = logging.getLogger("marl_llm")
@@ -118,3 +135,79 @@ def _metrics(
     if reward is not None:
         metrics["reward"] = reward
     return {f"eval/{name}": value for name, value in metrics.items()}
+
+
+class Trend:
+    """Compares each of a run's validations with its best one, and with the untrained team's."""
+
+    def __init__(self, folder: RunFolder, config: Config, diagnosis: Diagnosis, all_learn: bool) -> None:
+        self._folder = folder
+        self._best_by = config.eval.best_by
+        self._diagnosis = diagnosis
+        self._all_learn = all_learn  # no role is frozen
+        self._untrained = read_untrained(folder, measure_of(config))
+        self._verdict: tuple[int, str] | None = None  # a level of logging, and a message
+
+    def after_validation(self, step: int, metrics: Mapping[str, float], game: bool) -> dict[str, float]:
+        """Takes the `metrics` of the validation at `step`, and returns the findings."""
+        if SCORE not in metrics:
+            return {}
+        if game and self._all_learn and ranking(self._best_by)[0] == SCORE:
+            message = (
+                "A game's score against itself says nothing of its strength. To meet the untrained "
+                f"players, run: marl-llm crossplay {self._folder.path} base"
+            )
+            self._verdict = logging.INFO, message
+            return {}
+        rows = [*read_metrics(self._folder), {"step": step, **metrics}]
+        findings = self._diagnosis.report({"fallen": self._fall(rows, step, game)})
+        # Two tries, since the team may be better or worse.
+        if gain := self._against_untrained(rows, game, tries=2):
+            findings["diagnosis/beats_untrained"] = gain.direction
+            self._verdict = _verdict(gain, step)
+        elif self._folder.untrained.exists():
+            message = "The untrained team was scored in another way. Compare with: marl-llm eval --base"
+            self._verdict = logging.INFO, f"{message} {self._folder.path}"
+        return findings
+
+    def conclude(self) -> None:
+        """Says whether the team beat its untrained self at the last validation."""
+        if self._verdict:
+            level, message = self._verdict
+            log.log(level, "%s", message)
+
+    def _fall(self, rows: Sequence[Row], step: int, game: bool) -> str | None:
+        advice = "Lower train.lr, or let it decay with train.schedule=cosine."
+        best_step = max(self._folder.best(), default=step)
+        if fall := decline(self._folder, rows, best_step, step):
+            return (
+                f"Validation has fallen from its best at step {best_step}: {fall}. "
+                f"The adapters of step {best_step} are kept. {advice}"
+            )
+        validations = [row for row in rows if SCORE in row]
+        gain = self._against_untrained(rows, game, tries=len(validations) + 1)
+        if gain and gain.direction < 0:
+            return f"Validation has fallen below the untrained team's: {_went(gain, step)}. {advice}"
+        return None
+
+    def _against_untrained(self, rows: Sequence[Row], game: bool, tries: int) -> Change | None:
+        if not self._untrained:
+            return None
+        best_by = ranked_by(self._best_by, [self._untrained, *rows])
+        if game and ranking(best_by)[0] == SCORE:
+            best_by = REWARD  # against the frozen opponents
+        return change(self._folder, best_by, self._untrained, rows[-1], tries)
+
+
+def _verdict(gain: Change, step: int) -> tuple[int, str]:
+    went = _went(gain, step)
+    if gain.direction > 0:
+        return logging.INFO, f"The team beat its untrained self beyond noise: {went}."
+    if gain.direction < 0:
+        return logging.WARNING, f"The team is worse than its untrained self beyond noise: {went}."
+    advice = "More eval.episodes would show a smaller gain."
+    return logging.INFO, f"The team did not beat its untrained self beyond noise: {went}. {advice}"
+
+
+def _went(gain: Change, step: int) -> str:
+    return f"{gain.tag} went from {gain.before:.3g} to {gain.after:.3g} at step {step}"
