@@ -1,7 +1,7 @@
 """Builds the recipes that a configuration switches on, and calls their hooks for the trainer."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,7 @@ from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import RolloutRequest
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training.recipe import Recipe, RecipeContext, RecipeResult, Step
-from marl_llm.types import Episode
+from marl_llm.types import Episode, SftBatch, TrainBatch
 from marl_llm.utils.importing import import_callable
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     from marl_llm.learning.learner import LearnerGroup
 
-Metrics = dict[str, float]
+Results = list[tuple[str, RecipeResult]]  # of a step's hooks, each with its recipe's name
 # The parts of a `RecipeResult` that only one hook can return.
 _ONLY_FROM = {"advantages": "adjust_advantages", "replayed": "extend_batch", "sft": "extend_batch"}
 
@@ -37,118 +37,40 @@ class _Chosen(NamedTuple):
     settings: Section
 
 
-class RecipeSet(Mapping[str, Recipe]):
-    """A run's recipes by name, in the order in which they act. It has each hook of `Recipe`."""
-
-    def __init__(self, recipes: Mapping[str, Recipe], team_spec: TeamSpec) -> None:
-        self._recipes = dict(recipes)
-        self._team_spec = team_spec
-        self._results: list[RecipeResult] = []  # since the last `take_usage`
-        self._check_states()
-
-    def __getitem__(self, name: str) -> Recipe:
-        return self._recipes[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._recipes)
-
-    def __len__(self) -> int:
-        return len(self._recipes)
+class RecipeSet(dict[str, Recipe]):
+    """A run's recipes by name, in the order in which they act. It checks what their hooks return."""
 
     def changing_problems(self) -> list[str]:
         """Returns the names of the recipes that every problem of a step must pass through."""
         return [name for name, recipe in self.items() if recipe.changes_problems]
 
-    def set_masks(self, learners: "LearnerGroup") -> None:
-        """Gives `learners` the recipes' gradient masks."""
-        trained = [policy for policy in distinct(self._team_spec.roles) if policy.trained]
+    def mask_gradients(self, team_spec: TeamSpec, learners: "LearnerGroup") -> None:
+        trained = [policy for policy in distinct(team_spec.roles) if policy.trained]
         for policy in trained:
-            masks = {name: recipe.gradient_mask(policy) for name, recipe in self.items()}
-            masking = [name for name, mask in masks.items() if mask is not None]
-            _allow_one(masking, f"mask the gradient of '{policy.name}'")
+            offered = {name: recipe.gradient_mask(policy) for name, recipe in self.items()}
+            masks = {name: mask for name, mask in offered.items() if mask is not None}
+            _allow_one(list(masks), f"mask the gradient of '{policy.name}'")
             for name, mask in masks.items():
-                if mask is not None:
-                    check_unsharded(self._team_spec.config, f"recipes.{name}")
-                    learners.set_mask(policy.name, mask)
+                check_unsharded(team_spec.config, f"recipes.{name}")
+                learners.set_mask(policy.name, mask)
 
-    def select_problems(self, step: Step, request: RolloutRequest) -> RolloutRequest:
-        for name, recipe in self.items():
-            with blaming(f"recipes.{name}: select_problems"):
-                request = recipe.select_problems(step, request)
-            if not isinstance(request, RolloutRequest):
-                raise InputError(
-                    f"recipes.{name}: select_problems must return a RolloutRequest, such as "
-                    "dataclasses.replace(request, problems=...)."
-                )
+    def problems_of(self, name: str, step: Step, request: RolloutRequest) -> RolloutRequest:
+        """Returns what one recipe plays in place of `request`."""
+        with blaming(f"recipes.{name}: select_problems"):
+            request = self[name].select_problems(step, request)
+        if not isinstance(request, RolloutRequest):
+            raise InputError(
+                f"recipes.{name}: select_problems must return a RolloutRequest, such as "
+                "dataclasses.replace(request, problems=...)."
+            )
         return request
 
-    def adjust_advantages(
-        self, step: Step, episodes: Sequence[Episode], assign: Callable[[Any], object]
-    ) -> Metrics:
-        """Has `assign` store each recipe's advantages, before the next recipe sees the episodes."""
-        metrics: Metrics = {}
-        for name in self:
-            result = self._call(name, "adjust_advantages", step, episodes)
-            assign(result.advantages)
-            metrics |= result.metrics
-        return metrics
-
-    def extend_batch(self, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
-        """Returns all that the recipes add to the update, with their metrics."""
-        results = self._call_each("extend_batch", step, episodes)
-        terms = {name: result.sft for name, result in results.items() if result.sft}
-        _allow_one(list(terms), "add a supervised term to the update")
-        replayed = [move for result in results.values() for move in result.replayed]
-        return RecipeResult(_metrics_of(results), replayed=replayed, sft=next(iter(terms.values()), None))
-
-    def after_update(self, step: Step, episodes: Sequence[Episode]) -> Metrics:
-        return _metrics_of(self._call_each("after_update", step, episodes))
-
-    def after_publish(self, step: Step, episodes: Sequence[Episode]) -> Metrics:
-        results = self._call_each("after_publish", step, episodes)
-        self._check_states()  # now, and not many steps later at a checkpoint
-        return _metrics_of(results)
-
-    def on_train_end(self, step: Step, folder: RunFolder) -> None:
-        for name, recipe in self.items():
-            with blaming(f"recipes.{name}: on_train_end"):
-                recipe.on_train_end(step, folder)
-
-    def take_usage(self) -> RecipeResult:
-        """Returns the `tokens`, `first_prompts` and `chats` of all hooks since the last call."""
-        results, self._results = self._results, []
-        return RecipeResult(
-            tokens=sum(result.tokens for result in results),
-            first_prompts=[prompt for result in results for prompt in result.first_prompts],
-            chats=[chat for result in results for chat in result.chats],
-        )
-
-    def state(self) -> dict[str, Any]:
-        """Returns each recipe's state, for a checkpoint."""
-        return {name: recipe.state for name, recipe in self.items()}
-
-    def tensors(self) -> "dict[str, Tensor]":
-        """Returns the recipes' tensors, under their names in a checkpoint."""
-        return {
-            f"recipe/{name}/{key}": tensor
-            for name, recipe in self.items()
-            for key, tensor in recipe.tensors().items()
-        }
-
-    def restore(self, step: Step, state: Mapping[str, Any], tensors: "Mapping[str, Tensor]") -> None:
-        """Puts back what `state` and `tensors` returned. Others' tensors are passed over."""
-        for name, recipe in self.items():
-            recipe.state = state[name]
-            prefix = f"recipe/{name}/"
-            keys = [key for key in tensors if key.startswith(prefix)]
-            recipe.restore(step, {key.removeprefix(prefix): tensors[key] for key in keys})
-
-    def _call_each(self, hook: str, step: Step, episodes: Sequence[Episode]) -> dict[str, RecipeResult]:
-        return {name: self._call(name, hook, step, episodes) for name in self}
-
-    def _call(self, name: str, hook: str, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
+    def call(self, name: str, hook: str, step: Step, episodes: Sequence[Episode]) -> RecipeResult:
+        """Calls one of the hooks that take a step's `episodes`."""
         with blaming(f"recipes.{name}: {hook}"):
             result = getattr(self[name], hook)(step, episodes)
+        if hook == "after_publish":  # now, and not many steps later at a checkpoint
+            check_json(self[name].state, f"recipes.{name}: state")
         if result is None:
             return RecipeResult()
         if not isinstance(result, RecipeResult):
@@ -161,12 +83,32 @@ class RecipeSet(Mapping[str, Recipe]):
                 raise InputError(
                     f"recipes.{name}: `{part}` has no effect in {hook}. Return it from {right_hook}."
                 )
-        self._results.append(result)
         return result
 
-    def _check_states(self) -> None:
+    def on_train_end(self, step: Step, folder: RunFolder) -> None:
         for name, recipe in self.items():
-            check_json(recipe.state, f"recipes.{name}: state")
+            with blaming(f"recipes.{name}: on_train_end"):
+                recipe.on_train_end(step, folder)
+
+    def tensors_of(self, name: str) -> "dict[str, Tensor]":
+        """Returns a recipe's tensors, under their names in a checkpoint."""
+        return {f"recipe/{name}/{key}": tensor for key, tensor in self[name].tensors().items()}
+
+    def restore(self, step: Step, state: Mapping[str, Any], tensors: "Mapping[str, Tensor]") -> None:
+        """Gives each recipe its `state`, and its own among a checkpoint's `tensors`."""
+        for name, recipe in self.items():
+            recipe.state = state[name]
+            prefix = f"recipe/{name}/"
+            keys = [key for key in tensors if key.startswith(prefix)]
+            recipe.restore(step, {key.removeprefix(prefix): tensors[key] for key in keys})
+
+
+def extended_batch(episodes: Sequence[Episode], results: Results) -> TrainBatch:
+    """Returns a batch of `episodes` with what the recipes' `results` add to it."""
+    replayed = [move for _, result in results for move in result.replayed]
+    terms = {name: result.sft for name, result in results if result.sft}
+    _allow_one(list(terms), "add a supervised term to the update")
+    return TrainBatch(episodes, replayed, next(iter(terms.values()), SftBatch()))
 
 
 @contextlib.contextmanager
@@ -178,16 +120,16 @@ def open_recipes(team_spec: TeamSpec) -> Iterator[RecipeSet]:
         for name, (kind, settings) in _chosen(team_spec.config).items():
             with blaming(f"recipes.{name}"):
                 recipes[name] = kind(context, settings)
-        yield RecipeSet(_in_order(recipes), team_spec)
+            check_json(recipes[name].state, f"recipes.{name}: state")
+        yield _in_order(recipes)
 
 
-def _in_order(recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
-    """Returns `recipes` in the order in which they act."""
+def _in_order(recipes: Mapping[str, Recipe]) -> RecipeSet:
     choosing = [name for name, recipe in recipes.items() if recipe.chooses_problems]
     _allow_one(choosing, "choose the problems")
     # A warm start takes a step's problems away, and a hint is for the problem that was chosen.
     first = [name for name, recipe in recipes.items() if recipe.is_warm_start] + choosing
-    return {name: recipes[name] for name in (*first, *recipes)}
+    return RecipeSet({name: recipes[name] for name in (*first, *recipes)})
 
 
 def check_recipes(config: Config) -> None:
@@ -288,7 +230,3 @@ def _import_own(key: str, section: OwnRecipe) -> _Chosen:
 def _allow_one(names: Sequence[str], action: str) -> None:
     if len(names) > 1:
         raise InputError(f"recipes: {' and '.join(names)} would each {action}. Keep one.")
-
-
-def _metrics_of(results: Mapping[str, RecipeResult]) -> Metrics:
-    return {name: value for result in results.values() for name, value in result.metrics.items()}

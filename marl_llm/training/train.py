@@ -58,6 +58,8 @@ def train(
         KeyboardInterrupt: after SIGTERM, with the last finished step saved, or after SIGINT,
             which also lets the step under way finish. A second SIGINT does not wait.
     """
+    if resume and out is not None:
+        config = resuming.migrated_source(config, out)
     given = load_config(config, overrides)
     resolved = with_absolute_paths(given)
     if resume and out is None:
@@ -110,9 +112,9 @@ def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") ->
             # The files that the environment reads are noted early too, since a run may be killed.
             note_files = partial(note_reads, folder, config, inputs)
             last = run_steps(trainer, logger, done, unlogged, on_step, note_files)
-            if last > done:
-                note_files()
             trainer.finish(last)
+            if last > done:  # only now, since a recipe may write its report to such a file
+                note_files()
     return Run(folder.path)
 
 

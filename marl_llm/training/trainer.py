@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from marl_llm.algorithms import Metrics
 from marl_llm.algorithms.dynamic_sampling import assigned_advantages, refill_size, with_signal
@@ -33,9 +33,10 @@ from marl_llm.runs.folder import RunFolder, read_metrics
 from marl_llm.runs.trained import TrainingRecord
 from marl_llm.training.first_prompts import check_roles_called
 from marl_llm.training.preflight import RunSpec
-from marl_llm.training.recipe import RecipeResult, Step
+from marl_llm.training.recipe import Step
+from marl_llm.training.recipe_set import Results, extended_batch
 from marl_llm.training.validation import Trend, evaluation_seeds, score_validation
-from marl_llm.types import Episode, SftBatch, TrainBatch
+from marl_llm.types import Episode, TrainBatch
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.harmless import Harmless
 
@@ -60,10 +61,10 @@ class Trainer:
         self._tokens = 0  # sampled or imitated so far
         self._refilled = 0  # the problems that dynamic sampling has added so far
         self._resumed_at = 0
-        self._recipe_usage = RecipeResult()  # what the recipes imitated in this step
+        self._recipe_results: Results = []  # of this step
 
         self.runner, self.learners = start_workers(spec.team_spec, environment, resources)
-        self._recipes.set_masks(self.learners)
+        self._recipes.mask_gradients(spec.team_spec, self.learners)
         self._overlap = None
         if config.train.max_staleness:
             ahead, last = config.train.max_staleness, config.train.steps
@@ -97,24 +98,19 @@ class Trainer:
     def compute_advantages(self, episodes: list[Episode], step: int) -> Metrics:
         """Stores an advantage on each reply of `episodes` that is to be trained on."""
         metrics = self.algorithm.assign_advantages(episodes, self.learners)
-        assign = partial(self.algorithm.assign, episodes)
-        return metrics | self._recipes.adjust_advantages(self._step(step), episodes, assign)
+        return metrics | self._call_recipes("adjust_advantages", step, episodes)
 
     def update(self, episodes: Sequence[Episode], step: int) -> Metrics:
         """Trains every policy on `episodes`, and publishes the new weights as version `step`."""
-        now = self._step(step)
         kept = episodes
         if self.algorithm.settings.dynamic_sampling:
             kept = with_signal(episodes, assigned_advantages(episodes), self._trained)
-        added = self._recipes.extend_batch(now, kept)
-        batch = TrainBatch(kept, added.replayed, added.sft or SftBatch())
-        metrics = {**added.metrics, **self.learners.update(batch, step)}
-        metrics |= self._recipes.after_update(now, episodes)
+        metrics = self._call_recipes("extend_batch", step, kept)
+        batch = extended_batch(kept, self._recipe_results) if self._recipes else TrainBatch(kept)
+        metrics |= self.learners.update(batch, step)
+        metrics |= self._call_recipes("after_update", step, episodes)
         self.publish(step)
-        metrics |= self._recipes.after_publish(now, episodes)
-
-        self._recipe_usage = self._recipes.take_usage()
-        self._tokens += self._recipe_usage.tokens
+        metrics |= self._call_recipes("after_publish", step, episodes)
         self._tokens += sum(episode.sampled_tokens for episode in episodes)
         return metrics | {"train/tokens_so_far": self._tokens}
 
@@ -127,8 +123,10 @@ class Trainer:
     def record(self, logger: RunLogger, step: int, episodes: Sequence[Episode]) -> Metrics:
         """Writes the `episodes` of `step` to `logger`, and returns their metrics."""
         logger.episodes(step, episodes)
-        usage = self._recipe_usage
-        self._trained_on.add_step(step, episodes, usage.first_prompts, usage.chats)
+        results, self._recipe_results = self._recipe_results, []
+        imitated = [prompt for _, result in results for prompt in result.first_prompts]
+        chats = [chat for _, result in results for chat in result.chats]
+        self._trained_on.add_step(step, episodes, imitated, chats)
 
         outcomes = outcome_metrics(episodes)
         if self.is_game:
@@ -182,9 +180,11 @@ class Trainer:
             "refilled": self._refilled,
             "game": self.is_game,
             "estimator": self.algorithm.state,
-            "recipes": self._recipes.state(),
+            "recipes": {name: recipe.state for name, recipe in self._recipes.items()},
         }
-        tensors = self.learners.state() | self._recipes.tensors()
+        tensors = dict(self.learners.state())
+        for name in self._recipes:
+            tensors |= self._recipes.tensors_of(name)
         return Checkpoint(step, self.learners.adapter_files(), tensors, notes=notes)
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -223,6 +223,18 @@ class Trainer:
         """Returns what a recipe's hook is told of the step with this `number`."""
         return Step(number, self.learners, self._play, self.runner.sampler)
 
+    def _call_recipes(self, hook: str, step: int, episodes: Sequence[Episode]) -> Metrics:
+        """Calls a `hook` of each recipe, takes what it hands back, and returns the metrics."""
+        metrics: Metrics = {}
+        for name in self._recipes:
+            result = self._recipes.call(name, hook, self._step(step), episodes)
+            if result.advantages:  # before the next recipe sees the episodes
+                self.algorithm.assign(episodes, result.advantages)
+            self._tokens += result.tokens
+            self._recipe_results.append((name, result))
+            metrics |= result.metrics
+        return metrics
+
     def _prepare(self, episodes: Sequence[Episode]) -> None:
         """Readies a step's `episodes` for the estimator."""
         # The stand-in replies of preflight may have played a game only to draws.
@@ -236,7 +248,9 @@ class Trainer:
         count = self.config.train.episodes_per_step
         first = (step - 1) * count
         request = self._request_for(step, {index: first + index for index in range(count)})
-        return self._recipes.select_problems(self._step(step), request)
+        for name in self._recipes:
+            request = self._recipes.problems_of(name, self._step(step), request)
+        return request
 
     def _request_for(self, step: int, positions: Mapping[int, int]) -> RolloutRequest:
         """Returns a request for the problems at these `positions` of the run's stream.

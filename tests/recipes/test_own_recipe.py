@@ -144,8 +144,8 @@ def test_what_would_be_lost_is_refused_in_the_first_step(quick, fault, message):
         preflight(load_config(quick, {"recipes.faulty": recipe})) as spec,
         pytest.raises(InputError, match=message),
     ):
-        spec.recipes.after_update(None, [])
-        spec.recipes.after_publish(None, [])
+        spec.recipes.call("faulty", "after_update", None, [])
+        spec.recipes.call("faulty", "after_publish", None, [])
 
 
 @pytest.mark.slow

@@ -37,6 +37,10 @@ def test_a_run_with_an_old_ratio_resumes_under_the_new_name(quick, tmp_path):
         resume("per_token", 2)
     assert list(resume("sequence_mean", 2).metrics["step"]) == [1, 2]
 
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
+    run = train(tmp_path / "config.yaml", ["train.steps=3"], out=tmp_path, resume=True)
+    assert list(run.metrics["step"]) == [1, 2, 3]
+
 
 @pytest.mark.parametrize(("old", "new"), RATIOS.items())
 def test_a_sweep_with_an_old_ratio_stays_finished(tmp_path, old, new):

@@ -2,10 +2,11 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
-from marl_llm import InputError, evaluate, load_config, load_team, sweep, train
+from marl_llm import InputError, Recipe, evaluate, load_config, load_team, sweep, train
 from marl_llm.ablation.sweeping import preview
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.teams.export import export_team
@@ -192,3 +193,20 @@ def test_a_file_that_the_environment_reads_may_not_change_and_one_that_it_writes
         with pytest.raises(InputError, match=r"accept_changed=\[env.args.words\]"):
             use()
     evaluate(resume(2, "env.args.words"))
+
+
+class Reporting(Recipe):
+    class Settings(Recipe.Settings):
+        report: str
+
+    def on_train_end(self, step, folder):
+        Path(self.settings.report).write_text(f"{step.number} steps")
+
+
+def test_a_report_that_a_recipe_writes_at_the_end_is_no_changed_input(quick, tmp_path):
+    report = tmp_path / "report.txt"
+    report.write_text("of another run")
+    recipe = {"recipes.reporting": {"id": Reporting, "args": {"report": str(report)}}}
+    for steps in (1, 2):
+        train(quick, recipe | {"train.steps": steps}, out=tmp_path / "run", resume=True)
+    assert report.read_text() == "2 steps"
