@@ -21,6 +21,7 @@ from marl_llm.cli.terminal import (
     printable,
     progress_bar,
 )
+from marl_llm.config.algorithm import AUTO
 from marl_llm.config.loading import describe_preset, load_config, preset_names
 from marl_llm.config.recipes import BUILT_IN
 from marl_llm.monitoring.alerts import left_out
@@ -160,7 +161,7 @@ def list_names(as_json: AsJson = False) -> None:
     from marl_llm.env.registry import env_names
     from marl_llm.methods import ALGORITHMS
 
-    names = {"envs": env_names(), "algorithms": list(ALGORITHMS), "recipes": list(BUILT_IN)}
+    names = {"envs": env_names(), "algorithms": [AUTO, *ALGORITHMS], "recipes": list(BUILT_IN)}
     presets = {name: describe_preset(name) for name in preset_names()}
     if as_json:
         measured = {name: preset.measured for name, preset in presets.items() if preset.measured}
