@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.splits import normalized
 from marl_llm.runs import migrate
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
@@ -17,7 +16,7 @@ from marl_llm.runs.rollouts import read_first_prompts
 from marl_llm.runs.team_folder import TeamFolder
 from marl_llm.types import Episode
 from marl_llm.utils.files import write_atomically, writing
-from marl_llm.utils.seeding import derive_seed
+from marl_llm.utils.seeding import derive_seed, normalized
 
 log = logging.getLogger("marl_llm")
 

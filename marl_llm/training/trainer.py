@@ -13,7 +13,6 @@ from marl_llm.algorithms.own_code import with_own_replies_only
 from marl_llm.algorithms.unfinished import rank_unfinished
 from marl_llm.cluster.start import start_workers
 from marl_llm.env.payoffs import show_a_game
-from marl_llm.env.splits import problem_seed
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.diagnosis import Diagnosis, reply_patterns
 from marl_llm.monitoring.logger import RunLogger
@@ -39,6 +38,7 @@ from marl_llm.training.validation import Trend, evaluation_seeds, score_validati
 from marl_llm.types import Episode, TrainBatch
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
 

@@ -8,7 +8,6 @@ from typing import Any
 from marl_llm.config.schema import Config, EvalSettings
 from marl_llm.config.tagged import check_plays
 from marl_llm.env.game import Environment
-from marl_llm.env.splits import problem_seed
 from marl_llm.errors import InputError, suggest
 from marl_llm.monitoring.diagnosis import Diagnosis
 from marl_llm.monitoring.metrics import plays_by_problem, validation_metrics
@@ -30,6 +29,7 @@ from marl_llm.runs.best import (
 )
 from marl_llm.runs.folder import RunFolder, read_metrics
 from marl_llm.types import Episode, Reward, Split, Trajectory
+from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
 # Reported only where tools are called.
