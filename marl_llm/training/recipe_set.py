@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import ValidationError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from marl_llm.learning.learner import LearnerGroup
 
 Results = list[tuple[str, RecipeResult]]  # of a step's hooks, each with its recipe's name
+_STEP_HOOKS = ("select_problems", "adjust_advantages", "extend_batch", "after_update", "after_publish")
 # The parts of a `RecipeResult` that only one hook can return.
 _ONLY_FROM = {"advantages": "adjust_advantages", "replayed": "extend_batch", "sft": "extend_batch"}
 
@@ -215,6 +217,11 @@ def _import_own(key: str, section: OwnRecipe) -> _Chosen:
         raise InputError(f"{key}.id: '{section.id}' must be a subclass of marl_llm.Recipe.")
     if not issubclass(kind.Settings, Section):
         raise InputError(f"{key}.id: derive {kind.__name__}.Settings from Recipe.Settings.")
+    unused_hooks = [hook for hook in _STEP_HOOKS if getattr(kind, hook) is getattr(Recipe, hook)]
+    for name in vars(kind):
+        close = get_close_matches(name, unused_hooks, n=1, cutoff=0.9)
+        if close and not name.startswith("_"):
+            raise InputError(f"{key}.id: '{name}' is no hook. Did you mean '{close[0]}'?")
     try:
         return _Chosen(kind, kind.Settings.model_validate(section.args))
     except ValidationError as error:
