@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 from marl_llm.config.schema import TrainSettings
 from marl_llm.monitoring.alerts import left_out
-from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.files import Harmless
 
 Metrics = dict[str, float]
 

@@ -14,8 +14,7 @@ from marl_llm.monitoring.trackers import Tracking, find_trackers
 from marl_llm.runs.folder import RunFolder, numbered, read_metrics
 from marl_llm.runs.rollouts import write_episodes
 from marl_llm.types import Episode
-from marl_llm.utils.files import PARTIAL, write_atomically, writing
-from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.files import PARTIAL, Harmless, write_atomically, writing
 
 
 @contextlib.contextmanager

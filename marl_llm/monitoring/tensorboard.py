@@ -21,7 +21,7 @@ from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode
-from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.files import Harmless
 from marl_llm.utils.seeding import with_digest
 
 _PREFIX = "events.out.tfevents."

@@ -37,7 +37,7 @@ from marl_llm.training.recipe_set import Results, extended_batch
 from marl_llm.training.validation import Trend, evaluation_seeds, score_validation
 from marl_llm.types import Episode, TrainBatch
 from marl_llm.utils.aio import run_sync
-from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.files import Harmless
 from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
