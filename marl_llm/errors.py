@@ -66,12 +66,7 @@ class ScoringError(MaskedError, RuntimeError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """Returns a sentence for an error message, which offers known names for an unknown one.
-
-    Args:
-        word: the unknown name.
-        known: the valid names. The closest is suggested, or all are listed if none is close.
-    """
+    """Returns a sentence that offers the closest `known` name for `word`, or else lists them all."""
     names = sorted(known)
     if close := get_close_matches(str(word).lower(), names, n=1):
         return f"Did you mean '{close[0]}'?"

@@ -54,11 +54,7 @@ class RLlibEnv(MultiAgentEnv):
         super().__init__()
 
     def spaces(self, agent: str) -> tuple[Space[Any], Space[Any]]:
-        """Returns an agent's observation space and action space.
-
-        Args:
-            agent: one of `possible_agents`.
-        """
+        """Returns an agent's observation space and action space."""
         return AnyText(), AnyText()
 
     def observe(self, agent: str) -> Any:
@@ -70,12 +66,7 @@ class RLlibEnv(MultiAgentEnv):
         return as_given(self._game.view.prompts.get(agent, ""))
 
     def reply(self, agent: str, action: Any) -> str:
-        """Turns an action into the text that the environment gets.
-
-        Args:
-            agent: the agent that acted.
-            action: an element of its action space.
-        """
+        """Turns an element of the agent's action space into the text that the environment gets."""
         return action
 
     def state(self) -> Any:
@@ -102,11 +93,7 @@ class RLlibEnv(MultiAgentEnv):
         return {agent: self.observe(agent) for agent in self._game.view.prompts}, {}
 
     def step(self, action_dict: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        """Applies actions. Returns observations, rewards, terminations, truncations and infos.
-
-        Args:
-            action_dict: an action for each agent that is due.
-        """
+        """Takes each due agent's action. Returns observations, rewards, terminations, truncations, infos."""
         due = list(self._game.view.prompts)
         if not due:
             raise InputError("The episode is over: reset() it.")

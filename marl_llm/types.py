@@ -233,11 +233,7 @@ class Reward(NamedTuple):
     local: float = 0.0
 
     def total(self, team_weight: float = 1.0) -> float:
-        """Returns the reward as one number.
-
-        Args:
-            team_weight: the factor on the team part.
-        """
+        """Returns the reward as one number: `team_weight * team + local`."""
         return team_weight * self.team + self.local
 
 

@@ -22,7 +22,7 @@ from marl_llm.env.game import (
 from marl_llm.errors import InputError
 from marl_llm.types import Reward, Split
 
-SOLE_AGENT = "agent"
+SOLE_AGENT = "agent"  # of a Gymnasium environment
 
 
 class Driver:
@@ -146,8 +146,6 @@ class Driver:
 
 
 class AECDriver(Driver):
-    """The adapter for a PettingZoo `AECEnv`."""
-
     def reset(self, seed: int, split: Split) -> View:
         self.env.reset(seed=seed, options={"split": split})
         return self._next({})
@@ -179,8 +177,6 @@ class AECDriver(Driver):
 
 
 class ParallelDriver(Driver):
-    """The adapter for a PettingZoo `ParallelEnv`."""
-
     def reset(self, seed: int, split: Split) -> View:
         result = self.env.reset(seed=seed, options={"split": split})
         observations, infos = _returned(result, "reset", "observations, infos")
@@ -201,8 +197,6 @@ class ParallelDriver(Driver):
 
 
 class GymnasiumDriver(Driver):
-    """The adapter for a Gymnasium `Env`, whose one agent is named `SOLE_AGENT`."""
-
     def agents(self) -> list[str]:
         return [SOLE_AGENT]
 

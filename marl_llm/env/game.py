@@ -103,11 +103,7 @@ def opens_thinking(prompt: str) -> bool:
 
 
 def without_thinking(reply: str) -> str:
-    """Returns a reply without its `<think>` blocks, closed or not.
-
-    Args:
-        reply: the sampled text.
-    """
+    """Returns a reply without its `<think>` blocks, closed or not."""
     return _THINKING.sub("", reply)
 
 

@@ -34,11 +34,10 @@ _THREADS = 128
 _generators = ResourcePool([None])  # a lock on the global ones, which spans event loops
 
 
-class GlobalGenerators:
+class _GlobalGenerators:
     """One instance's state of the global generators. One thread at a time may call `using`."""
 
-    def __init__(self) -> None:
-        self._state: Any = None
+    _state: Any = None
 
     def using(self, function: Callable[..., T], *args: Any) -> T:
         """Calls `function` with this state in the global generators, and then restores theirs."""
@@ -46,7 +45,7 @@ class GlobalGenerators:
         if self._state:
             _restore(self._state)
         else:
-            seed_globals(None)
+            _seed_globals(None)
         try:
             return function(*args)
         finally:
@@ -54,13 +53,12 @@ class GlobalGenerators:
             _restore(outer)
 
 
-def seed_globals(seed: int | None) -> None:
-    """Seeds both global generators."""
+def _seed_globals(seed: int | None) -> None:
     random.seed(seed)
     np.random.seed(seed and seed % 2**32)
 
 
-def fingerprint() -> object:
+def _fingerprint() -> object:
     """Returns a value that changes whenever either global generator is used."""
     python_state, (_, key, *rest) = _state()
     return python_state, key.tobytes(), rest
@@ -88,7 +86,7 @@ class _Instance(NamedTuple):
 
     thread: _EnvThread
     driver: Driver
-    generators: GlobalGenerators
+    generators: _GlobalGenerators
     serial: bool  # it began when the environment's steps already ran one at a time
 
 
@@ -136,12 +134,12 @@ class ReplayEnvironment(Environment):
 
     async def reset(self, thread: _EnvThread, seed: int, split: Split) -> tuple[_Instance, View]:
         """Builds an instance on `thread`, and starts the problem in it."""
-        generators, serial = GlobalGenerators(), self._draws_globally
+        generators, serial = _GlobalGenerators(), self._draws_globally
 
         def build() -> tuple[_Instance, View]:
             driver = driver_for(self._create())
             weakref.finalize(driver, thread.submit, driver.env.close)
-            seed_globals(derive_seed(seed, split))
+            _seed_globals(derive_seed(seed, split))
             view, origin = with_origin(lambda: driver.reset(seed, split))
             return _Instance(thread, driver, generators, serial), replace(view, origin=origin)
 
@@ -167,12 +165,12 @@ class ReplayEnvironment(Environment):
                 if not serial:
                     return None
                 return await thread.run(generators.using, driver.step, replies)
-            before = fingerprint()
+            before = _fingerprint()
             self._side_by_side += 1
         try:
             view = await thread.run(driver.step, replies)
             async with _generators.lend():
-                if fingerprint() != before:
+                if _fingerprint() != before:
                     self._draws_globally = True
         finally:
             self._side_by_side -= 1

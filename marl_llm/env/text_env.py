@@ -69,11 +69,7 @@ class TextEnv(TextRules[State], AECEnv):
         self._show(self._game.view)
 
     def step(self, action: str | None) -> None:
-        """Applies a reply, for PettingZoo's API.
-
-        Args:
-            action: the reply of `agent_selection`, or None if that agent is finished.
-        """
+        """Applies the reply of `agent_selection`, or None if it is finished, for PettingZoo's API."""
         agent = self.agent_selection
         if self.terminations[agent] or self.truncations[agent]:
             self._was_dead_step(action)

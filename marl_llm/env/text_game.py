@@ -196,9 +196,7 @@ def _prompts(env: TextRules[Any], state: Any, waiting: tuple[str, ...]) -> Promp
 
 def _choices(env: TextRules[Any], state: Any, prompts: Prompts) -> Choices:
     listed = {agent: env.choices(state, agent) for agent in prompts}
-    return {
-        agent: checked_choices(agent, choices) for agent, choices in listed.items() if choices is not None
-    }
+    return {agent: checked_choices(agent, listed[agent]) for agent in listed if listed[agent] is not None}
 
 
 def _view(env: TextRules[Any], state: Any, prompts: Prompts, choices: Choices | None = None) -> View:

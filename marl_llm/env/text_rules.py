@@ -57,12 +57,7 @@ class TextRules(Generic[State]):
         raise NotImplementedError
 
     def prompt(self, state: State, agent: str) -> Prompt:
-        """Returns what an agent reads, as a string or a list of chat messages.
-
-        Args:
-            state: the current state.
-            agent: the agent that is due.
-        """
+        """Returns what an agent reads, as a string or a list of chat messages."""
         raise NotImplementedError
 
     def advance(
@@ -78,80 +73,42 @@ class TextRules(Generic[State]):
         raise NotImplementedError
 
     def due(self, state: State) -> Sequence[str]:
-        """Returns the agents that reply next, in order. It is called again when all of them have.
-
-        Args:
-            state: the current state.
-        """
+        """Returns the agents that reply next, in order. It is called again when all of them have."""
         return self.possible_agents
 
     def choices(self, state: State, agent: str) -> Sequence[str] | None:
-        """Returns the only replies that an agent may give, or None for free text.
-
-        Args:
-            state: the current state.
-            agent: the agent that is due.
-        """
+        """Returns the only replies that an agent may give, or None for free text."""
         return None
 
     def role(self, agent: str) -> str:
-        """Returns an agent's role. Agents of one role share its settings and its policy.
-
-        Args:
-            agent: one of `possible_agents`.
-        """
+        """Returns an agent's role. Agents of one role share its settings and its policy."""
         return agent
 
     def pause_at(self, state: State, agent: str) -> Sequence[str]:
         """Returns strings after which a reply goes to `advance`, which may `splice` text in.
 
         `advance` gets each piece on its own, with the string and with any thinking.
-
-        Args:
-            state: the current state.
-            agent: the agent that is due.
         """
         return ()
 
     def draw(self, state: State) -> str:
-        """Returns the state as text for a person. If overridden, it is stored with each decision.
-
-        Args:
-            state: the state to show.
-        """
+        """Returns the state as text for a person. If overridden, it is stored with each decision."""
         return str(state)
 
     def scripted_reply(self, state: State, agent: str) -> str:
-        """Optional: returns a perfect reply. It may read ground truth, and never reaches a prompt.
-
-        Args:
-            state: the current state.
-            agent: the agent that is due.
-        """
+        """Optional: returns a perfect reply. It may read ground truth, and never reaches a prompt."""
         raise NotImplementedError
 
     def reference_answer(self, state: State) -> str | None:
-        """Optional: returns the right answer in a few words, for the recipe `l2t`.
-
-        Args:
-            state: the current state.
-        """
+        """Optional: returns the right answer in a few words, for the recipe `l2t`."""
         return None
 
     def problem_row(self, state: State) -> Mapping[str, Any] | None:
-        """Optional, for `progsearch`: returns a problem as a file's row; None if ambiguous.
-
-        Args:
-            state: the problem's first state.
-        """
+        """Optional, for `progsearch`: returns a first `state` as a file's row; None if ambiguous."""
         raise NotImplementedError
 
     def problem_count(self, split: Split) -> int | None:
-        """Returns how many problems consecutive seeds go through; None without a fixed list.
-
-        Args:
-            split: "train", "validation" or "test".
-        """
+        """Returns how many problems consecutive seeds go through; None without a fixed list."""
         return None
 
     def close(self) -> None:

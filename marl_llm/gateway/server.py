@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import logging
 import socket
 import time
 import uuid
@@ -29,7 +28,6 @@ from starlette.requests import ClientDisconnect, Request  # noqa: E402
 from starlette.responses import Response  # noqa: E402
 from starlette.routing import Route  # noqa: E402
 
-log = logging.getLogger("marl_llm")
 MAX_BYTES = 4 * 2**20
 _READ_SECONDS = 60
 _SMALL_BYTES = 2**16  # a request of text this small is read faster than a thread starts

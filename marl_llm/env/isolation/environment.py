@@ -21,7 +21,7 @@ import tempfile
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -326,13 +326,18 @@ def _read_view(fields: dict[str, Any]) -> View:
     return View(**fields)
 
 
-@atexit.register
-def _close_all() -> None:
-    processes = list(_alive)
-    for process in processes:
+def _stop(processes: Iterable[EnvProcess]) -> None:
+    for process in list(processes):
         process.stop()
-    for process in processes:
+
+
+def _close(processes: Iterable[EnvProcess]) -> None:
+    _stop(processes)  # all at once, since each may take seconds to end
+    for process in list(processes):
         process.join()
+
+
+atexit.register(_close, _alive)
 
 
 # The environment, on such processes
@@ -382,9 +387,7 @@ class ProcessEnvironment(Environment):
         return await self.make(ProcessGame(self, None, (seed, split)))
 
     def close(self) -> None:
-        _stop(self._started)
-        for process in list(self._started):
-            process.join()
+        _close(self._started)
 
     async def make(self, game: "ProcessGame") -> "ProcessGame":
         """Has a process make `game`, and fills in its view."""
@@ -445,8 +448,3 @@ class ProcessGame:
             game._processes.add(process)
             weakref.finalize(game, process.send, "free", game._number)
         return await asyncio.wrap_future(answer)
-
-
-def _stop(processes: "weakref.WeakSet[EnvProcess]") -> None:
-    for process in list(processes):
-        process.stop()
