@@ -28,6 +28,7 @@ from marl_llm.training.changed_files import (
     not_accepted,
 )
 from marl_llm.training.fingerprints import config_key, digests_again, file_digests
+from marl_llm.training.idle_settings import refuse_idle_settings
 from marl_llm.training.preflight import preflight
 from marl_llm.training.recipe_set import check_recipes, warm_start_keys
 from marl_llm.training.resume import comparable_settings
@@ -247,6 +248,8 @@ def _check_settings(config: Config, test: dict[str, Any], resumed: bool) -> None
         if reference.value.startswith("__main__:"):
             advice = "Name the file, as in script.py:Name."
             raise InputError(f"{reference.key}: each run is a new process. {advice}")
+    if not resumed:  # as its run would, which reads a file with every key
+        refuse_idle_settings(load_config(config.model_dump()))
     with preflight(config, resumed=resumed) as spec:
         team_spec = spec.team_spec
     try:

@@ -152,9 +152,11 @@ def model_card(config: Config, description: Mapping[str, Any]) -> str:
     to_play = ", ".join(_text(key) for key in withheld if key.startswith("env."))
     advice = f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n"
     is_public = config.env.id != WITHHELD
+    algorithm = config.algorithm
+    is_own_method = algorithm.own_code() or algorithm.loss == WITHHELD
     return _CARD.format(
         header=yaml.safe_dump(header),
-        algorithm=_text(config.algorithm.name),
+        algorithm="its author's own method" if is_own_method else _text(algorithm.name),
         environment=_text(config.env.id) if is_public else "its author's own environment",
         result=_result(description),
         quantized=_QUANTIZED.format(config.model.quantize) if config.model.quantize else "",

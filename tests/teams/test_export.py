@@ -184,6 +184,13 @@ def test_a_built_in_environment_and_a_hub_model_are_published_whole(preset):
     assert withheld_keys(redact(load_config(config, ["env.args.problems=a.csv"]))) == ["env.args.problems"]
 
 
+@pytest.mark.parametrize("part", ["rollout", "advantage", "loss"])
+def test_the_card_does_not_credit_a_users_method_to_a_built_in_one(part):
+    description = {"policies": {}, "adapters": [], "full": [], "step": None}
+    card = model_card(load_config({"algorithm": {"name": "grpo", part: WITHHELD}}), description)
+    assert "with its author's own method on" in card
+
+
 def test_names_stay_text_in_the_card():
     role = "<b>|[a](b)\n"
     description = {"policies": {role: "p"}, "adapters": [], "full": [], "step": None}
