@@ -19,7 +19,7 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.runs import migrate
 from marl_llm.runs.best import mean_with_interval
 from marl_llm.runs.folder import read_metrics
-from marl_llm.utils.harmless import Harmless
+from marl_llm.utils.files import Harmless
 from marl_llm.utils.importing import require
 
 if TYPE_CHECKING:

@@ -16,7 +16,7 @@ from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.splits import check_split
 from marl_llm.errors import InputError, TrainingError, suggest
-from marl_llm.learning.passes import forward_each
+from marl_llm.learning.batch import forward_each
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.policies.policy import check_roles
 from marl_llm.policies.team_spec import TeamSpec
