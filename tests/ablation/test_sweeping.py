@@ -153,6 +153,7 @@ OWN_METHOD = """
 from marl_llm import Recipe, RecipeResult
 
 async def strategy(tree, settings):
+    assert settings.args["table"].endswith("table.txt")
     return await tree.gather(tree.play_out(root) for root in await tree.begin(settings.args["width"]))
 
 class Counting(Recipe):
