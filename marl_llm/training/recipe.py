@@ -78,7 +78,7 @@ class RecipeResult:
     """
 
     metrics: Mapping[str, float] = field(default_factory=dict)
-    advantages: Mapping[Candidate, float | list[float]] = field(default_factory=dict)
+    advantages: dict[Candidate, float | list[float]] = field(default_factory=dict)
     replayed: Sequence[Move] = ()
     sft: SftBatch | None = None
     tokens: int = 0
