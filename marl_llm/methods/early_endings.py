@@ -32,7 +32,7 @@ def early_ending_credit(plays: Sequence[Trajectory], needed: int) -> dict[Candid
         length = len(play.moves)
         for place, (_, reply) in enumerate(play.moves):
             by_place[place][reply] = _DECAY ** (length - 1 - place) if length < needed else 0.0
-    credit = {}
+    credit: dict[Candidate, float] = {}
     for blames in by_place.values():
         if not all_equal(list(blames.values())):
             mean = fmean(blames.values())
