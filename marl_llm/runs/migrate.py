@@ -18,9 +18,10 @@ from marl_llm.config.algorithm import AUTO
 from marl_llm.config.loading import flatten, load_config
 from marl_llm.config.privacy import is_built_in
 from marl_llm.config.schema import Config
-from marl_llm.env.splits import SPLITS, normalized, reading_as
+from marl_llm.env.splits import SPLITS, reading_as
 from marl_llm.errors import InputError
 from marl_llm.types import ADAPTER_FILES
+from marl_llm.utils.seeding import normalized
 
 log = logging.getLogger("marl_llm")
 Record = dict[str, Any]
