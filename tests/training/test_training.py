@@ -203,7 +203,7 @@ def test_the_api_works_inside_a_running_event_loop(quick, tmp_path):
 def test_warnings(quick, tmp_path, caplog):
     train(quick, {"env.id": "toy_envs:Foretold", "train.steps": 10, "eval.every": 10}, out=tmp_path / "bad")
     assert caplog.text.count("of the replies of 'seer' were cut off") == 1
-    assert "'seer' has had no learning signal for 10 steps" in caplog.text
+    assert "In 100% of the groups of 'seer' all replies earn the same" in caplog.text
     assert "6 of 6 evaluation episodes open with a prompt that the run trained on" in caplog.text
     assert evaluate(tmp_path / "bad")["seen_prompts"] == 6
     caplog.clear()
