@@ -21,7 +21,7 @@ from marl_llm.algorithms.unfinished import cap_advantages
 from marl_llm.config.algorithm import DEFAULT_CLIP, AlgorithmSettings
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.rollout.tree import RolloutStrategy
-from marl_llm.types import Candidate, Episode, Move
+from marl_llm.types import Candidate, Episode, Move, Reward
 
 __all__ = ["Advantages", "Algorithm", "Loss", "Method", "averaged", "cap_advantages", "normalize"]
 
@@ -297,7 +297,8 @@ class Algorithm:
             values = np.asarray(advantage)
         except (ValueError, TypeError, RuntimeError):  # a ragged list, or a tensor with a gradient
             values = None
-        if values is None or values.dtype.kind not in "biuf":
+        # A reward is a pair, which would pass for the values of a reply of two tokens.
+        if values is None or isinstance(advantage, Reward) or values.dtype.kind not in "biuf":
             raise InputError(f"{self._name} gave {advantage!r:.60} in place of a number.")
         tokens = sum(reply.completion.loss_mask)
         if values.shape not in ((), (tokens,)):

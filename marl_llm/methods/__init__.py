@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from marl_llm.algorithms import Algorithm, IdleKey, Loss, Method
-from marl_llm.algorithms.own_code import OwnStrategy, own_estimator, own_loss
+from marl_llm.algorithms.own_code import OwnStrategy, own_estimator, own_loss, own_source, unread_args
 from marl_llm.config.algorithm import AUTO, AlgorithmSettings
 from marl_llm.errors import InputError, suggest
 from marl_llm.learning.losses import CLIPPED_LOSS
@@ -60,9 +60,17 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
 
 
 def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
-    """Yields the keys that were set but that nothing would read. A user's code may read any."""
-    if given.own_code():
-        return
+    """Yields the keys that were set but that nothing would read."""
+    if not given.own_code():
+        yield from _idle_in_method(given)
+    elif source := own_source(given):
+        yield from (IdleKey(key, reason, ()) for key, reason in unread_args(given, source))
+        for idle in _idle_in_method(given.model_copy(update={"args": {}})):
+            if idle.key.removeprefix("algorithm") not in source:  # as in `settings.gamma`
+                yield idle
+
+
+def _idle_in_method(given: AlgorithmSettings) -> Iterator[IdleKey]:
     method = _named_method(given)
     settings = method.with_defaults(given)
     if settings.args:

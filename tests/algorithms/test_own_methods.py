@@ -218,6 +218,7 @@ EACH = "def part(episode, settings):\n    return {reply: %s for _, reply in epis
         ("advantage", "def part(episode, settings):\n    return {episode: 1}", "keyed by the candidates"),
         ("advantage", "def part(episode, settings):\n    1 / 0", "ZeroDivisionError.*line 2"),
         ("advantage", EACH % "None", "None in place of a number"),
+        ("advantage", EACH % "reply.reward", "Reward.* in place of a number"),
         ("advantage", EACH % "[1, 2]", "2 values for 1 sampled tokens"),
         ("advantage", EACH % "[1, [2]]", "in place of a number"),
         ("advantage", "class part: ...", "needs a method __call__"),
