@@ -15,11 +15,17 @@ from torch import Tensor
 from marl_llm.algorithms import Algorithm, CriticHost, Metrics
 from marl_llm.config.schema import TrainSettings
 from marl_llm.errors import InputError
-from marl_llm.learning.batch import TrainSample, minibatches, rows_by_policy
+from marl_llm.learning.batch import (
+    SINGLE_LEARNER,
+    DataParallelGroup,
+    TrainSample,
+    forward_each,
+    minibatches,
+    rows_by_policy,
+)
 from marl_llm.learning.critic import Critic
 from marl_llm.learning.gradient import LossStats, Objective, UpdateGate, not_finite
 from marl_llm.learning.optimizer import Optimizer, lr_factor
-from marl_llm.learning.passes import SINGLE_LEARNER, DataParallelGroup, forward_each
 from marl_llm.model.backbone import PolicyWeights
 from marl_llm.model.hardware import samples_with_learners_weights
 from marl_llm.model.plain import Scorer
