@@ -38,6 +38,7 @@ class RunSpec:
     algorithm: Algorithm
     team_spec: TeamSpec
     recipes: RecipeSet
+    picked_since: str = ""  # why `algorithm.name: auto` picked the method, if it did
 
     def summary(self) -> str:
         """Describes the method and the policies in one line, for the log."""
@@ -48,6 +49,8 @@ class RunSpec:
             if warm_start >= self.config.train.steps:
                 method += ", which is all that train.steps allows"
         roles = [f"{role} -> {policy.name}" for role, policy in self.team_spec.roles.items()]
+        if self.picked_since:
+            method = f"Since {self.picked_since}, auto picks {method}"
         return f"{method}; policies: {', '.join(roles)}"
 
 
@@ -70,9 +73,11 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
         _check_validation(config, environment)
         team_spec = _checked_team(config, environment, resumed)
         turns_out_a_game = _turns_out_a_game(config, environment)
+        picked_since = ""
         if config.algorithm.name == AUTO:
             is_game = turns_out_a_game or bool(config.algorithm.game)
-            config = _with_picked_method(config, environment, is_game)
+            name, picked_since = pick_method(config, environment.rewards_each_reply, is_game)
+            config = load_config(config, {"algorithm.name": name})  # the name that the run stores
             algorithm = _checked_algorithm(config)
             team_spec = replace(team_spec, config=config)
         if turns_out_a_game:
@@ -82,14 +87,7 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
         _check_machine(team_spec, for_here)
         with open_recipes(team_spec) as recipes:
             _check_dynamic_sampling(algorithm, recipes)
-            yield RunSpec(config, environment, algorithm, team_spec, recipes)
-
-
-def _with_picked_method(config: Config, environment: Environment, is_game: bool) -> Config:
-    """Returns `config` with the method that `auto` picks, which is the name that the run stores."""
-    choice = pick_method(config, environment.rewards_each_reply, is_game)
-    log.info("algorithm.name: auto picks %s, since %s.", choice.name, choice.reason)
-    return load_config(config, {"algorithm.name": choice.name})
+            yield RunSpec(config, environment, algorithm, team_spec, recipes, picked_since)
 
 
 def _checked_algorithm(config: Config) -> Algorithm:
