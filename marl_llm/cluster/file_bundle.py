@@ -59,7 +59,9 @@ class FileBundle:
         If this node has the same files, they are used in place, with whatever lies beside them.
         """
         scratch = tempfile.TemporaryDirectory(prefix="marl-llm-")
-        is_shared = all(_holds(file, content) for file, content in self.files.items())
+        is_shared = all(
+            file.is_file() and file.read_bytes() == content for file, content in self.files.items()
+        )
 
         def here(path: Path) -> Path:
             return path if is_shared else Path(scratch.name, *path.parts[1:])
@@ -84,10 +86,6 @@ class FileBundle:
 
 def _needed_by_workers(config: Config) -> list[Reference]:
     return [reference for reference in references(config) if reference.setting.has(ON_WORKERS)]
-
-
-def _holds(file: Path, content: bytes) -> bool:
-    return file.is_file() and file.read_bytes() == content
 
 
 def _check_size(files: set[Path]) -> None:

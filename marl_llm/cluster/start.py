@@ -27,11 +27,7 @@ def start_workers(team_spec: TeamSpec, environment: Environment, resources: Exit
         return launch(team_spec, resources)
     if config.train.ranks > 1:
         return _start_sharded(team_spec, environment, resources)
-    return _start_here(team_spec, environment, resources)
-
-
-def _start_here(team_spec: TeamSpec, environment: Environment, resources: ExitStack) -> Workers:
-    runtime = LocalRuntime(team_spec, overlap=team_spec.config.train.max_staleness > 0)
+    runtime = LocalRuntime(team_spec, overlap=config.train.max_staleness > 0)
     resources.callback(runtime.sampler.close)
     return runtime.runner(environment), learners_here(runtime.pool)
 

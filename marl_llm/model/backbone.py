@@ -104,8 +104,11 @@ class Backbone:
         """Adds a new adapter for the policy `name`. `overrides` sets fields of PEFT's `LoraConfig`."""
         try:
             self._inject(name, self.targets.config(lora, overrides), seed, trained)
-            if isinstance(lora.targets, list):
-                self._require_adapted(name, lora.targets)
+            adapted = [*self._adapters[name], *(EXPERT_TARGETS if self.adapts_experts else ())]
+            listed = lora.targets if isinstance(lora.targets, list) else []
+            for target in listed:  # PEFT lets one pass that matches nothing
+                if not any(f".{layer}".endswith(f".{target}") for layer in adapted):
+                    raise ValueError(f"no layer is named {target}")
         except (ValueError, re.error) as error:
             linear = sorted({layer.rpartition(".")[2] for layer in self.targets.linear})
             raise InputError(
@@ -301,15 +304,6 @@ class Backbone:
             for table, modules in zip(tables, originals, strict=True):
                 modules.update(table._modules)
                 table._modules = modules
-
-    def _require_adapted(self, name: str, targets: Sequence[str]) -> None:
-        """Raises ValueError if one of `targets` matched nothing, which PEFT lets pass."""
-        adapted = list(self._adapters[name])
-        if self.adapts_experts:
-            adapted += EXPERT_TARGETS
-        for target in targets:
-            if not any(f".{layer}".endswith(f".{target}") for layer in adapted):
-                raise ValueError(f"no layer is named {target}")
 
     def _inject(self, name: str, config: Any, seed: int, trained: bool) -> None:
         peft_name = f"adapter{len(self._peft_names)}"

@@ -54,8 +54,6 @@ class ModelPool:
     """Loads a team's base models and adapters onto one device.
 
     Args:
-        team_spec: the team.
-        device: where the weights go.
         share: this process's part of a GPU.
         overlap: a sampler may run during an update, so it gets modules of its own.
         learns: the pool is trained, and not only sampled from.
@@ -94,14 +92,10 @@ class ModelPool:
             else:
                 self._load_adapter(policy)
 
-        scorers, sampling_models = self._choose_paths(share)
         self.scorers: dict[str, Scorer] = {}
         self.sampling_models: dict[str, PackedModel | PlainModel] = {}
         self.starts: dict[str, Scorer | None] = {}
-        for policy in self.policies:
-            self.scorers[policy.name] = scorers[_Copy.of(policy)]
-            self.sampling_models[policy.name] = sampling_models[_Copy.of(policy)]
-            self.starts[policy.name] = scorers.get(_Copy(policy.model, reference_of(policy)))
+        self._choose_paths(share)
 
     def adapters(self) -> Mapping[str, PolicyWeights]:
         """Returns the live parameters of each policy."""
@@ -175,9 +169,7 @@ class ModelPool:
                 "sent to vLLM. Set this to torch, or train with the default lora.targets."
             )
 
-    def _choose_paths(
-        self, share: float
-    ) -> tuple[dict[_Copy, Scorer], dict[_Copy, PackedModel | PlainModel]]:
+    def _choose_paths(self, share: float) -> None:
         """Puts each copy on the packed or the plain path, for the learner and for the sampler."""
         config = self.team_spec.config
         free = self._free_bytes(share)
@@ -193,7 +185,10 @@ class ModelPool:
             if twin:
                 model = _on_best_path(twin, budget, packed=isinstance(model, PackedModel))
             sampling_models[copy] = model
-        return scorers, sampling_models
+        for policy in self.policies:
+            self.scorers[policy.name] = scorers[_Copy.of(policy)]
+            self.sampling_models[policy.name] = sampling_models[_Copy.of(policy)]
+            self.starts[policy.name] = scorers.get(_Copy(policy.model, reference_of(policy)))
 
     def _free_bytes(self, share: float) -> int:
         """The GPU memory that is left for activations, or for the sampler's cache."""

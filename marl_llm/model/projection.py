@@ -7,6 +7,7 @@ has as many operations for eight policies as for one.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -71,13 +72,9 @@ class Projection:
     def __call__(
         self, x: Tensor, factors: LoraFactors | None, mask: Tensor | None = None, beside: Stream | None = None
     ) -> Tensor:
-        """Projects `x` [rows, in].
+        """Projects `x` [rows, in]. A `mask` gives each row its own ranks of `factors`.
 
-        Args:
-            x: the input.
-            factors: the adapters.
-            mask: [rows, rank], gives each row its own ranks of `factors`.
-            beside: runs their first product, which in a CUDA graph then hides behind the weight's.
+        In a CUDA graph, their first product hides behind the weight's on the stream `beside`.
         """
         output, term = self.in_parts(swiglu(x) if self.gated else x, factors, mask, beside)
         if term is None:
@@ -280,14 +277,11 @@ class AdapterStack:
         return True
 
     def by_row(
-        self, numbers: Tensor, among: range | None = None, beside: torch.cuda.Stream | None = None
+        self, numbers: Tensor, among: range | None = None, beside: Stream | None = None
     ) -> "RowAdapters":
-        """Gives each row the adapter that `numbers` [rows] names.
+        """Gives each row the adapter that `numbers` [rows] names. `beside` is as for `Projection`.
 
-        Args:
-            numbers: on the device.
-            among: holds all of `numbers`, so that no arithmetic is spent on other adapters.
-            beside: a stream for the adapters' first product.
+        If all of `numbers` are `among` a range, no arithmetic is spent on other adapters.
         """
         masks: dict[tuple[int, ...], Tensor | None] = {}
         chosen = {}
@@ -306,20 +300,17 @@ class AdapterStack:
         return RowAdapters(chosen, beside)
 
 
+@dataclass(frozen=True)
 class RowAdapters:
-    """The `Apply` that gives each row its own adapter, from each projection's factors and mask."""
+    """The `Apply` that gives each row its own adapter."""
 
-    def __init__(
-        self, chosen: Mapping[Projection, tuple[LoraFactors, Tensor | None]], beside: torch.cuda.Stream | None
-    ) -> None:
-        self._chosen = chosen
-        self._beside = beside
+    chosen: Mapping[Projection, tuple[LoraFactors, Tensor | None]]  # the factors and their mask
+    beside: Stream | None
 
     def __call__(self, projection: Projection, x: Tensor) -> Tensor:
-        factors, mask = self._chosen.get(projection, (None, None))
-        return projection(x, factors, mask, self._beside)
+        factors, mask = self.chosen.get(projection, (None, None))
+        return projection(x, factors, mask, self.beside)
 
     def in_parts(self, projection: Projection, x: Tensor) -> tuple[Tensor, LowRank | None]:
-        """Returns `Projection.in_parts`, with the rows' adapters."""
-        factors, mask = self._chosen.get(projection, (None, None))
-        return projection.in_parts(x, factors, mask, self._beside)
+        factors, mask = self.chosen.get(projection, (None, None))
+        return projection.in_parts(x, factors, mask, self.beside)

@@ -89,7 +89,11 @@ class Ranks:
         finally:
             self._some_are_idle = False
         while announced := next(filter(None, _all_gather(None)), None):
-            self.scorers[announced.scorer].fill_in(announced.adapter, announced.with_gradient)
+            scorer = self.scorers[announced.scorer]
+            with torch.set_grad_enabled(announced.with_gradient):
+                logprobs = scorer.score(announced.adapter, [_FILLER]).logprobs
+                if logprobs.requires_grad:
+                    (0 * logprobs.sum()).backward()  # takes part, and adds nothing to the gradient
 
     def announce(self, scorer: "ShardedScorer", adapter: str | None) -> None:
         """Tells any idle ranks of the pass that `scorer` is about to make."""
@@ -108,7 +112,6 @@ class ShardedScorer:
         self.backbone = inner.backbone
         self.budget = inner.budget
         self.inner = inner
-        self._root = inner.backbone.root
         self._ranks = ranks
         ranks.scorers.append(self)
 
@@ -119,18 +122,11 @@ class ShardedScorer:
         self, adapter: str | None, sequences: Sequence[ScoredSequence], with_entropy: bool = False
     ) -> Scores:
         self._ranks.announce(self, adapter)
-        return self._root(lambda: self.inner.score(adapter, sequences, with_entropy))
+        return self.backbone.root(lambda: self.inner.score(adapter, sequences, with_entropy))
 
     def features(self, sequences: Sequence[ScoredSequence]) -> Tensor:
         self._ranks.announce(self, None)
-        return self._root(lambda: self.inner.features(sequences))
-
-    def fill_in(self, adapter: str | None, with_gradient: bool) -> None:
-        """Takes part in the other ranks' pass, and adds nothing to the gradient."""
-        with torch.set_grad_enabled(with_gradient):
-            logprobs = self.score(adapter, [_FILLER]).logprobs
-            if logprobs.requires_grad:
-                (0 * logprobs.sum()).backward()
+        return self.backbone.root(lambda: self.inner.features(sequences))
 
 
 def _all_gather(value: Any) -> list[Any]:

@@ -15,8 +15,8 @@ from marl_llm.policies.policy import Policy
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.kvcomm.engine import KvcommEngine, LongText, RequestWithTexts, find_ropes
 from marl_llm.sampling.kvcomm.pool import TextPool
-from marl_llm.sampling.native.engines import Model, default_engine, engines_by_policy, models_to_sample
-from marl_llm.sampling.native.sampler import Engine, TorchSampler
+from marl_llm.sampling.native.engines import Model, engines_by_policy, models_to_sample
+from marl_llm.sampling.native.sampler import TorchSampler
 from marl_llm.types import Chat, Completion, Request
 
 log = logging.getLogger("marl_llm")
@@ -33,11 +33,7 @@ class KvcommSampler(TorchSampler):
         self._reported: Counter[str] = Counter()
         self._tokens_of = lru_cache(256)(self._tokenize)  # a reply among choices asks many times
         self.reusing = self._reusing_engines(pool)
-
-        def make_engine(model: Model, live: bool) -> Engine:
-            return self.reusing.get(model) or default_engine(model, live)
-
-        super().__init__(engines_by_policy(pool, live, make_engine), live)
+        super().__init__(engines_by_policy(pool, live, self.reusing), live)
 
     async def sample(self, request: Request) -> list[Completion]:
         self._counts.update(calls=1, prompt_tokens=len(request.prompt_ids))

@@ -27,9 +27,8 @@ _TINY = 1e-20  # a lower temperature or top-p draws the same tokens, but overflo
 class TokenDraw:
     """One token for each reply: where the cumulative distribution meets the reply's random number.
 
-    Args:
-        rows: the replies that share each row of logits, and with it their other settings.
-        ahead: for each row, how many of its replies' tokens are being drawn and not yet appended.
+    Each of `rows` holds the replies that share a row of logits, and with it their other settings.
+    `ahead` says for each row how many tokens are being drawn and not yet appended.
     """
 
     def __init__(self, rows: Sequence[Sequence[SequenceState]], ahead: Sequence[int] | None = None) -> None:

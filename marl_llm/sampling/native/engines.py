@@ -1,7 +1,7 @@
 """Gives each copy of a base model the engine that suits it, and opens the torch sampler on them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Mapping
 
 from marl_llm.model.hardware import sampler_device, shares_weights
 from marl_llm.model.packed import PackedModel
@@ -13,7 +13,6 @@ from marl_llm.sampling.native.paged_engine import PagedEngine
 from marl_llm.sampling.native.sampler import Engine, PolicyVersion, SequenceState, TorchSampler
 
 Model = PackedModel | PlainModel
-MakeEngine = Callable[[Model, bool], Engine]  # the flag is `TorchSampler`'s `live`
 
 
 def open_torch_sampler(
@@ -21,7 +20,7 @@ def open_torch_sampler(
 ) -> TorchSampler:
     """Starts the torch sampler. The arguments are those of `open_sampler`."""
     pool, live = models_to_sample(team_spec, pool, gpus)
-    return TorchSampler(engines_by_policy(pool, live), live)
+    return TorchSampler(engines_by_policy(pool, live, {}), live)
 
 
 def models_to_sample(
@@ -37,8 +36,7 @@ def models_to_sample(
     return ModelPool(team_spec, sampler_device(config, gpus), min(gpus or 1, 1), learns=False), False
 
 
-def default_engine(model: Model, live: bool) -> Engine:
-    """Returns the fastest exact engine for `model`."""
+def _engine_for(model: Model, live: bool) -> Engine:
     if isinstance(model, PlainModel):
         return PlainEngine(model, live)
     if model.backbone.info.recurrent_layers:
@@ -46,16 +44,14 @@ def default_engine(model: Model, live: bool) -> Engine:
     return PagedEngine(model)
 
 
-def engines_by_policy(
-    pool: ModelPool, live: bool, make_engine: MakeEngine = default_engine
-) -> dict[str, Engine]:
-    """Returns each policy's engine. Policies on one copy of a base model share one."""
+def engines_by_policy(pool: ModelPool, live: bool, given: Mapping[Model, Engine]) -> dict[str, Engine]:
+    """Returns each policy's engine. Policies on one model share one, which may be `given`."""
     engines: dict[Model, Engine] = {}
     for policy in pool.policies:
         model = pool.sampling_models[policy.name]
         if model in engines:
             continue
-        engine = make_engine(model, live)
+        engine = given.get(model) or _engine_for(model, live)
         pictures = model.backbone.info.pictures
         if isinstance(model, PackedModel) and pictures and pictures.why_not_packed:
             engine = SwitchingEngine(engine, model, live)

@@ -36,9 +36,7 @@ def attend_in_pages(
         table: [rows, pages], each row's pages in order. What follows them is never read.
         positions: [rows], of the new tokens.
         query: [1, heads, rows, dim].
-        key: [1, key heads, rows, dim].
-        value: like `key`.
-        options: the layer's.
+        key: [1, key heads, rows, dim], like `value`.
     """
     _, heads, rows, dim = query.shape
     key_heads = key.shape[1]
@@ -84,7 +82,6 @@ def attend_to_slots(
             sequence, and that sequence's first place in `slots`.
         longest: the length of the longest run.
         query: [1, heads, tokens, dim].
-        options: the layer's.
     """
     _, heads, tokens, dim = query.shape
     key_heads = cache.shape[2]

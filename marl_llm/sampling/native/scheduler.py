@@ -149,9 +149,7 @@ class Scheduler:
     another one lose the later step, and take it again in a row of their own, at the same random
     number. So the replies are those of a sampler that waits.
 
-    Args:
-        prefill_steps: how many decode steps even a small prefill costs. A prefill pauses decoding,
-            so new prompts are collected and prefilled together.
+    Even a small prefill pauses decoding for `prefill_steps`, so new prompts wait to share one.
     """
 
     def __init__(self, prefill_steps: int = 0) -> None:
