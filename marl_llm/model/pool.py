@@ -37,6 +37,7 @@ _SEQUENCES = ((5, 9, 14, 7, 21, 11, 6), (5, 9, 14, 18, 8, 23, 12))
 # The largest error in the logits, relative to their spread.
 _EXACT_TOLERANCE = 1e-4
 _ROUNDED_TOLERANCE = 0.1
+_BARRED = -1e20  # a logit below this is `NEVER`, times the head's scale
 
 
 class _Copy(NamedTuple):
@@ -286,10 +287,12 @@ def _packed_logits(model: PackedModel) -> Tensor:
 
 
 def _compare(logits: Tensor, expected: Tensor, backbone: Backbone) -> None:
+    is_barred = expected[0, 0] < _BARRED  # a picture's placeholder, which would swamp the spread
+    logits, expected = logits[..., ~is_barred], expected[..., ~is_barred]
     errors = (logits - expected).std(-1) / expected.std(-1).clamp(min=1e-9)
     if backbone.is_exact:
         error, tolerance = errors.max(), _EXACT_TOLERANCE
     else:  # rounding can send a token to other experts, so the worst few do not count
         error, tolerance = errors.quantile(0.8), _ROUNDED_TOLERANCE
-    if error > tolerance:
+    if not error <= tolerance:  # or is NaN
         raise ValueError(f"its logits differed by {error:.2g}")

@@ -10,6 +10,8 @@ from toy_pictures import asking, noise
 
 from marl_llm import InputError
 from marl_llm.env.game import checked_prompt
+from marl_llm.model.packed import PackedModel
+from marl_llm.model.plain import PlainModel
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.rollout.runner import role_clients
 from marl_llm.types import PictureToken, Request
@@ -108,3 +110,13 @@ def test_settings_and_models_that_cannot_apply_are_refused(seeing, tiny):
         load_runtime(tiny(), model__image_args={"size": 3})
     with pytest.raises(InputError, match="holds a picture, which its model does not take"):
         encoded(load_runtime(tiny()), CHATS[0])
+
+
+@pytest.mark.parametrize("error", [0.5, float("nan")])
+def test_the_trial_of_the_packed_path_sees_wrong_logits_beside_the_barred_placeholder(
+    seeing, monkeypatch, caplog, error
+):
+    logits = PackedModel.logits
+    monkeypatch.setattr(PackedModel, "logits", lambda model, hidden: logits(model, hidden + error))
+    assert isinstance(load_runtime(seeing()).pool.scorers["a"], PlainModel)
+    assert "its logits differed" in caplog.text
