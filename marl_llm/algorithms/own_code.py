@@ -102,7 +102,7 @@ def own_source(settings: AlgorithmSettings) -> str | None:
     Libraries are left out. It is None if some text cannot be had, as in a notebook.
     """
     parts = [import_callable(name, f"algorithm.{key}") for key, name in settings.own_code().items()]
-    modules: list[Any] = list(dict.fromkeys(map(inspect.getmodule, parts)))
+    modules: list[Any] = list(dict.fromkeys(inspect.getmodule(part) for part in parts))
     try:
         for module in modules:  # grows as it is read
             imported = dict.fromkeys(map(inspect.getmodule, list(vars(module).values())))
@@ -114,9 +114,9 @@ def own_source(settings: AlgorithmSettings) -> str | None:
 
 def _may_read(module: ModuleType | None) -> bool:
     """Whether `module` is a user's or a built-in method's, and so may read a method's settings."""
-    path = Path(getattr(module, "__file__", None) or _PACKAGE)
-    libraries = (_PACKAGE, sysconfig.get_path("stdlib"))
-    is_library = "site-packages" in path.parts or any(map(path.is_relative_to, libraries))
+    path = Path(getattr(module, "__file__", None) or __file__)  # a built-in module has none
+    roots = (_PACKAGE, Path(sysconfig.get_path("stdlib")))
+    is_library = "site-packages" in path.parts or any(root in path.parents for root in roots)
     return not is_library or path.parent == _PACKAGE / "methods"
 
 
