@@ -8,7 +8,7 @@ from typing import TypeVar, get_args
 
 from marl_llm.errors import InputError, suggest
 from marl_llm.types import Origin, Split
-from marl_llm.utils.seeding import derive_seed, normalized, problem_seed  # noqa: F401
+from marl_llm.utils.seeding import derive_seed
 
 T = TypeVar("T")
 SPLITS: tuple[Split, ...] = get_args(Split)
