@@ -229,7 +229,7 @@ class Trainer:
         for name in self._recipes:
             result = self._recipes.call(name, hook, self._step(step), episodes)
             if result.advantages:  # before the next recipe sees the episodes
-                self.algorithm.assign(episodes, result.advantages)
+                self.algorithm.assign(episodes, dict(result.advantages))
             self._tokens += result.tokens
             self._recipe_results.append((name, result))
             metrics |= result.metrics

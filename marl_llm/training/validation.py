@@ -166,8 +166,11 @@ class Trend:
             findings["diagnosis/beats_untrained"] = gain.direction
             self._verdict = _verdict(gain, step)
         elif self._folder.untrained.exists():
-            message = "The untrained team was scored in another way. Compare with: marl-llm eval --base"
-            self._verdict = logging.INFO, f"{message} {self._folder.path}"
+            self._verdict = (
+                logging.INFO,
+                "The untrained team's stored score does not compare with this one. "
+                f"To score it anew, run: marl-llm eval {self._folder.path} --base",
+            )
         return findings
 
     def conclude(self) -> None:

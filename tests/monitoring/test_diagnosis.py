@@ -287,7 +287,7 @@ def test_no_verdict_rests_on_another_measure_or_on_none(quick, tmp_path, caplog)
     caplog.set_level(logging.INFO, "marl_llm")
     folder = RunFolder(train(quick, ["eval.every=1", "train.steps=1"], out=tmp_path).path)
     train(quick, ["eval.every=1", "eval.episodes=4"], out=tmp_path, resume=True)
-    assert "scored in another way" in caplog.messages[-1]
+    assert "does not compare" in caplog.messages[-1]
     folder.untrained.unlink()  # as in a run of an earlier release
     train(quick, ["eval.every=1", "train.steps=3"], out=tmp_path, resume=True)
     assert ["diagnosis/beats_untrained" in row for row in read_metrics(folder)] == [True, False, False]
