@@ -1,1 +1,0 @@
-from marl_llm.learning.batch import SINGLE_LEARNER, DataParallelGroup, forward_each  # noqa: F401

@@ -1,1 +1,0 @@
-from marl_llm.utils.files import Harmless  # noqa: F401
