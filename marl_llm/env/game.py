@@ -33,7 +33,21 @@ from marl_llm.types import (
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
 # The families' markers that open a thought. Replies are read into the first, but prompts are not.
 _OPENINGS = ("<think>", "<|channel>thought", "[THINK]", "<seed:think>")
-_THINKING = re.compile(r"<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_PYTHON_STRING = r"'(?:[^'\\]|\\.)*+'"
+_XML_ARGUMENT = r"<parameter=(?:(?!<parameter=).)*?</parameter>(?=\s*(?:<parameter=|</function>))"
+_GLM_ARGUMENT = r"<arg_key>(?:(?!<arg_key>).)*?</arg_value>(?=\s*(?:<arg_key>|</tool_call>))"
+# A call's opening tag and its arguments. A tag within an argument is text, and marks nothing.
+CALL_START = (
+    rf"(?s:<tool_call>(?:\s*<function=[^<>]*>(?:\s*{_XML_ARGUMENT})+"
+    rf"|[\w.\s-]*+(?:\s*{_GLM_ARGUMENT})+"
+    rf'|(?:{_STRING}|{_PYTHON_STRING}|[^"\x27<\\])*+(?=</tool_call>))?)'
+)
+# So is a tag within a string of an answer in JSON, even if that string is still being written.
+_JSON_ANSWER = rf"\s*+[{{\[](?:{_STRING}?|[-+.,:{{}}\[\]\s\deE]|true|false|null)*+"
+_THINKING = re.compile(
+    rf"(\A{_JSON_ANSWER}|{CALL_START})|<think>.*?(?:</think>\s*|\Z)({_JSON_ANSWER})?", re.DOTALL
+)
 
 
 # Replies
@@ -104,7 +118,7 @@ def opens_thinking(prompt: str) -> bool:
 
 def without_thinking(reply: str) -> str:
     """Returns a reply without its `<think>` blocks, closed or not."""
-    return _THINKING.sub("", reply)
+    return _THINKING.sub(r"\1\2", reply)
 
 
 # Games

@@ -8,7 +8,7 @@ import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -24,9 +24,11 @@ from marl_llm.policies.messages import (
     with_arguments_as_text,
     with_common_markers,
     with_inline_calls,
+    with_inline_name,
     with_inline_thought,
+    with_runs_joined,
+    with_system_as_user,
     with_tool_calls,
-    without_system,
 )
 from marl_llm.tools.calls import parse_calls
 from marl_llm.types import Completion, Message, PictureToken, Request, StopReason
@@ -42,6 +44,7 @@ _KEPT_TOKENS = {f"<{slash}{tag}>" for tag in _KEPT_TAGS for slash in ("", "/")}
 
 # The messages of the short chats that show what a template does. Their words are searched for.
 _USER: Message = {"role": "user", "content": "ASKED"}
+_TOLD: Message = {"role": "system", "content": "TOLD"}
 _SAID: Message = {"role": "assistant", "content": "SAID"}
 _FUNCTION = {"name": "walk_to", "arguments": {"place": "THERE", "steps": 2}}
 _CALL: Message = {
@@ -141,6 +144,7 @@ class ChatTemplate:
     def write(self, messages: Sequence[Message], tools: Tools = ()) -> str:
         """Returns what the model would write for the last of `messages`, with its stop token."""
         *before, last = messages
+        last = {key: value for key, value in last.items() if key != "name"}  # no part of a reply
         if last.get("tool_calls") and not self._takes_arguments:
             raise ValueError(
                 "the model's chat template cannot write 'tool_calls'. Put the calls in 'content'."
@@ -175,11 +179,10 @@ class ChatTemplate:
 
     def _render(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         if not self._tokenizer.chat_template:
-            return "".join(f"{message['content']}\n" for message in messages)
+            return "".join(f"{with_inline_name(message)['content']}\n" for message in messages)
         if _has_calls(messages) and not self._takes_arguments:
             messages = list(map(with_inline_calls, messages))
-        if messages[0]["role"] == "system" and not self._has_system_role:
-            messages = without_system(messages)
+        messages = self._with_own_turns(messages)
         if tools and self._tools_in_system:
             messages, tools = _with_tools_in_system(messages, tools), ()
         try:
@@ -191,6 +194,20 @@ class ChatTemplate:
                 return self._apply(inline, tools, add_generation_prompt)
         except _REFUSALS as error:
             raise ValueError(f"the model's chat template refuses this: {error}") from None
+
+    def _with_own_turns(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Rewrites the names and turns that the template would drop or refuse."""
+        if any(message.get("name") for message in messages) and not self._prints_names:
+            messages = list(map(with_inline_name, messages))
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
+        if messages[0]["role"] == "system" and not self._has_system_role:
+            messages = with_system_as_user(messages, 0)
+        elif has_later_system and not self._takes_later_system:
+            messages = with_system_as_user(with_runs_joined(messages, "system"), 1)
+        repeats_role = any(first["role"] == second["role"] for first, second in pairwise(messages))
+        if repeats_role and self._must_alternate:
+            messages = with_runs_joined(messages, "user", "assistant")
+        return messages
 
     def _apply(self, messages: Sequence[Message], tools: Tools, add_generation_prompt: bool) -> str:
         if _has_calls(messages) and self._takes_arguments == "text":
@@ -226,7 +243,23 @@ class ChatTemplate:
 
     @cached_property
     def _has_system_role(self) -> bool:
-        return "TOLD" in self._try([{"role": "system", "content": "TOLD"}, _USER])
+        return "TOLD" in self._try([_TOLD, _USER])
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        later = {"role": "system", "content": "LATER"}
+        chats = [_TOLD, later, _USER], [_TOLD, _USER, _SAID, later, _USER]
+        return all("TOLD" in text and "LATER" in text for text in map(self._try, chats))
+
+    @cached_property
+    def _must_alternate(self) -> bool:
+        """Whether it refuses two turns in a row from one side."""
+        return not self._try([_USER, _USER])
+
+    @cached_property
+    def _prints_names(self) -> bool:
+        chat = [{**message, "name": "NAMED"} for message in (_USER, _SAID, _USER)]
+        return self._try(chat).count("NAMED") == len(chat) and not self._must_alternate
 
     @cached_property
     def _tools_in_system(self) -> bool:

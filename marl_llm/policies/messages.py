@@ -34,12 +34,48 @@ def with_inline_thought(message: Message) -> str:
     return f"<think>{thought}</think>{message['content']}" if thought else message["content"]
 
 
-def without_system(messages: Sequence[Message]) -> list[Message]:
-    """Moves the first message, which is the system's, to the start of the user's."""
-    system, *rest = messages
-    if not rest or rest[0]["role"] != "user":
-        return [{**system, "role": "user"}, *rest]
-    return [{**rest[0], "content": f"{system['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
+def with_system_as_user(messages: Sequence[Message], start: int) -> list[Message]:
+    """Makes the system messages from `start` on the user's, joined to any turn of the user beside."""
+    chat = list(messages[:start])
+    after_system = False
+    for message in messages[start:]:
+        is_system = message["role"] == "system"
+        role = "user" if is_system else message["role"]
+        if (is_system or after_system) and chat and chat[-1]["role"] == role == "user":
+            chat[-1] = _joined(chat[-1], message)
+        else:
+            chat.append({**message, "role": role})
+        after_system = is_system
+    return chat
+
+
+def with_runs_joined(messages: Sequence[Message], *roles: str) -> list[Message]:
+    """Makes one message of those that follow one another with the same one of `roles`."""
+    chat: list[Message] = []
+    for message in messages:
+        repeats_role = chat and chat[-1]["role"] == message["role"] in roles
+        if repeats_role and not chat[-1].get("tool_calls"):
+            chat[-1] = _joined(chat[-1], message)
+        else:
+            chat.append(message)
+    return chat
+
+
+def _joined(first: Message, second: Message) -> Message:
+    content = f"{first['content']}\n\n{second['content']}"
+    return {**first, **second, "role": first["role"], "content": content}
+
+
+def with_inline_name(message: Message) -> Message:
+    """Moves the `name` of a message's speaker to the start of what it says."""
+    if message["role"] == "tool" or not (message.get("name") and message["content"]):
+        return message
+    inlined = dict(message)
+    thought, closing, said = inlined["content"].partition("</think>")
+    if not (closing and thought.lstrip().startswith("<think>")):
+        thought, closing, said = "", "", inlined["content"]
+    inlined["content"] = f"{thought}{closing}{inlined.pop('name')}: {said}"
+    return inlined
 
 
 def in_parts(message: Message) -> Message:
@@ -153,8 +189,8 @@ def _invocations(prefix: str, block: str) -> Form:
     rewrites = (
         (rf"</?{prefix}(?:{block})>", ""),
         (rf'<{prefix}invoke name="{_NAME}">', r"<tool_call><function=\1>"),
-        (rf'<{prefix}parameter name="{_NAME}"(?: string="\w+")?>', r"<parameter=\1>"),
-        (rf"</{prefix}parameter>", "</parameter>"),
+        (rf'<{prefix}parameter name="{_NAME}"(?: string="\w+")?>', r"<parameter=\1>\n"),
+        (rf"</{prefix}parameter>", "\n</parameter>"),
         (rf"</{prefix}invoke>", "</function></tool_call>"),
     )
     return Form(prefix.removesuffix(" ?"), rewrites=rewrites)
@@ -212,8 +248,8 @@ FORMS = (
         "<param name=",
         rewrites=(
             (rf'<function name="{_NAME}">', r"<tool_call><function=\1>"),
-            (rf'<param name="{_NAME}">(?:<!\[CDATA\[)?', r"<parameter=\1>"),
-            (r"(?:\]\]>)?</param>", "</parameter>"),
+            (rf'<param name="{_NAME}">(?:<!\[CDATA\[)?', r"<parameter=\1>\n"),
+            (r"(?:\]\]>)?</param>", "\n</parameter>"),
             ("</function>", "</function></tool_call>"),
         ),
     ),

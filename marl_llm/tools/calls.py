@@ -5,9 +5,10 @@ import json
 import re
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from marl_llm.env.game import CALL_START
 from marl_llm.tools.tool import Tool
 
 Schemas = Mapping[str, Mapping[str, Any]]  # by tool, the JSON schema of its parameters
@@ -16,6 +17,15 @@ MAX_CALLS = 64  # in one reply; the rest are not read
 _MAX_PYTHON = 200_000  # characters of calls in that form
 _ARGUMENT_KEYS = {"arguments", "parameters"}
 _MARKER = re.compile(r"\s*(<\|python_tag\|>|\[TOOL_CALLS\])?\s*")
+_TYPE_NAMES = {
+    str: "string",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 
 @dataclass(frozen=True)
@@ -43,10 +53,10 @@ def tagged(text: str, *tags: str) -> Iterator[tuple[str, str]]:
         *tags: the names to look for.
     """
     body_starts: dict[str, int] = {}  # of the tags that are open
-    for mark in re.finditer(f"<(/?)({'|'.join(map(re.escape, tags))})>", text):
-        slash, tag = mark.groups()
+    for mark in re.finditer(f"{CALL_START}|<(/?)({'|'.join(map(re.escape, tags))})>", text):
+        slash, tag = mark[1], mark[2] or NATIVE_TAG
         if not slash:
-            body_starts[tag] = mark.end()
+            body_starts[tag] = mark.start() + len(f"<{tag}>")
         elif tag in body_starts:
             yield tag, text[body_starts[tag] : mark.start()]
             body_starts.clear()
@@ -64,21 +74,27 @@ def native_calls(reply: str, schemas: Schemas) -> list[ToolCall]:
 
 def text_beside_calls(reply: str) -> str:
     """Returns what a reply with calls says outside them. A bare JSON call says nothing."""
-    rest, count = re.subn(r"<tool_call>.*?(?:</tool_call>|\Z)", "", reply, flags=re.DOTALL)
+    if _bare_calls(reply):
+        return ""
+    rest, count = re.subn(rf"{CALL_START}.*?(?:</tool_call>|\Z)", "", reply, flags=re.DOTALL)
     return rest.strip() if count else ""
 
 
 def _calls(reply: str, schemas: Schemas, *simple_tags: str) -> list[ToolCall]:
-    calls: list[ToolCall] = []
-    for tag, body in tagged(reply, NATIVE_TAG, *simple_tags):
+    calls = _bare_calls(reply)
+    for tag, body in () if calls else tagged(reply, NATIVE_TAG, *simple_tags):
         if tag == NATIVE_TAG:
             calls += _native(body.strip(), schemas)
         else:
             calls.append(_simple(tag, schemas[tag], body))
         if len(calls) >= MAX_CALLS:
             break
-    # Llama and Mistral write bare JSON after a special token, which decoding may have dropped.
-    return (calls or _from_json(_MARKER.sub("", reply, count=1)))[:MAX_CALLS]
+    return [_with_types(call, schemas.get(call.name, {})) for call in calls[:MAX_CALLS]]
+
+
+def _bare_calls(reply: str) -> list[ToolCall]:
+    """Llama and Mistral write bare JSON after a special token, which decoding may have dropped."""
+    return _from_json(_MARKER.sub("", reply, count=1))
 
 
 def _simple(tool: str, schema: Mapping[str, Any], body: str) -> ToolCall:
@@ -89,20 +105,23 @@ def _simple(tool: str, schema: Mapping[str, Any], body: str) -> ToolCall:
         return ToolCall(tool, value)
     if len(schema.get("required", ())) > 1:
         return ToolCall(tool, fault=f"give a JSON object with {', '.join(names)}")
-    return ToolCall(tool, {name: _typed(schema, name, body) for name in names[:1]})
+    text = body.strip("\n") if "\n" in body.strip() else body.strip()
+    return ToolCall(tool, {name: _from_text(text, _types_of(schema, name)) for name in names[:1]})
 
 
 def _native(body: str, schemas: Schemas) -> list[ToolCall]:
     """Reads a `<tool_call>` body: Qwen3-Coder's or GLM's XML, JSON, or calls as in Python."""
     if function := re.match(r"<function=([^<>\n]{1,100})>", body):
         texts = _xml_arguments(body, start="<parameter=", middle=">", end="</parameter>")
+        # This form has each text on lines of its own.
+        texts = {name: text.removeprefix("\n").removesuffix("\n") for name, text in texts.items()}
     elif function := re.match(r"([\w.-]{1,100})\s*(?:<arg_key>|\Z)", body):
         texts = _xml_arguments(body, start="<arg_key>", middle="<arg_value>", end="</arg_value>")
     else:
         calls = _from_json(body) or _from_python(body) or _from_python(body.replace("\n", "\\n"))
         return calls or [ToolCall(NATIVE_TAG, fault="give a JSON object with name and arguments")]
     schema = schemas.get(function[1], {})
-    arguments = {name: _typed(schema, name, text) for name, text in texts.items()}
+    arguments = {name: _from_text(text, _types_of(schema, name)) for name, text in texts.items()}
     return [ToolCall(function[1], arguments)]
 
 
@@ -110,7 +129,7 @@ def _xml_arguments(body: str, start: str, middle: str, end: str) -> dict[str, st
     """The text of each argument that is written as `start`, name, `middle`, text, `end`."""
     texts = {}
     for part in body.split(start)[1:]:
-        name, _, text = part.partition(end)[0].partition(middle)
+        name, _, text = part.rsplit(end, 1)[0].partition(middle)
         texts[name.partition("</arg_key>")[0].strip()] = text
     return texts
 
@@ -161,13 +180,63 @@ def _json_call(item: Mapping[str, Any]) -> ToolCall:
     return ToolCall(name, arguments)
 
 
-def _typed(parameters: Mapping[str, Any], name: str, text: str) -> Any:
-    """Returns an argument's value: the text if its parameter takes text, or else any JSON in it."""
-    schema = parameters.get("properties", {}).get(name, {})
-    if "string" in [option.get("type") for option in schema.get("anyOf", [schema])]:
-        return text.strip("\n") if "\n" in text.strip() else text.strip()
+def _with_types(call: ToolCall, parameters: Mapping[str, Any]) -> ToolCall:
+    """Converts the values that have another type than their parameter, such as "2" for 2."""
+    arguments = dict(call.arguments)
+    for name, value in call.arguments.items():
+        types = _types_of(parameters, name)
+        if types and not _has_type(value, types) and type(value) in (str, int):
+            arguments[name] = _from_text(str(value), types)
+    return replace(call, arguments=arguments)
+
+
+def _from_text(text: str, types: set[str]) -> Any:
+    """Returns the value for which `text` stands, among `types`. With no types, any JSON will do."""
+    if "null" in types and text.strip() in ("null", "None"):
+        return None
+    if "string" in types:
+        return text
     value = _json(text)
-    return text.strip() if value is None else value
+    if value is None and types:  # some templates print values as Python does
+        calls = _from_python(f"f(value={text.strip()})")
+        value = calls[0].arguments.get("value") if calls else None
+    return text if value is None else value
+
+
+def _has_type(value: Any, types: set[str]) -> bool:
+    return _TYPE_NAMES[type(value)] in types or (type(value) is int and "number" in types)
+
+
+def _types_of(parameters: Mapping[str, Any], name: str) -> set[str]:
+    """Returns the JSON types that a parameter takes; none if its schema does not say."""
+    types: set[str] = set()
+    followed = set()  # a reference may lead back to itself
+    pending = [_at(parameters, ["properties", name])]
+    while pending:
+        schema = pending.pop()
+        if not isinstance(schema, dict):
+            continue
+        types.update(map(str, _listed(schema, "type")))
+        values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
+        types.update(_TYPE_NAMES.get(type(value), "string") for value in values)
+        for key in ("anyOf", "oneOf", "allOf"):
+            pending += _listed(schema, key)
+        reference = schema.get("$ref")
+        if isinstance(reference, str) and reference not in followed:
+            followed.add(reference)
+            pending.append(_at(parameters, reference.split("/")[1:]))
+    return types
+
+
+def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:
+    value = schema.get(key, [])
+    return value if isinstance(value, list) else [value]
+
+
+def _at(schema: Any, path: list[str]) -> Any:
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema
 
 
 def _json(text: str) -> Any:

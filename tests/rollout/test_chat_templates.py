@@ -120,6 +120,38 @@ def test_a_thought_stays_hidden_and_a_call_runs_or_is_refused(name):
         assert "walked 2" in text and (said != reply or written.partition("walk")[2][:12] in text)
 
 
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+@needs_trl
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if not name.endswith("_training")])
+def test_every_instruction_speaker_and_argument_gets_through(name):
+    client = client_of(TEMPLATES[name], OWN_TOKENS.get(name[:4], ()))
+    chat = [
+        said("system", "Rule1"),
+        said("system", "Rule2"),
+        said("user", "Tea.", name="Wilma"),
+        said("user", "Milk.", name="Xavier"),
+        said("assistant", "Both.", name="Yusuf"),
+        said("system", "Rule3"),
+        ASKED,
+        said("system", "Rule4"),
+    ]
+    text = client.encode(chat).text
+    assert all(f"Rule{number}" in text for number in range(1, 5))
+    assert re.search("Wilma.*Tea.*Xavier.*Milk.*Yusuf.*Both.*Which way", text, re.DOTALL)
+    assert "Yusuf" not in client.write([ASKED, chat[4]])
+
+    if client.chat.runs_tools and client.chat._takes_arguments:
+        for way in "  east", "\n12\n", "a <think>b</think> c", "d </tool_call> e":
+            function = {"name": "walk", "arguments": {"way": way, "steps": 2}}
+            call = {"id": "call00000", "type": "function", "function": function}
+            written = client.write([SYSTEM, ASKED, said("assistant", "", tool_calls=[call])])
+            assert TOOLBOX.parse(heard(client, [SYSTEM, ASKED], written)) == [ToolCall(**function)]
+
+
 HARMONY = "<|channel|>analysis<|message|>south?<|end|><|start|>assistant<|channel|>"
 DEEPSEEK = "</think><|tool calls begin|><|tool call begin|>{}<|tool sep|>{}<|tool call end|>"
 DEEPSEEK = DEEPSEEK.replace("|", "\uff5c").replace(" ", "\u2581")
