@@ -121,18 +121,19 @@ def _may_read(module: ModuleType | None) -> bool:
 
 
 def unread_args(settings: AlgorithmSettings, source: str) -> Iterator[tuple[str, str]]:
-    """Yields each key of `algorithm.args` that `source` never reads, with the reason.
+    """Yields each key of `algorithm.args` that `source` seems not to read, with the reason.
 
-    That is known only if it names every key that it reads, as in `settings.args.get("width")`.
+    It judges only code that names every key that it reads, as in `settings.args.get("width")`.
     """
     other_uses = _HARMLESS_ARGS.sub("", _NAMED_ARG.sub("", source))
     if re.search(r"\bargs\b", other_uses):
         return
     read = sorted(set(_NAMED_ARG.findall(source)))
-    known = f"only {', '.join(read)}" if read else "nothing"
+    known = f"only {', '.join(read)}" if read else "no key"
+    reason = f"unless other code reads it: your method's files name {known} in settings.args"
     for key in settings.args:
         if key not in read:
-            yield f"algorithm.args.{key}", f"on your code, which reads {known} from settings.args"
+            yield f"algorithm.args.{key}", reason
 
 
 def json_copy(value: Any, what: str) -> Any:

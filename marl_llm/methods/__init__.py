@@ -60,21 +60,26 @@ def choose_algorithm(settings: AlgorithmSettings) -> Algorithm:
 
 
 def idle_keys(given: AlgorithmSettings) -> Iterator[IdleKey]:
-    """Yields the keys that were set but that nothing would read."""
+    """Yields the keys that were set but that nothing would read.
+
+    A search of a user's files can miss a reader, such as a library. So their parts count as those
+    keys' switches, and the run warns of the keys where it would refuse them.
+    """
     if not given.own_code():
         yield from _idle_in_method(given)
     elif source := own_source(given):
-        yield from (IdleKey(key, reason, ()) for key, reason in unread_args(given, source))
-        for idle in _idle_in_method(given.model_copy(update={"args": {}})):
-            if idle.key.removeprefix("algorithm") not in source:  # as in `settings.gamma`
-                yield idle
+        parts = tuple(f"algorithm.{key}" for key in given.own_code())
+        yield from (IdleKey(key, reason, parts) for key, reason in unread_args(given, source))
+        for key, reason, _ in _idle_in_method(given.model_copy(update={"args": {}})):
+            if key.removeprefix("algorithm") not in source:  # as in `settings.gamma`
+                yield IdleKey(key, f"{reason}, unless your code reads it", parts)
 
 
 def _idle_in_method(given: AlgorithmSettings) -> Iterator[IdleKey]:
     method = _named_method(given)
     settings = method.with_defaults(given)
     if settings.args:
-        readers = ("algorithm.advantage", "algorithm.rollout", "algorithm.loss")
+        readers = ("algorithm.advantage", "algorithm.rollout", "algorithm.loss", "recipes")
         yield IdleKey("algorithm.args", "without a function of your own to read it", readers)
     if settings.differs("max_refills") and not settings.dynamic_sampling:
         switches = ("algorithm.dynamic_sampling", "algorithm.name")
