@@ -321,6 +321,9 @@ class Candidate:
     info: Info = field(default_factory=dict)  # what the environment reported for this reply
     outcomes: tuple[Outcome, ...] = ()  # of the plays from which its `reward` comes
     crash: Crash | None = None
+    # Of a play's last reply: a local reward for each reply of that play, if they came only then.
+    # They are kept here since plays that share an earlier reply may judge it differently.
+    late_rewards: tuple[float, ...] = ()
 
 
 @dataclass(eq=False)

@@ -138,6 +138,40 @@ def one_role(problem, base_url, api_key):
     return odd(ask(connect(base_url, api_key), "first", "Go"))
 
 
+def silent(problem, base_url, api_key):
+    return 1
+
+
+def same_model(problem, base_url, api_key):
+    create = connect(base_url, api_key).chat.completions.create
+    text = "Go"
+    for system in "You sort.", "You bill.":
+        messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+        text = create(model="gpt-4o", messages=messages).choices[0].message.content
+    return odd(text)
+
+
+def judged(problem, base_url, api_key):
+    """Each reply is its call's reward, and the second role's is the team's. A `!` ends a role's turn."""
+    create = connect(base_url, api_key).chat.completions.create
+    calls, history = {}, ""
+    for _ in range(2):
+        response = create(model="first", messages=[{"role": "user", "content": f"After [{history}]"}])
+        text = response.choices[0].message.content
+        calls[response.id] = float(text.rstrip("!"))
+        history += text
+        if text.endswith("!"):
+            break
+    return {"team": float(ask(connect(base_url, api_key), "second", f"After [{history}]")), "calls": calls}
+
+
+def judged_by_parity(problem, base_url, api_key):
+    client = connect(base_url, api_key)
+    response = client.chat.completions.create(model="first", messages=[{"role": "user", "content": "Go"}])
+    ask(client, "second", "Go")
+    return {"team": 1, "calls": {response.id: odd(response.choices[0].message.content)}}
+
+
 def endless(problem, base_url, api_key):
     client = connect(base_url, api_key)
     with contextlib.suppress(openai.APIStatusError):

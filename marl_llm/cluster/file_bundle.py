@@ -13,11 +13,12 @@ from pathlib import Path
 
 from marl_llm.config.fields import ON_WORKERS
 from marl_llm.config.schema import Config
-from marl_llm.config.tagged import Reference, references, with_values
+from marl_llm.config.tagged import Reference, is_users_file, names_a_file, references, with_values
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
 
 LIMIT = 2**30
+_SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".sh", ".go", ".jl", ".lua", ".php", ".R")
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class FileBundle:
     named: Mapping[str, Path]  # by a path's text in the settings, what it meant in the driver
     files: Mapping[Path, bytes]
     import_roots: tuple[Path, ...]
+    executables: frozenset[Path]
 
     @classmethod
     def pack(cls, config: Config, policies: Mapping[str, Policy]) -> "FileBundle":
@@ -38,7 +40,11 @@ class FileBundle:
         import_roots = []
         for reference in _needed_by_workers(config):
             source = _source(reference)
-            if reference.kind != "code":
+            if reference.kind == "command":
+                if is_users_file(reference):
+                    named[source] = Path(source).absolute()
+                    files.update(_beside_script(named[source]))
+            elif reference.kind != "code":
                 if _names_data(reference):
                     named[source] = Path(source).absolute()
             elif os.path.isfile(source):
@@ -51,7 +57,8 @@ class FileBundle:
             files.update(file for file in (path, *path.rglob("*")) if file.is_file())
         _check_size(files)
         contents = {file: file.read_bytes() for file in files}
-        return cls(config, policies, named, contents, tuple(import_roots))
+        executables = frozenset(file for file in files if os.access(file, os.X_OK))
+        return cls(config, policies, named, contents, tuple(import_roots), executables)
 
     def unpack(self) -> tuple[Config, dict[str, Policy], tempfile.TemporaryDirectory[str]]:
         """Returns the settings and policies with this node's paths, and a folder to clean up later.
@@ -70,6 +77,8 @@ class FileBundle:
             for file, content in self.files.items():
                 here(file).parent.mkdir(parents=True, exist_ok=True)
                 here(file).write_bytes(content)
+            for file in self.executables:
+                here(file).chmod(0o700)
         sys.path += [str(here(root)) for root in self.import_roots]
         moved = {}
         for reference in _needed_by_workers(self.config):
@@ -106,9 +115,7 @@ def _source(reference: Reference) -> str:
 def _names_data(reference: Reference) -> bool:
     """Whether it names problems, or is another argument that looks like a file and is one."""
     text = reference.value
-    if reference.kind == "data":
-        return os.path.exists(text)
-    return os.path.isfile(text) and bool(Path(text).suffix or "/" in text)
+    return os.path.exists(text) if reference.kind == "data" else names_a_file(text)
 
 
 def _import_root(key: str, module: str) -> Path | None:
@@ -125,6 +132,14 @@ def _import_root(key: str, module: str) -> Path | None:
     root = Path(locations[0]).absolute().parent
     installed = [*site.getsitepackages(), sysconfig.get_path("stdlib")]
     return None if any(root.is_relative_to(folder) for folder in installed) else root
+
+
+def _beside_script(script: Path) -> Iterator[Path]:
+    """The files that a command's `script` may import: those beside it in the same language."""
+    if script.suffix == ".py":
+        yield from _with_neighbours(script.parent)
+    elif script.suffix in _SCRIPTS:
+        yield from (file for file in script.parent.glob(f"*{script.suffix}") if file.is_file())
 
 
 def _with_neighbours(folder: Path) -> Iterator[Path]:

@@ -20,7 +20,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Use = Literal["evaluation", "team", "server", "export"]  # what a stored team is opened for
-Kind = Literal["model", "start", "data", "code", "text"]
+Kind = Literal["model", "start", "data", "code", "command", "text"]
 # In a free mapping, `module:name` is code only under these names. `file.py:name` always is.
 CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
 

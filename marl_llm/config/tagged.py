@@ -1,12 +1,14 @@
 """What follows from the keys' tags: the limits, the defaults elsewhere, and the files named."""
 
 import os
+import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from marl_llm.config.fields import CODE_ARGUMENTS, PLACEMENT, UNPUBLISHED, Kind, Limit, Names, Setting, walk
 from marl_llm.config.loading import load_config
-from marl_llm.config.privacy import DATA_ARGUMENTS
+from marl_llm.config.privacy import DATA_ARGUMENTS, is_built_in
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
 from marl_llm.utils.importing import code_file
@@ -72,7 +74,10 @@ def references(config: Config) -> Iterator[Reference]:
     for setting in walk(config):
         for names in setting.tags_of(Names):
             if setting.value != names.except_for:
-                yield from _references_in(setting, setting.value, setting.path, names.kind)
+                for reference in _references_in(setting, setting.value, setting.path, names.kind):
+                    is_word = reference.key.startswith("env.") and "command" in reference.place[-2:-1]
+                    is_run_by_us = is_word and is_built_in(config.env.id)
+                    yield reference._replace(kind="command") if is_run_by_us else reference
 
 
 def with_values(config: Config, changes: Mapping[Place, Any]) -> Config:
@@ -92,9 +97,25 @@ def with_absolute_paths(config: Config) -> Config:
             file = code_file(path)
             if os.path.isfile(file):
                 absolute[reference.place] = os.path.realpath(file) + path.removeprefix(file)
+        elif reference.kind == "command":
+            if names_a_file(path):
+                absolute[reference.place] = os.path.abspath(path)
         elif reference.kind != "text" and os.path.exists(path):
             absolute[reference.place] = os.path.abspath(path)
     return with_values(config, absolute)
+
+
+def names_a_file(text: str) -> bool:
+    """Whether `text` looks like a file and is one, unlike a word that a file happens to be called."""
+    return os.path.isfile(text) and bool(os.path.splitext(text)[1] or "/" in text)
+
+
+def is_users_file(word: Reference) -> bool:
+    """Whether a word of a command names a file, other than an installed program such as Python."""
+    folder, name = os.path.split(word.value)
+    is_installed = folder == os.path.dirname(sys.executable) or shutil.which(name)
+    is_program = word.place[-1] == 0
+    return names_a_file(word.value) and not (is_program and is_installed)
 
 
 def starts(config: Config) -> list[Reference]:

@@ -157,6 +157,7 @@ class View:
     scripted: str | None = None  # see `Game.step`
     request: ReplyRequest | None = None  # for the reply of the one agent that is due
     forfeits: Sequence[str] = ()  # the agents whose info has said so, on whoever's reply
+    late_rewards: Sequence[float] = ()  # in the last view: a local reward for each reply of the play
 
 
 class NoScript(InputError):
@@ -188,6 +189,7 @@ class EnvSpec:
     rewards_each_reply: bool = False  # and not only the episode
     problem_counts: Mapping[Split, int] = field(default_factory=dict)  # of splits that are lists
     is_program: bool = False  # each game runs a user's program, which need not do the same again
+    at_once: int | None = None  # the most problems that it plays at the same time
 
 
 def count_problems(problem_count: Callable[[Split], int | None]) -> dict[Split, int]:

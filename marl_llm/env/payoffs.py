@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from marl_llm.types import LIMITS, Ending, Episode, Move, Outcome, Reward, Shortfall, Trajectory
+from marl_llm.types import LIMITS, Candidate, Ending, Episode, Move, Outcome, Reward, Shortfall, Trajectory
 
 Result = Literal["win", "draw", "loss"]
 
@@ -22,7 +22,8 @@ def reply_reward(moves: Sequence[Move], each_reply: bool) -> Reward:
     own_places = (place for place in range(1, len(moves)) if moves[place].decision.agent == agent)
     until_next_reply = moves[: next(own_places, len(moves))]
     team = path_reward(moves, agent, each_reply).team
-    return Reward(team, path_reward(until_next_reply, agent, each_reply).local)
+    local = _paid_on_the_way(until_next_reply, agent, each_reply).local
+    return Reward(team, local + late_rewards(moves)[0])
 
 
 def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
@@ -31,6 +32,35 @@ def path_reward(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
     With `each_reply`, a team reward says how the team stands after a reply, so only the last one
     counts. What a crash is charged is not the environment's reward, and is left out.
     """
+    team, local = _paid_on_the_way(moves, agent, each_reply)
+    late = zip(moves, late_rewards(moves), strict=True)
+    return Reward(team, local + sum(paid for move, paid in late if move.decision.agent == agent))
+
+
+def late_rewards(moves: Sequence[Move]) -> Sequence[float]:
+    """Returns what the end of a play has paid for each of `moves`, which are its latest."""
+    paid = moves[-1].candidate.late_rewards if moves else ()
+    return paid[-len(moves) :] or [0.0] * len(moves)
+
+
+class OwnReturns(NamedTuple):
+    """An agent's return in one play."""
+
+    shared: Reward  # without its late rewards
+    by_reply: dict[Candidate, Reward]  # with only that reply's late reward
+
+
+def own_returns(play: Trajectory, agent: str) -> OwnReturns:
+    """Returns what the replies of `agent` are credited with, where they share the play's return."""
+    paid = zip(play.moves, late_rewards(play.moves), strict=True)
+    late = {move.candidate: reward for move, reward in paid if move.decision.agent == agent}
+    team, local = play.rewards.get(agent, Reward())
+    local -= sum(late.values())
+    by_reply = {reply: Reward(team, local + late[reply]) for reply in late}
+    return OwnReturns(Reward(team, local), by_reply)
+
+
+def _paid_on_the_way(moves: Sequence[Move], agent: str, each_reply: bool) -> Reward:
     replies = [move.candidate for move in moves if not move.candidate.crash]
     rewards = [reply.rewards[agent] for reply in replies if agent in reply.rewards]
     team = sum(reward.team for reward in (rewards[-1:] if each_reply else rewards))

@@ -15,6 +15,7 @@ from marl_llm.utils.aio import BackgroundLoop, in_thread
 from marl_llm.utils.seeding import derive_seed
 
 PATIENCE = 5.0  # seconds, before a blocked loop or a call that is not repeated counts as a fault
+Responses = dict[str, list[str]]  # by a response's id, the names of its replies
 
 
 class NotRepeated(InputError):
@@ -44,6 +45,7 @@ class Execution:
     """
 
     def __init__(self, program: Callable[[], Any], loop: BackgroundLoop, record: Mapping[str, Reply]) -> None:
+        self.responses: Responses = {}
         self._loop = loop
         self._replies = dict(record)
         self._unasked = set(record)  # recorded calls that have not come again yet
@@ -69,6 +71,7 @@ class Execution:
                 self._occurrences[digest] += 1
             occurrence = self._occurrences[digest]
         names = [f"{digest:x}-{occurrence}-{index}" for index in range(request.n)]
+        self.responses[request.id] = names
         self._unasked.difference_update(names)
         for index, name in enumerate(names):
             if name not in self._replies:

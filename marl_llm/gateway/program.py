@@ -1,4 +1,4 @@
-"""The environment `program`: a user's function plays an episode by calling our gateway."""
+"""The environment `program`: a user's program plays an episode by calling our gateway."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, validate_call
 
-from marl_llm.config.fields import Text
+from marl_llm.config.fields import Count, Text
 from marl_llm.env.game import (
     MAX_REWARD,
     Environment,
@@ -31,8 +31,10 @@ from marl_llm.env.game import (
 from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
 from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Waiting
+from marl_llm.gateway.command import Command
+from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Responses, Waiting
 from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.roles import Roles
 from marl_llm.gateway.server import ChatServer, ServerFault
 from marl_llm.problems import load_problems
 from marl_llm.types import Reward, SamplingParams, Split
@@ -42,6 +44,8 @@ from marl_llm.utils.importing import import_callable
 log = logging.getLogger("marl_llm")
 _HOST = "127.0.0.1"
 _MAX_WARNINGS = 5
+_COMMANDS_AT_ONCE = 32  # problems; each play holds a process, which may take 100 MB
+_Word = Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")]
 
 
 class Program(Environment):
@@ -49,35 +53,39 @@ class Program(Environment):
 
     Args:
         run: `file.py:function` or `module:function`, of `problem`, `base_url` and `api_key`.
-        roles: the names that it gives as `model`.
+        command: in place of `run`, a program and its arguments. It gets `OPENAI_BASE_URL`,
+            `OPENAI_API_KEY` and the problem on standard input, and prints the reward last.
+        roles: the names that it gives as `model`; or by name, a pattern on the system prompt.
         problems: a problem file, whose rows it gets. Without one, it gets a `seed` and a `split`.
         success_at: the reward, of every role, from which an episode is a success.
+        at_once: the most problems that are played at the same time. For a `command`, 32.
     """
 
     @validate_call
     def __init__(
         self,
         *,
-        run: Annotated[str, Field(pattern=r".:.")],
-        roles: Annotated[list[Text], Field(min_length=1)],
+        run: Annotated[str, Field(pattern=r".:.")] | None = None,
+        command: Annotated[list[_Word], Field(min_length=1)] | None = None,
+        roles: Annotated[list[Text] | dict[Text, Text | None], Field(min_length=1)],
         problems: Any = None,
         success_at: Annotated[float, Field(allow_inf_nan=False)] = 1.0,
+        at_once: Count | None = None,
     ) -> None:
-        if len(set(roles)) < len(roles):
-            raise InputError(f"env.args.roles names a role twice: {roles}.")
-        self._run = import_callable(run, "env.args.run")
-        try:
-            inspect.signature(self._run).bind("problem", "base_url", "api_key")
-        except TypeError as error:
-            raise InputError(
-                f"env.args.run: '{run}' must take (problem, base_url, api_key): {error}"
-            ) from None
+        self._run: Callable[[Any, str, str], Any]
+        if command and not run:
+            self._run = Command(command)
+            at_once = at_once or _COMMANDS_AT_ONCE
+        elif run and not command:
+            self._run = _function(run)
+        else:
+            raise InputError("env.args: give either `run`, a function, or `command`, a program.")
+        self.gateway = Gateway(Roles(roles))
         self._problems = None if problems is None else load_problems(problems)
         counts = count_problems(self._problems.count) if self._problems else {}
         agents = {role: role for role in roles}
-        super().__init__(EnvSpec(agents, problem_counts=counts, is_program=True))
+        super().__init__(EnvSpec(agents, problem_counts=counts, is_program=True, at_once=at_once))
         self.success_at = success_at
-        self.gateway = Gateway(roles)
 
     async def begin(self, seed: int, split: Split) -> "ProgramGame":
         problem: dict[str, Any] = {"seed": seed, "split": split}
@@ -99,10 +107,21 @@ class Program(Environment):
         self.gateway.close()
 
 
+def _function(reference: str) -> Callable[..., Any]:
+    function = import_callable(reference, "env.args.run")
+    try:
+        inspect.signature(function).bind("problem", "base_url", "api_key")
+    except TypeError as error:
+        raise InputError(
+            f"env.args.run: '{reference}' must take (problem, base_url, api_key): {error}"
+        ) from None
+    return function
+
+
 class Gateway:
     """The `Backend` of a run's server. An API key names one execution, and expires with it."""
 
-    def __init__(self, roles: Sequence[str]) -> None:
+    def __init__(self, roles: Roles) -> None:
         self.roles = roles
         self.loop = BackgroundLoop("gateway")
         self._programs = _programs_loop()  # which async programs share
@@ -229,7 +248,9 @@ class ProgramGame:
                 raise ScoringError("The program hung, and made other calls when it was run again.") from error
             raise
         if isinstance(event, Ended):
-            return replace(self, view=self._last_view(event), record=record, live=[])
+            played = [name for name, given in record.items() if not given.refusal]
+            view = self._last_view(event, played, lease.execution.responses)
+            return replace(self, view=view, record=record, live=[])
         slowest = max(self.slowest, time.monotonic() - start)
         return replace(self._waiting_for(event), record=record, slowest=slowest, live=[lease])
 
@@ -257,32 +278,77 @@ class ProgramGame:
             return replace(self, view=view, asked=frozenset({role}), opens_turn=True, together=set())
         return replace(self, view=view, asked=self.asked | {role}, opens_turn=False)
 
-    def _last_view(self, ended: Ended) -> View:
-        """Returns the view with the rewards that the program returned, or raises for its crash."""
-        if isinstance(ended.crash, ScoringError):
+    def _last_view(self, ended: Ended, played: Sequence[str], responses: Responses) -> View:
+        """Returns the view with the rewards that the program returned, or raises for its crash.
+
+        `played` names the play's replies in order, and `responses` those of each response id.
+        """
+        if isinstance(ended.crash, ScoringError | Failure):
             raise ended.crash
         if ended.crash:
             raise Failure(f"The program raised {explain(ended.crash)}", users_traceback(ended.crash))
-        roles, result = self.environment.agents, ended.result
-        own_payoffs = isinstance(result, Mapping)
-        by_role = dict(result) if own_payoffs else dict.fromkeys(roles, result)
-        success = None if "success" in roles else by_role.pop("success", None)
-        rewards = _read_rewards(by_role, roles)
-        if rewards is None or success not in (None, True, False):
+        roles = self.environment.agents
+        try:
+            result = _Result.read(ended.result, roles)
+        except ValueError:
             raise Failure(
-                f"The program returned {result!r:.80}. It must return a finite number, no further "
-                f"from 0 than {MAX_REWARD:g}, or a dict with one for each of {roles}."
-            )
+                f"The program returned {ended.result!r:.80}. It must return a finite number, no "
+                f"further from 0 than {MAX_REWARD:g}, a dict with one for each of {roles}, or "
+                '{"team": number, "calls": {response id: number}}.'
+            ) from None
+        by_reply = _by_reply(result.calls, responses)
+        success = result.success
         if success is None:
-            success = all(reward.team >= self.environment.success_at for reward in rewards.values())
-        return View({}, rewards, self.view.turn, success=bool(success), own_payoffs=own_payoffs)
+            success = min(result.payoffs.values()) >= self.environment.success_at
+        return View(
+            {},
+            {role: Reward(payoff) for role, payoff in result.payoffs.items()},
+            self.view.turn,
+            success=bool(success),
+            own_payoffs=result.own_payoffs,
+            late_rewards=[by_reply.get(name, 0.0) for name in played] if by_reply else (),
+        )
 
 
-def _read_rewards(by_role: Mapping[Any, Any], roles: Sequence[str]) -> dict[str, Reward] | None:
-    """Returns each role's reward; None unless `by_role` has a number for each, and nothing else."""
-    if by_role.keys() != set(roles) or any(isinstance(value, str) for value in by_role.values()):
-        return None
-    try:
-        return {role: Reward(checked_reward(role, by_role[role])) for role in roles}
-    except InputError:
-        return None
+class _Result(NamedTuple):
+    """What a program has returned."""
+
+    payoffs: dict[str, float]  # by role
+    own_payoffs: bool  # it named each role's
+    calls: dict[Any, float]  # local rewards, by response id
+    success: bool | None
+
+    @classmethod
+    def read(cls, result: Any, roles: Sequence[str]) -> "_Result":
+        """Raises ValueError unless `result` has one of the forms of a reward, and nothing else."""
+        if not isinstance(result, Mapping):
+            return cls(dict.fromkeys(roles, _number(result)), False, {}, None)
+        fields = dict(result)
+        success = None if "success" in roles else fields.pop("success", None)
+        calls = fields.pop("calls") if isinstance(fields.get("calls"), Mapping) else {}
+        is_shared = fields.keys() == {"team"}
+        payoffs = dict.fromkeys(roles, fields["team"]) if is_shared else fields
+        if payoffs.keys() != set(roles) or success not in (None, True, False):
+            raise ValueError
+        by_role = {role: _number(payoffs[role]) for role in roles}
+        by_id = {response: _number(reward) for response, reward in calls.items()}
+        return cls(by_role, not is_shared, by_id, success)
+
+
+def _number(reward: Any) -> float:
+    if isinstance(reward, str):  # which `float` would read
+        raise ValueError
+    return checked_reward("the program", reward)
+
+
+def _by_reply(calls: Mapping[Any, float], responses: Responses) -> dict[str, float]:
+    """Returns the rewards of `calls` by the names of their replies."""
+    rewards = {}
+    for response, reward in calls.items():
+        if response not in responses:
+            raise Failure(
+                f"The program rewarded the call {response!r:.80}, which is not the `id` of any "
+                "response in this episode."
+            )
+        rewards |= dict.fromkeys(responses[response], reward)
+    return rewards

@@ -1,7 +1,8 @@
 """A request of OpenAI's chat API: what is accepted and refused, and the prompt that it makes."""
 
 import json
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from marl_llm.config.fields import Count, NonNegative, Share, Text
 from marl_llm.env.game import Refusal
 from marl_llm.env.pictures import picture_of
+from marl_llm.gateway.roles import Roles
 from marl_llm.types import Chat, ChatMessage, Part, Picture, SamplingParams
 
 MAX_REPLIES = 128
@@ -138,7 +140,7 @@ class ChatRequest(BaseModel):
     stream_options: dict[str, Any] = {}
 
     @classmethod
-    def read(cls, body: bytes, roles: Sequence[str]) -> "ChatRequest":
+    def read(cls, body: bytes, roles: Roles) -> "ChatRequest":
         """Raises ApiError for a request that cannot be answered as it asks."""
         try:
             fields = json.loads(body)
@@ -159,10 +161,16 @@ class ChatRequest(BaseModel):
         for name, value in (request.model_extra or {}).items():
             if not name.startswith(_LABELS) and value != _NEUTRAL.get(name):
                 raise ApiError(f"{name:.80} is not supported. Leave it out.", name, "unsupported_parameter")
-        if request.model not in roles:
-            message = f"There is no role '{request.model:.80}'. Give one as `model`: {', '.join(roles)}."
-            raise ApiError(message, "model", "model_not_found", 404)
+        try:
+            request.model = roles.of(request.model, request.chat)
+        except LookupError as error:
+            raise ApiError(str(error), "model", "model_not_found", 404) from None
         return request
+
+    @cached_property
+    def id(self) -> str:
+        """The id of the response, by which a program can reward it."""
+        return f"chatcmpl-{uuid.uuid4().hex}"
 
     @property
     def max_new_tokens(self) -> int | None:

@@ -5,7 +5,6 @@ import contextlib
 import json
 import socket
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -14,6 +13,7 @@ import psutil
 from marl_llm.env.game import Reply
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.roles import Roles
 from marl_llm.tools.calls import native_calls, text_beside_calls
 from marl_llm.utils.aio import in_thread
 from marl_llm.utils.importing import require
@@ -45,7 +45,7 @@ class ServerFault(ApiError):
 class Backend(Protocol):
     """What answers a server's requests."""
 
-    roles: Sequence[str]
+    roles: Roles
 
     def authorize(self, key: str, host: str) -> None:
         """Raises ApiError unless a client with this key and `Host` header may ask."""
@@ -200,7 +200,7 @@ def completion(request: ChatRequest, replies: Sequence[Reply]) -> dict[str, Any]
     read, written = replies[0].prompt_tokens, sum(reply.tokens for reply in replies)
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     return {
-        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "id": request.id,
         "object": "chat.completion",
         "created": int(time.time()),
         "model": request.model,

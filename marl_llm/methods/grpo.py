@@ -6,12 +6,14 @@ K is `algorithm.group_size`. `docs/algorithms.md` gives each variant's paper.
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import zip_longest
 from statistics import fmean
 from typing import TYPE_CHECKING
 
-from marl_llm.algorithms import Advantages, EpisodeShape, Loss, Method, averaged, normalize
+from marl_llm.algorithms import Advantages, EpisodeShape, Loss, Method, averaged, cap_advantages, normalize
 from marl_llm.algorithms.groups import compare_replies, compare_within, scored_trajectories
 from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.env.payoffs import own_returns
 from marl_llm.learning.losses import Tokens, log_ratio
 from marl_llm.rollout.tree import Node, Tree
 from marl_llm.types import Candidate, Episode, Reward
@@ -59,26 +61,36 @@ def dr_mas(episode: Episode, settings: AlgorithmSettings) -> Advantages:
     """Dr. MAS: a group is one agent's replies, each with its trajectory's return."""
     returns: dict[str, dict[Candidate, list[float]]] = defaultdict(lambda: defaultdict(list))
     for trajectory in scored_trajectories(episode):
-        for decision, reply in trajectory.moves:
-            reward = trajectory.rewards[decision.agent]
-            returns[decision.agent][reply].append(reward.total(settings.team_weight))
+        for agent in dict.fromkeys(decision.agent for decision, _ in trajectory.moves):
+            for reply, reward in own_returns(trajectory, agent).by_reply.items():
+                returns[agent][reply].append(reward.total(settings.team_weight))
     groups = [{reply: fmean(group[reply]) for reply in group} for group in returns.values()]
-    return compare_within(groups, settings)
+    return _with_unfinished_last(episode, compare_within(groups, settings))
 
 
 def compare_trajectories(
     episode: Episode, settings: AlgorithmSettings, score: Callable[[Reward], float]
 ) -> Advantages:
-    """Gives each reply its trajectory's advantage. A trajectory of any length counts once."""
+    """Gives each reply its trajectory's advantage. A trajectory of any length counts once.
+
+    A late reward counts only for its own reply, against the agent's replies at the same place.
+    """
     trajectories = scored_trajectories(episode)
     estimates = []
     for agent in dict.fromkeys(decision.agent for decision in episode.decisions):
-        returns = [score(trajectory.rewards.get(agent, Reward())) for trajectory in trajectories]
-        relative = normalize(returns, settings.divide_by_std, settings.divide_by_mean)
-        for trajectory, advantage in zip(trajectories, relative, strict=True):
-            replies = [reply for decision, reply in trajectory.moves if decision.agent == agent]
-            estimates += [(reply, advantage) for reply in replies]
-    return averaged(estimates)
+        plays = [own_returns(trajectory, agent) for trajectory in trajectories]
+        for replies in zip_longest(*(play.by_reply for play in plays)):  # None past a play's end
+            places = zip(plays, replies, strict=True)
+            returns = [score(play.by_reply.get(reply, play.shared)) for play, reply in places]
+            relative = normalize(returns, settings.divide_by_std, settings.divide_by_mean)
+            estimates += [pair for pair in zip(replies, relative, strict=True) if pair[0]]
+    return _with_unfinished_last(episode, averaged(estimates))
+
+
+def _with_unfinished_last(episode: Episode, advantages: Advantages) -> Advantages:
+    """Keeps a reply from escaping a late penalty by a crash, after which none is paid."""
+    has_late_rewards = any(reply.late_rewards for _, reply in episode.moves())
+    return cap_advantages([episode], advantages) if has_late_rewards else advantages
 
 
 def cispo_loss(tokens: Tokens, settings: AlgorithmSettings) -> "Tensor":

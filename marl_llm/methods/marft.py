@@ -12,6 +12,7 @@ from statistics import fmean
 from marl_llm.algorithms import Advantages, IdleKey, Method, averaged
 from marl_llm.algorithms.groups import Advantage, scored_trajectories
 from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.env.payoffs import late_rewards
 from marl_llm.methods.grpo import independent, independent_replies
 from marl_llm.types import UNFINISHED, Candidate, Episode, Reward, Trajectory
 
@@ -89,13 +90,14 @@ def reply_rewards(
     rewards: list[float] = []
     in_chain = set(chain.moves)
     team_paid = 0.0
-    for move in (whole or chain).moves:
+    moves = (whole or chain).moves
+    for move, late in zip(moves, late_rewards(moves), strict=True):
         received = [move.candidate.rewards.get(agent, Reward()) for agent in chain.rewards]
         team = 0.0
         if not episode.rewards_each_reply:  # where it does, only the last team reward counts
             team = settings.team_weight * fmean(reward.team for reward in received)
         if move in in_chain:
-            rewards.append(0.0)
+            rewards.append(late)
         if rewards:
             rewards[-1] += team + sum(reward.local for reward in received)
         team_paid += team

@@ -5,9 +5,11 @@ game's seats can be worth different amounts.
 """
 
 from collections.abc import Sequence
+from statistics import mean
 
 from marl_llm.algorithms import Advantages, Method, averaged, cap_advantages
 from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.env.payoffs import own_returns
 from marl_llm.errors import InputError
 from marl_llm.methods.grpo import independent, independent_replies
 from marl_llm.types import Episode
@@ -27,11 +29,12 @@ class RoleBaseline:
                 continue
             moves = [move for move in trajectory.moves if not move.decision.frozen]
             for agent in dict.fromkeys(move.decision.agent for move in moves):
-                earned = trajectory.rewards[agent].total(settings.team_weight)
+                returns = own_returns(trajectory, agent).by_reply
                 baseline = self.baselines.get(agent, 0.0)
                 replies = [reply for decision, reply in moves if decision.agent == agent]
-                estimates += [(reply, earned - baseline) for reply in replies]
-                self.baselines[agent] = decay * baseline + (1 - decay) * earned
+                earned = {reply: returns[reply].total(settings.team_weight) for reply in replies}
+                estimates += [(reply, earned[reply] - baseline) for reply in replies]
+                self.baselines[agent] = decay * baseline + (1 - decay) * mean(earned.values())
         # The baseline moves between two plays, which could lift a crash above a finished play.
         return cap_advantages(episodes, averaged(estimates))
 

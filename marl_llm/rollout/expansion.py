@@ -370,6 +370,7 @@ class Expander:
             candidate.crash = stepped
         if game:
             candidate.rewards = sum_rewards(view.rewards for view in views)
+            candidate.late_rewards = tuple(game.view.late_rewards)
             _record_late_infos(position.history, game.view, agent)
         return candidate, game
 

@@ -192,7 +192,8 @@ async def play_episodes(
             scoring_errors.extend(tree.expander.scoring_errors)
             on_episode()
 
-    workers = min(context.max_episodes, len(request.problems))
+    most = context.environment.spec.at_once or context.max_episodes
+    workers = min(context.max_episodes, most, len(request.problems))
     await barrier.gather(work() for _ in range(workers))
     if scoring_errors:
         message = "%d replies could not be scored and are left out. The first: %s"

@@ -129,6 +129,8 @@ def _harmless_arguments(env_id: str, args: dict[str, Any]) -> dict[str, Any]:
     built_in = is_built_in(env_id)
     kept = dict.fromkeys(args, WITHHELD)
     kept |= {name: value for name, value in args.items() if _is_harmless(name, value, built_in)}
+    if env_id == "program" and "roles" in args:
+        kept["roles"] = args["roles"]  # a pattern may look like a path, and `serve` needs it
     if env_id == "chain_of_agents" and kept.get("team") == WITHHELD:
         kept["args"] = WITHHELD  # another environment's, which may be its problems
     return kept
@@ -137,7 +139,7 @@ def _harmless_arguments(env_id: str, args: dict[str, Any]) -> dict[str, Any]:
 def _is_harmless(name: str, value: Any, built_in: bool) -> bool:
     if value is None or isinstance(value, bool | int | float):
         return True
-    if name in (*DATA_ARGUMENTS, "judge"):
+    if name in (*DATA_ARGUMENTS, "judge", "command", "mcp"):  # the last two would be run
         return False
     if not built_in:  # any list or text might be its problems, so only a word is kept
         return isinstance(value, str) and bool(re.fullmatch(r"[\w-]{1,40}", value))

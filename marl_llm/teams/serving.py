@@ -11,6 +11,7 @@ from marl_llm.config.loading import Overrides
 from marl_llm.env.game import Refusal, Reply, visible_text
 from marl_llm.errors import InputError
 from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.roles import Roles
 from marl_llm.gateway.server import ChatServer
 from marl_llm.rollout.runner import role_clients
 from marl_llm.runs.steps import Step, step_name
@@ -27,7 +28,7 @@ class TeamBackend:
     """The `Backend` of `marl-llm serve`."""
 
     def __init__(self, key: str | None, max_tokens: int) -> None:
-        self.roles: Sequence[str] = ()
+        self.roles = Roles()
         self._key, self._max_tokens = key, max_tokens
         self._encoder = Worker()  # a long prompt would hold up the refusals
 
@@ -38,7 +39,7 @@ class TeamBackend:
         team_spec = runtime.team_spec
         self._sampler = runtime.sampler
         self._clients = role_clients(team_spec, team_spec.config.eval)
-        self.roles = list(self._clients)
+        self.roles = Roles.of_team(self._clients, team_spec.config.env)
 
     def authorize(self, key: str, host: str) -> None:
         if self._key and not secrets.compare_digest(key.encode(), self._key.encode()):
@@ -88,7 +89,7 @@ def serve(
     backend = TeamBackend(key, max_tokens)
     server = ChatServer(backend, host, port, max_queue)  # first, so that a taken port is refused at once
     backend.load(source, overrides, step)
-    on_ready(server, backend.roles)
+    on_ready(server, list(backend.roles))
     run_sync(server.serve())
 
 

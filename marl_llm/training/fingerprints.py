@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from marl_llm.config.fields import setting_at
 from marl_llm.config.schema import Config
-from marl_llm.config.tagged import Reference, references
+from marl_llm.config.tagged import Reference, is_users_file, references
 from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
@@ -120,6 +120,8 @@ def _weight_keys(config: Config, role: str, policy: Policy) -> tuple[str, str]:
 def _digests_by_ending(reference: Reference) -> Fingerprints:
     if reference.kind == "code":
         return _code(reference.key, reference.value)
+    if reference.kind == "command" and not is_users_file(reference):
+        return {}
     path = Path(reference.value)
     if reference.in_run:
         is_run = RunFolder(path).exists
@@ -131,7 +133,7 @@ def _digests_by_ending(reference: Reference) -> Fingerprints:
         return {"": files}
     rows = table_rows(reference)
     digests = {"": files, PICTURES: _files(pictures_in(rows))}
-    if reference.kind == "text":
+    if reference.kind in ("text", "command"):
         digests[PROBLEMS if has_problems(rows) else READ] = files
     return digests
 

@@ -94,19 +94,24 @@ async def check_first_prompts(team_spec: TeamSpec, environment: Environment, spl
 
 
 def check_roles_called(team_spec: TeamSpec, environment: Environment, episodes: Sequence[Episode]) -> None:
-    """Raises TrainingError if a program never called some trained policy in these `episodes`."""
+    """Raises TrainingError if a program made no call in these `episodes`, and warns of idle roles."""
     plays = [play for episode in episodes for play in episode.trajectories]
     # A play that ended early does not show which roles the program would have gone on to call.
     all_ended = plays and all(play.ending == "terminated" for play in plays)
     if not (environment.spec.is_program and all_ended):
         return
     called = {decision.policy for episode in episodes for decision in episode.decisions}
+    if not called:
+        raise TrainingError(
+            "The program made no call in the first step. It must use the base URL and the API key "
+            "that it gets."
+        )
     for role, policy in team_spec.policies.items():
         if policy.trained and policy.name not in called:
-            raise TrainingError(
-                f"The program made no call of '{role}' in the first step. It must give that name "
-                "as `model`, with the base_url and api_key that it gets. If it seldom needs the "
-                "role, raise train.episodes_per_step, or freeze the role under `policies`."
+            log.warning(
+                "The program made no call of '%s' in the first step, and that role learns only when "
+                "it is called. If it should have been, check its name or pattern in env.args.roles.",
+                role,
             )
 
 

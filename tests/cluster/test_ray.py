@@ -235,8 +235,15 @@ def test_a_local_cluster_keeps_to_loopback_and_ends_with_the_run(quick, tmp_path
     assert ending == signal.SIGKILL or list(tmp_path.glob("run/checkpoints/*"))
 
 
-def test_a_program_plays_on_rollout_workers(quick, tmp_path, two_nodes):
-    args = {"run": f"{os.path.dirname(__file__)}/../programs.py:relay", "roles": ["first", "second"]}
+@pytest.mark.parametrize(
+    "program",
+    [
+        {"run": f"{os.path.dirname(__file__)}/../programs.py:relay"},
+        {"command": ["bash", f"{os.path.dirname(__file__)}/../gateway/relay.sh"]},
+    ],
+)
+def test_a_program_plays_on_rollout_workers(quick, tmp_path, two_nodes, program):
+    args = program | {"roles": ["first", "second"]}
     quick["env"], columns = (
         {"id": "program", "args": args},
         ["step", "seed", "decision", "reply", "team_reward"],

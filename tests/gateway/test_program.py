@@ -5,19 +5,27 @@ import contextlib
 import gc
 import json
 import time
+from itertools import cycle
 
 import programs
 import pytest
 from finished_runs import adapters, learned
 from forcing import force
 from scripted import ScriptedSampler, by_trajectory, in_order, play
+from servers import served
 
 from marl_llm import InputError, TrainingError, evaluate, train
+from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.isolation.environment import on_threads
 from marl_llm.env.isolation.guard import GuardedEnvironment
+from marl_llm.env.payoffs import show_a_game
 from marl_llm.gateway import execution, server
 from marl_llm.gateway.program import Program
+from marl_llm.gateway.roles import Roles
+from marl_llm.methods.marft import reply_rewards
+from marl_llm.runs.folder import RunFolder
+from marl_llm.types import Chat
 
 ROLES = ["first", "second"]
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
@@ -183,6 +191,9 @@ def test_a_retry_is_the_same_decision():
         (float("nan"), "returned nan"),
         (1e308, "returned 1e+308"),
         ({"first": 1}, "for each of"),
+        ({"team": 1, "call": {}}, '"calls"'),
+        ({"team": 1, "calls": {"chatcmpl-1": 1}}, "not the `id` of any response"),
+        ({"team": 1, "calls": {"chatcmpl-1": float("inf")}}, "finite"),
     ],
 )
 def test_a_crash_or_a_missing_reward_is_a_failure(result, message):
@@ -266,9 +277,130 @@ def test_on_threads_a_program_that_blocks_the_loop_costs_only_its_own_play(reque
     assert all(path.success for path in second.trajectories)
 
 
-def test_a_trained_role_that_is_never_called_ends_the_run(quick, tmp_path):
-    with pytest.raises(TrainingError, match="no call of 'second'"):
-        train(configured(quick, "one_role"), out=tmp_path)
+def test_a_role_that_is_not_called_does_not_stop_the_run(quick, tmp_path, caplog):
+    run = train(configured(quick, "one_role"), out=tmp_path)
+    assert learned(run) == {"first"} and len(run.metrics) == 2
+    assert "no call of 'second'" in caplog.text
+    assert evaluate(run.path)["episodes"] == 6
+
+
+def test_a_program_that_makes_no_call_ends_the_run(quick, tmp_path):
+    with pytest.raises(TrainingError, match="no call in the first step"):
+        train(configured(quick, "silent"), out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "system", "role"),
+    [
+        ("gpt-4o", "You sort.", "sorter"),
+        ("gpt-4o", "Hello. You bill.", "biller"),
+        ("sorter", "You bill.", "biller"),  # all agents name one model, which is also a role
+        ("sorter", "Hello.", "sorter"),
+        ("named", "You bill.", "named"),
+        ("gpt-4o", "Hello.", "rest"),
+        ("rest", "You sort.", "sorter"),
+    ],
+)
+def test_a_role_is_told_by_its_pattern_or_its_name(model, system, role):
+    roles = Roles({"rest": "*", "sorter": "^You sort", "biller": r"\bbill", "named": None})
+    chat = Chat.of([{"role": "system", "content": system}, {"role": "user", "content": "You bill."}])
+    assert roles.of(model, chat) == role
+
+
+@pytest.mark.parametrize(("system", "message"), [("ab", "patterns of a and b"), ("c", "No pattern.*'c'")])
+def test_a_system_prompt_must_match_one_pattern(system, message):
+    with pytest.raises(LookupError, match=message):
+        Roles({"a": "a", "b": "b"}).of("gpt-4o", Chat.of([{"role": "system", "content": system}]))
+
+
+@pytest.mark.slow
+def test_patterns_hold_in_training_and_when_an_export_is_served(quick, tmp_path, command):
+    config = configured(quick, "same_model", roles={"first": r"\bsort", "second": "bill"})
+    run = train(config, out=tmp_path / "run")
+    replies = run.rollouts()
+    assert list(replies["role"] == "first") == list(replies["prompt"].str.contains("You sort."))
+    assert command("export", run.path, "--out", tmp_path / "team")[0] == 0
+    with served(tmp_path / "team", f"model.name={quick['model']['name']}") as url:
+        create = programs.connect(url, "none").chat.completions.create
+        answer = create(model="gpt-4o", messages=[{"role": "system", "content": "You sort."}])
+    assert answer.model == "first"
+
+
+def judged(replies, **settings):
+    """Plays `programs.judged`, and returns the advantages by role, history and reply.
+
+    `replies` has what follows each history. Those of one history are given in turn.
+    """
+    left = {history: cycle(texts) for history, texts in replies.items()}
+
+    def script(prompt, place):
+        return next(left[prompt.partition("[")[2].partition("]")[0]])
+
+    episode = played("judged", script, **{"group_size": 2, "divide_by_std": False} | settings)
+    assert not show_a_game([episode])
+    advantages = {}
+    for decision, reply in episode.moves():
+        history = decision.prompt.partition("[")[2].partition("]")[0]
+        advantages[decision.role, history, reply.completion.text] = reply.advantage
+    return advantages, episode
+
+
+# Two plays: the calls earn 1 and 2 and the team 4, or the calls earn 3 and 0 and the team 1.
+TWO_PLAYS = {"": "13", "1": "2", "3": "0", "12": "4", "30": "1"}
+REPLIES = [
+    *[("first", "", "1"), ("first", "1", "2"), ("second", "12", "4")],
+    *[("first", "", "3"), ("first", "3", "0"), ("second", "30", "1")],
+]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        # The first calls have 5 and 4, the second calls 6 and 1, and the other role 4 and 1.
+        ({}, [0.5, 2.5, 1.5, -0.5, -2.5, -1.5]),
+        ({"team_weight": 0}, [-1, 1, 0, 1, -1, 0]),
+        ({"name": "dr_mas"}, [1, 2, 1.5, 0, -3, -1.5]),  # 5, 6, 4 and 1 are one group
+        ({"name": "magrpo", "max_trajectories": 2}, [0.5, 0, 0, -0.5, 0, 0]),
+        ({"name": "spiral", "baseline_decay": 0.5}, [5, 6, 4, 4 - 2.75, 1 - 2.75, 1 - 2]),
+        ({"name": "flow_grpo"}, [1.5, 1.5, 1.5, -1.5, -1.5, -1.5]),  # which reads only the team's
+    ],
+)
+def test_a_calls_reward_reaches_only_its_own_advantage(settings, expected):
+    advantages, episode = judged(TWO_PLAYS, **settings)
+    assert [advantages[reply] for reply in REPLIES] == pytest.approx(expected)
+    for path in episode.trajectories:
+        texts = [float(reply.completion.text) for _, reply in path.moves]
+        assert [reply.reward.local for _, reply in path.moves] == [*texts[:2], 0]
+        assert path.rewards == {"first": (texts[2], 3), "second": (texts[2], 0)}
+
+
+def test_a_calls_reward_holds_in_forks_and_for_a_critic():
+    advantages, episode = judged(TWO_PLAYS, name="at_grpo")
+    assert [advantages["first", "", text] for text in "13"] == [0.5, -0.5]
+    settings = AlgorithmSettings(credit="per_step")
+    assert reply_rewards(episode, episode.trajectories[0], settings) == [1, 2, 4]
+
+
+def test_a_call_that_only_one_play_makes_keeps_its_reward():
+    advantages, _ = judged({"": ["1", "1!"], "1": ["-4"], "1-4": "0", "1!": "0"})
+    assert (advantages["first", "", "1"], advantages["first", "1", "-4"]) == (0, -2)
+
+
+def test_a_crash_escapes_no_penalty():
+    advantages, _ = judged({"": ["-9", "x"], "-9": "9", "-99": "0"})
+    assert advantages["first", "", "x"] < advantages["first", "", "-9"]
+
+
+def test_rewarded_calls_train_under_the_default_algorithm_and_make_no_game(quick, tmp_path):
+    run = train(configured(quick, "judged_by_parity"), {"train.steps": 1}, out=tmp_path)
+    assert learned(run) == {"first"} and not RunFolder(run.path).is_game()
+    replies = run.rollouts()
+    assert set(replies["team_reward"]) == {1} and not replies.query("role == 'second'")["advantage"].any()
+    for _, group in replies.query("role == 'first'").groupby("seed"):
+        rewards = group["local_reward"]
+        assert list(rewards) == [programs.odd(reply) for reply in group["reply"]]
+        expected = (rewards - rewards.mean()) / (rewards.std() or 1)
+        assert list(group["advantage"]) == pytest.approx(list(expected), abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -277,6 +409,14 @@ def test_a_trained_role_that_is_never_called_ends_the_run(quick, tmp_path):
         ({"run": "programs:odd"}, "must take"),
         ({"run": "programs:gone"}, "no function"),
         ({"roles": ["a", "a"]}, "twice"),
+        ({"roles": {"a": "("}}, "roles.a is no regular expression"),
+        ({"roles": {"a": "*", "b": "*"}}, "only one"),
+        ({"command": ["sh"]}, "either"),
+        ({"run": None}, "either"),
+        ({"run": None, "command": ["no-such-program"]}, "nor on the PATH"),
+        ({"run": None, "command": ["sh agent.sh"]}, "item of its own"),
+        ({"run": None, "command": [__file__]}, "interpreter"),
+        ({"run": None, "command": "sh agent.sh"}, "command: Input should be a valid list"),
     ],
 )
 def test_bad_arguments(quick, tmp_path, args, message):

@@ -12,6 +12,7 @@ import pytest
 
 from marl_llm.gateway import requests
 from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.roles import Roles
 from marl_llm.gateway.server import ChatServer
 from marl_llm.utils.aio import BackgroundLoop
 
@@ -20,7 +21,7 @@ HELLO = {"model": "a", "messages": [{"role": "user", "content": "Hello"}]}
 
 
 def read(**fields):
-    return ChatRequest.read(json.dumps(HELLO | fields).encode(), ["a"])
+    return ChatRequest.read(json.dumps(HELLO | fields).encode(), Roles(["a"]))
 
 
 def test_the_ends_of_the_sampling_ranges():
@@ -47,7 +48,7 @@ def test_the_table_of_tools_is_built_once():
 
 
 class Silent:
-    roles = ("a",)
+    roles = Roles(["a"])
 
     def authorize(self, key, host):
         pass

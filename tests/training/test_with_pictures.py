@@ -13,6 +13,7 @@ from marl_llm import InputError, evaluate, load_config, load_team, train
 from marl_llm.env.game import checked_prompt
 from marl_llm.env.pictures import picture_of
 from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.roles import Roles
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.recipes.chat_files import read_chats
@@ -116,7 +117,7 @@ def test_a_program_sends_pictures(looking, tmp_path):
 def test_a_client_can_only_send_a_picture(url):
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     with pytest.raises(ApiError, match=r"data: URL|it is no PNG"):
-        ChatRequest.read(json.dumps({"model": "a", "messages": [message]}).encode(), ["a"])
+        ChatRequest.read(json.dumps({"model": "a", "messages": [message]}).encode(), Roles(["a"]))
 
 
 def test_a_served_role_is_sent_the_picture(looking, tiny):
