@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from marl_llm.model.cpu import by_onednn
-from marl_llm.model.hardware import cpu_features
+from marl_llm.model.cpu import by_onednn, cpu_features
 
 
 def describe_machine(device: str) -> dict[str, Any]:

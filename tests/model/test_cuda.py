@@ -21,6 +21,9 @@ from marl_llm.types import Request, SamplingParams
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+slow_on_a_cpu = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=needs_gpu)]
+)
 in_each_format = pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.08)])
 
 FAMILIES = "llama", "gpt2", "gemma2", "qwen3_moe", "gpt_oss", "qwen3_5_text", "lfm2"
@@ -164,7 +167,7 @@ def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, 
     assert (gradients[0] - gradients[1]).norm() < in_gradient * gradients[1].norm()
 
 
-@needs_gpu
+@slow_on_a_cpu
 @pytest.mark.parametrize(
     "settings",
     [
@@ -177,25 +180,25 @@ def test_a_family_samples_and_learns_like_the_plain_path_on_a_cpu(tiny, family, 
     ],
     ids=lambda settings: ",".join(f"{key}={value}" for key, value in settings.items()),
 )
-def test_a_run_learns_with(quick, tmp_path, settings):
+def test_a_run_learns_with(quick, tmp_path, device, settings):
     if "model.quantize" in settings and not find_spec("bitsandbytes"):
         pytest.skip("needs the extra quantize")
-    common = {"model.device": "cuda", "model.dtype": "bfloat16", "train.steps": 4, "train.lr": 1e-3}
+    common = {"model.device": device, "model.dtype": "bfloat16", "train.steps": 4, "train.lr": 1e-3}
     run = train(quick, common | {"sampling.max_new_tokens": 12} | settings, out=tmp_path)
     assert run.metrics["policy/first/grad_norm"].min() > 0 and run.metrics["logprob_gap"].max() < 0.1
 
 
-@needs_gpu
-def test_a_team_learns_from_pictures(quick, seeing, tmp_path):
-    quick["model"] = {"name": seeing(), "device": "cuda", "image_args": {"do_image_splitting": False}}
+@slow_on_a_cpu
+def test_a_team_learns_from_pictures(quick, seeing, tmp_path, device):
+    quick["model"] = {"name": seeing(), "device": device, "image_args": {"do_image_splitting": False}}
     quick["env"] |= {"id": "toy_pictures:Looking", "args": {"turns": 1}}
     run = train(quick, {"train.token_budget": 128}, out=tmp_path)  # its heads are too thin for FlexAttention
     assert learned(run) == {"first", "second"} and run.metrics["logprob_gap"].max() < 0.05
 
 
-@needs_gpu
-def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_but_for_rounding(quick, tmp_path):
-    quick["model"]["device"] = "cuda"
+@slow_on_a_cpu
+def test_a_resumed_run_has_the_gradients_of_an_unbroken_one_but_for_rounding(quick, tmp_path, device):
+    quick["model"]["device"] = device
     whole = train(quick, out=tmp_path / "whole")
     train(quick, ["train.steps=1"], out=tmp_path / "run")
     assert_same_gradients(train(quick, out=tmp_path / "run", resume=True), whole, step=2, tolerance=1e-2)

@@ -11,6 +11,7 @@ from paged_reference import attend_densely
 from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random_tree, sample_all
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
+from marl_llm.model import hardware
 from marl_llm.model.attention import AttentionOptions, LayerShape
 from marl_llm.sampling.native import decode, draw
 from marl_llm.types import Request
@@ -227,6 +228,20 @@ def test_the_check_at_first_use_finds_a_faulty_kernel(monkeypatch, broken):
     monkeypatch.setattr(layer_kernels, broken, lambda x, *rest: kernel(x.flip(-1), *rest))
     with pytest.raises(ValueError, match="differs from torch's"):
         layer_kernels.check_kernels(torch.device(DEVICE), torch.float32)
+
+
+@needs_triton
+def test_a_gpu_gets_the_kernels_only_if_they_pass_that_check(monkeypatch, caplog):
+    from marl_llm.model import layer_kernels
+
+    check, kernels_of = layer_kernels.check_kernels, hardware.triton_kernels.__wrapped__
+    monkeypatch.setattr(layer_kernels, "_ROWS", 20)
+    monkeypatch.setattr(layer_kernels, "check_kernels", lambda _, dtype: check(torch.device(DEVICE), dtype))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))  # so, float32
+    assert kernels_of(torch.device("cuda")) is layer_kernels
+    monkeypatch.setattr(layer_kernels, "swiglu", lambda both: both.chunk(2, -1)[0])
+    assert kernels_of(torch.device("cuda")) is None
+    assert "Triton is unusable here" in caplog.text
 
 
 class Rerun(decode.Recorder):
