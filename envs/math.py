@@ -20,8 +20,8 @@ from marl_llm.grading import (
 )
 from marl_llm.problems import Problems, Source, load_problems
 from marl_llm_envs.common import after_echo, memoized, shortened, with_arguments
+from marl_llm_envs.common.material_rows import illustrated
 from marl_llm_envs.common.paired_team import PairedTeam
-from marl_llm_envs.common.picture_rows import illustrated
 from marl_llm_envs.common.question_rows import Question, parse_question, question_text
 from marl_llm_envs.common.word_problems import generate_question
 

@@ -15,7 +15,7 @@ from marl_llm import Message, Prompt, Split, TextEnv, Transition
 from marl_llm.grading import numeric_value
 from marl_llm.problems import Fields, Row, Source, load_problems
 from marl_llm_envs.common.choice_rows import ASK_FOR_LETTER
-from marl_llm_envs.common.picture_rows import refuse_pictures
+from marl_llm_envs.common.material_rows import refuse_pictures
 from marl_llm_envs.common.question_rows import Question, parse_question, question_text
 from marl_llm_envs.common.word_problems import generate_question
 

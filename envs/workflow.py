@@ -18,8 +18,7 @@ from marl_llm_envs.code.grading import grade_reply
 from marl_llm_envs.code.rows import Task, parse_task, task_statement
 from marl_llm_envs.common import after_echo
 from marl_llm_envs.common.choice_rows import read_options, with_options
-from marl_llm_envs.common.passage_rows import with_passages
-from marl_llm_envs.common.picture_rows import Pictures, illustrated, read_pictures
+from marl_llm_envs.common.material_rows import Pictures, illustrated, read_pictures, with_passages
 from marl_llm_envs.common.question_rows import (
     Question,
     parse_exact_question,

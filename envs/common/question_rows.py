@@ -15,8 +15,15 @@ from marl_llm.grading import chosen_option, given_answer, is_understood
 from marl_llm.problems import FileError, Row, decode_cell, image_key, is_missing, spread, tolerated, undamaged
 from marl_llm_envs.common.answer_rows import math_answers, text_answers, unclear_list
 from marl_llm_envs.common.choice_rows import listed_choice, read_multiple_choice, read_options
-from marl_llm_envs.common.passage_rows import unread_passages, with_passages
-from marl_llm_envs.common.picture_rows import MARK, PART_TYPES, Pictures, check_marks, read_pictures
+from marl_llm_envs.common.material_rows import (
+    MARK,
+    PART_TYPES,
+    Pictures,
+    check_marks,
+    read_pictures,
+    unread_passages,
+    with_passages,
+)
 
 if TYPE_CHECKING:
     from marl_llm.tools import Document

@@ -12,8 +12,7 @@ from marl_llm import TextEnv, derive_seed
 from marl_llm.problems import LineError, Source, load_text_problems
 from marl_llm_envs.common.grid_team import GridTeam, Outcome, numbered_lines
 from marl_llm_envs.common.maze import Maze, cells_within, generate_maze
-from marl_llm_envs.plan_path.navigation import Navigation
-from marl_llm_envs.plan_path.split_views import ROLES, SplitViews
+from marl_llm_envs.plan_path.navigation import ROLES, Navigation, SplitViews
 
 _FREE = ".GS"  # ground and swamp
 _BLOCKED = "@OTW"  # out of bounds, trees and water

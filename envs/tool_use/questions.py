@@ -11,8 +11,7 @@ from typing import Any
 from marl_llm.problems import Row, decode_cell
 from marl_llm.tools import Document, paragraphs
 from marl_llm_envs.common.answer_rows import text_answers
-from marl_llm_envs.common.passage_rows import passages
-from marl_llm_envs.common.picture_rows import check_marks, read_pictures, refuse_pictures
+from marl_llm_envs.common.material_rows import check_marks, passages, read_pictures, refuse_pictures
 from marl_llm_envs.common.question_rows import (
     Question,
     parse_question,

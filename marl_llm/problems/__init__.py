@@ -1,7 +1,15 @@
 """Loads a user's problems from files and data sets, and splits them by content."""
 
-from marl_llm.problems.cells import holds_picture, image_key, is_missing, undamaged
-from marl_llm.problems.fields import Fields, Row, decode_cell, spread
+from marl_llm.problems.fields import (
+    Fields,
+    Row,
+    decode_cell,
+    holds_picture,
+    image_key,
+    is_missing,
+    spread,
+    undamaged,
+)
 from marl_llm.problems.loading import load_problems, load_text_problems
 from marl_llm.problems.sources import Source
 from marl_llm.problems.splitting import Problems

@@ -15,9 +15,18 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.problems import sources
 from marl_llm.problems.fields import Fields, Renames, Row, Table, checked_renames, fold, renamed
 from marl_llm.problems.material import material_finder
-from marl_llm.problems.origins import Listing, Place, origins_of, own_ids
 from marl_llm.problems.rows import file_rows
-from marl_llm.problems.sources import Input, Inputs, Source, describe, inputs_of
+from marl_llm.problems.sources import (
+    Input,
+    Inputs,
+    Listing,
+    Place,
+    Source,
+    describe,
+    inputs_of,
+    origins_of,
+    own_ids,
+)
 from marl_llm.problems.splitting import (
     Keyed,
     Problems,

@@ -7,8 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from marl_llm.problems.cells import holds_picture
-from marl_llm.problems.fields import Row, decode_cell, fold, spread
+from marl_llm.problems.fields import Row, decode_cell, fold, holds_picture, spread
 
 Material = tuple[tuple[str, tuple[str, ...] | None], ...]  # as in `Origin.material`
 

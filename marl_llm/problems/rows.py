@@ -10,8 +10,7 @@ from typing import Any
 
 from marl_llm.errors import InputError
 from marl_llm.problems.fields import fold
-from marl_llm.problems.origins import Place
-from marl_llm.problems.sources import ReadOptions
+from marl_llm.problems.sources import Place, ReadOptions
 from marl_llm.problems.tables import table_rows
 from marl_llm.problems.text import MAX_ROWS, LineError, decode, read_bytes, too_large, too_many_rows
 

@@ -9,9 +9,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from marl_llm.problems.cells import is_missing
-from marl_llm.problems.origins import Place
-from marl_llm.problems.sources import DecimalMark, ReadOptions
+from marl_llm.problems.fields import is_missing
+from marl_llm.problems.sources import DecimalMark, Place, ReadOptions
 from marl_llm.problems.text import MAX_ROWS, FileError, LineError, log, too_many_rows
 
 _NUMBER = r"[-+\u2212]?[$€£]? ?(?:[1-9]\d{{0,2}}(?:[{thousands}' \xa0\u202f]\d{{3}})+|\d+)(?:[{mark}]\d+)?"

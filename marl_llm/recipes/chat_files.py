@@ -16,7 +16,7 @@ from marl_llm.errors import InputError, suggest
 from marl_llm.policies.chat_template import PIECE
 from marl_llm.policies.messages import THOUGHT_KEYS
 from marl_llm.problems import Row, load_problems
-from marl_llm.problems.cells import image_sources
+from marl_llm.problems.fields import image_sources
 from marl_llm.problems.text import FileError
 from marl_llm.rollout.role_client import RoleClient
 from marl_llm.training.recipe import Demonstration, ShownReply, example_of

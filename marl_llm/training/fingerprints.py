@@ -20,7 +20,7 @@ from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
 from marl_llm.problems import Row, decode_cell, load_problems, sources
-from marl_llm.problems.cells import image_sources
+from marl_llm.problems.fields import image_sources
 from marl_llm.problems.text import MAX_BYTES
 from marl_llm.runs.folder import Fingerprints, RunFolder, files_in
 

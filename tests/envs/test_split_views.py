@@ -5,7 +5,7 @@ import pytest
 from marl_llm import InputError, make_env
 from marl_llm.env.checker import check_environment
 from marl_llm_envs.common.maze import Maze
-from marl_llm_envs.plan_path.split_views import ROLES, Journey
+from marl_llm_envs.plan_path.navigation import ROLES, Journey
 
 MAZE = Maze(("...", "..#", "..."), position=(1, 1), goal=(0, 2))
 NOW = Journey(MAZE, trail=((1, 0), (2, 0), (2, 1)))
