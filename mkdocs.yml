@@ -79,6 +79,7 @@ nav:
           - kvcomm.md
       - Bring your own task:
           - environments.md
+          - formats.md
           - problems.md
           - tools.md
           - pictures.md

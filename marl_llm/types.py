@@ -6,6 +6,8 @@ each), and a `Trajectory` is one path through them. This module imports nothing 
 
 import base64
 import io
+import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,10 +24,15 @@ Info = Mapping[str, float | bool | str]
 StopReason = Literal["eos", "stop", "length"]
 Ending = Literal["terminated", "truncated", "context", "turn_limit", "token_limit", "crashed", "unscored"]
 Shortfall = Literal["crash", "limit"]  # why a play has no reward of its own
+# The tokens that may stand at one place of a reply: their ids, or else a bit for each token of the
+# vocabulary, lowest first. Empty for all.
+Allowed = tuple[int, ...] | bytes
 
 LIMITS: tuple[Ending, ...] = ("context", "turn_limit", "token_limit")  # not the environment's
 UNFINISHED: tuple[Ending, ...] = (*LIMITS, "crashed")
 MAX_CHARACTERS = 4_000_000  # of an observation or a reply; about a million tokens
+MAX_FORMAT = 100_000  # characters of a format's schemas or pattern
+MAX_NESTING = 64  # of the objects and lists in a schema
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 FULL_FILES = ("config.json", "model.safetensors")  # of a policy that has weights of its own
 PARTS_ADVICE = 'Give parts as {"type": "text", "text": ...} or {"type": "image", "image": ...}.'
@@ -223,6 +230,59 @@ def _part_as_dict(part: Part) -> dict[str, Any]:
     return {"type": "text", "text": part}
 
 
+# Formats
+
+
+@dataclass(frozen=True)
+class Format:
+    """What a reply must look like: a JSON schema or a regular expression, or else a tool's call."""
+
+    schema: str | None = None  # as JSON
+    pattern: re.Pattern[str] | None = None
+    calls: tuple[tuple[str, str], ...] = ()  # each tool's name, and its arguments' schema as JSON
+    close: bool = True  # a reply that the length limit cuts off gets an end with which it fits
+
+    @classmethod
+    def of(cls, value: Any = None, calls: Mapping[str, Any] | None = None, close: bool = True) -> "Format":
+        """Reads a schema or a compiled pattern, and any `calls` by name. Raises ValueError."""
+        is_pattern = isinstance(value, re.Pattern) and isinstance(value.pattern, str)
+        if not (is_pattern or isinstance(value, Mapping) or (value is None and calls)):
+            raise ValueError(
+                "it must be a JSON schema as a dict, a regular expression from re.compile, "
+                f"or None for free text, not {value!r:.80}"
+            )
+        schema = _as_json(value) if isinstance(value, Mapping) else None
+        tools = tuple((name, _as_json({"type": "object", **tool})) for name, tool in (calls or {}).items())
+        texts = [value.pattern if is_pattern else schema or "", *map("".join, tools)]
+        if (size := sum(map(len, texts))) > MAX_FORMAT:
+            raise ValueError(f"it has {size:,} characters, and the limit is {MAX_FORMAT:,}")
+        return cls(schema, value if is_pattern else None, tools, close)
+
+    def __str__(self) -> str:
+        """The schema, the pattern between slashes, and each call as `name(schema)`, with ` | ` between."""
+        body = f"/{self.pattern.pattern}/" if self.pattern else self.schema
+        return " | ".join(filter(None, [body, *(f"{name}({schema})" for name, schema in self.calls)]))
+
+    def as_given(self) -> dict[str, Any] | re.Pattern[str] | None:
+        """Returns the schema or the pattern, in the form in which users write it."""
+        return self.pattern if self.schema is None else json.loads(self.schema)
+
+
+def _as_json(schema: Mapping[str, Any]) -> str:
+    try:
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+        text.encode()  # fails for a lone surrogate
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"its schema is not JSON ({error})") from None
+    level: list[Any] = [schema]
+    for _ in range(MAX_NESTING):
+        values = (item.values() if isinstance(item, Mapping) else item for item in level)
+        level = [item for items in values for item in items if isinstance(item, dict | list | tuple)]
+        if not level:
+            return text
+    raise ValueError(f"its schema nests more than {MAX_NESTING} levels deep")
+
+
 # Episodes
 
 
@@ -295,16 +355,22 @@ class Completion:
     stop_reason: StopReason
     version: int  # of the policy that wrote it
     spans: tuple[Span, ...] = ()  # empty: every token was sampled
-    # Of a reply among choices: the tokens that could stand at each place.
-    allowed: tuple[tuple[int, ...], ...] = ()
+    allowed: tuple[Allowed, ...] = ()  # at each place, under choices or a format
+    answer: str | None = None  # under a format: the text without the thinking
 
     @property
     def loss_mask(self) -> list[bool]:
         """For each token, whether the policy chose it, unlike tool output or a sole option."""
         if self.allowed:
-            return [len(tokens) > 1 for tokens in self.allowed]
+            return [len(tokens) != 1 for tokens in self.allowed]
         spans = self.spans or (Span("sampled", len(self.token_ids)),)
         return [span.source == "sampled" for span in spans for _ in range(span.length)]
+
+    @property
+    def allowed_tokens(self) -> tuple[Allowed, ...]:
+        """`allowed`, also for a free reply. A token that was given is the only one at its place."""
+        places = zip(self.token_ids, self.loss_mask, strict=True)
+        return self.allowed or tuple(() if is_sampled else (token,) for token, is_sampled in places)
 
 
 @dataclass(eq=False)
@@ -345,6 +411,7 @@ class Decision:
     frozen: bool = False  # its replies are never trained on
     pictures: tuple[Picture, ...] = ()  # in the prompt, in order
     substitute: bool = False  # its one reply was given, by `Tree.substitute`; then it is frozen too
+    format: Format | None = None  # that its replies fit
 
 
 class Move(NamedTuple):
@@ -524,6 +591,11 @@ class Request:
     role: str = ""
     # The prompt before its template and the role's system text, for back ends that read text.
     chat: Chat | None = field(default=None, compare=False, repr=False)
+    begun: int = 0  # how many of the last `prompt_ids` are earlier pieces of the reply
+    format: Format | None = None  # for the `RoleClient`, which gives the sampler a `grammar`
+    grammar: str = ""  # in llguidance's Lark syntax; it decides which tokens may be drawn
+    # Gets the number of the seed and each token as it is drawn, if the sampler can tell it.
+    listener: Callable[[int, int], None] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass

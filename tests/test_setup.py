@@ -15,7 +15,7 @@ from marl_llm.utils.importing import require
 
 ROOT = Path(__file__).parents[1]
 EXTRAS = metadata("marl-llm").get_all("Provides-Extra")
-INSTALL = "install -q -e .[math,report,search,self-play,serve]"
+INSTALL = "install -q -e .[math,report,search,self-play,serve,structured]"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="torch has several builds only on Linux")
 
 

@@ -3,7 +3,6 @@
 import io
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
 from itertools import takewhile
 from typing import Annotated
 
@@ -11,7 +10,8 @@ from typer import Exit, Option
 
 from marl_llm.cli.terminal import EnvArguments, EnvName, err, out, printable
 from marl_llm.config.loading import parse_overrides
-from marl_llm.env.game import Game, NoScript, visible_text
+from marl_llm.env.formats import misfit
+from marl_llm.env.game import Game, NoScript, View, visible_text
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import check_split
@@ -54,7 +54,7 @@ def play(
         scripted = 0 if role in (None, environment.role(agent)) else scripted + 1
         if scripted > _MAX_SCRIPTED:
             raise InputError(f"--role: '{role}' was not due in {_MAX_SCRIPTED} replies.")
-        reply = _script(game) if scripted else _read_choice(agent, game.view.choices.get(agent))
+        reply = _script(game) if scripted else _read_allowed(agent, game.view)
         if reply is None:
             out.print("Input ended before the episode did.")
             return
@@ -88,8 +88,16 @@ def _script(game: Game) -> str:
         raise InputError(f"{reason} Leave out --role to play every role.") from reason
 
 
-def _read_choice(agent: str, choices: Sequence[str] | None) -> str | None:
-    """`_read_reply`, again and again until it names one of any `choices`."""
+def _read_allowed(agent: str, view: View) -> str | None:
+    """`_read_reply`, again and again until it names one of any choices or fits any format."""
+    choices, format = view.choices.get(agent), view.formats.get(agent)
+    while format:
+        _say(f"Format: {format}")
+        reply = _read_reply(agent)
+        fault = None if reply is None else misfit(reply, format)
+        if fault is None:
+            return reply
+        _say(f"That does not fit: {fault}.")
     while choices:
         _say(f"Choices: {', '.join(choices)}")
         reply = _read_reply(agent)

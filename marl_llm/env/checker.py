@@ -2,6 +2,7 @@
 
 import faulthandler
 import math
+import random
 import sys
 import threading
 import traceback
@@ -18,6 +19,7 @@ import gymnasium
 import numpy as np
 from pettingzoo import AECEnv, ParallelEnv
 
+from marl_llm.env.formats import example_of, misfit
 from marl_llm.env.game import (
     BadReward,
     Environment,
@@ -27,6 +29,7 @@ from marl_llm.env.game import (
     ask_script,
     checked_reward,
     due_choices,
+    due_format,
     first_due,
 )
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, guarded, too_slow, users_line
@@ -242,7 +245,7 @@ class _Checker:
 
     def _score(self, player: str, record: _Record) -> None:
         play, report = record.play, self.report
-        may_be_luck = play.is_forfeit or play.has_choices
+        may_be_luck = play.is_forfeit or play.is_restricted
         won = play.success and (player == "scripted" or not may_be_luck)
         returns = list(play.returns().values()) or [0.0]
         report.episodes[player] += 1
@@ -335,8 +338,8 @@ class _Checker:
             self.report.add("problems", fault)
 
     async def _check_own_interface(self, raw: Any, records: list[_Record]) -> None:
-        if any(record.play.has_choices for record in records):
-            self.report.note("Where there are choices, those were played in place of junk.")
+        if any(record.play.is_restricted for record in records):
+            self.report.note("Where there are choices or formats, fitting replies replaced the junk.")
             return
         self._activity = "playing through the environment's own reset and step"
         replies = islice(cycle(JUNK), self.max_replies)
@@ -356,7 +359,15 @@ async def _test_reply(player: str, index: int, seed: int, game: Game) -> str:
 
 
 def _allowed(game: Game, player: str, reply: str, seed: int = 0) -> str:
-    """Returns `reply`, or in its place some choice where the environment lists those."""
+    """Returns `reply`, or in its place one that fits where the environment has choices or a format."""
+    if format := due_format(game.view):
+        try:
+            example = example_of(format, random.Random(derive_seed(player, reply, seed, game.view.turn)))
+        except ValueError as error:
+            raise InputError(f"The format of '{first_due(game.view)}' is refused: {error}") from None
+        if player == "scripted" and (fault := misfit(reply, format)):
+            raise InputError(f"scripted_reply gave {reply!r:.80}, which does not fit its format: {fault}.")
+        return reply if player == "scripted" else example
     choices = due_choices(game.view)
     if not choices or reply in choices:
         return reply

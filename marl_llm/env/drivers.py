@@ -11,11 +11,13 @@ from pettingzoo import AECEnv, ParallelEnv
 
 from marl_llm.env.game import (
     View,
+    check_one_rule,
     checked_choices,
     checked_flag,
     checked_names,
     checked_prompt,
     checked_reward,
+    format_in,
     numbers_in,
     reply_info,
 )
@@ -102,16 +104,20 @@ class Driver:
         self._asked |= set(self._ids)
 
         self._actions = {}
-        prompts, choices = {}, {}
+        prompts, choices, formats = {}, {}, {}
         for name, agent in self._ids.items():
             if listed := self._read_choices(name, observations[agent]):
                 choices[name] = listed
+            if format := format_in(name, observations[agent]):
+                formats[name] = format
+            check_one_rule(name, name in choices, name in formats)
             prompts[name] = checked_prompt(name, observations[agent])
         answers = [info.get("team_answer") for info in self._infos.values()]
         answers = [answer for answer in answers if answer is not None]
         return View(
             prompts,
             choices=choices,
+            formats=formats,
             rewards={str(agent): Reward(checked_reward(agent, rewards[agent])) for agent in rewards},
             turn=self._turn,
             truncated=self._truncated and not observations,

@@ -23,6 +23,7 @@ from marl_llm.types import (
     CheckedPrompt,
     Completion,
     Event,
+    Format,
     Info,
     NotText,
     Origin,
@@ -153,6 +154,7 @@ class View:
     origin: Origin | None = None  # in the first view of a problem from a file
     first_state: str | None = None  # a digest, in the first view of a generated problem
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # the only replies allowed
+    formats: Mapping[str, Format] = field(default_factory=dict)  # that the replies must fit
     own_payoffs: bool = False  # the step that led here named each agent's payoff
     scripted: str | None = None  # see `Game.step`
     request: ReplyRequest | None = None  # for the reply of the one agent that is due
@@ -256,6 +258,11 @@ def due_choices(view: View) -> Sequence[str]:
     return view.choices.get(first_due(view), ())
 
 
+def due_format(view: View) -> Format | None:
+    """Returns the format of the reply that the next step takes, if it has one."""
+    return view.formats.get(first_due(view))
+
+
 def no_script(view: View) -> NoScript:
     """Returns the error for a scripted reply that is asked of a plain environment."""
     return NoScript(f"Nobody plays '{first_due(view)}': only a TextEnv can have a scripted_reply.")
@@ -298,6 +305,26 @@ def checked_choices(agent: str, choices: Any) -> tuple[str, ...]:
             f"or None for free text, not {choices!r:.80}."
         )
     return tuple(dict.fromkeys(map(str, choices)))
+
+
+def format_in(agent: str, observation: Any) -> Format | None:
+    """Returns the `format` of an observation, if it has one."""
+    value = observation.get("format") if isinstance(observation, Mapping) else None
+    return None if value is None else checked_format(agent, value)
+
+
+def checked_format(agent: str, value: Any) -> Format:
+    try:
+        return Format.of(value)
+    except ValueError as error:
+        raise InputError(f"The format of '{agent}' is refused: {error}.") from None
+
+
+def check_one_rule(agent: str, has_choices: bool, has_format: bool, has_pauses: bool = False) -> None:
+    rules = {"choices": has_choices, "a format": has_format, "pause_at strings": has_pauses}
+    given = [name for name, is_given in rules.items() if is_given]
+    if len(given) > 1:
+        raise InputError(f"'{agent}' has both {given[0]} and {given[1]}. A reply can have only one.")
 
 
 def checked_reward(agent: str, value: Any) -> float:

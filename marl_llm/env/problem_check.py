@@ -7,6 +7,7 @@ Then the gold answer loses, junk wins, or the model is asked without the options
 import asyncio
 import contextlib
 import logging
+import random
 import re
 import textwrap
 from collections import Counter
@@ -15,7 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import EnvSettings
-from marl_llm.env.game import Environment, Game, NoScript, View, ask_script, due_choices
+from marl_llm.env.formats import example_of
+from marl_llm.env.game import Environment, Game, NoScript, View, ask_script, due_choices, due_format
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.registry import code_reference
 from marl_llm.errors import InputError, ScoringError
@@ -103,8 +105,9 @@ class Playthrough:
         return self.views[-1].success
 
     @property
-    def has_choices(self) -> bool:
-        return any(view.choices for view in self.views)
+    def is_restricted(self) -> bool:
+        """Whether some reply had choices or a format, so that no junk could be played."""
+        return any(view.choices or view.formats for view in self.views)
 
     @property
     def is_forfeit(self) -> bool:
@@ -122,9 +125,9 @@ class Playthrough:
 
     @property
     def tests_the_grader(self) -> bool:
-        """Whether its outcome says anything. In a game, or among choices, junk may fairly win."""
+        """Whether its outcome says anything. In a game, or under a format, junk may fairly win."""
         is_game = self.is_forfeit or any(view.own_payoffs for view in self.views)
-        return self.is_over and not (is_game or self.has_choices)
+        return self.is_over and not (is_game or self.is_restricted)
 
     @property
     def reward(self) -> float:
@@ -141,6 +144,9 @@ class Playthrough:
 
 
 async def _junk(game: Game) -> str:
+    if format := due_format(game.view):
+        with contextlib.suppress(ValueError):  # the role's client says why, if it must enforce it
+            return example_of(format, random.Random(0))
     choices = due_choices(game.view)
     return choices[0] if choices else _JUNK
 

@@ -237,7 +237,7 @@ class ReplayGame:
             restart_clock()  # each step has the whole time limit, as when it was first played
             if view is None:
                 return None
-            for part in ("prompts", "rewards", "choices"):
+            for part in ("prompts", "rewards", "choices", "formats"):
                 if getattr(view, part) == getattr(expected, part):
                     continue
                 await environment.wait_for_steps()

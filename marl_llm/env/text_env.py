@@ -82,10 +82,14 @@ class TextEnv(TextRules[State], AECEnv):
         self._accumulate_rewards()
 
     def observe(self, agent: str) -> dict[str, Any]:
-        """Returns the prompt of `agent`, empty unless that agent is due, and any `choices`."""
+        """Returns the prompt of `agent`, empty unless that agent is due, and any `choices` or `format`."""
         view = self._game.view
-        choices = {"choices": list(view.choices[agent])} if agent in view.choices else {}
-        return {"prompt": as_given(view.prompts.get(agent, "")), **choices}
+        observation: dict[str, Any] = {"prompt": as_given(view.prompts.get(agent, ""))}
+        if agent in view.choices:
+            observation["choices"] = list(view.choices[agent])
+        if agent in view.formats:
+            observation["format"] = view.formats[agent].as_given()
+        return observation
 
     def observation_space(self, agent: str) -> Dict:
         return self._spaces[agent][0]

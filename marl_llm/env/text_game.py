@@ -12,8 +12,10 @@ from marl_llm.env.game import (
     NoScript,
     Reply,
     View,
+    check_one_rule,
     checked_choices,
     checked_flag,
+    checked_format,
     checked_names,
     checked_prompt,
     checked_reward,
@@ -25,11 +27,12 @@ from marl_llm.env.game import (
 from marl_llm.env.splits import state_digest, with_origin
 from marl_llm.env.text_rules import TextRules, Transition
 from marl_llm.errors import InputError
-from marl_llm.types import Chat, ChatMessage, CheckedPrompt, Event, Reward, Split
+from marl_llm.types import Chat, ChatMessage, CheckedPrompt, Event, Format, Reward, Split
 from marl_llm.utils.aio import in_thread
 
 Prompts = Mapping[str, CheckedPrompt]
 Choices = Mapping[str, Sequence[str]]
+Formats = Mapping[str, Format]
 
 
 @dataclass(frozen=True)
@@ -88,16 +91,16 @@ class TextGame:
         turn, replied = self.view.turn, self.replied | {agent}
         truncated = bool(transition.truncated and not transition.done)
         prompts: Prompts = {}
-        choices: Choices | None = None  # kept for agents that were prompted from an earlier state
+        earlier: View | None = None  # in which the agents that are due were prompted, if not now
 
         if transition.done or truncated:
             waiting = ()
         elif transition.splice is not None:  # the same reply goes on
-            waiting, choices = self.waiting, self.view.choices
+            waiting, earlier = self.waiting, self.view
             prompts = {**self.view.prompts, agent: self._prompt_with(reply + transition.splice)}
         elif waiting and env.simultaneous:
             prompts = {other: self.view.prompts[other] for other in waiting}
-            choices = {name: listed for name, listed in self.view.choices.items() if name != agent}
+            earlier = self.view
         else:
             waiting = waiting or _due(env, transition.state)
             if replied.intersection(waiting):
@@ -107,7 +110,7 @@ class TextGame:
 
         answer = transition.answer
         view = replace(
-            _view(env, transition.state, prompts, choices),
+            _view(env, transition.state, prompts, earlier),
             own_payoffs=isinstance(transition.team, Mapping),
             rewards=_rewards(env, agent, transition),
             turn=turn,
@@ -134,8 +137,10 @@ class TextEnvironment(Environment):
 
     def __init__(self, env: TextRules[Any]) -> None:
         name = type(env).__name__
-        if not callable(env.choices):
-            raise InputError(f"{name}.choices hides the method choices(state, agent). Rename the attribute.")
+        for method in "choices", "reply_format":
+            if not callable(getattr(env, method)):
+                fault = f"{name}.{method} hides the method {method}(state, agent)"
+                raise InputError(f"{fault}. Rename the attribute.")
         agents = checked_names(f"The possible_agents of {name}", list(env.possible_agents))
         roles = {agent: env.role(agent) for agent in agents}
         checked_names(f"The roles of {name}", list(dict.fromkeys(roles.values())))
@@ -199,21 +204,29 @@ def _choices(env: TextRules[Any], state: Any, prompts: Prompts) -> Choices:
     return {agent: checked_choices(agent, listed[agent]) for agent in listed if listed[agent] is not None}
 
 
-def _view(env: TextRules[Any], state: Any, prompts: Prompts, choices: Choices | None = None) -> View:
-    """Returns what `state` shows to the agents that get `prompts`."""
-    if choices is None:
-        choices = _choices(env, state, prompts)
+def _formats(env: TextRules[Any], state: Any, prompts: Prompts) -> Formats:
+    given = {agent: env.reply_format(state, agent) for agent in prompts}
+    return {agent: checked_format(agent, given[agent]) for agent in given if given[agent] is not None}
+
+
+def _view(env: TextRules[Any], state: Any, prompts: Prompts, earlier: View | None = None) -> View:
+    """Returns what `state` shows to the agents that get `prompts`, or got them in an `earlier` view."""
+    if earlier is None:
+        choices, formats = _choices(env, state, prompts), _formats(env, state, prompts)
+    else:
+        choices = {agent: earlier.choices[agent] for agent in prompts if agent in earlier.choices}
+        formats = {agent: earlier.formats[agent] for agent in prompts if agent in earlier.formats}
     pauses = {}
     for agent in prompts:
         strings = env.pause_at(state, agent)
-        if strings and agent in choices:
-            raise InputError(f"'{agent}' has both choices and pause_at strings. A reply can have only one.")
+        check_one_rule(agent, agent in choices, agent in formats, bool(strings))
         if strings:
             pauses[agent] = (strings,) if isinstance(strings, str) else tuple(strings)
     has_own_drawing = type(env).draw is not TextRules.draw
     return View(
         prompts,
         choices=choices,
+        formats=formats,
         board=str(env.draw(state)) if has_own_drawing else None,
         pauses=pauses,
         answer=env.reference_answer(state) if prompts else None,

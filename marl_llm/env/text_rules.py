@@ -1,5 +1,6 @@
 """The methods that the author of a `TextEnv` writes, and the `Transition` of `advance`."""
 
+import re
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -78,6 +79,10 @@ class TextRules(Generic[State]):
 
     def choices(self, state: State, agent: str) -> Sequence[str] | None:
         """Returns the only replies that an agent may give, or None for free text."""
+        return None
+
+    def reply_format(self, state: State, agent: str) -> Mapping[str, Any] | re.Pattern[str] | None:
+        """Returns a JSON schema or a compiled regular expression that a reply must fit, or None."""
         return None
 
     def role(self, agent: str) -> str:

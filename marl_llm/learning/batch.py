@@ -79,7 +79,7 @@ def scored_sequence(decision: Decision, candidate: Candidate) -> ScoredSequence:
     completion = candidate.completion
     ids = decision.prompt_ids + completion.token_ids
     positions = tuple(compress(range(len(decision.prompt_ids), len(ids)), completion.loss_mask))
-    allowed = tuple(tokens for tokens in completion.allowed if len(tokens) > 1)
+    allowed = tuple(compress(completion.allowed, completion.loss_mask))
     return ScoredSequence(ids, positions, decision.temperature, allowed)
 
 

@@ -4,7 +4,8 @@ The output layer runs in chunks, and only where a loss is due. Its derivative is
 chunk's logits exist, so none are kept for the backward pass.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from marl_llm.model.cpu import project
 from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.tensors import to_device
 from marl_llm.model.trie import ScoredSequence
+from marl_llm.types import Allowed
 
 _CPU_CHUNK_LOGITS, _GPU_CHUNK_LOGITS = 6 * 2**20, 2**27
 NEVER = -1e30  # finite, so that an entropy has no 0 times infinity
@@ -54,7 +56,7 @@ class _Target(NamedTuple):
     token: int
     node: int  # whose hidden state predicts it
     temperature: float
-    allowed: Sequence[int]  # the tokens that could stand there; empty for all
+    allowed: Allowed
 
 
 def logprobs_of(
@@ -69,33 +71,36 @@ def logprobs_of(
         for place, allowed in zip(sequence.loss_positions, sequence.allowed_tokens, strict=True):
             targets.append(_Target(sequence.ids[place], nodes[len(targets)], sequence.temperature, allowed))
     free = [number for number, target in enumerate(targets) if not target.allowed]
-    choices = [number for number, target in enumerate(targets) if target.allowed]
-    if not choices:
-        return _free_logprobs(hidden, head, targets, with_entropy)
+    if len(free) == len(targets):
+        return _wide_logprobs(hidden, head, targets, with_entropy)
+    masked = [number for number, target in enumerate(targets) if isinstance(target.allowed, bytes)]
+    listed = sorted(set(range(len(targets))).difference(free, masked))
     parts: list[Any] = []
-    if free:
-        parts.append(_free_logprobs(hidden, head, [targets[n] for n in free], with_entropy))
-    parts.append(_choice_logprobs(hidden, head, [targets[n] for n in choices]))
-    order = to_device(np.argsort(free + choices), hidden.device)
+    for numbers in filter(None, (free, masked)):  # apart, since only free ones have a kernel
+        parts.append(_wide_logprobs(hidden, head, [targets[n] for n in numbers], with_entropy))
+    if listed:
+        parts.append(_listed_logprobs(hidden, head, [targets[n] for n in listed]))
+    order = to_device(np.argsort(free + masked + listed), hidden.device)
     logprobs, entropies = zip(*parts, strict=True)
     return torch.cat(logprobs)[order], torch.cat(entropies)[order] if with_entropy else None
 
 
-def _free_logprobs(
+def _wide_logprobs(
     hidden: Tensor, head: Head, targets: Sequence[_Target], with_entropy: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`logprobs_of`, for `targets` that were drawn from the whole vocabulary."""
+    """`logprobs_of`, for `targets` that were drawn from the vocabulary or a mask of it."""
     # The replies to one prompt predict their first token from one node, which needs the head once.
-    distinct: dict[tuple[int, float], int] = {}
-    rows = [distinct.setdefault((t.node, t.temperature), len(distinct)) for t in targets]
+    distinct: dict[tuple[int, float, Allowed], int] = {}
+    rows = [distinct.setdefault((t.node, t.temperature, t.allowed), len(distinct)) for t in targets]
     device = hidden.device
-    states = hidden.index_select(0, _tensor([node for node, _ in distinct], device))
-    temperatures = _tensor([temperature for _, temperature in distinct], device, np.float32)
+    states = hidden.index_select(0, _tensor([node for node, _, _ in distinct], device))
+    temperatures = _tensor([temperature for _, temperature, _ in distinct], device, np.float32)
     tokens = _tensor([target.token for target in targets], device)
-    return token_logprobs(states, head, temperatures, _tensor(rows, device), tokens, with_entropy)
+    masks = [mask for _, _, mask in distinct if mask]
+    return token_logprobs(states, head, temperatures, _tensor(rows, device), tokens, with_entropy, masks)
 
 
-def _choice_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> tuple[Tensor, Tensor]:
+def _listed_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> tuple[Tensor, Tensor]:
     """The log-probs of `targets` among their allowed tokens, and the entropies.
 
     Only the head's rows for those tokens are multiplied.
@@ -109,33 +114,49 @@ def _choice_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> 
     bias = None if head.bias is None else head.bias[head_rows]
     small_head = head._replace(weight=head.weight[head_rows], bias=bias)
     logits = small_head.logits(states, linear) / temperatures[:, None]
-    allowed = [[column[token] for token in target.allowed] for target in targets]
+    allowed = [tuple(column[token] for token in target.allowed) for target in targets]
     columns = _tensor([column[target.token] for target in targets], device)
-    return _logprobs_and_entropies(restricted(logits, dict(enumerate(allowed))), columns)
+    return _logprobs_and_entropies(restricted(logits, allowed), columns)
 
 
 def token_logprobs(
-    hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
+    hidden: Tensor,
+    head: Head,
+    temperatures: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    with_entropy: bool,
+    masks: Sequence[Allowed] = (),
 ) -> tuple[Tensor, Tensor | None]:
     """Returns the log-probs of `targets` [tokens], and their entropies if `with_entropy`.
 
-    `hidden` and `temperatures` have a row for each distinct state. `rows` names each target's.
+    `hidden`, `temperatures` and any `masks` have a row for each distinct state. `rows` names each
+    target's.
     """
     size = _chunk_size(head)
     if not (torch.is_grad_enabled() and head.weight.requires_grad):
-        return _through_frozen_head(hidden, head, temperatures, rows, targets, with_entropy)
+        return _through_frozen_head(hidden, head, temperatures, rows, targets, with_entropy, masks)
 
-    def chunk_logprobs(states: Tensor, divisors: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        return _logprobs_and_entropies(head.logits(states) / divisors[:, None], tokens)
+    def chunk_logprobs(states: Tensor, numbers: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        logits = head.logits(states) / temperatures[numbers, None]
+        if masks:
+            logits = restricted(logits, [masks[number] for number in numbers.tolist()])
+        return _logprobs_and_entropies(logits, tokens)
 
-    chunks = zip(*(x.split(size) for x in (hidden[rows], temperatures[rows], targets)), strict=True)
+    chunks = zip(*(x.split(size) for x in (hidden[rows], rows, targets)), strict=True)
     parts = [checkpoint(chunk_logprobs, *chunk, use_reentrant=False) for chunk in chunks]
     logprobs, entropies = zip(*parts, strict=True)
     return torch.cat(logprobs), torch.cat(entropies) if with_entropy else None
 
 
 def _through_frozen_head(
-    hidden: Tensor, head: Head, temperatures: Tensor, rows: Tensor, targets: Tensor, with_entropy: bool
+    hidden: Tensor,
+    head: Head,
+    temperatures: Tensor,
+    rows: Tensor,
+    targets: Tensor,
+    with_entropy: bool,
+    masks: Sequence[Allowed],
 ) -> tuple[Tensor, Tensor | None]:
     """`token_logprobs`, where only `hidden` can need a gradient.
 
@@ -155,7 +176,7 @@ def _through_frozen_head(
     def weighted_rows(factors: Tensor, slope: Tensor | None) -> Tensor:
         return project((factors if slope is None else factors * slope).to(weight.dtype), weight.T)
 
-    kernels = None if head.softcap or with_entropy else triton_kernels(hidden.device)
+    kernels = None if head.softcap or with_entropy or masks else triton_kernels(hidden.device)
     for start in range(0, len(hidden), size):
         part = slice(start, start + size)
         # All targets are looked up in each chunk: indexing by `in_chunk` would wait for the device.
@@ -172,7 +193,8 @@ def _through_frozen_head(
             if head.softcap and with_grad:
                 slope = 1 - (logits / head.softcap).square_()
                 target_slope = torch.where(in_chunk, slope[cells], target_slope)
-            logits = logits.div_(temperatures[part, None]).log_softmax(-1)
+            logits = logits.div_(temperatures[part, None])
+            logits = (restricted(logits, masks[part]) if masks else logits).log_softmax(-1)
             chosen = logits[cells]
             if with_entropy or with_grad:
                 probs = logits.exp() if with_entropy else logits.exp_()
@@ -194,13 +216,35 @@ def _through_frozen_head(
     return logprobs, entropy.index_select(0, rows) if with_entropy else None
 
 
-def restricted(logits: Tensor, allowed: Mapping[int, Sequence[int]]) -> Tensor:
-    """Returns `logits` in which a row with `allowed` tokens gives all others the probability 0."""
-    cells = [(row, token) for row, tokens in allowed.items() for token in tokens]
-    rows, tokens = _tensor(cells, logits.device).T
-    barred = torch.zeros_like(logits, dtype=torch.bool).index_fill_(0, rows, True)
-    barred[rows, tokens] = False
-    return logits.masked_fill(barred, NEVER)
+def restricted(logits: Tensor, allowed: Sequence[Allowed]) -> Tensor:
+    """Returns `logits` in which each row gives all but its `allowed` tokens the probability 0.
+
+    The masks go to the device as bits, an eighth of the size, and are unpacked there.
+    """
+    size = logits.shape[1]
+    width = -(-size // 8)
+    bits = np.zeros((len(allowed), width), dtype=np.uint8)
+    cells = []
+    for row, tokens in enumerate(allowed):
+        if not tokens:
+            bits[row] = 255
+        elif isinstance(tokens, bytes):  # a model may have more or fewer logits than tokens
+            bits[row, : len(tokens)] = np.frombuffer(tokens[:width], np.uint8)
+        else:
+            cells += [(row, token) for token in tokens]
+    if cells:
+        rows, listed = np.array(cells).T
+        np.bitwise_or.at(bits, (rows, listed // 8), (1 << listed % 8).astype(np.uint8))
+    indices = to_device(bits, logits.device).flatten().int()
+    barred = _barred_by_byte(logits.device).index_select(0, indices).view(torch.bool)
+    return logits.masked_fill(barred.view(len(allowed), -1)[:, :size], NEVER)
+
+
+@functools.cache
+def _barred_by_byte(device: torch.device) -> Tensor:
+    """For each byte of a mask, eight truth values in one number: whether each token is barred."""
+    is_allowed = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+    return to_device((1 - is_allowed).view(np.int64), device)
 
 
 def _logprobs_and_entropies(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

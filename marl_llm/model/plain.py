@@ -89,7 +89,7 @@ class PlainModel:
         logits = logits / temperatures
         allowed = [tokens for sequence in sequences for tokens in sequence.allowed_tokens]
         if any(allowed):
-            logits = restricted(logits, dict(enumerate(allowed)))
+            logits = restricted(logits, allowed)
         logprobs = logits.log_softmax(-1)
         targets = [sequence.ids[place] for sequence in sequences for place in sequence.loss_positions]
         entropy = -(logprobs.exp() * logprobs).sum(-1) if with_entropy else None

@@ -11,6 +11,8 @@ from itertools import accumulate
 
 import numpy as np
 
+from marl_llm.types import Allowed
+
 _NODES_PER_REPEAT = 32  # so repeated prefixes add at most 3% to the work
 _PADDING_ROOT = -2  # the trees of sequences have odd roots
 
@@ -22,11 +24,10 @@ class ScoredSequence:
     ids: tuple[int, ...]
     loss_positions: tuple[int, ...]  # ascending, each at least 1
     temperature: float = 1.0
-    # Of a reply among choices: the tokens that could stand at each loss position.
-    allowed: tuple[tuple[int, ...], ...] = ()
+    allowed: tuple[Allowed, ...] = ()  # at each loss position, under choices or a format
 
     @property
-    def allowed_tokens(self) -> Sequence[tuple[int, ...]]:
+    def allowed_tokens(self) -> Sequence[Allowed]:
         """`allowed`, with an empty entry for each loss position of a free reply."""
         return self.allowed or [()] * len(self.loss_positions)
 

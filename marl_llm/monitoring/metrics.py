@@ -194,7 +194,8 @@ def _is_tied(group: _Group, team_weight: float) -> bool:
 def _action_logprobs(reply: Completion) -> list[float]:
     """The log-prob of each sampled token, or of a whole choice."""
     sampled = list(compress(reply.logprobs, reply.loss_mask))
-    return [sum(sampled)] if reply.allowed and sampled else sampled
+    is_choice = reply.allowed and reply.answer is None
+    return [sum(sampled)] if is_choice and sampled else sampled
 
 
 def _has_signal(candidate: Candidate) -> bool:

@@ -1,8 +1,10 @@
 """DOTS (difficulty-targeted online data selection), with rollout replay."""
 
+import base64
 import json
 import math
 import random
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Annotated, Any
@@ -152,9 +154,17 @@ def log_chances(difficulty: np.ndarray, target: float, temperature: float) -> np
 def _stored(decision: Decision) -> dict[str, Any]:
     """Returns what the replay buffer keeps of `decision`."""
     stored = {name: getattr(decision, name) for name in _STORED_FIELDS}
-    stored["replies"] = [
-        [asdict(reply.completion), reply.advantage, reply.weight] for reply in decision.candidates
-    ]
+    masks: dict[bytes, int] = {}  # of a format; large, and the same at many places
+    stored["replies"] = []
+    for reply in decision.candidates:
+        allowed = [
+            masks.setdefault(tokens, len(masks)) if isinstance(tokens, bytes) else tokens
+            for tokens in reply.completion.allowed
+        ]
+        completion = asdict(reply.completion) | {"allowed": allowed}
+        stored["replies"].append([completion, reply.advantage, reply.weight])
+    if masks:
+        stored["masks"] = [base64.b64encode(zlib.compress(mask)).decode() for mask in masks]
     return stored
 
 
@@ -163,17 +173,19 @@ def _moves(stored: dict[str, Any]) -> list[Move]:
     fields = {name: stored[name] for name in _STORED_FIELDS}
     fields["prompt_ids"] = tuple(fields["prompt_ids"])
     decision = Decision(**fields, prompt="", parent=None)
+    masks = [zlib.decompress(base64.b64decode(mask)) for mask in stored.get("masks", ())]
     for completion, advantage, weight in stored["replies"]:
-        decision.candidates.append(Candidate(_completion(completion), {}, None, advantage, weight))
+        decision.candidates.append(Candidate(_completion(completion, masks), {}, None, advantage, weight))
     return [Move(decision, candidate) for candidate in decision.candidates]
 
 
-def _completion(stored: dict[str, Any]) -> Completion:
+def _completion(stored: dict[str, Any], masks: Sequence[bytes]) -> Completion:
     """Rebuilds a completion, whose tuples JSON has turned into lists."""
+    allowed = stored.get("allowed", ())
     tuples: dict[str, Any] = {
         "token_ids": tuple(stored["token_ids"]),
         "logprobs": tuple(stored["logprobs"]),
         "spans": tuple(Span(*span) for span in stored["spans"]),
-        "allowed": tuple(tuple(tokens) for tokens in stored.get("allowed", ())),
+        "allowed": tuple(masks[tokens] if isinstance(tokens, int) else tuple(tokens) for tokens in allowed),
     }
     return Completion(**stored | tuples)

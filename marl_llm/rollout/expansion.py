@@ -94,6 +94,7 @@ class Draft:
         spans: list[Span] = []
         for piece in self.pieces:
             spans += piece.spans or [Span("sampled", len(piece.token_ids), piece.text)]
+        allowed = tuple(tokens for piece in self.pieces for tokens in piece.allowed_tokens)
         return Completion(
             self.ids,
             tuple(logprob for piece in self.pieces for logprob in piece.logprobs),
@@ -101,6 +102,7 @@ class Draft:
             "length" if self.cut_off else self.pieces[-1].stop_reason,
             next((piece.version for piece in self.pieces if not piece.spans), 0),
             tuple(spans),
+            allowed if any(piece.allowed for piece in self.pieces) else (),
         )
 
 
@@ -154,7 +156,7 @@ class Expander:
             client = self._context.client(agent)
             try:
                 if agent not in encoded:
-                    encoded[agent] = client.encode(prompt)
+                    encoded[agent] = client.encode(prompt, view.formats.get(agent))
             except BadPicture as error:
                 self.fail(str(error))
                 return False
@@ -182,6 +184,7 @@ class Expander:
             board=view.board,
             answer=view.answer,
             choices=tuple(view.choices.get(agent, ())) or None,
+            format=prompt.format,
             frozen=client.frozen,
             pictures=prompt.chat.pictures,
         )
@@ -190,7 +193,7 @@ class Expander:
         """Refuses each request whose prompt its model cannot take, and returns the game after."""
         while game.view.request and game.view.turn < self._context.limits.max_turns:
             ((agent, prompt),) = game.view.prompts.items()
-            refusal = self._context.client(agent).encode_or_refuse(prompt)
+            refusal = self._context.client(agent).encode_or_refuse(prompt, game.view.formats.get(agent))
             if not isinstance(refusal, Refusal):
                 break
             try:
@@ -257,7 +260,8 @@ class Expander:
     def _beginning(self, position: Position, agent: str) -> Draft:
         """Returns the hint with which the replies of `agent` begin, or else an empty draft."""
         view = position.game.view
-        if not position.hint or agent != first_due(view) or agent in view.choices:
+        is_free = agent not in view.choices and agent not in view.formats
+        if not position.hint or agent != first_due(view) or not is_free:
             return Draft()
         hinted = Draft() + self._context.client(agent).encode_span(position.hint, "hint")
         has_room = self._request(position, agent, hinted, ()).max_new_tokens > 0
@@ -326,7 +330,9 @@ class Expander:
         """Makes a reply of `text`, the end of `draft`. One that was cut off loses its last word."""
         view = position.game.view
         agent = first_due(view)
-        if draft.pieces[-1].stop_reason == "length":
+        if draft.pieces[-1].answer is not None:  # its format says where it begins and ends
+            text = draft.pieces[-1].answer
+        elif draft.pieces[-1].stop_reason == "length":
             before = Draft(draft.pieces[:-1])
             limit = before.sampled + self._request(position, agent, before, ()).max_new_tokens
             is_short_on_purpose = limit <= FEW_TOKENS and limit == self._chosen_limit(view, agent)

@@ -17,7 +17,7 @@ from marl_llm.errors import InputError
 from marl_llm.rollout import endpoint_client
 from marl_llm.rollout.choices import named_choice
 from marl_llm.rollout.role_client import Encoded, RoleClient
-from marl_llm.types import Chat, ChatMessage, Completion, Message, Part, Prompt, Request, Sampler
+from marl_llm.types import Chat, ChatMessage, Completion, Format, Message, Part, Prompt, Request, Sampler
 
 
 class _RuleClient(RoleClient):
@@ -25,6 +25,9 @@ class _RuleClient(RoleClient):
 
     def _room_after(self, length: int) -> int:
         return sys.maxsize
+
+    def _check_format(self, format: Format) -> None:
+        pass
 
     def visible_text(self, prompt: str, reply: str, pauses: Sequence[str]) -> str:
         return reply
@@ -76,7 +79,9 @@ class EndpointClient(RoleClient):
             )
         return super().request(prompt, seeds, max_new_tokens=max_new_tokens)
 
-    async def sample(self, sampler: Sampler, request: Request) -> list[Completion]:
+    async def sample(
+        self, sampler: Sampler, request: Request, pauses: Sequence[str] = ()
+    ) -> list[Completion]:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(self._ask(request, seed)) for seed in request.seeds]
@@ -91,6 +96,9 @@ class EndpointClient(RoleClient):
             choice = named_choice(visible_text("", reply.text), choices)
             replies.append(reply if choice is None else replace(reply, text=choice))
         return replies
+
+    def _check_format(self, format: Format) -> None:
+        """Only the server knows which schemas it can enforce."""
 
     def _tokenize(self, chat: Chat, text: str) -> Encoded:
         return self._tokenize_text(chat, text)  # the run's model need not take pictures
@@ -107,10 +115,17 @@ class EndpointClient(RoleClient):
             "max_tokens": request.max_new_tokens,
             **request.params.filters,  # only those that are set, since a server may know no top_k
         }
-        if request.params.stop:
+        format = request.format
+        if format and format.schema:
+            schema = {"name": "reply", "schema": format.as_given()}
+            options["response_format"] = {"type": "json_schema", "json_schema": schema}
+        if request.params.stop and not format:
             options["stop"] = request.params.stop
         text, finish_reason = await endpoint_client.chat(self.endpoint, messages, **options)
         reply = self.given_reply(text)
+        if format and format.pattern:  # the API has none, so a reply with one match becomes that
+            found = {match[0] for match in format.pattern.finditer(visible_text("", text))} - {""}
+            reply = replace(reply, answer=found.pop()) if len(found) == 1 else reply
         return replace(reply, stop_reason="length") if finish_reason == "length" else reply
 
 

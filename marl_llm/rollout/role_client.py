@@ -1,20 +1,24 @@
 """Applies a role's chat template and sampling settings: from a prompt to token ids to a reply."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import Any, Literal
 
 from marl_llm.env.game import Game, Refusal, opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
+from marl_llm.policies.grammar import Grammar, Layout, grammar_of
 from marl_llm.policies.messages import PICTURE, with_tools_as_text
 from marl_llm.policies.picture_processor import FAMILIES, PictureProcessor
 from marl_llm.rollout.choices import Choices, sample_choices
+from marl_llm.rollout.thinking import Pieces
 from marl_llm.types import (
     Chat,
     Completion,
+    Format,
     Message,
     NotText,
     PictureToken,
@@ -25,7 +29,7 @@ from marl_llm.types import (
     Span,
 )
 
-_PROMPT_END = 8  # tokens, enough to show whether a prompt opens a thought
+_PROMPT_END = 16  # tokens, enough to show whether a prompt opens a thought
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Encoded:
     text: str  # with a label for each picture
     ids: tuple[int, ...]  # of a text far beyond the context, only the first
     chat: Chat = field(compare=False, repr=False)  # before the template
+    format: Format | None = None  # that the reply must fit
 
     @property
     def size(self) -> str:
@@ -67,10 +72,14 @@ class RoleClient:
 
     # From a prompt to tokens
 
-    def encode(self, prompt: Prompt | Chat) -> Encoded:
-        """Applies the chat template to `prompt`, and tokenizes it."""
+    def encode(self, prompt: Prompt | Chat, format: Format | None = None) -> Encoded:
+        """Applies the chat template to `prompt`, and tokenizes it. Any `format` is compiled now."""
         chat = self._as_chat(prompt)
-        return self._tokenize(chat, _without_surrogates(self.render(chat)))
+        encoded = self._tokenize(chat, _without_surrogates(self.render(chat)))
+        if format is None:
+            return encoded
+        self._check_format(format)
+        return replace(encoded, format=format)
 
     def render(self, prompt: Prompt | Chat) -> str:
         chat = self._as_chat(prompt)
@@ -105,8 +114,7 @@ class RoleClient:
 
     def encode_choices(self, prompt_ids: Sequence[int], choices: Sequence[str]) -> Choices:
         """Tokenizes each of `choices` as a whole reply with no thinking, up to its end token."""
-        prompt_end = self.tokenizer.decode(PictureToken.plain(prompt_ids[-_PROMPT_END:]))
-        return self._cached_choices(opens_thinking(prompt_end), tuple(choices))
+        return self._cached_choices(opens_thinking(self._end_of(prompt_ids)), tuple(choices))
 
     # The context
 
@@ -127,10 +135,10 @@ class RoleClient:
             "Shorten it, or use a model with a longer context."
         )
 
-    def encode_or_refuse(self, prompt: Prompt | Chat) -> Encoded | Refusal:
+    def encode_or_refuse(self, prompt: Prompt | Chat, format: Format | None = None) -> Encoded | Refusal:
         """Encodes `prompt`, or says why the model cannot take it, for a caller that can react."""
         try:
-            encoded = self.encode(prompt)
+            encoded = self.encode(prompt, format)
         except InputError as error:
             return Refusal(str(error), too_long=False)
         if self.fits(len(encoded.ids)):
@@ -157,7 +165,17 @@ class RoleClient:
         limit = self.max_new_tokens if max_new_tokens is None else max_new_tokens
         limit = min(limit, self._room_after(len(ids)))
         params = self.params.with_stops(pauses)
-        return Request(self.policy, ids, seeds, limit, params, role=self.role, chat=prompt.chat)
+        return Request(
+            self.policy,
+            ids,
+            seeds,
+            limit,
+            params,
+            role=self.role,
+            chat=prompt.chat,
+            begun=len(begun),
+            format=prompt.format,
+        )
 
     async def reply(self, sampler: Sampler, request: Request, game: Game, agent: str) -> list[Completion]:
         """Samples the replies of `agent` in `game`, for which `request` was built.
@@ -166,13 +184,29 @@ class RoleClient:
         """
         if choices := game.view.choices.get(agent):
             return await self.choose(sampler, request, choices)
-        completions = await self.sample(sampler, request)
-        if pauses := game.view.pauses.get(agent):
+        pauses = game.view.pauses.get(agent, ())
+        completions = await self.sample(sampler, request, pauses)
+        if pauses:
             return [self._with_pause(completion, request, pauses) for completion in completions]
         return completions
 
-    async def sample(self, sampler: Sampler, request: Request) -> list[Completion]:
-        return await sampler.sample(request)
+    async def sample(
+        self, sampler: Sampler, request: Request, pauses: Sequence[str] = ()
+    ) -> list[Completion]:
+        """Samples the replies of `request`. Of its stop strings, only `pauses` end a thought."""
+        if request.format:
+            return await self._pieces(sampler, request).under_format(self._grammar(request.format))
+        replies = await sampler.sample(request)
+        if set(request.params.stop) <= set(pauses):
+            return replies
+        pieces = self._pieces(sampler, request)
+        stopped = {
+            number: pieces.past_stops_in_thought(number, reply, pauses)
+            for number, reply in enumerate(replies)
+            if reply.stop_reason == "stop" and pieces.thinks_in(reply)
+        }
+        longer = dict(zip(stopped, await asyncio.gather(*stopped.values()), strict=True))
+        return [longer.get(number, reply) for number, reply in enumerate(replies)]
 
     async def choose(self, sampler: Sampler, request: Request, choices: Sequence[str]) -> list[Completion]:
         encoded = self.encode_choices(request.prompt_ids, choices)
@@ -182,7 +216,34 @@ class RoleClient:
         """Returns what the environment gets of `reply` to the rendered `prompt`."""
         return visible_text(prompt, reply, pauses)
 
+    def visible(self, prompt: Encoded, reply: Completion) -> str:
+        """Returns the text of a whole `reply` without its thinking."""
+        return self.visible_text(prompt.text, reply.text, ()) if reply.answer is None else reply.answer
+
     # Helpers
+
+    def _check_format(self, format: Format) -> None:
+        self._grammar(format)
+
+    def _grammar(self, format: Format) -> Grammar:
+        try:
+            return grammar_of(self.tokenizer, self._layout, format)
+        except InputError:  # the library is missing
+            raise
+        except ValueError as error:
+            raise InputError(f"The format of '{self.role}' is refused: {error}.") from None
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return Layout.of(self.chat, self.tokenizer)
+
+    def _pieces(self, sampler: Sampler, request: Request) -> Pieces:
+        end = self._end_of(request.prompt_ids[: -request.begun or None])
+        encode = partial(self.encode_span, source="hint")
+        return Pieces(sampler, request, self.chat, self._layout.thought, end, encode, self.eos_ids)
+
+    def _end_of(self, prompt_ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(PictureToken.plain(prompt_ids[-_PROMPT_END:]))
 
     def _as_chat(self, prompt: Prompt | Chat) -> Chat:
         try:

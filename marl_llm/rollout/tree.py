@@ -7,7 +7,8 @@ from random import Random
 from typing import TypeVar
 
 from marl_llm.config.algorithm import AlgorithmSettings
-from marl_llm.env.game import Game, View, due_choices, first_due
+from marl_llm.env.formats import misfit
+from marl_llm.env.game import Game, View, due_choices, due_format, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import expected_reward, path_reward, reply_reward, shortfall
 from marl_llm.errors import InputError, ScoringError
@@ -227,7 +228,7 @@ class Tree:
 
         Args:
             node: where the reply is due.
-            text: what the environment gets. If it lists choices, one of those.
+            text: what the environment gets. It must fit any choices or format.
         """
         self._check_node(node)
         if not isinstance(text, str):
@@ -237,6 +238,9 @@ class Tree:
         choices = due_choices(node.view)
         if choices and text not in choices:
             raise InputError(f"tree.substitute: {text!r:.80} is not among {list(choices)!r:.200}.")
+        format = due_format(node.view)
+        if format and (fault := misfit(text, format)):
+            raise InputError(f"tree.substitute: {text!r:.80} does not fit the format: {fault}.")
 
         await self._barrier.take_turn()
         number = node._next_given

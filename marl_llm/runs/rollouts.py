@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         "prompt": pa.string(),
         "pictures": pa.list_(pa.string()),  # digests
         "choices": pa.list_(pa.string()),
+        "format": pa.string(),
         "reply": pa.string(),
         "stop_reason": pa.string(),
         "team_reward": pa.float64(),
@@ -181,6 +182,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "prompt": decision.prompt,
                 "pictures": [picture.digest for picture in decision.pictures] or None,
                 "choices": decision.choices and list(map(_storable, decision.choices)),
+                "format": decision.format and _storable(str(decision.format)),
                 "reply": _storable(completion.text),
                 "stop_reason": completion.stop_reason,
                 "team_reward": reward and reward.team,

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import secrets
 import weakref
 from collections.abc import Coroutine, Mapping, Sequence
@@ -11,7 +12,15 @@ from typing import Any, TypeVar
 
 from marl_llm.config.loading import Overrides
 from marl_llm.config.schema import EvalSettings
-from marl_llm.env.game import checked_choices, checked_prompt, too_large, visible_text
+from marl_llm.env.game import (
+    Reply,
+    check_one_rule,
+    checked_choices,
+    checked_format,
+    checked_prompt,
+    format_in,
+    too_large,
+)
 from marl_llm.env.isolation.environment import start_environment
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.splits import check_split
@@ -96,6 +105,7 @@ class Team:
         temperature: float = 0.0,
         seed: int | None = None,
         choices: Sequence[str] | None = None,
+        format: Mapping[str, Any] | re.Pattern[str] | None = None,
         max_new_tokens: int | None = None,
     ) -> str:
         """Returns one role's reply, without its thinking. Calls from several threads share batches.
@@ -106,9 +116,12 @@ class Team:
             temperature: 0 takes the likeliest token.
             seed: fixes the reply at a temperature above 0. Without one, each call draws anew.
             choices: the only replies allowed; by default those of the observation, if it has any.
+            format: a JSON schema or a compiled regular expression that the reply must fit; by
+                default that of the observation. `is_cut_off` tells whether it had to be closed.
             max_new_tokens: in place of the role's own limit.
         """
-        return self._shared.wait(self._reply(role, prompt, temperature, seed, choices, max_new_tokens))
+        work = self._reply(role, prompt, temperature, seed, choices, format, max_new_tokens)
+        return self._shared.wait(work)
 
     async def reply_async(
         self,
@@ -118,17 +131,26 @@ class Team:
         temperature: float = 0.0,
         seed: int | None = None,
         choices: Sequence[str] | None = None,
+        format: Mapping[str, Any] | re.Pattern[str] | None = None,
         max_new_tokens: int | None = None,
     ) -> str:
         """`reply` as a coroutine, with the same arguments. It leaves the caller's loop free."""
-        return await self._shared.run(self._reply(role, prompt, temperature, seed, choices, max_new_tokens))
+        work = self._reply(role, prompt, temperature, seed, choices, format, max_new_tokens)
+        return await self._shared.run(work)
 
     async def _reply(
-        self, role: str, prompt: Any, temperature: float, seed: int | None, choices: Any, limit: int | None
+        self,
+        role: str,
+        prompt: Any,
+        temperature: float,
+        seed: int | None,
+        choices: Any,
+        format: Any,
+        limit: int | None,
     ) -> str:
         if limit is not None and (type(limit) is not int or limit < 1):
             raise InputError(f"max_new_tokens must be a whole number above 0, not {limit!r}.")
-        client, encoded, listed = self._prepared(role, prompt, temperature, choices)
+        client, encoded, listed = self._prepared(role, prompt, temperature, choices, format)
         if listed and limit:
             raise InputError("max_new_tokens cannot cut a choice short. Leave it out.")
         seeds = (derive_seed(secrets.randbits(63) if seed is None else seed),)
@@ -136,9 +158,10 @@ class Team:
         try:
             if listed:
                 return (await client.choose(sampler, request, listed))[0].text
-            return visible_text(encoded.text, (await client.sample(sampler, request))[0].text)
+            (completion,) = await client.sample(sampler, request)
         except Failure as failure:
             raise TrainingError(str(failure)) from None
+        return Reply.sampled(client.visible(encoded, completion), completion, encoded.ids).as_string()
 
     def probabilities(
         self,
@@ -196,7 +219,7 @@ class Team:
         return episode
 
     def _prepared(
-        self, role: str, prompt: Any, temperature: float, choices: Sequence[str] | None
+        self, role: str, prompt: Any, temperature: float, choices: Sequence[str] | None, format: Any = None
     ) -> tuple[RoleClient, Encoded, Sequence[str]]:
         if role not in self.roles:
             raise InputError(f"The team has no role '{role}'. {suggest(role, self.roles)}")
@@ -204,9 +227,12 @@ class Team:
         checked = checked_prompt(role, prompt)
         if fault := too_large(f"The prompt of '{role}'", checked):
             raise InputError(fault)
-        encoded = client.encode(checked)
-        if choices is None and isinstance(prompt, Mapping):
-            choices = prompt.get("choices")
+        if format is not None:
+            format = checked_format(role, format)
+        elif choices is None and isinstance(prompt, Mapping):
+            choices, format = prompt.get("choices"), format_in(role, prompt)
+        check_one_rule(role, choices is not None, format is not None)
+        encoded = client.encode(checked, format)
         listed = () if choices is None else checked_choices(role, choices)
         if not client.has_room(encoded, listed):
             raise InputError(client.too_long(encoded))

@@ -9,7 +9,8 @@ from itertools import cycle
 from typing import NamedTuple
 
 from marl_llm.config.schema import Config
-from marl_llm.env.game import Environment, Game, due_choices, first_due
+from marl_llm.env.formats import example_of
+from marl_llm.env.game import Environment, Game, due_choices, due_format, first_due
 from marl_llm.env.isolation.guard import Failure
 from marl_llm.env.payoffs import are_own_payoffs
 from marl_llm.errors import InputError, ScoringError, TrainingError
@@ -40,7 +41,10 @@ class Probe(NamedTuple):
 
 
 def _stand_in(game: Game, rng: random.Random, text: str = _PLACEHOLDER) -> str:
-    """Returns a reply that needs no model: a random choice, or else `text`."""
+    """Returns a reply that needs no model: a random choice or example, or else `text`."""
+    if format := due_format(game.view):
+        with contextlib.suppress(ValueError):  # the role's client says why, if it must enforce it
+            return example_of(format, rng)
     choices = due_choices(game.view)
     return rng.choice(choices) if choices else text
 
@@ -67,7 +71,7 @@ async def _probe_episode(config: Config, environment: Environment, index: int) -
     with contextlib.suppress(Failure, ScoringError):  # the run counts these
         game = await environment.begin(problem_seed("train", config.seed, index), "train")
         while game.view.prompts and game.view.turn < config.env.max_turns and game.view.splice is None:
-            has_choices = has_choices or bool(game.view.choices)
+            has_choices = has_choices or bool(game.view.choices or game.view.formats)
             agents.append(first_due(game.view))
             game = await game.step(_stand_in(game, rng, next(texts)))
             is_game = is_game or game.view.own_payoffs
@@ -194,7 +198,7 @@ def _due_prompts(
     for agent, prompt in game.view.prompts.items():
         role = environment.role(agent)
         if role not in prompts:
-            prompts[role] = clients[role].encode(prompt)
+            prompts[role] = clients[role].encode(prompt, game.view.formats.get(agent))
     return prompts
 
 

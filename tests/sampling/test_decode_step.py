@@ -140,6 +140,18 @@ def test_running_ahead_changes_no_reply(tiny, graphed, rows):
     assert largest_gap(runtime, requests[:-1], results[:-1]) < 1e-4
 
 
+def test_running_ahead_changes_no_reply_under_a_grammar(tiny, graphed):
+    """These replies part where the grammar lets them, and then differ in what it allows."""
+    grammar = "start: /x(a[0-9]{3}|b[^b]+b|c)/ <[2]>"
+    ruled = Request("a", (3, 4), tuple(range(8)), 12, SamplingParams(5.0), grammar=grammar)
+    requests = [ruled, *uneven_requests()]
+    found = sample_all(graphed(Direct(), sampling__max_rows=5), requests)
+    expected = sample_all(load_runtime(tiny("qwen3"), packed=False), requests)
+    assert ids_of(found) == ids_of(expected)
+    assert [reply.allowed for reply in found[0]] == [reply.allowed for reply in expected[0]]
+    assert len({reply.token_ids[1] for reply in found[0]}) > 1
+
+
 def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(graphed):
     tracer, captured = Tracer(), []
     runtime = graphed(tracer, roles__b__rank=3)

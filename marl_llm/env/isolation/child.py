@@ -22,9 +22,10 @@ from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, expl
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, ScoringError
-from marl_llm.types import PARTS_ADVICE, Chat, Picture
+from marl_llm.types import PARTS_ADVICE, Chat, Format, Picture
 
 CHAT_KEY = "marl_llm.chat"
+FORMAT_KEY = "marl_llm.format"
 PICTURE_KEY = "marl_llm.picture"
 ERRORS = {kind.__name__: kind for kind in (NoScript, InputError, ScoringError, Hang, Failure)}
 DUMP_STACKS = getattr(signal, "SIGUSR1", signal.SIGABRT)
@@ -82,6 +83,9 @@ class _Parent(logging.Handler):
 def _as_json(value: object) -> dict[str, Any]:
     if isinstance(value, Chat):
         return {CHAT_KEY: value.as_dicts()}
+    if isinstance(value, Format):
+        pattern = value.pattern and [value.pattern.pattern, value.pattern.flags]
+        return {FORMAT_KEY: [value.schema, pattern, value.calls, value.close]}
     if isinstance(value, Picture):
         return {PICTURE_KEY: [value.digest, base64.b64encode(value.data).decode()]}
     raise InputError(f"A prompt holds {value!r:.80}, which is not text. {PARTS_ADVICE}")

@@ -30,13 +30,13 @@ from typing import Any
 
 from marl_llm.config.schema import EnvSettings
 from marl_llm.env.game import Environment, EnvSpec, Reply, ReplyRequest, View
-from marl_llm.env.isolation.child import CHAT_KEY, DUMP_STACKS, ERRORS, HEARTBEATS, PICTURE_KEY
+from marl_llm.env.isolation.child import CHAT_KEY, DUMP_STACKS, ERRORS, FORMAT_KEY, HEARTBEATS, PICTURE_KEY
 from marl_llm.env.isolation.guard import Failure, GuardedEnvironment, Hang, too_slow, users_line
 from marl_llm.env.pictures import known_picture
 from marl_llm.env.registry import open_environment
 from marl_llm.env.splits import reading_as
 from marl_llm.errors import InputError, TrainingError
-from marl_llm.types import Chat, Event, Origin, Reward, Split
+from marl_llm.types import Chat, Event, Format, Origin, Reward, Split
 from marl_llm.utils.aio import ResourcePool
 from marl_llm.utils.process import ChildProcess
 
@@ -311,6 +311,9 @@ def _read_object(fields: dict[str, Any]) -> Any:
     """Restores a chat or a picture in one of the child's answers."""
     if CHAT_KEY in fields:
         return Chat.of(fields[CHAT_KEY])
+    if FORMAT_KEY in fields:
+        schema, pattern, calls, close = fields[FORMAT_KEY]
+        return Format(schema, pattern and re.compile(*pattern), tuple(map(tuple, calls)), close)
     if PICTURE_KEY in fields:
         digest, data = fields[PICTURE_KEY]
         return known_picture(digest, base64.b64decode(data))

@@ -14,7 +14,7 @@ from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
 from marl_llm.runs.viewer.selection import Key, Selection, in_order, outcome_of
 
-_UNREAD = ("split", "problem_id", "choices", "prompt_ids", "reply_ids", "logprobs", "own_last")
+_UNREAD = ("split", "problem_id", "choices", "format", "prompt_ids", "reply_ids", "logprobs", "own_last")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "pictures", "board", "lookahead")
 _OF_PLACE = ("step", "episode", "seed", "parent_decision", "parent_candidate")
 

@@ -3,7 +3,7 @@
 On CUDA a step is replayed as a graph, one for each bucket of batch sizes, in which a Triton kernel
 reads the pages in place. The graphs last from rollout to rollout: new adapters are copied into
 their tensors, and the kernel looks up the cache's address. The draw is outside the graph, so
-choices, top-k and top-p need no other one. Each graph is compared with torch's own kernels at its
+formats, top-k and top-p need no other one. Each graph is compared with torch's own kernels at its
 first use. If they differ, sampling goes on with those, with a warning.
 """
 
@@ -130,9 +130,13 @@ class LaunchedStep:
         replies = [reply for row in rows for reply in row.replies]
         self.places = {reply: place for place, reply in enumerate(replies)}  # in `tokens`
         self._drawn = HostCopy(drawn)
+        self._is_finished = False
 
     def finish(self) -> None:
         """Waits for the tokens, and adds them to the replies that are still in their rows."""
+        if self._is_finished:
+            return
+        self._is_finished = True
         replies = [reply for row in self.rows for reply in row.replies]
         places = [self.places[reply] for reply in replies]
         append_drawn(replies, self._drawn.wait().numpy()[:, places])
@@ -167,9 +171,7 @@ class Decoder:
         """
         graphs = self._graphs if self._graphs and self._graphs.recorder.works else None
         state, table = self._describe(rows, bucket(len(rows)) if graphs else len(rows), previous)
-        draw = TokenDraw([row.replies for row in rows], [row.in_flight - 1 for row in rows])
         on_device = to_device(state, self._cache.device)
-        draw_inputs = [to_device(array, self._cache.device) for array in draw.inputs]
         if previous:
             tokens, sources = on_device[0], on_device[4]
             torch.where(sources < 0, tokens, previous.tokens[sources].long(), out=tokens)
@@ -177,7 +179,15 @@ class Decoder:
             hidden = self._graphed(graphs, rows, on_device, table)
         else:
             hidden = self._eager(rows, on_device, table)
-        return LaunchedStep(rows, draw(self._model.logits(hidden), *draw_inputs))
+        logits = self._model.logits(hidden)
+        ahead = [row.in_flight - 1 for row in rows]
+        if previous and any(row.replies[0].guide for row in rows):
+            # A grammar needs the last tokens. It works on them while the device computes the logits.
+            previous.finish()
+            ahead = [0] * len(rows)
+        draw = TokenDraw([row.replies for row in rows], ahead)
+        draw_inputs = [to_device(array, self._cache.device) for array in draw.inputs]
+        return LaunchedStep(rows, draw(logits, *draw_inputs))
 
     def _describe(
         self, rows: Sequence[DecodeRow], count: int, previous: LaunchedStep | None

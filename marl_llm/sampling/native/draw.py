@@ -14,7 +14,7 @@ from marl_llm.errors import TrainingError
 from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.head import restricted
 from marl_llm.model.tensors import to_device
-from marl_llm.sampling.native.sampler import SequenceState
+from marl_llm.sampling.native.sampler import SequenceState, allowed_in
 from marl_llm.types import SamplingParams
 
 log = logging.getLogger("marl_llm")
@@ -22,6 +22,7 @@ log = logging.getLogger("marl_llm")
 _BLOCK = 128
 _BELOW_ONE = 1 - 2**-23
 _TINY = 1e-20  # a lower temperature or top-p draws the same tokens, but overflows float32
+_HUGE = 1e20  # and so does a higher temperature
 
 
 class TokenDraw:
@@ -44,8 +45,8 @@ class TokenDraw:
         # These decide which operations run. All else reaches them through `inputs`.
         self._greedy = any(not request.params.temperature for request in requests)
         self._truncated = any(request.params.filters for request in requests)
-        allowed = [request.allowed for request in requests]
-        self._allowed = dict(enumerate(allowed)) if any(allowed) else {}
+        allowed = [allowed_in(row) for row in rows]
+        self._allowed = allowed if any(allowed) else []
 
     def __call__(self, logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
         """Returns the tokens and their log-probs: [2, replies]. Pass `inputs` after `logits`."""
@@ -78,8 +79,8 @@ def append_drawn(replies: Sequence[SequenceState], drawn: np.ndarray) -> None:
 
 
 def _settings(params: SamplingParams) -> tuple[float, float, float]:
-    temperature = max(params.temperature, _TINY) if params.temperature else 0
-    return temperature, max(params.top_p, _TINY), params.top_k or math.inf
+    temperature = min(max(params.temperature, _TINY), _HUGE) if params.temperature else 0
+    return temperature, max(params.top_p, _TINY), min(params.top_k or _HUGE, _HUGE)
 
 
 def _draw(logits: Tensor, draws: Tensor, is_greedy: Tensor | None) -> Tensor:

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -14,8 +15,9 @@ from torch import Tensor
 from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import Adapter, Backbone, LoraWeights, PolicyWeights, converted
 from marl_llm.model.hardware import Budget
+from marl_llm.policies.grammar import Guide
 from marl_llm.policies.model_info import ModelInfo
-from marl_llm.types import Completion, Request, StopReason, TokenCount
+from marl_llm.types import Allowed, Completion, Request, StopReason, TokenCount
 
 log = logging.getLogger("marl_llm")
 _UNIFORMS_AT_ONCE = 32
@@ -43,10 +45,12 @@ class SequenceState:
     logprobs: list[float] = field(init=False)
     stop_reason: StopReason | None = field(init=False)
     abandoned: bool = False  # nobody waits for it, so its next token is its last
+    listener: Callable[[int], None] | None = None  # gets each token once
 
     def __post_init__(self) -> None:
         self._random = np.random.default_rng(self.seed)  # its own stream, whatever batch it is in
         self._uniforms: list[float] = []
+        self._told = 0  # tokens that the listener has got
         self.restart()
 
     @property
@@ -58,6 +62,9 @@ class SequenceState:
         """Forgets the tokens so far, so that the same reply is sampled again."""
         self.token_ids, self.logprobs = [], []
         self.stop_reason = None
+        self.allowed: list[Allowed] = []  # at each place, under a grammar
+        grammar = self.request.grammar
+        self.guide = Guide(self.model.tokenizer, grammar) if grammar else None
 
     def uniform(self, ahead: int = 0) -> float:
         """Returns the random number that draws its next token, or the one `ahead` tokens later."""
@@ -70,6 +77,9 @@ class SequenceState:
         """Adds a sampled `token` and its `logprob`, and sets `stop_reason` if it is the last."""
         self.token_ids.append(token)
         self.logprobs.append(logprob)
+        if self.listener and len(self.token_ids) > self._told:
+            self._told += 1
+            self.listener(token)
         if token in self.model.eos_ids and not self.request.params.ignore_eos:
             self.stop_reason = "eos"
         elif self.request.params.stop and self._reached_stop_string():
@@ -79,9 +89,11 @@ class SequenceState:
 
     def completion(self) -> Completion:
         assert self.stop_reason is not None
-        return self.model.chat.completion(
+        completion = self.model.chat.completion(
             self.request, self.token_ids, self.logprobs, self.stop_reason, self.version.number
         )
+        allowed = tuple(self.allowed[: len(self.token_ids)])
+        return replace(completion, allowed=allowed) if allowed else completion
 
     def _reached_stop_string(self) -> bool:
         stops = self.request.params.stop
@@ -94,6 +106,21 @@ class SequenceState:
         window = max(len(stop.encode()) for stop in stops) + 1
         tail = self.model.tokenizer.decode(self.token_ids[-window:], clean_up_tokenization_spaces=False)
         return any(stop in tail for stop in stops)
+
+
+def allowed_in(row: Sequence[SequenceState]) -> Allowed:
+    """Returns the tokens that may come next in `row`, whose replies share their logits.
+
+    Under a grammar each reply notes them. One that has just parted from the first reply draws this
+    token again in a row of its own, and notes them anew.
+    """
+    first = row[0]
+    if first.guide is None:
+        return first.request.allowed
+    allowed = first.guide.allowed_after(first.token_ids)
+    for reply in row:
+        reply.allowed[len(reply.token_ids) :] = [allowed]
+    return allowed
 
 
 class Engine(Protocol):
@@ -145,7 +172,8 @@ class TorchSampler:
         engine = self._engines[request.policy]
         version = self._versions[request.policy]
         replies = [SequenceState(request, version, seed, engine.backbone.info) for seed in request.seeds]
-        for reply in replies:
+        for number, reply in enumerate(replies):
+            reply.listener = partial(request.listener, number) if request.listener else None
             self._unfinished[reply] = loop.create_future()
             engine.submit(reply)
         if self._driver is None or self._driver.done():

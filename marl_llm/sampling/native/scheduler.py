@@ -298,5 +298,5 @@ class Scheduler:
 def row_key(reply: SequenceState) -> Hashable:
     """Returns a key that is equal for replies whose next token has the same distribution."""
     request = reply.request
-    distribution = request.params.distribution, request.allowed
+    distribution = request.params.distribution, request.allowed, request.grammar
     return reply.version, request.prompt_ids, tuple(reply.token_ids), distribution

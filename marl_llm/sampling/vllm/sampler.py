@@ -18,6 +18,7 @@ from marl_llm.errors import TrainingError
 from marl_llm.model.backbone import LoraWeights
 from marl_llm.model.hardware import choose_dtype, sampler_device
 from marl_llm.model.pool import ModelPool
+from marl_llm.policies.grammar import Guide
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import settings
@@ -33,7 +34,7 @@ from marl_llm.sampling.vllm.engine import (
 )
 from marl_llm.sampling.vllm.local import LocalEngine
 from marl_llm.sampling.vllm.server import ServerEngine
-from marl_llm.types import Completion, PictureToken, Request, Sampler, StopReason, TokenCount
+from marl_llm.types import Allowed, Completion, PictureToken, Request, Sampler, StopReason, TokenCount
 from marl_llm.utils.aio import BackgroundLoop, cancel_tasks
 
 T = TypeVar("T")
@@ -214,7 +215,26 @@ class VllmSampler:
         reason: StopReason = "stop" if reply.stopped else "length"
         if reply.token_ids[-1] in info.eos_ids and not request.params.ignore_eos:
             reason = "eos"
-        return info.chat.completion(request, reply.token_ids, reply.logprobs, reason, version)
+        completion = info.chat.completion(request, reply.token_ids, reply.logprobs, reason, version)
+        if not request.grammar:
+            return completion
+        return replace(completion, allowed=_allowed_in(reply, Guide(info.tokenizer, request.grammar)))
+
+
+def _allowed_in(reply: Generated, guide: Guide) -> tuple[Allowed, ...]:
+    """Works out the masks that vLLM drew by. Raises TrainingError if the reply shows other ones."""
+    allowed = []
+    for place, (token, logprob) in enumerate(zip(reply.token_ids, reply.logprobs, strict=True)):
+        tokens = guide.allowed_after(reply.token_ids[:place])
+        is_allowed = tokens[token // 8] >> token % 8 & 1 if isinstance(tokens, bytes) else token in tokens
+        if not is_allowed or (len(tokens) == 1 and logprob < -1e-3):
+            raise TrainingError(
+                "vLLM did not keep a reply to its format as the learner would. Start a server with "
+                "--structured-outputs-config.backend guidance and no reasoning parser, and "
+                "install the version of llguidance that it has."
+            )
+        allowed.append(tokens)
+    return tuple(allowed)
 
 
 def _prompt_of(request: Request, info: ModelInfo) -> VllmPrompt:
@@ -236,6 +256,8 @@ def _options_of(request: Request, info: ModelInfo) -> dict[str, Any]:
     )
     if request.allowed:
         options["allowed_token_ids"] = list(request.allowed)
+    if request.grammar:
+        options["structured_outputs"] = {"grammar": request.grammar}
     if info.pictures:  # a reply cannot hold a picture; this is the lowest bias that vLLM takes
         options["logit_bias"] = {info.pictures.placeholder: -100.0}
     return options

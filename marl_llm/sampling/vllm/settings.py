@@ -32,7 +32,8 @@ _OF_THE_MODEL = (
     "skip_tokenizer_init tokens_only runner convert"
 )
 _OF_THE_DISTRIBUTION = (
-    "logprobs_mode logits_processors generation_config override_generation_config watermark_config"
+    "logprobs_mode logits_processors generation_config override_generation_config watermark_config "
+    "structured_outputs_config reasoning_parser"
 )
 _OF_THE_DEVICES = "device_ids tensor_parallel_size pipeline_parallel_size data_parallel_size"
 # vLLM's arguments that the run sets itself, by the reason that a user is given.

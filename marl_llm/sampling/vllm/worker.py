@@ -47,9 +47,12 @@ class Calls:
 
     async def start(self, arguments: dict[str, Any]) -> None:
         from vllm import AsyncEngineArgs
+        from vllm.config import StructuredOutputsConfig
         from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
+        # The learner's masks are llguidance's, and another library would allow other tokens.
+        arguments = arguments | {"structured_outputs_config": StructuredOutputsConfig(backend="guidance")}
         # The context picks batch sizes that suit the card. Without it they are 128 and 2,048.
         self.llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments), usage_context=UsageContext.LLM_CLASS
@@ -80,8 +83,10 @@ class Calls:
     ) -> Any:
         """With `pictures`, by digest and file, it also returns the prompt as vLLM expanded it."""
         from PIL import Image
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+        from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+        if rules := options.get("structured_outputs"):
+            options = options | {"structured_outputs": StructuredOutputsParams(**rules)}
         final = RequestOutputKind.FINAL_ONLY
         inputs: Any = {"type": "token", "prompt_token_ids": prompt}
         if pictures:
