@@ -1,10 +1,11 @@
 """The base of the environments with tools: their questions, tools and common arguments."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from marl_llm import (
     Message,
@@ -25,7 +26,7 @@ from marl_llm.grading import (
     require_sandbox,
 )
 from marl_llm.problems import Fields, Source, load_problems
-from marl_llm.tools import Event, Tool, Toolbox, load_documents, python, search, tagged
+from marl_llm.tools import Event, McpServer, Tool, Toolbox, load_documents, python, search, tagged
 from marl_llm_envs.common import with_arguments
 from marl_llm_envs.common.question_rows import Question, question_text
 from marl_llm_envs.common.word_problems import generate_question
@@ -34,6 +35,17 @@ from marl_llm_envs.tool_use.questions import as_row, parse_facts, parse_math, pl
 
 State = TypeVar("State", bound=Any)  # has the field `question`
 _BUILT_IN = ("python", "code", "search")
+
+
+class Server(BaseModel):
+    """One of `env.args.mcp`. `McpServer` describes the fields."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    command: Annotated[list[str], Field(min_length=1)]
+    tools: list[str] | None = None
+    variables: list[str] = []
+    at_once: PositiveInt = 8
 
 
 @with_arguments
@@ -46,6 +58,7 @@ class ToolUsing(TextEnv[State]):
         fields: maps our field names to those of the files.
         documents: one collection to search for all `problems`, in place of each question's own.
         tools: `python`, `code`, `search` or `file.py:function` for each tool.
+        mcp: MCP servers, whose tools join those of `tools` and replace the default one.
         call_format: `tags` lists the tools as tags; `chat` has the chat template present them.
         max_calls: the calls that an agent may make. Further ones are refused.
         tool_seconds: the time limit of a call.
@@ -69,6 +82,7 @@ class ToolUsing(TextEnv[State]):
     documents: str | Path | dict[str, Any] | None = None
 
     tools: Annotated[list[str], Field(min_length=1)] | None = None
+    mcp: Annotated[list[Server], Field(min_length=1)] | None = None
     call_format: Literal["tags", "chat"] = "tags"
     max_calls: Annotated[int, Field(ge=1, le=1000)] = 8
     tool_seconds: Annotated[PositiveFloat, Field(le=3600)] = 5
@@ -94,10 +108,22 @@ class ToolUsing(TextEnv[State]):
         self.loaded = None
         if self.problems is not None:
             self.loaded = load_problems(self.problems, fields=self.fields, parse=parse, content=question_text)
-        names = self.tools or ["search" if self.task == "facts" else self.python_name]
+        default = "search" if self.task == "facts" else self.python_name
+        names = self.tools or ([] if self.mcp else [default])
         if "search" in names and not self.documents and not self._has_contexts():
             raise ValueError("'search' has nothing to search. Give 'documents', or facts with a 'context'")
-        self.toolbox = Toolbox([*map(self._tool, names), *self.own_tools], self.max_calls)
+        tools = list(map(self._tool, names))
+        limits: dict[str, Any] = {"seconds": self.tool_seconds, "characters": self.tool_characters}
+        with contextlib.ExitStack() as servers:
+            for settings in self.mcp or ():
+                server = McpServer(**dict(settings), **limits)
+                servers.callback(server.close)
+                tools += server.tools
+            self.toolbox = Toolbox([*tools, *self.own_tools], self.max_calls)
+            self._servers = servers.pop_all()
+
+    def close(self) -> None:
+        self._servers.close()
 
     def question(self, seed: int, split: Split) -> Question:
         """Returns the question of a seed and a split, from the files or generated."""

@@ -343,7 +343,7 @@ def _number(reward: Any) -> float:
 
 def _by_reply(calls: Mapping[Any, float], responses: Responses) -> dict[str, float]:
     """Returns the rewards of `calls` by the names of their replies."""
-    rewards = {}
+    rewards: dict[str, float] = {}
     for response, reward in calls.items():
         if response not in responses:
             raise Failure(

@@ -81,11 +81,9 @@ class Tool:
             context: values for the parameters that the agent does not see.
         """
         try:
-            checked = self._arguments.model_validate(arguments)
-        except ValidationError as error:
-            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-            return self._cut(f"Error: {'; '.join(faults)}", False)
-        given = dict(zip(self.parameters["properties"], dict(checked).values(), strict=True))
+            given = self._checked(arguments)
+        except ToolError as error:
+            return self._cut(str(error), False)
         hidden = {name: context.get(name, default) for name, default in self._context.items()}
         task = asyncio.create_task(self._result(given | hidden))
         try:
@@ -94,6 +92,15 @@ class Tool:
             return Result(f"Error: no result in {self.seconds:g} s.", False)
         finally:
             task.cancel()
+
+    def _checked(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the arguments as the function takes them, or raises ToolError."""
+        try:
+            checked = self._arguments.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise ToolError(f"Error: {'; '.join(faults)}") from None
+        return dict(zip(self.parameters["properties"], dict(checked).values(), strict=True))
 
     async def _result(self, arguments: Mapping[str, Any]) -> Result:
         try:
