@@ -7,6 +7,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models only lose from more
 os.environ |= {  # no library may report to its makers
     "LANGSMITH_TRACING": "false",
+    "LANGSMITH_TRACING_V2": "false",  # which is read first
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "WANDB_ERROR_REPORTING": "false",

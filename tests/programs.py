@@ -39,6 +39,16 @@ def relay(problem, base_url, api_key):
     return odd(ask(client, "second", "Heard: " + ask(client, "first", f"Say {problem.get('seed')}")))
 
 
+def opinionated(problem, base_url, api_key):
+    """`relay`, with settings of its own."""
+    options = {"temperature": 0, "top_p": 0.1, "top_k": 1, "seed": 1, "frequency_penalty": 2}
+    options |= {"logit_bias": {"5": 99}, "reasoning_effort": "high"}
+    options |= {"chat_template_kwargs": {"enable_thinking": True}}
+    client = connect(base_url, api_key)
+    heard = ask(client, "first", f"Say {problem.get('seed')}", extra_body=options)
+    return odd(ask(client, "second", f"Heard: {heard}", extra_body=options))
+
+
 def good(problem, base_url, api_key):
     client = connect(base_url, api_key)
     first = ask(client, "first", "Begin")

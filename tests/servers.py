@@ -7,6 +7,13 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+SEEDED = """
+import random, secrets
+from marl_llm.cli import main
+secrets.randbits = random.Random(0).getrandbits
+main()
+"""
+
 
 def completion(content):
     return {"choices": [{"message": {"content": content}, "finish_reason": "stop"}]}
@@ -56,9 +63,10 @@ def chat_server(answer):
 
 
 @contextlib.contextmanager
-def served(*arguments):
-    """Yields the URL of `marl-llm serve` with these arguments."""
-    command = [sys.executable, "-m", "marl_llm", "serve", *map(str, arguments), "--port", "0"]
+def served(*arguments, seeded=False):
+    """Yields the URL of `marl-llm serve` with these arguments. If `seeded`, its draws repeat."""
+    start = ("-c", SEEDED) if seeded else ("-m", "marl_llm")
+    command = [sys.executable, *start, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = process.stdout.readline().strip()

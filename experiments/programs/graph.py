@@ -1,42 +1,41 @@
-"""A team in LangGraph. The scout reads each half of the notes at the same time, and the chief answers."""
+"""A team in LangGraph. The scout looks a person up with a tool, and the chief gives a typed answer."""
 
-import operator
-from typing import Annotated, TypedDict
-
+from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+from pydantic import BaseModel
 
 
-class State(TypedDict):
-    notes: list[str]
-    question: str
-    reports: Annotated[list[str], operator.add]
-    answer: str
+class Answer(BaseModel):
+    city: str
 
 
-def build(base_url, api_key):
-    scout, chief = (
-        ChatOpenAI(model=name, base_url=base_url, api_key=api_key, max_tokens=10)
-        for name in ("scout", "chief")
-    )
+class State(MessagesState):
+    answer: Answer
 
-    def reader(half):
-        def read(state):
-            notes = " ".join(state["notes"][half::2])
-            return {"reports": [scout.invoke(f"{notes}\n{state['question']}").content]}
 
-        return read
+def build(notes, base_url, api_key):
+    scout = ChatOpenAI(model="scout", base_url=base_url, api_key=api_key)
+    chief = ChatOpenAI(model="chief", base_url=base_url, api_key=api_key)
+
+    @tool
+    def look_up(person: str) -> str:
+        """Finds the note on a person."""
+        return next((note for note in notes if note.startswith(f"{person} ")), "There is none.")
+
+    def search(state):
+        return {"messages": [scout.bind_tools([look_up], tool_choice="any").invoke(state["messages"])]}
 
     def decide(state):
-        text = "\n".join([*state["reports"], f"{state['question']} Name the city, in one word."])
-        return {"answer": "".join(chunk.content for chunk in chief.stream(text))}
+        return {"answer": chief.with_structured_output(Answer).invoke(state["messages"])}
 
     graph = StateGraph(State)
-    graph.add_node("even", reader(0)).add_node("odd", reader(1)).add_node("decide", decide)
-    graph.add_edge(START, "even").add_edge(START, "odd").add_edge(["even", "odd"], "decide")
-    return graph.compile()
+    graph.add_node(search).add_node("tools", ToolNode([look_up])).add_node(decide)
+    graph.add_edge(START, "search").add_conditional_edges("search", tools_condition)
+    return graph.add_edge("tools", "decide").compile()
 
 
 def run(problem, base_url, api_key):
-    state = build(base_url, api_key).invoke({"notes": problem["notes"], "question": problem["question"]})
-    return float(state["answer"].strip(" .\n") == problem["answer"])
+    state = build(problem["notes"], base_url, api_key).invoke({"messages": problem["question"]})
+    return float("answer" in state and state["answer"].city == problem["answer"])

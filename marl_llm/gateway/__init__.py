@@ -1,1 +1,1 @@
-"""OpenAI's chat API: a server for it, and the environment that trains a program which calls it."""
+"""OpenAI's APIs: a server for them, and the environment that trains a program which calls them."""

@@ -61,7 +61,8 @@ class Execution:
     async def ask(self, request: ChatRequest, is_retry: bool) -> list[Reply]:
         """Returns the replies to one of the program's calls, once `give` has had them all."""
         await self._check_not_blocking()
-        content = [request.model, request.chat.as_dicts(), request.stop, request.max_new_tokens]
+        content: list[Any] = [request.model, request.chat.as_dicts(), request.stop, request.max_new_tokens]
+        content += [request.format] if request.format else []
         digest = derive_seed(json.dumps(content, default=repr))
         if self._abandoned[digest]:
             occurrence = self._abandoned[digest].pop(0)

@@ -35,9 +35,9 @@ from marl_llm.gateway.command import Command
 from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Responses, Waiting
 from marl_llm.gateway.requests import ApiError, ChatRequest
 from marl_llm.gateway.roles import Roles
-from marl_llm.gateway.server import ChatServer, ServerFault
+from marl_llm.gateway.server import ChatServer, ServerFault, Show
 from marl_llm.problems import load_problems
-from marl_llm.types import Reward, SamplingParams, Split
+from marl_llm.types import Reward, Split
 from marl_llm.utils.aio import BackgroundLoop
 from marl_llm.utils.importing import import_callable
 
@@ -153,14 +153,10 @@ class Gateway:
             message = "This is not the api_key of a running episode. Use the one that is given."
             raise ApiError(message, code="invalid_api_key", status=401)
 
-    async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
+    async def answer(self, key: str, request: ChatRequest, is_retry: bool, show: Show) -> Sequence[Reply]:
         self.authorize(key, _HOST)
-        if filters := request.sampling(SamplingParams()).filters:
-            name = next(iter(filters))
-            message = f"{name} would change the distribution that is trained. Leave it out."
-            raise ApiError(message, name, "unsupported_parameter")
-        if request.temperature is not None or request.seed is not None:
-            self._warn("The run's temperature and seed are used in place of the program's.")
+        if names := request.run_settings:
+            self._warn(f"The run's own settings are used in place of the program's {', '.join(names)}.")
         return await self._executions[key].ask(request, is_retry)
 
     def refused(self, error: ApiError) -> None:
@@ -269,7 +265,8 @@ class ProgramGame:
         """Returns the game in which `call` is due, in this turn or the next."""
         role = call.request.model
         request = ReplyRequest(call.name, tuple(call.request.stop), call.request.max_new_tokens)
-        view = View({role: call.request.chat}, turn=self.view.turn, request=request)
+        formats = {role: call.request.format} if call.request.format else {}
+        view = View({role: call.request.chat}, turn=self.view.turn, request=request, formats=formats)
         is_first_call = self.view.request is None
         is_called_again = role in self.asked and call.number == 0 and call.name not in self.together
         if is_called_again:

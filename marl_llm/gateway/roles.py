@@ -33,7 +33,7 @@ class Roles:
         patterns = env.args.get("roles")
         if env.id == "program" and isinstance(patterns, Mapping):
             return cls({name: patterns.get(name) for name in names})
-        return cls(names)
+        return cls(list(names))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

@@ -1,23 +1,21 @@
-"""The HTTP server for OpenAI's chat API, behind both a run's gateway and `marl-llm serve`."""
+"""The HTTP server for OpenAI's APIs, behind both a run's gateway and `marl-llm serve`."""
 
 import asyncio
 import contextlib
 import json
 import socket
-import time
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
-
-import psutil
 
 from marl_llm.env.game import Reply
 from marl_llm.errors import InputError
-from marl_llm.gateway.requests import ApiError, ChatRequest
+from marl_llm.gateway.completions import CompletionWriter, Json
+from marl_llm.gateway.requests import ApiError, ChatRequest, fields_of
+from marl_llm.gateway.responses import Conversations, ResponsesRequest, ResponseWriter
 from marl_llm.gateway.roles import Roles
-from marl_llm.tools.calls import native_calls, text_beside_calls
 from marl_llm.utils.aio import in_thread
 from marl_llm.utils.importing import require
-from marl_llm.utils.seeding import derive_seed
 
 uvicorn = require("uvicorn", "serve")
 require("starlette", "serve")
@@ -25,13 +23,16 @@ require("starlette", "serve")
 from starlette.applications import Starlette  # noqa: E402
 from starlette.exceptions import HTTPException  # noqa: E402
 from starlette.requests import ClientDisconnect, Request  # noqa: E402
-from starlette.responses import Response  # noqa: E402
+from starlette.responses import Response, StreamingResponse  # noqa: E402
 from starlette.routing import Route  # noqa: E402
 
 MAX_BYTES = 4 * 2**20
 _READ_SECONDS = 60
 _SMALL_BYTES = 2**16  # a request of text this small is read faster than a thread starts
 _LEFT = 499  # nginx's status for a client that has gone
+_RESPONSES = "/v1/responses"
+# Takes a reply's index and the start of its text, which nothing that follows may change.
+Show = Callable[[int, str], None]
 
 
 class ServerFault(ApiError):
@@ -50,11 +51,26 @@ class Backend(Protocol):
     def authorize(self, key: str, host: str) -> None:
         """Raises ApiError unless a client with this key and `Host` header may ask."""
 
-    async def answer(self, key: str, request: ChatRequest, is_retry: bool) -> Sequence[Reply]:
-        """Returns `request.n` replies, or raises ApiError. It is cancelled if the client leaves."""
+    async def answer(self, key: str, request: ChatRequest, is_retry: bool, show: Show) -> Sequence[Reply]:
+        """Returns `request.n` replies, or raises ApiError. It is cancelled if the client leaves.
+
+        For a stream, it may `show` their texts meanwhile.
+        """
 
     def refused(self, error: ApiError) -> None:
         """Is told of each error that a client gets."""
+
+
+class _Progress:
+    """The texts that a stream has yet to send. A slow reader gets them in fewer pieces."""
+
+    def __init__(self) -> None:
+        self.unsent: dict[int, str] = {}
+        self.changed = asyncio.Event()
+
+    def show(self, index: int, text: str) -> None:
+        self.unsent[index] = text
+        self.changed.set()
 
 
 class ChatServer:
@@ -66,11 +82,13 @@ class ChatServer:
     def __init__(self, backend: Backend, host: str, port: int, max_queue: int | None = None) -> None:
         self._backend, self._max_queue, self._queued = backend, max_queue, 0
         self._arriving = 0  # the bytes of requests that are not yet whole
+        self._conversations = Conversations(MAX_BYTES)
         self._socket = _listen(host, port)
         url_host = f"[{host}]" if ":" in host else host
         self.url = f"http://{url_host}:{self._socket.getsockname()[1]}/v1"
         routes = [
-            Route("/v1/chat/completions", self._chat, methods=["POST"]),
+            Route("/v1/chat/completions", self._ask, methods=["POST"]),
+            Route(_RESPONSES, self._ask, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{role:path}", self._models),
         ]
@@ -113,7 +131,7 @@ class ChatServer:
             raise ApiError(f"There is no role '{role:.80}'.", "model", "model_not_found", 404)
         return _json(listed[role] if role else {"object": "list", "data": list(listed.values())})
 
-    async def _chat(self, http: Request) -> Response:
+    async def _ask(self, http: Request) -> Response:
         key = self._key(http)
         if "origin" in http.headers:
             raise ApiError("Requests from web pages are refused.", status=403)
@@ -124,22 +142,49 @@ class ChatServer:
             return Response(status_code=_LEFT)
         with contextlib.ExitStack() as places:
             self._take_places(places, 1)
-            request = await self._read(body)
+            fields, request = await self._read(key, http.url.path, body)
             if self._max_queue and request.n > self._max_queue:
                 raise ApiError(f"n is above the {self._max_queue} replies that the queue holds.", "n")
             self._take_places(places, request.n - 1)
             is_retry = http.headers.get("x-stainless-retry-count", "0") != "0"
-            work = asyncio.ensure_future(self._backend.answer(key, request, is_retry))
-            leaving = asyncio.ensure_future(http.receive())  # only a disconnect can come now
-            places.callback(work.cancel)
-            places.callback(leaving.cancel)
-            await asyncio.wait([work, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not work.done():
-                return Response(status_code=_LEFT)
-        whole = completion(request, work.result())
-        if request.stream:
-            return Response("".join(events(request, whole)), media_type="text/event-stream")
-        return _json(whole)
+            progress = _Progress()
+            work = asyncio.ensure_future(self._backend.answer(key, request, is_retry, progress.show))
+            # The places are free as soon as the work ends, however slowly a stream is read.
+            held = places.pop_all()
+            work.add_done_callback(lambda _: held.close())
+        work.add_done_callback(lambda _: progress.changed.set())
+        leaving = asyncio.ensure_future(http.receive())  # only a disconnect can come now
+        leaving.add_done_callback(lambda _: work.cancel())
+        held.callback(leaving.cancel)
+        writer = (
+            ResponseWriter(request) if isinstance(request, ResponsesRequest) else CompletionWriter(request)
+        )
+
+        def whole() -> Json:
+            answer = writer.whole(work.result())
+            if isinstance(request, ResponsesRequest) and request.store:
+                self._conversations.add(key, fields, answer)
+            return answer
+
+        async def events() -> AsyncIterator[str]:
+            yield "".join(writer.begin())
+            while not work.done():
+                await progress.changed.wait()
+                progress.changed.clear()
+                unsent, progress.unsent = progress.unsent, {}
+                yield "".join(event for item in unsent.items() for event in writer.text(*item))
+            if not work.cancelled():
+                try:
+                    yield "".join(writer.end(whole()))
+                except Exception as error:
+                    yield writer.error(self._reported(error, http))
+
+        await progress.changed.wait()  # until here, an error can still have its HTTP status
+        if work.cancelled():
+            return Response(status_code=_LEFT)
+        if not request.stream or (work.done() and work.exception()):
+            return _json(whole())
+        return StreamingResponse(events(), media_type="text/event-stream")
 
     async def _body(self, request: Request) -> bytes:
         too_large = ApiError(
@@ -163,11 +208,20 @@ class ChatServer:
             self._arriving -= len(body)
         return bytes(body)
 
-    async def _read(self, body: bytes) -> ChatRequest:
+    async def _read(self, key: str, path: str, body: bytes) -> tuple[Json, ChatRequest]:
         """Reads a request. A large one takes a thread, so that it holds up no other client."""
-        if len(body) <= _SMALL_BYTES and b"image_url" not in body:
-            return ChatRequest.read(body, self._backend.roles)
-        return await in_thread(ChatRequest.read, body, self._backend.roles)
+
+        def read() -> tuple[Json, ChatRequest]:
+            fields = fields_of(body)
+            if path != _RESPONSES:
+                return fields, ChatRequest.read(fields, self._backend.roles)
+            fields = self._conversations.continued(key, fields)
+            return fields, ResponsesRequest.read(fields, self._backend.roles)
+
+        may_have_pictures = b"image_url" in body or b"previous_response_id" in body
+        if len(body) <= _SMALL_BYTES and not may_have_pictures:
+            return read()
+        return await in_thread(read)
 
     def _take_places(self, places: contextlib.ExitStack, count: int) -> None:
         if self._max_queue and self._queued + count > self._max_queue:
@@ -178,87 +232,21 @@ class ChatServer:
     def _free_places(self, count: int) -> None:
         self._queued -= count
 
-    async def _error(self, request: Request, error: Exception) -> Response:
+    async def _error(self, request: Request, raised: Exception) -> Response:
+        error = self._reported(raised, request)
+        headers = {"Retry-After": "1"} if error.status == 429 else None
+        return _json({"error": error.as_dict()}, error.status, headers)
+
+    def _reported(self, error: Exception, request: Request) -> ApiError:
+        """Returns `error` as the client gets it, and tells the backend."""
         if isinstance(error, HTTPException):
             asked = f"{request.method} {request.url.path:.80}"
-            message = f"{asked} is not offered. Use POST /v1/chat/completions or GET /v1/models."
-            error = ApiError(message, status=error.status_code)
+            offered = f"POST /v1/chat/completions, POST {_RESPONSES} or GET /v1/models"
+            error = ApiError(f"{asked} is not offered. Use {offered}.", status=error.status_code)
         elif not isinstance(error, ApiError):
             error = ServerFault(error, _bearer(request))
         self._backend.refused(error)
-        kind = "server_error" if error.status >= 500 else "invalid_request_error"
-        fields = {"message": str(error), "type": kind, "param": error.param, "code": error.code}
-        headers = {"Retry-After": "1"} if error.status == 429 else None
-        return _json({"error": fields}, error.status, headers)
-
-
-# Responses
-
-
-def completion(request: ChatRequest, replies: Sequence[Reply]) -> dict[str, Any]:
-    """Returns the `chat.completion` that answers `request` with `replies`."""
-    read, written = replies[0].prompt_tokens, sum(reply.tokens for reply in replies)
-    usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-    return {
-        "id": request.id,
-        "object": "chat.completion",
-        "created": int(time.time()),
-        "model": request.model,
-        "choices": [_choice(request, index, reply) for index, reply in enumerate(replies)],
-        "usage": usage,
-    }
-
-
-def events(request: ChatRequest, whole: dict[str, Any]) -> Iterator[str]:
-    """Cuts a finished completion into server-sent events."""
-    head = {key: whole[key] for key in ("id", "created", "model")}
-    head["object"] = "chat.completion.chunk"
-    chunks = [{"choices": [piece]} for choice in whole["choices"] for piece in _pieces(choice)]
-    if request.stream_options.get("include_usage"):
-        chunks.append({"choices": [], "usage": whole["usage"]})
-    for chunk in chunks:
-        yield f"data: {json.dumps(head | chunk)}\n\n"
-    yield "data: [DONE]\n\n"
-
-
-def _pieces(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields a choice as a stream sends it: its role, each line, each call, and why it ended."""
-    message = choice["message"]
-    deltas: list[dict[str, Any]] = [{"role": "assistant", "content": ""}]
-    for line in (message["content"] or "").splitlines(keepends=True):
-        deltas.append({"content": line})
-    for number, call in enumerate(message.get("tool_calls", ())):
-        deltas.append({"tool_calls": [{"index": number, **call}]})
-    for delta in deltas:
-        yield {"index": choice["index"], "delta": delta, "finish_reason": None}
-    yield {"index": choice["index"], "delta": {}, "finish_reason": choice["finish_reason"]}
-
-
-def _choice(request: ChatRequest, index: int, reply: Reply) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-    ending = "stop"
-    calls = native_calls(reply.as_string(), request.schemas) if request.schemas else []
-    if calls and all(not call.fault and call.name in request.schemas for call in calls):
-        ending = "tool_calls"
-        message["content"] = text_beside_calls(reply.text) or None
-        message["tool_calls"] = []
-        for number, call in enumerate(calls if request.parallel_tool_calls else calls[:1]):
-            arguments = json.dumps(call.arguments, ensure_ascii=False)
-            function = {"name": call.name, "arguments": arguments}
-            call_id = _call_id(request, index, number)
-            message["tool_calls"].append({"id": call_id, "type": "function", "function": function})
-    if reply.cut_off:  # even after calls, since a further one may have been lost
-        ending = "length"
-    return {"index": index, "message": message, "finish_reason": ending, "logprobs": None}
-
-
-def _call_id(request: ChatRequest, choice: int, number: int) -> str:
-    """Names a tool call by its chat, since some templates print the id into later prompts."""
-    digest = derive_seed(json.dumps(request.chat.as_dicts(), default=repr), choice, number)
-    return f"{digest:09x}"[-9:]  # Mistral's must have nine characters
-
-
-# HTTP
+        return error
 
 
 def _bearer(request: Request) -> str:
@@ -274,10 +262,19 @@ def _try_again(reason: str) -> ApiError:
     return ApiError(f"{reason} Try again.", code="rate_limit_exceeded", status=429)
 
 
+def _allow_many_files() -> None:
+    """A connection takes a file, or two if its client is in this process. macOS starts with 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        most = max(soft, 10_240) if hard == resource.RLIM_INFINITY else hard  # macOS's OPEN_MAX
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
 def _listen(host: str, port: int) -> socket.socket:
-    if psutil.LINUX:  # a connection takes a file, or two if its client is in this process
-        process = psutil.Process()
-        process.rlimit(psutil.RLIMIT_NOFILE, (process.rlimit(psutil.RLIMIT_NOFILE)[1],) * 2)
+    _allow_many_files()
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=4096)

@@ -3,6 +3,7 @@
 What a template can do is found by rendering a few short chats with it.
 """
 
+import contextlib
 import json
 import re
 import threading
@@ -30,7 +31,7 @@ from marl_llm.policies.messages import (
     with_system_as_user,
     with_tool_calls,
 )
-from marl_llm.tools.calls import parse_calls
+from marl_llm.tools.calls import parse_calls, text_beside_calls
 from marl_llm.types import Completion, Message, PictureToken, Request, StopReason
 
 PIECE = 100_000  # characters
@@ -123,6 +124,13 @@ class ChatTemplate:
     def read(self, ids: Sequence[int], prompt_ids: Sequence[int]) -> str:
         """Decodes a reply, with its thoughts in `<think>` and its calls in `<tool_call>`."""
         return self._read(ids, prompt_ids, self._parses)
+
+    def settled(self, text: str, stops: Sequence[str], has_tools: bool) -> str:
+        """Returns the start of an unfinished reply's visible `text` that no later token changes.
+
+        That leaves out calls, and whatever may be the start of one, of a thought or of a stop string.
+        """
+        return self._settled(text, stops, has_tools) if self._reads_in_order[has_tools] else ""
 
     def completion(
         self,
@@ -445,6 +453,38 @@ class ChatTemplate:
         calls = (json.dumps(call.get("function", call)) for call in message.get("tool_calls") or ())
         text = with_inline_thought({**message, "content": message.get("content") or ""})
         return text + "".join(f"<tool_call>{call}</tool_call>" for call in calls)
+
+    def _settled(self, text: str, stops: Sequence[str], has_tools: bool) -> str:
+        if has_tools and re.match(r"[\s{\[]", text):  # it may be a call in bare JSON
+            return ""
+        openings = [pair[0] for form in self._forms for pair in (form.thought, form.calls) if pair]
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # part of a character
+        ends = [text.find(marker) for marker in ("<tool_call>", *stops) if marker in text]
+        for marker in ("<think>", "<tool_call>", *openings, *stops):
+            starts = range(max(len(text) - len(marker) + 1, 0), len(text))
+            ends += [start for start in starts if marker.startswith(text[start:])]
+        return text[: min(ends, default=None)].rstrip()
+
+    @cached_property
+    def _reads_in_order(self) -> dict[bool, bool]:
+        """Without and with tools, whether no part of the model's own markers shows as text."""
+        said = self._shows_only_text(_SAID, ())
+        calls = not self.runs_tools or not self._takes_arguments or self._shows_only_text(_CALL, _TOOLS)
+        return {False: said, True: said and calls}
+
+    def _shows_only_text(self, reply: Message, tools: Tools) -> bool:
+        prompt = self._render([_USER], tools, add_generation_prompt=True)
+        prompt_ids = self._ids(prompt)
+        for written in {**reply, "thinking": "THOUGHT"}, reply:
+            with contextlib.suppress(ValueError):  # thinking is off
+                ids = self._ids(self.write([_USER, written], tools))
+                whole = visible_text(prompt, self.read(ids[:-1], prompt_ids))
+                final = text_beside_calls(whole) if tools else whole
+                for end in range(1, len(ids)):
+                    text = visible_text(prompt, self.read(ids[:end], prompt_ids))
+                    if not final.startswith(self._settled(text, (), bool(tools))):
+                        return False
+        return True
 
     def _round_trip(self, reply: Message, tools: Tools, parse: bool) -> str:
         """Returns what an environment gets if the model writes `reply`."""

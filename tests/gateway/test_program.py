@@ -149,16 +149,19 @@ def test_stop_strings_and_length_limits_reach_the_sampler(quick, tmp_path, monke
     assert (cut.usage.prompt_tokens, cut.usage.completion_tokens) == (len("<u:Go>a:"), 2)
 
 
-def test_what_would_change_the_distribution_is_refused_by_name():
-    options = [
-        {"top_p": 0.5},
-        {"top_k": 3},
-        {"frequency_penalty": 1},
-        {"logit_bias": {"5": 9}},
-        {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
-    ]
-    harmless = {"top_p": 1, "presence_penalty": 0, "temperature": 0, "user": "me", "logprobs": False}
+def test_the_run_decides_the_distribution(quick, tmp_path, caplog):
+    quick["train"] |= {"steps": 1}
+    plain, opinionated = (
+        train(configured(quick, name), out=tmp_path / name).rollouts() for name in ("relay", "opinionated")
+    )
+    for column in "prompt", "reply":
+        assert list(plain[column]) == list(opinionated[column])
+    assert "top_p, top_k, seed, frequency_penalty, logit_bias, reasoning_effort, enable" in caplog.text
+
+
+def test_what_is_not_offered_is_refused_by_name():
+    options = [{"logprobs": True}, {"audio": {"voice": "ash"}}, {"tool_choice": "required"}]
+    harmless = {"user": "me", "logprobs": False}
     calls = [("first", "Go", each) for each in (*options, harmless)] + [
         ("third", "Go", {}),
         ("first", "x" * 5000, {}),
@@ -209,7 +212,7 @@ def test_a_scoring_error_leaves_the_play_out():
 
 
 def test_a_fault_of_the_gateway_leaves_the_play_out(monkeypatch):
-    monkeypatch.setattr(server, "completion", lambda *_: 1 / 0)
+    monkeypatch.setattr(server.CompletionWriter, "whole", lambda *_: 1 / 0)
     episode = played("one_role", lambda *_: "ok")
     assert episode.trajectories[0].ending == "unscored" and "The gateway failed" in episode.scoring_error
 

@@ -1,6 +1,5 @@
 """What one client sends is read as it means it, and holds up no other."""
 
-import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +20,7 @@ HELLO = {"model": "a", "messages": [{"role": "user", "content": "Hello"}]}
 
 
 def read(**fields):
-    return ChatRequest.read(json.dumps(HELLO | fields).encode(), Roles(["a"]))
+    return ChatRequest.read(HELLO | fields, Roles(["a"]))
 
 
 def test_the_ends_of_the_sampling_ranges():
@@ -53,7 +52,7 @@ class Silent:
     def authorize(self, key, host):
         pass
 
-    async def answer(self, key, request, is_retry):
+    async def answer(self, key, request, is_retry, show):
         raise ApiError("It was asked.", status=418)
 
     def refused(self, error):

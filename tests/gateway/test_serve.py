@@ -85,6 +85,42 @@ def test_a_stream_has_the_same_replies(client):
     assert streamed == whole and len(set(whole)) == 3 and chunk.usage.completion_tokens == 36
 
 
+def test_a_stream_sends_text_before_the_reply_ends(client):
+    request = {"model": "first", "input": "Hello", "temperature": 1, "extra_body": {"seed": 1}}
+    with client.responses.stream(**request, max_output_tokens=300) as stream:
+        pieces = [event.delta for event in stream if event.type == "response.output_text.delta"]
+    whole = client.responses.create(**request, max_output_tokens=300).output_text
+    assert "".join(pieces) == whole and len(pieces) > 2
+
+
+def test_a_random_model_keeps_to_a_schema_and_to_a_forced_tool(client):
+    schema = {"properties": {"way": {"enum": ["east", "west"]}}, "required": ["way"], "type": "object"}
+    request = {"model": "second", "input": "Go", "temperature": 1, "max_output_tokens": 99}
+    text = {"format": {"type": "json_schema", "name": "way", "schema": schema}}
+    events = client.responses.create(**request, text=text, stream=True)
+    answer = "".join(event.delta for event in events if event.type == "response.output_text.delta")
+    tools = [{"type": "function", "name": "walk", "parameters": schema}]
+    (call,) = client.responses.create(**request, tools=tools, tool_choice="required").output
+    assert {json.loads(answer)["way"], json.loads(call.arguments)["way"]} <= {"east", "west"}
+
+
+def test_a_request_can_turn_thinking_on(client):
+    plain, thinking = (
+        client.chat.completions.create(model="first", messages=HELLO, extra_body=body)
+        for body in ({"reasoning_effort": "low"}, {"chat_template_kwargs": {"enable_thinking": True}})
+    )
+    assert thinking.usage.prompt_tokens - plain.usage.prompt_tokens == len("<think>")
+    assert plain.choices[0].message.content and not thinking.choices[0].message.content
+
+
+def test_extreme_settings_harm_no_other_request(client):
+    request = {"model": "first", "input": "Hello", "max_output_tokens": 400}
+    events = client.responses.create(**request, stream=True)
+    for settings in {"temperature": 1e-40}, {"temperature": 1e300}, {"temperature": 1, "top_p": 1e-50}:
+        assert client.responses.create(model="first", input="Hi", **settings).usage.output_tokens == 12
+    assert list(events)[-1].response.usage.output_tokens == 400
+
+
 @pytest.mark.parametrize(
     ("changes", "status", "named"),
     [
@@ -96,6 +132,9 @@ def test_a_stream_has_the_same_replies(client):
         ({"n": 33}, 400, "queue"),
         ({"temperature": -1}, 400, "temperature"),
         ({"presence_penalty": 1}, 400, "presence_penalty"),
+        ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template_kwargs.chat_template"),
+        ({"stop": "\ud800"}, 400, "stop"),
+        ({"response_format": {"type": "json_schema", "schema": {"not": {"const": 1}}}}, 400, "not"),
     ],
 )
 def test_errors_have_openais_form(url, changes, status, named):
@@ -109,7 +148,7 @@ def test_malformed_large_and_foreign_requests_are_refused(url):
     assert [raw(url, body)[0] for body in (b"{", b"\xff", b"[]", b"[" * 10**5, good)] == [400] * 4 + [200]
     assert raw(url, b"", {"Content-Length": str(10**9)})[0] == 413  # before any of it is sent
     assert raw(url, good, {"Host": "example.invalid"})[0] == raw(url, good, {"Origin": "null"})[0] == 403
-    assert raw(url, good, path="/v1/responses")[0] == 404
+    assert raw(url, good, path="/v1/embeddings")[0] == 404
 
 
 def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_places(url, client):

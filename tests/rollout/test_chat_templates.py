@@ -152,6 +152,27 @@ def test_every_instruction_speaker_and_argument_gets_through(name):
             assert TOOLBOX.parse(heard(client, [SYSTEM, ASKED], written)) == [ToolCall(**function)]
 
 
+@needs_trl
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if not name.endswith("_training")])
+def test_a_stream_shows_nothing_that_the_whole_reply_lacks(name):
+    client = client_of(TEMPLATES[name], OWN_TOKENS.get(name[:4], ()), enable_thinking=True, thinking=True)
+
+    def shown(prompt, reply, stops=()):
+        encoded = client.encode(prompt)
+        ids = client.encode_span(client.write([*prompt, reply]), "hint").token_ids
+        texts = (
+            visible_text(encoded.text, client.chat.read(ids[:end], encoded.ids)) for end in range(len(ids))
+        )
+        return {client.chat.settled(text, stops, len(prompt) > 1).strip() for text in texts}
+
+    texts = shown([ASKED], said("assistant", "n\u00f6rth END of it", thinking="south?"), ["END"])
+    assert texts == {"n\u00f6rth"[:end] for end in range(6)} or (texts == {""} and "muse" in name)
+    if client.chat.runs_tools and client.chat._takes_arguments:
+        call = {"id": "call00000", "type": "function", "function": {"name": "walk", "arguments": ARGUMENTS}}
+        assert shown([SYSTEM, ASKED], said("assistant", "", thinking="south?", tool_calls=[call])) == {""}
+
+
 HARMONY = "<|channel|>analysis<|message|>south?<|end|><|start|>assistant<|channel|>"
 DEEPSEEK = "</think><|tool calls begin|><|tool call begin|>{}<|tool sep|>{}<|tool call end|>"
 DEEPSEEK = DEEPSEEK.replace("|", "\uff5c").replace(" ", "\u2581")
