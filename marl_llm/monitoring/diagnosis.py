@@ -132,7 +132,8 @@ def _likeness(contexts: Iterable[Replies]) -> _Likeness | None:
     if not (repeated or unrepeated):
         return None
     likeness = _Likeness(*map(fmean, zip(*(repeated or unrepeated), strict=True)))
-    return likeness if max(likeness) > _ROUNDING else None
+    # Replies that hardly share a word give a ratio of noise.
+    return likeness if max(likeness) > 0.05 else None
 
 
 def _cosines(texts: Sequence[str]) -> tuple[float, int]:

@@ -79,19 +79,21 @@ class TrainedProblems:
                 if folder.is_set_up:
                     self.add_run(folder)
 
-    def held_out(self, episodes: Sequence[Episode], is_listed: bool) -> HeldOut:
+    def held_out(self, episodes: Sequence[Episode], is_listed: bool, game: bool = False) -> HeldOut:
         """Leaves the trained problems out of an evaluation's `episodes`, and says so once.
 
         `is_listed` says that the environment has a fixed list of problems, and does not generate them.
+        A `game` always opens alike, so its prompts are counted without a word.
         """
         trained = self.seeds_among(episodes, is_listed)
         kept = [episode for episode in episodes if episode.seed not in trained]
         seen = list(filter(self._has_known_prompt, kept))
-        if trained or not all(map(self._has_new_state, seen)):
+        may_be_trained = not game and not all(map(self._has_new_state, seen))
+        if trained or may_be_trained:
             if not self._has_warned:
                 self._has_warned = True
                 _warn(episodes, len(trained), len(seen), len(kept))
-        elif seen and not self._has_noted:
+        elif seen and not game and not self._has_noted:
             self._has_noted = True
             log.info(
                 "%d of %d evaluation episodes open with a prompt that the run trained on. They "

@@ -284,7 +284,7 @@ class Trainer:
     def _score(self, episodes: Sequence[Episode]) -> Metrics:
         """Returns the metrics of a validation's `episodes`, without the trained problems."""
         is_listed = self.spec.environment.problem_count("validation") is not None
-        held_out = self._trained_on.held_out(episodes, is_listed)
+        held_out = self._trained_on.held_out(episodes, is_listed, self.is_game)
         metrics = score_validation(held_out.episodes, self.config.eval, self._role_of, self.is_game)
         metrics["eval/trained_problems"] = held_out.trained_problems
         metrics["eval/seen_prompts"] = held_out.seen_prompts

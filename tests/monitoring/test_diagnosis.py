@@ -299,6 +299,7 @@ def test_self_play_gets_no_verdict_from_its_own_score(quick, tmp_path, caplog):
     caplog.set_level(logging.INFO, "marl_llm")
     run = train(quick, {"env.id": "toy_games:FirstMove", "eval.every": 2}, out=tmp_path)
     assert "marl-llm crossplay" in caplog.messages[-1]
+    assert warnings_in(caplog) == []
     assert "diagnosis/beats_untrained" not in run.metrics
 
 
