@@ -42,6 +42,16 @@ def test_every_contender_runs_with_no_download(bench):
 
 
 @pytest.mark.slow
+def test_the_format_benchmark_compares_replies_of_equal_lengths(tiny, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    monkeypatch.setattr(
+        "sys.argv", ["formats.py", "--model", tiny(), "--rows=2", "--tokens=30", "--rounds=1"]
+    )
+    runpy.run_path(str(BENCHMARKS / "formats.py"), run_name="__main__")
+    assert json.loads(capsys.readouterr().out)["tokens"] == 2 * 29
+
+
+@pytest.mark.slow
 def test_the_episode_case_has_uneven_replies_and_learns_from_them_on_random_weights(bench):
     result = bench.dialogue()
     assert 4 * 128 < result["sampled_tokens"] < 12 * 128  # of 128 replies, which may have 16 tokens

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -31,7 +32,7 @@ from marl_llm.rollout.choices import sample_choices
 from marl_llm.rollout.runner import role_clients
 from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
 from marl_llm.sampling.vllm.sampler import check_vllm, start_vllm
-from marl_llm.types import Request, SamplingParams
+from marl_llm.types import Candidate, Decision, Format, Request, SamplingParams
 from marl_llm.utils.aio import run_sync
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("vllm"), reason="see scripts/test-vllm")]
@@ -190,6 +191,32 @@ def test_choices_have_the_learners_probabilities(team):
         row = ScoredSequence(SHORT + reply.token_ids, (3, 4)[: len(allowed)], 1.6, allowed)
         expected = team.pool.scorers["a"].score("a", [row]).logprobs.tolist()
         assert reply.logprobs[: len(allowed)] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_replies_fit_their_format_and_have_the_learners_probabilities(team, thinks):
+    properties = {"why": {"type": "string", "maxLength": 5}, "steps": {"type": "integer", "maximum": 99}}
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    client = role_clients(team.team_spec)["a"]
+    client = replace(client, params=SamplingParams(1.3), chat_template_args={"enable_thinking": thinks})
+    formats = [Format.of(schema), Format.of(re.compile(r"[ab]{2,4}-\d")), None]
+    requests = [client.request(client.encode("Go", each), (1, 2, 3), max_new_tokens=80) for each in formats]
+    others = [replace(requests[2], grammar="start: lost"), replace(requests[0], params=SamplingParams(1e-40))]
+
+    async def together():
+        work = (client.sample(team.sampler, request) for request in requests + others)
+        return await asyncio.gather(*work, return_exceptions=True)
+
+    *results, refused, cold = run_sync(together())
+    assert isinstance(refused, TrainingError)
+    assert all(json.loads(reply.answer).keys() == properties.keys() for reply in results[0] + cold)
+    assert all(formats[1].pattern.fullmatch(reply.answer) for reply in results[1])
+    assert any(reply.stop_reason == "eos" for reply in results[0])
+    for request, replies in zip(requests, results, strict=True):
+        decision = Decision("a", "a", "a", 0, "", request.prompt_ids, 1.3, None)
+        rows = [TrainSample.of(decision, Candidate(reply, {}, None)) for reply in replies]
+        expected = team.pool.scorers["a"].score("a", [row.sequence for row in rows]).logprobs.tolist()
+        assert [p for row in rows for p in row.sampled_logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("sleep", [False, True])

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import json
 import math
 import os
 import shutil
@@ -257,7 +258,9 @@ def _options_of(request: Request, info: ModelInfo) -> dict[str, Any]:
     if request.allowed:
         options["allowed_token_ids"] = list(request.allowed)
     if request.grammar:
-        options["structured_outputs"] = {"grammar": request.grammar}
+        # In a form that only llguidance reads. A server tries XGrammar first, which misreads Lark.
+        grammar = json.dumps({"grammars": [{"lark_grammar": request.grammar}]})
+        options["structured_outputs"] = {"grammar": grammar}
     if info.pictures:  # a reply cannot hold a picture; this is the lowest bias that vLLM takes
         options["logit_bias"] = {info.pictures.placeholder: -100.0}
     return options
