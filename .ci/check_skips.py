@@ -16,7 +16,7 @@ EXPECTED = (
     "already runs as an ordinary user",
     "other users can read no Python here",
 )
-RUNS_ELSEWHERE = "see scripts/test-vllm"  # expected only if another report shows that test running
+RUNS_ELSEWHERE = "see scripts/test-"  # expected only if another report shows that test running
 
 
 def unexpected_skips(reports):

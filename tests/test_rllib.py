@@ -34,7 +34,7 @@ def recorded(env, seed, reply):
     return episode
 
 
-@pytest.mark.parametrize("id", [*env_names(), *TOYS])
+@pytest.mark.parametrize("id", [*(name for name in env_names() if name != "verifiers"), *TOYS])
 def test_rllib_accepts_it(id):
     if id in ("code", "math") and missing_sandbox():
         pytest.skip("needs the sandbox")

@@ -23,7 +23,7 @@ DATA_ARGUMENTS = ("problems", "documents")  # of environments, at any depth
 _BUILT_IN_TEXT = (
     *("call_format", "damage", "edges", "embedder", "fields", "game", "graded"),
     *("grader", "images", "observe", "operations", "roles", "run", "script"),
-    *("solo", "sources", "style", "task", "team", "tools"),
+    *("solo", "sources", "style", "task", "taskset", "team", "tools"),
 )
 _CHECKED_OPTIONS = ("classic", "reasoning_gym")  # whose `options` take no credential
 _CREDENTIAL_NAME = re.compile(

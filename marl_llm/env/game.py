@@ -192,6 +192,7 @@ class EnvSpec:
     problem_counts: Mapping[Split, int] = field(default_factory=dict)  # of splits that are lists
     is_program: bool = False  # each game runs a user's program, which need not do the same again
     at_once: int | None = None  # the most problems that it plays at the same time
+    frozen_roles: Sequence[str] = ()  # such as a judge, unless `policies` names a policy for each
 
 
 def count_problems(problem_count: Callable[[Split], int | None]) -> dict[Split, int]:

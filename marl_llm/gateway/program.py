@@ -30,7 +30,7 @@ from marl_llm.env.game import (
 )
 from marl_llm.env.isolation.guard import Failure, explain, is_second_try, users_traceback
 from marl_llm.env.splits import with_origin
-from marl_llm.errors import InputError, ScoringError
+from marl_llm.errors import InputError, NotOnThisMachine, ScoringError
 from marl_llm.gateway.command import Command
 from marl_llm.gateway.execution import Ended, Execution, NotRepeated, Responses, Waiting
 from marl_llm.gateway.requests import ApiError, ChatRequest
@@ -48,7 +48,26 @@ _COMMANDS_AT_ONCE = 32  # problems; each play holds a process, which may take 10
 _Word = Annotated[str, Field(coerce_numbers_to_str=True, pattern=r"^[^\x00]*$")]
 
 
-class Program(Environment):
+class ProgramEnvironment(Environment):
+    """An environment whose episodes are played by programs that call its gateway."""
+
+    def __init__(self, spec: EnvSpec, roles: Roles, success_at: float) -> None:
+        super().__init__(spec)
+        self.gateway = Gateway(roles)
+        self.success_at = success_at
+
+    async def start(self, program: Callable[[str, str], Any]) -> "ProgramGame":
+        """Runs `program(base_url, api_key)` to its first call."""
+        try:
+            return await self.gateway.loop.run(ProgramGame(self, program, View({})).advance(None))
+        except ScoringError as error:  # there is no reply to leave out
+            raise Failure(str(error)) from None
+
+    def close(self) -> None:
+        self.gateway.close()
+
+
+class Program(ProgramEnvironment):
     """Runs a program once for each trajectory. Each reply that it asks for is a decision.
 
     Args:
@@ -80,12 +99,11 @@ class Program(Environment):
             self._run = _function(run)
         else:
             raise InputError("env.args: give either `run`, a function, or `command`, a program.")
-        self.gateway = Gateway(Roles(roles))
         self._problems = None if problems is None else load_problems(problems)
         counts = count_problems(self._problems.count) if self._problems else {}
         agents = {role: role for role in roles}
-        super().__init__(EnvSpec(agents, problem_counts=counts, is_program=True, at_once=at_once))
-        self.success_at = success_at
+        spec = EnvSpec(agents, problem_counts=counts, is_program=True, at_once=at_once)
+        super().__init__(spec, Roles(roles), success_at)
 
     async def begin(self, seed: int, split: Split) -> "ProgramGame":
         problem: dict[str, Any] = {"seed": seed, "split": split}
@@ -96,15 +114,8 @@ class Program(Environment):
         def program(base_url: str, api_key: str) -> Any:
             return self._run(deepcopy(problem), base_url, api_key)
 
-        unstarted = ProgramGame(self, program, View({}))
-        try:
-            game = await self.gateway.loop.run(unstarted.advance(None))
-        except ScoringError as error:  # there is no reply to leave out
-            raise Failure(str(error)) from None
+        game = await self.start(program)
         return replace(game, view=replace(game.view, origin=origin))
-
-    def close(self) -> None:
-        self.gateway.close()
 
 
 def _function(reference: str) -> Callable[..., Any]:
@@ -214,7 +225,7 @@ class Lease:
 class ProgramGame:
     """A program that waits for a reply. The first fork takes its execution; others replay it."""
 
-    environment: Program
+    environment: ProgramEnvironment
     program: Callable[[str, str], Any]  # takes the server's URL and a key
     view: View
     record: Mapping[str, Reply] = field(default_factory=dict)  # the replies so far, by their calls
@@ -280,7 +291,7 @@ class ProgramGame:
 
         `played` names the play's replies in order, and `responses` those of each response id.
         """
-        if isinstance(ended.crash, ScoringError | Failure):
+        if isinstance(ended.crash, ScoringError | Failure | NotOnThisMachine):
             raise ended.crash
         if ended.crash:
             raise Failure(f"The program raised {explain(ended.crash)}", users_traceback(ended.crash))

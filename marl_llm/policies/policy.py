@@ -4,7 +4,7 @@ import functools
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from pathlib import Path
@@ -75,6 +75,15 @@ def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
             if name not in trained:
                 raise InputError(f"train.full: '{name}' is no trained policy. {suggest(name, trained)}")
     return policies
+
+
+def with_frozen_roles(config: Config, roles: list[str], frozen: Collection[str]) -> Config:
+    """Returns `config` with these roles frozen, unless it names each role's policy itself."""
+    if not frozen or isinstance(config.policies, dict):
+        return config
+    folders = _folder_names(roles)
+    names = {role: _policy_name(config, role, folders[role]) for role in roles}
+    return config.model_copy(update={"policies": names | dict.fromkeys(frozen, FROZEN)})
 
 
 def saved_policies(

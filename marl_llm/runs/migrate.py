@@ -58,10 +58,19 @@ def with_earlier_defaults(config: Config) -> Config:
     return load_config(config, earlier)
 
 
+def _differs_only_by_frozen_roles(config: Config, stored: Config) -> bool:
+    """Whether the stored `policies` may be those of `config`, with what its environment froze."""
+    if config.env.id != "verifiers" or not isinstance(stored.policies, dict):
+        return False
+    return config.policies == ("shared" if "shared" in stored.policies.values() else "per_role")
+
+
 def config_as_begun(config: Config, stored: Config | None, policies: Mapping[str, str]) -> Config:
     """Adds to the `config` of a resume what the run's release decided, and its user never wrote."""
     if stored and config.algorithm.name == AUTO:  # a run keeps the method that it began with
         config = load_config(config, {"algorithm.name": stored.algorithm.name})
+    if stored and _differs_only_by_frozen_roles(config, stored):
+        config = config.model_copy(update={"policies": stored.policies})
     if stored:
         config = _with_stored_clips(config, stored)
     # 0.1.0 named a policy after its role in this way, and so gave similar roles one adapter.

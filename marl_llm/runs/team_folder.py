@@ -131,6 +131,8 @@ def _harmless_arguments(env_id: str, args: dict[str, Any]) -> dict[str, Any]:
     kept |= {name: value for name, value in args.items() if _is_harmless(name, value, built_in)}
     if env_id == "program" and "roles" in args:
         kept["roles"] = args["roles"]  # a pattern may look like a path, and `serve` needs it
+    if env_id == "verifiers":  # these name modules to import
+        kept |= dict.fromkeys(args.keys() & {"taskset", "options"}, WITHHELD)
     if env_id == "chain_of_agents" and kept.get("team") == WITHHELD:
         kept["args"] = WITHHELD  # another environment's, which may be its problems
     return kept

@@ -18,7 +18,7 @@ from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.methods import choose_algorithm, pick_method
 from marl_llm.monitoring.trackers import find_trackers
-from marl_llm.policies.policy import assign_policies, distinct
+from marl_llm.policies.policy import assign_policies, distinct, with_frozen_roles
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training.first_prompts import check_first_prompts, probe
 from marl_llm.training.idle_settings import check_effects
@@ -71,6 +71,7 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
         if not resumed:
             check_problems(environment, config.env, SPLITS)
         _check_validation(config, environment)
+        config = with_frozen_roles(config, environment.roles, environment.spec.frozen_roles)
         team_spec = _checked_team(config, environment, resumed)
         turns_out_a_game = _turns_out_a_game(config, environment)
         picked_since = ""

@@ -22,7 +22,7 @@ from marl_llm.utils.seeding import problem_seed
 ROOT = "<root>"  # stands for the folder that the files were written in
 TEXT = (".json", ".yaml", ".md")
 _PLAIN = (type(None), bool, int, float, str)
-_OTHERS_PROBLEMS = ("program", "classic", "textarena", "reasoning_gym")
+_OTHERS_PROBLEMS = ("program", "classic", "textarena", "reasoning_gym", "verifiers")
 
 
 def parameters(prefix, function):
