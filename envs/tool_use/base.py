@@ -30,8 +30,15 @@ from marl_llm.tools import Event, McpServer, Tool, Toolbox, load_documents, pyth
 from marl_llm_envs.common import with_arguments
 from marl_llm_envs.common.question_rows import Question, question_text
 from marl_llm_envs.common.word_problems import generate_question
-from marl_llm_envs.tool_use.fact_questions import generate_fact_question, possible_answers
-from marl_llm_envs.tool_use.questions import as_row, parse_facts, parse_math, plain_words, same_words
+from marl_llm_envs.tool_use.questions import (
+    as_row,
+    generate_fact_question,
+    parse_facts,
+    parse_math,
+    plain_words,
+    possible_answers,
+    same_words,
+)
 
 State = TypeVar("State", bound=Any)  # has the field `question`
 _BUILT_IN = ("python", "code", "search")

@@ -13,7 +13,7 @@ from marl_llm.problems import Row, decode_cell, image_key
 from marl_llm.tools import Document
 from marl_llm_envs.common.answer_rows import text_answers
 from marl_llm_envs.common.question_rows import text_field
-from marl_llm_envs.tool_use.fact_questions import generate_fact_question
+from marl_llm_envs.tool_use.questions import generate_fact_question
 from marl_llm_envs.visual_arft.actions import DAMAGE_NAMES, Action, read_action
 
 

@@ -15,8 +15,7 @@ from marl_llm.sandbox.run import missing_sandbox
 from marl_llm.tools import Document, Toolbox
 from marl_llm.types import as_given
 from marl_llm_envs.common.question_rows import Question
-from marl_llm_envs.tool_use.fact_questions import cut_into_paths, generate_fact_question, possible_answers
-from marl_llm_envs.tool_use.questions import word_f1
+from marl_llm_envs.tool_use.questions import cut_into_paths, generate_fact_question, possible_answers, word_f1
 from marl_llm_envs.tool_use.research_team import CRITERIA
 
 PRESETS = ["retool", "agentflow", "r_search", "memact", "research_team"]
