@@ -1,7 +1,8 @@
-"""Ways to compare rewards, from which advantage estimators are built."""
+"""Ways to compare rewards, from which estimators are built, and to replace groups that tie."""
 
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from statistics import fmean, pstdev, stdev
 
 import numpy as np
@@ -90,3 +91,32 @@ def standardize(advantages: Advantages, divide_by_std: bool | None) -> Advantage
     mean = fmean(values)
     scale = pstdev(values) + 1e-8 if divide_by_std else 1.0
     return {reply: ((np.asarray(raw) - mean) / scale).tolist() for reply, raw in advantages.items()}
+
+
+def with_signal(
+    episodes: Sequence[Episode], advantages: Advantages, trained: Collection[str]
+) -> list[Episode]:
+    """Returns the episodes in which a reply of a `trained` policy has a non-zero advantage."""
+
+    def teaches(episode: Episode) -> bool:
+        replies = (reply for decision, reply in episode.moves() if decision.policy in trained)
+        return any(np.any(advantages.get(reply, 0)) for reply in replies)
+
+    return list(filter(teaches, episodes))
+
+
+def refill_size(wanted: int, useful: int, played: int) -> int:
+    """Returns how many more problems should fill a batch, if `useful` of `played` had a signal.
+
+    It is 0 for a full batch, and never more than `wanted`, the size of a batch.
+    """
+    if not useful:
+        return wanted
+    missing = max(wanted - useful, 0)
+    return min(wanted, math.ceil(missing * played / useful))
+
+
+def assigned_advantages(episodes: Sequence[Episode]) -> Advantages:
+    """Returns the advantages that are stored on the candidates of `episodes`."""
+    replies = (reply for episode in episodes for _, reply in episode.moves())
+    return {reply: reply.advantage for reply in replies if reply.advantage is not None}

@@ -47,9 +47,8 @@ def show(
 ) -> None:
     """Read episodes with every branch: some of each outcome, from the first step to the last."""
     from marl_llm.runs.run import load_run
-    from marl_llm.runs.viewer.outline import outline
     from marl_llm.runs.viewer.selection import select, total_tally
-    from marl_llm.runs.viewer.trees import in_run_order, read_trees
+    from marl_llm.runs.viewer.trees import in_run_order, outline, read_trees
 
     if megabytes is not None and page is None:
         raise InputError("--megabytes is the size of a page. Add --html FILE, or leave it out.")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from marl_llm.algorithms import Metrics
-from marl_llm.algorithms.dynamic_sampling import assigned_advantages, refill_size, with_signal
+from marl_llm.algorithms.groups import assigned_advantages, refill_size, with_signal
 from marl_llm.algorithms.own_code import with_own_replies_only
 from marl_llm.algorithms.unfinished import rank_unfinished
 from marl_llm.cluster.start import start_workers

@@ -8,8 +8,7 @@ from safetensors.torch import load_file
 
 from marl_llm import InputError, load_config, train
 from marl_llm.ablation.store import changes
-from marl_llm.algorithms.dynamic_sampling import refill_size
-from marl_llm.algorithms.groups import normalize
+from marl_llm.algorithms.groups import normalize, refill_size
 from marl_llm.config.loading import dump_config
 from marl_llm.methods import choose_algorithm
 from marl_llm.runs import migrate

@@ -7,7 +7,7 @@ import pytest
 
 from marl_llm import InputError, make_env
 from marl_llm.env.splits import SPLITS
-from marl_llm_envs.plan_path.env import draw_routes, read_map
+from marl_llm_envs.plan_path import draw_routes, read_map
 from marl_llm_envs.sokoban import read_levels, search
 from marl_llm_envs.sudoku import generate_grid, read_grids, solutions
 
