@@ -115,7 +115,8 @@ def test_the_step_is_one_graph_with_no_sync_inside(tiny, graphed):
     assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
     assert largest_gap(runtime, requests, results) < 1e-4
     (graph,) = tracer.traced
-    assert tracer.works and tracer.replays == 30 + 1 - 2  # replies lose a step where they part
+    # The prefill gives the first token, and replies lose a step where they part.
+    assert tracer.works and tracer.replays == 29 + 1 - 2
     calls = [node for node in graph.graph.nodes if node.op == "call_function"]
     assert len(calls) > 100
     assert [node for node in calls if any(f"aten.{name}" in str(node.target) for name in SYNCS)] == []
@@ -165,7 +166,7 @@ def test_a_graph_serves_later_rollouts_with_other_adapters_and_another_cache(gra
         runtime.sampler.release()
         captured.append(len(tracer.traced))
     assert captured == [1, 2, 2, 2, 2]  # once more when the adapters need more room
-    assert tracer.works and tracer.replays == 2 * 4 + 3 * 6
+    assert tracer.works and tracer.replays == 2 * 3 + 3 * 5
 
 
 def test_a_graph_never_reads_whole_weights_of_an_earlier_version(graphed):

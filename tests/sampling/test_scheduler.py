@@ -44,15 +44,22 @@ def test_every_row_reads_its_own_history(seed, pages, runs_ahead):
         with scheduler.copying():
             admitted = scheduler.admit(16)
             for row, stored in admitted:
-                new = zip(places(row)[stored:], row.history()[stored:], strict=True)
+                new = zip(places(row)[stored:], row.tokens()[stored:], strict=True)
                 slots.update({place: (row.version, token) for place, token in new})
+                if stored < row.length:
+                    row.hidden = row.version, row.tokens()
+                    scheduler.pool.remember_hidden(*row.hidden, row.hidden)
             copy()
         with scheduler.copying():
             batch = scheduler.next_batch(16)
             copy()
         for row in batch:
-            read = launched[1][row.replies[0]][0] if row.in_flight > 1 else row.last_token()
-            slots[places(row)[-1]] = row.version, read
+            if row.hidden:
+                assert row.hidden == (row.version, row.tokens())
+                row.hidden = None
+            else:
+                read = launched[1][row.replies[0]][0] if row.in_flight > 1 else row.last_token()
+                slots[places(row)[-1]] = row.version, read
         drawn = {
             reply: (rng.choices([END, 1, 2], [1, 10, 3])[0], [slots[place] for place in places(row)])
             for row in batch

@@ -167,18 +167,17 @@ class Decoder:
     def launch(self, rows: list[DecodeRow], previous: LaunchedStep | None) -> LaunchedStep:
         """Starts to draw a token for every reply of `rows`, which have room for the one they read.
 
-        A row that is still in the `previous` step reads the token that its first reply draws there.
+        A row that was just prefilled has its hidden state, and takes no part in the model's pass.
         """
-        graphs = self._graphs if self._graphs and self._graphs.recorder.works else None
-        state, table = self._describe(rows, bucket(len(rows)) if graphs else len(rows), previous)
-        on_device = to_device(state, self._cache.device)
-        if previous:
-            tokens, sources = on_device[0], on_device[4]
-            torch.where(sources < 0, tokens, previous.tokens[sources].long(), out=tokens)
-        if graphs:
-            hidden = self._graphed(graphs, rows, on_device, table)
-        else:
-            hidden = self._eager(rows, on_device, table)
+        unread = [row for row in rows if row.hidden is None]
+        prefilled = {row: row.hidden for row in rows if row.hidden is not None}
+        rows = [*unread, *prefilled]
+        parts = [self._read(unread, previous)] if unread else []
+        if prefilled:
+            parts.append(torch.stack(list(prefilled.values())))
+        for row in prefilled:
+            row.hidden = None
+        hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
         logits = self._model.logits(hidden)
         ahead = [row.in_flight - 1 for row in rows]
         if previous and any(row.replies[0].guide for row in rows):
@@ -188,6 +187,21 @@ class Decoder:
         draw = TokenDraw([row.replies for row in rows], ahead)
         draw_inputs = [to_device(array, self._cache.device) for array in draw.inputs]
         return LaunchedStep(rows, draw(logits, *draw_inputs))
+
+    def _read(self, rows: list[DecodeRow], previous: LaunchedStep | None) -> Tensor:
+        """Runs the last token of each of `rows` through the model, and returns the hidden states.
+
+        A row that is still in the `previous` step reads the token that its first reply draws there.
+        """
+        graphs = self._graphs if self._graphs and self._graphs.recorder.works else None
+        state, table = self._describe(rows, bucket(len(rows)) if graphs else len(rows), previous)
+        on_device = to_device(state, self._cache.device)
+        if previous:
+            tokens, sources = on_device[0], on_device[4]
+            torch.where(sources < 0, tokens, previous.tokens[sources].long(), out=tokens)
+        if graphs:
+            return self._graphed(graphs, rows, on_device, table)
+        return self._eager(rows, on_device, table)
 
     def _describe(
         self, rows: Sequence[DecodeRow], count: int, previous: LaunchedStep | None

@@ -1,6 +1,7 @@
 """The engine of the packed path: continuous batching over a paged cache.
 
 At each step, waiting prompts are prefilled if there is room, and every running reply gains a token.
+A prefill yields the first token, and a prompt that has come before is not computed again.
 All policies of a base model share each prefill and each decode step. `scheduler.py` decides what
 runs, `kv_cache.py` holds the keys and values, and `decode.py` computes a decode step.
 """
@@ -56,6 +57,7 @@ class Prefill:
     nodes: Sequence[int]  # of each token, in the model's forward cache
     stored: int
     adapter: int  # its number in the stack
+    row: DecodeRow | None = None  # that draws its next token from the last of these
 
 
 class Prefiller:
@@ -70,32 +72,32 @@ class Prefiller:
         self._is_checked = False
 
     def __call__(self, cache: KvCache, stack: AdapterStack, prompts: Sequence[Prefill]) -> None:
-        """Writes the keys and values of `prompts` to `cache`."""
+        """Writes the keys and values of `prompts` to `cache`, and gives their rows a hidden state."""
         prompts = sorted(prompts, key=lambda prompt: prompt.adapter)  # few adapters in a pass
         new = np.concatenate([_new_tokens(prompt, number) for number, prompt in enumerate(prompts)], axis=1)
         size = self._model.budget.train_tokens
         for start in range(0, new.shape[1], size):
-            self._run(_Pass(self._model, cache, stack, prompts, new[:, start : start + size]))
+            forward = _Pass(self._model, cache, stack, prompts, new[:, start : start + size])
+            forward.hand_over(self._run(forward))
 
-    def _run(self, forward: "_Pass") -> None:
+    def _run(self, forward: "_Pass") -> Tensor:
         if not self._uses_kernels:
-            forward.by_torch()
-        elif self._is_checked:
-            forward.by_kernels()
-        else:
-            self._check(forward)
+            return forward.by_torch()
+        return forward.by_kernels() if self._is_checked else self._check(forward)
 
-    def _check(self, forward: "_Pass") -> None:
+    def _check(self, forward: "_Pass") -> Tensor:
         try:
-            if not self._model.agree(forward.by_kernels(), forward.by_torch()):
+            by_kernels, hidden = forward.by_kernels(), forward.by_torch()
+            if not self._model.agree(by_kernels, hidden):
                 raise ValueError("they differ from torch's")
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             self._uses_kernels = False
-            forward.by_torch()
+            hidden = forward.by_torch()
             log.warning("Triton's kernels cannot prefill here, so sampling is slower: %.300s", error)
         self._is_checked = True
+        return hidden
 
 
 def _new_tokens(prompt: Prefill, number: int) -> np.ndarray:
@@ -155,6 +157,15 @@ class _Pass:
 
         attend = partial(self._attend, read)
         return self._model.run_fused(*self._inputs, attend, self._adapters, self._pictures)
+
+    def hand_over(self, hidden: Tensor) -> None:
+        """Gives each row whose last token is in this pass its state, from the pass's `hidden` ones."""
+        lengths = np.array([len(prompt.tokens) for prompt in self._prompts])
+        places = np.flatnonzero(self._positions == lengths[self._owners] - 1)
+        states = hidden.index_select(0, to_device(places, hidden.device))
+        for owner, state in zip(self._owners[places], states, strict=True):
+            if row := self._prompts[owner].row:
+                row.hidden = state
 
     def _attend(
         self,
@@ -235,8 +246,8 @@ class PagedEngine:
             cache.prepare(scheduler.pool.highest)
             if scheduler.copies:
                 cache.copy(*cache.copied_slots(scheduler.copies))
+        self.computed.update(row.version.policy for row in batch if row.hidden is None)
         launched = decoder.launch(batch, self._launched) if batch else None
-        self.computed.update(row.version.policy for row in batch)
         if self._graphs is None:
             return self._finish(launched)
         previous, self._launched = self._launched, launched
@@ -296,11 +307,19 @@ class PagedEngine:
         origins = np.arange((highest + 1) * cache.page_size)
         for source, target in zip(sources.tolist(), targets.tolist(), strict=True):
             origins[target] = origins[source]
-        admitted = []
-        for row, stored in rows:
-            admitted.append(Admitted(row, stored, origins[cache.slots_of(row.pages, row.length)]))
-        self._prefill(cache, decoder, admitted)
+        admitted = [
+            Admitted(row, stored, origins[cache.slots_of(row.pages, row.length)])
+            for row, stored in rows
+            if row.hidden is None
+        ]
+        if admitted:
+            self._prefill(cache, decoder, admitted)
         cache.copy(origins[targets], targets)
+        for row, _ in rows:
+            assert row.hidden is not None
+            version, tokens = row.version, row.tokens()
+            self._scheduler.pool.remember_hidden(version, tokens, row.hidden)
+            self._model.forward_cache.begin(row.replies, version.policy, version.adapter, tokens)
 
     def _prefill(self, cache: KvCache, decoder: Decoder, admitted: list[Admitted]) -> None:
         """Computes the tokens of the `admitted` rows that are not stored."""
@@ -310,7 +329,8 @@ class PagedEngine:
     def _plan(self, decoder: Decoder, admitted: Admitted, start: int, end: int) -> Prefill:
         """Returns the prefill of a row's tokens `start:end`, and counts them as computed."""
         row, version = admitted.row, admitted.row.version
-        tokens = row.history()[:end]
+        tokens = row.tokens()[:end]
         self.computed[version.policy] += len(tokens[start:])
         nodes = self._model.forward_cache.begin(row.replies, version.policy, version.adapter, tokens)
-        return Prefill(tokens, admitted.slots[:end], nodes, start, decoder.numbers[version])
+        drawing = row if end == row.length else None
+        return Prefill(tokens, admitted.slots[:end], nodes, start, decoder.numbers[version], drawing)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from marl_llm.model.trie import common_length
 from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
@@ -34,7 +35,8 @@ class PagePool:
     """Hands out `count` pages of `size` tokens. Page 0 is never handed out: padding writes to it.
 
     A page is pinned while a running sequence reads it. A remembered sequence keeps its pages until
-    they are needed for something else, so that a later prompt can share them.
+    they are needed for something else, so that a later prompt can share them. A remembered prompt
+    also keeps its last hidden state, so that it needs no pass at all when it comes again.
     """
 
     def __init__(self, count: int, size: int) -> None:
@@ -47,6 +49,7 @@ class PagePool:
         # The pages of each remembered sequence, least recently used first.
         self._remembered: OrderedDict[tuple[PolicyVersion, Tokens], list[int]] = OrderedDict()
         self._sorted: dict[PolicyVersion, list[Tokens]] = {}
+        self._hidden: dict[tuple[PolicyVersion, Tokens], Tensor] = {}
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.size)
@@ -84,6 +87,14 @@ class PagePool:
             self._holders[held] += 1
             insort(self._sorted.setdefault(version, []), tokens)
 
+    def remember_hidden(self, version: PolicyVersion, tokens: Tokens, hidden: Tensor) -> None:
+        """Notes the last `hidden` state of `tokens`, for as long as those are remembered."""
+        if (version, tokens) in self._remembered:
+            self._hidden[version, tokens] = hidden
+
+    def hidden_of(self, version: PolicyVersion, tokens: Tokens) -> Tensor | None:
+        return self._hidden.get((version, tokens))
+
     def match(self, version: PolicyVersion, tokens: Tokens) -> tuple[int, list[int]]:
         """Returns the length of the longest stored prefix of `tokens`, and its pages."""
         known = self._sorted.get(version, [])
@@ -106,6 +117,7 @@ class PagePool:
         del known[bisect_left(known, tokens)]
         if not known:
             del self._sorted[version]
+        self._hidden.pop((version, tokens), None)
         self._release(self._remembered.pop((version, tokens)))
 
     def _release(self, pages: list[int]) -> None:
@@ -122,14 +134,15 @@ class DecodeRow:
     length: int = 0  # the tokens that have a place in those pages
     borrows: bool = False  # another row may write to the rest of its last page
     in_flight: int = 0  # decode steps that were launched with it, and have not been read yet
+    hidden: Tensor | None = None  # of its last token, from the prefill until the first draw
 
     @property
     def version(self) -> PolicyVersion:
         return self.replies[0].version
 
-    def history(self) -> Tokens:
-        """Returns every token but the last, which the next decode step reads."""
-        return (self.replies[0].request.prompt_ids + tuple(self.replies[0].token_ids))[:-1]
+    def tokens(self) -> Tokens:
+        """Returns the prompt, and the reply so far."""
+        return self.replies[0].request.prompt_ids + tuple(self.replies[0].token_ids)
 
     def last_token(self) -> int:
         return (self.replies[0].token_ids or self.replies[0].request.prompt_ids)[-1]
@@ -178,7 +191,10 @@ class Scheduler:
         self.copies = []
 
     def admit(self, max_rows: int) -> list[tuple[DecodeRow, int]]:
-        """Returns the rows that start now, each with how many of its tokens are stored already."""
+        """Returns the rows that start now, each with how many of its tokens are stored already.
+
+        The caller computes the other tokens, and gives each row that has any its `hidden` state.
+        """
         if not self._waiting or len(self.running) >= max_rows or not self._has_waited_enough():
             return []
         pool = self.pool
@@ -189,31 +205,32 @@ class Scheduler:
         while self._waiting and len(self.running) < max_rows + max_rows // 8:
             spare = pool.count // (64 if admitted else 24)
             row = DecodeRow(next(iter(self._waiting.values())))
-            history = row.history()
-            stored, pages = pool.match(row.version, history)
+            tokens = row.tokens()
+            hidden = pool.hidden_of(row.version, tokens)
+            stored, pages = pool.match(row.version, tokens[:-1] if hidden is None else tokens)
             pool.pin(pages)
             forks += len(row.replies) - 1
-            needed = pool.pages_for(len(history) + 1) - stored // pool.size
+            needed = pool.pages_for(len(tokens)) - stored // pool.size
             if self.running and needed + forks + spare > pool.available:
                 pool.unpin(pages)
                 break
             self._waiting.popitem(last=False)
-            row = DecodeRow(row.replies, array("i", pages), stored, borrows=True)
-            self._grow(row, len(history) - stored)
-            pool.remember(row.version, history, row.pages)
+            row = DecodeRow(row.replies, array("i", pages), stored, borrows=True, hidden=hidden)
+            self._grow(row, len(tokens) - stored)
+            pool.remember(row.version, tokens, row.pages)
             self.running.append(row)
             admitted.append((row, stored))
         return admitted
 
     def next_batch(self, max_rows: int) -> list[DecodeRow]:
-        """Returns the rows to decode, each with a place for one more token."""
+        """Returns the rows to decode, each with a place for its last token."""
         batch: list[DecodeRow] = []
         place = 0
         while place < len(self.running) and len(batch) < max_rows:
             row = self.running[place]
             if row.ends_in_flight():
                 place += 1
-            elif self._grow(row, 1):
+            elif row.hidden is not None or self._grow(row, 1):
                 row.in_flight += 1
                 batch.append(row)
                 place += 1
@@ -283,7 +300,8 @@ class Scheduler:
         return True
 
     def _retire(self, row: DecodeRow) -> None:
-        self.pool.remember(row.version, row.history(), row.pages)  # a later turn may quote the reply
+        # A later turn may quote the reply. Its last token has not been read.
+        self.pool.remember(row.version, row.tokens()[:-1], row.pages)
         self.pool.unpin(row.pages)
         row.replies = []  # so a step that is in flight adds no token to them
 
