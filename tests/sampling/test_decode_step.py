@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from marl_llm.model.attention import AttentionOptions
+from marl_llm.model.packed import PackedModel
 from marl_llm.sampling.native import decode
 from marl_llm.sampling.native.decode import Decoder
 from marl_llm.sampling.native.kv_cache import KvCache
@@ -222,7 +223,28 @@ def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
 
     monkeypatch.setattr(Decoder, "launch", counted)
     for roles in ("a", "abcdefgh"):
-        requests = [Request(roles[row % len(roles)], (3 + row, 4, 5), (1,), 1) for row in range(8)]
+        params = SamplingParams(ignore_eos=True)
+        requests = [Request(roles[row % len(roles)], (3 + row, 4, 5), (1,), 2, params) for row in range(8)]
         sample_all(load_runtime(tiny(), roles=roles), requests)
-    one, eight = steps
+    _, one, _, eight = steps  # the first tokens come from the prefill
     assert one == eight and one.total() > 50
+
+
+def test_a_first_token_takes_one_pass_and_none_if_its_prompt_has_come_before(tiny, monkeypatch):
+    runtime, passes, run = load_runtime(tiny()), [], PackedModel.run
+    monkeypatch.setattr(PackedModel, "run", lambda *given: passes.append(len(given[1])) or run(*given))
+
+    def sample(prompt, tokens=1):
+        passes.clear()
+        requests = [Request("a", prompt, (1,), tokens, SamplingParams(ignore_eos=True))]
+        results = sample_all(runtime, requests)
+        taken = list(passes)
+        assert largest_gap(runtime, requests, results) < 1e-4
+        return taken
+
+    assert sample((3, 4, 5, 6)) == [4]
+    assert sample((3, 4, 5, 6)) == []
+    assert sample((3, 4, 5, 6), tokens=3) == [1, 1]
+    assert sample((3, 4, 5)) == [1]  # its keys are stored, but not its hidden state
+    scramble(runtime)
+    assert sample((3, 4, 5, 6)) == [4]
