@@ -42,6 +42,11 @@ class Head(NamedTuple):
         softcap = getattr(config, "final_logit_softcapping", None)
         return cls(layer.weight, layer.bias, factor / divisor, softcap)
 
+    def among(self, tokens: Sequence[int]) -> "Head":
+        """Returns the head that has a logit for each of `tokens`, and for no other."""
+        rows = _tensor(tokens, self.weight.device)
+        return self._replace(weight=self.weight[rows], bias=None if self.bias is None else self.bias[rows])
+
     def logits(self, hidden: Tensor, product: Any = project) -> Tensor:
         """Returns the logits of `hidden` states in float32, with the matrix `product` given."""
         logits = product(hidden, self.weight, self.bias).float()
@@ -110,10 +115,7 @@ def _listed_logprobs(hidden: Tensor, head: Head, targets: Sequence[_Target]) -> 
     temperatures = _tensor([target.temperature for target in targets], device, np.float32)
     tokens = sorted({token for target in targets for token in target.allowed})
     column = {token: number for number, token in enumerate(tokens)}
-    head_rows = _tensor(tokens, device)
-    bias = None if head.bias is None else head.bias[head_rows]
-    small_head = head._replace(weight=head.weight[head_rows], bias=bias)
-    logits = small_head.logits(states, linear) / temperatures[:, None]
+    logits = head.among(tokens).logits(states, linear) / temperatures[:, None]
     allowed = [tuple(column[token] for token in target.allowed) for target in targets]
     columns = _tensor([column[target.token] for target in targets], device)
     return _logprobs_and_entropies(restricted(logits, allowed), columns)

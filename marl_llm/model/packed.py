@@ -138,10 +138,11 @@ class PackedModel:
             self.plain = self.unpack()
         return self.plain
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """Returns the logits of a few `hidden` states, with no gradient."""
+    def logits(self, hidden: Tensor, tokens: Sequence[int] = ()) -> Tensor:
+        """Returns the logits of a few `hidden` states, with no gradient; only of `tokens`, if given."""
+        head = Head.of(self.backbone.model)
         with self.backbone.autocast():
-            return Head.of(self.backbone.model).logits(hidden, project_thin)
+            return (head.among(tokens) if tokens else head).logits(hidden, project_thin)
 
     def keep_forward_passes(self, policies: Collection[str], tokens: int) -> None:
         """Lets the learner reuse the sampler's products for `policies`, of so many `tokens`."""

@@ -22,7 +22,7 @@ from marl_llm.model.attention import AttentionOptions
 from marl_llm.model.packed import PackedModel
 from marl_llm.model.projection import AdapterStack, JoinedAdapter
 from marl_llm.model.tensors import HostCopy, to_device
-from marl_llm.sampling.native.draw import TokenDraw, append_drawn
+from marl_llm.sampling.native.draw import TokenDraw, append_drawn, listed_tokens
 from marl_llm.sampling.native.kv_cache import GatheredAttention, KvCache
 from marl_llm.sampling.native.sampler import PolicyVersion
 from marl_llm.sampling.native.scheduler import DecodeRow
@@ -178,13 +178,14 @@ class Decoder:
         for row in prefilled:
             row.hidden = None
         hidden = torch.cat(parts) if len(parts) > 1 else parts[0]
-        logits = self._model.logits(hidden)
+        listed = listed_tokens([row.replies[0].request for row in rows])
+        logits = self._model.logits(hidden, listed)
         ahead = [row.in_flight - 1 for row in rows]
         if previous and any(row.replies[0].guide for row in rows):
             # A grammar needs the last tokens. It works on them while the device computes the logits.
             previous.finish()
             ahead = [0] * len(rows)
-        draw = TokenDraw([row.replies for row in rows], ahead)
+        draw = TokenDraw([row.replies for row in rows], ahead, listed)
         draw_inputs = [to_device(array, self._cache.device) for array in draw.inputs]
         return LaunchedStep(rows, draw(logits, *draw_inputs))
 

@@ -15,7 +15,7 @@ from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.head import restricted
 from marl_llm.model.tensors import to_device
 from marl_llm.sampling.native.sampler import SequenceState, allowed_in
-from marl_llm.types import SamplingParams
+from marl_llm.types import Request, SamplingParams
 
 log = logging.getLogger("marl_llm")
 # A draw picks a block of tokens and then one in it, so no running sum spans the vocabulary.
@@ -29,11 +29,18 @@ class TokenDraw:
     """One token for each reply: where the cumulative distribution meets the reply's random number.
 
     Each of `rows` holds the replies that share a row of logits, and with it their other settings.
-    `ahead` says for each row how many tokens are being drawn and not yet appended.
+    `ahead` says for each row how many tokens are being drawn and not yet appended. If tokens are
+    `listed`, the logits are of those alone.
     """
 
-    def __init__(self, rows: Sequence[Sequence[SequenceState]], ahead: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Sequence[SequenceState]],
+        ahead: Sequence[int] | None = None,
+        listed: Sequence[int] = (),
+    ) -> None:
         self._rows = rows
+        self._listed = listed
         requests = [row[0].request for row in rows]
         draws = [
             (number, reply.uniform(ahead[number] if ahead else 0))
@@ -46,6 +53,9 @@ class TokenDraw:
         self._greedy = any(not request.params.temperature for request in requests)
         self._truncated = any(request.params.filters for request in requests)
         allowed = [allowed_in(row) for row in rows]
+        if listed:
+            column = {token: number for number, token in enumerate(listed)}
+            allowed = [tuple(column[token] for token in tokens) for tokens in allowed]
         self._allowed = allowed if any(allowed) else []
 
     def __call__(self, logits: Tensor, settings: Tensor, draws: Tensor) -> Tensor:
@@ -59,12 +69,23 @@ class TokenDraw:
             logits = restricted(logits, self._allowed)
         if self._truncated:
             logits = _truncated(logits, top_k, top_p)
-        return _draw(logits, draws, temperature[:, 0] == 0 if self._greedy else None)
+        drawn = _draw(logits, draws, temperature[:, 0] == 0 if self._greedy else None)
+        if self._listed:
+            tokens = to_device(np.array(self._listed, dtype=np.float32), logits.device)
+            drawn[0] = tokens[drawn[0].long()]
+        return drawn
 
     def append_from(self, logits: Tensor) -> None:
         """Draws from `logits`, waits for the tokens, and adds each to its reply."""
         drawn = self(logits, *(to_device(array, logits.device) for array in self.inputs))
         append_drawn([reply for row in self._rows for reply in row], drawn.cpu().numpy())
+
+
+def listed_tokens(requests: Sequence[Request]) -> list[int]:
+    """Returns the tokens that `requests` allow, if each lists some. Other logits are not needed."""
+    if not all(request.allowed for request in requests):
+        return []
+    return sorted({token for request in requests for token in request.allowed})
 
 
 def append_drawn(replies: Sequence[SequenceState], drawn: np.ndarray) -> None:
