@@ -54,7 +54,7 @@ class InputError(MaskedError, ValueError):
 
 
 class NotOnThisMachine(InputError):
-    """The configuration needs a library or a device that is not here. A dry run goes on."""
+    """The configuration needs a library, a device or a server that is not here. A dry run goes on."""
 
 
 class TrainingError(MaskedError, RuntimeError):

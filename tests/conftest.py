@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import socket
 
 import pytest
 
@@ -64,6 +65,13 @@ def command(capsys):
         return exit.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -214,6 +214,21 @@ def test_a_preset_fits_its_environment(name):
     assert choose_algorithm(config.algorithm).settings.ratio
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arguments", commands(DOCS / "scaling.md"), ids=" ".join)
+def test_a_command_of_the_scaling_page_passes_a_dry_run(arguments, command, tiny, closed_port):
+    # A stand-in with the heads of the preset's model, since those decide how it can be split.
+    heads, key_heads = (32, 8) if "paper" in arguments[1] else (9, 3)
+    model = tiny(hidden_size=8 * heads, num_attention_heads=heads, num_key_value_heads=key_heads)
+    given = [
+        re.sub(r"http://\S+", closed_port, argument)
+        for argument in arguments
+        if argument not in ("&", "--resume")
+    ]
+    code, out, error = command(*given, f"model.name={model}", "model.context=null", "--dry-run")
+    assert code == 0 and "Estimated memory" in out, error
+
+
 def test_links_lead_somewhere():
     broken = []
     for page in PAGES:

@@ -106,7 +106,7 @@ def _has_room(resource: str, needed: float, keys: str, can_grow: bool) -> bool:
         return True
     message = f"{keys}: the run needs {needed:g} {resource}s, and the cluster has {available:g}."
     if not can_grow:
-        raise InputError(f"{message} Ask for fewer.")
+        raise InputError(f"{message} Ask for fewer actors, or smaller shares.")
     log.warning("%s Its actors start as the cluster grows.", message)
     return False
 
@@ -134,6 +134,11 @@ def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRol
     resources.enter_context(connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config)))
     layout = Layout.of(config, ray.cluster_resources().get("GPU", 0), gpus_here())
     log.info("On Ray: %s", layout)
+    if config.ray.address and config.model.device == "auto" and not layout.gpus:
+        log.warning(
+            "The cluster has no GPU now, so the whole run takes CPUs. "
+            "Set model.device=cuda to wait for GPUs, or model.device=cpu if that is right."
+        )
     reserved = reserve(layout, bool(config.ray.address), resources)
     threads = _threads(layout, bool(config.train.max_staleness))
     started: list[Any] = []

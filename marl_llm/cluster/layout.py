@@ -24,16 +24,21 @@ class Layout:
         """Lays `config` out on a cluster with `gpus`, of which this node has `gpus_here`."""
         ray = config.ray
         gpus = 0 if config.model.device == "cpu" else gpus
+        # GPUs that are asked for by name are waited for, if the cluster has none yet.
+        on_gpus = gpus > 0 or config.model.device.startswith("cuda")
         ranks = max(ray.data_parallel, config.train.ranks)
         learners = ray.learners
         if learners is None:
-            learners = 1 if gpus > 0 or ranks > 1 else 0
+            learners = 1 if on_gpus or ranks > 1 else 0
+        learner_gpus = ray.learner_gpus
+        if learner_gpus is None and on_gpus and ranks > 1:
+            learner_gpus = 1.0  # NCCL cannot share a card
         # A GPU that is named by its number is not Ray's to give.
         learns_here = not learners and gpus_here > 0 and config.model.device in ("auto", "cuda")
         sampler_gpus, learner_gpus = _shares(
-            gpus,
+            gpus if on_gpus else None,
             (ray.samplers, 0.0 if config.sampling.server else ray.sampler_gpus),
-            (1 if learns_here else learners * ranks, ray.learner_gpus),
+            (1 if learns_here else learners * ranks, learner_gpus),
         )
         return cls(
             workers=max(ray.rollout_workers, 1),
@@ -58,14 +63,15 @@ class Layout:
         return f"rollout workers: {self.workers}; samplers: {samplers}; learners: {learners}"
 
 
-def _shares(gpus: float, *requests: tuple[int, float | None]) -> list[float]:
+def _shares(gpus: float | None, *requests: tuple[int, float | None]) -> list[float]:
     """The GPUs of one actor, for each request of so many actors with so many GPUs each.
 
-    The actors that ask for None split evenly what the others leave.
+    The actors that ask for None split evenly what the others leave of `gpus`. If that is nothing,
+    each needs a further GPU. Only where `gpus` is None do they take the CPU.
     """
-    left = gpus - sum(count * share for count, share in requests if share)
+    left = (gpus or 0) - sum(count * share for count, share in requests if share)
     undecided = sum(count for count, share in requests if share is None)
-    even = 0.0
+    even = 0.0 if gpus is None else 1.0
     if undecided and left > 0:
         # Ray puts a fraction on one card, so only 1/2, 1/3, ... fill the cards. It keeps 4 digits.
         even = math.floor(1e4 / math.ceil(undecided / left)) / 1e4
@@ -113,6 +119,8 @@ def _check_shards(config: Config) -> None:
         )
     if config.ray.learners == 0:
         raise InputError("train.shards needs learners as actors. Set ray.learners to 1 or more.")
+    if 0 < (config.ray.learner_gpus or 0) < 1:
+        raise InputError("ray.learner_gpus: each of train.shards needs a whole GPU. Leave this key out.")
     if config.model.device == "mps":
         raise InputError(f"{key}: Apple's GPUs cannot shard a model.")
     if train.devices and not sampling.server and set(sampling.devices or train.devices) & set(train.devices):

@@ -7,6 +7,7 @@ import socket
 import traceback
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -25,6 +26,11 @@ from marl_llm.model.hardware import rank_devices
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.utils.process import WorkerProcess
+
+log = logging.getLogger("marl_llm")
+# How long a rank waits for the others. One may still be downloading the model, and the process that
+# was started notices one that dies.
+_PATIENCE = timedelta(hours=2)
 
 
 class LearnerRank:
@@ -46,7 +52,12 @@ class LearnerRank:
         listener = socket.create_server((self._address, 0))
         host = self._address, listener.getsockname()[1]
         self._store = dist.TCPStore(
-            *host, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+            *host,
+            size,
+            is_master=True,
+            timeout=_PATIENCE,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
         )
         return host
 
@@ -86,9 +97,13 @@ class LearnerRank:
         on_gpu = self._device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self._device)
-        backend = "nccl" if on_gpu and self._share == 1 else "gloo"  # NCCL cannot share a card
-        store = dist.TCPStore(*host, group.size) if group.rank else self._store
-        dist.init_process_group(backend, store=store, rank=group.rank, world_size=group.size)
+        backend = "nccl" if on_gpu and self._share >= 1 else "gloo"
+        if on_gpu and backend == "gloo" and not group.rank:
+            log.warning("NCCL cannot share a GPU, so the learners' gradients take the slower Gloo.")
+        store = dist.TCPStore(*host, group.size, timeout=_PATIENCE) if group.rank else self._store
+        dist.init_process_group(
+            backend, store=store, rank=group.rank, world_size=group.size, timeout=_PATIENCE
+        )
 
 
 def _with_only(team_spec: TeamSpec, names: Sequence[str]) -> TeamSpec:

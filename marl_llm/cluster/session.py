@@ -55,7 +55,8 @@ def connect(address: str | None, cpus: int = 1, gpus: int | None = None) -> Iter
                 ) from error
         else:
             undo.enter_context(keeping_to_this_machine())
-            cpus = max(cpus, os.cpu_count() or 1)
+            # Ray's own count heeds a container's limit, where the operating system's does not.
+            cpus = max(cpus, ray._private.utils.get_num_cpus(override_docker_cpu_warning=True))
             ray.init(
                 "local", num_cpus=cpus, num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
             )

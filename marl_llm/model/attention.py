@@ -6,7 +6,7 @@ learner uses FlexAttention's block-sparse kernel, on a tree that is padded to wh
 """
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -184,14 +184,19 @@ class _CpuBlocks(torch.autograd.Function):
         return grad_query, grad_key, grad_value, None, None
 
 
+Tiles = Mapping[str, int]  # options of FlexAttention's kernels; none for torch's own
+
+
 class SparseAttention:
     """FlexAttention's block-sparse kernel, over a trie whose sequences were added in sorted order.
 
-    It is faster if the trie is padded to a multiple of `FLEX_BLOCK`.
+    It is faster if the trie is padded to a multiple of `FLEX_BLOCK`. `tiles` has the kernel's options
+    for each layer, from `fitting_tiles`.
     """
 
-    def __init__(self, trie: Trie) -> None:
+    def __init__(self, trie: Trie, tiles: Mapping[int, Tiles]) -> None:
         self._trie = trie
+        self._tiles = tiles
         self._masks: dict[int | None, BlockMask] = {}  # by window
 
     def __call__(
@@ -211,7 +216,7 @@ class SparseAttention:
             block_mask=self._masks[options.window],
             scale=scale,
             enable_gqa=True,
-            kernel_options={"IS_DIVISIBLE": is_divisible},
+            kernel_options={"IS_DIVISIBLE": is_divisible, **self._tiles[layer]},
         )
         if sinks is None:
             output = attend(query, key, value, capping)
@@ -275,10 +280,32 @@ def _compiled() -> Any:
 
 
 @cache
-def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerShape) -> bool:
-    """Whether FlexAttention compiles on `device` for `shape`, and agrees with `BlockAttention`."""
+def fitting_tiles(device: torch.device, dtype: torch.dtype, shape: LayerShape) -> Tiles | None:
+    """Returns the options under which FlexAttention works on `device` for `shape`; None if none do.
+
+    Torch's own tiles need more shared memory than many cards have, so smaller ones are tried next.
+    """
     if device.type != "cuda":
-        return False
+        return None
+    errors = []
+    for tiles in {}, _small_tiles(32), _small_tiles(16):
+        try:
+            _check_sparse_kernel(device, dtype, shape, tiles)
+        except Exception as error:
+            errors.append(str(error))
+        else:
+            return tiles
+    log.warning("FlexAttention is unusable here, so attention is slower: %.200s", errors[0])
+    return None
+
+
+def _small_tiles(size: int) -> Tiles:
+    names = "M", "N", "M1", "N1", "M2", "N2"  # of the forward kernel, and the backward one's two loops
+    return {f"BLOCK_{name}": size for name in names} | {"num_stages": 1, "num_warps": 4}
+
+
+def _check_sparse_kernel(device: torch.device, dtype: torch.dtype, shape: LayerShape, tiles: Tiles) -> None:
+    """Raises unless FlexAttention compiles with `tiles`, and agrees with `BlockAttention`."""
     trie = Trie()
     for branch in range(3):
         trie.add([0] * 350 + [branch + 1] * 170)
@@ -299,12 +326,7 @@ def sparse_kernel_works(device: torch.device, dtype: torch.dtype, shape: LayerSh
         output = attend(0, inputs[0], inputs[1], inputs[2], options)
         return [output, *torch.autograd.grad(output.square().sum(), inputs)]
 
-    try:
-        expected = run(BlockAttention(trie.visible, len(trie)))
-        for got, wanted in zip(run(SparseAttention(trie)), expected, strict=True):
-            if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
-                raise ValueError("its results differ from the reference")
-    except Exception as error:
-        log.warning("FlexAttention is unusable here, so attention is slower: %.200s", error)
-        return False
-    return True
+    expected = run(BlockAttention(trie.visible, len(trie)))
+    for got, wanted in zip(run(SparseAttention(trie, {0: tiles})), expected, strict=True):
+        if not (got - wanted).float().norm() <= 0.03 * wanted.float().norm():
+            raise ValueError("its results differ from the reference")

@@ -156,6 +156,15 @@ class Budget:
         )
 
 
+@dataclass(frozen=True)
+class SamplerMemory:
+    """The bytes that a sampler with its own copy of the weights takes on the learner's GPU."""
+
+    weights: int = 0
+    cache: int = 0  # below 0 if the weights do not fit
+    sleeps: bool = True  # it frees both during an update
+
+
 def shares_weights(config: Config) -> bool:
     """Whether a run in one process samples from the learner's own copy of the base model."""
     return config.sampling.backend == "torch" and sampler_device(config) == learner_device(config)

@@ -24,7 +24,8 @@ from marl_llm.model.attention import (
     BlockAttention,
     LayerShape,
     SparseAttention,
-    sparse_kernel_works,
+    Tiles,
+    fitting_tiles,
 )
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.cpu import project_thin, release_freed_memory
@@ -243,7 +244,7 @@ class PackedModel:
         self, policy: str | None, sequences: Sequence[ScoredSequence]
     ) -> tuple[Tensor, list[int], int]:
         """The hidden states, the node that predicts each scored token, and the tokens reused."""
-        device, dtype = self.backbone.device, self.backbone.compute_dtype
+        device = self.backbone.device
         trie = Trie()
         inputs = sorted({sequence.inputs for sequence in sequences})
         tree_size = _TREE_SIZES.get(device.type, math.inf)
@@ -253,10 +254,9 @@ class PackedModel:
             path = paths[sequence.inputs]
             nodes += [path[place - 1] for place in sequence.loss_positions]
         attend: Attend
-        works = partial(sparse_kernel_works, device, dtype)
-        if len(trie) > FLEX_BLOCK and all(map(works, self.shapes.values())):
+        if len(trie) > FLEX_BLOCK and (tiles := self._sparse_tiles()):
             trie.pad(FLEX_BLOCK)
-            attend = SparseAttention(trie)
+            attend = SparseAttention(trie, tiles)
         else:
             attend = BlockAttention(trie.visible, len(trie))
         adapter = self.backbone.adapter(policy)
@@ -266,6 +266,16 @@ class PackedModel:
             return projection.with_gradient(x, projection.factors(adapter), partial(project, projection))
 
         return self.run_tree(trie, attend, apply)[: len(trie) - trie.padding], nodes, reused
+
+    def _sparse_tiles(self) -> dict[int, Tiles] | None:
+        """FlexAttention's options by layer; None unless it works for all layers."""
+        by_layer = {}
+        for layer, shape in self.shapes.items():
+            tiles = fitting_tiles(self.backbone.device, self.backbone.compute_dtype, shape)
+            if tiles is None:
+                return None
+            by_layer[layer] = tiles
+        return by_layer
 
     def _route(self, apply: Apply, paths: Paths | None) -> None:
         """Tells the replaced layers, which the stock decoder calls, how to compute this pass."""

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
+from marl_llm.model.hardware import SamplerMemory
 from marl_llm.model.pool import ModelPool
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.kvcomm.sampler import check_kvcomm, open_kvcomm_sampler
 from marl_llm.sampling.native.engines import open_torch_sampler
 from marl_llm.sampling.vllm.sampler import check_vllm, open_vllm_sampler
+from marl_llm.sampling.vllm.settings import memory_beside_learner
 from marl_llm.types import Sampler
 
 
@@ -21,10 +23,12 @@ class Backend:
     open: Callable[[TeamSpec, ModelPool | None, float | None], Sampler]  # see `open_sampler`
     check: Callable[[TeamSpec], None] = lambda team_spec: None  # refuses a team, before weights load
     exact: bool = True  # its log-probs are the model's own, up to rounding, as a learner needs
+    # From the learner's free bytes. None if it plans its cache by the learner's `Budget`.
+    own_memory: Callable[[TeamSpec, int], SamplerMemory] | None = None
 
 
 TORCH = Backend("torch", open_torch_sampler)
-VLLM = Backend("vllm", open_vllm_sampler, check_vllm)
+VLLM = Backend("vllm", open_vllm_sampler, check_vllm, own_memory=memory_beside_learner)
 KVCOMM = Backend("kvcomm", open_kvcomm_sampler, check_kvcomm, exact=False)
 
 

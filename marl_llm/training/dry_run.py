@@ -15,6 +15,7 @@ from marl_llm.model.loading import Footprint, Weights
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.rollout.runner import role_clients
+from marl_llm.sampling.backends import backend_of
 from marl_llm.training.first_prompts import first_prompts, probe
 from marl_llm.training.preflight import RunSpec
 from marl_llm.utils.aio import run_sync
@@ -106,7 +107,13 @@ def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
             parts["the sampler's forward pass"] += products
 
     # The cache is freed before an update, so only the larger of the two counts.
-    peak = _LIBRARIES + parts.total() - min(parts["sampler cache"], parts["activations"])
+    freed = parts["sampler cache"]
+    if device.type == "cuda" and (own_memory := backend_of(config).own_memory):
+        sampler = own_memory(team_spec, free)
+        parts["the sampler's weights"] = sampler.weights
+        parts["sampler cache"] = max(sampler.cache, 0)
+        freed = sampler.weights + parts["sampler cache"] if sampler.sleeps else 0
+    peak = _LIBRARIES + parts.total() - min(freed, parts["activations"])
     listed = ", ".join(f"{part} {size / 1e9:.2f}" for part, size in parts.items())
     return [*lines, "", "# Estimated memory", f"{peak / 1e9:.1f} GB with full budgets ({listed})"]
 

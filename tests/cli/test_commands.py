@@ -51,6 +51,12 @@ def test_a_dry_run_shows_prompts_and_writes_nothing(command, config, tmp_path):
         assert part in out
 
 
+def test_a_dry_run_counts_the_weights_of_vllm(command, config):
+    plan = "train", config, "--dry-run", "model.device=cuda"
+    assert "the sampler's weights" in command(*plan, "sampling.backend=vllm")[1]
+    assert "the sampler's weights" not in command(*plan)[1]
+
+
 def test_list(command):
     names = json.loads(command("list", "--json")[1])
     assert list(names) == ["envs", "algorithms", "recipes", "presets", "measured"]

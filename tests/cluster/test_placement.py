@@ -28,6 +28,23 @@ def test_gpus_are_shared_out(ray, gpus, expected):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "gpus", "expected"),
+    [
+        (["train.shards=4"], 4, (1, 1, 5)),
+        (["train.shards=4", "ray.samplers=2"], 5, (1, 0.5, 5)),
+        (["ray.data_parallel=8"], 8, (1, 1, 9)),
+        (["ray.data_parallel=2", "ray.learner_gpus=0.25"], 1, (0.25, 0.5, 1)),
+        (["ray.learner_gpus=1"], 1, (1, 1, 2)),
+        (["train.shards=4", "model.device=cuda"], 0, (1, 1, 5)),
+        (["train.shards=4"], 0, (0, 0, 0)),
+    ],
+)
+def test_no_rank_shares_a_card_and_no_actor_takes_the_cpu_unasked(overrides, gpus, expected):
+    layout = Layout.of(load_config({"ray": {"address": "auto"}}, overrides), gpus)
+    assert (layout.learner_gpus, layout.sampler_gpus, layout.gpus) == expected
+
+
+@pytest.mark.parametrize(
     ("device", "gpus", "here", "expected"),
     [("auto", 1, 1, (0.5, 0.5)), ("cuda", 2, 2, (1, 1)), ("auto", 1, 0, (1, 0)), ("cuda:1", 1, 1, (1, 0))],
 )
@@ -50,6 +67,7 @@ def test_a_learner_in_this_process_has_its_share_of_the_gpus(device, gpus, here,
         (["model.device=auto", "train.devices=[0, 1]", "train.shards=4"], "names 2 GPUs"),
         (["train.shards=2", "ray.data_parallel=2"], "share each batch already"),
         (["train.shards=2", "ray.learners=0", "ray.rollout_workers=1"], "needs learners as actors"),
+        (["train.shards=2", "ray.learner_gpus=0.5", "ray.rollout_workers=1"], "needs a whole GPU"),
         (["train.shards=2", "model.quantize=nf4"], "cannot be sharded"),
     ],
 )

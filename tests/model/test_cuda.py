@@ -12,7 +12,7 @@ from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random
 
 from marl_llm import evaluate, load_config, train
 from marl_llm.model import hardware
-from marl_llm.model.attention import LayerShape, sparse_kernel_works
+from marl_llm.model.attention import LayerShape, fitting_tiles
 from marl_llm.model.loading import Footprint
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.sampling.native import decode
@@ -34,7 +34,7 @@ WIDE = {"hidden_size": 64, "head_dim": 32}  # FlexAttention takes no head under 
 def no_fast_path_gives_way(caplog):
     """They would give the right results all the same, so no other assertion would notice."""
     decode.recorder.cache_clear()
-    sparse_kernel_works.cache_clear()
+    fitting_tiles.cache_clear()
     yield
     said = [record.getMessage() for record in caplog.get_records("call") if record.name == "marl_llm"]
     assert [line for line in said if "unusable here" in line or "slower" in line] == []
@@ -58,7 +58,7 @@ def uneven_requests():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [LayerShape(16, 8, 128), LayerShape(8, 2, 64, 128, 50.0, True)])
 def test_the_block_sparse_kernel_compiles_and_agrees(dtype, shape):
-    assert sparse_kernel_works(torch.device("cuda"), dtype, shape)
+    assert fitting_tiles(torch.device("cuda"), dtype, shape) is not None
 
 
 @on_each_device

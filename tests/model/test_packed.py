@@ -195,7 +195,7 @@ def test_the_block_sparse_mask_is_the_tree(options):
     query, key, value = (torch.randn(1, heads, len(trie), 16) for heads in (4, 2, 2))
     dense = BlockAttention(trie.visible, len(trie))(0, query, key, value, options)
     assert len(trie) > 256
-    torch.testing.assert_close(SparseAttention(trie)(0, query, key, value, options), dense)
+    torch.testing.assert_close(SparseAttention(trie, {0: {}})(0, query, key, value, options), dense)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -204,10 +204,22 @@ def test_the_block_sparse_mask_is_the_tree(options):
 def test_padding_for_the_block_sparse_kernel_changes_and_counts_nothing(tiny, monkeypatch, family):
     scorer, sequences = load_runtime(tiny(family)).pool.scorers["a"], random_tree(1, count=20)
     expected = scorer.score("a", sequences)
-    monkeypatch.setattr("marl_llm.model.packed.sparse_kernel_works", lambda *_: True)
+    monkeypatch.setattr("marl_llm.model.packed.fitting_tiles", lambda *_: {})
     padded = scorer.score("a", sequences)
     assert padded.computed == expected.computed > 128 and expected.computed % 128
     torch.testing.assert_close(padded.logprobs, expected.logprobs, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("fits", "taken"), [(128, 128), (32, 32), (16, 16), (8, None)])
+def test_the_block_sparse_kernel_takes_the_largest_tiles_that_fit(monkeypatch, caplog, fits, taken):
+    def check(device, dtype, shape, tiles):
+        if tiles.get("BLOCK_M", 128) > fits:
+            raise RuntimeError("out of resource: shared memory")
+
+    monkeypatch.setattr(attention, "_check_sparse_kernel", check)
+    tiles = attention.fitting_tiles.__wrapped__(torch.device("cuda"), torch.float32, None)
+    assert (None if tiles is None else tiles.get("BLOCK_M", 128)) == taken
+    assert ("shared memory" in caplog.text) == (taken is None)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -220,7 +232,7 @@ def test_repeating_a_short_root_changes_no_result(tiny, monkeypatch):
     torch.testing.assert_close(scores_and_gradient(runtime, "a", sequences), expected, atol=1e-4, rtol=1e-4)
     with torch.no_grad():
         dense = scorer.score("a", sequences)
-        monkeypatch.setattr("marl_llm.model.packed.sparse_kernel_works", lambda *_: True)
+        monkeypatch.setattr("marl_llm.model.packed.fitting_tiles", lambda *_: {})
         torch.testing.assert_close(scorer.score("a", sequences).logprobs, dense.logprobs, atol=5e-5, rtol=0)
     assert dense.computed == computed + 2 * 2  # the root pays only for trees of two sequences
 

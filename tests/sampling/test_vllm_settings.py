@@ -1,8 +1,8 @@
 """What the vLLM sampler does before it has an engine. These need no vLLM."""
 
 import asyncio
+import contextlib
 import json
-import socket
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,11 +14,12 @@ from transformers import AutoModelForCausalLM
 
 from marl_llm import InputError, TrainingError, load_config
 from marl_llm.model.backbone import LoraWeights
-from marl_llm.model.loading import skeleton
+from marl_llm.model.loading import Weights, skeleton
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import assign_policies
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.sampling.vllm import server as vllm_server
+from marl_llm.sampling.vllm import settings
 from marl_llm.sampling.vllm.engine import write_adapter
 from marl_llm.sampling.vllm.sampler import check_vllm
 from marl_llm.sampling.vllm.settings import Placement, engine_arguments
@@ -40,13 +41,6 @@ def four_gpus(monkeypatch, tiny):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (64, 80))
-
-
-@pytest.fixture
-def closed_port():
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield f"http://127.0.0.1:{bound.getsockname()[1]}"
 
 
 @pytest.mark.parametrize(
@@ -102,6 +96,47 @@ def test_engines_split_a_card_and_make_room_for_their_own_adapters(team_spec, ti
     assert adapted["gpu_memory_utilization"] + bare["gpu_memory_utilization"] == pytest.approx(0.6, abs=0.002)
     assert (adapted["max_lora_rank"], adapted["dtype"], adapted["seed"]) == (32, "auto", 7)
     assert "enable_lora" not in bare
+
+
+@pytest.mark.parametrize(("family", "kinds"), [("llama", None), ("mixtral", "k_proj o_proj q_proj v_proj")])
+def test_experts_get_no_room_for_adapters(team_spec, tiny, family, kinds):
+    team = team_spec(f"model.name={tiny(family)}", "model.device=cpu")
+    (arguments,) = engine_arguments(team, torch.float32, Placement([], False, False)).values()
+    assert arguments.get("lora_target_modules") == (kinds and kinds.split())
+
+
+@pytest.mark.parametrize(
+    "placed", [["sampling.devices=[1, 2]"], ["ray.sampler_gpus=2", "ray.rollout_workers=1"]]
+)
+def test_heads_that_cannot_be_split_are_refused(team_spec, tiny, placed):
+    model = tiny(hidden_size=72, num_attention_heads=9, num_key_value_heads=3)
+    with pytest.raises(InputError, match=r"the 9 attention heads .* over 2 GPUs.* numbers: 1, 3, 9\."):
+        check_vllm(team_spec(f"model.name={model}", *placed))
+
+
+def test_gpt2_is_refused(team_spec, tiny):
+    with pytest.raises(InputError, match="no adapters for GPT-2"):
+        check_vllm(team_spec(f"model.name={tiny('gpt2')}"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "share", "fits"),
+    [
+        ([], 0.42, True),
+        ([], 0.44, False),
+        (["train.max_staleness=1"], 0.25, True),
+        (["train.max_staleness=1"], 0.27, False),
+        (["sampling.devices=[1]"], 0.9, True),
+    ],
+)
+def test_the_engines_copy_must_fit_beside_the_learners(
+    team_spec, four_gpus, monkeypatch, overrides, share, fits
+):
+    team = team_spec("model.dtype=bfloat16", *overrides)
+    (info,) = team.models.values()
+    monkeypatch.setattr(settings, "gpu_memory", lambda _: Weights.of(info, torch.bfloat16).nbytes / share)
+    with contextlib.nullcontext() if fits else pytest.raises(InputError, match="its own copy of the weights"):
+        settings.check_memory(team)
 
 
 def test_a_written_adapter_keeps_each_layers_rank_and_scale(tiny, tmp_path):

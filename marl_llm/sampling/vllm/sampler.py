@@ -48,6 +48,7 @@ def check_vllm(team_spec: TeamSpec) -> None:
         start_vllm(team_spec, torch.float32).close()
     else:
         settings.check_settings(team_spec)
+        settings.check_memory(team_spec)
         settings.adapter_folder(team_spec.config).rmdir()
 
 

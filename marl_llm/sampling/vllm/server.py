@@ -13,7 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.config.privacy import public_url
-from marl_llm.errors import InputError, TrainingError
+from marl_llm.errors import InputError, NotOnThisMachine, TrainingError
 from marl_llm.model.backbone import LoraWeights
 from marl_llm.model.loading import Targets, skeleton
 from marl_llm.policies.model_info import ModelInfo
@@ -60,7 +60,7 @@ class ServerEngine:
             if rank:
                 await self._check_adapters(info, rank)
         except TrainingError as error:
-            raise InputError(f"sampling.server: {error}") from None
+            raise NotOnThisMachine(f"sampling.server: {error}") from None
         except (ValueError, LookupError, TypeError, httpx.InvalidURL) as error:
             raise InputError(
                 f"sampling.server: {self._name} does not answer like vLLM 0.32 or newer ({error})."

@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ import torch
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError, NotOnThisMachine, suggest
 from marl_llm.model.backbone import ADAPTER_CONFIG
-from marl_llm.model.hardware import choose_device
-from marl_llm.model.loading import Weights
+from marl_llm.model.hardware import SamplerMemory, choose_device, choose_dtype, gpu_memory, learner_device
+from marl_llm.model.loading import Targets, Weights, skeleton
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.policy import Policy, distinct
 from marl_llm.policies.team_spec import TeamSpec
@@ -36,6 +36,7 @@ _OF_THE_DISTRIBUTION = (
     "structured_outputs_config reasoning_parser"
 )
 _OF_THE_DEVICES = "device_ids tensor_parallel_size pipeline_parallel_size data_parallel_size"
+_OF_THE_MEMORY = {"gpu_memory_utilization", "quantization", "cpu_offload_gb"}
 # vLLM's arguments that the run sets itself, by the reason that a user is given.
 _RESERVED = {
     "the engine must hold the learner's model; set model.name": _OF_THE_MODEL,
@@ -80,7 +81,26 @@ class Placement:
             return 0.9
         torch.cuda.empty_cache()
         free = min(free / total for free, total in map(torch.cuda.mem_get_info, self.gpus))
-        return free * (0.75 if self.sleeps else 0.35)
+        return free * _share_of_free_memory(self.sleeps)
+
+
+def _share_of_free_memory(sleeps: bool) -> float:
+    """Returns what the engines take of the memory that the learner's weights leave on its GPU."""
+    return 0.75 if sleeps else 0.35
+
+
+def memory_beside_learner(team_spec: TeamSpec, free: int) -> SamplerMemory:
+    """Returns what the engines take of the `free` bytes that the learner's weights leave on its GPU."""
+    config = team_spec.config
+    learner = config.train.devices or [int(config.model.device.partition(":")[2] or 0)]
+    devices = config.sampling.devices or learner
+    if config.sampling.server or config.ray.in_use or not set(devices) & set(learner):
+        return SamplerMemory()
+    sleeps = not config.train.max_staleness
+    # In 16 bits, whatever the learner's format and `model.quantize` are.
+    as_stored = (replace(info, quantize=None) for info in team_spec.models.values())
+    weights = sum(Weights.of(info, torch.bfloat16).nbytes for info in as_stored) // len(devices)
+    return SamplerMemory(weights, int(free * _share_of_free_memory(sleeps)) - weights, sleeps)
 
 
 def engine_arguments(
@@ -120,6 +140,8 @@ def engine_arguments(
             arguments["enable_lora"] = True
             arguments["max_lora_rank"] = next(size for size in _RANKS if size >= rank)
             arguments["max_loras"] = slots
+            if config.lora.targets == "all-linear" and not any(policy.start for policy in adapted):
+                arguments |= _without_experts(info)
         by_model[name] = arguments | config.sampling.engine_args
     return by_model
 
@@ -157,6 +179,8 @@ def check_settings(team_spec: TeamSpec) -> None:
         raise InputError(f"lora.rank: vLLM takes at most {_RANKS[-1]} for any role, not {rank}.")
     if any(info.quantize for info in team_spec.models.values()):
         _warn_of_quantize()
+    for name, info in team_spec.models.items():
+        _check_model(team_spec, name, info)
     if not config.sampling.server:
         _check_engine_args(config.sampling.engine_args)
         _check_devices(config)
@@ -171,12 +195,58 @@ def check_settings(team_spec: TeamSpec) -> None:
         )
 
 
+def check_memory(team_spec: TeamSpec) -> None:
+    """Refuses engines whose weights would not fit beside the learner's, which have yet to load."""
+    config = team_spec.config
+    if config.ray.in_use or config.sampling.engine_args.keys() & _OF_THE_MEMORY:
+        return
+    device = learner_device(config)
+    if device.type != "cuda":
+        return
+    dtype = choose_dtype(config.model.dtype, device)
+    learner = sum(Weights.of(info, dtype).nbytes for info in team_spec.models.values())
+    memory = memory_beside_learner(team_spec, max(gpu_memory(device) - learner, 0))
+    if memory.cache < 0:
+        raise NotOnThisMachine(
+            f"sampling.backend: vLLM needs {memory.weights / 1e9:.1f} GB for its own copy of the weights. "
+            f"Beside the learner's {learner / 1e9:.1f} GB it would get "
+            f"{(memory.weights + memory.cache) / 1e9:.1f} GB of this GPU. Give it another in "
+            "sampling.devices, or set sampling.backend=torch, which samples with the learner's copy."
+        )
+
+
+def _check_model(team_spec: TeamSpec, name: str, info: ModelInfo) -> None:
+    """Refuses a model to which vLLM cannot give adapters, or which it cannot split over its GPUs."""
+    config, text_config = team_spec.config, info.text_config
+    has_adapters = any(p.has_adapter and p.model == name for p in team_spec.policies.values())
+    if has_adapters and text_config.model_type == "gpt2":
+        raise InputError(f"sampling.backend: vLLM has no adapters for GPT-2 ('{name}'). Use torch.")
+    key = "sampling.devices" if config.sampling.devices else "ray.sampler_gpus"
+    gpus = len(config.sampling.devices or ()) or int(config.ray.sampler_gpus or 1)
+    heads = text_config.num_attention_heads
+    key_heads = getattr(text_config, "num_key_value_heads", None) or heads
+    # Each GPU takes as many heads. Heads of keys are divided, or else copied, evenly.
+    counts = [n for n in range(1, heads + 1) if not heads % n and not max(key_heads, n) % min(key_heads, n)]
+    if gpus > 1 and gpus not in counts:
+        raise InputError(
+            f"{key}: vLLM cannot split the {heads} attention heads of '{name}' over {gpus} GPUs. "
+            f"Give it one of these numbers: {', '.join(map(str, counts))}."
+        )
+
+
 @functools.cache  # once
 def _warn_of_quantize() -> None:
     log.warning(
         "model.quantize is for the learner. vLLM samples with the weights as they are stored, and "
         "importance weights make up the difference: watch logprob_gap and importance_capped."
     )
+
+
+def _without_experts(info: ModelInfo) -> dict[str, list[str]]:
+    """Keeps vLLM from giving each expert room for adapters, which the default targets leave out."""
+    targets = Targets(skeleton(info))
+    kinds = {name.rpartition(".")[2] for name in targets.default}
+    return {"lora_target_modules": sorted(kinds)} if targets.has_experts else {}
 
 
 def _adapter_slots(policies: int, staleness: int, on_gpu: bool) -> int:
