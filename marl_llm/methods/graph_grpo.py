@@ -5,8 +5,11 @@ are one node, whose value is the mean of what followed it. A reply earns more if
 node, so a wasted turn in a winning play is told from a useful one. GiGPO (arXiv 2505.10978) and
 GraphGPO (arXiv 2605.26684) merge states in the same way.
 
-While wins are rare, `early_endings.py` adds a signal from the plays that lose. `balancing.py` then
-keeps each role from settling on one reply for all prompts.
+While wins are rare, the plays that lose give a signal too. If no win has ever taken fewer than N
+replies, then a play that ends before its Nth has gone wrong just there. Nothing is paid for lasting
+longer than N, so the team gains nothing by stalling.
+
+`balancing.py` then keeps each role from settling on one reply for all prompts.
 """
 
 import math
@@ -20,15 +23,16 @@ from marl_llm.algorithms.groups import all_equal, scored_trajectories
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.errors import InputError
 from marl_llm.methods.balancing import Balancer
-from marl_llm.methods.early_endings import early_ending_credit, shortest_win
 from marl_llm.methods.grpo import compare_trajectories, grpo, independent, independent_replies
-from marl_llm.types import Candidate, Episode
+from marl_llm.types import Candidate, Episode, Trajectory
 
 DISCOUNT = 0.95  # for each reply
 TRACE = 0.7  # GAE's lambda: how much of the next reply's credit a reply shares
 _MAX_SWEEPS = 1000
 _PRECISION = 1e-6  # of the values, as a share of the largest
 _LEAST_CREDIT = 1e-4  # a root mean square below this is rounding
+_BLAME_DECAY = 0.7  # the share of a reply's blame that the reply before it gets
+_ENOUGH_WINS = 1 / 8  # from this success rate on, the wins alone teach the team
 
 
 class Line(NamedTuple):
@@ -148,6 +152,31 @@ def situation_values(lines: Sequence[Line]) -> dict[int, float]:
         if change <= _PRECISION * max(values.values(), default=0.0):
             break
     return values
+
+
+def shortest_win(plays: Sequence[Trajectory], so_far: int | None) -> int | None:
+    """Returns the fewest replies that a win has taken, among `plays` or `so_far`."""
+    lengths = [len(play.moves) for play in plays if play.success]
+    return min(lengths if so_far is None else [so_far, *lengths], default=None)
+
+
+def early_ending_credit(plays: Sequence[Trajectory], needed: int) -> dict[Candidate, float]:
+    """Blames the last replies of each of a step's `plays` that has fewer than `needed`.
+
+    A reply is compared with those at the same place in all other plays.
+    """
+    weight = max(0.0, 1 - fmean(play.success for play in plays) / _ENOUGH_WINS)
+    by_place: dict[int, dict[Candidate, float]] = defaultdict(dict)
+    for play in plays:
+        length = len(play.moves)
+        for place, (_, reply) in enumerate(play.moves):
+            by_place[place][reply] = _BLAME_DECAY ** (length - 1 - place) if length < needed else 0.0
+    credit: dict[Candidate, float] = {}
+    for blames in by_place.values():
+        if not all_equal(list(blames.values())):
+            mean = fmean(blames.values())
+            credit |= {reply: weight * (mean - blame) for reply, blame in blames.items()}
+    return credit
 
 
 def unsupported_keys(settings: AlgorithmSettings) -> list[str]:
