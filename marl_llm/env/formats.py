@@ -236,7 +236,7 @@ def _walk(matcher: Any, format: Format) -> bytes | None:
         else:
             fitting = (suffix for suffix in suffixes if matcher.validate_tokens(suffix) == len(suffix))
             printable = [byte for byte in options if byte in _PRINTABLE]
-            step = next(fitting, None) or [min(printable or options, key=used.__getitem__)]
+            step = next(fitting, []) or [min(printable or options, key=used.__getitem__)]
             used.update(step)
         step = [byte for byte in step if byte != _byte_vocabulary().eos_token]
         matcher.consume_tokens(step)

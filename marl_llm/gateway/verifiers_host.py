@@ -178,7 +178,8 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
         timeout = self.config.tool_timeout
         urls = {name: {"url": url, "timeout": timeout} for name, url in mcp_urls.items()}
         async with contextlib.AsyncExitStack() as stack:
-            http = httpx.AsyncClient(timeout=None, verify=_TLS, trust_env=False)
+            # The `openai` beside verifiers takes this client, unlike the newer one beside mypy.
+            http: Any = httpx.AsyncClient(timeout=None, verify=_TLS, trust_env=False)
             await stack.enter_async_context(http)
             client = openai.AsyncOpenAI(base_url=endpoint, api_key=secret, http_client=http, max_retries=0)
             tools, dispatch, servers = await connect_mcp({"mcpServers": urls}, stack)
