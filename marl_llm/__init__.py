@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from marl_llm.config.loading import load_config
 from marl_llm.config.schema import Config
-from marl_llm.env.game import is_cut_off, without_thinking
+from marl_llm.env.game import without_thinking
 from marl_llm.env.pictures import load_image
 from marl_llm.env.registry import make_env
 from marl_llm.env.splits import generate_problem
 from marl_llm.env.text_env import TextEnv
 from marl_llm.env.text_rules import Transition
 from marl_llm.errors import InputError, ScoringError, TrainingError, suggest
-from marl_llm.types import Episode, Message, Move, Prompt, SftBatch, SftExample, Split
+from marl_llm.types import Episode, Message, Move, Prompt, SftBatch, SftExample, Split, is_cut_off
 from marl_llm.utils.aio import in_thread, untimed
 from marl_llm.utils.importing import import_callable, require
 from marl_llm.utils.seeding import derive_seed

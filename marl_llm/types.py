@@ -230,6 +230,19 @@ def _part_as_dict(part: Part) -> dict[str, Any]:
     return {"type": "text", "text": part}
 
 
+class CutOffText(str):
+    """The text of a reply that a length limit ended."""
+
+
+def is_cut_off(reply: str) -> bool:
+    """Whether the length limit ended `reply`, so that the model had more to say.
+
+    Args:
+        reply: as the environment got it, and not a string made from it, as by `strip`.
+    """
+    return isinstance(reply, CutOffText)
+
+
 # Formats
 
 

@@ -20,7 +20,7 @@ def record(path, train=(), validation=None, tests=None, env="toy_envs:Told"):
     for file, step, split, episodes in files:
         write_episodes(file, [replace(episode, split=split) for episode in episodes], step)
         roles |= {decision.role: decision.policy for episode in episodes for decision in episode.decisions}
-    folder.write_config(load_config({"env": {"id": env}}), {})
+    folder.write_config(load_config({"env": {"id": env}, "algorithm": {"name": "at_grpo"}}), {})
     folder.describe(roles, {}, {})
     return load_run(path)
 

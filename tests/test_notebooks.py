@@ -86,4 +86,4 @@ def test_no_outputs_are_committed_and_links_lead_somewhere(path):
         if cell.cell_type == "markdown"
         for link in re.findall(r"\]\((.*?)\)", cell.source)
     ]
-    assert links and [link for link in links if not (NOTEBOOKS / link).exists()] == []
+    assert links and [link for link in links if not (NOTEBOOKS / link.partition("#")[0]).exists()] == []

@@ -23,6 +23,7 @@ def test_no_environment_has_other_arguments_or_problems(name):
         pytest.skip(f"no sandbox: {missing_sandbox()}")
     released = json.loads((RELEASED / f"{name}.json").read_text())["environments"]
     now = record.environments()
+    released["env program(run)"] = [None, None]  # `command` may take its place
     assert {key: now.get(key, "gone") for key in released} == released
 
 

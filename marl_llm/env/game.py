@@ -22,6 +22,7 @@ from marl_llm.types import (
     Chat,
     CheckedPrompt,
     Completion,
+    CutOffText,
     Event,
     Format,
     Info,
@@ -29,6 +30,7 @@ from marl_llm.types import (
     Origin,
     Reward,
     Split,
+    is_cut_off,
 )
 
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
@@ -86,19 +88,6 @@ class Reply:
     def as_string(self) -> str:
         """Returns the string that a user's environment gets, on which `is_cut_off` works."""
         return CutOffText(self.text) if self.cut_off else self.text
-
-
-class CutOffText(str):
-    """The text of a reply that a length limit ended."""
-
-
-def is_cut_off(reply: str) -> bool:
-    """Whether the length limit ended `reply`, so that the model had more to say.
-
-    Args:
-        reply: as the environment got it, and not a string made from it, as by `strip`.
-    """
-    return isinstance(reply, CutOffText)
 
 
 def visible_text(prompt: str, reply: str, pauses: Sequence[str] = ()) -> str:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from marl_llm.env.game import CutOffText
 from marl_llm.grading import chosen_option, final_answer, grade_math, is_understood
+from marl_llm.types import CutOffText
 
 TREES = ["oak", "a fern", "trout", "Both A and B"]
 

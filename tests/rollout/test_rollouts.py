@@ -302,6 +302,7 @@ def test_metrics_by_hand():
         "success_rate": 5 / 16,
         "team_reward": 5 / 16,
         "local_reward": 0.5,
+        "group_size": 4,
         "tied_groups": 0.75,
         "tied_all_right": 0.25,
         "tied_all_wrong": 0.5,

@@ -87,7 +87,7 @@ def test_the_command_names_the_episodes(quick, tmp_path, command):
         quick, {"env": {"id": "test_audit:Careless"}, "train.episodes_per_step": 2}, out=tmp_path / "bad"
     )
     code, output, _ = command("audit", run.path)
-    odd = run.outcomes().query("seed % 2 == 1")
+    odd = run.outcomes().query("seed % 2 == 1").drop_duplicates(["step", "episode"])
     named = [
         f"train, step {e.step}, episode {e.episode}, seed {e.seed}: ends: A was left in_progress"
         for e in odd.itertuples()

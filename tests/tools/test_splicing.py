@@ -117,9 +117,9 @@ def test_forced_calls_and_edits_keep_the_logprobs_and_carry_no_loss(
     targets = []
     unwatched = head.token_logprobs
 
-    def watching(hidden, weight, temperatures, rows, wanted, with_entropy):
+    def watching(hidden, weight, temperatures, rows, wanted, *others):
         targets.extend(wanted.tolist() if torch.is_grad_enabled() else [])
-        return unwatched(hidden, weight, temperatures, rows, wanted, with_entropy)
+        return unwatched(hidden, weight, temperatures, rows, wanted, *others)
 
     monkeypatch.setattr(head, "token_logprobs", watching)
     metrics = trainer.update(episodes, 1)

@@ -117,7 +117,7 @@ def test_a_program_sends_pictures(looking, tmp_path):
 def test_a_client_can_only_send_a_picture(url):
     message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}
     with pytest.raises(ApiError, match=r"data: URL|it is no PNG"):
-        ChatRequest.read(json.dumps({"model": "a", "messages": [message]}).encode(), Roles(["a"]))
+        ChatRequest.read({"model": "a", "messages": [message]}, Roles(["a"]))
 
 
 def test_a_served_role_is_sent_the_picture(looking, tiny):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from string import ascii_uppercase
 
-from marl_llm.env.game import is_cut_off
 from marl_llm.grading.math.compare import assignment, result_of
 from marl_llm.grading.math.notation import LONGEST, plain_characters, tidy, without_delimiters
 from marl_llm.grading.math.quantities import plain_number, split_unit
@@ -18,6 +17,7 @@ from marl_llm.grading.math.words import (
     spelled_numbers,
     words_to_signs,
 )
+from marl_llm.types import is_cut_off
 
 _TAIL = 20_000  # characters of a reply that are read
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s$]*[^\s$.,]))")
