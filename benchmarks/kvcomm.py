@@ -12,6 +12,7 @@ import json
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -87,8 +88,8 @@ class Method:
         (model,) = set(self.runtime.pool.sampling_models.values())
         head, logits = model.logits, []
 
-        def recording(hidden: torch.Tensor) -> torch.Tensor:
-            logits.append(head(hidden))
+        def recording(hidden: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
+            logits.append(head(hidden, tokens))
             return logits[-1]
 
         with patch.object(model, "logits", recording):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, validate_call
@@ -135,8 +135,7 @@ class Gateway:
     def __init__(self, roles: Roles) -> None:
         self.roles = roles
         self.loop = BackgroundLoop("gateway")
-        self._programs = _programs_loop()  # which async programs share
-        self._blocked: list[BackgroundLoop] = []  # earlier ones, which a program held up
+        self._blocked: list[BackgroundLoop] = []  # shared loops that a program held up
         self._executions: dict[str, Execution] = {}
         self._server: ChatServer | None = None
         self._warned: set[str] = set()
@@ -148,13 +147,13 @@ class Gateway:
             self._serving = self.loop.submit(self._server.serve())
             _exempt_from_proxy()
         key = f"sk-{secrets.token_hex(16)}"
-        loop = self._programs
+        loop = _shared_loop()
         if is_second_try.get():
             self._leave_blocked_loop()
             loop = _programs_loop()  # alone, so that it hangs only by its own fault
         self._executions[key] = Execution(partial(program, self._server.url, key), loop, record)
         lease = Lease(self._executions[key])
-        if loop is not self._programs:
+        if loop is not _shared_loop():
             weakref.finalize(lease, loop.close)
         weakref.finalize(lease, self.loop.call_soon, self._end, key)
         return lease
@@ -185,13 +184,13 @@ class Gateway:
             with contextlib.suppress(TimeoutError):
                 self._serving.result(1.5)
             self._server = None
-        for loop in *self._blocked, self._programs, self.loop:
+        for loop in *self._blocked, self.loop:
             loop.close()
 
     def _leave_blocked_loop(self) -> None:
-        if asyncio.current_task(self._programs.loop):
-            self._blocked.append(self._programs)
-            self._programs = _programs_loop()
+        if asyncio.current_task(_shared_loop().loop):
+            self._blocked.append(_shared_loop())
+            _shared_loop.cache_clear()
 
     def _end(self, key: str) -> None:
         if execution := self._executions.pop(key, None):
@@ -208,6 +207,12 @@ def _exempt_from_proxy() -> None:
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     if exempt != "*" and _HOST not in exempt:
         os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{exempt},{_HOST}".lstrip(",")
+
+
+@cache
+def _shared_loop() -> BackgroundLoop:
+    """The loop of all async programs. It outlasts a run, as the clients that libraries keep on it do."""
+    return _programs_loop()
 
 
 def _programs_loop() -> BackgroundLoop:

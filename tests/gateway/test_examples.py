@@ -13,7 +13,7 @@ from servers import served
 from tiny_models import tiny_tokenizer
 from transformers import AutoModelForCausalLM
 
-from marl_llm import import_callable, train
+from marl_llm import evaluate, import_callable, train
 
 FOLDER = Path(__file__).parents[2] / "experiments" / "programs"
 question = runpy.run_path(FOLDER / "questions.py")["question"]
@@ -90,6 +90,8 @@ def test_an_example(name, algorithm, roles, read, terse, tmp_path):
     assert not run.metrics[["train/failures", "train/unscored"]].any(axis=None)
     assert learned(run) == set(roles) and run.metrics["logprob_gap"].max() < 1e-3
     assert run.rollouts()["prompt"].str.contains(read, regex=False).any()
+    tested = evaluate(run, {"eval.episodes": 2, "eval.temperature": 1})  # a second server in this process
+    assert tested["episodes"] == 2 and not tested["failures"]
     with served(run.path, "eval.temperature=1", seeded=True) as url:
         assert 0 <= asyncio.run(import_callable(program, "run")(rows[0], url, "none")) < 1.1
 
