@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import contextlib
-import json
 import math
 import os
 import shutil
@@ -259,9 +258,9 @@ def _options_of(request: Request, info: ModelInfo) -> dict[str, Any]:
     if request.allowed:
         options["allowed_token_ids"] = list(request.allowed)
     if request.grammar:
-        # In a form that only llguidance reads. A server tries XGrammar first, which misreads Lark.
-        grammar = json.dumps({"grammars": [{"lark_grammar": request.grammar}]})
-        options["structured_outputs"] = {"grammar": grammar}
+        # A server tries XGrammar first, which allows other tokens. With this unused line it takes the
+        # grammar for EBNF and fails, so the server goes on to llguidance.
+        options["structured_outputs"] = {"grammar": f'{request.grammar}\nNOT_FOR_XGRAMMAR: "::="\n'}
     if info.pictures:  # a reply cannot hold a picture; this is the lowest bias that vLLM takes
         options["logit_bias"] = {info.pictures.placeholder: -100.0}
     return options
