@@ -28,7 +28,7 @@ def report_peak_memory() -> None:
 def rewards(completions: list[Any], **_: Any) -> list[float]:
     from workloads import reward
 
-    return [reward(messages[0]["content"]) for messages in completions]
+    return [reward(reply if isinstance(reply, str) else reply[0]["content"]) for reply in completions]
 
 
 def trl_arguments(
@@ -78,8 +78,11 @@ def run_trl(**job: Any) -> None:
             return outputs
 
     trainer, settings = trl_arguments(**job)
-    batches = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4}
+    # A team's prompts follow from earlier replies, so each round of 8 prompts is sampled on its own.
+    batches = {"per_device_train_batch_size": 8, "steps_per_generation": 4}
+    batches["gradient_accumulation_steps"] = 4 * job["rounds"]
     config = GRPOConfig(**settings, **batches, generation_kwargs={"min_new_tokens": job["reply"]}, beta=0.0)
+    config.shuffle_dataset = False  # a round's prompts are alike in length
     Timed(**trainer, args=config).train()
 
 

@@ -1,4 +1,4 @@
-"""Seconds and memory per training step, beside TRL, vLLM and our own plain path.
+"""Seconds and memory per training step, beside TRL, vLLM, an earlier release and our own plain path.
 
     python benchmarks/step.py --json results.json
 
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import pairwise
@@ -29,13 +29,14 @@ from transformers import AutoConfig
 from workloads import RANDOM_MODELS, Shape, write_prompts, write_random_model
 
 from marl_llm import load_run
+from marl_llm.model.cpu import cpu_features
 from marl_llm.model.loading import Weights
 from marl_llm.policies.model_info import ModelInfo
 
 HERE = Path(__file__).parent
 SHAPES = {"short": Shape(256, 155, 16), "long": Shape(128, 25, 128), "8000": Shape(8000, 155, 16)}
-CASES = ("short", "long", "episode", "episodes_x10", "roles_x8", "prompt_8000")
-PEERS = ("trl", "trl_async", "vllm", "plain")
+CASES = ("team", "delegation", "short", "long", "episode", "episodes_x10", "roles_x8", "prompt_8000")
+PEERS = ("trl", "trl_async", "vllm", "plain", "release")
 PEER_VARIABLES = {
     "MALLOC_MMAP_THRESHOLD_": str(2**32),
     "MALLOC_TRIM_THRESHOLD_": str(2**34),
@@ -57,6 +58,8 @@ class Bench:
     repeat: int
     scratch: Path
     vllm_python: str = sys.executable
+    release: str = ""  # a folder in which another release is installed
+    trl_dtypes: tuple[str, ...] = ()  # of which TRL gets the fastest; by default ours
     last_run: str = ""  # of ours
 
     def prompts(self, shape: str) -> str:
@@ -86,28 +89,88 @@ class Bench:
             env, {"max_new_tokens": longest}, [f"train.episodes_per_step={episodes}", *overrides], 1
         )
 
-    def peer(self, name: str, shape: str) -> Result:
-        job = {"model": self.model, "prompts": self.prompts(shape), "reply": SHAPES[shape].reply}
-        job |= {"device": self.device, "dtype": self.dtype, "out": str(self.scratch / name)}
-        job |= {"steps": 1 + self.repeat * (1 if self.device == "cpu" else 3)}
-        job |= {"adapter": f"{self.last_run}/adapters/role0"}
-        job |= {"distinct_tokens": SHAPES[shape].distinct_tokens(8)}
-        python = self.vllm_python if name == "vllm" else sys.executable
-        return measure([python, str(HERE / "contenders.py"), name, json.dumps(job)], PEER_VARIABLES)
+    def team(self, *overrides: str, by_release: bool = False) -> Result:
+        """The whole quickstart. Its steps get shorter as the team learns, and its replies become alike."""
+        return self._run({"base": "quickstart"}, overrides, by_release)
 
-    def _train(self, env: tuple[str, Any], sampling: Any, overrides: list[str], steps: int) -> Result:
-        self.last_run = tempfile.mkdtemp(dir=self.scratch)
+    def delegation(self, *overrides: str, by_release: bool = False) -> Result:
+        """A lead and two workers, with contexts that are new or rewritten at each decision."""
+        env = "Delegation", {"prompts": self.prompts("long")}
+        return self._train(env, {"max_new_tokens": 16, "ignore_eos": True}, overrides, 2, by_release)
+
+    def peer(self, name: str, shape: str) -> Result:
+        job = {"prompts": self.prompts(shape), "reply": SHAPES[shape].reply, "rounds": 1}
+        job |= {"adapter": f"{self.last_run}/adapters/role0"}
+        return self._peer(name, job | {"distinct_tokens": SHAPES[shape].distinct_tokens(8)})
+
+    def trl_on_our_prompts(self) -> Result:
+        """TRL samples and learns from as many of the last run's decisions as a mean step of it had.
+
+        It has one adapter and no environment, and every one of its batches is full.
+        """
+        columns = ["step", "episode", "decision", "turn", "agent", "prompt", "reply_ids", "lookahead"]
+        replies = load_run(self.last_run).rollouts(columns=columns).query("step > 1 and not lookahead")
+        decisions = replies.drop_duplicates(["step", "episode", "decision"])
+        per_step = len(decisions) / decisions["step"].nunique()
+        rounds = max(1, round(per_step / 8))
+        drawn = [decisions.sample(8 * rounds, random_state=step) for step in range(self._peers_steps)]
+        prompts = [text for step in drawn for text in sorted(step["prompt"], key=len)]
+        (path := self.scratch / "played.json").write_text(json.dumps(prompts))
+        reply = round(replies["reply_ids"].map(len).mean())
+        result = self._peer("trl", {"prompts": str(path), "reply": reply, "rounds": rounds})
+        step_s = result["step_s"] * per_step / (8 * rounds)
+        return {
+            "step_s": step_s,
+            "rollout_s": result["rollout_s"] * per_step / 8,
+            "peak_gb": result["peak_gb"],
+        }
+
+    @property
+    def _peers_steps(self) -> int:
+        return 1 + self.repeat * (1 if self.device == "cpu" else 3)
+
+    def _peer(self, name: str, work: dict[str, Any]) -> Result:
+        job = work | {"model": self.model, "device": self.device, "out": str(self.scratch / name)}
+        python = self.vllm_python if name == "vllm" else sys.executable
+        results = []
+        for dtype in (self.trl_dtypes if name == "trl" else ()) or [self.dtype]:
+            arguments = json.dumps(job | {"dtype": dtype, "steps": self._peers_steps})
+            results.append(measure([python, str(HERE / "contenders.py"), name, arguments], PEER_VARIABLES))
+        return min(results, key=lambda result: result.get("step_s", 0))
+
+    def _train(
+        self,
+        env: tuple[str, Any],
+        sampling: Any,
+        overrides: Sequence[str],
+        steps: int,
+        by_release: bool = False,
+    ) -> Result:
         sections = {
-            "model": {"name": self.model, "device": self.device, "dtype": self.dtype},
             "env": {"id": f"{HERE / 'workloads.py'}:{env[0]}", "args": env[1]},
             "sampling": sampling,
             "train": {"steps": 1 + steps * self.repeat, "lr": 5e-4},
-            "eval": {"every": 0},
         }
-        (path := self.scratch / "config.yaml").write_text(json.dumps(sections))
-        command = [sys.executable, str(HERE / "contenders.py"), "train", str(path), *overrides]
-        result = measure([*command, "--out", self.last_run], {})
-        metrics = load_run(self.last_run).metrics[min(steps, 1) :].mean()
+        return self._run(sections, overrides, by_release)
+
+    def _run(self, sections: dict[str, Any], overrides: Sequence[str], by_release: bool) -> Result:
+        """Times `marl-llm train`. The figures are means over all steps but the first, unless it is alone."""
+        out = tempfile.mkdtemp(dir=self.scratch)
+        model = {"name": self.model, "device": self.device, "dtype": self.dtype}
+        (path := self.scratch / "config.yaml").write_text(json.dumps(sections | {"model": model}))
+        command = [
+            sys.executable,
+            str(HERE / "contenders.py"),
+            "train",
+            str(path),
+            "eval.every=0",
+            *overrides,
+        ]
+        result = measure([*command, "--out", out], {"PYTHONPATH": self.release} if by_release else {})
+        if not by_release:
+            self.last_run = out
+        every_step = load_run(out).metrics
+        metrics = every_step[min(len(every_step) - 1, 1) :].mean()
         result.setdefault("step_s", metrics["time/step"])
 
         def total(name: str) -> float:
@@ -139,8 +202,13 @@ class Bench:
 
 def measure(command: list[str], environment: dict[str, str]) -> Result:
     ends, lines = [], []
+    paths = {name: value for name, value in environment.items() if name == "PYTHONPATH"}
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, env=environment | os.environ
+        command,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment | os.environ | paths,
     ) as process:
         for line in process.stderr or ():
             lines.append(line)
@@ -163,6 +231,14 @@ def measure(command: list[str], environment: dict[str, str]) -> Result:
 def run_cases(bench: Bench, cases: list[str], peers: list[str]) -> Iterator[tuple[str, str | None, Result]]:
     """Yields each measurement's name, the measurement that it is compared with, and its figures."""
     scaled = {"episodes_x10": {"prompts": 80}, "roles_x8": {"roles": 8}}
+    for case, ours in (("team", bench.team), ("delegation", bench.delegation)):
+        if case in cases:
+            yield case, None, ours()
+            if "trl" in peers:
+                yield f"{case}, trl", case, bench.trl_on_our_prompts()
+            if "release" in peers:
+                yield f"{case}, release", case, ours(by_release=True)
+    peers = [peer for peer in peers if peer != "release"]
     for shape, steps in (("short", 4), ("long", 2)):
         if shape not in cases and not (shape == "short" and scaled.keys() & cases):
             continue
@@ -221,6 +297,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16" if on_gpu else "float32")
     parser.add_argument("--repeat", type=int, default=1, help="times this many more steps of each case")
     parser.add_argument("--vllm-python", help="a Python that has vLLM, such as .venv-vllm/bin/python")
+    parser.add_argument("--release", default="", help="a folder from `pip install --no-deps --target`")
     parser.add_argument("--json", type=Path, help="write all figures here too, after each measurement")
     args = parser.parse_args()
     has_trl, has_vllm = (find_spec(name) is not None for name in ("trl", "vllm"))
@@ -228,8 +305,16 @@ def main() -> None:
         "trl": has_trl,
         "trl_async": on_gpu and has_trl and has_vllm,
         "vllm": has_vllm or args.vllm_python,
+        "release": args.release,
     }
     peers = [peer for peer in PEERS if installed.get(peer, not has_trl)] if args.peers is None else args.peers
+    if "release" in peers and not Path(args.release, "marl_llm").is_dir():
+        parser.error("the peer `release` needs --release, a folder that holds its marl_llm")
+    # Without such instructions, bfloat16 is many times slower.
+    has_bfloat16 = args.device == "cpu" and any(
+        cpu_features().get(name) for name in ("avx512_bf16", "amx_bf16")
+    )
+    trl_dtypes = ("float32", "bfloat16") if has_bfloat16 else ()
     machine = describe_machine(args.device) | {"model": args.model, "dtype": args.dtype}
     results: dict[str, Result] = {}
     ratios: dict[str, Result] = {}
@@ -240,7 +325,14 @@ def main() -> None:
         if model in RANDOM_MODELS:
             model = write_random_model(Path(scratch, "model"), **RANDOM_MODELS[model])
         bench = Bench(
-            model, args.device, args.dtype, args.repeat, Path(scratch), args.vllm_python or sys.executable
+            model,
+            args.device,
+            args.dtype,
+            args.repeat,
+            Path(scratch),
+            args.vllm_python or sys.executable,
+            args.release,
+            trl_dtypes,
         )
         for name, other, result in run_cases(bench, args.cases, sorted(peers, key=PEERS.index)):
             print(name, json.dumps({key: round(value, 2) for key, value in result.items()}), file=sys.stderr)

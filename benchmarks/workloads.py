@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from marl_llm import TextEnv, Transition
-from marl_llm.types import Split
+from marl_llm import Split, TextEnv, Transition
 
 
 @dataclass(frozen=True)
@@ -102,6 +101,39 @@ class Dialogue(TextEnv[tuple[int, tuple[str, ...]]]):
 
     def advance(self, state: tuple[int, tuple[str, ...]], agent: str, reply: str) -> Transition[Any]:
         return Transition((state[0], (*state[1], reply)), local=reward(reply))
+
+
+class Delegation(TextEnv[tuple[int, tuple[str, ...]]]):
+    """A lead briefs two workers, who each read a text of their own. Then its context is rewritten."""
+
+    metadata: ClassVar[dict[str, Any]] = {"rewards_each_reply": True}
+    possible_agents = ("lead", "worker 1", "worker 2")
+    ORDER = (*possible_agents, "lead")
+
+    def __init__(self, prompts: str) -> None:
+        self.prompts = json.loads(Path(prompts).read_text())
+
+    def role(self, agent: str) -> str:
+        return agent.split()[0]
+
+    def start(self, seed: int, split: Split) -> tuple[int, tuple[str, ...]]:
+        return 3 * seed, ()
+
+    def due(self, state: tuple[int, tuple[str, ...]]) -> list[str]:
+        return [self.ORDER[len(state[1])]]
+
+    def prompt(self, state: tuple[int, tuple[str, ...]], agent: str) -> Any:
+        first, said = state
+        system, user = self.prompts[(first + self.possible_agents.index(agent)) % len(self.prompts)]
+        lines = [user["content"], *said[:1]]
+        if agent == "lead" and said:  # the reports take the place of the task's first half
+            words = user["content"].split()
+            lines = [*said[1:], " ".join(words[len(words) // 2 :])]
+        return [system, user | {"content": "\n".join(lines)}]
+
+    def advance(self, state: tuple[int, tuple[str, ...]], agent: str, reply: str) -> Transition[Any]:
+        said = (*state[1], reply)
+        return Transition((state[0], said), local=reward(reply), done=len(said) == len(self.ORDER))
 
 
 class Cipher(TextEnv[tuple[int, str]]):

@@ -42,6 +42,15 @@ def test_every_contender_runs_with_no_download(bench):
 
 
 @pytest.mark.slow
+def test_trl_gets_the_decisions_of_a_delegating_team(bench):
+    pytest.importorskip("trl")
+    assert bench.delegation()["sampled_tokens"] >= 8 * 4 * 4 * 16  # and any fair plays
+    trl = bench.trl_on_our_prompts()
+    assert len(json.loads((bench.scratch / "played.json").read_text())) == 2 * 8 * 4
+    assert 0 < trl["rollout_s"] < trl["step_s"]
+
+
+@pytest.mark.slow
 def test_the_format_benchmark_compares_replies_of_equal_lengths(tiny, monkeypatch, capsys):
     monkeypatch.syspath_prepend(BENCHMARKS)
     monkeypatch.setattr(
