@@ -2,13 +2,16 @@
 
 Every private call is looked up here, and has a public fallback for a torch that lacks it. Matrix
 products in float32 on x86 go to oneDNN where that beats torch's default: for thin batches, and on
-AMD's processors for all. On other devices the products below are torch's own.
+AMD's processors for all. A frozen weight that fits 16 bits goes to FBGEMM. On other devices the
+products below are torch's own.
 """
 
 import ctypes
 import os
 import platform
+import weakref
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from torch.nn.functional import linear
 THIN = 128  # rows; up to here a product is bound by reading the weight, not by arithmetic
 _VERY_THIN = 16
 _TINY = 2**14  # numbers in a weight; up to here a call to oneDNN costs more than its arithmetic
+_ROUNDING = 2**-24  # of float32
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of glibc's mallopt
 
 
@@ -35,6 +39,10 @@ def has_native_bfloat16() -> bool:
 _ON_X86 = platform.machine() in ("x86_64", "AMD64")
 _ON_INTEL = any(word in str(cpu_features().get("cpu_name")) for word in ("Intel", "Xeon"))
 _ONEDNN_LINEAR = getattr(torch.ops.mkldnn, "_linear_pointwise", None) if _ON_X86 else None
+
+_PACK_HALF = getattr(torch.ops.quantized, "linear_prepack_fp16", None) if _ON_X86 else None
+# The operator itself: torch's wrapper searches the arguments in Python at each call.
+_HALF_LINEAR: Any = getattr(getattr(torch.ops.quantized, "linear_dynamic_fp16", None), "_op", None)
 
 # The two halves of torch's attention kernel. The public call keeps more for the backward pass.
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
@@ -64,6 +72,46 @@ def project_thin(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     # With the operands swapped, oneDNN streams the weight and does not repack it first.
     output = by_onednn(weight, x).T
     return output if bias is None else output.add_(bias)
+
+
+class FrozenMatrix:
+    """A `weight` [out, in] and a `bias` that never change, as a function of some rows.
+
+    A thin product waits for memory. Most models are published in 16 bits, so in float32 half of what
+    it reads is zeros. FBGEMM reads a copy in float16, and widens it in registers: all arithmetic is
+    still in float32. A weight that such a copy would change gets none.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self._weight = weight
+        self._bias = bias
+
+    @classmethod
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "FrozenMatrix":
+        """Returns the matrix of `weight`. Two threads' views of one model share it, and its copy."""
+        return _matrices.setdefault((weight.data_ptr(), weight.numel()), cls(weight, bias))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        needs_gradient = x.requires_grad and torch.is_grad_enabled()
+        is_thin = x.shape[0] <= THIN and x.dtype == torch.float32
+        if is_thin and not needs_gradient and self._in_half is not None:
+            return _HALF_LINEAR(x, self._in_half)
+        return project_thin(x, self._weight, self._bias)
+
+    @cached_property
+    def _in_half(self) -> Any:
+        weight = self._weight.detach()
+        has_fbgemm = _PACK_HALF and _HALF_LINEAR and torch.backends.quantized.engine in ("x86", "fbgemm")
+        if not (has_fbgemm and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() > _TINY):
+            return None
+        assert _PACK_HALF is not None
+        # Of bfloat16's numbers, float16 rounds only those below 2**-17, and holds none above 65,504.
+        if not torch.dist(weight.half().float(), weight) <= _ROUNDING * weight.norm():
+            return None
+        return _PACK_HALF(weight, self._bias)
+
+
+_matrices: weakref.WeakValueDictionary[tuple[int, int], FrozenMatrix] = weakref.WeakValueDictionary()
 
 
 def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -2,7 +2,8 @@
 
 They serve the families that are built like Llama. On CUDA, Triton's kernels do the SwiGLU in one
 pass, and the norms and rotation of queries and keys in another. For sampling there, `FusedDecoder`
-has one small kernel between any two matrix products.
+has one small kernel between any two matrix products. Elsewhere it saves the sampler the calls of
+Transformers' modules.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from marl_llm.model.attention import Attend, AttentionOptions
 from marl_llm.model.backbone import Backbone
 from marl_llm.model.hardware import triton_kernels
-from marl_llm.model.projection import Projection, RowAdapters
+from marl_llm.model.projection import Apply, Projection, RowAdapters
 
 # The families whose attention, MLP and norm are written as the functions below assume.
 _KINDS = {
@@ -159,7 +160,9 @@ _DECODERS = "LlamaModel", "MistralModel", "Qwen2Model", "Qwen3Model"
 
 
 class _Layer(NamedTuple):
-    attention: Any
+    head_dim: int
+    head_counts: list[int]  # of queries, keys and values
+    head_norms: tuple[nn.Module, ...]  # of queries and keys, if it has them
     options: AttentionOptions
     qkv: Projection
     out: Projection
@@ -183,11 +186,14 @@ class FusedDecoder:
         next_norms = [*(layer.input_layernorm for layer in decoder.layers[1:]), decoder.norm]
         for number, layer in enumerate(decoder.layers):
             name = f"{backbone.decoder_name}.layers.{number}"
+            attention, qkv = layer.self_attn, by_first_name[f"{name}.self_attn.q_proj"]
             self._layers.append(
                 _Layer(
-                    attention=layer.self_attn,
-                    options=AttentionOptions(layer.self_attn.scaling, backbone.info.window(number)),
-                    qkv=by_first_name[f"{name}.self_attn.q_proj"],
+                    head_dim=attention.head_dim,
+                    head_counts=[size // attention.head_dim for size in qkv.sizes.values()],
+                    head_norms=(attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else (),
+                    options=AttentionOptions(attention.scaling, backbone.info.window(number)),
+                    qkv=qkv,
                     out=by_first_name[f"{name}.self_attn.o_proj"],
                     mlp_norm=layer.post_attention_layernorm,
                     gate_up=by_first_name[f"{name}.mlp.gate_proj"],
@@ -198,20 +204,29 @@ class FusedDecoder:
 
     @staticmethod
     def fits(backbone: Backbone) -> bool:
-        """Whether the model is of a known family, computes in one number format, and Triton runs."""
+        """Whether the model is of a known family, and computes in one number format."""
         return (
             type(backbone.decoder).__name__ in _DECODERS
             and backbone.info.text_config.hidden_act == "silu"
             and backbone.compute_dtype == backbone.dtype
-            and triton_kernels(backbone.device) is not None
         )
 
-    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend, adapters: RowAdapters) -> Tensor:
+    def by_torch(self, tokens: Tensor, positions: Tensor, attend: Attend, apply: Apply) -> Tensor:
         """Returns each token's last hidden state. The arguments are those of `PackedModel.run`."""
-        kernels, decoder = self._kernels, self._decoder
-        residual = decoder.embed_tokens(tokens)
-        cos, sin = decoder.rotary_emb(residual, positions[None])
-        x = decoder.layers[0].input_layernorm(residual)
+        residual, x, cos, sin = self._embedded(tokens, positions)
+        rows = len(tokens)
+        for number, layer in enumerate(self._layers):
+            heads = apply(layer.qkv, x).contiguous().view(1, rows, -1, layer.head_dim).transpose(1, 2)
+            query, key, value = _normed_and_rotated(heads, layer.head_counts[:2], layer.head_norms, cos, sin)
+            x = attend(number, query, key, value, layer.options).reshape(rows, -1)
+            x = _rms_norm(layer.mlp_norm, residual.add_(apply(layer.out, x)))
+            x = _rms_norm(layer.next_norm, residual.add_(apply(layer.down, apply(layer.gate_up, x))))
+        return x
+
+    def by_kernels(self, tokens: Tensor, positions: Tensor, attend: Attend, adapters: RowAdapters) -> Tensor:
+        """`by_torch`, where Triton runs."""
+        kernels = self._kernels
+        residual, x, cos, sin = self._embedded(tokens, positions)
         for number, layer in enumerate(self._layers):
             query, key, value = self._heads(layer, x, cos, sin, adapters)
             x = attend(number, query, key, value, layer.options).reshape(len(tokens), -1)
@@ -220,14 +235,19 @@ class FusedDecoder:
             x = kernels.add_and_norm(residual, *adapters.in_parts(layer.down, x), layer.next_norm)
         return x
 
+    def _embedded(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, ...]:
+        """The embeddings, the same after the first norm, and the cosines and sines of RoPE."""
+        decoder = self._decoder
+        residual = decoder.embed_tokens(tokens)
+        cos, sin = decoder.rotary_emb(residual, positions[None])
+        return residual, decoder.layers[0].input_layernorm(residual), cos, sin
+
     def _heads(
         self, layer: _Layer, x: Tensor, cos: Tensor, sin: Tensor, adapters: RowAdapters
     ) -> tuple[Tensor, ...]:
         """The queries, keys and values of `x`, as attention takes them."""
-        attention = layer.attention
-        counts = [size // attention.head_dim for size in layer.qkv.sizes.values()]
-        norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+        counts = layer.head_counts
         heads, term = adapters.in_parts(layer.qkv, x)
-        heads = heads.view(1, len(x), -1, attention.head_dim)
-        heads = self._kernels.norm_and_rotate(heads, cos, sin, counts[1], norms, term)
+        heads = heads.view(1, len(x), -1, layer.head_dim)
+        heads = self._kernels.norm_and_rotate(heads, cos, sin, counts[1], layer.head_norms, term)
         return heads.transpose(1, 2).split_with_sizes(counts, 1)

@@ -49,7 +49,11 @@ class Head(NamedTuple):
 
     def logits(self, hidden: Tensor, product: Any = project) -> Tensor:
         """Returns the logits of `hidden` states in float32, with the matrix `product` given."""
-        logits = product(hidden, self.weight, self.bias).float()
+        return self.finished(product(hidden, self.weight, self.bias))
+
+    def finished(self, products: Tensor) -> Tensor:
+        """Returns the logits of which the output layer has given the `products`."""
+        logits = products.float()
         if self.softcap:
             return (logits * (self.scale / self.softcap)).tanh_() * self.softcap
         return logits if self.scale == 1 else logits * self.scale

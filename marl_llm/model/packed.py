@@ -28,10 +28,10 @@ from marl_llm.model.attention import (
     fitting_tiles,
 )
 from marl_llm.model.backbone import Backbone
-from marl_llm.model.cpu import project_thin, release_freed_memory
+from marl_llm.model.cpu import FrozenMatrix, project_thin, release_freed_memory
 from marl_llm.model.forward_cache import ForwardCache
 from marl_llm.model.fused_layers import FusedDecoder, Linear, fused_forwards
-from marl_llm.model.hardware import Budget
+from marl_llm.model.hardware import Budget, triton_kernels
 from marl_llm.model.head import Head, logprobs_of
 from marl_llm.model.plain import PlainModel, Scores
 from marl_llm.model.projection import Apply, MatrixProjection, Projection, RowAdapters
@@ -104,6 +104,8 @@ class PackedModel:
         self.plain: PlainModel | None = None  # once set, it does all the work
         self._apply: Apply | None = None
         self._paths: Paths | None = None
+        # Weights that are trained or sharded are handled one by one, so they must stay as they are.
+        self._is_frozen = not backbone.owner and not backbone.root
         self._stock_attention = backbone.decoder.config._attn_implementation
         self._forwards = dict(fused_forwards(backbone, self._join))
         joined = {name for projection in self.projections for name in projection.sizes}
@@ -112,6 +114,8 @@ class PackedModel:
                 self._forwards[layer] = self._join(name)
         for layer in recurrent_layers(backbone):
             self._forwards[layer] = partial(self._recurrent, layer.forward)
+        head = Head.of(backbone.model)
+        self._frozen_head = FrozenMatrix.of(head.weight, head.bias) if self._is_frozen else None
         self._fused = None
         if FusedDecoder.fits(backbone):
             self._fused = FusedDecoder(backbone, self.projections)
@@ -143,7 +147,9 @@ class PackedModel:
         """Returns the logits of a few `hidden` states, with no gradient; only of `tokens`, if given."""
         head = Head.of(self.backbone.model)
         with self.backbone.autocast():
-            return (head.among(tokens) if tokens else head).logits(hidden, project_thin)
+            if tokens or self._frozen_head is None:
+                return (head.among(tokens) if tokens else head).logits(hidden, project_thin)
+            return head.finished(self._frozen_head(hidden))
 
     def keep_forward_passes(self, policies: Collection[str], tokens: int) -> None:
         """Lets the learner reuse the sampler's products for `policies`, of so many `tokens`."""
@@ -171,6 +177,9 @@ class PackedModel:
 
         `attend` computes the attention layers, and `apply` the linear ones. Returns [tokens, hidden].
         """
+        is_sampling = torch.is_inference_mode_enabled()
+        if self._fused and is_sampling and tokens.is_cpu and not pictures:
+            return self._fused.by_torch(tokens, positions, attend, apply)
         return self.call(apply, tokens[None], paths, pictures, position_ids=positions[None], attend=attend)[0]
 
     def run_fused(
@@ -182,8 +191,8 @@ class PackedModel:
         pictures: Sequence[PictureToken] = (),
     ) -> Tensor:
         """`run` with no gradient, in fewer kernels if possible. Check a first result by `agree`."""
-        if self._fused and not pictures:
-            return self._fused(tokens, positions, attend, adapters)
+        if self._fused and triton_kernels(tokens.device) and not pictures:
+            return self._fused.by_kernels(tokens, positions, attend, adapters)
         return self.run(tokens, positions, attend, adapters, pictures)
 
     def agree(self, hidden: Tensor, expected: Tensor) -> bool:
@@ -292,9 +301,7 @@ class PackedModel:
         """Returns one function for the linear layers `names`, with their outputs side by side."""
         backbone = self.backbone
         layers = {name: backbone.model.get_submodule(name) for name in names}
-        # Weights that are trained or sharded are handled one by one, so they must stay apart.
-        as_matrix = MatrixProjection.fits(layers) and not backbone.owner and not backbone.root
-        kind = MatrixProjection if as_matrix else Projection
+        kind = MatrixProjection if self._is_frozen and MatrixProjection.fits(layers) else Projection
         projection = kind(layers, backbone.dtype, gated)
         self.projections.append(projection)
         return partial(self._linear, projection)

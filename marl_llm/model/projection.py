@@ -19,7 +19,7 @@ from torch.nn.functional import linear, silu
 from transformers.pytorch_utils import Conv1D
 
 from marl_llm.model.backbone import Adapter
-from marl_llm.model.cpu import over_rows, project, project_thin
+from marl_llm.model.cpu import FrozenMatrix, over_rows, project
 from marl_llm.model.hardware import triton_kernels
 from marl_llm.model.tensors import to_device
 
@@ -121,6 +121,7 @@ class MatrixProjection(Projection):
         self.bias = None
         if bases[0].bias is not None:
             self.bias = _concatenate_in_place([base.bias for base in bases])
+        self._matrix = FrozenMatrix.of(self.weight, self.bias)
 
     @staticmethod
     def fits(layers: Mapping[str, Any]) -> bool:
@@ -133,7 +134,7 @@ class MatrixProjection(Projection):
         return _LoraLinear.apply(x, down, up, self, forward)
 
     def _product(self, x: Tensor) -> Tensor:
-        return project_thin(x, self.weight, self.bias)
+        return self._matrix(x)
 
 
 # Computes a projection of [rows, in], with the adapters that the rows take.
@@ -232,6 +233,7 @@ class AdapterStack:
         self._ranks: dict[Projection, tuple[int, ...]] = {}  # of each adapter
         # The adapter that each stacked rank belongs to. Projections with equal ranks share one.
         self._owners: dict[tuple[int, ...], Tensor] = {}
+        self._alone: dict[range, RowAdapters] = {}  # for rows that all take one adapter
         projections = dict.fromkeys(projection for adapter in adapters for projection in adapter)
         for projection in projections:
             parts = [adapter.get(projection) for adapter in adapters]
@@ -267,6 +269,7 @@ class AdapterStack:
             return False
         if any(sum(new) > sum(old) for old, new in changes):
             return False
+        self._alone.clear()
         for old, new in changes:
             self._owners[old].fill_(-1)
             if new:
@@ -283,6 +286,8 @@ class AdapterStack:
 
         If all of `numbers` are `among` a range, no arithmetic is spent on other adapters.
         """
+        if among in self._alone and beside is None:
+            return self._alone[among]
         masks: dict[tuple[int, ...], Tensor | None] = {}
         chosen = {}
         alone = among is not None and len(among) == 1  # then all rows take all ranks
@@ -297,6 +302,8 @@ class AdapterStack:
                 masks[ranks] = None if alone else (owners == numbers[:, None]).to(projection.dtype)
             if len(factors.down):
                 chosen[projection] = factors, masks[ranks]
+        if among and alone:
+            self._alone[among] = RowAdapters(chosen, None)
         return RowAdapters(chosen, beside)
 
 

@@ -8,11 +8,23 @@ from importlib.util import find_spec
 import pytest
 import torch
 from paged_reference import attend_densely
-from tiny_models import flat_gradient, ids_of, largest_gap, load_runtime, random_tree, sample_all
+from tiny_models import (
+    flat_gradient,
+    ids_of,
+    largest_gap,
+    load_runtime,
+    random_tree,
+    sample_all,
+    tiny_tokenizer,
+)
+from transformers import AutoModelForCausalLM
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RMSNorm, apply_rotary_pos_emb
 
 from marl_llm.model import hardware
 from marl_llm.model.attention import AttentionOptions, LayerShape
+from marl_llm.model.fused_layers import FusedDecoder
+from marl_llm.model.trie import ScoredSequence
+from marl_llm.sampling.backends import open_sampler
 from marl_llm.sampling.native import decode, draw
 from marl_llm.types import Request
 
@@ -254,13 +266,21 @@ class Rerun(decode.Recorder):
         return lambda: function(*buffers)
 
 
+def interpret_everywhere(patch):
+    from marl_llm.model import layer_kernels
+
+    patch.setattr(decode, "recorder", Rerun)
+    patch.setattr(draw, "_draw_kernel", draw._draw_kernel.__wrapped__)
+    in_model = [f"model.{name}" for name in ("fused_layers", "packed", "projection", "head")]
+    for name in *in_model, "sampling.native.paged_engine", "sampling.native.draw":
+        patch.setattr(f"marl_llm.{name}.triton_kernels", lambda device: layer_kernels)
+
+
 @needs_triton
 @pytest.mark.parametrize(
     "family", ["qwen3", "gemma2"] if INTERPRETED else ["llama", "qwen2", "qwen3", "mistral", "gemma2"]
 )
 def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypatch, caplog, family):
-    from marl_llm.model import layer_kernels
-
     requests = [
         Request(policy, tuple(range(3, size)), (1, 2), 5)
         for policy, size in zip("abc", (5, 30, 20), strict=True)
@@ -270,10 +290,7 @@ def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypa
     expected = sample_all(plain, requests)
     with monkeypatch.context() as patch:
         if INTERPRETED:
-            patch.setattr(decode, "recorder", Rerun)
-            patch.setattr(draw, "_draw_kernel", draw._draw_kernel.__wrapped__)
-            for name in "model.fused_layers", "sampling.native.paged_engine", "sampling.native.draw":
-                patch.setattr(f"marl_llm.{name}.triton_kernels", lambda device: layer_kernels)
+            interpret_everywhere(patch)
         runtime = load_runtime(tiny(family), model__device=DEVICE, **settings)
         sample_all(runtime, requests)  # in which each kernel is compared with torch's, whose results count
         runtime.sampler.release()
@@ -284,15 +301,55 @@ def test_sampling_with_every_kernel_gives_the_plain_paths_replies(tiny, monkeypa
 
 @needs_triton
 def test_learning_with_every_kernel_gives_the_plain_paths_gradient(tiny, monkeypatch):
-    from marl_llm.model import layer_kernels
-
     def learn(runtime):
         logprobs = runtime.pool.scorers["b"].score("b", random_tree(1, count=4)).logprobs
         logprobs.sum().backward()
         return logprobs.detach().cpu(), flat_gradient(runtime, "b").cpu()
 
     expected = learn(load_runtime(tiny("qwen3"), packed=False))
-    for name in ("fused_layers", "projection", "head") if INTERPRETED else ():
-        monkeypatch.setattr(f"marl_llm.model.{name}.triton_kernels", lambda device: layer_kernels)
+    if INTERPRETED:
+        interpret_everywhere(monkeypatch)
     for got, wanted in zip(learn(load_runtime(tiny("qwen3"), model__device=DEVICE)), expected, strict=True):
         assert_close(got, wanted, torch.float32, 1e-4)
+
+
+@torch.no_grad()
+def save_middle_layers(folder):
+    """Saves two layers of SmolLM2, and returns ids whose embeddings are what a chat brings to them."""
+    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=torch.float32)
+    chat = torch.tensor([[1, 4093, 198, 1780, 314, 216]])
+    arriving = model(chat, output_hidden_states=True).hidden_states[11][0]
+    model.model.layers = model.model.layers[11:13]
+    model.config.update({"num_hidden_layers": 2, "tie_word_embeddings": False, "vocab_size": 260})
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[:260].clone())
+    model.model.embed_tokens.weight = torch.nn.Parameter(arriving[(torch.arange(260) - 3) % len(arriving)])
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return tuple(range(3, 3 + len(arriving)))
+
+
+@needs_triton
+@pytest.mark.skipif(DEVICE == "cuda", reason="the GPU check downloads nothing")
+def test_the_kernels_take_a_pretrained_models_activations(tmp_path, monkeypatch, caplog):
+    """A few of those are thousands of times the rest, and most attention goes to the first token."""
+    name, ids = str(tmp_path), save_middle_layers(tmp_path)
+    requests, sequence = [Request("a", ids, (1,), 4)], ScoredSequence(ids, (3, 4, 5))
+
+    def gradient(runtime):
+        runtime.pool.scorers["a"].score("a", [sequence]).logprobs.sum().backward()
+        return flat_gradient(runtime, "a")
+
+    plain = load_runtime(name, packed=False, roles="a")
+    states = plain.pool.scorers["a"].backbone.model(torch.tensor([ids]), output_hidden_states=True)
+    assert max(state.abs().max() for state in states.hidden_states) > 1000
+    runtime = load_runtime(name, roles="a")
+    interpret_everywhere(monkeypatch)
+    runtime.sampler = open_sampler(runtime.team_spec, runtime.pool)
+    runtime.publish(0)
+    for scorer in runtime.pool.scorers.values():
+        scorer._fused = FusedDecoder(scorer.backbone, scorer.projections)
+    sample_all(runtime, requests)  # in which each kind of pass is compared, and torch's results count
+    runtime.sampler.release()
+    requests = [Request("a", ids, (2,), 2)]
+    assert largest_gap(plain, requests, sample_all(runtime, requests)) < 1e-3 and "slower" not in caplog.text
+    assert_close(gradient(runtime), gradient(plain), torch.float32, 1e-3)

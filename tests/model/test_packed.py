@@ -1,11 +1,20 @@
 """The packed path against the plain one, and the plain one against Transformers alone."""
 
 import random
+import shutil
 import weakref
 
 import pytest
 import torch
-from tiny_models import FAMILIES, flat_gradient, load_runtime, random_tree
+from tiny_models import (
+    FAMILIES,
+    flat_gradient,
+    largest_gap,
+    load_runtime,
+    mixed_requests,
+    random_tree,
+    sample_all,
+)
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
@@ -278,3 +287,45 @@ def test_a_large_vocabulary_never_has_all_its_logits_at_once(trained):
     with LiveBytes() as memory:
         head.token_logprobs(hidden, head.Head(weight), *arguments, False)[0].sum().backward()
     assert 4 * words < memory.peak < 4 * words * tokens * 0.7
+
+
+needs_fbgemm = pytest.mark.skipif(not cpu._PACK_HALF, reason="needs an x86 processor")
+
+
+@needs_fbgemm
+@pytest.mark.parametrize(
+    ("scale", "stored", "is_copied"),
+    [
+        (0.1, torch.bfloat16, True),
+        (0.1, torch.float32, False),
+        (1e-5, torch.bfloat16, False),
+        (1e5, torch.bfloat16, False),
+    ],
+)
+def test_a_weight_is_read_in_16_bits_only_if_that_changes_nothing(scale, stored, is_copied):
+    torch.manual_seed(0)
+    weight, bias = (scale * torch.randn(200, 130)).to(stored).float(), scale * torch.randn(200)
+    matrix = cpu.FrozenMatrix.of(weight, bias)
+    for rows in 1, 7, 128, 129:
+        x = torch.randn(130, rows).T  # not contiguous
+        exact = x.double() @ weight.double().T + bias
+        assert (matrix(x) - exact).norm() < 1e-6 * exact.norm()
+    assert (matrix._in_half is not None) == is_copied and cpu.FrozenMatrix.of(weight.data, bias) is matrix
+    matrix(x[:2].requires_grad_()).sum().backward()
+
+
+@needs_fbgemm
+def test_a_model_that_is_stored_in_16_bits_samples_and_learns_as_the_plain_path(tiny, tmp_path):
+    wide = shutil.copytree(tiny("qwen2", hidden_size=192, intermediate_size=128), tmp_path / "wide")
+    AutoModelForCausalLM.from_pretrained(wide, dtype=torch.bfloat16).save_pretrained(wide)
+    packed, plain = load_runtime(str(wide)), load_runtime(str(wide), packed=False)
+    requests = mixed_requests()
+    assert largest_gap(plain, requests, sample_all(packed, requests)) < 1e-3
+    model = packed.pool.scorers["a"]
+    matrices = [model._frozen_head, *(projection._matrix for projection in model.projections)]
+    assert all(matrix._in_half is not None for matrix in matrices)
+    sequences = random_tree(0, count=3, longest_edge=9)
+    (scores, gradient), (expected, wanted) = (
+        scores_and_gradient(one, "a", sequences) for one in (packed, plain)
+    )
+    assert (scores - expected).abs().max() < 1e-3 and (gradient - wanted).norm() < 1e-3 * wanted.norm()

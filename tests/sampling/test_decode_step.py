@@ -208,7 +208,7 @@ def test_a_capture_that_runs_out_of_memory_is_made_again(tiny, graphed, caplog):
     assert ids_of(results) == ids_of(sample_all(load_runtime(tiny("qwen3")), requests))
 
 
-def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
+def test_eight_policies_take_the_operations_of_two(tiny, monkeypatch):
     steps, step = [], Decoder.launch
 
     class Count(TorchDispatchMode):
@@ -222,12 +222,12 @@ def test_eight_policies_take_the_operations_of_one(tiny, monkeypatch):
             return step(*arguments)
 
     monkeypatch.setattr(Decoder, "launch", counted)
-    for roles in ("a", "abcdefgh"):
+    for roles in ("ab", "abcdefgh"):
         params = SamplingParams(ignore_eos=True)
         requests = [Request(roles[row % len(roles)], (3 + row, 4, 5), (1,), 2, params) for row in range(8)]
         sample_all(load_runtime(tiny(), roles=roles), requests)
-    _, one, _, eight = steps  # the first tokens come from the prefill
-    assert one == eight and one.total() > 50
+    _, two, _, eight = steps  # the first tokens come from the prefill
+    assert two == eight and two.total() > 50
 
 
 def test_a_first_token_takes_one_pass_and_none_if_its_prompt_has_come_before(tiny, monkeypatch):

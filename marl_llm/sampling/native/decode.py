@@ -238,7 +238,9 @@ class Decoder:
             return attention(layer, query, options)
 
         nodes = [model.forward_cache.advance(row.replies, row.last_token()) for row in rows]
-        apply = model.forward_cache.recording(self.stack.by_row(adapters), nodes)
+        numbers = [self.numbers[row.version] for row in rows]
+        by_row = self.stack.by_row(adapters, range(min(numbers), max(numbers) + 1))
+        apply = model.forward_cache.recording(by_row, nodes)
         return model.run(tokens, positions, attend, apply)
 
     def _fixed(self, graphs: DecodeGraphs, state: Tensor, table: Tensor) -> Tensor:

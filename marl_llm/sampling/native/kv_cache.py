@@ -40,7 +40,7 @@ class KvCache:
         if needed > self._slots:
             self._allocate(min(self._limit, 2 * needed))
         if needed > self._cleared:
-            end = min(self._slots, needed + self._limit // 32)
+            end = min(self._slots, 2 * needed, needed + self._limit // 32)
             for layer in self.layers.values():
                 layer[self._cleared : end] = 0
             self._cleared = end
