@@ -19,7 +19,7 @@ from marl_llm.errors import InputError, TrainingError, masked
 from marl_llm.monitoring.alerts import left_out
 from marl_llm.teams.evaluation import evaluate
 from marl_llm.utils.files import writing
-from marl_llm.utils.process import ChildProcess, usable_cores
+from marl_llm.utils.process import ChildProcess, collect_less_often, usable_cores
 
 log = logging.getLogger("marl_llm")
 _ORPHAN_SECONDS = 20  # for a run to save its step, if the sweep is killed
@@ -194,6 +194,7 @@ def _train_and_test(slot: Slot) -> dict[str, Any]:
 
 
 def main(root: str, variant: str, seed: str) -> int:
+    collect_less_often()
     slot = Slot(Path(root), variant, int(seed))
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)

@@ -12,6 +12,7 @@ from marl_llm.cli import commands, environments, runs
 from marl_llm.cli.terminal import LogHandler, err, printable
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.utils.files import NO_SPACE
+from marl_llm.utils.process import collect_less_often
 
 app = typer.Typer(
     help="Train teams of language-model agents with reinforcement learning.",
@@ -53,6 +54,7 @@ def _options(_: Annotated[bool, _VERSION] = False) -> None:
 def main(args: list[str] | None = None) -> None:
     # Torch's idle threads would spin so long that other work makes a step many times slower.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    collect_less_often()
     log = logging.getLogger("marl_llm")
     handler = LogHandler()
     log.addHandler(handler)

@@ -1,6 +1,7 @@
 """Child processes that end with their parent, however it dies."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -110,6 +111,11 @@ def if_killed(*command: Any) -> Iterator[None]:
             yield
         finally:
             supervisor.kill()
+
+
+def collect_less_often() -> None:
+    """Raises the garbage collector's threshold. At Python's own, it takes a fifth of torch's imports."""
+    gc.set_threshold(20_000)
 
 
 def usable_cores() -> int:
