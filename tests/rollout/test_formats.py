@@ -19,6 +19,7 @@ from tiny_models import EOS, load_runtime, tiny_tokenizer
 
 from marl_llm import InputError, TextEnv, Transition, is_cut_off, load_team, train
 from marl_llm.learning.batch import scored_sequence
+from marl_llm.model.packed import PackedModel
 from marl_llm.policies import grammar
 from marl_llm.recipes import dots
 from marl_llm.rollout.runner import role_client
@@ -112,6 +113,20 @@ def test_sampler_and_learner_equal_stock_logits_under_a_mask(tiny, packed, setti
         with torch.no_grad():  # the reference of the KL term
             base = oracle(plain, None, request, replies)[0][is_chosen]
             torch.testing.assert_close(scorer.score(None, sequences).logprobs, base, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("limit", [60, 20])
+def test_forced_tokens_take_no_pass_of_their_own(tiny, monkeypatch, limit):
+    pattern = re.compile(r"The way is [xy], and then it is [xy]\. That is all\.")
+    _, expected = sample(load_runtime(tiny(), False), pattern, 6, limit)
+    passes, run = [], PackedModel.run
+    runtime = load_runtime(tiny())
+    monkeypatch.setattr(PackedModel, "run", lambda *arguments: passes.append(1) or run(*arguments))
+    _, replies = sample(runtime, pattern, 6, limit)
+    for reply, plain in zip(replies, expected, strict=True):
+        assert replace(reply, logprobs=()) == replace(plain, logprobs=())
+        assert reply.logprobs == pytest.approx(plain.logprobs, abs=1e-4)
+    assert len(passes) == 1 + sum(replies[0].loss_mask)  # the prompt's, and one before each choice
 
 
 def test_the_allowed_tokens_are_those_that_lead_to_a_match(tiny):

@@ -1,7 +1,8 @@
 """The engine of the packed path: continuous batching over a paged cache.
 
 At each step, waiting prompts are prefilled if there is room, and every running reply gains a token.
-A prefill yields the first token, and a prompt that has come before is not computed again.
+A prefill yields the first token, and a prompt that has come before is not computed again. Without
+graphs, the tokens that a format forces take no pass of their own.
 All policies of a base model share each prefill and each decode step. `scheduler.py` decides what
 runs, `kv_cache.py` holds the keys and values, and `decode.py` computes a decode step.
 """
@@ -248,19 +249,20 @@ class PagedEngine:
                 cache.copy(*cache.copied_slots(scheduler.copies))
         self.computed.update(row.version.policy for row in batch if row.hidden is None)
         launched = decoder.launch(batch, self._launched) if batch else None
-        if self._graphs is None:
-            return self._finish(launched)
-        previous, self._launched = self._launched, launched
-        return self._finish(previous)
+        if self._graphs is None:  # with graphs, a prefill costs more than the steps that it would save
+            finished = self._finish(launched) + scheduler.skip_forced()
+        else:
+            previous, self._launched = self._launched, launched
+            finished = self._finish(previous)
+        self._unfinished -= Counter(reply.version for reply in finished)
+        return finished
 
     def _finish(self, step: LaunchedStep | None) -> list[SequenceState]:
         """Waits for the tokens of `step`, and returns the replies that they finished."""
         if step is None:
             return []
         step.finish()
-        finished = self._scheduler.regroup(step.rows)
-        self._unfinished -= Counter(reply.version for reply in finished)
-        return finished
+        return self._scheduler.regroup(step.rows)
 
     def _fitting_cache(self) -> KvCache:
         """The cache, which passes its budget only for a single sequence that would not fit."""

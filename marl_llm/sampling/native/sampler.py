@@ -123,6 +123,21 @@ def allowed_in(row: Sequence[SequenceState]) -> Allowed:
     return allowed
 
 
+def forced_token(row: Sequence[SequenceState]) -> int | None:
+    """Returns the next token of `row`, if its grammar allows only one."""
+    allowed = allowed_in(row) if row[0].guide else ()
+    return allowed[0] if isinstance(allowed, tuple) and len(allowed) == 1 else None
+
+
+def append_forced(row: list[SequenceState]) -> list[SequenceState]:
+    """Adds the tokens that the grammar of `row` forces, and returns the replies that go on."""
+    while row and (token := forced_token(row)) is not None:
+        for reply in row:
+            reply.append(token, 0.0)
+        row = [reply for reply in row if not reply.stop_reason]
+    return row
+
+
 class Engine(Protocol):
     """Samples the replies of all policies that share one copy of a base model."""
 

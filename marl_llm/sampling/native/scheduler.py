@@ -17,7 +17,7 @@ import numpy as np
 from torch import Tensor
 
 from marl_llm.model.trie import common_length
-from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState
+from marl_llm.sampling.native.sampler import PolicyVersion, SequenceState, append_forced, forced_token
 
 _LONGEST_WAIT = 64  # decode steps, for other prompts to share a prefill with
 Tokens = tuple[int, ...]
@@ -252,6 +252,21 @@ class Scheduler:
             self.running = [new for row in self.running for new in successors.get(row, (row,))]
         return finished
 
+    def skip_forced(self) -> list[SequenceState]:
+        """Adds forced tokens where no row has a choice, and returns the replies that this finished.
+
+        The rows then wait, so that one prefill reads all those tokens. No step may be in flight.
+        """
+        if any(forced_token(row.replies) is None for row in self.running):
+            return []
+        replies: list[SequenceState] = []
+        while self.running:
+            row = self._retire(self.running.pop())
+            replies += row
+            if going_on := append_forced(row):
+                self._wait_in_front(going_on)
+        return [reply for reply in replies if reply.stop_reason]
+
     def _has_waited_enough(self) -> bool:
         """Counts a step of waiting, and ends the wait once it has cost as much as a prefill would."""
         self._waited += 1
@@ -299,18 +314,21 @@ class Scheduler:
         row.borrows = row.borrows and not tokens
         return True
 
-    def _retire(self, row: DecodeRow) -> None:
+    def _retire(self, row: DecodeRow) -> list[SequenceState]:
+        """Frees the pages of `row`, and takes its replies out of it."""
         # A later turn may quote the reply. Its last token has not been read.
         self.pool.remember(row.version, row.tokens()[:-1], row.pages)
         self.pool.unpin(row.pages)
-        row.replies = []  # so a step that is in flight adds no token to them
+        replies, row.replies = row.replies, []  # so a step that is in flight adds no token to them
+        return replies
 
     def _preempt(self) -> None:
-        row = self.running.pop()
-        key = row_key(row.replies[0])
-        self._waiting.setdefault(key, []).extend(row.replies)
+        self._wait_in_front(self._retire(self.running.pop()))
+
+    def _wait_in_front(self, replies: list[SequenceState]) -> None:
+        key = row_key(replies[0])
+        self._waiting.setdefault(key, []).extend(replies)
         self._waiting.move_to_end(key, last=False)
-        self._retire(row)
 
 
 def row_key(reply: SequenceState) -> Hashable:
