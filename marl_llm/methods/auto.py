@@ -5,7 +5,7 @@ from typing import NamedTuple
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.config.schema import Config
 from marl_llm.methods.at_grpo import AT_GRPO
-from marl_llm.methods.graph_grpo import GRAPH_GRPO
+from marl_llm.methods.graph_grpo import GRAPH_GRPO, unsupported_keys
 
 
 class Choice(NamedTuple):
@@ -36,4 +36,8 @@ def pick_method(config: Config, rewards_each_reply: bool, is_game: bool) -> Choi
         return Choice("at_grpo", "each reply is rewarded")
     if is_game:
         return Choice("grpo", "the agents are opponents")
-    return Choice("grpo", "only the outcome is rewarded")
+    if any(section is not None for _, section in config.recipes):
+        return Choice("grpo", "recipes build on its advantages")
+    for key in unsupported_keys(config.algorithm):
+        return Choice("grpo", f"algorithm.{key} is set")
+    return Choice("graph_grpo", "only the outcome is rewarded")

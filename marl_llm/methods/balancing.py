@@ -28,6 +28,7 @@ _MEMORY = 0.8  # the share of a trend that each step keeps
 _FULL_AGREEMENT = 0.5  # at which there is no centering
 _FORGOTTEN = 1e-3  # a text leaves the trend below this weight
 _RARE = 0.5  # a choice is rare below this part of an even share
+_LARGEST_BONUS = 3.0  # or one stray reply in a large step would outweigh its wins
 _COLLAPSED = 0.75  # the share of its commonest reply, above which a role has collapsed
 _ROUNDING = 1e-9
 
@@ -145,7 +146,7 @@ def rarity(moves: Sequence[Move]) -> dict[Candidate, float]:
         else:
             share_of_even = 1.0
         # With the inverse of the share, a reply's pull does not fade as it dies out.
-        bonuses[reply] = max(0.0, _RARE / share_of_even - 1)
+        bonuses[reply] = min(max(0.0, _RARE / share_of_even - 1), _LARGEST_BONUS)
     mean = fmean(bonuses.values())
     return {reply: bonus - mean for reply, bonus in bonuses.items()}
 

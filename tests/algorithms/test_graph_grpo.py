@@ -139,6 +139,11 @@ def test_a_collapsed_role_that_always_loses_is_drawn_to_its_rare_reply(choices):
     assert advantages(algorithm(), *episodes) == near([-0.15 / 8] * 7 + [0.15 * 7 / 8])
 
 
+def test_the_bonus_for_one_stray_reply_is_bounded():
+    episodes = answers("x", "a" * 50, ""), answers("y", "a" * 49 + "b", "")
+    assert advantages(algorithm(), *episodes)[-1] == near(0.15 * 3 * 99 / 100)
+
+
 def test_a_tie_moves_no_role_that_has_not_collapsed():
     three = ("a", "b", "c")
     assert (
@@ -174,8 +179,8 @@ def test_a_setting_for_plain_groups_is_refused():
     [
         ({}, True, False, "at_grpo"),
         ({}, True, True, "at_grpo"),
-        ({}, False, False, "grpo"),
-        ({"env.args.outcome_only": True}, True, False, "grpo"),
+        ({}, False, False, "graph_grpo"),
+        ({"env.args.outcome_only": True}, True, False, "graph_grpo"),
         ({}, False, True, "grpo"),
         ({"recipes.l2t": True}, False, False, "grpo"),
         ({"algorithm.dynamic_sampling": True}, False, False, "grpo"),
@@ -195,11 +200,11 @@ def test_the_optimizer_has_the_methods_momentum(quick, start_trainer, name, mome
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("given", "stored"), [("auto", "grpo"), ("at_grpo", "at_grpo")])
+@pytest.mark.parametrize(("given", "stored"), [("auto", "graph_grpo"), ("at_grpo", "at_grpo")])
 def test_a_run_stores_its_method_and_resumes_with_it(quick, tmp_path, caplog, given, stored):
     caplog.set_level(logging.INFO, "marl_llm")
     quick["env"] = {"id": "plan_path", "args": {"outcome_only": True}, "isolation": "thread"}
     train(quick, {"algorithm.name": given, "train.steps": 1}, out=tmp_path / "run")
-    assert ("auto picks grpo" in caplog.text) == (given == "auto")
+    assert ("auto picks graph_grpo" in caplog.text) == (given == "auto")
     resumed = train(quick, out=tmp_path / "run", resume=True)
     assert (resumed.config.algorithm.name, resumed.config.train.steps) == (stored, 2)
