@@ -9,6 +9,8 @@ tell its prompts apart. From there all plays tie, and nothing more is learned.
   step favours the same texts, as in a task whose right reply is nearly always the same.
 - *The bonus for rare replies* acts while the team does badly, on a choice that the role has nearly
   stopped making. Unlike an entropy bonus, it lets the role be certain for each prompt.
+- *Doubt* acts once the team has stopped improving, on a role that no longer explores. What is never
+  sampled earns no bonus, so this lowers the choices that are nearly certain.
 
 Free text that never recurs is left as it is.
 """
@@ -30,6 +32,13 @@ _FORGOTTEN = 1e-3  # a text leaves the trend below this weight
 _RARE = 0.5  # a choice is rare below this part of an even share
 _LARGEST_BONUS = 3.0  # or one stray reply in a large step would outweigh its wins
 _COLLAPSED = 0.75  # the share of its commonest reply, above which a role has collapsed
+_WINDOW = 5  # steps; a team has stalled if this many were no better than as many before
+_PROGRESS = 0.05  # in the shortfall, from one window to the next
+_CERTAIN = 0.85  # the mean probability of its choices, above which a role no longer explores
+_SOME_WINS = 0.9  # above this shortfall, doubt would be nearly the only gradient
+_DOUBT = 0.7  # its weight, against that of the bonus
+_LARGEST_ODDS = 200
+_LEAST_EXPECTED = 8  # replies; among fewer, a choice may be missing by chance
 _ROUNDING = 1e-9
 
 
@@ -66,6 +75,7 @@ class Balancer:
         self.metrics: dict[str, float] = {}
         self._trends: dict[str, Trend] = defaultdict(Trend)
         self._extremes: list[float] = []  # the run's worst and best outcome
+        self._shortfalls: list[float] = []  # of the latest steps
 
     def balance(
         self,
@@ -79,7 +89,9 @@ class Balancer:
             for move in episode.moves():
                 if move.candidate in advantages and not move.decision.frozen:
                     by_role[move.decision.role].append(move)
-        bonus_weight = settings.rare_bonus * self._shortfall(episodes, settings)
+        shortfall = self._shortfall(episodes, settings)
+        self._shortfalls = [*self._shortfalls, shortfall][-2 * _WINDOW :]
+        bonus_weight = settings.rare_bonus * shortfall
         balanced = dict(advantages)
         self.metrics = {}
         for role, moves in by_role.items():
@@ -96,18 +108,34 @@ class Balancer:
             bonuses = rarity(moves) if has_signal or _has_collapsed(moves) else {}
             for reply, bonus in bonuses.items():
                 balanced[reply] += bonus_weight * bonus
+            doubts = self._doubts(moves)
+            for decision, reply in moves:
+                if doubts and decision.choices:
+                    balanced[reply] -= bonus_weight * _DOUBT * _odds(reply)
+            self.metrics[f"doubt/{role}"] = float(doubts)
             self.metrics[f"centering/{role}"] = centering
             self.metrics[f"rare_bonus/{role}"] = bonus_weight * max(bonuses.values(), default=0.0)
         return balanced
 
     def state(self) -> dict[str, Any]:
         trends = {role: asdict(trend) for role, trend in self._trends.items()}
-        return {"trends": trends, "extremes": self._extremes}
+        return {"trends": trends, "extremes": self._extremes, "shortfalls": self._shortfalls}
 
     def restore(self, state: dict[str, Any]) -> None:
         trends = {role: Trend(**stored) for role, stored in state["trends"].items()}
         self._trends = defaultdict(Trend, trends)
         self._extremes = state["extremes"]
+        self._shortfalls = state["shortfalls"]
+
+    def _doubts(self, moves: Sequence[Move]) -> bool:
+        """Whether the team has stalled, and the role of these `moves` has stopped trying other choices."""
+        if len(self._shortfalls) < 2 * _WINDOW:
+            return False
+        before, lately = fmean(self._shortfalls[:_WINDOW]), fmean(self._shortfalls[_WINDOW:])
+        chances = [_chance(reply) for decision, reply in moves if decision.choices]
+        if not chances or lately < before - _PROGRESS:
+            return False
+        return fmean(chances) > _CERTAIN or (lately < _SOME_WINS and _has_dying_choice(moves))
 
     def _shortfall(self, episodes: Sequence[Episode], settings: AlgorithmSettings) -> float:
         """Returns how badly the team does: 0 if all plays are as good as the run's best, up to 1."""
@@ -149,6 +177,26 @@ def rarity(moves: Sequence[Move]) -> dict[Candidate, float]:
         bonuses[reply] = min(max(0.0, _RARE / share_of_even - 1), _LARGEST_BONUS)
     mean = fmean(bonuses.values())
     return {reply: bonus - mean for reply, bonus in bonuses.items()}
+
+
+def _chance(reply: Candidate) -> float:
+    return math.exp(sum(reply.completion.logprobs))
+
+
+def _odds(reply: Candidate) -> float:
+    """Returns p / (1 - p). With its negative as the advantage, the gradient is that of log(1 - p)."""
+    chance = _chance(reply)
+    return chance / max(1 - chance, 1 / _LARGEST_ODDS)
+
+
+def _has_dying_choice(moves: Sequence[Move]) -> bool:
+    expected: dict[str, float] = defaultdict(float)  # if every choice were as likely
+    for decision, _ in moves:
+        choices = decision.choices or ()
+        for text in choices:
+            expected[text] += 1 / len(choices)
+    chosen = Counter(reply.completion.text for _, reply in moves)
+    return any(count >= _LEAST_EXPECTED and chosen[text] < _RARE * count for text, count in expected.items())
 
 
 def _has_collapsed(moves: Sequence[Move]) -> bool:
