@@ -5,7 +5,7 @@ env:
     run: experiments/programs/agents_sdk.py:run
     roles: {triage: ^Hand the ticket, desk: ^File the ticket}
     problems: tickets.jsonl
-algorithm: {name: flow_grpo, group_size: 6}
+algorithm: {name: graph_grpo, group_size: 6}
 sampling: {max_new_tokens: 48}
-train: {steps: 24, episodes_per_step: 8, lr: 1.0e-3, schedule: linear, warmup_steps: 2}
-eval: {every: 0, episodes: 100}
+train: {steps: 24, episodes_per_step: 8, lr: 5.0e-4, schedule: linear, warmup_steps: 2}
+eval: {every: 0, episodes: all}
