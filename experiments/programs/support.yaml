@@ -7,5 +7,6 @@ env:
     problems: tickets.jsonl
 algorithm: {name: graph_grpo, group_size: 6}
 sampling: {max_new_tokens: 48}
-train: {steps: 24, episodes_per_step: 8, lr: 5.0e-4, schedule: linear, warmup_steps: 2}
+roles: {triage: {lr: 2.0e-4}}    # a faster triage may settle on one desk
+train: {steps: 32, episodes_per_step: 8, lr: 1.0e-3, schedule: linear}
 eval: {every: 0, episodes: all}

@@ -10,7 +10,7 @@ tell its prompts apart. From there all plays tie, and nothing more is learned.
 - *The bonus for rare replies* acts while the team does badly, on a choice that the role has nearly
   stopped making. Unlike an entropy bonus, it lets the role be certain for each prompt.
 - *Doubt* acts once the team has stopped improving, on a role that no longer explores. What is never
-  sampled earns no bonus, so this lowers the choices that are nearly certain.
+  sampled earns no bonus, so this lowers the replies that are nearly certain.
 
 Free text that never recurs is left as it is.
 """
@@ -34,7 +34,7 @@ _LARGEST_BONUS = 3.0  # or one stray reply in a large step would outweigh its wi
 _COLLAPSED = 0.75  # the share of its commonest reply, above which a role has collapsed
 _WINDOW = 5  # steps; a team has stalled if this many were no better than as many before
 _PROGRESS = 0.05  # in the shortfall, from one window to the next
-_CERTAIN = 0.85  # the mean probability of its choices, above which a role no longer explores
+_CERTAIN = 0.85  # the mean probability of its replies, above which a role no longer explores
 _SOME_WINS = 0.9  # above this shortfall, doubt would be nearly the only gradient
 _DOUBT = 0.7  # its weight, against that of the bonus
 _LARGEST_ODDS = 200
@@ -108,11 +108,10 @@ class Balancer:
             bonuses = rarity(moves) if has_signal or _has_collapsed(moves) else {}
             for reply, bonus in bonuses.items():
                 balanced[reply] += bonus_weight * bonus
-            doubts = self._doubts(moves)
-            for decision, reply in moves:
-                if doubts and decision.choices:
-                    balanced[reply] -= bonus_weight * _DOUBT * _odds(reply)
-            self.metrics[f"doubt/{role}"] = float(doubts)
+            doubted = self._doubted(moves)
+            for reply in doubted:
+                balanced[reply] -= bonus_weight * _DOUBT * _odds(reply)
+            self.metrics[f"doubt/{role}"] = float(bool(doubted))
             self.metrics[f"centering/{role}"] = centering
             self.metrics[f"rare_bonus/{role}"] = bonus_weight * max(bonuses.values(), default=0.0)
         return balanced
@@ -127,15 +126,20 @@ class Balancer:
         self._extremes = state["extremes"]
         self._shortfalls = state["shortfalls"]
 
-    def _doubts(self, moves: Sequence[Move]) -> bool:
-        """Whether the team has stalled, and the role of these `moves` has stopped trying other choices."""
-        if len(self._shortfalls) < 2 * _WINDOW:
-            return False
+    def _doubted(self, moves: Sequence[Move]) -> list[Candidate]:
+        """Returns the replies to lower: none, unless the team has stalled and the role no longer explores.
+
+        Free text counts only if nearly all of it is one reply.
+        """
+        is_one_reply = _has_collapsed(moves)
+        replies = [reply for decision, reply in moves if decision.choices or is_one_reply]
+        if not replies or len(self._shortfalls) < 2 * _WINDOW:
+            return []
         before, lately = fmean(self._shortfalls[:_WINDOW]), fmean(self._shortfalls[_WINDOW:])
-        chances = [_chance(reply) for decision, reply in moves if decision.choices]
-        if not chances or lately < before - _PROGRESS:
-            return False
-        return fmean(chances) > _CERTAIN or (lately < _SOME_WINS and _has_dying_choice(moves))
+        has_stalled = lately >= before - _PROGRESS
+        is_certain = fmean(map(_chance, replies)) > _CERTAIN
+        has_lost_a_choice = lately < _SOME_WINS and _has_dying_choice(moves)
+        return replies if has_stalled and (is_certain or has_lost_a_choice) else []
 
     def _shortfall(self, episodes: Sequence[Episode], settings: AlgorithmSettings) -> float:
         """Returns how badly the team does: 0 if all plays are as good as the run's best, up to 1."""
