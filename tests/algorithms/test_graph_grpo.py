@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+from dataclasses import replace
 
 import pytest
 
@@ -158,6 +160,49 @@ def test_a_team_at_its_best_gets_no_bonus_though_it_reports_no_success():
     method = algorithm()
     assert any(advantages(method, *step(2)))
     assert not any(advantages(method, *step(3)))
+
+
+def with_chance(chance, *episodes):
+    for episode in episodes:
+        for _, reply in episode.moves():
+            reply.completion = replace(reply.completion, logprobs=(math.log(chance),))
+    return episodes
+
+
+@pytest.mark.parametrize(("chance", "odds"), [(0.9, 9), (1.0, 200), (0.8, 0)])
+def test_a_certain_role_is_doubted_once_its_team_has_stalled(chance, odds):
+    method = algorithm()
+    losses = with_chance(chance, answers("x", "aaaa", ""), answers("y", "bbbb", ""))
+    for _ in range(9):
+        assert not any(advantages(method, *losses))
+    assert advantages(method, *losses) == near([-0.15 * 0.7 * odds] * 8)
+
+
+@pytest.mark.parametrize(("rights", "doubt"), [("-----aaaaa", 0), ("aaaaaaaaaa", 1)])
+def test_a_team_that_still_improves_is_not_doubted(rights, doubt):
+    method = algorithm()
+    for right in rights:
+        episodes = with_chance(0.9, answers("x", "aaaa", right), answers("y", "bbbb", right))
+        metrics = method.assign_advantages(episodes, None)
+    assert metrics["algorithm/doubt/agent"] == doubt
+
+
+@pytest.mark.parametrize(("right", "doubt"), [("a", 1), ("", 0)])
+def test_a_lost_choice_brings_doubt_only_to_a_team_that_wins_sometimes(right, doubt):
+    method = algorithm()
+    episodes = [answers(prompt, "ab" * 8, right, ("a", "b", "c")) for prompt in "xy"]
+    for _ in range(10):
+        metrics = method.assign_advantages(episodes, None)
+    assert metrics["algorithm/doubt/agent"] == doubt
+
+
+@pytest.mark.parametrize(("texts", "doubt"), [("aaaa", 1), ("bbbb", 0)])
+def test_free_text_is_doubted_only_if_it_is_nearly_all_one_reply(texts, doubt):
+    method = algorithm()
+    losses = with_chance(0.9, answers("x", "aaaa", "", None), answers("y", texts, "", None))
+    for _ in range(10):
+        metrics = method.assign_advantages(losses, None)
+    assert metrics["algorithm/doubt/agent"] == doubt
 
 
 def test_a_restored_estimator_goes_on_as_the_first():
