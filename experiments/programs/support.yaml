@@ -5,8 +5,7 @@ env:
     run: experiments/programs/agents_sdk.py:run
     roles: {triage: ^Hand the ticket, desk: ^File the ticket}
     problems: tickets.jsonl
-algorithm: {name: graph_grpo, group_size: 6}
+algorithm: {group_size: 6, entropy_bonus: 0.2}    # without the bonus, triage may settle on one desk
 sampling: {max_new_tokens: 48}
-roles: {triage: {lr: 2.0e-4}}    # a faster triage may settle on one desk
-train: {steps: 32, episodes_per_step: 8, lr: 1.0e-3, schedule: linear}
+train: {steps: 28, episodes_per_step: 8, lr: 5.0e-4}
 eval: {every: 0, episodes: all}
