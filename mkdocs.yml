@@ -68,6 +68,7 @@ nav:
       - first_run.md
       - first_environment.md
       - first_program.md
+      - first_table.md
       - coming_from.md
   - How-to guides:
       - Train and evaluate:
@@ -88,6 +89,7 @@ nav:
       - Change how it learns:
           - extending.md
           - supervised.md
+          - teachers.md
           - recipes.md
       - Models and hardware:
           - models.md

@@ -27,6 +27,7 @@ from marl_llm_envs.common.question_rows import (
     read_question,
 )
 from marl_llm_envs.common.word_problems import generate_question
+from marl_llm_envs.tool_use.questions import plain_words, word_f1
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ def choose_grader(
         "math": (parse_question, question_text, _math, generate_math),
         "code": (_parse_code, _code_text, _code, _generate_code),
         "exact": (parse_exact_question, question_text, _exact, None),
+        "f1": (parse_exact_question, question_text, _f1, None),
     }
     if ":" in name:
         function = import_callable(name, "env.args.grader")
@@ -110,6 +112,19 @@ def _exact(question: Question) -> Problem:
 
     def answer_in(reply: str) -> str | None:
         return plain(reply) or None
+
+    return Problem(question.text, grade, question.answer, answer_in, question.pictures)
+
+
+def _f1(question: Question) -> Problem:
+    if question.options:
+        return _math(question)
+
+    def grade(reply: str) -> float:
+        return max(word_f1(reply, answer) for answer in question.answers)
+
+    def answer_in(reply: str) -> str | None:
+        return plain_words(reply) or None
 
     return Problem(question.text, grade, question.answer, answer_in, question.pictures)
 
@@ -171,7 +186,7 @@ class Workflow(TextEnv[WorkflowState]):
         roles: each role's profile, for its system prompt; by default a reasoner and an actor.
         edges: paths such as `a -> b -> c`, or pairs; by default a chain in the order of `roles`.
         graded: the role whose reply is the answer; by default the graph's only last role.
-        grader: `math`, `code`, `exact`, or `file.py:function`, which takes the reply and the row.
+        grader: `math`, `code`, `exact`, `f1`, or `file.py:function`, which takes the reply and the row.
         problems: files or data sets of problems. Without them, `math` and `code` generate some.
         fields: maps our field names to those of the files.
         images: the field that holds a problem's pictures, if it has no usual name such as `image`.
@@ -207,6 +222,11 @@ class Workflow(TextEnv[WorkflowState]):
                 self.ancestors[role] = parents[role].union(*further)
         self.graded = _graded(graded, parents)
         self.grader = choose_grader(grader, problems, fields, images)
+        if grader == "f1":
+            self.metadata = {**self.metadata, "measure": "info/f1"}
+        elif ":" in grader:  # its scores may lie anywhere
+            self.metadata = {**self.metadata, "measure": "reward"}
+        self._score_names = ["f1"] if grader == "f1" else []
 
     def start(self, seed: int, split: Split) -> WorkflowState:
         return WorkflowState(self.grader.pick(seed, split), {})
@@ -232,7 +252,11 @@ class Workflow(TextEnv[WorkflowState]):
         state = WorkflowState(state.problem, {**state.replies, agent: reply.strip()}, score)
         if len(state.replies) < len(self.profiles):
             return Transition(state, answer=answer)
-        return Transition(state, team=score, done=True, success=score >= 1, answer=answer)
+        info = dict.fromkeys(self._score_names, score)
+        return Transition(state, team=score, done=True, success=score >= 1, answer=answer, info=info)
+
+    def reference_answer(self, state: WorkflowState) -> str | None:
+        return state.problem.solution
 
     def draw(self, state: WorkflowState) -> str:
         replies = [f"{role}: {text}" for role, text in state.replies.items()]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from marl_llm.ablation.sweeping import sweep
     from marl_llm.problems import load_problems
     from marl_llm.rollout.judge import Judge
+    from marl_llm.rollout.reward_model import RewardModel
     from marl_llm.rollout.runner import RolloutRequest
     from marl_llm.rollout.tree import Node, Tree
     from marl_llm.runs.run import load_run
@@ -43,6 +44,7 @@ __all__ = [
     "Recipe",
     "RecipeContext",
     "RecipeResult",
+    "RewardModel",
     "RolloutRequest",
     "ScoringError",
     "SftBatch",
@@ -83,6 +85,7 @@ _LATE = {
     "Recipe": "training.recipe",
     "RecipeContext": "training.recipe",
     "RecipeResult": "training.recipe",
+    "RewardModel": "rollout.reward_model",
     "RolloutRequest": "rollout.runner",
     "Step": "training.recipe",
     "Tree": "rollout.tree",

@@ -8,9 +8,10 @@ import base64
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -181,6 +182,11 @@ class Chat:
             return replace(self, messages=(ChatMessage("system", text), *self.messages))
         system = ChatMessage("system", (f"{text}\n\n", *first.parts))
         return replace(self, messages=(system, *rest))
+
+    def with_postscript(self, text: str) -> "Chat":
+        """Returns the chat with `text` at the end of its last message."""
+        *earlier, last = self.messages
+        return replace(self, messages=(*earlier, replace(last, content=(*last.parts, f"\n\n{text}"))))
 
     def as_dicts(self) -> list[Message]:
         """Returns the chat in the form that `of` reads."""
@@ -418,13 +424,14 @@ class Decision:
     temperature: float
     parent: Candidate | None  # the reply that led here
     candidates: list[Candidate] = field(default_factory=list)
-    board: str | None = None  # the state before it, drawn for a person; no model sees it
+    board: str | None = None  # the state before it, drawn for a person; no player sees it
     answer: str | None = None  # the right one, for rewards that need it; never in a prompt
     choices: tuple[str, ...] | None = None  # the only replies allowed
     frozen: bool = False  # its replies are never trained on
     pictures: tuple[Picture, ...] = ()  # in the prompt, in order
     substitute: bool = False  # its one reply was given, by `Tree.substitute`; then it is frozen too
     format: Format | None = None  # that its replies fit
+    teacher_prompt_ids: tuple[int, ...] | None = None  # if the role's teacher is shown more
 
 
 class Move(NamedTuple):
@@ -457,6 +464,12 @@ class Trajectory:
     def turns(self) -> int:
         """The number of the last turn that was played, counted from 1."""
         return self.moves[-1].decision.turn + 1 if self.moves else 0
+
+    def measures(self, team: Collection[str]) -> dict[str, float]:
+        """Returns its value of each of `MEASURES`. The reward is the mean return of the agents in `team`."""
+        returns = [self.rewards.get(agent, Reward()).total() for agent in team]
+        values = {"success_rate": float(self.success), "reward": fmean(returns or [0])}
+        return values | {f"info/{key}": float(value) for key, value in self.info.items()}
 
 
 @dataclass(eq=False)
@@ -548,6 +561,14 @@ class TrainBatch:
     episodes: Sequence[Episode]
     replayed: Sequence[Move] = ()  # replies of earlier steps, to train on again
     sft: SftBatch = SftBatch()
+
+
+MEASURES = "success_rate, reward or info/KEY"
+
+
+def is_measure(name: str) -> bool:
+    """Whether `name` is one of `MEASURES`: the metrics that have a value for each problem."""
+    return name in ("success_rate", "reward") or name.startswith("info/")
 
 
 # Sampling

@@ -231,3 +231,25 @@ class HalfTied(TextEnv):
 
     def advance(self, state, agent, reply):
         return Transition(state, state % 2 * zlib.crc32(reply.encode()) / 2**32, done=True)
+
+
+class Graded(TextEnv):
+    """It names no success, and grades the two replies from 0 to 1 by their checksum."""
+
+    possible_agents = ("first", "second")
+
+    def __init__(self, measure=None):
+        self.metadata = {"measure": measure} if measure else {}
+
+    def start(self, seed, split):
+        return (f"{split[:2]}{seed}",)
+
+    def prompt(self, state, agent):
+        return state[-1][-4:] + "?"
+
+    def advance(self, state, agent, reply):
+        state = (*state, reply)
+        if agent == "first":
+            return Transition(state)
+        grade = zlib.crc32(repr(state).encode()) % 100 / 100
+        return Transition(state, team=10 * grade, done=True, info={"grade": grade, "letters": len(reply)})

@@ -1,6 +1,7 @@
 """Plans a sweep's runs, and refuses what would fail or would mix settings in one table."""
 
 import json
+import math
 import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from marl_llm.ablation.store import Settings, Slot, SweepFolder, changes
 from marl_llm.ablation.variants import Lineage, Sweep, about
 from marl_llm.config.fields import MEASURE, PLACEMENT, UPKEEP, is_within, setting_at
 from marl_llm.config.loading import dump_config, flatten, load_config
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import LENGTH_KEYS, Config
 from marl_llm.config.tagged import references
 from marl_llm.errors import InputError
 from marl_llm.runs import migrate
@@ -120,7 +121,7 @@ def _all_jobs(sweep: Sweep, lineage: Lineage, root: Path) -> list[Job]:
     test_files = {}
     for name in lineage.order:
         with about(name):
-            test_files[name] = digests_of_test(lineage.configs[name], _overrides(sweep.test))
+            test_files[name] = digests_of_test(lineage.configs[name], split_test(sweep.test)[0])
             settings[name] = _settings(sweep.variants[name].config, sweep.test)
         for source in lineage.sources(name):
             inherited = _inherited(sweep.variants[source].config, settings[source])
@@ -143,7 +144,7 @@ def _with_work_left(jobs: list[Job]) -> list[Job]:
     left: dict[Slot, Job] = {}
     for job in jobs:
         # A run that only scores others' adapters follows them when they are trained anew.
-        follows = not job.config.train.steps and any(slot in left for slot in job.after)
+        follows = not job.config.train.trains and any(slot in left for slot in job.after)
         has_new_test = compare(job.slot.record().get("test_files", {}), job.test_files)
         status, _ = job.slot.status(job.settings)
         if follows or has_new_test or status != "finished":
@@ -158,9 +159,10 @@ def _keys_of_runs(config: Config) -> set[str]:
     return {reference.key for reference in named if RunFolder(Path(reference.value)).exists}
 
 
-def _overrides(test: dict[str, Any]) -> dict[str, Any]:
-    """Returns the configuration keys of a sweep's `test`, which may also name a `step`."""
-    return {key: value for key, value in test.items() if key != "step"}
+def split_test(test: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits a sweep's `test` into configuration keys, and the `step` and `split` for `evaluate`."""
+    options = {key: test[key] for key in ("step", "split") if key in test}
+    return {key: value for key, value in test.items() if key not in options}, options
 
 
 def _as_json(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -183,7 +185,7 @@ def _inherited(config: Config, settings: Settings) -> Settings:
     return {
         key: value
         for key, value in settings.items()
-        if key == "train.steps" or not (_is_measure(config, key) or value == implied.get(key))
+        if key in LENGTH_KEYS or not (_is_measure(config, key) or value == implied.get(key))
     }
 
 
@@ -200,8 +202,8 @@ def _linked(lineage: Lineage, name: str, seed: int, root: Path) -> Config:
     for role in lineage.links[name]:
         start = lineage.adapter(name, role)
         if isinstance(start, tuple):
-            variant, policy = start
-            start = str(Slot(root, variant, seed).run.adapter(policy))
+            variant, policy, step = start
+            start = f"{Slot(root, variant, seed).run.adapter(policy)}{step}"
         overrides[f"roles.{role}.start_from"] = start
     for key, source in lineage.runs[name].items():
         overrides[key] = str(Slot(root, source, seed).run.path)
@@ -229,10 +231,15 @@ def _check_resumable(job: Job) -> None:
         return
     reached = max(run.checkpoints(), default=0)
     can_resume = reached or "result" not in record  # people delete a finished run's checkpoints
-    can_extend = reached <= train.steps and train.schedule == "constant"
+    before = record.get("settings", job.settings)
     fixed = []
-    for key, sentence in changes(record.get("settings", job.settings), job.settings).items():
-        can_catch_up = can_extend if key == "train.steps" else _is_measure(job.config, key)
+    for key, sentence in changes(before, job.settings).items():
+        can_catch_up = _is_measure(job.config, key)
+        if key in LENGTH_KEYS:
+            # It is then the run that it would have been, had it been this long from the start.
+            so_far = reached if key == "train.steps" else before.get(key) or math.inf
+            limit = job.settings[key]
+            can_catch_up = train.schedule == "constant" and (limit is None or so_far <= limit)
         if not (can_resume and can_catch_up):
             fixed.append(sentence)
     if fixed:
@@ -252,7 +259,8 @@ def _check_settings(config: Config, test: dict[str, Any], resumed: bool) -> None
         refuse_idle_settings(load_config(config.model_dump()))
     with preflight(config, resumed=resumed) as spec:
         team_spec = spec.team_spec
+    overrides, options = split_test(test)
     try:
-        check_test(config, team_spec, _overrides(test), test.get("step"))
+        check_test(config, team_spec, overrides, **options)
     except InputError as error:
         raise InputError(f"for the test, {error}") from None

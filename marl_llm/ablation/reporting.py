@@ -1,90 +1,88 @@
-"""A sweep's report: means over seeds, differences paired by seed, and learning curves."""
+"""The report of a sweep or of some runs: means with intervals, and paired differences."""
 
 import logging
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import cycle, product
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
-from marl_llm.ablation import tables
-from marl_llm.ablation.store import Settings, Slot, SweepFolder
-from marl_llm.ablation.tables import Report, seed_count
+from marl_llm.ablation import curves, results, tables
+from marl_llm.ablation.results import COSTS, Entries, Entry, Result
+from marl_llm.ablation.store import SweepFolder
+from marl_llm.ablation.tables import Report
+from marl_llm.config.loading import Overrides
 from marl_llm.errors import InputError, suggest
-from marl_llm.runs import migrate
-from marl_llm.runs.best import mean_with_interval
-from marl_llm.runs.folder import read_metrics
+from marl_llm.runs.best import interval_over_problems, mean_with_interval
+from marl_llm.runs.folder import RunFolder
+from marl_llm.types import is_measure
 from marl_llm.utils.files import Harmless
 from marl_llm.utils.importing import require
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
 log = logging.getLogger("marl_llm")
-Result = Mapping[str, Any]  # of one run's test, as `evaluate` gives it
+Folder = str | os.PathLike[str]
 BySeed = Mapping[int, Result]
 Row = dict[str, Any]  # of `runs.csv`
-Metrics = dict[str, list[pd.DataFrame]]  # by variant, those of each finished run
 
-COSTS = {"sampled_tokens": "train/spent_tokens", "seconds": "time/step"}
-LEFT_OUT = ("failures", "unscored")  # episodes that a success rate does not count
-_STANDING = ("seed", "status", "reason")
+LEFT_OUT = ("failures", "unscored")  # episodes that no measure counts
 # The figures of a role in a seed that has no rates.
 _ALL_DRAWN = {"reward": 0.0, "win_rate": 0.0, "draw_rate": 1.0, "forfeit_rate": 0.0}
-_VALIDATION = "eval/success_rate"
-_TRAINING = "train/success_rate"
-_TITLES = {_VALIDATION: "validation success", _TRAINING: "training success"}
-_AXES = {"step": "training steps", "sampled_tokens": "sampled tokens", "minutes": "minutes of training"}
-_LEGEND_ROWS = 16
 
 
 class Estimate(NamedTuple):
-    """A mean over seeds, with its 95% interval."""
+    """A mean over seeds. Its 95% interval is over those too, or with one seed over `problems`."""
 
     seeds: int
-    mean: float | None
-    ci95: list[float] | None
+    mean: float | None = None
+    ci95: list[float] | None = None
+    problems: int | None = None
 
 
 def report(
-    sweep: str | os.PathLike[str],
+    sweep: Folder | Sequence[Folder],
+    overrides: Overrides = (),
     *,
     baseline: str | None = None,
     metric: str | None = None,
-    out: str | os.PathLike[str] | None = None,
+    out: Folder | None = None,
 ) -> Report:
-    """Writes the tables and curves of a sweep, finished or not, and returns its `Report`.
+    """Writes the tables and curves of a sweep, finished or not, or of plain runs. Returns the `Report`.
 
     Args:
-        sweep: the sweep's folder.
-        baseline: the variant that differences are from; by default the sweep's own.
-        metric: the tag that the curves show; by default validation success.
-        out: the folder to write to; by default the sweep's `report/`.
+        sweep: a sweep's folder, a run, or a list of runs. A run that has no result yet is tested.
+        overrides: for the tests of plain runs, as `evaluate` takes them.
+        baseline: the variant that differences are from; by default the sweep's own, or the first run.
+        metric: `success_rate`, `reward` or `info/KEY`; by default the task's own measure. Any other
+            tag of `metrics.jsonl` changes only the curves.
+        out: the folder to write to; by default `report/` in the first folder.
     """
     require("matplotlib", "report")
-    folder = SweepFolder(Path(sweep).expanduser())
-    results, metrics = read_results(folder, baseline)
-    metric = choose_metric(metrics, metric)
-    points = mean_curves(metrics, metric)
+    folders = [sweep] if isinstance(sweep, str | os.PathLike) else sweep
+    paths = [Path(folder).expanduser() for folder in folders]
+    entries, description = _read(paths, overrides)
+    measure = choose_measure(entries, metric)
+    tag = curves.choose_tag(entries, measure, metric)
+    summary = summarize(paths[0], entries, measure, baseline or description.get("baseline"))
+    summary.notes.extend(description.get("notes", ()))
+    points = curves.mean_curves(entries, tag)
     texts = {
-        "table.md": tables.markdown(results),
-        "table.tex": tables.latex(results),
-        "table.csv": tables.csv(tables.summary_frame(results)),
-        "runs.csv": tables.csv(results.runs),
-        "curves.csv": tables.csv(points.assign(metric=metric)),
+        "table.md": tables.markdown(summary),
+        "table.tex": tables.latex(summary),
+        "table.csv": tables.csv(tables.summary_frame(summary)),
+        "runs.csv": tables.csv(summary.runs),
+        "curves.csv": tables.csv(points.assign(metric=tag)),
     }
-    target = folder.path / "report" if out is None else Path(out).expanduser()
+    target = paths[0] / "report" if out is None else Path(out).expanduser()
     try:
         target.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():
             (target / name).write_text(f"{text}\n", encoding="utf-8")
         with Harmless("Drawing the curves", fatal=(OSError,)).attempt():
-            figure = draw(results, points, metric, title_of(metrics, metric))
+            figure = curves.draw(summary, entries, points, tag)
             figure.savefig(target / "curves.png", dpi=130)
             figure.savefig(target / "curves.pdf")
     except OSError as error:
@@ -92,144 +90,155 @@ def report(
             f"Cannot write the report to {target}: {error.strerror}. Give `report` another folder with --out."
         ) from None
     log.info("Tables and curves are in %s", target)
-    if results.problems:
-        log.warning("%d of %d runs have no result.", len(results.problems), len(results.runs))
-    return results
+    if summary.problems:
+        log.warning("%d of %d runs have no result.", len(summary.problems), len(summary.runs))
+    return summary
 
 
-def estimate(values: Sequence[float], least: float, most: float) -> Estimate:
-    """Returns the mean of `values` with its interval, which one value leaves `least` to `most`."""
-    if not values:
-        return Estimate(0, None, None)
-    mean, interval = mean_with_interval(values)
-    low, high = interval or (least, most)
-    return Estimate(len(values), mean, [max(least, low), min(most, high)])
+def _read(paths: Sequence[Path], overrides: Overrides) -> tuple[Entries, dict[str, Any]]:
+    """Returns the runs in `paths`, with the sweep's description if they are a sweep."""
+    if not paths:
+        raise InputError("report needs a sweep or some runs.")
+    for path in paths:
+        sweep = SweepFolder(path)
+        if sweep.exists and len(paths) > 1:
+            raise InputError(f"{path} is a sweep. Give one sweep, or any number of runs.")
+        if sweep.exists and overrides:
+            raise InputError("A sweep's runs are tested as its file says. Give test.KEY=VALUE to `sweep`.")
+        if sweep.exists:
+            return results.of_sweep(sweep), sweep.contents()
+        if not RunFolder(path).exists:
+            raise InputError(f"{path} holds no sweep and no run. Name the --out of one.")
+    return results.of_runs(paths, overrides), {}
 
 
-def read_results(folder: SweepFolder, baseline: str | None) -> tuple[Report, Metrics]:
-    """Returns the report, and the metrics of each variant's finished runs."""
-    contents = folder.contents()
-    listed = contents["variants"]
-    baseline = contents["baseline"] if baseline is None else baseline
-    if baseline not in listed:
-        raise InputError(f"--baseline: there is no variant '{baseline}'. {suggest(baseline, listed)}")
-    rows: dict[str, list[Row]] = {name: [] for name in listed}
-    metrics: Metrics = {name: [] for name in listed}
-    results: dict[str, dict[int, Result]] = {name: {} for name in listed}
-    for slot in folder.slots():
-        name, settings = slot.variant, listed[slot.variant]["settings"]
-        status, reason = slot.status(settings)
-        row = {"variant": name, "seed": slot.seed, "status": status, "reason": reason}
-        if status == "finished":
-            result = slot.record()["result"]
-            logged = _with_costs(_whole_metrics(slot, settings, result))
-            results[name][slot.seed] = result
-            metrics[name].append(logged)
-            row |= _measures(result) | _costs(logged, settings)
-        rows[name].append(row)
-    variants = {
-        name: _summary(rows[name], results[name], None if name == baseline else results[baseline])
-        for name in listed
-    }
-    runs = pd.DataFrame([row for name in listed for row in rows[name]])
-    return Report(folder.path, baseline, variants, runs), metrics
+def choose_measure(entries: Entries, wanted: str | None) -> str:
+    """Returns the measure of the table: the `wanted` metric if it is one, else the runs' own."""
+    tests = [entry.result for runs in entries.values() for entry in runs if entry.result]
+    name = (wanted or "").removeprefix("eval/")
+    if is_measure(name):
+        known = {key for test in tests for key in test if is_measure(key)}
+        if tests and name not in known:
+            raise InputError(f"--metric: no run's test has '{name}'. {suggest(name, known)}")
+        return name
+    measures = Counter(test["measure"] for test in tests)
+    # A run that never succeeded leads with its reward.
+    if not measures or "success_rate" in measures:
+        return "success_rate"
+    return measures.most_common(1)[0][0]
 
 
-def _whole_metrics(slot: Slot, settings: Settings, result: Result) -> pd.DataFrame:
-    """Returns a finished run's metrics, or none if some are lost: its costs would look too low."""
-    try:
-        rows = read_metrics(slot.run)
-    except InputError as error:
-        log.warning("%s", error)
-        rows = []
-    # A budget of tokens may end a run before `train.steps`, but not before its first step.
-    fewest = min(settings.get("train.steps", 0), 1)
-    last = max(fewest, len(rows), result["settings"]["step"] or 0, *slot.run.checkpoints())
-    if [row["step"] for row in rows] == list(range(1, last + 1)):
-        return pd.DataFrame(rows)
-    consequence = "its variant has no tokens, minutes or curve"
-    log.warning("%s is missing or lacks steps, so %s.", slot.run.metrics, consequence)
-    return pd.DataFrame()
+def summarize(path: Path, entries: Entries, measure: str, baseline: str | None) -> Report:
+    """Returns the figures of each variant and run. The first variant is the default `baseline`."""
+    baseline = next(iter(entries)) if baseline is None else baseline
+    if baseline not in entries:
+        raise InputError(f"--baseline: there is no variant '{baseline}'. {suggest(baseline, entries)}")
+    variants = {}
+    for name, runs in entries.items():
+        variants[name] = _variant(runs, measure)
+        gain = difference(_by_seed(runs), _by_seed(entries[baseline]), measure)
+        variants[name]["difference"] = None if name == baseline else gain._asdict()
+    rows = [{"variant": name, **_row(entry, measure)} for name, runs in entries.items() for entry in runs]
+    notes = [
+        f"In {name}, {change}." for name, runs in entries.items() for run in runs for change in run.changes
+    ]
+    tests = (run.result for runs in entries.values() for run in runs if run.result)
+    split = next((test["settings"]["split"] for test in tests), "test")
+    return Report(path, baseline, measure, split, variants, pd.DataFrame(rows), notes)
 
 
-def _with_costs(metrics: pd.DataFrame) -> pd.DataFrame:
-    """Adds each step's tokens, including those that recipes imitate or sample for a search."""
-    so_far = metrics.get("train/tokens_so_far")
-    if so_far is None:
-        return metrics
-    return metrics.assign(**{COSTS["sampled_tokens"]: so_far - so_far.shift(fill_value=0)})
+def estimate(tests: Sequence[Result], measure: str) -> Estimate:
+    """Returns the mean of `measure` over those of `tests` that have it."""
+    tests = [test for test in tests if test.get(measure) is not None]
+    if not tests:
+        return Estimate(0)
+    if len(tests) == 1:
+        (test,) = tests
+        return Estimate(1, test[measure], interval_over_problems(test, measure), test.get("problems_scored"))
+    mean, interval = mean_with_interval([test[measure] for test in tests])
+    return Estimate(len(tests), mean, _bounded(interval, measure, lowest=0.0))
 
 
-def _measures(result: Result) -> Row:
-    """Returns the columns of `runs.csv` that come from a run's test."""
-    row = {key: result[key] for key in ("success_rate", "episodes", "mean_turns")}
-    row["ci95_low"], row["ci95_high"] = result["ci95"]
-    row |= _rates(result)
-    row["tested_step"] = result["settings"]["step"]
-    row |= {key: result[key] for key in ("trained_problems", *LEFT_OUT)}
-    for name, benchmark in result.get("problems", {}).items():
-        row |= {f"{key}/{name}": rate for key, rate in _rates(benchmark).items()}
-    if result["game"]:
-        for role, figures in result["roles"].items():
-            row |= {f"{key}/{role}": value for key, value in figures.items()}
-    return row
+def difference(tests: BySeed, baseline: BySeed, measure: str) -> Estimate:
+    """Returns the gain over `baseline`: paired by seed, or with one pair of runs by problem."""
+    seeds = [seed for seed in baseline if seed in tests]
+    pairs = [(tests[seed], baseline[seed]) for seed in seeds]
+    if len(tests) == len(baseline) == 1:  # two plain runs need not share a seed
+        pairs = list(zip(tests.values(), baseline.values(), strict=True))
+    pairs = [pair for pair in pairs if all(test.get(measure) is not None for test in pair)]
+    if not pairs:
+        return Estimate(0)
+    gains = [ours[measure] - theirs[measure] for ours, theirs in pairs]
+    by_problem = _gains_by_problem(*pairs[0], measure) if len(pairs) == 1 else []
+    mean, interval = mean_with_interval(by_problem or gains)
+    return Estimate(len(pairs), mean, _bounded(interval, measure, lowest=-1.0), len(by_problem) or None)
 
 
-def _costs(metrics: pd.DataFrame, settings: Settings) -> Row:
-    """Returns a run's steps, tokens and seconds, which are None if its metrics are lost."""
-    costs: Row = {"steps": len(metrics)}
-    for name, tag in COSTS.items():
-        costs[name] = float(metrics[tag].sum()) if tag in metrics else 0.0
-    is_lost = metrics.empty and settings.get("train.steps")
-    return dict.fromkeys(costs) if is_lost else costs
+def _gains_by_problem(ours: Result, theirs: Result, measure: str) -> list[float]:
+    before = theirs["by_problem"]
+    return [
+        values[measure] - before[problem][measure]
+        for problem, values in ours["by_problem"].items()
+        if measure in values and measure in before.get(problem, {})
+    ]
 
 
-def _rates(result: Result) -> dict[str, float]:
-    """Returns success, and with several samples also pass@k and the majority's success."""
-    rates = {key: result[key] for key in ("success_rate", "majority_success_rate") if key in result}
-    pass_at = result.get("pass_at", {})
-    return rates | {f"pass_at_{k}": rate for k, rate in pass_at.items() if k != "1"}
+def _bounded(interval: list[float] | None, measure: str, lowest: float) -> list[float] | None:
+    """Cuts off an `interval` where a rate ends."""
+    least, most = (lowest, 1.0) if measure == "success_rate" else (-math.inf, math.inf)
+    return interval and [max(least, interval[0]), min(most, interval[1])]
 
 
-def _summary(rows: list[Row], results: BySeed, baseline: BySeed | None) -> dict[str, Any]:
-    finished = [row for row in rows if row["seed"] in results]
-    unfinished = [row for row in rows if row["seed"] not in results]
+def _by_seed(runs: Sequence[Entry]) -> dict[int, Result]:
+    return {run.seed: run.result for run in runs if run.result}
+
+
+def _variant(runs: Sequence[Entry], measure: str) -> dict[str, Any]:
+    tests = _by_seed(runs)
+    rows = [_row(run, measure) for run in runs if run.result]
     mean_costs = {}
     for name in COSTS:
-        costs = [row[name] for row in finished]
+        costs = [row[name] for row in rows]
         mean_costs[name] = fmean(costs) if costs and None not in costs else None
     benchmarks: dict[str, dict[int, Result]] = defaultdict(dict)
-    for seed, result in results.items():
-        for name, benchmark in result.get("problems", {}).items():
+    for seed, test in tests.items():
+        for name, benchmark in test.get("problems", {}).items():
             benchmarks[name][seed] = benchmark
     return {
-        **_over_seeds(results),
-        "difference": None if baseline is None else _difference(results, baseline)._asdict(),
+        **_over_seeds(tests, measure),
         **mean_costs,
-        "game": any(result["game"] for result in results.values()),
-        "roles": _roles(list(results.values())),
-        "benchmarks": {name: _over_seeds(by_seed) for name, by_seed in benchmarks.items()},
+        "game": any(test["game"] for test in tests.values()),
+        "roles": _roles(list(tests.values())),
+        "benchmarks": {name: _over_seeds(by_seed, measure) for name, by_seed in benchmarks.items()},
         "earlier_steps": {
             str(row["seed"]): row["tested_step"]
-            for row in finished
+            for row in rows
             if row["tested_step"] and row["steps"] and row["tested_step"] < row["steps"]
         },
-        "trained_problems": max((row["trained_problems"] for row in finished), default=0),
-        "without_result": [{key: row[key] for key in _STANDING} for row in unfinished],
+        "trained_problems": max((row["trained_problems"] for row in rows), default=0),
+        "without_result": [_row(run, measure) for run in runs if not run.result],
     }
 
 
-def _difference(results: BySeed, baseline: BySeed) -> Estimate:
-    """Returns the gain in success over `baseline`, paired by seed."""
-    seeds = [seed for seed in baseline if seed in results]
-    gains = [results[seed]["success_rate"] - baseline[seed]["success_rate"] for seed in seeds]
-    return estimate(gains, -1.0, 1.0)
+def _over_seeds(tests: BySeed, measure: str) -> dict[str, Any]:
+    seeds, value, interval, _ = estimate(list(tests.values()), measure)
+    sized = [test for test in tests.values() if test.get("problems_available")]
+    fewest = min(sized, key=lambda test: test["problems_scored"], default={})
+    return {
+        "seeds": seeds,
+        "value": value,
+        "ci95": interval,
+        "by_seed": {str(seed): test.get(measure) for seed, test in tests.items()},
+        "success_rate": fmean(test["success_rate"] for test in tests.values()) if tests else None,
+        **{key: sum(test[key] for test in tests.values()) for key in LEFT_OUT},
+        **{key: fewest.get(key) for key in ("problems_scored", "problems_available")},
+    }
 
 
-def _roles(results: Sequence[Result]) -> dict[str, dict[str, float]]:
+def _roles(tests: Sequence[Result]) -> dict[str, dict[str, float]]:
     by_role: dict[str, list[Mapping[str, float]]] = defaultdict(list)
-    for result in results:
-        for role, figures in result["roles"].items():
+    for test in tests:
+        for role, figures in test["roles"].items():
             by_role[role].append(figures)
     means = {}
     for role, by_seed in by_role.items():
@@ -239,128 +248,29 @@ def _roles(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     return means
 
 
-def _over_seeds(results: BySeed) -> dict[str, Any]:
-    success = estimate([result["success_rate"] for result in results.values()], 0.0, 1.0)
-    sized = [result for result in results.values() if result.get("problems_available")]
-    fewest = min(sized, key=lambda result: result["problems_scored"], default={})
-    return {
-        "seeds": success.seeds,
-        "success_rate": success.mean,
-        "ci95": success.ci95,
-        "by_seed": {str(seed): result["success_rate"] for seed, result in results.items()},
-        **{key: sum(result[key] for result in results.values()) for key in LEFT_OUT},
-        **{key: fewest.get(key) for key in ("problems_scored", "problems_available")},
-    }
+def _row(run: Entry, measure: str) -> Row:
+    """Returns a run's row of `runs.csv`. Its costs are None if its metrics are lost."""
+    row: Row = {"seed": run.seed, "status": run.status, "reason": run.reason}
+    test = run.result
+    if not test:
+        return row
+    row |= {measure: test.get(measure), **_figures(test)}
+    row["ci95_low"], row["ci95_high"] = interval_over_problems(test, measure) or (None, None)
+    row |= {key: test[key] for key in ("episodes", "mean_turns", "trained_problems", *LEFT_OUT)}
+    row["tested_step"] = test["settings"]["step"]
+    for name, benchmark in test.get("problems", {}).items():
+        row |= {f"{key}/{name}": value for key, value in _figures(benchmark).items()}
+    if test["game"]:
+        for role, figures in test["roles"].items():
+            row |= {f"{key}/{role}": value for key, value in figures.items()}
+    if run.log is None:
+        return row | dict.fromkeys(("steps", *COSTS))
+    last = run.log.iloc[-1]
+    return row | {"steps": int(last["step"])} | {name: float(last[name]) for name in COSTS}
 
 
-def choose_metric(metrics: Metrics, wanted: str | None) -> str:
-    """Returns the tag that the curves show: by default validation success, if any run has it."""
-    known = {str(tag) for runs in metrics.values() for run in runs for tag in run} - {"step"}
-    if wanted is None:
-        return _TRAINING if known and _VALIDATION not in known else _VALIDATION
-    if wanted not in known:
-        raise InputError(f"--metric: no finished run logged '{wanted}'. {suggest(wanted, known)}")
-    return wanted
-
-
-def title_of(metrics: Metrics, metric: str) -> str:
-    title = _TITLES.get(metric, metric)
-    runs = [run for variant in metrics.values() for run in variant]
-    steps = (step.dropna() for run in runs for _, step in run.iterrows())
-    if metric == _TRAINING and any(map(migrate.logs_best_of_k, steps)):
-        return f"{title} (at_grpo: best of K)"
-    return title
-
-
-def mean_curves(metrics: Metrics, metric: str) -> pd.DataFrame:
-    """Returns each variant's curve of `metric`, with the mean costs up to each of its points."""
-    bounds = (0.0, 1.0) if metric.endswith("success_rate") else (-math.inf, math.inf)
-    rows = []
-    for name, runs in metrics.items():
-        if not runs or any(metric not in run for run in runs):
-            continue
-        for point in _points(runs, metric):
-            seeds, mean, interval = estimate(list(point[metric]), *bounds)
-            low, high = interval if interval and seeds > 1 else (math.nan, math.nan)
-            step, tokens, seconds = point[["step", *COSTS]].mean()
-            rows.append([name, seeds, step, tokens, seconds / 60, mean, low, high])
-    columns = ["variant", "seeds", *_AXES, "mean", "ci95_low", "ci95_high"]
-    table = pd.DataFrame(rows, columns=columns)
-    return table.assign(step=pd.to_numeric(table["step"], downcast="integer"))
-
-
-def _points(runs: list[pd.DataFrame], metric: str) -> list[pd.DataFrame]:
-    """Returns the rows of all `runs` at each step where all of them logged `metric`.
-
-    Runs that end at different steps, as under a budget of tokens, get one more point: their last.
-    """
-    frames = []
-    for run in runs:
-        costs_so_far = {cost: run[tag].cumsum() for cost, tag in COSTS.items()}
-        frames.append(run.assign(**costs_so_far)[["step", metric, *COSTS]])
-    logged = pd.concat(frames, keys=range(len(runs))).dropna()
-    points = [rows for _, rows in logged.groupby("step")]
-    last = logged.groupby(level=0).tail(1)
-    if len({run["step"].max() for run in runs}) > 1 and last["step"].nunique() > 1:
-        points.append(last)
-    return [point for point in points if len(point) == len(runs)]
-
-
-def draw(report: Report, curves: pd.DataFrame, metric: str, title: str) -> "Figure":
-    """Draws `curves` three times, against steps, tokens and minutes."""
-    from matplotlib import colormaps
-    from matplotlib.figure import Figure
-
-    columns = math.ceil(len(report.variants) / _LEGEND_ROWS)
-    figure = Figure(figsize=(9.5 + 3 * min(columns, 10), 3.8), layout="constrained")
-    axes = figure.subplots(1, len(_AXES), sharey=True)
-    styles = cycle(product("os^D", colormaps["tab10"](range(10))))
-    lines, labels = [], []
-    for name, variant in report.variants.items():
-        is_untrained = variant["sampled_tokens"] == 0 and metric in _TITLES
-        level = variant["success_rate"] if is_untrained else None
-        line, note = _draw_variant(axes, curves[curves["variant"] == name], level, *next(styles))
-        lines.append(line)
-        labels.append(f"{name} (n = {seed_count(variant)}{note})")
-    _label_axes(axes, metric, title)
-    legend = figure.legend(lines, labels, loc="outside right upper", frameon=False, fontsize=9, ncols=columns)
-    legend.set_title("mean over n seeds, with its 95% interval", prop="sans:size=9")
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return figure
-
-
-def _draw_variant(
-    axes: Any, curve: pd.DataFrame, level: float | None, marker: str, colour: Any
-) -> tuple[Any, str]:
-    """Draws a curve, or the `level` of an untrained test. Returns the legend's line and note."""
-    note = ""
-    for ax, column in zip(axes, _AXES, strict=True):
-        if level is not None:
-            line = ax.axhline(level, color=colour, ls="--", lw=1.2)
-            note = ", test"
-        elif curve.empty:
-            (line,) = ax.plot([], [], ls="")
-            note = ", no curve"
-        else:
-            markers = {"marker": marker, "ms": 3.5, "markevery": len(curve) // 20 + 1}
-            (line,) = ax.plot(curve[column], curve["mean"], color=colour, **markers)
-            band = curve["ci95_low"], curve["ci95_high"]
-            ax.fill_between(curve[column], *band, color=colour, alpha=0.13, lw=0)
-    return line, note
-
-
-def _label_axes(axes: Any, metric: str, title: str) -> None:
-    from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
-
-    for ax, label in zip(axes, _AXES.values(), strict=True):
-        ax.set_xlabel(label)
-        ax.set_xlim(left=0)
-        ax.grid(alpha=0.25)
-        ax.spines[["top", "right"]].set_visible(False)
-    axes[0].xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-    axes[1].xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes[0].set_ylabel(title, parse_math=False)
-    if metric.endswith("success_rate"):
-        axes[0].set_ylim(-0.02, 1.02)
-        axes[0].yaxis.set_major_formatter(PercentFormatter(1))
+def _figures(test: Result) -> dict[str, float]:
+    """Returns every measure, and with several samples also pass@k and the majority's success."""
+    figures = {key: test[key] for key in test if is_measure(key) or key == "majority_success_rate"}
+    pass_at = test.get("pass_at", {})
+    return figures | {f"pass_at_{k}": rate for k, rate in pass_at.items() if k != "1"}

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -120,7 +120,9 @@ class SweepFolder:
             RunFolder(folder.path).check_unused()
         return folder
 
-    def describe(self, settings: Mapping[str, Settings], seeds: list[int], baseline: str) -> None:
+    def describe(
+        self, settings: Mapping[str, Settings], seeds: list[int], baseline: str, notes: Sequence[str] = ()
+    ) -> None:
         """Writes `sweep.json`. Started runs stay listed, so a dropped seed hides no failure."""
         variants: dict[str, Any] = {name: {"seeds": seeds, "settings": settings[name]} for name in settings}
         for name, earlier in self.variants().items():
@@ -129,7 +131,12 @@ class SweepFolder:
             if started:
                 now = variants.get(name, earlier | {"seeds": []})
                 variants[name] = now | {"seeds": list(dict.fromkeys([*now["seeds"], *started]))}
-        contents = {"format_version": _FORMAT_VERSION, "baseline": baseline, "variants": variants}
+        contents = {
+            "format_version": _FORMAT_VERSION,
+            "baseline": baseline,
+            "notes": notes,
+            "variants": variants,
+        }
         write_atomically(self.path / "sweep.json", json.dumps(contents, indent=2).encode())
 
 

@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING
 
 from marl_llm.ablation.jobs import Job, plan_jobs
 from marl_llm.ablation.store import Slot, SweepFolder
-from marl_llm.ablation.variants import SweepSource, read_sweep, unlinked
+from marl_llm.ablation.variants import TUNING, Sweep, SweepSource, read_sweep, unlinked
 from marl_llm.ablation.worker import JobPool, LocalPool
 from marl_llm.config.loading import Overrides, flatten
 from marl_llm.config.privacy import public_settings
 from marl_llm.errors import InputError
+from marl_llm.runs.best import measure_text
 from marl_llm.runs.folder import RunFolder
+from marl_llm.utils.files import writing
 from marl_llm.utils.importing import require
 
 if TYPE_CHECKING:
@@ -50,6 +52,27 @@ def sweep(
     require("matplotlib", "report")  # now, and not after the runs
     folder = SweepFolder.at(out)
     design = read_sweep(file, overrides, folder.variants())
+    if design.tune:
+        design = _tuned(design, folder, jobs, ray)
+    return _sweep(design, folder, jobs, ray)
+
+
+def _tuned(design: Sweep, folder: SweepFolder, jobs: int | None, ray: str | None) -> Sweep:
+    """Runs what is left of the trials, and returns `design` with each variant's best settings."""
+    from marl_llm.ablation import tuning
+
+    trials, trial_folder = tuning.trials(design), SweepFolder(folder.path / TUNING)
+    if not folder.exists:
+        every, _ = plan_jobs(design, folder.path)  # so that the runs after the trials cannot be refused
+        plan_jobs(trials, trial_folder.path)
+        with writing(folder.path):
+            folder.path.mkdir(parents=True, exist_ok=True)
+        _describe(folder, design, every)
+    _sweep(trials, trial_folder, jobs, ray)
+    return tuning.with_best_settings(design, trial_folder)
+
+
+def _sweep(design: Sweep, folder: SweepFolder, jobs: int | None, ray: str | None) -> "Report":
     every, left = plan_jobs(design, folder.path)
 
     # These import torch and pandas, so bad input is refused first.
@@ -58,9 +81,7 @@ def sweep(
     from marl_llm.monitoring.tensorboard import choose_columns
 
     with locked(RunFolder(folder.path)), _open_pool(left, jobs, ray) as pool, _signals_interrupt():
-        settings = {job.slot.variant: job.settings for job in every}
-        in_file_order = {name: settings[name] for name in design.variants}
-        folder.describe(in_file_order, design.seeds, design.baseline)
+        _describe(folder, design, every)
         configs = (unlinked(variant.config) for variant in design.variants.values())
         choose_columns(folder.path / "tensorboard", map(flatten, map(public_settings, configs)))
         finished = len(every) - len(left)
@@ -74,21 +95,44 @@ def sweep(
     return report(folder.path)
 
 
+def _describe(folder: SweepFolder, design: Sweep, every: list[Job]) -> None:
+    settings = {job.slot.variant: job.settings for job in every}
+    in_file_order = {name: settings[name] for name in design.variants}
+    folder.describe(in_file_order, design.seeds, design.baseline, design.notes)
+
+
 def preview(file: SweepSource, overrides: Overrides, out: str | os.PathLike[str]) -> str:
     """Checks everything and says what each run would do, without writing anything."""
     require("matplotlib", "report")
     folder = SweepFolder.at(out)
-    every, left = plan_jobs(read_sweep(file, overrides, folder.variants()), folder.path)
+    design = read_sweep(file, overrides, folder.variants())
+    lines = []
+    if design.tune:
+        from marl_llm.ablation import tuning
+
+        trial_folder = SweepFolder(folder.path / TUNING)
+        every, left = plan_jobs(tuning.trials(design), trial_folder.path)
+        lines = [f"{TUNING}/{line}" for line in _work(every, left)]
+        if not left:
+            design = tuning.with_best_settings(design, trial_folder)
+        elif folder.exists:
+            return "\n".join([*lines, "What the other runs do depends on these trials."])
+    return "\n".join([*lines, *_work(*plan_jobs(design, folder.path))])
+
+
+def _work(every: list[Job], left: list[Job]) -> list[str]:
+    """Says what `every` job would do."""
     lines = []
     for job in every:
-        work = "test"
-        if job.config.train.steps:
+        test = "validate" if job.test.get("split") == "validation" else "test"
+        work = test
+        if job.config.train.trains:
             verb = "resume" if job.slot.run.exists else "train"
-            work = f"{verb} to step {job.config.train.steps}, test"
+            work = f"{verb} up to {job.config.train.length()}, {test}"
         if job.after:
             work += f", after {' and '.join(slot.variant for slot in job.after)}"
         lines.append(f"{job.slot}: {work if job in left else 'finished'}")
-    return "\n".join(lines)
+    return lines
 
 
 def _run(jobs: list[Job], pool: JobPool) -> None:
@@ -107,8 +151,8 @@ def _run(jobs: list[Job], pool: JobPool) -> None:
             log.warning("%s %s failed: %s", count, job.slot, error)
             return
         record = job.slot.record()
-        rate = record.get("result", {}).get("success_rate")
-        outcome = "finished" if rate is None else f"success {rate:.1%}"
+        result = record.get("result")
+        outcome = measure_text(result["measure"], result[result["measure"]]) if result else "finished"
         log.info("%s %s: %s", count, job.slot, outcome)
         for warning in record.get("warnings", ()):
             kind = re.sub(r"\d", "", warning)

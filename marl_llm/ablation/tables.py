@@ -8,6 +8,9 @@ from typing import Any
 
 import pandas as pd
 
+from marl_llm.ablation.results import COSTS
+from marl_llm.runs.best import measure_label
+
 _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -27,19 +30,25 @@ def seed_count(variant: Figures) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    """The results of a sweep. It prints as a Markdown table.
+    """The results of a sweep, or of some runs. It prints as a Markdown table.
 
     Attributes:
-        path: the sweep's folder.
+        path: the sweep's folder, or the first run's.
         baseline: the variant that differences are from.
+        metric: the measure that each variant's `value` is of.
+        split: the problems that were scored: those of the test, or in tuning those of validation.
         variants: each variant's figures, as `marl-llm report --json` prints them.
         runs: a row for each run, finished or not.
+        notes: sentences for the caption, on what was tuned or changed.
     """
 
     path: Path
     baseline: str
+    metric: str
+    split: str
     variants: dict[str, dict[str, Any]]
     runs: pd.DataFrame = field(repr=False)
+    notes: list[str]
 
     @property
     def problems(self) -> list[str]:
@@ -97,15 +106,16 @@ def summary_frame(report: Report) -> pd.DataFrame:
     """Returns a row of numbers for each variant."""
     rows = []
     for name, variant in report.variants.items():
-        difference = variant["difference"] or {"seeds": 0, "mean": None}
+        difference = variant["difference"] or {"seeds": 0, "mean": None, "ci95": None}
         row = {"variant": name, "seeds": variant["seeds"]}
         row["without_result"] = len(variant["without_result"])
-        row |= _with_interval(variant, "success_rate")
-        row |= {f"difference_{key}": end for key, end in _with_interval(difference, "mean").items()}
+        row |= _with_interval(report.metric, variant["value"], variant)
+        columns = _with_interval("mean", difference["mean"], difference)
+        row |= {f"difference_{key}": value for key, value in columns.items()}
         row |= {"difference_seeds": difference["seeds"], "baseline": report.baseline}
-        row |= {key: variant[key] for key in ("sampled_tokens", "seconds", "failures", "unscored")}
+        row |= {key: variant[key] for key in (*COSTS, "failures", "unscored")}
         for benchmark, figures in variant["benchmarks"].items():
-            columns = _with_interval(figures, "success_rate")
+            columns = _with_interval(report.metric, figures["value"], figures)
             row |= {f"{key}/{benchmark}": value for key, value in columns.items()}
         for role, figures in _players(variant).items():
             row |= {f"{key}/{role}": value for key, value in figures.items()}
@@ -113,9 +123,9 @@ def summary_frame(report: Report) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _with_interval(figures: Figures, mean: str) -> dict[str, float | None]:
-    low, high = figures["ci95"] if figures["seeds"] > 1 else (None, None)
-    return {mean: figures[mean], "ci95_low": low, "ci95_high": high}
+def _with_interval(column: str, mean: float | None, figures: Figures) -> dict[str, float | None]:
+    low, high = figures["ci95"] or (None, None)
+    return {column: mean, "ci95_low": low, "ci95_high": high}
 
 
 def _markdown_table(cells: Cells) -> list[str]:
@@ -149,22 +159,25 @@ def _latex_row(row: list[str]) -> str:
 
 def _cells(report: Report) -> Cells:
     benchmarks = _benchmarks(report)
-    headings = ["variant", "seeds", *(f"{name} %" for name in benchmarks)]
-    headings += ["success %", "95% interval", "difference", "95% interval"]
-    rows = [[*headings, "failed", "unscored", "tokens", "minutes"]]
+    measure = report.metric
+    unit = " %" if measure == "success_rate" else ""
+    headings = ["variant", "seeds", *(f"{name}{unit}" for name in benchmarks)]
+    headings += [f"{measure_label(measure)}{unit}", "95% interval", "difference", "95% interval"]
+    rows = [[*headings, "failed", "unscored", "sampled tokens", "computed tokens", "minutes"]]
     for name, variant in report.variants.items():
         row = [name, seed_count(variant)]
-        row += [_benchmark_cell(variant["benchmarks"].get(benchmark)) for benchmark in benchmarks]
-        row += _percent(variant["success_rate"], variant, ".1f")
-        row += _difference_cells(variant)
+        row += [_benchmark_cell(variant["benchmarks"].get(benchmark), measure) for benchmark in benchmarks]
+        row += _figure_cells(variant["value"], variant, measure)
+        row += _difference_cells(variant, measure)
         if variant["seeds"]:
             row += [f"{variant['failures']:,.0f}", f"{variant['unscored']:,.0f}"]
         else:
             row += [_NONE, _NONE]
         if variant["seconds"] is not None:
-            row += [f"{variant['sampled_tokens']:,.0f}", f"{variant['seconds'] / 60:.1f}"]
+            row += [f"{variant[key]:,.0f}" for key in ("sampled_tokens", "computed_tokens")]
+            row.append(f"{variant['seconds'] / 60:.1f}")
         else:
-            row += [_NONE, _NONE]
+            row += [_NONE] * 3
         rows.append(row)
     return rows
 
@@ -174,29 +187,28 @@ def _benchmarks(report: Report) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _benchmark_cell(figures: Figures | None) -> str:
+def _benchmark_cell(figures: Figures | None, measure: str) -> str:
     if figures is None:
         return _NONE
-    mean, interval = _percent(figures["success_rate"], figures, ".1f")
+    mean, interval = _figure_cells(figures["value"], figures, measure)
     return mean if interval == _NONE else f"{mean} ({interval})"
 
 
-def _difference_cells(variant: Figures) -> list[str]:
+def _difference_cells(variant: Figures, measure: str) -> list[str]:
     difference = variant["difference"]
     if not difference:
         return ["baseline", ""]
-    mean, interval = _percent(difference["mean"], difference, "+z.1f")
+    mean, interval = _figure_cells(difference["mean"], difference, measure, sign="+")
     if 0 < difference["seeds"] < variant["seeds"]:
         mean += f" ({difference['seeds']} paired)"
     return [mean, interval]
 
 
-def _percent(mean: float | None, figures: Figures, form: str) -> list[str]:
-    """Returns `mean` and the interval of `figures`, in percent."""
-    interval = _NONE
-    if figures["seeds"] > 1:
-        interval = " to ".join(format(100 * end, form) for end in figures["ci95"])
-    return [_NONE if mean is None else format(100 * mean, form), interval]
+def _figure_cells(mean: float | None, figures: Figures, measure: str, sign: str = "") -> list[str]:
+    """Returns `mean` and the interval of `figures`. Success is in percent."""
+    scale, form = (100, f"{sign}z.1f") if measure == "success_rate" else (1, f"{sign}z.3f")
+    ends = [format(scale * end, form) for end in figures["ci95"] or ()]
+    return [_NONE if mean is None else format(scale * mean, form), " to ".join(ends) or _NONE]
 
 
 def _players(variant: Figures) -> dict[str, Figures]:
@@ -218,17 +230,21 @@ def _role_cells(report: Report) -> Cells:
 
 
 def _caption(report: Report) -> str:
+    label = measure_label(report.metric)
     sentences = [
-        "Success on test problems: the mean over seeds, with Student's t interval, which needs two seeds."
+        f"The column '{label}' is the mean over seeds, on {report.split} problems.",
+        "Intervals are over seeds, or with one seed over problems.",
     ]
     if len(_benchmarks(report)) > 1:
-        sentences.append("The column 'success' pools the problems of all benchmarks.")
+        sentences.append("It pools the problems of all benchmarks.")
     sentences += [
         *_partly_scored(report),
         *_notes_on_tests(report),
-        f"Differences are from {report.baseline}, in points, paired by seed.",
-        "Failed and unscored episodes, summed over seeds, count in no rate.",
-        "Tokens, sampled or imitated, and minutes are those of a run's own training.",
+        *report.notes,
+        f"Differences are from {report.baseline}, paired by seed, or with one seed by problem.",
+        "Failed and unscored episodes, summed over seeds, count in no mean.",
+        "Tokens and minutes are those of a run's own training. Sampled tokens include imitated ones,",
+        "and computed tokens are all that went through a model, in prompts, replies and updates.",
     ]
     for name, variant in report.variants.items():
         if variant["seeds"] and variant["seconds"] is None:
@@ -241,7 +257,7 @@ def _partly_scored(report: Report) -> Iterator[str]:
     """Yields a sentence for each file of which some run scored only a part."""
     fewest: dict[str, tuple[int, int]] = {}  # by file, the problems scored and available
     for variant in report.variants.values():
-        for name, figures in (variant["benchmarks"] or {"the test split": variant}).items():
+        for name, figures in (variant["benchmarks"] or {f"the {report.split} split": variant}).items():
             scored, available = figures["problems_scored"], figures["problems_available"]
             if available and scored < available:
                 fewest[name] = min((scored, available), fewest.get(name, (scored, available)))

@@ -25,9 +25,13 @@ from marl_llm.policies.policy import assign_policies
 
 log = logging.getLogger("marl_llm")
 SweepSource = Mapping[str, Any] | str | os.PathLike[str]
-_KEYS = ("base", "seeds", "set", "variants", "grid", "test", "baseline")
+_KEYS = ("base", "seeds", "set", "variants", "grid", "test", "baseline", "tune")
+_TUNE_KEYS = ("grid", "seeds", "set")
+_TUNE_SEEDS = [1000]  # unless `tune` lists its own
+TUNING = "tuning"  # the folder of the trials, within the sweep's
 _MAX_RUNS = 10_000
 _PREFIX = "variant:"  # of a value that names another variant
+_STEP = re.compile(r"@(?:best|last|\d+)$")
 _TAKEN = ("report", "tensorboard", "sweep.json")
 _UNSAFE = re.compile(r'[/\\:*?"<>|]|^[. ]|[. ]$|^$')
 
@@ -42,6 +46,15 @@ class Variant:
 
 
 @dataclass(frozen=True)
+class Tune:
+    """The search that each variant gets before its seeds run."""
+
+    cells: dict[str, dict[str, Any]]  # the settings to try, by name
+    seeds: list[int]
+    settings: dict[str, Any]  # for the trials alone, such as a smaller budget
+
+
+@dataclass(frozen=True)
 class Sweep:
     """A sweep file's content, with its grids expanded into variants."""
 
@@ -49,6 +62,8 @@ class Sweep:
     seeds: list[int]
     test: dict[str, Any]  # overrides for the test evaluation
     baseline: str
+    tune: Tune | None = None
+    notes: tuple[str, ...] = ()  # for the report's caption
 
 
 def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[str] = ()) -> Sweep:
@@ -76,8 +91,15 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
     variants: dict[str, Variant] = {}
     folders: dict[str, str] = {}
     in_use = {part for name in stored for part in name.split(",")}
+    tune = _tune(file.get("tune"))
+    tuned_keys = set()
+    if tune:
+        folders[TUNING] = "the folder of the trials"
+        tuned_keys = {key for values in tune.cells.values() for key in values}
     for name, cell, settings in list(_expand(file, len(seeds), in_use)):
         _check_name(name, folders)
+        for key in tuned_keys & (settings.keys() | given.keys()):
+            raise InputError(f"tune.grid: {key} is set for '{name}' too. Give it in one place.")
         for key in settings.keys() & given.keys():
             log.warning("The variant '%s' keeps its own %s, which the override does not change.", name, key)
         with about(name):
@@ -86,7 +108,28 @@ def read_sweep(source: SweepSource, overrides: Overrides = (), stored: Iterable[
     baseline = str(file.get("baseline", next(iter(variants))))
     if baseline not in variants:
         raise InputError(f"baseline: there is no variant '{baseline}'. {suggest(baseline, variants)}")
-    return Sweep(variants, seeds, test, baseline)
+    if tune and not any(variant.config.train.trains for variant in variants.values()):
+        raise InputError("tune: no variant trains, so there is nothing to tune.")
+    return Sweep(variants, seeds, test, baseline, tune)
+
+
+def _tune(value: Any) -> Tune | None:
+    if value is None:
+        return None
+    tune = _mapping(value, "tune")
+    for key in tune:
+        if key not in _TUNE_KEYS:
+            raise InputError(
+                f"tune.{key}: there is no such key. Write tune: {{grid: {{train.lr: [1e-4, 4e-4]}}}}."
+            )
+    grid = _grid(tune.get("grid"), "tune.grid")
+    if not grid or math.prod(map(len, grid.values())) > _MAX_RUNS:
+        raise InputError(f"tune.grid: give 1 to {_MAX_RUNS:,} settings, such as {{train.lr: [1e-4, 4e-4]}}.")
+    settings = _settings(tune.get("set"), "tune.set")
+    for key in settings.keys() & grid.keys():
+        raise InputError(f"tune.set: the grid sets {key} too. Give it in one place.")
+    cells = {label: _settings(values, "tune.grid") for label, values in _cells(grid, ())}
+    return Tune(cells, _seeds(tune.get("seeds", _TUNE_SEEDS)), settings)
 
 
 @contextlib.contextmanager
@@ -207,6 +250,7 @@ class Link(NamedTuple):
 
     variant: str
     role: str
+    step: str = ""  # as in "@best", if one is named
 
 
 class Lineage:
@@ -232,7 +276,7 @@ class Lineage:
                 links = {role: self._link(variant, role) for role in self.policies[name]}
                 self.links[name] = {role: link for role, link in links.items() if link}
                 self.runs[name] = {
-                    reference.key: self._named(reference.key, reference.value, variant)[0]
+                    reference.key: self._whole_run(reference.key, reference.value, variant)
                     for reference in references(variant.config)
                     if reference.in_run and _is_link(reference.value)
                 }
@@ -251,11 +295,15 @@ class Lineage:
         linked = [link.variant for link in self.links[name].values()]
         return list(dict.fromkeys([*linked, *self.runs[name].values()]))
 
-    def adapter(self, name: str, role: str) -> tuple[str, str] | str | None:
-        """What the role starts from: a variant's policy, an adapter's path, or the base model."""
+    def adapter(self, name: str, role: str) -> tuple[str, str, str] | str | None:
+        """What the role starts from: a variant's policy at a step, an adapter's path, or the base model."""
         if link := self.links[name].get(role):
             policy = self.policies[link.variant][link.role]
-            return (link.variant, policy.name) if policy.trained else self.adapter(*link)
+            return (
+                (link.variant, policy.name, link.step)
+                if policy.trained
+                else self.adapter(link.variant, link.role)
+            )
         start = self.policies[name][role].start
         return str(start) if start else None
 
@@ -265,7 +313,7 @@ class Lineage:
         reference = role_start or variant.config.train.start_from
         if not _is_link(reference):
             return None
-        name, theirs = self._named(key, str(reference), variant)
+        name, theirs, step = self._named(key, str(reference), variant)
         policies = self.policies[name]
         if not theirs:  # the only role of a variant serves a role of any name that asks for it
             theirs = next(iter(policies)) if role_start and len(policies) == 1 else role
@@ -277,16 +325,24 @@ class Lineage:
         model = policies[theirs].model
         if model != self.policies[variant.name][role].model:
             raise InputError(f"{key}: the adapters of '{name}' are for '{model}'. Give both the same model.")
-        return Link(name, theirs)
+        return Link(name, theirs, step)
 
-    def _named(self, key: str, reference: str, variant: Variant) -> tuple[str, str]:
-        """The variant, and the role if one is given."""
-        name, _, role = reference.removeprefix(_PREFIX).strip().partition("/")
+    def _whole_run(self, key: str, reference: str, variant: Variant) -> str:
+        link = self._named(key, reference, variant)
+        if link.step:
+            raise InputError(f"{key}: only a start_from can name a step. Leave out '{link.step}'.")
+        return link.variant
+
+    def _named(self, key: str, reference: str, variant: Variant) -> Link:
+        """The variant, and the role and step if they are given."""
+        reference = reference.removeprefix(_PREFIX).strip()
+        step = "" if reference in self._variants else "".join(_STEP.findall(reference))
+        name, _, role = reference.removesuffix(step).partition("/")
         if f"{name},{variant.cell}" in self._variants:
             name = f"{name},{variant.cell}"
         if name not in self._variants:
             raise InputError(f"{key}: there is no variant '{name}'. {suggest(name, self._variants)}")
-        return name, role
+        return Link(name, role, step)
 
     def _check_shared_policies(self, name: str) -> None:
         for (role, policy), (other_role, other) in combinations(self.policies[name].items(), 2):

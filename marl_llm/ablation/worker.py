@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from marl_llm.ablation.jobs import Job
+from marl_llm.ablation.jobs import Job, split_test
 from marl_llm.ablation.store import Slot
 from marl_llm.config.loading import load_config
 from marl_llm.errors import InputError, TrainingError, masked
 from marl_llm.monitoring.alerts import left_out
+from marl_llm.runs.best import Leader
 from marl_llm.teams.evaluation import evaluate
 from marl_llm.utils.files import writing
 from marl_llm.utils.process import ChildProcess, collect_less_often, usable_cores
@@ -168,24 +169,23 @@ def _train_and_test(slot: Slot) -> dict[str, Any]:
     from marl_llm.training.train import train
 
     config = load_config(slot.file(".yaml"))
+    leader = Leader(slot.run)
 
     def on_step(step: int, metrics: dict[str, float]) -> None:
-        rates = [
-            f"{part}success_rate {metrics[f'{part}success_rate']:.3f} ({left_out(metrics, part)})"
+        measure = leader.after(metrics)
+        figures = [
+            f"{part}{measure} {metrics[f'{part}{measure}']:.3f} ({left_out(metrics, part)})"
             for part in ("train/", "eval/")
-            if f"{part}success_rate" in metrics
+            if f"{part}{measure}" in metrics
         ]
-        log.info("step %d/%d  %s", step, config.train.steps, "  ".join(rates))
+        log.info("step %d  %s", step, "  ".join(figures))
 
     train(config, out=slot.run.path, resume=True, on_step=on_step)
     gc.collect()  # the trainer's model, before the evaluation loads its own
-    test = slot.record()["test"]
-    step = test.pop("step", None)
-    result = evaluate(
-        slot.run.path,
-        test | {"accept_changed": config.accept_changed},
-        step=step if config.train.steps else None,
-    )
+    overrides, options = split_test(slot.record()["test"])
+    if not config.train.trains:
+        options.pop("step", None)
+    result = evaluate(slot.run.path, overrides | {"accept_changed": config.accept_changed}, **options)
     for name, scored in result.get("problems", {"the test split": result}).items():
         if not scored["episodes"]:
             raise InputError(f"Every problem of {name} was trained on or imitated. Test on others.")

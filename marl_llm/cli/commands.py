@@ -9,11 +9,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from marl_llm.cli.runs import with_interval
+from marl_llm.cli.runs import runs_and_overrides, with_interval
 from marl_llm.cli.terminal import (
     AsJson,
     Pairs,
-    RunPath,
     StepOption,
     TrainingProgress,
     err,
@@ -25,6 +24,7 @@ from marl_llm.config.algorithm import AUTO
 from marl_llm.config.loading import describe_preset, load_config, preset_names
 from marl_llm.config.recipes import BUILT_IN
 from marl_llm.monitoring.alerts import left_out
+from marl_llm.runs.best import interval_over_problems, measure_text, measure_value
 
 _RATES = {"win_rate": "wins", "draw_rate": "draws", "forfeit_rate": "forfeits"}
 
@@ -57,7 +57,7 @@ def train(
     try:
         with progress_bar() as bar:
             on_step = TrainingProgress(bar, settings.train)
-            run = run_training(settings, out=folder, resume=resume, on_step=on_step)
+            run = run_training(settings, out=folder, resume=resume, on_step=on_step, on_start=on_step.follow)
     except KeyboardInterrupt as interrupt:
         err.print(printable(str(interrupt) or "Stopped."))
         raise Exit(130) from None
@@ -66,11 +66,13 @@ def train(
 
 
 def evaluate(
-    run: RunPath,
+    run: Annotated[str, Argument(metavar="RUN_OR_TEAM", help="A run's folder, or an exported team.")],
     overrides: Pairs = None,
     base: Annotated[bool, Option("--base", help="Play the trained roles untrained.")] = False,
     swap_roles: Annotated[bool, Option("--swap-roles", help="Rotate the adapters by one role.")] = False,
     step: StepOption = None,
+    validation: Annotated[bool, Option("--validation", help="Score validation problems, not test.")] = False,
+    trust_code: Annotated[bool, Option("--trust-code", help="Run an exported team's environment.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Score a run on test problems, with one reply per decision."""
@@ -85,6 +87,8 @@ def evaluate(
             base=base,
             swap_roles=swap_roles,
             step=step,
+            split="validation" if validation else "test",
+            trust_code=trust_code,
             on_episode=lambda total: bar.update(task, total=total, advance=1),
         )
     if as_json:
@@ -92,7 +96,7 @@ def evaluate(
         return
     for name, benchmark in result.get("problems", {}).items():
         out.print(printable(f"{name}: {_score(benchmark)}"))
-    out.print(_score(result), style="bold")
+    out.print(printable(_score(result)), style="bold")
     if not base:
         out.print(f"Scored {step_name(result['settings']['step'])}.")
     if reuse := result.get("kvcomm"):
@@ -136,22 +140,26 @@ def sweep(
 
 
 def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a sweep, finished or not.")],
+    folders: Annotated[
+        list[str], Argument(metavar="DIR...", help="A sweep; or runs, then any KEY=VALUE for their tests.")
+    ],
     baseline: Annotated[str | None, Option(metavar="VARIANT", help="What the differences are from.")] = None,
     metric: Annotated[
-        str | None, Option(metavar="TAG", help="What the curves show, if not eval/success_rate.")
+        str | None, Option(metavar="NAME", help="success_rate, reward, info/KEY, or a tag for the curves.")
     ] = None,
     target: Annotated[
-        Path | None, Option("--out", metavar="DIR", help="Where to write, if not the sweep's report/.")
+        Path | None, Option("--out", metavar="DIR", help="Where to write, if not the first folder's report/.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a sweep's table, and write it as Markdown, LaTeX and CSV, with learning curves."""
+    """Print the table of a sweep or of runs, and write it as Markdown, LaTeX and CSV, with curves."""
     from marl_llm.ablation import reporting
 
-    results = reporting.report(folder, baseline=baseline, metric=metric, out=target)
+    names, overrides = runs_and_overrides(folders)
+    results = reporting.report(names, overrides, baseline=baseline, metric=metric, out=target)
     if as_json:
-        print(json.dumps({"baseline": results.baseline, "variants": results.variants}, allow_nan=False))
+        printed = {"baseline": results.baseline, "metric": results.metric, "variants": results.variants}
+        print(json.dumps(printed, allow_nan=False))
     else:
         out.print(printable(str(results)))
 
@@ -182,19 +190,24 @@ def _score(result: dict[str, Any]) -> str:
     trained = result["trained_problems"]
     if not result["episodes"]:
         return f"no result: all {trained} problems were trained on or imitated"
-    low, high = result["ci95"]
+    measure = result["measure"]
+    lead = measure_text(measure, result[measure])
+    if interval := interval_over_problems(result, measure):
+        ends = (measure_value(measure, end) for end in interval)
+        lead += f" (95% interval {' to '.join(ends)})"
     samples = result["samples"]
     scored, available = result["problems_scored"], result["problems_available"]
-    parts = [
-        f"success {result['success_rate']:.1%} (95% interval {low:.1%} to {high:.1%}) "
-        f"on {result['episodes']} episodes"
-    ]
-    if samples > 1:
+    parts = [f"{lead} on {result['episodes']} episodes"]
+    has_success = measure == "success_rate" or result["success_rate"]
+    if has_success and measure != "success_rate":
+        parts.append(measure_text("success_rate", result["success_rate"]))
+    if has_success and samples > 1:
         parts.append(f"pass@{samples} {result['pass_at'][str(samples)]:.1%}")
-    if "majority_success_rate" in result:
+    if has_success and "majority_success_rate" in result:
         parts.append(f"majority of {samples} {result['majority_success_rate']:.1%}")
     parts += [left_out(result), f"{result['mean_turns']:.2f} turns on average"]
-    parts.append(f"team reward {with_interval(result['reward'], result['reward_ci95'])}")
+    if measure != "reward":
+        parts.append(f"team reward {with_interval(result['reward'], result['reward_ci95'])}")
     if trained:
         parts.append(f"{trained} trained problems left out")
     if seen := result["seen_prompts"]:

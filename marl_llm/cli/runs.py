@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 
 from marl_llm.cli.terminal import AsJson, Pairs, RunPath, StepOption, err, out, printable
 from marl_llm.errors import InputError
+from marl_llm.runs.best import measure_label, measure_value
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import step_name
 from marl_llm.utils.files import write_atomically
@@ -80,8 +81,9 @@ def show(
     err.print(summary)
     total = sum(row["episodes"] for row in selection.totals)
     if len(trees) < total:
-        counts = total_tally(selection.outcomes, selection.own_outcomes)
-        err.print(printable(f"Over all {total:,} episodes: {counts}."))
+        counts = total_tally(selection.outcomes, selection.own_outcomes) if selection.reports_success else ""
+        figures = "; ".join(filter(None, [selection.mean_score, counts]))
+        err.print(printable(f"Over all {total:,} episodes: {figures}."))
 
 
 def _check_steps(wanted: list[int], recorded: list[int]) -> None:
@@ -154,8 +156,7 @@ def crossplay(
 
     if plot:
         require("matplotlib", "report")  # now, and not after the games
-    overrides = list(filter(_is_override, players))
-    names = [name for name in players if name not in overrides]
+    names, overrides = runs_and_overrides(players)
     result = lineups.crossplay(names, overrides, step=step)
     if as_json:
         print(json.dumps(result))
@@ -166,9 +167,10 @@ def crossplay(
         err.print(printable(f"The heat map is in {plot}."))
 
 
-def _is_override(argument: str) -> bool:
-    """Tells KEY=VALUE from a run, whose folder a sweep's grid may have named with a `=`."""
-    return "=" in argument and not os.path.exists(argument.partition("@")[0])
+def runs_and_overrides(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Tells runs from KEY=VALUE, although a sweep's grid may have named a folder with a `=`."""
+    overrides = [text for text in arguments if "=" in text and not os.path.exists(text.partition("@")[0])]
+    return [text for text in arguments if text not in overrides], overrides
 
 
 def contributions(
@@ -181,7 +183,7 @@ def contributions(
     if as_json:
         print(json.dumps(result))
         return
-    for measure in ("success_rate", "team_reward"):
+    for measure in dict.fromkeys((result["measure"], "team_reward")):
         shares = result[measure]
         table = Table("role", "lost without its training", "Shapley value", box=None)
         for role, figures in shares["roles"].items():
@@ -220,13 +222,17 @@ def heat_map(result: dict[str, Any]) -> bytes:
 
 def _show_crossplay(result: dict[str, Any]) -> None:
     names = [Text(printable(name)) for name in result["players"]]
-    headings = ("row", "column", "row's return (95% interval)", "wins", "draws", "forfeits")
-    table = Table(*headings, box=None)
+    measure = result["measure"]
+    own_measure = [] if measure == "reward" else [printable(measure_label(measure))]
+    headings = ("row's return (95% interval)", "wins", "draws", "forfeits")
+    table = Table("row", "column", *own_measure, *headings, box=None)
     for row, name in enumerate(names):
         for column, other in enumerate(names):
             reward = with_interval(result["reward"][row][column], result["ci95"][row][column])
             rates = (result[key][row][column] for key in ("win_rate", "draw_rate", "forfeit_rate"))
-            table.add_row(name, other, reward, *(f"{rate:.1%}" for rate in rates))
+            value = result[measure][row][column]
+            lead = ["n/a" if value is None else measure_value(measure, value)] if own_measure else []
+            table.add_row(name, other, *lead, reward, *(f"{rate:.1%}" for rate in rates))
     out.print(table)
     temperature = result["settings"]["temperature"]
     out.print(f"Over all seats, on {result['problems']} problems at eval.temperature={temperature:g}.")
@@ -254,11 +260,16 @@ def export(
     accept_changed: Annotated[
         list[str] | None, Option(metavar="KEY", help="Export although the files of this key have changed.")
     ] = None,
+    with_code: Annotated[bool, Option("--with-code", help="Add the environment's code and prompts.")] = False,
+    with_problems: Annotated[
+        bool, Option("--with-problems", help="Add those, and its problem files.")
+    ] = False,
 ) -> None:
     """Write a team to publish: adapters, role map, settings and a model card."""
     from marl_llm.teams.export import export_team
 
-    out.print(printable(str(export_team(run, folder, step, accept_changed or ()))))
+    target = export_team(run, folder, step, accept_changed or (), with_code, with_problems)
+    out.print(printable(str(target)))
 
 
 def serve(

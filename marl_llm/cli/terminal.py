@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import sys
 import unicodedata
 from datetime import timedelta
@@ -17,6 +16,8 @@ from typer import Argument, Option
 
 from marl_llm.config.schema import TrainSettings
 from marl_llm.monitoring.alerts import left_out
+from marl_llm.runs.best import Leader, measure_text
+from marl_llm.runs.folder import RunFolder
 from marl_llm.utils.files import Harmless
 
 Metrics = dict[str, float]
@@ -114,6 +115,10 @@ class TrainingProgress:
         self._seconds: list[float] = []
         self._harmless = Harmless("The progress line")
 
+    def follow(self, folder: Path) -> None:
+        """Takes the run's folder, which knows the task's measure."""
+        self._leader = Leader(RunFolder(folder))
+
     def __call__(self, step: int, metrics: Metrics) -> None:
         with self._harmless.attempt():
             self._show(step, metrics)
@@ -122,21 +127,22 @@ class TrainingProgress:
         if not self._seconds:
             self._bar.reset(self._task, completed=step - 1)  # a resumed run has a head start
         self._seconds = [*self._seconds[-19:], metrics["time/step"]]
-        last = self._train.steps
-        if self._train.max_tokens and (tokens := metrics["train/tokens_so_far"]):
-            last = min(last, max(step, math.ceil(step * self._train.max_tokens / tokens)))
+        done = self._train.share_done(step, metrics)
+        last = max(step, round(step / done)) if done else step + 1
+        about = "" if last == self._train.steps or done >= 1 else "~"
         self._bar.update(self._task, completed=step, total=last, description="training")
-        line = f"step {step}/{self._train.steps}{_training_figures(metrics)}"
+        measure = self._leader.after(metrics)
+        line = f"step {step}/{about}{last}{_training_figures(metrics, measure)}"
         if self._bar.disable:
             seconds_left = (last - step) * fmean(self._seconds)
             line += f"  {timedelta(seconds=round(seconds_left))} left"
         err.print(printable(line))
         if "eval/success_rate" in metrics:
-            line = f"step {step}: validation {_validation_figures(metrics)}"
+            line = f"step {step}: validation {_validation_figures(metrics, measure)}"
             err.print(printable(line), style="bold green")
 
 
-def _training_figures(metrics: Metrics) -> str:
+def _training_figures(metrics: Metrics, measure: str) -> str:
     players = _players(metrics, "train/")
     rewards = [
         f"{role} {reward + metrics[f'role/{role}/local_reward']:.2f}"
@@ -146,23 +152,24 @@ def _training_figures(metrics: Metrics) -> str:
         f"{tag.split('/')[1]} {loss:.2f}" for tag, loss in metrics.items() if tag.endswith("/supervised_loss")
     ]
     text = ""
+    if f"train/{measure}" in metrics and not players:
+        text += f"  {measure_text(measure, metrics[f'train/{measure}'])}"
+    elif "uft/hinted_success_rate" in metrics:
+        text += f"  success with hints {metrics['uft/hinted_success_rate']:.0%}"
     if players or rewards:
         text += f"  reward: {', '.join(players or rewards)}"
     if losses:
         text += f"  supervised loss: {', '.join(losses)}"
-    if "train/success_rate" in metrics:
-        success = "" if players else f" success {metrics['train/success_rate']:.0%}"
-        text += f" {success} ({left_out(metrics, 'train/')})"
-    elif "uft/hinted_success_rate" in metrics:
-        success = f"success with hints {metrics['uft/hinted_success_rate']:.0%}"
-        text += f"  {success} ({left_out(metrics, 'train/')})"
+    if "train/success_rate" in metrics or "uft/hinted_success_rate" in metrics:
+        text += f"  ({left_out(metrics, 'train/')})"
     return text
 
 
-def _validation_figures(metrics: Metrics) -> str:
+def _validation_figures(metrics: Metrics, measure: str) -> str:
     is_game = bool(_players(metrics, "train/"))
     players = _players(metrics, "eval/") if is_game else []
-    scores = ", ".join(players) or f"success {metrics['eval/success_rate']:.1%}"
+    measure = measure if f"eval/{measure}" in metrics else "reward"  # no play has reported it
+    scores = ", ".join(players) or measure_text(measure, metrics[f"eval/{measure}"])
     return f"{scores} ({left_out(metrics, 'eval/')})"
 
 

@@ -39,18 +39,18 @@ class FileBundle:
         files: set[Path] = set()
         import_roots = []
         for reference in _needed_by_workers(config):
-            source = _source(reference)
+            source = source_of(reference)
             if reference.kind == "command":
                 if is_users_file(reference):
                     named[source] = Path(source).absolute()
                     files.update(_beside_script(named[source]))
             elif reference.kind != "code":
-                if _names_data(reference):
+                if names_data(reference):
                     named[source] = Path(source).absolute()
             elif os.path.isfile(source):
                 named[source] = Path(source).absolute()
                 files.update(_with_neighbours(named[source].parent))
-            elif root := _import_root(reference.key, source):
+            elif root := import_root(reference.key, source):
                 import_roots.append(root)
                 files.update(_with_neighbours(root), (root / source.split(".")[0]).rglob("*.py"))
         for path in named.values():
@@ -82,7 +82,7 @@ class FileBundle:
         sys.path += [str(here(root)) for root in self.import_roots]
         moved = {}
         for reference in _needed_by_workers(self.config):
-            source = _source(reference)
+            source = source_of(reference)
             if source in self.named:
                 function = reference.value.removeprefix(source)
                 moved[reference.place] = f"{here(self.named[source])}{function}"
@@ -107,18 +107,18 @@ def _check_size(files: set[Path]) -> None:
         )
 
 
-def _source(reference: Reference) -> str:
+def source_of(reference: Reference) -> str:
     """The path or module that a reference names, without the name of a function."""
     return reference.value.rpartition(":")[0] if reference.kind == "code" else reference.value
 
 
-def _names_data(reference: Reference) -> bool:
+def names_data(reference: Reference) -> bool:
     """Whether it names problems, or is another argument that looks like a file and is one."""
     text = reference.value
     return os.path.exists(text) if reference.kind == "data" else names_a_file(text)
 
 
-def _import_root(key: str, module: str) -> Path | None:
+def import_root(key: str, module: str) -> Path | None:
     """Returns the folder that a module is imported from, unless every node has it installed."""
     if not module or module.endswith(".py"):  # a built-in's name, or a file that is not there
         return None

@@ -85,8 +85,8 @@ class RemoteLearnerGroup:
     def fit_critic(self, advantages: Sequence[list[float] | None]) -> dict[str, float]:
         return self._call(self._groups[0], "fit_critic", advantages)[0]
 
-    def update(self, batch: TrainBatch, step: int) -> dict[str, float]:
-        parts = self._call(self._all, "update", batch, step)
+    def update(self, batch: TrainBatch, step: int, spent: float = 0.0) -> dict[str, float]:
+        parts = self._call(self._all, "update", batch, step, spent)
         metrics = _merged(parts)
         if "logprob_gap" in metrics:
             metrics["logprob_gap"] = max(part.get("logprob_gap", 0) for part in parts)

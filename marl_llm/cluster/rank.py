@@ -6,7 +6,6 @@ import os
 import socket
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from multiprocessing.connection import Connection, wait
@@ -74,7 +73,7 @@ class LearnerRank:
             self._join(group, host)
         team_spec = self._team_spec
         if not with_critic:  # a critic reads every policy's replies
-            team_spec = _with_only(team_spec, held)
+            team_spec = team_spec.with_only(held)
         pool = ModelPool(team_spec, self._device, self._share, sharded=group.sharded)
         pool.prepare_to_learn()
         algorithm = choose_algorithm(team_spec.config.algorithm)
@@ -106,12 +105,6 @@ class LearnerRank:
         )
 
 
-def _with_only(team_spec: TeamSpec, names: Sequence[str]) -> TeamSpec:
-    policies = {role: policy for role, policy in team_spec.policies.items() if policy.name in names}
-    models = {policy.model: team_spec.models[policy.model] for policy in policies.values()}
-    return replace(team_spec, policies=policies, models=models)
-
-
 def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteLearnerGroup:
     """Starts a learner's process for each shard. Closing `resources` ends them."""
     devices = rank_devices(team_spec.config)
@@ -122,7 +115,9 @@ def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteL
         worker = WorkerProcess("marl_llm.cluster.rank:serve", env=variables)
         resources.callback(worker.end)
         is_first = not connections
-        worker.connection.send((team_spec.config, team_spec.policies, device, threads, is_first))
+        worker.connection.send(
+            (team_spec.config, team_spec.policies, team_spec.teachers, device, threads, is_first)
+        )
         connections.append(worker.connection)
     return RemoteLearnerGroup([connections], team_spec, _ask)
 
@@ -130,12 +125,14 @@ def start_ranks(team_spec: TeamSpec, resources: contextlib.ExitStack) -> RemoteL
 def serve(parent: Connection) -> None:
     """Answers the parent's calls until it hangs up."""
     with parent, contextlib.suppress(EOFError, ConnectionError):
-        config, policies, device, threads, is_first = parent.recv()
+        config, policies, teachers, device, threads, is_first = parent.recv()
         torch.set_num_threads(threads)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("marl_llm").setLevel(logging.INFO if is_first else logging.ERROR)
         # It loads at the first call, so that an error reaches the parent as that call's answer.
-        rank = cache(lambda: LearnerRank(TeamSpec.load(config, policies), device, 1, "127.0.0.1"))
+        rank = cache(
+            lambda: LearnerRank(TeamSpec.load(config, policies).taught_by(teachers), device, 1, "127.0.0.1")
+        )
         while True:
             method, arguments = parent.recv()
             try:

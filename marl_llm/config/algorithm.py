@@ -6,6 +6,7 @@ from pydantic import Field
 
 from marl_llm.config.fields import (
     LR_LIMIT,
+    MAY_CHANGE,
     Arguments,
     Code,
     Count,
@@ -45,7 +46,7 @@ class AlgorithmSettings(Section):
     """
 
     name: Text = AUTO
-    group_size: Annotated[Count, Field(le=1024)] = 4
+    group_size: Annotated[Count, Field(le=1024), MAY_CHANGE] = 4
     lookahead: Horizon | Literal["auto"] = "auto"
     branch: Literal["best", "random"] = "best"
     max_branches: Count | None = 8
@@ -61,8 +62,8 @@ class AlgorithmSettings(Section):
     clip_low: Share | None = None
     clip_high: NonNegative | None = None
     importance_cap: Annotated[float, Field(ge=1), Number] = 2.0
-    kl: Weight = 0.0
-    entropy_bonus: Weight = 0.0
+    kl: Annotated[Weight, MAY_CHANGE] = 0.0
+    entropy_bonus: Annotated[Weight, MAY_CHANGE] = 0.0
     epochs: Repeats = 1
     minibatches: Repeats = 1
     momentum: Annotated[Share, Field(lt=1)] | None = None

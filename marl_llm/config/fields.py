@@ -20,7 +20,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, Union, get_args, 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Use = Literal["evaluation", "team", "server", "export"]  # what a stored team is opened for
-Kind = Literal["model", "start", "data", "code", "command", "text"]
+Kind = Literal["model", "start", "teacher", "data", "code", "command", "text"]
 # In a free mapping, `module:name` is code only under these names. `file.py:name` always is.
 CODE_ARGUMENTS = ("id", "run", "team", "grader", "tools", "advantage", "loss")
 
@@ -44,8 +44,9 @@ class Names:
     """The key names files, which are made absolute, fingerprinted, and withheld from an export.
 
     Attributes:
-        kind: `model` for a base model, `start` for the adapters to begin from, `data` for other
-            inputs, `code` for `file.py:name` or `module:name`, and `text` for what may be anything.
+        kind: `model` for a base model, `start` for the adapters to begin from, `teacher` for either
+            of those, `data` for other inputs, `code` for `file.py:name` or `module:name`, and `text`
+            for what may be anything.
         in_run: if the key may name a run, the glob of the files that it reads there. In a sweep
             such a key may name another variant.
         except_for: a value that is a keyword, and no file.
@@ -83,6 +84,7 @@ UNPUBLISHED = Flag.UNPUBLISHED
 ON_WORKERS = Flag.ON_WORKERS
 NAMES_MODEL = Names("model")
 NAMES_START = Names("start")
+NAMES_TEACHER = Names("teacher", in_run="adapters/*/*")
 NAMES_DATA = Names("data")
 NAMES_CODE = Names("code")
 MAY_NAME_FILES = Names("text")

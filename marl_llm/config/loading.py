@@ -291,6 +291,8 @@ def _explain(errors: list[ErrorDetails]) -> str:
     """Turns pydantic's `errors` into one message that names the dotted keys."""
     problems: dict[str, list[str]] = {}
     for error in errors:
+        if error["type"] == "default_factory_not_called":  # since another key is wrong
+            continue
         path, section = _locate(error["loc"])
         problems.setdefault(".".join(path), []).append(_problem(error, path, section))
     return " ".join(f"{key}: {' Or it '.join(texts)}" for key, texts in problems.items())

@@ -34,6 +34,8 @@ _CREDENTIAL_VARIABLE = re.compile(r".*_(KEY|TOKEN|SECRET|PASSWORD)")
 _URL = re.compile(r"[a-z][\w+.-]{0,30}://\S+", re.IGNORECASE)
 _SAFE_PATH = re.compile(r"(/(api|openai|v\d+))*/?")
 _PLAIN_NAME = re.compile(r"[A-Z]?[a-z]{1,15}([A-Z_./:-][a-z]{2,15})*([_-]v?\d{1,2})?[.,:;?!]?")
+_KEY_LIKE = re.compile(r"(?<![\w-])(?=[\w-]*\d)[\w-]{16}")
+_SHORTEST_PROSE = 4  # words
 _SHORTEST_SECRET = 4
 _SHORTEST_TOKEN = 8
 
@@ -81,6 +83,12 @@ def public_url(url: str) -> str:
         return f"{scheme}://{WITHHELD}"
     host = authority.rpartition("@")[2]
     return f"{scheme}://{host}{path if _SAFE_PATH.fullmatch(path) else f'/{WITHHELD}'}"
+
+
+def is_prose(name: str, text: str) -> bool:
+    """Whether the argument `name` holds sentences, such as a prompt, and nothing like a credential."""
+    has_secret = _names_a_credential(name) or _KEY_LIKE.search(text) or _secrets_in_urls(name, text)
+    return len(text.split()) >= _SHORTEST_PROSE and not has_secret and masked(text) == text
 
 
 def is_url(value: Any) -> bool:

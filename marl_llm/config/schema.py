@@ -3,6 +3,7 @@
 `fields.py` explains the tags, and `docs/configuration.md` the keys.
 """
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -17,6 +18,7 @@ from marl_llm.config.fields import (
     NAMES_DATA,
     NAMES_MODEL,
     NAMES_START,
+    NAMES_TEACHER,
     NEEDS_AN_EVALUATION,
     ON_WORKERS,
     PLACEMENT,
@@ -52,6 +54,12 @@ _SEED_IN_TEAM = Unused("Give `seed` to reply or play.", ("team",))
 _SEED_IN_SERVER = Unused("Give `seed` in a request.", ("server",))
 _TokenCount = Annotated[Count, Limit(1_000_000_000)]
 _MOST_PROCESSES = Limit(1024)
+_TEACHING = (TRAINING_ONLY, UNPUBLISHED)
+_VALIDATIONS = 5  # in a run, under `eval.every: auto`
+_ROUNDING = 1e-9
+# The keys of `train` that end a run at so many tokens, each with the metric that counts those.
+TOKEN_BUDGETS = {"max_tokens": "train/tokens_so_far", "max_computed_tokens": "train/computed_tokens_so_far"}
+LENGTH_KEYS = tuple(f"train.{key}" for key in ("steps", *TOKEN_BUDGETS))
 
 
 class WandbSettings(Section):
@@ -143,8 +151,8 @@ class SamplingSettings(Section):
     """`sampling`: the sampler's back end, and how replies are sampled in training."""
 
     backend: Annotated[Literal["torch", "vllm"], MAY_CHANGE, UNPUBLISHED] = "torch"
-    temperature: Annotated[Positive, *TRAINING_TEMPERATURE] = 1.0
-    max_new_tokens: Count | None = None
+    temperature: Annotated[Positive, *TRAINING_TEMPERATURE, MAY_CHANGE] = 1.0
+    max_new_tokens: Annotated[Count | None, MAY_CHANGE] = None
     ignore_eos: bool = False
     lockstep: bool | None = None
     max_episodes: Annotated[Count, PLACEMENT] = 256
@@ -156,16 +164,21 @@ class SamplingSettings(Section):
     adapter_dir: Annotated[Text | None, PLACEMENT] = None
 
 
+def _default_steps(train: dict[str, Any]) -> int | None:
+    return None if any(map(train.get, TOKEN_BUDGETS)) else 100
+
+
 class TrainSettings(Section):
     """`train`: the length of the run, the optimizer and the checkpoints."""
 
     section_tags = (TRAINING_ONLY,)
 
-    steps: Annotated[Whole, MEASURE] = 100
-    episodes_per_step: BatchSize = 8
-    max_tokens: Annotated[Count | None, MAY_CHANGE] = None
+    max_tokens: Annotated[Count | None, MEASURE] = None
+    max_computed_tokens: Annotated[Count | None, MEASURE] = None
+    steps: Annotated[Whole | None, MEASURE] = Field(default_factory=_default_steps)
+    episodes_per_step: Annotated[BatchSize, MAY_CHANGE] = 8
     full: bool | list[Text] = False
-    lr: Annotated[NonNegative, LR_LIMIT] = 5e-4
+    lr: Annotated[NonNegative, LR_LIMIT, MAY_CHANGE] = 5e-4
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Whole = 0
     weight_decay: Weight = 0.01
@@ -184,6 +197,35 @@ class TrainSettings(Section):
         None
     )
 
+    @field_validator("steps")
+    @classmethod
+    def _has_an_end(cls, steps: int | None, info: ValidationInfo) -> int | None:
+        if steps is None and _default_steps(info.data):
+            raise ValueError("should be a number, unless train.max_tokens ends the run")
+        return steps
+
+    @property
+    def trains(self) -> bool:
+        """Whether the run has any step."""
+        return self.steps != 0
+
+    def share_of_tokens(self, metrics: Mapping[str, float]) -> float:
+        """Returns how much of its budgets of tokens a run has spent, by its latest `metrics`."""
+        budgets = {tag: getattr(self, key) for key, tag in TOKEN_BUDGETS.items()}
+        return max((metrics.get(tag, 0) / budget for tag, budget in budgets.items() if budget), default=0.0)
+
+    def share_done(self, step: int, metrics: Mapping[str, float]) -> float:
+        """Returns how far a run is after `step`, by whichever limit is nearest. It ends at 1."""
+        by_steps = step / self.steps if self.steps else float(not self.trains)
+        return max(by_steps, self.share_of_tokens(metrics))
+
+    def length(self) -> str:
+        """Says how long the run is, as in "40 steps or 60,000 sampled tokens"."""
+        limits = {"steps": self.steps, "sampled tokens": self.max_tokens}
+        limits["computed tokens"] = self.max_computed_tokens
+        given = {unit: limit for unit, limit in limits.items() if limit is not None}
+        return " or ".join(f"{limit:,} {unit[:-1] if limit == 1 else unit}" for unit, limit in given.items())
+
     @property
     def ranks(self) -> int:
         """The number of learners over which each model is sharded."""
@@ -195,16 +237,22 @@ class EvalSettings(Section):
 
     section_tags = (MEASURE,)
 
-    every: Annotated[Whole, TRAINING_ONLY] = 25
+    every: Annotated[Whole | Literal["auto"], TRAINING_ONLY] = "auto"
     episodes: Annotated[Count | Literal["all"], NEEDS_AN_EVALUATION] = 100
     samples: Annotated[Count, Field(le=1024), NEEDS_AN_EVALUATION] = 1
     seed: Annotated[Whole, _SEED_IN_TEAM, _SEED_IN_SERVER] = 0
     temperature: Annotated[NonNegative, Unused("Give `temperature` to reply or play.", ("team",))] = 0.0
     top_p: Annotated[Positive, Field(le=1)] = 1.0
     top_k: Count | None = None
-    best_by: Annotated[Text, TRAINING_ONLY] = "success_rate"
+    best_by: Annotated[Text, TRAINING_ONLY] = "auto"  # the environment's own measure
     # By name, a file or its `path` with options for reading it.
     problems: Annotated[dict[str, Text | dict[str, Any]], NAMES_DATA, UNPUBLISHED, NEEDS_AN_EVALUATION] = {}
+
+    def is_due(self, step: int, share_before: float, share_after: float) -> bool:
+        """Whether a validation follows `step`, which took the run between these shares of its length."""
+        if self.every == "auto":
+            return int(_VALIDATIONS * share_after + _ROUNDING) > int(_VALIDATIONS * share_before + _ROUNDING)
+        return self.every > 0 and (share_after >= 1 or step % self.every == 0)
 
 
 class SupervisedSettings(Section):
@@ -256,13 +304,21 @@ class RoleSettings(Section):
     system: str | None = None
     chat_template_args: dict[str, Any] = {}
     stop: list[Text] = []
-    temperature: Annotated[NonNegative | None, *TRAINING_TEMPERATURE] = None
-    max_new_tokens: Count | None = None
-    lr: Annotated[NonNegative | None, LR_LIMIT, TRAINING_ONLY] = None
+    temperature: Annotated[NonNegative | None, *TRAINING_TEMPERATURE, MAY_CHANGE] = None
+    max_new_tokens: Annotated[Count | None, MAY_CHANGE] = None
+    lr: Annotated[NonNegative | None, LR_LIMIT, TRAINING_ONLY, MAY_CHANGE] = None
     rank: Rank | None = None
     model: Annotated[Text | None, NAMES_MODEL] = None
     start_from: Annotated[Text | None, NAMES_START] = None
     endpoint: EndpointSettings | None = None
+    teacher: Annotated[Text | None, NAMES_TEACHER, *_TEACHING] = None
+    teacher_weight: Annotated[Annotated[Share, Field(gt=0)] | None, MAY_CHANGE, *_TEACHING] = None
+    teacher_prompt: Annotated[Text | None, *_TEACHING] = None
+
+    @property
+    def teachers_share(self) -> float:
+        """The teacher's share of each token's advantage. The reward has the rest."""
+        return self.teacher_weight or (0.5 if self.teacher else 0.0)
 
     @field_validator("stop", mode="before")
     @classmethod

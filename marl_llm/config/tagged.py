@@ -97,12 +97,24 @@ def with_absolute_paths(config: Config) -> Config:
             file = code_file(path)
             if os.path.isfile(file):
                 absolute[reference.place] = os.path.realpath(file) + path.removeprefix(file)
+        elif reference.kind in ("start", "teacher"):
+            run, step = run_and_step(path)
+            if os.path.exists(run):
+                absolute[reference.place] = os.path.abspath(run) + (f"@{step}" if step else "")
         elif reference.kind == "command":
             if names_a_file(path):
                 absolute[reference.place] = os.path.abspath(path)
         elif reference.kind != "text" and os.path.exists(path):
             absolute[reference.place] = os.path.abspath(path)
     return with_values(config, absolute)
+
+
+def run_and_step(name: str) -> tuple[str, str | None]:
+    """Splits `RUN@STEP`, unless a folder has that whole name."""
+    run, _, step = name.rpartition("@")
+    if run and "/" not in step and not os.path.exists(os.path.expanduser(name)):
+        return run, step
+    return name, None
 
 
 def names_a_file(text: str) -> bool:

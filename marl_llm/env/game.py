@@ -19,6 +19,7 @@ from marl_llm.env.pictures import picture_of
 from marl_llm.errors import InputError
 from marl_llm.types import (
     MAX_CHARACTERS,
+    MEASURES,
     Chat,
     CheckedPrompt,
     Completion,
@@ -31,6 +32,7 @@ from marl_llm.types import (
     Reward,
     Split,
     is_cut_off,
+    is_measure,
 )
 
 MAX_REWARD = 1e12  # losses and gradient norms square a reward, in float32
@@ -182,6 +184,15 @@ class EnvSpec:
     is_program: bool = False  # each game runs a user's program, which need not do the same again
     at_once: int | None = None  # the most problems that it plays at the same time
     frozen_roles: Sequence[str] = ()  # such as a judge, unless `policies` names a policy for each
+    measure: str = "success_rate"  # the metric by which the task is judged
+
+
+def measure_in(metadata: Mapping[str, Any]) -> str:
+    """Returns the measure that an environment's `metadata` names."""
+    measure = metadata.get("measure", "success_rate")
+    if not (isinstance(measure, str) and is_measure(measure.removeprefix("-"))):
+        raise InputError(f"metadata['measure'] must be {MEASURES}, not {measure!r:.60}.")
+    return measure
 
 
 def count_problems(problem_count: Callable[[Split], int | None]) -> dict[Split, int]:

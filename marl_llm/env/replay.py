@@ -22,7 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from marl_llm.env.drivers import Driver, driver_for
-from marl_llm.env.game import Environment, EnvSpec, Reply, View, count_problems, no_script
+from marl_llm.env.game import Environment, EnvSpec, Reply, View, count_problems, measure_in, no_script
 from marl_llm.env.splits import with_origin
 from marl_llm.errors import InputError
 from marl_llm.types import Split
@@ -95,9 +95,11 @@ class ReplayEnvironment(Environment):
 
     def __init__(self, create: Callable[[], Any], sample: Any) -> None:
         agents = driver_for(sample).agents()
-        each_reply = bool(getattr(sample, "metadata", {}).get("rewards_each_reply"))
+        metadata = getattr(sample, "metadata", {})
+        each_reply = bool(metadata.get("rewards_each_reply"))
         counts = count_problems(getattr(sample, "problem_count", lambda split: None))
-        super().__init__(EnvSpec({agent: agent for agent in agents}, each_reply, counts))
+        roles = {agent: agent for agent in agents}
+        super().__init__(EnvSpec(roles, each_reply, counts, measure=measure_in(metadata)))
         # Asked of the class, since a wrapper would pass on the inner environment's.
         self.can_fork = callable(getattr(type(sample), "copy_for_fork", None))
         self._draws_globally = False  # in its steps, which then run one at a time

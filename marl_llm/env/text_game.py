@@ -20,6 +20,7 @@ from marl_llm.env.game import (
     checked_prompt,
     checked_reward,
     count_problems,
+    measure_in,
     no_script,
     numbers_in,
     reply_info,
@@ -145,7 +146,8 @@ class TextEnvironment(Environment):
         roles = {agent: env.role(agent) for agent in agents}
         checked_names(f"The roles of {name}", list(dict.fromkeys(roles.values())))
         each_reply = bool(env.metadata.get("rewards_each_reply"))
-        super().__init__(EnvSpec(roles, each_reply, count_problems(env.problem_count)))
+        counts = count_problems(env.problem_count)
+        super().__init__(EnvSpec(roles, each_reply, counts, measure=measure_in(env.metadata)))
         self.env = env
 
     async def begin(self, seed: int, split: Split) -> TextGame:

@@ -105,7 +105,7 @@ class TextRules(Generic[State]):
         raise NotImplementedError
 
     def reference_answer(self, state: State) -> str | None:
-        """Optional: returns the right answer in a few words, for the recipe `l2t`."""
+        """Optional: returns the right answer in a few words, for a teacher or the recipe `l2t`."""
         return None
 
     def problem_row(self, state: State) -> Mapping[str, Any] | None:

@@ -47,6 +47,8 @@ class TrainSample:
     weight: float  # the reply's share of a loss that averages over replies
     words: int
     replayed: bool = False  # from an earlier step, so left out of the log-prob gap
+    teacher_logprobs: list[float] | None = None
+    teacher_weight: float = 0.0  # on the reverse KL to those
 
     @classmethod
     def of(cls, decision: Decision, candidate: Candidate, replayed: bool = False) -> "TrainSample":

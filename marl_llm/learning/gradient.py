@@ -24,6 +24,7 @@ from marl_llm.learning.batch import (
     within_memory,
 )
 from marl_llm.learning.losses import CLIPPED_LOSS, importance_weights, kl_estimate, log_ratio
+from marl_llm.learning.teaching import with_teaching
 from marl_llm.model.plain import Scorer, Scores
 from marl_llm.model.trie import ScoredSequence
 from marl_llm.types import SftBatch
@@ -159,7 +160,8 @@ class Objective:
         if not learn:
             trained = []
         elif self.loss.needs_advantage and not has_other_terms:
-            trained = [row for row in rows if any(row.advantages)]  # the others' loss is exactly 0
+            # The others' loss is exactly 0.
+            trained = [row for row in rows if any(row.advantages) or row.teacher_logprobs]
         else:
             trained = list(rows)
         covered = {row.decision.role for row in trained if not row.replayed}
@@ -186,7 +188,7 @@ class Objective:
         # Read only now, so that the host prepares each micro-batch while a GPU computes the last.
         for measured in pending:
             self._read(measured, stats)
-        stats.sft_loss = self._sft_backward(sft)
+        stats.sft_loss = self._sft_backward(sft, stats)
         return stats
 
     def _micro_batch(self, rows: list[TrainSample], weights: TokenWeights, stats: LossStats) -> _PendingStats:
@@ -197,12 +199,11 @@ class Objective:
         scores = self.scorer.score(self.policy, sequences, with_entropy=settings.entropy_bonus > 0)
         stats.computed += scores.computed
         stats.reused += scores.reused
-        tokens = tokens_of(rows, scores.logprobs)
+        tokens, measured = with_teaching(tokens_of(rows, scores.logprobs), rows)
 
         def for_each_token(by_reply: Sequence[float]) -> Tensor:
             return tensor_like(tokens.logprobs, by_reply)[tokens.reply]
 
-        measured: dict[str, Tensor] = {}
         sampled = tensor_like(tokens.logprobs, [p for row in rows for p in row.sampled_logprobs])
         importance = importance_weights(tokens.old_logprobs, sampled, settings.importance_cap)
         losses = self.loss.compute(tokens, settings) * importance
@@ -243,7 +244,7 @@ class Objective:
         for row in measured.rows:
             stats.sums[row.decision.role]["replies"] += 1
 
-    def _sft_backward(self, sft: SftBatch) -> float:
+    def _sft_backward(self, sft: SftBatch, stats: LossStats) -> float:
         """Adds the gradient of this learner's share of `sft`, and returns that share's loss."""
         share = sft.examples[self.data_parallel.rank :: self.data_parallel.size]
         sequences = [ScoredSequence(example.ids, example.loss_positions) for example in share]
@@ -251,6 +252,7 @@ class Objective:
         for indices in self.scorer.micro_batches(sequences):
             micro_batch = [sequences[index] for index in indices]
             scores = self.scorer.score(self.policy, micro_batch, sft.entropy_bonus > 0)
+            stats.computed += scores.computed
             gains = scores.logprobs
             if scores.entropy is not None:
                 gains = gains + sft.entropy_bonus * scores.entropy

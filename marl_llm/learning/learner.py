@@ -26,6 +26,7 @@ from marl_llm.learning.batch import (
 from marl_llm.learning.critic import Critic
 from marl_llm.learning.gradient import LossStats, Objective, UpdateGate, not_finite
 from marl_llm.learning.optimizer import Optimizer, lr_factor
+from marl_llm.learning.teaching import Teacher
 from marl_llm.model.backbone import PolicyWeights
 from marl_llm.model.hardware import samples_with_learners_weights
 from marl_llm.model.plain import Scorer
@@ -39,8 +40,8 @@ from marl_llm.utils.seeding import derive_seed
 class LearnerGroup(CriticHost, Protocol):
     """All the learners of a run, in this process or in others."""
 
-    def update(self, batch: TrainBatch, step: int) -> Metrics:
-        """Makes the policy-gradient updates of `step` on `batch`, and returns their metrics."""
+    def update(self, batch: TrainBatch, step: int, spent: float = 0.0) -> Metrics:
+        """Makes the updates of `step` on `batch`, and returns their metrics. See `lr_factor` for `spent`."""
 
     def sft_step(self, sft: SftBatch, lr: float | None) -> Metrics:
         """Makes one supervised update of each policy in `sft`, at `lr` or else its own rate."""
@@ -98,6 +99,7 @@ class _PolicyStep:
     stats: list[LossStats] = field(default_factory=list)
     gradient_norms: list[float] = field(default_factory=list)
     updates: int = 0  # that were applied
+    teacher_tokens: int = 0  # that its teachers computed
 
 
 class LocalLearnerGroup:
@@ -138,6 +140,10 @@ class LocalLearnerGroup:
                 roles = list(pool.team_spec.roles)
                 self._critic = Critic(algorithm, pool.scorers, config, roles, data_parallel)
 
+        self._teachers = {
+            role: Teacher(scorer, pool.team_spec.teachers[role].name, config.roles[role].teachers_share)
+            for role, scorer in pool.teachers.items()
+        }
         self._learners: dict[str, _PolicyLearner] = {}
         for policy in self._held:
             if policy.trained:
@@ -153,8 +159,8 @@ class LocalLearnerGroup:
                 )
                 self._learners[policy.name] = _PolicyLearner(objective, config.train, policy.lr)
 
-    def update(self, batch: TrainBatch, step: int) -> Metrics:
-        factor = lr_factor(self._config.train, step)
+    def update(self, batch: TrainBatch, step: int, spent: float = 0.0) -> Metrics:
+        factor = lr_factor(self._config.train, step, spent)
         parts = self._plan(batch, step)
         for number in range(self._settings.epochs * self._settings.minibatches):
             # Every gradient is checked before any adapter moves.
@@ -193,6 +199,7 @@ class LocalLearnerGroup:
             stats = learner.objective.backward([], sft=replace(sft, examples=examples))
             _clip_gradient(learner.sft_optimizer, policy)
             metrics[f"policy/{policy}/supervised_loss"] = stats.sft_loss
+            metrics[f"policy/{policy}/supervised_tokens_computed"] = stats.computed
         for policy in by_policy:  # only once every gradient is checked
             learner = self._learners[policy]
             learner.sft_optimizer.step(lr or learner.lr)
@@ -260,9 +267,18 @@ class LocalLearnerGroup:
             if policy in self._learners:
                 learns = policy in self.learning(step)
                 part = _PolicyStep(self._learners[policy], rows[policy], examples[policy], learns)
+                if learns:
+                    self._ask_teachers(part)
                 part.minibatches = self._minibatches(part, step)
                 parts[policy] = part
         return parts
+
+    def _ask_teachers(self, part: _PolicyStep) -> None:
+        for role, teacher in self._teachers.items():
+            if rows := [row for row in part.rows if row.decision.role == role]:
+                taught, computed = teacher.score(rows, self._data_parallel)
+                part.rows = [taught.get(row, row) for row in part.rows]
+                part.teacher_tokens += computed
 
     def _minibatches(self, part: _PolicyStep, step: int) -> list[list[TrainSample]]:
         """Returns the mini-batch of each of the step's updates, with its old log-probs."""
@@ -322,6 +338,8 @@ class LocalLearnerGroup:
         possible = len([stats for stats in part.stats if stats.has_gradient])
         if possible and self._settings.max_update_kl is not None:
             of_policy["skipped_updates"] = 1 - part.updates / possible
+        if part.teacher_tokens:
+            of_policy["teacher_tokens_computed"] = part.teacher_tokens
         if part.sft_examples:
             of_policy["hint_loss"] = fmean(stats.sft_loss for stats in part.stats)
         if part.rows:
@@ -348,6 +366,8 @@ class LocalLearnerGroup:
         metrics = {"loss": total("loss") / len(updates), "clip_fraction": total("clipped") / total("tokens")}
         if self._settings.kl and total("scored"):
             metrics["kl"] = total("kl") / total("scored")
+        if total("taught"):
+            metrics["teacher_kl"] = total("teacher_kl") / total("taught")
         # After the first update, the learner should differ from the sampler.
         if in_first_update("fresh"):
             metrics["logprob_gap"] = in_first_update("gap") / in_first_update("fresh")

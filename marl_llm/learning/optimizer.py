@@ -1,4 +1,4 @@
-"""AdamW over named parameters, with a schedule that depends on the step alone."""
+"""AdamW over named parameters, and the schedule of the learning rate."""
 
 import math
 from collections.abc import Mapping
@@ -11,14 +11,17 @@ from marl_llm.config.schema import TrainSettings
 from marl_llm.model.tensors import is_sharded, local
 
 
-def lr_factor(settings: TrainSettings, step: int) -> float:
+def lr_factor(settings: TrainSettings, step: int, spent: float = 0.0) -> float:
     """Returns the schedule's factor on the learning rate at `step`, which counts from 1.
 
-    Decay begins after the warm-up, and the last step still learns.
+    Decay begins after the warm-up, and the last step still learns. Under a budget of tokens, it
+    follows the share of those that was `spent` before the step, if that is further on.
     """
     if step <= settings.warmup_steps:
         return step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    progress = spent
+    if settings.steps:
+        progress = max(spent, (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps))
     if settings.schedule == "linear":
         return 1 - progress
     if settings.schedule == "cosine":

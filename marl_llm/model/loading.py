@@ -64,7 +64,7 @@ def skeleton(info: ModelInfo) -> Any:
 
 def check_models(team_spec: TeamSpec) -> None:
     """Raises InputError if the learner cannot load a model of the team. It loads no weights."""
-    for info in team_spec.models.values():
+    for info in team_spec.learners_models.values():
         if info.quantized and team_spec.config.train.ranks > 1:
             raise InputError(
                 f"train.shards: '{info.name}' is quantised to {info.quantized}, and cannot be "

@@ -65,6 +65,7 @@ class ModelPool:
         scorers: the model through which the learner reads each policy.
         sampling_models: the model from which each policy is sampled. It differs only with overlap.
         starts: for the KL term of a policy that trains all its weights, a frozen copy of its start.
+        teachers: the model of each role's teacher, if the pool is trained.
     """
 
     def __init__(
@@ -87,7 +88,8 @@ class ModelPool:
         if device.type in _SHORT_OF_MEMORY:
             gc.collect()  # an earlier run's models are in reference cycles, and would stay
         disable_progress_bar()
-        for policy in self.policies:
+        self._teachers = team_spec.teachers if learns else {}
+        for policy in [*self.policies, *distinct(self._teachers)]:
             if policy.full:
                 self._load_full_weights(policy)
             else:
@@ -96,6 +98,7 @@ class ModelPool:
         self.scorers: dict[str, Scorer] = {}
         self.sampling_models: dict[str, PackedModel | PlainModel] = {}
         self.starts: dict[str, Scorer | None] = {}
+        self.teachers: dict[str, Scorer] = {}
         self._choose_paths(share)
 
     def adapters(self) -> Mapping[str, PolicyWeights]:
@@ -135,7 +138,7 @@ class ModelPool:
         return self._learns and policy.trained and self.team_spec.config.algorithm.kl > 0
 
     def _load_backbone(self, copy: _Copy, weights_dtype: torch.dtype) -> Backbone:
-        info = self.team_spec.models[copy.model]
+        info = self.team_spec.learners_models[copy.model]
         root = ShardedRoot(self.device) if self.sharded else None
         self._backbones[copy] = Backbone(info, self.device, weights_dtype, self.dtype, root)
         return self._backbones[copy]
@@ -164,7 +167,7 @@ class ModelPool:
             remark = backbone.targets.remark(list(backbone.adapter(policy.name)))
             if remark and policy.trained:
                 log.info("%s: %s.", policy.name, remark)
-        if backbone.adapts_experts and config.sampling.backend == "vllm":
+        if backbone.adapts_experts and policy in self.policies and config.sampling.backend == "vllm":
             raise InputError(
                 f"sampling.backend: the adapter of '{policy.name}' changes experts, and is not "
                 "sent to vLLM. Set this to torch, or train with the default lora.targets."
@@ -180,7 +183,10 @@ class ModelPool:
         for copy, backbone in self._backbones.items():
             footprint = Footprint.of(backbone.info, backbone.dtype)
             budget = Budget.plan(config, footprint, self.device, free, len(self._backbones))
-            twin = backbone.twin() if self.overlap else None  # before packing replaces any layer
+            is_sampled = copy in map(_Copy.of, self.policies)
+            twin = (
+                backbone.twin() if self.overlap and is_sampled else None
+            )  # before packing replaces any layer
             model = _on_best_path(backbone, budget, config.model.packed)
             scorers[copy] = ShardedScorer(model, ranks) if self.sharded else model
             if twin:
@@ -190,6 +196,8 @@ class ModelPool:
             self.scorers[policy.name] = scorers[_Copy.of(policy)]
             self.sampling_models[policy.name] = sampling_models[_Copy.of(policy)]
             self.starts[policy.name] = scorers.get(_Copy(policy.model, reference_of(policy)))
+        for role, teacher in self._teachers.items():
+            self.teachers[role] = scorers[_Copy.of(teacher)]
 
     def _free_bytes(self, share: float) -> int:
         """The GPU memory that is left for activations, or for the sampler's cache."""

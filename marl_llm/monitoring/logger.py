@@ -13,7 +13,7 @@ from marl_llm.monitoring.tensorboard import TensorBoardLogger, add_scalars
 from marl_llm.monitoring.trackers import Tracking, find_trackers
 from marl_llm.runs.folder import RunFolder, numbered, read_metrics
 from marl_llm.runs.rollouts import write_episodes
-from marl_llm.types import Episode
+from marl_llm.types import Episode, is_measure
 from marl_llm.utils.files import PARTIAL, Harmless, write_atomically, writing
 
 
@@ -61,13 +61,16 @@ class RunLogger:
         self._tensorboard.validation(step, episodes)
 
     def metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity, and some trackers refuse a whole step that holds one.
-        metrics = {tag: value for tag, value in metrics.items() if math.isfinite(value)}
+        metrics = _finite(metrics)
         self._tensorboard.metrics(step, metrics)
         with writing(self._folder.metrics), self._folder.metrics.open("a") as file:
             file.write(json.dumps({"step": step, **metrics}) + "\n")
         if self._tracking:
             self._tracking.log(step, metrics)
+
+    def untrained(self, metrics: Mapping[str, float]) -> None:
+        """Logs the validation before the first step as step 0, so that TensorBoard's curves start from it."""
+        self._tensorboard.metrics(0, _finite(metrics))
 
     def __enter__(self) -> "RunLogger":
         return self
@@ -82,11 +85,17 @@ class RunLogger:
 def log_test_result(folder: RunFolder, result: Mapping[str, Any]) -> None:
     """Adds a sweep's test `result` to a run's last step, in TensorBoard and its trackers."""
     step = max((int(row["step"]) for row in read_metrics(folder)), default=0)
-    metrics = {f"test/{name}": result[name] for name in ("success_rate", "mean_turns")}
+    names = [name for name in result if is_measure(name) or name == "mean_turns"]
+    metrics = {f"{result['settings']['split']}/{name}": result[name] for name in names}
     add_scalars(folder, step, metrics)
     if tracking := _open_trackers(folder):
         tracking.log(step, metrics)
         tracking.close("finished")
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    # JSON has no NaN or infinity, and some trackers refuse a whole step that holds one.
+    return {tag: value for tag, value in metrics.items() if math.isfinite(value)}
 
 
 def _open_trackers(folder: RunFolder) -> Tracking | None:

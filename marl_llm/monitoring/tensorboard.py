@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,10 +16,11 @@ from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
 from tensorboard.plugins.hparams import api_pb2, metadata
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard.summary import scalar, text
+from torch.utils.tensorboard.summary import custom_scalars, scalar, text
 
 from marl_llm.config.loading import flatten
 from marl_llm.config.privacy import public_settings
+from marl_llm.runs.best import Leader, leading_measure, measure_label
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import Episode
 from marl_llm.utils.files import Harmless
@@ -31,7 +33,14 @@ _BINS = 30
 _MOST_UNWRITTEN = 10_000  # events that a file keeps while it cannot be written
 # These get a section that comes first, since TensorBoard sorts by name.
 _AT_A_GLANCE = ("success_rate", "team_reward", "local_reward", "with_signal")
-_COMPARED = ("test/success_rate", "eval/success_rate", "test/mean_turns", "time/step")
+_COMPARED = (
+    "test/success_rate",
+    "test/reward",
+    "eval/success_rate",
+    "eval/reward",
+    "test/mean_turns",
+    "time/step",
+)
 
 
 class _EventFile:
@@ -92,9 +101,17 @@ class TensorBoardLogger:
         with self._harmless.attempt():
             name = "/".join(folder.path.resolve().parts[-3:])
             _write_settings(path, name, flatten(public_settings(config)))
-        self._run = _EventFile.following(path, done + 1)
+        self._run = _EventFile.following(path, done + 1 if done else 0)
+        self._leader = Leader(folder)
+        self._measure = ""  # that led the last step
+        self._untrained: Mapping[str, float] = {}
+        self._run.add(_layout(leading_measure(config.eval.best_by, has_success=True)), done + 1)
+        for change in folder.changes():
+            if change.step == done:
+                self._run.add(text("settings_changed", f"    {change}"), done + 1)
+        self._changes = [change.step for change in folder.changes()]
         self._roles: dict[str, _EventFile] = {}
-        if config.train.steps:
+        if config.train.trains:
             for role in folder.policies():
                 self._roles[role] = _EventFile.following(path / f"role-{_folder_name(role)}", done + 1)
         self._flush()
@@ -135,6 +152,19 @@ class TensorBoardLogger:
             self._roles[role].add(histogram(f"histograms/{name}", numbers), step)
 
     def _scalars(self, step: int, metrics: Mapping[str, float]) -> None:
+        measure = self._leader.after(metrics)
+        if not step:
+            self._untrained = metrics
+        # A run's first success gives it another measure, whose curve must begin at step 0 too.
+        rows = {step: metrics} if measure == self._measure else {0: self._untrained, step: metrics}
+        self._measure = measure
+        for number, row in rows.items():
+            for split, name in ("eval", "validation"), ("train", "training"):
+                if (value := row.get(f"{split}/{measure}")) is not None:
+                    self._run.add(scalar(f"at_a_glance/{name}_{measure_label(measure)}", value), number)
+        if self._changes:
+            count = sum(changed_after < step for changed_after in self._changes)
+            self._run.add(scalar("at_a_glance/settings_changed", count), step)
         for tag, value in metrics.items():
             self._run.add(scalar(tag, value), step)
             # The tag is not split, since a role's name may hold a slash, and so may a metric's.
@@ -159,6 +189,21 @@ class TensorBoardLogger:
                 indented = "\n".join(f"    {line}" for line in lines)
                 blocks.append(f"**{title}**\n\n{indented}")
         self._run.add(text(f"episodes/{split}", "\n\n".join(blocks)), step)
+
+
+def _layout(measure: str) -> Summary:
+    """The charts of the tab Custom Scalars, each with the patterns of the tags that it draws."""
+    measures = dict.fromkeys([measure, "reward"])
+    learning = {measure_label(name): f"(train|eval)/{re.escape(name)}" for name in measures}
+    health = {name: f"role/.*/{name}" for name in ("entropy", "tied_groups", "reply_length")}
+    updates = {"grad_norm": "policy/.*/grad_norm", "logprob_gap": "logprob_gap", "seconds": "time/.*"}
+    sections = {"Is it learning?": learning, "Is it exploring?": health, "Updates": updates}
+    return custom_scalars(
+        {
+            section: {title: ["Multiline", [f"^{pattern}$"]] for title, pattern in charts.items()}
+            for section, charts in sections.items()
+        }
+    )
 
 
 def histogram(tag: str, values: Sequence[float]) -> Summary:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from marl_llm.config.schema import Config, RoleSettings
+from marl_llm.config.tagged import run_and_step
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs.folder import RunFolder, files_in, run_of_adapter
-from marl_llm.runs.steps import Step, adapters_at, default_is_last, unpack
+from marl_llm.runs.steps import Step, adapters_at, checked_step, default_is_last, unpack
 from marl_llm.runs.team_folder import TeamFolder, open_saved
-from marl_llm.types import FULL_FILES
+from marl_llm.types import ADAPTER_FILES, FULL_FILES
 from marl_llm.utils.seeding import with_digest
 
 FROZEN = "frozen"
@@ -75,6 +76,36 @@ def assign_policies(config: Config, roles: list[str]) -> dict[str, Policy]:
             if name not in trained:
                 raise InputError(f"train.full: '{name}' is no trained policy. {suggest(name, trained)}")
     return policies
+
+
+def assign_teachers(config: Config, policies: Mapping[str, Policy]) -> dict[str, Policy]:
+    """Returns the teacher of each role that has one. Roles with the same teacher share its policy."""
+    teachers = {}
+    shared: dict[tuple[str, Path | None], Policy] = {}
+    for role, student in policies.items():
+        source, key = _settings(config, role).teacher, f"roles.{role}.teacher"
+        if not source:
+            continue
+        if not student.trained:
+            raise InputError(f"{key}: this role is frozen. Leave the key out.")
+        model, start = _teachers_weights(source, key, role, student)
+        teacher = Policy(f"teacher:{len(shared)}", model, False, start, is_full(start), added_by=key)
+        teachers[role] = shared.setdefault((model, start), teacher)
+    return teachers
+
+
+def _teachers_weights(source: str, key: str, role: str, student: Policy) -> tuple[str, Path | None]:
+    """Returns the base model and the adapter that `source` gives the teacher of `role`."""
+    path = Path(run_and_step(source)[0]).expanduser()
+    is_saved_team = RunFolder(path).exists or TeamFolder(path).exists
+    if not (is_saved_team or (path / ADAPTER_FILES[0]).is_file()):
+        return source, None
+    start = adapter_in(source, key, role, any_role=True, step=None)
+    if not is_saved_team:
+        return student.model, start
+    saved = open_saved(path)
+    their_role = role if role in saved.policies() else next(iter(saved.policies()))
+    return model_of(saved.config(), their_role), start
 
 
 def with_frozen_roles(config: Config, roles: list[str], frozen: Collection[str]) -> Config:
@@ -152,20 +183,26 @@ def adapter_in(source: str, key: str, role: str, any_role: bool, step: Step) -> 
     """Returns the folder of the weights of `role`; None if it is the bare base model.
 
     Args:
-        source: a run, an exported team or an adapter's folder.
+        source: a run or `RUN@STEP`, an exported team, or an adapter's folder.
         key: the configuration key that named it.
         role: the role to take.
         any_role: the weights of a run with one role serve whatever that role is called.
-        step: of a run, as `adapters_at` takes it.
+        step: of a run that names none, as `adapters_at` takes it.
     """
+    source, named_step = run_and_step(source)
     latest = _latest_adapter(Path(source).expanduser(), key, role, any_role)
     run = run_of_adapter(latest) if latest else None
+    if latest and named_step and not run:
+        raise InputError(f"{key}: only a run has steps to choose from. Leave out '@{named_step}'.")
+    option = f"{key}'s step" if named_step else "train.start_step"
+    if named_step:
+        step = checked_step(named_step, option)
     if latest is None or run is None:
         return latest
     if step == "last" or (step is None and default_is_last(run)):
         return latest
     files = (*run.checkpoints().values(), *run.best().values())
-    unpacked = _unpacked(run, step, tuple((path, path.stat().st_mtime_ns) for path in files))
+    unpacked = _unpacked(run, step, option, tuple((path, path.stat().st_mtime_ns) for path in files))
     return RunFolder(Path(unpacked.name)).adapter(latest.name)
 
 
@@ -185,12 +222,12 @@ def _latest_adapter(path: Path, key: str, role: str, any_role: bool) -> Path | N
 
 
 @functools.cache
-def _unpacked(run: RunFolder, step: Step, version: object) -> tempfile.TemporaryDirectory[str]:
+def _unpacked(run: RunFolder, step: Step, option: str, version: object) -> tempfile.TemporaryDirectory[str]:
     """Writes out the run's adapters of `step`, once for each `version` of its files.
 
     The cache keeps the folder until the process ends, since samplers may load from it late.
     """
-    weights = adapters_at(run, step, "train.start_step")
+    weights = adapters_at(run, step, option)
     return unpack(weights, prefix=f"{run.path.name[:60]}-step{weights.step}-")
 
 

@@ -1,7 +1,7 @@
 """Roles, their policies and their tokenizers: all of a team that needs no weights."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from marl_llm.config.schema import Config
@@ -20,11 +20,15 @@ class TeamSpec:
         config: the run's configuration.
         policies: each role's policy by the role's name, and any extra ones by their own names.
         models: each base model's configuration and tokenizer, by its name.
+        teachers: by the role that each one teaches. Only learners load them.
+        teachers_models: as `models`, for the teachers.
     """
 
     config: Config
     policies: Mapping[str, Policy]
     models: Mapping[str, ModelInfo]
+    teachers: Mapping[str, Policy] = field(default_factory=dict)
+    teachers_models: Mapping[str, ModelInfo] = field(default_factory=dict)
 
     @classmethod
     def load(cls, config: Config, policies: Mapping[str, Policy]) -> "TeamSpec":
@@ -43,6 +47,29 @@ class TeamSpec:
                     "model that is not quantised."
                 )
         return cls(config, policies, models)
+
+    def taught_by(self, teachers: Mapping[str, Policy]) -> "TeamSpec":
+        """Returns the team with `teachers`. Each must read token ids as its student does."""
+        models: dict[str, ModelInfo] = {}
+        for role, teacher in teachers.items():
+            key, name = f"roles.{role}.teacher", teacher.model
+            if name not in models:
+                models[name] = self.models.get(name) or ModelInfo.load(name, key, self.config.model.quantize)
+            _check_teacher(key, models[name], self.models[self.policies[role].model])
+        return replace(self, teachers=teachers, teachers_models=models)
+
+    @property
+    def learners_models(self) -> dict[str, ModelInfo]:
+        """The base models that a learner holds."""
+        return {**self.models, **self.teachers_models}
+
+    def with_only(self, names: Collection[str]) -> "TeamSpec":
+        """Returns the part of the team that has the policies with these `names`."""
+        policies = {role: policy for role, policy in self.policies.items() if policy.name in names}
+        teachers = {role: teacher for role, teacher in self.teachers.items() if role in policies}
+        models = {policy.model: self.models[policy.model] for policy in policies.values()}
+        teachers_models = {one.model: self.teachers_models[one.model] for one in teachers.values()}
+        return TeamSpec(self.config, policies, models, teachers, teachers_models)
 
     @cached_property
     def frozen_roles(self) -> set[str]:
@@ -70,6 +97,22 @@ class TeamSpec:
             raise InputError("--swap-roles would change nothing: every role of this run has the same policy.")
         rotated = policies[1:] + policies[:1]
         return replace(self, policies=dict(zip(self.policies, rotated, strict=True)))
+
+
+def _check_teacher(key: str, teacher: ModelInfo, student: ModelInfo) -> None:
+    if teacher is student:
+        return
+    if teacher.tokenizer.get_vocab() != student.tokenizer.get_vocab():
+        raise InputError(
+            f"{key}: '{teacher.name}' has another tokenizer than '{student.name}', so it cannot "
+            "score the student's tokens. Take a model of the same family."
+        )
+    if teacher.text_config.vocab_size < student.text_config.vocab_size:
+        raise InputError(
+            f"{key}: '{student.name}' can sample token ids that '{teacher.name}' has no logits for."
+        )
+    if student.pictures or teacher.pictures:
+        raise InputError(f"{key}: a model that takes pictures can be taught only by a run on the same model.")
 
 
 def _load_models(config: Config, policies: Mapping[str, Policy]) -> dict[str, ModelInfo]:

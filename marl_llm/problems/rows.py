@@ -41,7 +41,7 @@ def file_rows(path: Path, max_bytes: int, options: ReadOptions) -> Iterator[Plac
         if _has_too_many_rows(text, is_lines):
             raise too_many_rows(path)
         # In JSON Lines a lone line is a row, even with a list under 'examples'.
-        return _json_values(text) if is_lines else _json_rows(text, path)
+        return _json_values(text) if is_lines else _json_rows(text, path, max_bytes)
     if is_table or suffix in (".tab", ".txt"):
         return table_rows(text, path, options)
     raise InputError(f"Cannot tell the format of {path}. Name it .jsonl, .json, .csv, .tsv or .parquet.")
@@ -79,7 +79,7 @@ def _begins_with_large_object(text: str) -> bool:
     return False
 
 
-def _json_rows(text: str, path: Path) -> Iterator[Placed]:
+def _json_rows(text: str, path: Path, max_bytes: int) -> Iterator[Placed]:
     if not _wrapped_array(text) and _begins_with_large_object(text):
         raise InputError(
             f"{path}: its first JSON object does not end within {_LARGEST_OBJECT >> 20} MiB, and has no "
@@ -90,8 +90,26 @@ def _json_rows(text: str, path: Path) -> Iterator[Placed]:
     if len(first) == 1:
         _, only_value = first[0]
         if rows := _wrapped_rows(only_value):
+            rows = _squad_questions(rows, path, max_bytes) or rows
             return ((Place("item", number), row) for number, row in enumerate(rows, 1))
     return chain(first, values)
+
+
+def _squad_questions(articles: list[Any], path: Path, max_bytes: int) -> list[dict[str, Any]]:
+    """A row for each question in SQuAD's layout, with its paragraph. Empty for any other layout."""
+    try:
+        rows = [
+            {"title": article.get("title"), "context": paragraph["context"], **asked}
+            for article in articles
+            for paragraph in article["paragraphs"]
+            for asked in paragraph["qas"]
+        ]
+        size = sum(len(row["context"]) for row in rows)
+    except (KeyError, TypeError, AttributeError):
+        return []
+    if size > max_bytes:  # each question repeats its paragraph
+        raise too_large(path, max_bytes)
+    return rows
 
 
 def _wrapped_rows(value: object) -> list[Any]:

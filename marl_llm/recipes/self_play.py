@@ -51,8 +51,9 @@ class SelfPlaySettings(Section):
         for name, other in self.others.items():
             if _without_slot(name) in _KINDS or name not in self.opponents:
                 raise ValueError(f"'{name}' needs a name of its own, and a weight in `opponents`")
-            if other.lr is not None or other.rank:
-                raise ValueError(f"'{name}' is not trained, so it has no lr or rank")
+            is_taught = other.teacher or other.teacher_weight or other.teacher_prompt
+            if other.lr is not None or other.rank or is_taught:
+                raise ValueError(f"'{name}' is not trained, so it has no lr or rank, and no teacher")
         return self
 
 

@@ -187,6 +187,7 @@ class Expander:
             format=prompt.format,
             frozen=client.frozen,
             pictures=prompt.chat.pictures,
+            teacher_prompt_ids=client.encode_for_teacher(prompt, view),
         )
 
     async def skip_refused(self, game: Game) -> Game:

@@ -15,8 +15,9 @@ from marl_llm.errors import ScoringError
 from marl_llm.policies.chat_template import encode_within
 from marl_llm.rollout.endpoint_client import EndpointError, chat, require_client
 from marl_llm.types import Message
-from marl_llm.utils.aio import in_thread
+from marl_llm.utils.batching import Batcher
 
+_loading = threading.Lock()
 _one_at_a_time = threading.Lock()
 
 
@@ -29,7 +30,7 @@ class Judge(Section):
         timeout: seconds for one reply.
         retries: further tries after a failed request, and after a reply without scores.
         max_new_tokens: the longest reply.
-        max_requests: the most that `url` gets at once.
+        max_requests: the most that `url` gets at once, or that a local model answers in one batch.
     """
 
     model: Text
@@ -69,7 +70,12 @@ class Judge(Section):
 
     async def _ask(self, messages: list[Message], temperature: float) -> str:
         if self.url is None:
-            return await in_thread(self._generate, messages, temperature)
+            with _loading:
+                batcher = _batcher(self, temperature)
+            reply = await batcher(messages)
+            if reply is None:
+                raise ScoringError("The judge's prompt does not fit its context.")
+            return reply
         endpoint = EndpointSettings(**self.model_dump(exclude={"max_new_tokens"}))
         try:
             text, _ = await chat(endpoint, messages, temperature=temperature, max_tokens=self.max_new_tokens)
@@ -77,23 +83,40 @@ class Judge(Section):
         except EndpointError as error:
             raise ScoringError(f"The judge failed: {error}") from None
 
-    def _generate(self, messages: list[Message], temperature: float) -> str:
-        options = {"max_new_tokens": self.max_new_tokens, "max_time": self.timeout}
-        options["do_sample"] = temperature > 0
-        if temperature > 0:
-            options["temperature"] = temperature
-        with _one_at_a_time:
-            info, model = _load(self.model)
-            tokenizer, context = info.tokenizer, info.context
-            text = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, enable_thinking=False, tokenize=False
-            )
-            if len(encode_within(tokenizer, text, context, add_special_tokens=False)) >= context:
-                raise ScoringError(f"The judge's prompt does not fit its context of {context} tokens.")
-            inputs = tokenizer(text, add_special_tokens=False, return_tensors="pt")
-            ids = model.generate(**inputs.to(model.device), **options)
-            prompt_length = inputs["input_ids"].shape[1]
-            return tokenizer.decode(ids[0, prompt_length:], skip_special_tokens=True)
+
+@functools.cache
+def _batcher(judge: Judge, temperature: float) -> Batcher[list[Message], str | None]:
+    return Batcher(functools.partial(_generate, judge, temperature))
+
+
+def _generate(judge: Judge, temperature: float, chats: list[list[Message]]) -> list[str | None]:
+    """Returns the local model's reply to each of `chats`; None for one that is too long."""
+    options = {
+        "max_new_tokens": judge.max_new_tokens,
+        "max_time": judge.timeout,
+        "do_sample": temperature > 0,
+    }
+    if temperature > 0:
+        options["temperature"] = temperature
+    with _one_at_a_time:
+        info, model = _load(judge.model)
+        tokenizer = info.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        texts = tokenizer.apply_chat_template(
+            chats, add_generation_prompt=True, enable_thinking=False, tokenize=False
+        )
+        prompts = [encode_within(tokenizer, text, info.context, add_special_tokens=False) for text in texts]
+        fitting = [number for number, ids in enumerate(prompts) if len(ids) < info.context]
+        fitting.sort(key=lambda number: len(prompts[number]))
+        replies: dict[int, str] = {}
+        for start in range(0, len(fitting), judge.max_requests):
+            numbers = fitting[start : start + judge.max_requests]
+            rows = {"input_ids": [prompts[number] for number in numbers]}
+            inputs = tokenizer.pad(rows, padding_side="left", return_tensors="pt").to(model.device)
+            ids = model.generate(**inputs, **options, pad_token_id=tokenizer.pad_token_id)
+            written = tokenizer.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            replies.update(zip(numbers, written, strict=True))
+    return [replies.get(number) for number in range(len(chats))]
 
 
 @functools.cache

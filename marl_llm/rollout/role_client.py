@@ -1,13 +1,14 @@
 """Applies a role's chat template and sampling settings: from a prompt to token ids to a reply."""
 
 import asyncio
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 from typing import Any, Literal
 
-from marl_llm.env.game import Game, Refusal, opens_thinking, visible_text
+from marl_llm.env.game import Game, Refusal, View, opens_thinking, visible_text
 from marl_llm.errors import InputError
 from marl_llm.policies.chat_template import PIECE, ChatTemplate, encode_within
 from marl_llm.policies.grammar import Grammar, Layout, grammar_of
@@ -29,6 +30,8 @@ from marl_llm.types import (
     Span,
 )
 
+_SHOWN = re.compile(r"\{(answer|board)\}")  # in a teacher's prompt
+_GIVEN_BY = {"answer": "reference_answer", "board": "draw"}
 _PROMPT_END = 16  # tokens, enough to show whether a prompt opens a thought
 
 
@@ -64,6 +67,7 @@ class RoleClient:
     frozen: bool = False  # it is not trained, so it gives one reply where others give several
     pictures: PictureProcessor | None = None  # of a model that takes them
     limit_is_default: bool = False  # nobody set `max_new_tokens`, so a request may ask for more
+    teacher_prompt: str | None = None  # what the role's teacher reads after the prompt
 
     @cached_property
     def chat(self) -> ChatTemplate:
@@ -80,6 +84,20 @@ class RoleClient:
             return encoded
         self._check_format(format)
         return replace(encoded, format=format)
+
+    def encode_for_teacher(self, prompt: Encoded, view: View) -> tuple[int, ...] | None:
+        """Returns the ids of `prompt` with what only the role's teacher is shown, if it is shown more."""
+        if self.teacher_prompt is None:
+            return None
+
+        def shown(name: re.Match[str]) -> str:
+            value = getattr(view, name[1])
+            if value is None:
+                fault = f"the environment gives no {name[0]}. Write its method {_GIVEN_BY[name[1]]}"
+                raise InputError(f"roles.{self.role}.teacher_prompt: {fault}, or leave that out.")
+            return str(value)
+
+        return self.encode(prompt.chat.with_postscript(_SHOWN.sub(shown, self.teacher_prompt))).ids
 
     def render(self, prompt: Prompt | Chat) -> str:
         chat = self._as_chat(prompt)

@@ -161,6 +161,7 @@ def role_client(
         max_new_tokens=configured_limit or default_limit,
         limit_is_default=configured_limit is None,
         system=settings.system,
+        teacher_prompt=settings.teacher_prompt if settings.teacher and not (evaluation or player) else None,
         chat_template_args=settings.chat_template_args,
         eos_ids=model.eos_ids,
         pictures=model.pictures,

@@ -12,13 +12,13 @@ RequestFor = Callable[[int], RolloutRequest]  # gives the problems of a step
 
 
 class Overlap:
-    """Plays the batches of the next `ahead` steps, up to the `last`, on a thread of its own.
+    """Plays the batches of the next `ahead` steps, up to any `last`, on a thread of its own.
 
     A batch starts only once the oldest weights that its step may train on are published. So no
     batch is ever too stale, and none is dropped.
     """
 
-    def __init__(self, runner: RolloutRunner, request_for: RequestFor, ahead: int, last: int) -> None:
+    def __init__(self, runner: RolloutRunner, request_for: RequestFor, ahead: int, last: int | None) -> None:
         self._runner = runner
         self._request_for = request_for
         self._ahead = ahead
@@ -29,7 +29,7 @@ class Overlap:
 
     def step(self, step: int) -> Played:
         """Returns the batch that `step` trains on. Call it once the step before is published."""
-        furthest = min(step + self._ahead, self._last)
+        furthest = min(step + self._ahead, self._last or step + self._ahead)
         for coming in range(step, furthest + 1):
             if coming not in self._started:
                 self._started[coming] = self._loop.submit(self._play(self._request_for(coming)))

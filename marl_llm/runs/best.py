@@ -1,17 +1,20 @@
 """Compares scores: their intervals, and which validation is the best beyond noise."""
 
+import contextlib
 import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
+from marl_llm.errors import InputError
 from marl_llm.runs import migrate
-from marl_llm.runs.folder import RunFolder
+from marl_llm.runs.folder import RunFolder, read_metrics
+from marl_llm.types import is_measure
 from marl_llm.utils.files import write_atomically, writing
 
 log = logging.getLogger("marl_llm")
@@ -44,6 +47,14 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | No
     return mean, [mean - half_width, mean + half_width]
 
 
+def interval_over_problems(result: Mapping[str, Any], measure: str) -> list[float] | None:
+    """Returns the 95% interval of `measure` in one test's `result`; None if it has too few values."""
+    if measure == "success_rate":
+        return result.get("ci95")
+    values = [problem[measure] for problem in result["by_problem"].values() if measure in problem]
+    return mean_with_interval(values)[1] if values else None
+
+
 def standard_error(values: Sequence[float]) -> float:
     return stdev(values) / len(values) ** 0.5
 
@@ -57,7 +68,7 @@ def t_quantile(degrees_of_freedom: int, probability: float) -> float:
 def ranking(best_by: str) -> tuple[str, int]:
     """Returns the tag that `eval.best_by` names, and its sign: -1 if lower is better."""
     name = best_by.removeprefix("-").removeprefix("eval/")
-    return f"eval/{name}", -1 if best_by.startswith("-") else 1
+    return SCORE if name == "auto" else f"eval/{name}", -1 if best_by.startswith("-") else 1
 
 
 def error_tag(tag: str) -> str:
@@ -65,9 +76,57 @@ def error_tag(tag: str) -> str:
     return tag.replace("eval/", "eval/stderr/", 1)
 
 
-def reports_success(metrics: Sequence[Row]) -> bool:
+def reports_success(metrics: Sequence[Mapping[str, Any]]) -> bool:
     """Whether a run has had any success. Some environments only pay rewards."""
     return any(row.get(SCORE) or row.get("train/success_rate") for row in metrics)
+
+
+def has_succeeded(folder: RunFolder) -> bool:
+    """`reports_success` for all that a run has stored, or for what an exported team says of it."""
+    rows = [read_untrained(folder) or {}]
+    with contextlib.suppress(InputError):  # whoever needs the metrics will name the damage
+        rows += read_metrics(folder)
+    return reports_success(rows) or folder.description().get("validation_success_rate") is not None
+
+
+def leading_measure(best_by: str, has_success: bool) -> str:
+    """Returns the measure that comes first wherever a run's results are shown."""
+    name = ranking(best_by)[0].removeprefix("eval/")
+    if is_measure(name) and name != "success_rate":
+        return name
+    return "success_rate" if has_success else "reward"
+
+
+class Leader:
+    """Tells a run's leading measure while it trains: the reward, until the run has had a success."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._succeeded = False
+
+    def after(self, metrics: Mapping[str, float]) -> str:
+        """Returns the measure, given the latest step's `metrics`."""
+        best_by, succeeded_before = self._stored
+        self._succeeded = self._succeeded or succeeded_before or reports_success([metrics])
+        return leading_measure(best_by, self._succeeded)
+
+    @cached_property
+    def _stored(self) -> tuple[str, bool]:
+        """Read late, since the folder need not exist before the first step."""
+        return self._folder.config().eval.best_by, has_succeeded(self._folder)
+
+
+def measure_label(measure: str) -> str:
+    return "success" if measure == "success_rate" else measure.removeprefix("info/")
+
+
+def measure_value(measure: str, value: float) -> str:
+    return format(value, ".1%" if measure == "success_rate" else "z.3f")
+
+
+def measure_text(measure: str, value: float) -> str:
+    """Returns a value of `measure` as in "success 43.0%" or "f1 0.431"."""
+    return f"{measure_label(measure)} {measure_value(measure, value)}"
 
 
 def measure_of(config: Config) -> dict[str, Any]:

@@ -7,13 +7,13 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from marl_llm.config.loading import Overrides, dump_config, load_config, read_yaml
 from marl_llm.config.schema import Config
@@ -30,6 +30,18 @@ FORMAT_VERSION = 2  # of runs, checkpoints and exported teams; `migrate.py` read
 # One of these stands late in every `config.yaml`, whether or not its keys are sorted.
 _ALWAYS_STORED = ("train.weight_decay", "ray.data_parallel")
 _PACKAGES = ("marl-llm", "torch", "transformers", "peft", "pettingzoo", "gymnasium", "numpy")
+
+
+class SettingChange(NamedTuple):
+    """A setting that a resume changed."""
+
+    step: int  # the last that had the old value
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} went from {self.old} to {self.new} after step {self.step}"
 
 
 @dataclass(frozen=True)
@@ -160,6 +172,15 @@ class RunFolder:
         if description.get("game") != is_game:
             self._write_description(description | {"game": is_game})
 
+    def changes(self) -> list[SettingChange]:
+        """Returns what resumes have changed in how the run learns, in order."""
+        return [SettingChange(**change) for change in self.description()["changes"]]
+
+    def note_changes(self, changes: Sequence[SettingChange]) -> None:
+        """Stores all of the run's `changes`."""
+        if changes != self.changes():
+            self._write_description(self.description() | {"changes": [one._asdict() for one in changes]})
+
     def description(self) -> dict[str, Any]:
         path = self.path / self.DESCRIPTION
         try:
@@ -242,6 +263,11 @@ def read_metrics(folder: RunFolder) -> list[dict[str, Any]]:
                 problem = "not JSON with a step. Mend or remove the line."
                 raise InputError(f"{folder.metrics}, line {number}: {problem}") from None
     return rows
+
+
+def computed_tokens(metrics: Mapping[str, float]) -> int:
+    """Returns the tokens that went through a model, by the `metrics` of one step."""
+    return int(sum(count for tag, count in metrics.items() if tag.endswith("_tokens_computed")))
 
 
 def check_version(path: str | PathLike[str], stored: int, known: int = FORMAT_VERSION) -> None:

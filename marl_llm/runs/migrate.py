@@ -48,11 +48,15 @@ def config_values(values: Record) -> Record:
 
 def with_earlier_defaults(config: Config) -> Config:
     """Returns `config` as releases up to 0.2.0 understood it, for the runs that they began."""
+    given = config.train.model_fields_set
     earlier = {
         "algorithm.name": "at_grpo" if config.algorithm.name == AUTO else config.algorithm.name,
         "env.read_as": "0.2.0",
         "train.start_step": config.train.start_step or "last",
         "sampling.max_new_tokens": config.sampling.max_new_tokens or 16,
+        "train.steps": 100 if config.train.steps is None and "steps" not in given else config.train.steps,
+        "eval.every": 25 if config.eval.every == "auto" else config.eval.every,
+        "eval.best_by": "success_rate" if config.eval.best_by == AUTO else config.eval.best_by,
         "eval.samples": config.eval.samples if config.eval.temperature else 1,
     }
     return load_config(config, earlier)
@@ -118,7 +122,7 @@ def _ratio(name: Any) -> Any:
 
 def description(stored: Record) -> Record:
     """Upgrades a `run.json` or a `team.json`. 0.1.0 could only train adapters."""
-    return {"full": [], **stored}
+    return {"full": [], "changes": [], **stored}
 
 
 def was_game(config: Config, metrics: Iterable[Record]) -> bool:
@@ -146,7 +150,7 @@ def checkpoint_notes(notes: Record, state: Mapping[str, Any]) -> Record:
         for name, tensor in state.items()
         if name.startswith("baseline/")
     }
-    return {"refilled": 0, "game": False, "estimator": spiral_baselines or None, **notes}
+    return {"share_before": 0.0, "refilled": 0, "game": False, "estimator": spiral_baselines or None, **notes}
 
 
 def stored_layers(adapters: Mapping[str, Mapping[str, bytes]]) -> dict[str, Record]:
@@ -230,8 +234,9 @@ def sweep_record(stored: Record) -> Record:
 
 def _test_result(stored: Record) -> Record:
     counts = {"trained_problems": 0, "failures": 0, "unscored": 0}
-    result = {"game": False, "roles": {}, **counts, **stored}
-    result["settings"] = {"step": None, **stored.get("settings", {})}
+    measure = "reward" if stored.get("reward") and not stored.get("success_rate") else "success_rate"
+    result = {"game": False, "roles": {}, "measure": measure, "by_problem": {}, **counts, **stored}
+    result["settings"] = {"step": None, "split": "test", **stored.get("settings", {})}
     if "problems" in stored:
         result["problems"] = {name: _test_result(one) for name, one in stored["problems"].items()}
     return result

@@ -12,7 +12,8 @@ import pandas as pd
 
 from marl_llm.config.schema import Config
 from marl_llm.errors import InputError
-from marl_llm.runs.folder import RunFolder, numbered, read_metrics
+from marl_llm.runs.best import has_succeeded, leading_measure
+from marl_llm.runs.folder import RunFolder, SettingChange, numbered, read_metrics
 from marl_llm.runs.rollouts import read_picture, read_rows, saved_tests
 
 if TYPE_CHECKING:
@@ -37,6 +38,16 @@ class RunRecords:
     def is_game(self) -> bool:
         """Whether the run trained its agents as opponents."""
         return RunFolder(self.path).is_game()
+
+    @property
+    def measure(self) -> str:
+        """The metric by which its task is judged: `success_rate`, `reward` or `info/KEY`."""
+        return leading_measure(self.config.eval.best_by, has_succeeded(RunFolder(self.path)))
+
+    @property
+    def changes(self) -> pd.DataFrame:
+        """What resumes have changed: each `key`, its `old` and `new` value, and the `step` after which."""
+        return pd.DataFrame(RunFolder(self.path).changes(), columns=list(SettingChange._fields))
 
     @property
     def metrics(self) -> pd.DataFrame:
@@ -94,9 +105,9 @@ class RunRecords:
         RunFolder(self.path).check_role(role)
         wanted = _wanted(episode, seed, success) | {"role": None if role is None else [role]}
         frame = read_rows(self.files(source, step).values(), columns, wanted).to_pandas()
-        if "info" in frame:
-            decoded = map(json.loads, frame["info"].fillna("{}"))
-            frame["info"] = pd.Series(decoded, frame.index, object)
+        for column in {"info", "measures"}.intersection(frame):
+            decoded = map(json.loads, frame[column].fillna("{}"))
+            frame[column] = pd.Series(decoded, frame.index, object)
         return frame
 
     def outcomes(

@@ -61,6 +61,7 @@ SCHEMA = pa.schema(
         "success": pa.bool_(),
         "ending": pa.string(),
         "payoffs": pa.string(),  # JSON
+        "measures": pa.string(),  # JSON; null in a file that lacks the column
         "board": pa.string(),
         "final_board": pa.string(),
         "spans": pa.list_(_SPAN),
@@ -166,6 +167,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
             advantage = candidate.advantage
             trajectory = own_ends.get(candidate) or through.get(candidate, episode.trajectories[0])
             last = candidate in through and trajectory.moves[-1].candidate is candidate
+            ends_a_play = last or candidate in own_ends
             yield {
                 "split": episode.split,
                 "seed": episode.seed,
@@ -194,7 +196,8 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
                 "own_last": candidate in own_ends,
                 "success": trajectory.success,
                 "ending": trajectory.ending,
-                "payoffs": _payoffs(trajectory) if last or candidate in own_ends else None,
+                "payoffs": _payoffs(trajectory) if ends_a_play else None,
+                "measures": json.dumps(trajectory.measures(trajectory.rewards)) if ends_a_play else None,
                 "board": _storable(decision.board),
                 "final_board": _storable(trajectory.board) if last else None,
                 "spans": list(map(_record, completion.spans)) or None,
@@ -254,6 +257,11 @@ def copy_as_latest(folder: RunFolder, name: str, name_at: Callable[[int | None],
     if step is not None and latest.exists() and not folder.evaluation(name_at(step)).exists():
         _copy_test(latest, folder.evaluation(name_at(step)), replaced)
     _copy_test(saved, latest, _read_record(saved) | {_COPY_OF: name})
+
+
+def read_test(folder: RunFolder, name: str) -> Row:
+    """Returns the record of the saved test `name`; nothing if there is none."""
+    return _read_record(folder.evaluation(name))
 
 
 def saved_tests(folder: RunFolder, distinct: bool) -> list[str]:

@@ -27,7 +27,7 @@ def step_name(step: int | None) -> str:
     return "the adapters of a run that has no checkpoint" if step is None else f"step {step}"
 
 
-def checked_step(step: Step) -> Step:
+def checked_step(step: Step, option: str = "--step") -> Step:
     """Returns `step` as a number, "last", "best" or None."""
     if step is None:
         return None
@@ -35,7 +35,7 @@ def checked_step(step: Step) -> Step:
     if text in ("last", "best"):
         return text
     if not (text.isdecimal() and len(text) < 20):
-        raise InputError(f"--step: give 'last', 'best' or the number of a step, not {text!r:.60}.")
+        raise InputError(f"{option}: give 'last', 'best' or the number of a step, not {text!r:.60}.")
     return int(text)
 
 
@@ -92,7 +92,10 @@ def _why_best(folder: RunFolder, last_checkpoint: int | None) -> str | None:
         return None
     metrics = read_metrics(folder)
     last_step = last_checkpoint or max((row["step"] for row in metrics), default=0)
-    if last_checkpoint is None and last_step < folder.config().train.steps:
+    if (
+        last_checkpoint is None
+        and folder.config().train.share_done(last_step, metrics[-1] if metrics else {}) < 1
+    ):
         return "the run has no checkpoint yet"
     return decline(folder, metrics, best_step, last_step)
 
@@ -132,6 +135,6 @@ def _without_checkpoint(folder: RunFolder) -> Weights:
     adapters = folder.read_adapters()
     if saved_meanwhile := _read(folder.checkpoints):
         return saved_meanwhile
-    if folder.config().train.steps:
+    if folder.config().train.trains:
         log.warning("%s has no checkpoint, so its adapters may be as they were before training.", folder.path)
     return Weights(None, adapters)

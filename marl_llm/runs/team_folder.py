@@ -1,14 +1,17 @@
 """An exported team: its layout, what stays out of it, and finding one on the disk or the Hub.
 
 Credentials, problems, local paths and code to import stay out. An export removes them to protect
-the author, and loading removes them again to protect the reader.
+the author, and loading removes them again to protect the reader. An environment that the author
+has shipped lies apart, and is read only with the reader's consent.
 """
 
+import contextlib
 import json
 import os
 import re
+from dataclasses import dataclass, replace
 from os import PathLike
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from marl_llm.config.fields import PRIVATE
@@ -19,15 +22,25 @@ from marl_llm.config.tagged import Place, Reference, portable, references, with_
 from marl_llm.errors import WITHHELD, InputError
 from marl_llm.runs.folder import RunFolder
 
+SHIPPED_ENV = PurePosixPath("environment/env.yaml")  # its `id` and `args`
+IN_TEAM = "team:"  # begins a path there that is within its folder
 _ON_HUB = re.compile(r"(?P<repo>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revision>\S+))?")
 _PATH = re.compile(r"(hf:)?(~[\w.-]*|\.\.?|[A-Za-z]:)?[/\\]+[\w.~]")
 _CODE = re.compile(r".+:\w+", re.DOTALL)
 
 
+@dataclass(frozen=True)
 class TeamFolder(RunFolder):
     """A run folder's `config.yaml` and `adapters/`, with `team.json` in place of `run.json`."""
 
     DESCRIPTION = "team.json"
+
+    trusted: bool = False  # the reader lets its shipped environment run
+
+    @property
+    def shipped(self) -> list[str]:
+        """The files of the environment that it brings, if any."""
+        return self.description().get("environment", [])
 
     def config(self, overrides: Overrides = ()) -> Config:
         """Returns it redacted, so that only `overrides` can name code or a server."""
@@ -35,7 +48,11 @@ class TeamFolder(RunFolder):
         values = read_yaml(path)
         if isinstance(values, dict) and "base" in values:  # it would read a file on this machine
             raise InputError(f"{path} names a `base`, which no export does. Get the team again.")
-        return load_config(redact(super().config()), overrides)
+        config = redact(super().config())
+        if self.trusted:
+            env = _found_in(read_yaml(self.path / SHIPPED_ENV), (self.path / SHIPPED_ENV).parent.absolute())
+            config = with_values(config, {("env", key): value for key, value in env.items()})
+        return load_config(config, overrides)
 
     def saved_adapter(self, policy: str) -> Path | None:
         if policy not in self.description()["adapters"]:
@@ -50,13 +67,33 @@ class TeamFolder(RunFolder):
         return path.parent
 
 
+def _found_in(value: Any, folder: Path) -> Any:
+    """Returns the shipped settings `value`, with each of their paths within `folder`."""
+    if isinstance(value, dict):
+        return {key: _found_in(item, folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_found_in(item, folder) for item in value]
+    is_shipped = isinstance(value, str) and value.startswith(IN_TEAM)
+    return f"{folder}/{value.removeprefix(IN_TEAM)}" if is_shipped else value
+
+
 def open_saved(path: str | PathLike[str]) -> RunFolder:
     """Opens the folder of a run or of an exported team."""
     is_team = TeamFolder(Path(path).expanduser()).exists
     return TeamFolder.open(path) if is_team else RunFolder.open(path)
 
 
-def find_team(source: str | PathLike[str]) -> RunFolder:
+def find_team(source: str | PathLike[str], trust_code: bool = False) -> RunFolder:
+    """Opens a run or a team. With `trust_code`, an exported team plays the environment that it brings."""
+    folder = _here_or_from_hub(source, trust_code)
+    if not trust_code:
+        return folder
+    if not (isinstance(folder, TeamFolder) and folder.shipped):
+        raise InputError(f"--trust-code: {source} is no team that was exported with its code. Leave it out.")
+    return replace(folder, trusted=True)
+
+
+def _here_or_from_hub(source: str | PathLike[str], with_environment: bool) -> RunFolder:
     """Opens a folder, or downloads `owner/name[@revision]` unless `owner` is a folder here."""
     match = _ON_HUB.fullmatch(source) if isinstance(source, str) else None
     if not match or os.path.exists(match["owner"]):
@@ -68,8 +105,10 @@ def find_team(source: str | PathLike[str]) -> RunFolder:
         for policy in team.description()["adapters"]
         for name in team.files_of(policy)
     ]
-    for name in ("config.yaml", *adapters):
+    for name in ("config.yaml", *adapters, *(team.shipped if with_environment else ())):
         _download(match["repo"], name, snapshot.name)  # a commit, so that all is of one upload
+    with contextlib.suppress(InputError):  # its author may have removed it
+        _download(match["repo"], team.trained.name, snapshot.name)
     return team
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from marl_llm.config.schema import Config
+from marl_llm.config.tagged import run_and_step
 from marl_llm.runs import migrate
 from marl_llm.runs.checkpoints import newest_notes
 from marl_llm.runs.folder import RunFolder
@@ -70,10 +71,12 @@ class TrainedProblems:
         self.add_starts(folder.config())
 
     def add_starts(self, config: Config) -> None:
-        """Adds the runs and teams that the `start_from` keys name, if they are still there."""
-        starts = [config.train.start_from, *(role.start_from for role in config.roles.values())]
+        """Adds the runs and teams that a `start_from` or a `teacher` names, if they are still there."""
+        starts = [config.train.start_from]
+        for role in config.roles.values():
+            starts += [role.start_from, role.teacher]
         for start in filter(None, starts):
-            path = Path(start).expanduser()
+            path = Path(run_and_step(start)[0]).expanduser()
             root = path.parent.parent if path.parent.name == "adapters" else path
             for folder in (RunFolder(root), TeamFolder(root)):
                 if folder.is_set_up:

@@ -19,11 +19,13 @@ from marl_llm.config.loading import dump_config
 from marl_llm.config.schema import Config
 from marl_llm.errors import WITHHELD, TrainingError
 from marl_llm.policies.policy import is_frozen, model_of
-from marl_llm.runs.best import REWARD, SCORE, reports_success
+from marl_llm.runs.best import REWARD, SCORE, leading_measure, measure_label, reports_success
 from marl_llm.runs.folder import FORMAT_VERSION, RunFolder, check_new, read_metrics
 from marl_llm.runs.steps import Step, adapters_at, step_name
 from marl_llm.runs.team_folder import TeamFolder, for_publishing, is_path, withheld_keys
+from marl_llm.teams.shipping import shipped_environment
 from marl_llm.teams.stored_team import StoredTeam, open_team
+from marl_llm.training.changed_files import changed_problems, refuse_changes
 from marl_llm.training.fingerprints import model_key, revisions, weight_digests
 from marl_llm.utils.files import sync
 from marl_llm.utils.process import if_killed
@@ -36,6 +38,11 @@ _WHOLE_MODELS = ", except a folder with `model.safetensors`, which is a whole mo
 _QUANTIZED = """
 The base model was quantised to {} in training, and `load_team` quantises it again.
 On the full weights the adapters may reply differently.
+"""
+_SHIPPED = """
+`environment/` holds the task that the team was trained on. Read it first: `trust_code=True` lets
+`team.play` run its code, and `marl-llm eval FOLDER_OR_HUB_NAME --trust-code` scores the team on it.
+Give as overrides what its `env.yaml` withholds.
 """
 _CARD = """\
 ---
@@ -65,11 +72,17 @@ prompt and stop strings under `roles`.
 
 
 def export_team(
-    run: str | PathLike[str], out: str | PathLike[str], step: Step = None, accept_changed: Sequence[str] = ()
+    run: str | PathLike[str],
+    out: str | PathLike[str],
+    step: Step = None,
+    accept_changed: Sequence[str] = (),
+    with_code: bool = False,
+    with_problems: bool = False,
 ) -> Path:
     """Writes a run's adapters, configuration and model card to a folder that `load_team` opens.
 
-    `accept_changed` lists the keys whose files may differ from those in training.
+    `accept_changed` lists the keys whose files may differ from those in training. `with_code` adds
+    the environment's code and prompts, and `with_problems` those and its files of problems.
     """
     folder = RunFolder.open(run)
     target = Path(out).expanduser()
@@ -78,7 +91,13 @@ def export_team(
     config = for_publishing(folder.config())
     chosen_step, adapters = adapters_at(folder, step)
     description = _description(team, chosen_step)
-    files = {
+    environment = {}
+    if with_code or with_problems:
+        changes = changed_problems(folder, team.config, with_code=True)
+        refuse_changes(folder, team.config, changes, option="--accept-changed")
+        environment = shipped_environment(team.config, with_problems)
+        description["environment"] = sorted(environment)
+    files = environment | {
         TeamFolder.DESCRIPTION: json.dumps(description, indent=2).encode(),
         "config.yaml": dump_config(config).encode(),
         "README.md": model_card(config, description).encode(),
@@ -91,7 +110,9 @@ def export_team(
         files[f"adapters/{policy}/{weights}"] = adapters[policy][weights]
     _write_folder(target, files)
     log.info("Exported %s.", step_name(chosen_step))
-    if withheld := withheld_keys(config):
+    if environment:
+        log.info("Read these before you share it: %s.", ", ".join(description["environment"][:20]))
+    if withheld := withheld_keys(TeamFolder(target, trusted=bool(environment)).config()):
         log.info("Withheld, for whoever loads the team to supply: %s.", ", ".join(withheld))
     return target
 
@@ -105,6 +126,7 @@ def _description(team: StoredTeam, step: int | None) -> dict[str, Any]:
     has_frozen = any(is_frozen(team.config, role) for role in run["policies"])
     # Where trained roles play each other, their mean return says nothing of how well.
     plays_itself = team.plays_a_game() and not has_frozen
+    measure = leading_measure(team.config.eval.best_by, reports_success(metrics))
     return {
         "format_version": FORMAT_VERSION,
         "policies": run["policies"],
@@ -116,6 +138,8 @@ def _description(team: StoredTeam, step: int | None) -> dict[str, Any]:
         "step": step,
         "validation_success_rate": validation.get(SCORE) if reports_success(metrics) else None,
         "validation_reward": None if plays_itself else validation.get(REWARD),
+        "measure": measure,
+        "validation_measure": validation.get(f"eval/{measure}"),
     }
 
 
@@ -150,7 +174,9 @@ def model_card(config: Config, description: Mapping[str, Any]) -> str:
     withheld = withheld_keys(config)
     to_load = {key: "MODEL_FOLDER" for key in withheld if key.startswith(("model.", "roles."))}
     to_play = ", ".join(_text(key) for key in withheld if key.startswith("env."))
-    advice = f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n"
+    advice = f"\nFor `team.play`, give these keys as overrides too: {to_play}.\n" if to_play else ""
+    if "environment" in description:
+        advice = _SHIPPED
     is_public = config.env.id != WITHHELD
     algorithm = config.algorithm
     is_own_method = algorithm.own_code() or algorithm.loss == WITHHELD
@@ -163,7 +189,7 @@ def model_card(config: Config, description: Mapping[str, Any]) -> str:
         rows="\n".join(rows),
         overrides=f", {to_load!r}" if to_load else "",
         full=_WHOLE_MODELS if description["full"] else "",
-        withheld=advice if to_play else "",
+        withheld=advice,
     )
 
 
@@ -173,11 +199,15 @@ def _result(description: Mapping[str, Any]) -> str:
     if step is None:
         return ""
     success, reward = description["validation_success_rate"], description["validation_reward"]
-    figures = []
+    measure, value = description["measure"], description["validation_measure"]
+    by_measure = {}
     if success is not None:
-        figures.append(f"{success:.1%} success")
+        by_measure["success_rate"] = f"{success:.1%} success"
     if reward is not None:
-        figures.append(f"a mean reward of {reward:z.3g}")
+        by_measure["reward"] = f"a mean reward of {reward:z.3g}"
+    if measure.startswith("info/") and value is not None:
+        by_measure[measure] = f"a mean {_text(measure_label(measure))} of {value:z.3g}"
+    figures = [by_measure[name] for name in sorted(by_measure, key=lambda name: name != measure)]
     if not figures:
         return f"They are those of step {step}."
     return (

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, permutations, product, starmap
 from math import comb
@@ -13,6 +13,7 @@ from typing import Any
 
 from marl_llm.config.loading import Overrides, load_config
 from marl_llm.config.schema import RoleSettings
+from marl_llm.config.tagged import run_and_step
 from marl_llm.env.payoffs import result_of
 from marl_llm.errors import InputError, TrainingError
 from marl_llm.monitoring.alerts import FailureLimit
@@ -26,6 +27,7 @@ from marl_llm.runs.steps import Step
 from marl_llm.runs.trained import TrainedProblems
 from marl_llm.teams.evaluation import fresh_problems, open_tests
 from marl_llm.teams.stored_team import StoredTeam, open_team
+from marl_llm.training.validation import mean_measures
 from marl_llm.types import Reward, Trajectory
 
 Lineup = Mapping[str, Player]  # by role or by agent; an agent's own entry counts first
@@ -35,10 +37,6 @@ Coalition = frozenset[str]  # the roles that play trained
 MOST_FOR_SHAPLEY = 4  # roles; it takes an evaluation of every subset
 _BUILT_IN = ("base", *RULES)
 _REFUSED = {"*.start_from": "Name the run itself.", "eval.problems*": "Set env.args.problems."}
-_MEASURES: dict[str, Callable[[Trajectory], float]] = {
-    "success_rate": lambda play: play.success,
-    "team_reward": lambda play: fmean([reward.team for reward in play.rewards.values()] or [0]),
-}
 
 
 class Lineups:
@@ -105,6 +103,12 @@ class Lineups:
             raise InputError("Every test problem was trained on. Give others in env.args.problems.")
         return [_held_out(plays, left_out) for plays in played]
 
+    def measure(self, played: Sequence[Plays]) -> str:
+        """Returns the measure that leads the results of these line-ups. In a game it is the reward."""
+        plays = [play for problems in played for scored in problems.values() for play in scored]
+        own = self._host.measure(mean_measures(plays, self.environment.agents))
+        return "reward" if self._host.plays_a_game() and own == "success_rate" else own
+
     def _seated(self, lineup: Lineup, agent: str) -> Player:
         return lineup.get(agent) or lineup[self.environment.role(agent)]
 
@@ -146,7 +150,7 @@ def crossplay(
     Returns:
         The names under `players`, and tables with a row and a column for each: `reward`, the row's
         mean return, with `ci95`, `win_rate`, `draw_rate`, `forfeit_rate`, `success_rate` and
-        `episodes`.
+        `episodes`. `measure` names the task's own, which has a table too.
     """
     names = [os.fspath(player) for player in players]
     runs = {name: _run_and_step(name) for name in names if name not in _BUILT_IN}
@@ -167,7 +171,7 @@ def crossplay(
             else:
                 team = lineups.base()
             teams.append(team)
-        cells = _play_all_pairs(lineups, teams)
+        cells, measure = _play_all_pairs(lineups, teams)
     tables: dict[str, Any] = {}
     for figure in cells[0][0]:
         tables[figure] = [[cell[figure] for cell in row] for row in cells]
@@ -180,6 +184,7 @@ def crossplay(
     sampling_keys = {"samples", "seed", "temperature", "top_p", "top_k"}
     return {
         "players": names,
+        "measure": measure,
         **tables,
         "steps": steps,
         "problems": lineups.problems,
@@ -189,14 +194,12 @@ def crossplay(
 
 
 def _run_and_step(name: str) -> tuple[RunFolder, str | None]:
-    path, _, step = name.rpartition("@")
-    if path and not os.path.exists(name):
-        return RunFolder.open(path), step
-    return RunFolder.open(name), None
+    run, step = run_and_step(name)
+    return RunFolder.open(run), step
 
 
-def _play_all_pairs(lineups: Lineups, teams: Sequence[Lineup]) -> list[list[dict[str, Any]]]:
-    """Returns the figures of each row's team, in each seat among the column's team."""
+def _play_all_pairs(lineups: Lineups, teams: Sequence[Lineup]) -> tuple[list[list[dict[str, Any]]], str]:
+    """Returns the figures of each row's team, in each seat among the column's team, and their measure."""
     environment = lineups.environment
     agents = environment.agents
     numbers = range(len(teams))
@@ -213,10 +216,14 @@ def _play_all_pairs(lineups: Lineups, teams: Sequence[Lineup]) -> list[list[dict
     seatings = list(dict.fromkeys(starmap(seating, product(numbers, numbers, agents))))
     played = dict(zip(seatings, lineups.play(list(map(lineup, seatings))), strict=True))
 
-    def cell(row: int, column: int) -> dict[str, Any]:
-        return _figures({seat: played[seating(row, column, seat)] for seat in agents})
+    measure = lineups.measure(list(played.values()))
 
-    return [[cell(row, column) for column in numbers] for row in numbers]
+    def cell(row: int, column: int) -> dict[str, Any]:
+        by_seat = {seat: played[seating(row, column, seat)] for seat in agents}
+        plays = [play for problems in by_seat.values() for scored in problems.values() for play in scored]
+        return {measure: mean_measures(plays, agents).get(measure)} | _figures(by_seat)
+
+    return [[cell(row, column) for column in numbers] for row in numbers], measure
 
 
 def _figures(by_seat: Mapping[str, Plays]) -> dict[str, Any]:
@@ -245,9 +252,9 @@ def contributions(
     The arguments are those of `evaluate`.
 
     Returns:
-        For `success_rate` and for `team_reward`: the `trained` and `untrained` team's, and under
-        `roles` each one's `removal` loss and, for up to four roles, its `shapley` value. Each is a
-        `mean` with its `ci95`.
+        For `success_rate`, `team_reward` and the task's own `measure`: the `trained` and `untrained`
+        team's, and under `roles` each one's `removal` loss and, for up to four roles, its `shapley`
+        value. Each is a `mean` with its `ci95`.
     """
     with contextlib.ExitStack() as resources:
         lineups = Lineups(RunFolder.open(run), overrides, resources)
@@ -268,14 +275,25 @@ def contributions(
         "problems_scored": len(problems),
         "trained_problems": lineups.trained_problems,
         "step": scored_step,
+        "measure": lineups.measure(list(played.values())),
     }
-    for name, measure in _MEASURES.items():
-        by_problem = [
-            {members: fmean(map(measure, played[members][problem])) for members in coalitions}
-            for problem in problems
-        ]
+    agents = lineups.environment.agents
+    figures = [
+        {members: _means(played[members][problem], agents) for members in coalitions} for problem in problems
+    ]
+    for name in dict.fromkeys((result["measure"], "success_rate", "team_reward")):
+        complete = [means for means in figures if all(name in values for values in means.values())]
+        if not complete:
+            raise TrainingError(f"No problem reported {name} under every line-up.")
+        by_problem = [{members: values[name] for members, values in means.items()} for means in complete]
         result[name] = _shares(by_problem, roles)
     return result
+
+
+def _means(plays: Sequence[Trajectory], agents: Sequence[str]) -> dict[str, float]:
+    """Returns each measure of one problem's `plays`, and their reward without its local part."""
+    shared = [fmean([reward.team for reward in play.rewards.values()] or [0]) for play in plays]
+    return mean_measures(plays, agents) | {"team_reward": fmean(shared)}
 
 
 def _shares(by_problem: Sequence[Mapping[Coalition, float]], roles: list[str]) -> dict[str, Any]:

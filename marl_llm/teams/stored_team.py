@@ -16,6 +16,7 @@ from marl_llm.config.tagged import portable, references, standalone, starts, wit
 from marl_llm.errors import WITHHELD, InputError
 from marl_llm.policies.policy import Policy, saved_policies
 from marl_llm.policies.team_spec import TeamSpec
+from marl_llm.runs.best import has_succeeded, leading_measure
 from marl_llm.runs.folder import RunFolder
 from marl_llm.runs.steps import Step, adapters_at, checked_step, unpack
 from marl_llm.runs.team_folder import TeamFolder, find_team, withheld_keys
@@ -71,6 +72,12 @@ class StoredTeam:
         """Whether the run trained as a game, in the environment that it plays now."""
         return "env.id" not in self.overrides and self.folder.is_game()
 
+    def measure(self, figures: Mapping[str, Any]) -> str:
+        """Returns the measure that leads a test's `figures`, which are keyed by measure."""
+        has_success = bool(figures["success_rate"]) or has_succeeded(self.folder)
+        measure = leading_measure(self.config.eval.best_by, has_success)
+        return measure if measure in figures else leading_measure("success_rate", has_success)
+
     def checked_against(self, team_spec: TeamSpec) -> "StoredTeam":
         """Refuses a changed base model, and overrides that `team_spec`'s models cannot take."""
         for key, mistake in model_mistakes(team_spec):
@@ -101,13 +108,17 @@ def open_team(
 
 
 def load_runtime(
-    source: str | os.PathLike[str], overrides: Overrides, use: Use, step: Step = None
+    source: str | os.PathLike[str],
+    overrides: Overrides,
+    use: Use,
+    step: Step = None,
+    trust_code: bool = False,
 ) -> tuple["LocalRuntime", int | None]:
     """Loads the models of a run or an exported team, and returns them with the step taken."""
     from marl_llm.sampling.runtime import LocalRuntime  # imports torch
 
     with contextlib.ExitStack() as resources:
-        team = open_team(find_team(source), overrides, use).at(step, resources)
+        team = open_team(find_team(source, trust_code), overrides, use).at(step, resources)
         if any(policy.model == WITHHELD for policy in team.policies.values()):
             check_supplied(team.config, "model.", "roles.")
         team_spec = TeamSpec.load(team.config, team.policies)
@@ -120,8 +131,9 @@ def check_supplied(config: Config, *sections: str) -> None:
     keys = [key for key in withheld_keys(config) if key.startswith(sections)]
     if keys:
         raise InputError(
-            f"{', '.join(keys)}: an exported team brings no local files, problems or code. "
-            f"Supply your own: load_team(team, {dict.fromkeys(keys, '...')})."
+            f"{', '.join(keys)}: withheld from this exported team. Supply your own as overrides: "
+            f"{dict.fromkeys(keys, '...')}. If the team has a folder environment/, read the code there, "
+            "and let it run with --trust-code or trust_code=True."
         )
 
 

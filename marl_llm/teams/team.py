@@ -249,11 +249,14 @@ def _sampling(team_spec: TeamSpec, temperature: float) -> EvalSettings:
     return team_spec.config.eval.model_copy(update={"temperature": temperature, "samples": 1})
 
 
-def load_team(source: str | PathLike[str], overrides: Overrides = (), *, step: Step = None) -> Team:
+def load_team(
+    source: str | PathLike[str], overrides: Overrides = (), *, step: Step = None, trust_code: bool = False
+) -> Team:
     """Loads a trained team into this process.
 
     Nothing that the source names is imported here. `play` needs the environment's code. For an
-    exported team that is a registered environment, or one that `overrides` names.
+    exported team that is a registered environment, one that `overrides` names, or with `trust_code`
+    the one that it brings.
 
     Args:
         source: a run's folder, or an exported team: a folder, or the Hub's `owner/name[@revision]`.
@@ -261,5 +264,6 @@ def load_team(source: str | PathLike[str], overrides: Overrides = (), *, step: S
             that the export withheld.
         step: of a run: "last", "best" or the step of a kept checkpoint. By default the last, unless
             validation shows it worse than the best beyond noise.
+        trust_code: lets `play` run the code in an export's `environment/`, with your rights.
     """
-    return Team(*load_runtime(source, overrides, "team", step))
+    return Team(*load_runtime(source, overrides, "team", step, trust_code))

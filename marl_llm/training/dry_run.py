@@ -74,7 +74,7 @@ def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
     if ranks > 1:
         lines.append(f"The learner is sharded over {ranks} ranks. The memory below is each one's.")
 
-    weights = {name: Weights.of(info, dtype) for name, info in team_spec.models.items()}
+    weights = {name: Weights.of(info, dtype) for name, info in team_spec.learners_models.items()}
     parts = Counter({"weights": sum(model.nbytes for model in weights.values()) // ranks})
     free = max(0, memory - parts["weights"])
     for name, info in team_spec.models.items():
@@ -105,6 +105,9 @@ def _placement_and_memory(team_spec: TeamSpec) -> list[str]:
         if can_reuse and hardware.keeps_forward_passes(config, device):
             products = budget.train_tokens * footprint.products_per_token
             parts["the sampler's forward pass"] += products
+
+    for role, teacher in team_spec.teachers.items():
+        lines.append(f"{teacher.model} on {device}: the teacher of {role}")
 
     # The cache is freed before an update, so only the larger of the two counts.
     freed = parts["sampler cache"]

@@ -19,6 +19,7 @@ from marl_llm.env.registry import code_reference
 from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError
 from marl_llm.policies.policy import Policy
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.problems import Row, decode_cell, load_problems, sources
 from marl_llm.problems.fields import image_sources
 from marl_llm.problems.text import MAX_BYTES
@@ -45,19 +46,19 @@ _PROBLEM_FIELDS = ("question", "problem", "answer", "solution")
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-def fingerprints(config: Config, policies: Mapping[str, Policy]) -> Fingerprints:
+def fingerprints(config: Config, team_spec: TeamSpec) -> Fingerprints:
     """Returns, by configuration key, the digest of each file that decides what a run learns.
 
     Call it once the environment is open and the models' configurations are loaded.
     """
     digests: Fingerprints = {}
-    for role, policy in policies.items():
+    for role, policy in team_spec.policies.items():
         base_key, start_key = _weight_keys(config, role, policy)
         if base_key not in digests:
             digests[base_key] = model_digests(policy.model)
-        if policy.start:
-            start_files = _files(policy.start / name for name in files_in(policy.start))
-            digests.setdefault(start_key, {}).update(start_files)
+        digests.setdefault(start_key, {}).update(_start_digests(policy))
+    for role, teacher in team_spec.teachers.items():
+        digests[f"roles.{role}.teacher"] = model_digests(teacher.model) | _start_digests(teacher)
     digests |= file_digests(config, lambda key: not setting_at(config, key).may_change)
     return {key: files for key, files in digests.items() if files}
 
@@ -66,7 +67,7 @@ def file_digests(config: Config, is_wanted: Callable[[str], bool]) -> Fingerprin
     """Returns the digests of the data and code of the keys that are wanted."""
     digests: Fingerprints = {}
     for reference in references(config):
-        if reference.kind not in ("model", "start") and is_wanted(reference.key):
+        if reference.kind not in ("model", "start", "teacher") and is_wanted(reference.key):
             for ending, files in _digests_by_ending(reference).items():
                 digests.setdefault(reference.key + ending, {}).update(files)
     return {key: files for key, files in digests.items() if files}
@@ -117,6 +118,10 @@ def _weight_keys(config: Config, role: str, policy: Policy) -> tuple[str, str]:
     return model_key(config, role), f"roles.{role}.start_from" if has_start else "train.start_from"
 
 
+def _start_digests(policy: Policy) -> dict[str, str]:
+    return _files(policy.start / name for name in files_in(policy.start)) if policy.start else {}
+
+
 def _digests_by_ending(reference: Reference) -> Fingerprints:
     if reference.kind == "code":
         return _code(reference.key, reference.value)
@@ -161,14 +166,14 @@ def _problems(name: str) -> dict[str, str]:
             for _, row in sources.data_set_rows(part, (), sys.maxsize):
                 digest.update(json.dumps(row, default=lambda _: None).encode())
         return {name: digest.hexdigest()}
-    return _files(_walk(path) if os.path.isdir(path) else [path], whole=True)
+    return _files(files_under(path) if os.path.isdir(path) else [path], whole=True)
 
 
-def _walk(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     """Yields the files under `folder`, but no hidden ones, caches of `datasets`, or runs."""
     for path in sorted(folder.iterdir()):
         if not (path.name.startswith((".", "cache-")) or RunFolder(path).exists):
-            yield from _walk(path) if path.is_dir() and not path.is_symlink() else [path]
+            yield from files_under(path) if path.is_dir() and not path.is_symlink() else [path]
 
 
 def _code(key: str, reference: str) -> Fingerprints:

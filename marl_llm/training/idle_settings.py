@@ -21,6 +21,7 @@ from marl_llm.methods import idle_keys
 from marl_llm.policies.model_info import ModelInfo
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training import recipe_set
+from marl_llm.types import is_measure
 
 log = logging.getLogger("marl_llm")
 _RAY_GPUS = ("sampler_gpus", "learner_gpus")
@@ -84,13 +85,17 @@ def _idle_settings(config: Config) -> Iterator[Idle]:
             yield Idle(f"supervised.{name}", "without supervised steps", ("supervised.steps",))
     elif config.supervised.source == "scripted" and "observation_tags" in supervised:
         yield Idle("supervised.observation_tags", "without a file of chats", ("supervised.source",))
-    if not config.eval.every and "best_by" in _changed(config.eval):
+    ranks_only = "best_by" in _changed(config.eval) and not is_measure(config.eval.best_by.removeprefix("-"))
+    if ranks_only and not config.eval.every:
         yield Idle("eval.best_by", "without validation", ("eval.every",))
     if config.train.start_step not in (None, "last") and not starts(config):
         yield Idle("train.start_step", "without a start_from", ("train.start_from",))
     for key, reason, switch in recipe_set.idle_settings(config):
         yield Idle(key, reason, (switch,))
     for role, settings in config.roles.items():
+        if not settings.teacher:
+            for name in _changed(settings, ("teacher_weight", "teacher_prompt")):
+                yield Idle(f"roles.{role}.{name}", "without a teacher", (f"roles.{role}.teacher",))
         if settings.endpoint and settings.chat_template_args:
             switches = (f"roles.{role}.endpoint.url",)
             yield Idle(f"roles.{role}.chat_template_args", "on an endpoint", switches)

@@ -42,7 +42,7 @@ def run_steps(
     step = done
     with Saver(trainer, done) as saver:
         if done == 0 and not trainer.is_finished(0):
-            trainer.validate_untrained()
+            trainer.validate_untrained(logger)
         if unlogged is not None:
             saver.updated(step, unlogged)
             _end_step(trainer, logger, saver, step, unlogged)
@@ -73,9 +73,8 @@ def run_steps(
 def _end_step(trainer: Trainer, logger: RunLogger, saver: Saver, step: int, metrics: Metrics) -> None:
     """Diagnoses `step` and logs its `metrics`. Validates and saves it, if those are due."""
     metrics |= trainer.diagnose(metrics)
-    every = trainer.config.eval.every
     try:
-        if every and (trainer.is_finished(step) or step % every == 0):
+        if trainer.validates(step):
             with timed(metrics, "eval"):
                 metrics |= trainer.validate(logger, step)
     except Exception:  # a validation that fails is not repeated

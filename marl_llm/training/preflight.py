@@ -18,7 +18,7 @@ from marl_llm.env.splits import SPLITS
 from marl_llm.errors import InputError, NotOnThisMachine
 from marl_llm.methods import choose_algorithm, pick_method
 from marl_llm.monitoring.trackers import find_trackers
-from marl_llm.policies.policy import assign_policies, distinct, with_frozen_roles
+from marl_llm.policies.policy import assign_policies, assign_teachers, distinct, with_frozen_roles
 from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.training.first_prompts import check_first_prompts, probe
 from marl_llm.training.idle_settings import check_effects
@@ -46,7 +46,7 @@ class RunSpec:
         warm_start = self.config.supervised.steps
         if warm_start:
             method += f", after {warm_start} supervised steps"
-            if warm_start >= self.config.train.steps:
+            if self.config.train.share_done(warm_start, {}) >= 1:
                 method += ", which is all that train.steps allows"
         roles = [f"{role} -> {policy.name}" for role, policy in self.team_spec.roles.items()]
         if self.picked_since:
@@ -70,6 +70,8 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
     with contextlib.closing(start_environment(config.env)) as environment:
         if not resumed:
             check_problems(environment, config.env, SPLITS)
+        if config.eval.best_by == AUTO:
+            config = load_config(config, {"eval.best_by": environment.spec.measure})
         _check_validation(config, environment)
         config = with_frozen_roles(config, environment.roles, environment.spec.frozen_roles)
         team_spec = _checked_team(config, environment, resumed)
@@ -81,6 +83,7 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
             config = load_config(config, {"algorithm.name": name})  # the name that the run stores
             algorithm = _checked_algorithm(config)
             team_spec = replace(team_spec, config=config)
+        _check_group(algorithm, team_spec)
         if turns_out_a_game:
             algorithm.treat_as_game()
             # Learners in other processes read the team's copy. The run stores what it was given.
@@ -93,18 +96,24 @@ def preflight(config: Config, for_here: bool = True, resumed: bool = False) -> I
 
 def _checked_algorithm(config: Config) -> Algorithm:
     algorithm = choose_algorithm(config.algorithm)
-    settings = algorithm.settings
-    if settings.group_size == 1 and algorithm.method.needs_group:
-        raise InputError(f"algorithm.group_size: {settings.name} compares replies, so give 2 or more.")
     _ = algorithm.estimator  # a user's class is made now, so that its errors come early
     return algorithm
 
 
+def _check_group(algorithm: Algorithm, team_spec: TeamSpec) -> None:
+    """Refuses groups of one reply, unless no role learns from a comparison of rewards."""
+    settings, roles = algorithm.settings, team_spec.config.roles
+    trained = [role for role, policy in team_spec.roles.items() if policy.trained]
+    only_taught = all(role in roles and roles[role].teachers_share == 1 for role in trained)
+    if settings.group_size == 1 and algorithm.method.needs_group and not only_taught:
+        raise InputError(f"algorithm.group_size: {settings.name} compares replies, so give 2 or more.")
+
+
 def _check_validation(config: Config, environment: Environment) -> None:
+    role_of = {agent: environment.role(agent) for agent in environment.agents}
+    check_best_by(config.eval, role_of)
     if config.eval.every:
         check_sampling(config.eval)
-        role_of = {agent: environment.role(agent) for agent in environment.agents}
-        check_best_by(config.eval, role_of)
         evaluation_seeds(environment, config.eval, "validation")
 
 
@@ -115,6 +124,7 @@ def _checked_team(config: Config, environment: Environment, resumed: bool) -> Te
         raise InputError("policies: every role is frozen. Give at least one a policy name.")
     check_placement(config, len(trained))
     team_spec = TeamSpec.load(config, policies | extra_policies(config, policies))
+    team_spec = team_spec.taught_by(assign_teachers(config, policies))
     check_effects(team_spec, resumed)
     run_sync(check_first_prompts(team_spec, environment, "train"))
     if config.eval.every:

@@ -8,14 +8,14 @@ from typing import Any
 
 import yaml
 
-from marl_llm.config.fields import setting_at
+from marl_llm.config.fields import MAY_CHANGE, setting_at
 from marl_llm.config.loading import ConfigSource, dump_config, flatten
 from marl_llm.config.privacy import describe_change
-from marl_llm.config.schema import Config
+from marl_llm.config.schema import Config, RoleSettings
 from marl_llm.errors import InputError
 from marl_llm.runs import migrate
 from marl_llm.runs.best import measure_of, note_new_measure
-from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder, read_metrics
+from marl_llm.runs.folder import Adapters, Fingerprints, RunFolder, SettingChange, read_metrics
 from marl_llm.training.changed_files import (
     Changes,
     acceptance,
@@ -72,7 +72,7 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
     if data := changed_data(config, differing):
         advice = "Put them back,"
         if any(key.endswith(".start_from") for key in data):
-            advice += " name the step that it began from in train.start_step,"
+            advice += " name the step that it began from, as in RUN@20,"
         raise InputError(
             f"--resume needs the files that the run began with, but {describe(data)}. {advice} "
             f"or begin a new run from this one's adapters with train.start_from={folder.path}."
@@ -85,20 +85,36 @@ def check_inputs(folder: RunFolder, config: Config, inputs: Fingerprints) -> Non
 
 def check_step(folder: RunFolder, config: Config, done: int) -> None:
     """Checks `train.steps` against the saved step `done`, and notes a new schedule or `eval`."""
-    if done > config.train.steps:
+    if config.train.steps is not None and done > config.train.steps:
         raise InputError(f"train.steps: the run has reached step {done} already. Give {done} or more.")
     if not (done and folder.is_set_up):
         return
     before = folder.config()
-    if config.train.schedule != "constant" and config.train.steps != before.train.steps:
+    if config.train.schedule != "constant" and config.train.length() != before.train.length():
         log.warning(
-            "The %s schedule now ends at step %d, not %d. The learning rate jumps to that "
+            "The %s schedule now ends at %s, not at %s. The learning rate jumps to that "
             "schedule's, so the result is not that of a run that was this long from the start.",
-            *(config.train.schedule, config.train.steps, before.train.steps),
+            *(config.train.schedule, config.train.length(), before.train.length()),
         )
-    if folder.best() and measure_of(before) != measure_of(config):
-        note_new_measure(folder)
-        log.info("eval has changed, so the contest for the best adapters begins anew at the next validation.")
+    has_other_lengths = any(key.endswith(".max_new_tokens") for key in _differences(folder, config))
+    if folder.best() and (measure_of(before) != measure_of(config) or has_other_lengths):
+        note_new_measure(folder, changed_code=has_other_lengths)
+        log.info(
+            "Validation has changed, so the contest for the best adapters begins anew at the next validation."
+        )
+
+
+def note_changes(folder: RunFolder, config: Config, done: int) -> None:
+    """Records how `config` changes the way that the run learns after step `done`."""
+    # A run that goes back to an earlier checkpoint has its later changes from there on.
+    changes = [change._replace(step=min(change.step, done)) for change in folder.changes()]
+    for key, (old, new) in _differences(folder, config).items():
+        if setting_at(_with_all_roles(config, folder.policies()), key).has(MAY_CHANGE):
+            change = SettingChange(done, key, old, new)
+            if change not in changes:  # as after a kill before `config.yaml` was written
+                changes.append(change)
+                log.info("%s.", change)
+    folder.note_changes([change for change in changes if change.step])
 
 
 def check_metrics(folder: RunFolder, done: int, unlogged: Any) -> dict[str, float] | None:
@@ -160,19 +176,30 @@ def _differ(stored: bytes, fresh: bytes) -> bool:
     )
 
 
-def _refuse_changes(folder: RunFolder, config: Config, excused: Collection[str]) -> None:
-    stored = folder.config()
-    stored = migrate.config_as_begun(stored, stored, folder.policies())
-    before = comparable_settings(stored)
-    now = comparable_settings(migrate.without_new_options(stored, config))
+def _with_all_roles(config: Config, roles: Collection[str]) -> Config:
+    return config.model_copy(update={"roles": dict.fromkeys(roles, RoleSettings()) | config.roles})
+
+
+def _differences(folder: RunFolder, config: Config) -> dict[str, tuple[Any, Any]]:
+    """Returns the stored and the new value of each key that `config` changes."""
+    stored, roles = folder.config(), folder.policies()
+    stored = migrate.config_as_begun(stored, stored, roles)
+    before = comparable_settings(_with_all_roles(stored, roles))
+    now = comparable_settings(_with_all_roles(migrate.without_new_options(stored, config), roles))
     chosen_dtype = folder.description()["hardware"]["dtype"]
     if stored.model.dtype == "auto" and config.model.dtype == chosen_dtype:
         before["model.dtype"] = chosen_dtype
-    changes = []
-    for key in before | now:
-        old, new = before.get(key), now.get(key)
-        if old != new and key not in excused and not setting_at(config, key).may_change:
-            changes.append(describe_change(key, old, new))
+    pairs = {key: (before.get(key), now.get(key)) for key in before | now}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old != new}
+
+
+def _refuse_changes(folder: RunFolder, config: Config, excused: Collection[str]) -> None:
+    tagged = _with_all_roles(config, folder.policies())
+    changes = [
+        describe_change(key, old, new)
+        for key, (old, new) in _differences(folder, config).items()
+        if key not in excused and not setting_at(tagged, key).may_change
+    ]
     if changes:
         raise InputError(
             f"--resume cannot change how the run learns, but {'; '.join(changes)}. "

@@ -39,6 +39,7 @@ def train(
     out: str | PathLike[str] | None = None,
     resume: bool = False,
     on_step: Callable[[int, dict[str, float]], object] = lambda step, metrics: None,
+    on_start: Callable[[Path], object] = lambda folder: None,
 ) -> "Run":
     """Trains a team, and writes its adapters, checkpoints, metrics and rollouts to a run folder.
 
@@ -48,6 +49,7 @@ def train(
         out: the run's folder; by default a new one under `runs/`.
         resume: go on from the newest checkpoint in `out`, or start there if it holds no run yet.
         on_step: is called after each step with the step's number and its metrics.
+        on_start: is called with the run's folder, once the settings are checked.
 
     Returns:
         The finished run, as `load_run` gives it.
@@ -76,13 +78,14 @@ def train(
         reading_as(resolved.env.read_as),  # for `supervised.source` too
         preflight(resolved, resumed=resume) as spec,
     ):
+        on_start(folder.path)
         return _train(spec, folder, resume, on_step)
 
 
 def _train(spec: RunSpec, folder: RunFolder, resume: bool, on_step: "OnStep") -> "Run":
     """Loads the models and any checkpoint, sets up `folder`, and runs the loop."""
     config = spec.config
-    inputs = fingerprints(config, spec.team_spec.policies)
+    inputs = fingerprints(config, spec.team_spec)
 
     # These import torch, so bad input is refused first.
     from marl_llm.monitoring.logger import RunLogger, locked
@@ -149,12 +152,15 @@ def _set_up(
     if not folder.is_set_up:
         roles = {role: policy.name for role, policy in spec.team_spec.roles.items()}
         folder.describe(roles, adapters, hardware)
+    else:
+        resuming.note_changes(folder, spec.config, done)
     folder.note_game(trainer.is_game)
     folder.write_config(spec.config, with_known_reads(folder, inputs))
     if not done:
         inherit_trained(folder, spec.config)
     log.info("%s; %s, %s", spec.summary(), hardware["device"], hardware["dtype"])
-    log.info("%s %s", f"Resuming after step {done} in" if done else "Writing to", folder.path)
+    doing = f"Resuming after step {done} in" if done else "Writing to"
+    log.info("%s %s, up to %s", doing, folder.path, spec.config.train.length())
 
 
 def _new_folder(config: Config) -> Path:

@@ -12,6 +12,7 @@ from marl_llm.algorithms.groups import assigned_advantages, refill_size, with_si
 from marl_llm.algorithms.own_code import with_own_replies_only
 from marl_llm.algorithms.unfinished import rank_unfinished
 from marl_llm.cluster.start import start_workers
+from marl_llm.config.schema import TOKEN_BUDGETS
 from marl_llm.env.payoffs import show_a_game
 from marl_llm.monitoring.alerts import Alerts
 from marl_llm.monitoring.diagnosis import Diagnosis, reply_patterns
@@ -26,15 +27,15 @@ from marl_llm.monitoring.metrics import (
 from marl_llm.policies.policy import distinct
 from marl_llm.rollout.runner import RolloutRequest, play_once
 from marl_llm.rollout.schedule import Overlap, Played
-from marl_llm.runs.best import measure_of, write_untrained
+from marl_llm.runs.best import leading_measure, measure_of, measure_text, reports_success, write_untrained
 from marl_llm.runs.checkpoints import Checkpoint, keep_if_best
-from marl_llm.runs.folder import RunFolder, read_metrics
+from marl_llm.runs.folder import RunFolder, computed_tokens, read_metrics
 from marl_llm.runs.trained import TrainingRecord
 from marl_llm.training.first_prompts import check_roles_called
 from marl_llm.training.preflight import RunSpec
 from marl_llm.training.recipe import Step
 from marl_llm.training.recipe_set import Results, extended_batch
-from marl_llm.training.validation import Trend, evaluation_seeds, score_validation
+from marl_llm.training.validation import Trend, evaluation_seeds, score_validation, team_reward
 from marl_llm.types import Episode, TrainBatch
 from marl_llm.utils.aio import run_sync
 from marl_llm.utils.files import Harmless
@@ -59,6 +60,9 @@ class Trainer:
         self._trained = [policy.name for policy in distinct(policies) if policy.trained]
         self._role_of = {agent: environment.role(agent) for agent in environment.agents}
         self._tokens = 0  # sampled or imitated so far
+        self._computed = 0  # the tokens that have gone through a model so far
+        self._share_before = 0.0  # of the run's length, before the latest step
+        self._unbooked = 0  # those of the step under way's rollout
         self._refilled = 0  # the problems that dynamic sampling has added so far
         self._resumed_at = 0
         self._recipe_results: Results = []  # of this step
@@ -81,6 +85,7 @@ class Trainer:
 
     def roll_out(self, step: int) -> tuple[list[Episode], Metrics]:
         """Plays the problems of `step`, and returns their episodes with the sampler's metrics."""
+        self._share_before = self._share_done(step - 1)
         if self._overlap:
             episodes, token_counts = self._overlap.step(step)
         else:
@@ -93,6 +98,7 @@ class Trainer:
         metrics = token_metrics(token_counts)
         if episodes and self.algorithm.settings.dynamic_sampling:
             metrics = self._refill(step, episodes, metrics)
+        self._unbooked = computed_tokens(metrics)
         return episodes, metrics | staleness_metrics(episodes, step, self._trained)
 
     def compute_advantages(self, episodes: list[Episode], step: int) -> Metrics:
@@ -107,12 +113,13 @@ class Trainer:
             kept = with_signal(episodes, assigned_advantages(episodes), self._trained)
         metrics = self._call_recipes("extend_batch", step, kept)
         batch = extended_batch(kept, self._recipe_results) if self._recipes else TrainBatch(kept)
-        metrics |= self.learners.update(batch, step)
+        metrics |= self.learners.update(batch, step, self.config.train.share_of_tokens(self._spent))
         metrics |= self._call_recipes("after_update", step, episodes)
         self.publish(step)
         metrics |= self._call_recipes("after_publish", step, episodes)
         self._tokens += sum(episode.sampled_tokens for episode in episodes)
-        return metrics | {"train/tokens_so_far": self._tokens}
+        self._computed += self._unbooked + computed_tokens(metrics)
+        return metrics | self._spent
 
     def publish(self, version: int) -> None:
         """Gives the samplers the trained policies' current weights, numbered `version`."""
@@ -129,6 +136,8 @@ class Trainer:
         self._trained_on.add_step(step, episodes, imitated, chats)
 
         outcomes = outcome_metrics(episodes)
+        if (reward := team_reward(episodes, 1, self._role_of, self.is_game)["reward"]) is not None:
+            outcomes["reward"] = reward
         if self.is_game:
             self.folder.note_game(True)  # this step may have shown it
             outcomes |= role_metrics(episodes, self._role_of, game=True)
@@ -148,13 +157,17 @@ class Trainer:
             return self._diagnosis.after_step(metrics, self.is_game)
         return {}
 
-    def validate_untrained(self) -> None:
+    def validate_untrained(self, logger: RunLogger) -> None:
         """Scores the team before its first step, if the run validates, and stores the metrics."""
         self.folder.untrained.unlink(missing_ok=True)  # of an earlier start that saved no step
         if self.config.eval.every:
             log.info("Validating the untrained team.")
             metrics = self._score(self._play_validation())
+            measure = leading_measure(self.config.eval.best_by, reports_success([metrics]))
+            if (value := metrics.get(f"eval/{measure}")) is not None:
+                log.info("Untrained: validation %s", measure_text(measure, value))
             write_untrained(self.folder, metrics, measure_of(self.config))
+            logger.untrained(metrics)
 
     def validate(self, logger: RunLogger, step: int) -> Metrics:
         """Scores the team on validation problems, and keeps its adapters if they are the best."""
@@ -168,15 +181,19 @@ class Trainer:
         return metrics
 
     def is_finished(self, step: int) -> bool:
-        """Whether training ends after `step`, at `train.steps` or `train.max_tokens`."""
-        train = self.config.train
-        is_out_of_tokens = train.max_tokens is not None and self._tokens >= train.max_tokens
-        return step >= train.steps or is_out_of_tokens
+        """Whether training ends after `step`, at `train.steps` or at a budget of tokens."""
+        return self._share_done(step) >= 1
+
+    def validates(self, step: int) -> bool:
+        """Whether a validation follows `step`, the latest."""
+        return self.config.eval.is_due(step, self._share_before, self._share_done(step))
 
     def checkpoint(self, step: int) -> Checkpoint:
         """Returns the checkpoint of `step`. Its tensors are live: the next update changes them."""
         notes = {
             "tokens": self._tokens,
+            "computed": self._computed,
+            "share_before": self._share_before,
             "refilled": self._refilled,
             "game": self.is_game,
             "estimator": self.algorithm.state,
@@ -196,6 +213,8 @@ class Trainer:
             self.algorithm.treat_as_game()
         self._recipes.restore(self._step(checkpoint.step), notes["recipes"], checkpoint.state)
         self._tokens = notes["tokens"]
+        self._computed = notes.get("computed") or self._logged_computed(checkpoint.step)
+        self._share_before = notes["share_before"]
         self._refilled = notes["refilled"]
         self._resumed_at = checkpoint.step
         self.publish(checkpoint.step)
@@ -205,6 +224,25 @@ class Trainer:
         self.alerts.check_any_reply_works(self._play_outside_steps)
         self._recipes.on_train_end(self._step(step), self.folder)
         self._trend.conclude()
+        train = self.config.train
+        if 0 < (spent := train.share_of_tokens(self._spent)) < 1:
+            advice = "Set train.steps=null to spend them all."
+            log.warning(
+                "train.steps ended the run with %.0f%% of its tokens left. %s", 100 * (1 - spent), advice
+            )
+
+    @property
+    def _spent(self) -> Metrics:
+        return {
+            TOKEN_BUDGETS["max_tokens"]: self._tokens,
+            TOKEN_BUDGETS["max_computed_tokens"]: self._computed,
+        }
+
+    def _logged_computed(self, step: int) -> int:
+        return sum(computed_tokens(row) for row in read_metrics(self.folder) if row["step"] <= step)
+
+    def _share_done(self, step: int) -> float:
+        return self.config.train.share_done(step, self._spent)
 
     @cached_property
     def _diagnosis(self) -> Diagnosis:
@@ -214,6 +252,13 @@ class Trainer:
     def _trend(self) -> Trend:
         all_learn = set(self._role_of.values()) <= set(self._trained_roles)
         return Trend(self.folder, self.config, self._diagnosis, all_learn)
+
+    @cached_property
+    def _shift(self) -> int:
+        """How much further the stream of problems is than if the batch had always had today's size."""
+        changes = self.folder.changes() if self._resumed_at else []
+        resized = [change for change in changes if change.key == "train.episodes_per_step"]
+        return sum(change.step * (change.old - change.new) for change in resized)
 
     @cached_property
     def _trained_on(self) -> TrainingRecord:
@@ -246,7 +291,7 @@ class Trainer:
     def _request(self, step: int) -> RolloutRequest:
         """Returns what `step` plays: the run's next problems, or a recipe's choice."""
         count = self.config.train.episodes_per_step
-        first = (step - 1) * count
+        first = (step - 1) * count + self._shift
         request = self._request_for(step, {index: first + index for index in range(count)})
         for name in self._recipes:
             request = self._recipes.problems_of(name, self._step(step), request)

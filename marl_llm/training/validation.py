@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from statistics import fmean
+from statistics import fmean, mean
 from typing import Any
 
 from marl_llm.config.schema import Config, EvalSettings
@@ -28,7 +28,7 @@ from marl_llm.runs.best import (
     standard_error,
 )
 from marl_llm.runs.folder import RunFolder, read_metrics
-from marl_llm.types import Episode, Reward, Split, Trajectory
+from marl_llm.types import Episode, Split, Trajectory
 from marl_llm.utils.seeding import problem_seed
 
 log = logging.getLogger("marl_llm")
@@ -77,17 +77,27 @@ def team_reward(
 
     In a `game`, frozen agents are opponents, and so no part of the team.
     """
-    team = _without_frozen(episodes, agents) if game else agents
-
-    def team_return(play: Trajectory) -> float:
-        return fmean(play.rewards.get(agent, Reward()).total() for agent in team)
-
-    problems = plays_by_problem(episodes, samples, game).values()
-    returns = [fmean(map(team_return, plays)) for plays in problems]
+    returns = [values["reward"] for values in measures_by_problem(episodes, samples, agents, game).values()]
     if not returns:
         return {"reward": None, "reward_ci95": None}
-    mean, interval = mean_with_interval(returns)
-    return {"reward": mean, "reward_ci95": interval}
+    reward, interval = mean_with_interval(returns)
+    return {"reward": reward, "reward_ci95": interval}
+
+
+def measures_by_problem(
+    episodes: Sequence[Episode], samples: int, agents: Collection[str], game: bool
+) -> dict[int, dict[str, float]]:
+    """Returns the mean of each measure over the plays of each scored problem, by its number."""
+    team = _without_frozen(episodes, agents) if game else agents
+    problems = plays_by_problem(episodes, samples, game)
+    return {number: mean_measures(plays, team) for number, plays in problems.items()}
+
+
+def mean_measures(plays: Sequence[Trajectory], team: Collection[str]) -> dict[str, float]:
+    """Returns the mean of each measure, over those of `plays` that have it."""
+    by_play = [play.measures(team) for play in plays]
+    names = dict.fromkeys(name for values in by_play for name in values)
+    return {name: mean(values[name] for values in by_play if name in values) for name in names}
 
 
 def _without_frozen(episodes: Sequence[Episode], agents: Collection[str]) -> Collection[str]:

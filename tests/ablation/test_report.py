@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from marl_llm.ablation import reporting, tables
-from marl_llm.ablation.reporting import COSTS, read_results
+from marl_llm.ablation import curves, reporting, tables
+from marl_llm.ablation.results import COSTS, Entry, of_sweep
 from marl_llm.ablation.store import Slot, SweepFolder
 
 ODD = "=K & 50% $_x^{2} #[a]~`"
@@ -45,7 +45,8 @@ def folder(tmp_path):
 
 
 def results(folder, baseline=None):
-    return read_results(SweepFolder(folder), baseline)
+    entries = of_sweep(SweepFolder(folder))
+    return reporting.summarize(folder, entries, "success_rate", baseline), entries
 
 
 def test_the_command(folder, command):
@@ -80,7 +81,8 @@ def test_tables_show_every_run_without_a_result_and_keep_text_as_text(folder):
     assert html.count("missing: not started") == 7
     latex = tables.latex(report)
     assert (
-        r"=K \& 50\% \$\_x\textasciicircum{}\{2\} \#{[}a{]}\textasciitilde{}` & 1 of 4 & 10.0 & n/a" in latex
+        r"=K \& 50\% \$\_x\textasciicircum{}\{2\} \#{[}a{]}\textasciitilde{}` & 1 of 4 & 10.0 & 0.0 to 100.0"
+        in latex
     )
     assert "Runs without a result: 8." in latex
 
@@ -96,24 +98,32 @@ def test_latex_compiles(folder):
 
 
 def test_curves_average_only_steps_that_every_seed_has(folder):
-    points = reporting.mean_curves(results(folder)[1], "eval/success_rate").query("variant == 'grpo'")
+    points = curves.mean_curves(results(folder)[1], "eval/success_rate").query("variant == 'grpo'")
     assert points[["step", "sampled_tokens", "minutes"]].values.tolist() == [[2, 500, 1], [4, 1000, 2]]
     assert list(points["mean"]) == pytest.approx([0.4675 / 2, 0.4675])
 
 
 def test_curves_of_runs_that_end_at_different_steps_end_at_their_last_values():
     def run(*rates):
-        costs = dict.fromkeys(COSTS.values(), 60)
-        return pd.DataFrame({"step": range(1, len(rates) + 1), "eval/success_rate": rates, **costs})
+        log = pd.DataFrame({"step": range(1, len(rates) + 1), "eval/success_rate": rates})
+        return Entry(
+            0,
+            "finished",
+            result={"success_rate": 0},
+            log=log.assign(**dict.fromkeys(COSTS, 60 * log["step"])),
+        )
 
     metrics = {"budget": [run(None, 0.2, 0.5), run(None, 0.4, None, 0.6, None, 0.9)]}
-    points = reporting.mean_curves(metrics, "eval/success_rate")
+    points = curves.mean_curves(metrics, "eval/success_rate")
     assert points[["step", "sampled_tokens", "minutes"]].values.tolist() == [[2, 120, 2], [4.5, 270, 4.5]]
     assert list(points["mean"]) == pytest.approx([0.3, 0.7])
+    in_order = {"budget": [run(0.1, None, 0.5), run(None, 0.3, None, None, 0.9)]}
+    points = curves.mean_curves(in_order, "eval/success_rate")
+    assert points[["step", "mean"]].values.tolist() == [[1.5, 0.2], [4, 0.7]]
 
 
 def test_bad_input(folder, command):
-    assert command("report", folder / "grpo")[0] == 2
+    assert "no sweep and no run" in command("report", folder / "grpo")[2]
     assert "Did you mean 'grpo'" in command("report", folder, "--baseline", "grop")[2]
     assert "Did you mean 'time/step'" in command("report", folder, "--metric", "time/steps")[2]
     (folder / "grpo/seed-0.json").write_text("{")

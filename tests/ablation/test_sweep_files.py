@@ -69,7 +69,10 @@ def test_a_frozen_role_passes_on_the_adapter_that_it_took(quick):
         "c": {"train.start_from": "variant:b"},
     }
     lineage = Lineage(read_sweep({"base": quick, "seeds": [0], "variants": variants}))
-    assert [lineage.adapter("c", role) for role in ("first", "second")] == [("a", "second"), ("b", "own")]
+    assert [lineage.adapter("c", role) for role in ("first", "second")] == [
+        ("a", "second", ""),
+        ("b", "own", ""),
+    ]
 
 
 def test_a_file_as_windows_saves_it_and_a_base_beside_it(tmp_path):
@@ -135,17 +138,19 @@ def test_one_bad_variant_starts_nothing(quick, tmp_path, command, bad, message):
 
 
 @pytest.mark.parametrize("path", SWEEPS, ids=lambda path: path.stem)
-def test_the_experiments_fit_their_environments(path, monkeypatch):
+def test_the_experiments_fit_their_environments(path, monkeypatch, tmp_path):
     if "paper" in path.stem and missing_sandbox():
         pytest.skip("the tool agent needs the sandbox")
     monkeypatch.chdir(ROOT)
-    lineage = Lineage(read_sweep(path))
+    rows = tmp_path / "rows.csv"
+    rows.write_text("question,answer\n" + "".join(f"Who won race {number}?,Ada\n" for number in range(20)))
+    lineage = Lineage(read_sweep(path, {"env.args.problems": str(rows)} if "xquad" in path.stem else {}))
     assert len(lineage.order) > 1
     if path.stem.startswith("ablation"):
         first, second = lineage.policies["at_grpo_per_role"]
-        assert lineage.adapter("roles_swapped", first) == ("at_grpo_per_role", second)
+        assert lineage.adapter("roles_swapped", first) == ("at_grpo_per_role", second, "")
         for role in (first, second):
-            source, _ = lineage.adapter("alone_then_combined", role)
+            source, *_ = lineage.adapter("alone_then_combined", role)
             assert list(lineage.policies[source]) == [role]
 
 

@@ -2,13 +2,13 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from marl_llm import InputError, load_run, sweep
-from marl_llm.ablation import reporting, sweeping, worker
-from marl_llm.ablation.reporting import read_results
-from marl_llm.ablation.store import SweepFolder, changes
+from marl_llm.ablation import curves, sweeping, worker
+from marl_llm.ablation.store import changes
 
 SWAPPED = {
     "train.steps": 0,
@@ -40,12 +40,14 @@ def run(quick, tmp_path, monkeypatch):
             pass
 
     monkeypatch.setattr(sweeping, "LocalPool", InProcess)
-    monkeypatch.setattr(reporting, "report", lambda path: read_results(SweepFolder(path), None)[0])  # no plot
+    monkeypatch.setattr(
+        curves, "draw", lambda *_: SimpleNamespace(savefig=lambda *_, **__: None)
+    )  # it is slow
     small = {"train.steps": 1, "train.episodes_per_step": 1, "eval.episodes": 2, "env.args.turns": 1}
 
-    def run(variants, *overrides):
+    def run(variants, *overrides, **more):
         started.clear()
-        file = {"base": quick, "seeds": [0], "set": small, "variants": variants}
+        file = {"base": quick, "seeds": [0], "set": small, "variants": variants, **more}
         return sweep(file, overrides, out=tmp_path), list(started)
 
     return run
@@ -194,3 +196,62 @@ def test_a_users_strategy_and_recipe_are_varied_and_their_code_is_held(run, tmp_
             run(variants)
         assert run(variants, f"accept_changed=[{key}]")[1] == []
         path.write_text(text)
+
+
+def test_each_variant_takes_the_setting_that_is_best_on_validation(run, tmp_path):
+    variants = {
+        "high": {"eval.best_by": "reward"},
+        "low": {"eval.best_by": "-reward"},
+        "none": {"train.steps": 0},
+    }
+    tune = {"grid": {"env.args.scale": [1, 5, -3]}, "set": {"eval.episodes": 12}}
+    report, started = run(variants, tune=tune)
+    trials = [f"{name},scale={scale}, seed 1000" for name in ("high", "low") for scale in (1, 5, -3)]
+    assert started == [*trials, "high, seed 0", "low, seed 0", "none, seed 0"]
+    configs = [load_run(tmp_path / name / "seed-0").config for name in variants]
+    assert [config.env.args.get("scale") for config in configs] == [5, -3, None]
+    assert {config.eval.episodes for config in configs} == {2}
+    assert "high took scale=5; low took scale=-3" in str(report)
+    trial = load_run(tmp_path / "tuning/high,scale=5/seed-1000")
+    assert {split for source in trial.sources[2:] for split in trial.rollouts(source)["split"]} == {
+        "validation"
+    }
+    assert "on validation problems" in (tmp_path / "tuning/report/table.md").read_text()
+    assert run(variants, tune=tune)[1] == []
+
+
+@pytest.mark.parametrize(
+    ("tune", "message"),
+    [
+        ({"train.lr": [0.1]}, "tune.train.lr: there is no such key"),
+        ({"grid": {}}, "tune.grid: give 1 to"),
+        ({"grid": {"train.lr": [0.1, -1]}}, "train.lr"),
+        ({"grid": {"lora.rank": [2]}}, "is set for 'team' too"),
+    ],
+)
+def test_a_search_is_checked_before_anything_is_written(run, tmp_path, tune, message):
+    with pytest.raises(InputError, match=message):
+        run({"team": {"lora.rank": 4}}, tune=tune)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_variant_can_be_anothers_teacher_or_start_at_its_best(run, tmp_path):
+    variants = {
+        "team": {"eval.every": 1},
+        "student": {"roles.first.teacher": "variant:team"},
+        "heir": {"train.start_from": "variant:team@best"},
+    }
+    report, _ = run(variants)
+    assert not report.problems
+    assert "policy/first/teacher_kl" in load_run(tmp_path / "student/seed-0").metrics
+    assert load_run(tmp_path / "heir/seed-0").config.roles["first"].start_from.endswith("first@best")
+
+
+def test_a_budget_of_tokens_can_grow(run, tmp_path):
+    run({"team": {}}, "train.steps=null", "train.max_tokens=20")
+    report, started = run({"team": {}}, "train.steps=null", "train.max_tokens=60")
+    tokens = list(load_run(tmp_path / "team/seed-0").metrics["train/tokens_so_far"])
+    assert (
+        started == ["team, seed 0"]
+        and tokens[-2] < 60 <= tokens[-1] == report.variants["team"]["sampled_tokens"]
+    )

@@ -27,9 +27,9 @@ def test_rollouts_run_during_an_update_and_none_is_older_than_the_bound(
             ahead.set()
         return advance(self, state, agent, reply)
 
-    def waiting(self, batch, step):
+    def waiting(self, *arguments):
         assert ahead.wait(30)
-        return update(self, batch, step)
+        return update(self, *arguments)
 
     monkeypatch.setattr(Relay, "advance", counting)
     monkeypatch.setattr(LocalLearnerGroup, "update", waiting)

@@ -25,6 +25,12 @@ EVERYTHING = {
     "trackers": {"wandb": True, "mlflow": True},
     "kvcomm": True,
 }
+
+
+def of_roles(names, roles=("roles.a", OTHER)):
+    return " ".join(f"{role}.{name}" for role in roles for name in names.split())
+
+
 FLAGS = {
     fields.PLACEMENT: """ray trackers model.device env.public_args env.check_problems env.isolation
         env.max_failures sampling.devices sampling.server sampling.adapter_dir sampling.engine_args
@@ -32,16 +38,19 @@ FLAGS = {
         train.token_budget""",
     fields.UPKEEP: """train.checkpoint_every train.checkpoint_minutes train.keep_checkpoints
         env.step_timeout accept_changed""",
-    fields.MEASURE: "train.steps eval",
-    fields.MAY_CHANGE: "train.max_tokens train.max_staleness train.start_step sampling.backend",
+    fields.MEASURE: "train.steps train.max_tokens train.max_computed_tokens eval",
+    fields.MAY_CHANGE: f"""train.max_staleness train.start_step train.lr train.episodes_per_step algorithm.kl
+        algorithm.entropy_bonus algorithm.group_size sampling.backend sampling.temperature
+        sampling.max_new_tokens {of_roles("lr temperature max_new_tokens teacher_weight")}""",
     fields.PRIVATE: "env.args env.levels sampling.engine_args algorithm.args recipes.mine.args",
-    fields.UNPUBLISHED: """env.levels eval.problems train.start_step sampling.backend kvcomm
-        recipes.self_play recipes.mine""",
+    fields.UNPUBLISHED: f"""env.levels eval.problems train.start_step sampling.backend kvcomm
+        recipes.self_play recipes.mine {of_roles("teacher teacher_weight teacher_prompt", ["roles.a"])}""",
     fields.ON_WORKERS: "env algorithm",
 }
 KINDS = {
     "model": f"model.name roles.a.model {OTHER}.model",
     "start": f"train.start_from roles.a.start_from {OTHER}.start_from",
+    "teacher": of_roles("teacher"),
     "data": "eval.problems supervised.source recipes.sparse.mask",
     "code": "env.id trackers.own algorithm.rollout algorithm.advantage algorithm.loss recipes.mine.id",
     "text": "env.args env.levels algorithm.args recipes.mine.args",
@@ -77,7 +86,7 @@ def test_the_keys_that_name_files():
     for kind, keys in KINDS.items():
         assert {setting_at(config, key).tags_of(Names)[0].kind for key in keys.split()} == {kind}
     may_name_runs = outermost(lambda setting: any(names.in_run for names in setting.tags_of(Names)))
-    assert may_name_runs == {"supervised.source", "recipes.sparse.mask"}
+    assert may_name_runs == {"supervised.source", "recipes.sparse.mask", *KINDS["teacher"].split()}
 
 
 def test_the_limits():

@@ -60,7 +60,7 @@ def test_roles_histograms_episodes_and_settings_after_a_resume(quick, tmp_path):
     for step in (2, 3):
         folder.checkpoint(step).unlink()
     run = train(quick, overrides | {"train.steps": 2}, out=folder.path, resume=True)
-    log_test_result(folder, {"success_rate": 0.25, "mean_turns": 1})
+    log_test_result(folder, {"success_rate": 0.25, "mean_turns": 1, "settings": {"split": "test"}})
     settings = flatten(run.config.model_dump())
     choose_columns(tmp_path / "columns", [settings, settings | {"train.steps": 0, "algorithm.name": "grpo"}])
     get = serve(tmp_path)

@@ -98,5 +98,5 @@ def test_an_old_validation_gets_the_error_of_its_rate():
 def test_what_is_up_to_date_passes_unchanged():
     values = load_config({"eval": {"samples": 4}, "algorithm": {"ratio": "sequence_sum"}}).model_dump()
     assert migrate.config_values(values) == values
-    notes = {"tokens": 5, "refilled": 2, "game": True, "estimator": {"mean": 0.5}}
+    notes = {"tokens": 5, "refilled": 2, "game": True, "estimator": {"mean": 0.5}, "share_before": 0.1}
     assert migrate.checkpoint_notes(notes, {}) == notes

@@ -115,6 +115,7 @@ def test_the_card_gives_only_figures_that_mean_something_and_the_quantisation(qu
     team = export_team(train(quick, poker, out=tmp_path / "run"), tmp_path / "team")
     assert "They are those of step 1.\n" in (team / "README.md").read_text()
     description = {"policies": {}, "adapters": [], "full": [], "step": 4, "validation_success_rate": None}
+    description |= {"measure": "reward", "validation_measure": 2.5}
     card = model_card(load_config({"model": {"quantize": "nf4"}}), description | {"validation_reward": 2.5})
     assert "step 4, with a mean reward of 2.5 on" in card and "quantised to nf4" in card
 

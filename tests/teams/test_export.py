@@ -156,7 +156,7 @@ def test_a_teams_own_settings_import_nothing(home, tiny, tmp_path, key):
     )
     loaded = load_team(team, {"model.name": tiny()})
     assert loaded._runtime.team_spec.config.sampling == load_config({}).sampling
-    with pytest.raises(InputError, match=f"{key}: an exported team"):
+    with pytest.raises(InputError, match=f"{key}: withheld from this exported team"):
         loaded.play()
     assert not (tmp_path / "ran").exists()
 

@@ -72,7 +72,9 @@ def test_its_own_prompts_stay_and_other_files_are_read_as_today(quick, tmp_path)
 
 
 def test_a_finished_variant_that_starts_from_another_stays_finished(quick, tmp_path):
-    base = load_config(quick, {"sampling.max_new_tokens": 16, "algorithm.name": "at_grpo"})  # as then
+    base = load_config(
+        quick, {"sampling.max_new_tokens": 16, "algorithm.name": "at_grpo", "eval.best_by": "success_rate"}
+    )
     variants = {"first": {}, "heir": {"train.start_from": "variant:first"}}
     sweep = read_sweep({"base": base, "seeds": [0], "variants": variants})
     jobs, _ = plan_jobs(sweep, tmp_path)

@@ -19,6 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from marl_llm import InputError, TrainingError, evaluate, load_config, load_run, train
 from marl_llm.config.tagged import standalone
 from marl_llm.policies.policy import assign_policies
+from marl_llm.policies.team_spec import TeamSpec
 from marl_llm.runs.checkpoints import SCORE, Checkpoint, keep_if_best, newest_sound, rewind, save_checkpoint
 from marl_llm.runs.folder import RunFolder
 from marl_llm.training import fingerprints as fingerprinting
@@ -53,7 +54,7 @@ def assert_same_run(one, other):
 
 def fingerprints(**overrides):
     config = load_config({}, {key.replace("__", "."): value for key, value in overrides.items()})
-    return fingerprinting.fingerprints(config, assign_policies(config, ["a"]))
+    return fingerprinting.fingerprints(config, TeamSpec(config, assign_policies(config, ["a"]), {}))
 
 
 def test_resume_names_changed_files_and_accepts_moved_ones(quick, tiny, tmp_path, caplog):
@@ -181,7 +182,7 @@ def test_extending_a_decaying_schedule_stretches_it_and_says_so(quick, tmp_path,
     train(quick, ["train.schedule=linear", "train.steps=1"], out=tmp_path)
     run = train(quick, ["train.schedule=linear"], out=tmp_path, resume=True)
     assert list(run.metrics["train/lr"]) == [0.01, 0.005]
-    assert "now ends at step 2, not 1" in caplog.text
+    assert "now ends at 2 steps, not at 1 step." in caplog.text
     with pytest.raises(InputError, match="reached step 2 already"):
         train(quick, ["train.schedule=linear", "train.steps=0"], out=tmp_path, resume=True)
 

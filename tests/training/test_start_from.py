@@ -52,7 +52,7 @@ def test_a_resume_finds_what_the_run_began_from(quick, collapsed, tmp_path):
     resume(1)
     resume(2)
     shutil.rmtree(collapsed.path / "best")  # so that the default is now the last step
-    with pytest.raises(InputError, match=r"train\.start_step"):
+    with pytest.raises(InputError, match="as in RUN@20"):
         resume(3)
     assert list(resume(3, **{"train.start_step": 1}).metrics["step"]) == [1, 2, 3]
 

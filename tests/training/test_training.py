@@ -47,17 +47,18 @@ def test_a_team_learns_on_unseen_problems_and_swapping_undoes_it(quick, tmp_path
 def test_the_run_folder(quick, tmp_path):
     run = train(quick, ["eval.every=2", "algorithm.kl=0.1"], out=tmp_path / "run")
     assert run.config == marl_llm.load_config(
-        quick, ["eval.every=2", "algorithm.kl=0.1", "algorithm.name=at_grpo"]
+        quick, ["eval.every=2", "algorithm.kl=0.1", "algorithm.name=at_grpo", "eval.best_by=success_rate"]
     )
     description = json.loads((run.path / "run.json").read_text())
     assert description["versions"]["torch"] == torch.__version__
     assert list(run.metrics["step"]) == [1, 2]
 
     board = EventAccumulator(str(run.path / "tensorboard")).Reload()
-    assert set(board.Tags()["scalars"]) == set(run.metrics) - {"step"}
+    assert {tag for tag in board.Tags()["scalars"] if "at_a_glance" not in tag} == set(run.metrics) - {"step"}
+    assert [event.step for event in board.Scalars("at_a_glance/validation_success")] == [0, 2]
     logged = [event.value for event in board.Scalars("role/first/local_reward")]
     assert logged == pytest.approx(list(run.metrics["role/first/local_reward"]))
-    assert board.Tags()["tensors"] == ["episodes/train/text_summary", "episodes/validation/text_summary"]
+    assert board.Tags()["tensors"][1:] == ["episodes/train/text_summary", "episodes/validation/text_summary"]
 
     rows = run.rollouts(step=2, role="second").query("not lookahead")
     assert len(rows) == 3 * 2 * 4
@@ -242,8 +243,8 @@ def test_a_resumed_run_equals_one_that_never_stopped(quick, tmp_path, name):
 
 def test_resume_extends_the_steps_and_names_other_changes(quick, tmp_path):
     train(quick, out=tmp_path, resume=True)
-    with pytest.raises(InputError, match=r"train.lr was 0.01, now 0.5"):
-        train(quick, ["train.lr=0.5"], out=tmp_path, resume=True)
+    with pytest.raises(InputError, match=r"train.weight_decay was 0.01, now 0.5"):
+        train(quick, ["train.weight_decay=0.5"], out=tmp_path, resume=True)
     with locked(RunFolder(tmp_path)), pytest.raises(InputError, match="another process"):
         train(quick, out=tmp_path, resume=True)
     assert list(train(quick, ["train.steps=3"], out=tmp_path, resume=True).metrics["step"]) == [1, 2, 3]

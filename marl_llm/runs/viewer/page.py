@@ -14,6 +14,7 @@ from string import Template
 from typing import Any
 
 from marl_llm.errors import InputError, TrainingError
+from marl_llm.runs.best import measure_label
 from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.viewer.selection import Selection, in_order
 from marl_llm.runs.viewer.trees import EpisodeTree, in_run_order, read_trees
@@ -52,6 +53,8 @@ class Page:
             "path": _as_argument(run.path),
             "scope": {name: list(map(str, values)) for name, values in selection.scope.items()},
             "success": selection.success,
+            "measure": selection.measure and measure_label(selection.measure),
+            "reports_success": selection.reports_success,
             "totals": selection.totals,
             "outcomes": list(in_order(selection.outcomes + selection.own_outcomes)),
             "episode_bytes": size // max(len(trees), 1),

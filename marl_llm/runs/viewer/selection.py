@@ -1,6 +1,7 @@
 """Chooses which of a run's episodes to show, names their outcomes, and counts them all."""
 
 import json
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pyarrow.dataset as ds
 
 from marl_llm.env.payoffs import leaders
 from marl_llm.errors import InputError
+from marl_llm.runs.best import measure_text
 from marl_llm.runs.reading import Numbers, RunRecords, whole_numbers
 from marl_llm.runs.rollouts import read_rows
 
@@ -28,6 +30,12 @@ def outcome_of(success: bool, ending: str, payoffs: str | None, game: bool) -> s
         return SUCCESS if success else FAILURE
     best = leaders(json.loads(payoffs or "{}"))
     return f"{best[0]} wins" if len(best) == 1 else "draw"
+
+
+def score_in(measures: str | None, measure: str | None) -> float | None:
+    """Returns a play's value of `measure`, from its column `measures`."""
+    score = json.loads(measures or "{}").get(measure)
+    return score if score is not None and math.isfinite(score) else None
 
 
 def in_order(counts: Mapping[str, int]) -> dict[str, int]:
@@ -65,6 +73,7 @@ class End(NamedTuple):
     success: bool
     outcome: str
     ending: str
+    score: float | None = None  # by the run's measure
 
 
 def sample_order(steps: Mapping[int, Sequence[End]]) -> Iterator[Place]:
@@ -153,6 +162,8 @@ class Totals(TypedDict):
     trajectories: dict[str, int]  # by outcome
     own_plays: dict[str, int]  # by outcome; only these give the policy's rates
     episodes_with: dict[str, int]  # at least one trajectory of that outcome
+    score_sum: float  # of the own plays that have a score
+    scores: int
 
 
 @dataclass(frozen=True)
@@ -165,6 +176,19 @@ class Selection:
     scope: dict[str, Sequence[str | int]]  # the values given for source, step, episode and seed
     success: bool | None
     game: bool
+    measure: str | None  # if the task is judged by another than success
+
+    @property
+    def reports_success(self) -> bool:
+        """False where only scores tell plays apart, so that none is to be called a failure."""
+        return self.measure is None or SUCCESS in self.outcomes
+
+    @property
+    def mean_score(self) -> str:
+        """The own plays' mean of `measure`, as in "f1 0.431"; empty if there is none."""
+        count = sum(row["scores"] for row in self.totals)
+        total = sum(row["score_sum"] for row in self.totals)
+        return measure_text(self.measure, total / count) if self.measure and count else ""
 
     @property
     def outcomes(self) -> Counter[str]:
@@ -194,13 +218,15 @@ def select(
         raise InputError(f"success must be True, False or None, not {success!r}.")
     given = {"step": step, "episode": episode, "seed": seed}
     numbers = {name: whole_numbers(name, values) for name, values in given.items()}
-    game = run.is_game
+    game, measure = run.is_game, run.measure
+    has_scores = False
     queues, totals, matching = [], [], 0
     for name in run.sources if source is None else [source]:
         kept = {}
-        trajectories, own_plays = _read_ends(run, name, numbers, game)
+        trajectories, own_plays = _read_ends(run, name, numbers, game, measure)
         for number, ends in trajectories.items():
             totals.append(_totals(name, number, ends, own_plays.get(number, [])))
+            has_scores = has_scores or any(end.score not in (None, end.success) for end in ends)
             if wanted := [end for end in ends if success in (None, end.success)]:
                 kept[number] = wanted
                 matching += len({end.episode for end in wanted})
@@ -209,14 +235,16 @@ def select(
     scope |= {name: values for name, values in numbers.items() if values is not None}
     keys = list(islice(in_turn(queues), limit))
     success = None if success is None else bool(success)
-    return Selection(keys, matching, totals, scope, success, game)
+    return Selection(
+        keys, matching, totals, scope, success, game, measure if has_scores and not game else None
+    )
 
 
 def _read_ends(
-    run: RunRecords, source: str, numbers: Mapping[str, list[int] | None], game: bool
+    run: RunRecords, source: str, numbers: Mapping[str, list[int] | None], game: bool, measure: str
 ) -> tuple[EndsByStep, EndsByStep]:
     """Returns the ends of the trajectories, and those of the policy's own plays."""
-    columns = ["step", "episode", "seed", "success", "ending", "payoffs", "last", "own_last"]
+    columns = ["step", "episode", "seed", "success", "ending", "payoffs", "measures", "last", "own_last"]
     wanted = {"episode": numbers["episode"], "seed": numbers["seed"]}
     algorithm = run.config.algorithm
     picks_best = algorithm.name == "at_grpo" and algorithm.branch == "best"
@@ -226,7 +254,8 @@ def _read_ends(
     table = read_rows(run.files(source, numbers["step"]).values(), columns, wanted)
     for row in table.filter(ds.field("last") | ds.field("own_last")).to_pylist():
         outcome = outcome_of(row["success"], row["ending"], row["payoffs"], game)
-        end = End(row["episode"], row["seed"], row["success"], outcome, row["ending"])
+        score = None if outcome == UNSCORED else score_in(row["measures"], measure)
+        end = End(row["episode"], row["seed"], row["success"], outcome, row["ending"], score)
         if row["last"]:
             trajectories.setdefault(row["step"], []).append(end)
         # Release 0.2.0 has no `own_last`. Its trajectories are own plays, unless they were picked.
@@ -237,6 +266,7 @@ def _read_ends(
 
 def _totals(source: str, step: int, ends: Sequence[End], own_ends: Sequence[End]) -> Totals:
     episode_outcomes = sorted({(end.outcome, end.episode) for end in ends})
+    scores = [end.score for end in own_ends if end.score is not None]
     return Totals(
         source=source,
         step=step,
@@ -244,4 +274,6 @@ def _totals(source: str, step: int, ends: Sequence[End], own_ends: Sequence[End]
         trajectories=Counter(end.outcome for end in ends),
         own_plays=Counter(end.outcome for end in own_ends),
         episodes_with=Counter(outcome for outcome, _ in episode_outcomes),
+        score_sum=sum(scores),
+        scores=len(scores),
     )

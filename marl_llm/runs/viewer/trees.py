@@ -8,12 +8,23 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, TypedDict
 
 from marl_llm.env.payoffs import leaders
+from marl_llm.runs.best import measure_text
 from marl_llm.runs.reading import RunRecords
 from marl_llm.runs.rollouts import SCHEMA, Row, read_rows
-from marl_llm.runs.viewer.selection import FAILURE, SUCCESS, Key, Selection, in_order, outcome_of, tally
+from marl_llm.runs.viewer.selection import (
+    FAILURE,
+    SUCCESS,
+    Key,
+    Selection,
+    in_order,
+    outcome_of,
+    score_in,
+    tally,
+)
 
 _UNREAD = ("split", "problem_id", "choices", "format", "prompt_ids", "reply_ids", "logprobs", "own_last")
 _OF_PROMPT = ("turn", "agent", "role", "policy", "prompt", "pictures", "board", "lookahead")
@@ -30,6 +41,7 @@ class EpisodeTree(TypedDict):
     episode: int
     seed: str  # JavaScript would round a number above 2**53
     outcomes: dict[str, int]  # how many trajectories had each
+    score: str | None  # their mean of the run's measure, as in "f1 0.431", unless that is success
     nodes: list[Row]  # prompts with their `replies`, the root first; `next` is an index in this
 
 
@@ -49,33 +61,35 @@ def read_trees(run: RunRecords, selection: Selection) -> Iterator[EpisodeTree]:
             for row in read_rows([path], columns, {"episode": episodes}).to_pylist():
                 rows.setdefault(key._replace(episode=row["episode"]), []).append(row)
         if key in rows:
-            yield _tree(key, rows.pop(key), selection.game)
+            yield _tree(key, rows.pop(key), selection)
 
 
 def in_run_order(tree: EpisodeTree) -> tuple[bool, str, int, int]:
     return tree["source"].startswith("test"), tree["source"], tree["step"], tree["episode"]
 
 
-def _tree(key: Key, rows: list[Row], game: bool) -> EpisodeTree:
+def _tree(key: Key, rows: list[Row], selection: Selection) -> EpisodeTree:
     # Keyed by parent, so that the openings of K independent trajectories become one prompt.
     nodes: dict[tuple[int | None, int | None], Row] = {}
     for row in _without_replaced_lookahead(rows):
         parent = _parent(row)
         if parent not in nodes:
             nodes[parent] = {name: row[name] for name in _OF_PROMPT} | {"replies": []}
-        nodes[parent]["replies"].append(_reply(row, game))
+        nodes[parent]["replies"].append(_reply(row, selection))
 
     index_after = {parent: index for index, parent in enumerate(nodes)}
     replies = [reply for node in nodes.values() for reply in node["replies"]]
     for reply in replies:
         reply["next"] = index_after.get((reply["decision"], reply["candidate"]))
     outcomes = Counter(reply["outcome"] for reply in replies if reply["last"])
+    scores = [score for row in rows if (score := _score(row, selection)) is not None]
     return EpisodeTree(
         source=key.source,
         step=key.step,
         episode=key.episode,
         seed=str(rows[0]["seed"]),
         outcomes=in_order(outcomes),
+        score=measure_text(selection.measure, fmean(scores)) if selection.measure and scores else None,
         nodes=list(nodes.values()),
     )
 
@@ -84,13 +98,22 @@ def _parent(row: Row) -> tuple[int | None, int | None]:
     return row["parent_decision"], row["parent_candidate"]
 
 
-def _reply(row: Row, game: bool) -> Row:
+def _score(row: Row, selection: Selection) -> float | None:
+    """Returns the score of the trajectory that ends at `row`, if one does."""
+    is_scored = row["last"] and row["ending"] != "unscored"
+    return score_in(row["measures"], selection.measure) if is_scored else None
+
+
+def _reply(row: Row, selection: Selection) -> Row:
     """The part of a row that describes its reply, with its events and its ending in words."""
     reply = {name: value for name, value in row.items() if name not in _OF_PROMPT + _OF_PLACE}
     info = reply.pop("info")
+    del reply["measures"]
+    score = _score(row, selection)
+    reply["score"] = None if score is None else measure_text(str(selection.measure), score)
     reply["outcome"] = reply["payoffs"] = None
     if row["last"]:
-        reply["outcome"] = outcome_of(row["success"], row["ending"], row["payoffs"], game)
+        reply["outcome"] = outcome_of(row["success"], row["ending"], row["payoffs"], selection.game)
         reply["payoffs"] = _payoffs(row["payoffs"], info, row["agent"])
     reply["tasks"] = _tasks(reply.pop("events") or ())
     return {name: _finite(value) for name, value in reply.items()}
@@ -160,7 +183,7 @@ def outline(tree: EpisodeTree, role: str | None = None, prompts: bool = True) ->
 
     step = "" if tree["source"].startswith("test") else f", step {tree['step']}"
     title = f"{tree['source']}{step}, episode {tree['episode']}, seed {tree['seed']}"
-    yield _one_line(f"== {title}: {_outcomes(tree['outcomes'])} =="), "bold"
+    yield _one_line(f"== {title}: {tree['score'] or _outcomes(tree['outcomes'])} =="), "bold"
     yield from branch(0, "", None)
 
 
@@ -183,8 +206,8 @@ def _reply_lines(number: int, reply: Row, node: Row, indent: str) -> Iterator[Li
 
 
 def _ending_lines(reply: Row, indent: str) -> Iterator[Line]:
-    colour = {SUCCESS: "green", FAILURE: "red"}.get(reply["outcome"], "")
-    yield _one_line(f"{indent}   {reply['outcome']} ({reply['ending']})"), colour
+    colour = {SUCCESS: "green", FAILURE: "red"}.get(reply["score"] or reply["outcome"], "")
+    yield _one_line(f"{indent}   {reply['score'] or reply['outcome']} ({reply['ending']})"), colour
     if reply["payoffs"]:
         yield _one_line(f"{indent}   {reply['payoffs']}"), "bold"
     yield from _block(indent, "final board", reply["final_board"], "")

@@ -204,7 +204,7 @@ def check_memory(team_spec: TeamSpec) -> None:
     if device.type != "cuda":
         return
     dtype = choose_dtype(config.model.dtype, device)
-    learner = sum(Weights.of(info, dtype).nbytes for info in team_spec.models.values())
+    learner = sum(Weights.of(info, dtype).nbytes for info in team_spec.learners_models.values())
     memory = memory_beside_learner(team_spec, max(gpu_memory(device) - learner, 0))
     if memory.cache < 0:
         raise NotOnThisMachine(
