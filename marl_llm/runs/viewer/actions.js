@@ -21,6 +21,8 @@ function withEpisode(view, episode) {
   return { ...view, ...NO_EPISODE, episode: idOf(episode), beside: idOf(next) };
 }
 
+const keepReadersPlace = () => keepPlace(main.querySelector("mark.current"));
+
 function drawFromTop(episode) {
   drawView(withEpisode(shown.view, episode));
   scrollMainTo(0);
@@ -30,6 +32,7 @@ function choose(episode) {
   navigate(() => {
     drawFromTop(episode);
     showNearestMatch();
+    if (!byId("list").contains(document.activeElement)) keepReadersPlace();
   });
 }
 
@@ -58,8 +61,24 @@ function compare(other) {
 }
 
 function compareEnds() {
+  const open = openEpisode();
   const repeats = sameProblemById(shown.view.episode);
-  if (repeats.length > 1) compare(besideEpisode() ?? (openEpisode() === repeats[0] ? repeats.at(-1) : repeats[0]));
+  if (repeats.length > 1) return compare(besideEpisode() ?? (open === repeats[0] ? repeats.at(-1) : repeats[0]));
+  drawNotices([open ? whyAlone(open) : ["No episode is open, so there is nothing to compare."]]);
+  scrollMainTo(0);
+}
+
+function whyAlone({ source, seed }) {
+  const lacking = "This page has no other play of this problem to compare with.";
+  if (source === "train") return [`${lacking} Training seldom repeats a problem; every validation does.`];
+  return [`${lacking} For all that the run has:`, command({ seed: [seed] })];
+}
+
+// On a narrow page the plays stand one below the other.
+function goToOtherPlay(pane) {
+  const other = [...shown.panes.values()].find(({ element }) => element !== pane).element;
+  main.scrollTop += other.getBoundingClientRect().top - main.getBoundingClientRect().top;
+  keepPlace();
 }
 
 // Until the reader moves, every change starts from the same place, so that undoing a filter leads back to it.
@@ -92,6 +111,7 @@ function moveToMatch(by) {
     const next = shown.match ? shown.matches[shown.match.number + by] : fromEnd();
     if (!next) drawFromTop(shown.listed.at((shown.listed.indexOf(openEpisode()) + by) % shown.listed.length));
     showMatch(next ?? fromEnd());
+    if (document.activeElement !== byId("search")) keepReadersPlace();
   }, false);
 }
 

@@ -1,5 +1,6 @@
 // Starts the page, and binds its keys and buttons to the actions.
 
+const THEME = "marl-llm theme";
 const listIsShown = () => document.querySelector("nav").offsetParent !== null;
 
 function showList(wanted) {
@@ -22,13 +23,23 @@ function switchTheme() {
   const style = document.documentElement.style;
   const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   style.colorScheme = dark ? "light" : "dark";
+  withStorage((storage) => storage.setItem(THEME, style.colorScheme));
+}
+
+// A notebook's frame may not store anything.
+function withStorage(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
 }
 
 function keysFor({ target, shiftKey }) {
   const anywhere = { PageDown: () => scrollPages(1), PageUp: () => scrollPages(-1) };
   if (target.matches("input, select")) {
     const enter = target.id === "search" && { Enter: () => moveToMatch(shiftKey ? -1 : 1) };
-    return { ...anywhere, ...enter, Escape: () => main.focus({ preventScroll: true }) };
+    return { ...anywhere, ...enter, Escape: keepReadersPlace };
   }
   const letters = {
     j: () => move(1),
@@ -71,5 +82,7 @@ main.addEventListener("scroll", () => {
   clearTimeout(scrollTimer);
   scrollTimer = setTimeout(rememberScroll, 200);
 });
+main.addEventListener("focusin", ({ target }) => requestAnimationFrame(() => uncover(target)));
+document.documentElement.style.colorScheme = withStorage((storage) => storage.getItem(THEME)) ?? "";
 followAddress();
 if (hasAddress) main.focus({ preventScroll: true });

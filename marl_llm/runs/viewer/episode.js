@@ -64,7 +64,8 @@ function episodePane(episode, role, follow) {
   const agents = distinct(nodes.map((node) => node.agent));
   const board = (text) => text != null && drawBoard(text, nodes[0].board);
   const subtitle = el("small", { class: "faint", "data-passage": "title" }, subtitleOf(episode));
-  const heading = el("h2", {}, titleOf(episode), outcomeBadge(episode.outcomes), subtitle);
+  const toOther = el("button", { class: "other", type: "button", click: () => goToOtherPlay(element) }, "Other play");
+  const heading = el("h2", {}, titleOf(episode), outcomeBadge(episode), subtitle, toOther);
   const element = el("article", { "aria-label": titleOf(episode) });
   const sections = new Map(); // by node
   let path = [];
@@ -84,7 +85,7 @@ function episodePane(episode, role, follow) {
       { class: kind, "data-depth": before.length },
       el(
         "h3",
-        {},
+        { tabindex: -1 },
         el("span", { class: "faint" }, `Turn ${node.turn}`),
         el("span", { class: "agent" }, spelled(node.agent)),
         node.role !== node.agent && tag(spelled(`role ${node.role}`)),
@@ -114,9 +115,9 @@ function episodePane(episode, role, follow) {
     });
   }
 
-  function ending({ last, final_board, outcome, ending, payoffs }) {
+  function ending({ last, final_board, outcome, score, ending, payoffs }) {
     const parts = last
-      ? [board(final_board), el("p", {}, outcomeBadge({ [outcome]: 1 }), ` ${ending}`), payoffs && el("p", {}, spelled(payoffs))]
+      ? [board(final_board), el("p", {}, outcomeBadge({ outcomes: { [outcome]: 1 }, score }), ` ${ending}`), payoffs && el("p", {}, spelled(payoffs))]
       : el("p", { class: "faint" }, "Play did not go on from here.");
     return el("div", { class: "ending", tabindex: -1 }, parts);
   }

@@ -10,7 +10,7 @@ function optionsOf({ source }) {
   return {
     source: plain(run.totals.map((row) => row.source)),
     step: plain(stepped.map((row) => row.step).sort((a, b) => a - b)),
-    outcome: plain(run.outcomes),
+    outcome: plain(run.reports_success ? run.outcomes : run.outcomes.filter((name) => name !== "failure")),
     role: plain(roles),
     within: [
       ["", "prompts, replies and seeds"],

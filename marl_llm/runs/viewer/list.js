@@ -6,7 +6,7 @@ function drawList(episodes, choose) {
       "button",
       { type: "button", "data-id": idOf(episode), click: () => choose(episode) },
       el("span", {}, titleOf(episode), el("span", { class: "faint" }, ` #${episode.episode}`)),
-      outcomeBadge(episode.outcomes),
+      outcomeBadge(episode),
     );
   filled(emptied(byId("list")), {}, episodes.map(row));
 }
@@ -35,7 +35,7 @@ function drawRepeats(open, beside, compare) {
       other.source === "validation" ? `step ${other.step}` : titleOf(other),
       repeats.some((each) => each !== other && titleOf(each) === titleOf(other)) && ` #${other.episode}`,
       " ",
-      outcomeBadge(other.outcomes, true),
+      outcomeBadge(other, true),
     ),
   );
   filled(emptied(byId("repeats")), {}, repeats.length > 1 ? [el("span", {}, "Compare this problem at"), buttons] : []);

@@ -33,7 +33,7 @@ function drawMap(nodes, path, follow) {
         for (let at = dot; at; at = at.parent) replies.unshift(at.reply);
         follow(replies);
       };
-      const title = svg("title", {}, spelled(`turn ${node.turn}, ${node.agent}: ${reply.reply.slice(0, 200)}`), reply.last && spelled(` (${reply.outcome})`));
+      const title = svg("title", {}, spelled(`turn ${node.turn}, ${node.agent}: ${reply.reply.slice(0, 200)}`), reply.last && spelled(` (${reply.score ?? reply.outcome})`));
       const shape = { cx: dot.x, cy: dot.y, r: Math.min(5.5, down / 2 - 0.5) };
       dots.push(svg("circle", { class: `${state} ${signOf(reply.advantage)}`, ...shape, click }, title));
       if (SIGNS[reply.outcome] && down >= 10) {

@@ -1,10 +1,11 @@
 // Outcomes as badges and marks. `counts` gives the number of trajectories with each outcome.
 
 const MOODS = { success: "good", failure: "bad", "not scored": "mixed" };
-const SIGNS = { success: "✓", failure: "✗" };
+const SIGNS = run.reports_success ? { success: "✓", failure: "✗" } : {};
 
-// The short form has a sign where there is one.
-function outcomeBadge(counts, short = false) {
+// A score comes before any outcome. The short form has a sign where there is one.
+function outcomeBadge({ outcomes: counts, score }, short = false) {
+  if (score) return el("span", { class: short ? "" : "badge outcome" }, spelled(score));
   const names = Object.keys(counts);
   const total = sum(Object.values(counts));
   const mood = names.length === 1 ? (MOODS[names[0]] ?? "") : names.some((name) => MOODS[name]) ? "mixed" : "";

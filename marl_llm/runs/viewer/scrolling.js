@@ -35,4 +35,19 @@ function scrollMainTo(scroll) {
 function scrollPages(pages) {
   const { top, bottom } = readingArea(main.querySelector("article") ?? main);
   main.scrollTop += pages * (bottom - top) * 0.9;
+  if (!document.activeElement.matches("input, select")) keepPlace();
+}
+
+// Tab and the arrow keys go on from the element that has the focus, so that must be one in view.
+function keepPlace(element) {
+  const isAhead = (each) => each.getBoundingClientRect().top >= readingArea(each).top;
+  const parts = [...main.querySelectorAll("article h3, .reply, .ending")];
+  const place = element?.closest(".reply") ?? element?.closest(".decision")?.querySelector("h3") ?? (main.scrollTop && parts.find(isAhead));
+  (place || main).focus({ preventScroll: true });
+}
+
+// The browser brings a focused element into `main`, but knows nothing of the title that covers its top.
+function uncover(element) {
+  const hidden = readingArea(element).top - element.getBoundingClientRect().top;
+  if (hidden > 0 && element.closest("article") && element.matches(":focus-visible")) main.scrollTop -= hidden + MARGIN;
 }

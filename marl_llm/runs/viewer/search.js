@@ -12,8 +12,11 @@ function queryOf({ search, within, role }) {
   return { pattern: new RegExp(literal(words), "giu"), covers, ...(!within && { episode, seed }) };
 }
 
+// A few digits stand in most seeds, and are more likely a number in the text.
+const SEED_PART = 4;
+const namesSeed = (digits, seed) => digits === seed || (digits.length >= SEED_PART && seed.includes(digits));
 const namesEpisode = ({ episode, seed }, other) =>
-  Boolean(episode ?? seed) && (!episode || +episode === other.episode) && (!seed || seed === other.seed);
+  Boolean(episode ?? seed) && (!episode || +episode === other.episode) && (!seed || namesSeed(seed, other.seed));
 
 const passages = new Map();
 
@@ -39,7 +42,7 @@ function matchesIn(query, episode) {
   const inText = passagesOf(episode)
     .filter(query.covers)
     .flatMap((each) => [...each.text.matchAll(query.pattern)].map(({ 0: text, index }) => ({ ...each, start: index, end: index + text.length })));
-  return [...inTitle, ...inText].map((match, number) => ({ ...match, number }));
+  return [...inTitle, ...inText].map((match) => ({ ...match, episode }));
 }
 
 // Marks those of the matches that the pane shows, in place of any earlier marks.

@@ -45,6 +45,13 @@ function outcomeTable(rows, held, wanted) {
   return el("table", {}, el("tr", {}, el("th", {}, unit), headings, el("th", {}, "page")), lines);
 }
 
+function meanScore(rows) {
+  const count = sum(rows.map((row) => row.scores));
+  const mean = sum(rows.map((row) => row.score_sum)) / count;
+  const plays = ` over ${counted(count)} of the policy's own plays`;
+  return Boolean(run.measure && count) && el("p", { id: "score" }, el("b", {}, spelled(`${run.measure} ${mean.toFixed(3)}`)), plays);
+}
+
 // The command for a page with every episode of these filters, as far as flags can say them.
 function commandForAll(filters, rows, listed) {
   const scope = { ...run.scope };
@@ -72,7 +79,7 @@ function drawTotals(filters, listed) {
   const made = [...flagsOf(run.scope), ...(run.success == null ? [] : [run.success ? "--succeeded" : "--failed"])];
   byId("count").textContent = `This page has ${counted(onPage)} of the run's ${episodesCounted(inRun)}.${found}`;
   byId("scope").textContent = made.length ? spelled(`Made with ${made.join(" ")}`) : "";
-  filled(emptied(byId("totals")), {}, [rows.length > 0 && outcomeTable(rows, held, filters.outcome)]);
+  filled(emptied(byId("totals")), {}, [meanScore(rows), rows.length > 0 && run.reports_success && outcomeTable(rows, held, filters.outcome)]);
   filled(emptied(byId("rest")), {}, onPage < inRun ? commandForAll(filters, rows, listed) : []);
   if (onPage === inRun) return ["No episode matches."];
   const missing = onPage

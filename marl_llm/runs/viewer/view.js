@@ -30,12 +30,12 @@ function drawView(view, listed) {
   keepOnly(byId("panes"), open ? elements : [el("p", { class: "faint" }, shown.whenEmpty)]);
 
   const query = queryOf(view);
-  Object.assign(shown, { matches: [], match: null });
+  // Those of the open episode come first, and then those of the one beside it.
+  const found = query ? [open, beside].filter(Boolean).flatMap((episode) => matchesIn(query, episode)) : [];
+  Object.assign(shown, { matches: found.map((match, number) => ({ ...match, number })), match: null });
   for (const [episode, pane] of shown.panes) {
     pane.draw(completed(episode.nodes, pathOf(episode.nodes, episode === open ? view.branch : view.beside_branch), view.outcome));
-    const matches = query ? matchesIn(query, episode) : [];
-    markMatches(pane.element, matches);
-    if (episode === open) shown.matches = matches;
+    markMatches(pane.element, shown.matches.filter((match) => match.episode === episode));
   }
   drawMatchCount();
 }
@@ -47,16 +47,17 @@ function drawNotices(notices) {
 function drawMatchCount() {
   const { matches, match } = shown;
   const count = match ? `Match ${match.number + 1} of ${matches.length}` : `Matches: ${matches.length}`;
-  byId("matches").textContent = matches.length ? `${count} in this episode. Enter: next` : "";
+  byId("matches").textContent = matches.length ? `${count} in ${besideEpisode() ? "both plays" : "this episode"}. Enter: next` : "";
 }
 
-const marksOf = ({ number }) => [...openPane().element.querySelectorAll(`mark[data-match="${number}"]`)];
+const marksOf = ({ number }) => [...main.querySelectorAll(`mark[data-match="${number}"]`)];
 
-// Makes a match of the open episode the current one, on its branch.
+// Makes a match the current one, on its branch.
 function showMatch(match) {
   if (!marksOf(match).length) {
-    const { nodes } = openEpisode();
-    drawView({ ...shown.view, branch: branchOf(nodes, [...pathTo(nodes, match.node), ...(match.reply ? [match.reply] : [])]) });
+    const { nodes } = match.episode;
+    const key = match.episode === openEpisode() ? "branch" : "beside_branch";
+    drawView({ ...shown.view, [key]: branchOf(nodes, [...pathTo(nodes, match.node), ...(match.reply ? [match.reply] : [])]) });
   }
   for (const mark of main.querySelectorAll("mark.current")) mark.classList.remove("current");
   for (const mark of marksOf(match)) mark.classList.add("current");
