@@ -96,6 +96,11 @@ def test_the_first_program(tmp_path, monkeypatch, command, tiny, capsys):
     assert capsys.readouterr().out == "0.0\n"
 
 
+def test_the_printed_sweep_is_the_one_that_was_run():
+    (printed,) = blocks(DOCS / "first_table.md", "yaml")
+    assert (ROOT / "experiments/xquad.yaml").read_text().endswith(printed)
+
+
 def test_a_tracker_from_a_file(printed_files, quick):
     run = train(quick, ["trackers.own=csv_tracker.py:CsvTracker"], out="run")
     rates = enumerate(run.metrics["train/success_rate"], 1)

@@ -34,7 +34,7 @@ _ALL_DRAWN = {"reward": 0.0, "win_rate": 0.0, "draw_rate": 1.0, "forfeit_rate": 
 
 
 class Estimate(NamedTuple):
-    """A mean over seeds. Its 95% interval is over those too, or with one seed over `problems`."""
+    """A mean over seeds. Its 95% interval is over those too, or over `problems` if they do not vary."""
 
     seeds: int
     mean: float | None = None
@@ -152,15 +152,16 @@ def estimate(tests: Sequence[Result], measure: str) -> Estimate:
     tests = [test for test in tests if test.get(measure) is not None]
     if not tests:
         return Estimate(0)
-    if len(tests) == 1:
-        (test,) = tests
-        return Estimate(1, test[measure], interval_over_problems(test, measure), test.get("problems_scored"))
+    if _are_alike(tests):
+        first = tests[0]
+        interval = interval_over_problems(first, measure)
+        return Estimate(len(tests), first[measure], interval, first.get("problems_scored"))
     mean, interval = mean_with_interval([test[measure] for test in tests])
     return Estimate(len(tests), mean, _bounded(interval, measure, lowest=0.0))
 
 
 def difference(tests: BySeed, baseline: BySeed, measure: str) -> Estimate:
-    """Returns the gain over `baseline`: paired by seed, or with one pair of runs by problem."""
+    """Returns the gain over `baseline`: paired by seed, or by problem if the seeds do not vary."""
     seeds = [seed for seed in baseline if seed in tests]
     pairs = [(tests[seed], baseline[seed]) for seed in seeds]
     if len(tests) == len(baseline) == 1:  # two plain runs need not share a seed
@@ -169,9 +170,16 @@ def difference(tests: BySeed, baseline: BySeed, measure: str) -> Estimate:
     if not pairs:
         return Estimate(0)
     gains = [ours[measure] - theirs[measure] for ours, theirs in pairs]
-    by_problem = _gains_by_problem(*pairs[0], measure) if len(pairs) == 1 else []
+    seeds_vary = not all(map(_are_alike, zip(*pairs, strict=True)))
+    by_problem = [] if seeds_vary else _gains_by_problem(*pairs[0], measure)
     mean, interval = mean_with_interval(by_problem or gains)
     return Estimate(len(pairs), mean, _bounded(interval, measure, lowest=-1.0), len(by_problem) or None)
+
+
+def _are_alike(tests: Sequence[Result]) -> bool:
+    """Whether there is one test, or all scored the same on each problem, as an untrained team's do."""
+    first, *others = (test["by_problem"] for test in tests)
+    return all(first and other == first for other in others)
 
 
 def _gains_by_problem(ours: Result, theirs: Result, measure: str) -> list[float]:

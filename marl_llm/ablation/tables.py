@@ -233,7 +233,7 @@ def _caption(report: Report) -> str:
     label = measure_label(report.metric)
     sentences = [
         f"The column '{label}' is the mean over seeds, on {report.split} problems.",
-        "Intervals are over seeds, or with one seed over problems.",
+        "Intervals are over seeds, or over problems where no seeds differ.",
     ]
     if len(_benchmarks(report)) > 1:
         sentences.append("It pools the problems of all benchmarks.")
@@ -241,7 +241,7 @@ def _caption(report: Report) -> str:
         *_partly_scored(report),
         *_notes_on_tests(report),
         *report.notes,
-        f"Differences are from {report.baseline}, paired by seed, or with one seed by problem.",
+        f"Differences are from {report.baseline}, paired by seed, or there by problem.",
         "Failed and unscored episodes, summed over seeds, count in no mean.",
         "Tokens and minutes are those of a run's own training. Sampled tokens include imitated ones,",
         "and computed tokens are all that went through a model, in prompts, replies and updates.",

@@ -70,6 +70,19 @@ def test_the_command(folder, command):
     assert (folder / "report/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_seeds_that_play_alike_get_intervals_over_problems():
+    def seeds(rewards):
+        by_problem = {str(number): {"reward": reward} for number, reward in enumerate(rewards)}
+        return dict.fromkeys(range(3), {"reward": sum(rewards) / len(rewards), "by_problem": by_problem})
+
+    ours, theirs = [0.1, 0.5, 0.9, 0.3], [0.2, 0.4, 0.5, 0.3]
+    value = reporting.estimate(list(seeds(ours).values()), "reward")
+    assert value.seeds == 3
+    assert value.ci95 == pytest.approx(list(stats.ttest_1samp(ours, 0).confidence_interval()))
+    gain = reporting.difference(seeds(ours), seeds(theirs), "reward")
+    assert gain.ci95 == pytest.approx(list(stats.ttest_rel(ours, theirs).confidence_interval()))
+
+
 def test_tables_show_every_run_without_a_result_and_keep_text_as_text(folder):
     from markdown_it import MarkdownIt
 
