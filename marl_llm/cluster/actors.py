@@ -19,7 +19,7 @@ import torch
 
 from marl_llm.algorithms import Algorithm
 from marl_llm.algorithms.own_code import OwnStrategy
-from marl_llm.cluster.file_bundle import FileBundle
+from marl_llm.cluster.file_bundle import FileBundle, Unpacked
 from marl_llm.cluster.learners import RankCall, from_arrays, learner_died, to_arrays
 from marl_llm.cluster.rank import LearnerRank
 from marl_llm.cluster.session import ActorPool, ray, root_cause, unwrapping_errors
@@ -57,10 +57,14 @@ class _Actor:
         torch.set_num_threads(threads)
 
     @cached_property
+    def _unpacked(self) -> Unpacked:
+        unpacked = self._bundle.unpack()
+        self._resources.enter_context(unpacked.scratch)
+        return unpacked
+
+    @cached_property
     def _team_spec(self) -> TeamSpec:
-        config, policies, scratch = self._bundle.unpack()
-        self._resources.enter_context(scratch)
-        return TeamSpec.load(config, policies)
+        return TeamSpec.load(self._unpacked.config, self._unpacked.policies)
 
     def close(self) -> None:
         self._resources.close()
@@ -152,7 +156,8 @@ class LearnerActor(_Actor):
     @cached_property
     def _rank(self) -> LearnerRank:
         device = actor_device(self._team_spec.config, self._gpus)
-        return LearnerRank(self._team_spec, device, self._gpus or 1, ray.util.get_node_ip_address())
+        team_spec = self._team_spec.taught_by(self._unpacked.teachers)
+        return LearnerRank(team_spec, device, self._gpus or 1, ray.util.get_node_ip_address())
 
     def answer(self, method: str, arguments: Sequence[Any]) -> Any:
         return self._rank.answer(method, arguments)

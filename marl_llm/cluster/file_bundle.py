@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import packages_distributions
 from pathlib import Path
+from typing import NamedTuple
 
 from marl_llm.config.fields import ON_WORKERS
 from marl_llm.config.schema import Config
@@ -21,20 +22,32 @@ LIMIT = 2**30
 _SCRIPTS = (".js", ".mjs", ".cjs", ".ts", ".rb", ".pl", ".sh", ".go", ".jl", ".lua", ".php", ".R")
 
 
+class Unpacked(NamedTuple):
+    """A bundle's content with this node's paths, and a folder to clean up later."""
+
+    config: Config
+    policies: dict[str, Policy]
+    teachers: dict[str, Policy]
+    scratch: tempfile.TemporaryDirectory[str]
+
+
 @dataclass(frozen=True)
 class FileBundle:
-    """A configuration and its policies, with the content of the local files that workers need."""
+    """A configuration, its policies and their teachers, with the local files that workers need."""
 
     config: Config
     policies: Mapping[str, Policy]
+    teachers: Mapping[str, Policy]
     named: Mapping[str, Path]  # by a path's text in the settings, what it meant in the driver
     files: Mapping[Path, bytes]
     import_roots: tuple[Path, ...]
     executables: frozenset[Path]
 
     @classmethod
-    def pack(cls, config: Config, policies: Mapping[str, Policy]) -> "FileBundle":
-        starts = [policy.start for policy in policies.values() if policy.start]
+    def pack(
+        cls, config: Config, policies: Mapping[str, Policy], teachers: Mapping[str, Policy]
+    ) -> "FileBundle":
+        starts = [policy.start for policy in [*policies.values(), *teachers.values()] if policy.start]
         named = {str(start): start.absolute() for start in starts}
         files: set[Path] = set()
         import_roots = []
@@ -58,10 +71,10 @@ class FileBundle:
         _check_size(files)
         contents = {file: file.read_bytes() for file in files}
         executables = frozenset(file for file in files if os.access(file, os.X_OK))
-        return cls(config, policies, named, contents, tuple(import_roots), executables)
+        return cls(config, policies, teachers, named, contents, tuple(import_roots), executables)
 
-    def unpack(self) -> tuple[Config, dict[str, Policy], tempfile.TemporaryDirectory[str]]:
-        """Returns the settings and policies with this node's paths, and a folder to clean up later.
+    def unpack(self) -> Unpacked:
+        """Writes the files to this node.
 
         If this node has the same files, they are used in place, with whatever lies beside them.
         """
@@ -72,6 +85,12 @@ class FileBundle:
 
         def here(path: Path) -> Path:
             return path if is_shared else Path(scratch.name, *path.parts[1:])
+
+        def starting_here(policies: Mapping[str, Policy]) -> dict[str, Policy]:
+            return {
+                role: replace(policy, start=policy.start and here(self.named[str(policy.start)]))
+                for role, policy in policies.items()
+            }
 
         if not is_shared:
             for file, content in self.files.items():
@@ -86,11 +105,8 @@ class FileBundle:
             if source in self.named:
                 function = reference.value.removeprefix(source)
                 moved[reference.place] = f"{here(self.named[source])}{function}"
-        policies = {
-            role: replace(policy, start=policy.start and here(self.named[str(policy.start)]))
-            for role, policy in self.policies.items()
-        }
-        return with_values(self.config, moved), policies, scratch
+        config = with_values(self.config, moved)
+        return Unpacked(config, starting_here(self.policies), starting_here(self.teachers), scratch)
 
 
 def _needed_by_workers(config: Config) -> list[Reference]:

@@ -130,7 +130,7 @@ def _gpu_of(strategy: Any, share: float) -> int:
 def launch(team_spec: TeamSpec, resources: contextlib.ExitStack) -> tuple[RayRolloutRunner, LearnerGroup]:
     """`start_workers`, on Ray."""
     config = team_spec.config
-    bundle = FileBundle.pack(config, team_spec.policies)
+    bundle = FileBundle.pack(config, team_spec.policies, team_spec.teachers)
     resources.enter_context(connect(config.ray.address, config.ray.rollout_workers, _local_gpus(config)))
     layout = Layout.of(config, ray.cluster_resources().get("GPU", 0), gpus_here())
     log.info("On Ray: %s", layout)

@@ -87,11 +87,13 @@ def test_a_node_without_our_files_gets_them(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     arguments = {"problems": str(tmp_path / "problems.csv"), "note": "not: a file"}
-    packed = FileBundle.pack(load_config({"env": {"id": f"{tmp_path}/own.py:build", "args": arguments}}), {})
+    packed = FileBundle.pack(
+        load_config({"env": {"id": f"{tmp_path}/own.py:build", "args": arguments}}), {}, {}
+    )
     assert packed.unpack()[0].env.args == arguments
     for name in files:
         (tmp_path / name).unlink()
-    config, _, scratch = packed.unpack()
+    config, _, _, scratch = packed.unpack()
     with scratch:
         assert make_env(config.env.id, **config.env.args) == ("a,b", "not: a file")
 
@@ -100,7 +102,7 @@ def test_files_past_the_limit_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(bundle, "LIMIT", 2)
     (tmp_path / "big.csv").write_text("a,b")
     with pytest.raises(InputError, match=r"the largest is .*big\.csv"):
-        FileBundle.pack(load_config({"env": {"args": {"problems": str(tmp_path / "big.csv")}}}), {})
+        FileBundle.pack(load_config({"env": {"args": {"problems": str(tmp_path / "big.csv")}}}), {}, {})
 
 
 @pytest.mark.slow

@@ -208,10 +208,10 @@ def test_a_node_without_our_files_gets_those_of_the_method(tmp_path):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     algorithm = {"rollout": f"{tmp_path}/method.py:strategy", "args": {"table": f"{tmp_path}/weights.csv"}}
-    packed = FileBundle.pack(load_config({"algorithm": algorithm}), {})
+    packed = FileBundle.pack(load_config({"algorithm": algorithm}), {}, {})
     for name in files:
         (tmp_path / name).unlink()
-    config, _, scratch = packed.unpack()
+    config, _, _, scratch = packed.unpack()
     with scratch:
         arrived = config.algorithm.rollout.removesuffix(":strategy"), config.algorithm.args["table"]
         assert [Path(path).read_text() for path in arrived] == list(files.values())

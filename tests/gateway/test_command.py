@@ -173,13 +173,13 @@ def test_a_node_without_the_program_gets_it_but_not_its_interpreter(tmp_path, mo
     words = ["./agent.sh", "test"]
     config = with_absolute_paths(load_config(configured({}, *words)))
     assert config.env.args["command"] == [str(tmp_path / "agent.sh"), "test"]
-    packed = FileBundle.pack(config, {})
+    packed = FileBundle.pack(config, {}, {})
     os.remove("agent.sh")
     os.remove("helper.sh")
-    moved, _, scratch = packed.unpack()
+    moved, _, _, scratch = packed.unpack()
     with scratch:
         assert asyncio.run(Command(moved.env.args["command"])({}, "url", "key")) == 7
-    assert not FileBundle.pack(load_config(configured({}, sys.executable, "-V")), {}).files
+    assert not FileBundle.pack(load_config(configured({}, sys.executable, "-V")), {}, {}).files
 
 
 def test_an_exported_team_brings_no_command():
