@@ -1,4 +1,4 @@
-"""Milliseconds for each decode step of 32 rows, in this process.
+"""Milliseconds for each decode step of some rows, in this process.
 
     python benchmarks/decode.py --json decode.json
 
@@ -29,15 +29,15 @@ from marl_llm.sampling.native import decode
 from marl_llm.sampling.runtime import LocalRuntime
 from marl_llm.types import Request, SamplingParams
 
-ROWS, PROMPT, FEW = 32, 16, 8
+PROMPT, FEW = 16, 8
 Generate = Callable[[int], object]  # adds so many tokens to each row
 
 
-def prompts() -> list[tuple[int, ...]]:
-    return [tuple(range(4 + row, 4 + row + PROMPT)) for row in range(ROWS)]
+def prompts(rows: int) -> list[tuple[int, ...]]:
+    return [tuple(range(4 + row, 4 + row + PROMPT)) for row in range(rows)]
 
 
-def ours(model: str, policies: int, device: str, dtype: str) -> Generate:
+def ours(model: str, policies: int, device: str, dtype: str, rows: int) -> Generate:
     config = load_config({"model": {"name": model, "device": device, "dtype": dtype}})
     roles = [f"role{number}" for number in range(policies)]
     sampler = LocalRuntime(TeamSpec.load(config, assign_policies(config, roles))).sampler
@@ -45,7 +45,7 @@ def ours(model: str, policies: int, device: str, dtype: str) -> Generate:
     async def sample(tokens: int) -> None:
         requests = (
             Request(roles[row % policies], prompt, (row,), tokens, SamplingParams(ignore_eos=True))
-            for row, prompt in enumerate(prompts())
+            for row, prompt in enumerate(prompts(rows))
         )
         await asyncio.gather(*map(sampler.sample, requests))
         sampler.release()
@@ -53,10 +53,10 @@ def ours(model: str, policies: int, device: str, dtype: str) -> Generate:
     return lambda tokens: asyncio.run(sample(tokens))
 
 
-def stock(model: str, device: str, dtype: str) -> Generate:
+def stock(model: str, device: str, dtype: str, rows: int) -> Generate:
     loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device)
     loaded.generation_config.eos_token_id = None
-    ids = torch.tensor(prompts(), device=device)
+    ids = torch.tensor(prompts(rows), device=device)
     settings = {"attention_mask": torch.ones_like(ids), "do_sample": True, "top_k": 0}
     return lambda tokens: loaded.generate(ids, max_new_tokens=tokens, **settings).tolist()
 
@@ -83,6 +83,7 @@ def main() -> None:
     )
     parser.add_argument("--device", default="cuda" if on_gpu else "cpu")
     parser.add_argument("--dtype", default="bfloat16" if on_gpu else "float32")
+    parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=256 if on_gpu else 64)
     parser.add_argument("--json", type=Path, help="write the figures here too")
     args = parser.parse_args()
@@ -99,13 +100,13 @@ def main() -> None:
             args.json.write_text(json.dumps(figures, indent=2) + "\n")
 
     with tempfile.TemporaryDirectory() as scratch:
-        where = args.device, args.dtype
+        where = args.device, args.dtype, args.rows
         model = args.model
         if model in RANDOM_MODELS:
             model = write_random_model(Path(scratch, "model"), **RANDOM_MODELS[model])
         (step,) = step_milliseconds({"ours": ours(model, 2, *where)}, args.tokens, 3).values()
         loaded = ModelInfo.load(model), getattr(torch, args.dtype)
-        cached = ROWS * (PROMPT + FEW + args.tokens / 2) * Footprint.of(*loaded).cache_per_token
+        cached = args.rows * (PROMPT + FEW + args.tokens / 2) * Footprint.of(*loaded).cache_per_token
         read = Weights.of(*loaded).nbytes + cached
         rate = memory_rate(args.device)
         record(step_ms=step, memory_gb_s=rate, share_of_bandwidth=read / step / 1e6 / rate)
