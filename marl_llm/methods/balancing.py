@@ -12,6 +12,8 @@ tell its prompts apart. From there all plays tie, and nothing more is learned.
 - *Doubt* acts once the team has stopped improving, on a role that no longer explores. What is never
   sampled earns no bonus, so this lowers the replies that are nearly certain.
 
+All three are for a role that must find a code of its own, and they harm one whose prompts already
+tell it what to say. So they begin once a role's replies hardly depend on its prompts, and then stay.
 Free text that never recurs is left as it is.
 """
 
@@ -26,6 +28,8 @@ from marl_llm.algorithms.groups import scored_trajectories
 from marl_llm.config.algorithm import AlgorithmSettings
 from marl_llm.types import Candidate, Episode, Move
 
+_LEAST_INFORMATION = 0.15  # nats; below this, a role's replies hardly depend on its prompts
+_INFORMATION_STEPS = 3  # over which that is averaged
 _MEMORY = 0.8  # the share of a trend that each step keeps
 _FULL_AGREEMENT = 0.5  # at which there is no centering
 _FORGOTTEN = 1e-3  # a text leaves the trend below this weight
@@ -69,11 +73,12 @@ class Trend:
 
 
 class Balancer:
-    """Applies centering and the bonus to a step's advantages, role by role."""
+    """Applies centering, the bonus and doubt to a step's advantages, role by role."""
 
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
-        self._trends: dict[str, Trend] = defaultdict(Trend)
+        self._information: dict[str, list[float]] = {}  # of each role's latest steps
+        self._trends: dict[str, Trend] = {}  # of the roles that are balanced
         self._extremes: list[float] = []  # the run's worst and best outcome
         self._shortfalls: list[float] = []  # of the latest steps
 
@@ -95,8 +100,11 @@ class Balancer:
         balanced = dict(advantages)
         self.metrics = {}
         for role, moves in by_role.items():
+            if not self._needs_balance(role, moves):
+                self.metrics |= {f"{part}/{role}": 0.0 for part in ("doubt", "centering", "rare_bonus")}
+                continue
             recurring = _recurring_texts(moves)
-            trend = self._trends[role]
+            trend = self._trends.setdefault(role, Trend())
             trend.add(_favour(recurring, moves, advantages))
             centering = min(settings.centering, max(0.0, 1 - trend.agreement / _FULL_AGREEMENT))
             for replies in recurring.values():
@@ -118,13 +126,25 @@ class Balancer:
 
     def state(self) -> dict[str, Any]:
         trends = {role: asdict(trend) for role, trend in self._trends.items()}
-        return {"trends": trends, "extremes": self._extremes, "shortfalls": self._shortfalls}
+        return {
+            "information": dict(self._information),
+            "trends": trends,
+            "extremes": self._extremes,
+            "shortfalls": self._shortfalls,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        trends = {role: Trend(**stored) for role, stored in state["trends"].items()}
-        self._trends = defaultdict(Trend, trends)
+        self._information = dict(state["information"])
+        self._trends = {role: Trend(**stored) for role, stored in state["trends"].items()}
         self._extremes = state["extremes"]
         self._shortfalls = state["shortfalls"]
+
+    def _needs_balance(self, role: str, moves: Sequence[Move]) -> bool:
+        """Takes in a step's `moves`. Returns whether the role's replies have ever ignored its prompts."""
+        latest = [*self._information.get(role, ()), information(moves)][-_INFORMATION_STEPS:]
+        self._information[role] = latest
+        self.metrics[f"information/{role}"] = latest[-1]
+        return role in self._trends or fmean(latest) < _LEAST_INFORMATION
 
     def _doubted(self, moves: Sequence[Move]) -> list[Candidate]:
         """Returns the replies to lower: none, unless the team has stalled and the role no longer explores.
@@ -156,6 +176,17 @@ class Balancer:
             return failures
         # Not every environment reports success.
         return min(failures, (best - fmean(outcomes)) / (best - worst))
+
+
+def information(moves: Sequence[Move]) -> float:
+    """Estimates the mutual information of a role's prompts and replies, in nats.
+
+    It is the entropy of the replies over all prompts, less their entropy given the prompt.
+    """
+    counts = Counter(reply.completion.text for _, reply in moves)
+    overall = -fmean(math.log(counts[reply.completion.text] / len(moves)) for _, reply in moves)
+    given_prompt = -fmean(sum(reply.completion.logprobs) for _, reply in moves)
+    return max(0.0, overall - given_prompt)
 
 
 def rarity(moves: Sequence[Move]) -> dict[Candidate, float]:

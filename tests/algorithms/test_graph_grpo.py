@@ -169,18 +169,40 @@ def with_chance(chance, *episodes):
     return episodes
 
 
+def after_a_collapse():
+    """The method after a step in which its role gave one reply to all prompts, and lost."""
+    method = algorithm()
+    advantages(method, answers("x", "aaaa", ""), answers("y", "aaaa", ""))
+    return method
+
+
+def test_a_role_whose_prompts_decide_its_replies_is_left_alone_until_it_collapses():
+    method = algorithm()
+    informed = with_chance(0.9, answers("x", "a" * 14, ""), answers("y", "bb", ""))
+    for _ in range(12):
+        metrics = method.assign_advantages(informed, None)
+        assert not any(reply.advantage for episode in informed for _, reply in episode.moves())
+    entropy = -7 / 8 * math.log(7 / 8) - 1 / 8 * math.log(1 / 8)
+    assert metrics["algorithm/information/agent"] == near(entropy + math.log(0.9))
+    collapsed = with_chance(0.9, answers("x", "aaaa", ""), answers("y", "aaaa", ""))
+    assert not any(advantages(method, *collapsed))  # one step may be chance
+    assert any(advantages(method, *collapsed))
+    for _ in range(3):
+        assert any(advantages(method, *informed))
+
+
 @pytest.mark.parametrize(("chance", "odds"), [(0.9, 9), (1.0, 200), (0.8, 0)])
 def test_a_certain_role_is_doubted_once_its_team_has_stalled(chance, odds):
-    method = algorithm()
+    method = after_a_collapse()
     losses = with_chance(chance, answers("x", "aaaa", ""), answers("y", "bbbb", ""))
-    for _ in range(9):
+    for _ in range(8):
         assert not any(advantages(method, *losses))
     assert advantages(method, *losses) == near([-0.15 * 0.7 * odds] * 8)
 
 
 @pytest.mark.parametrize(("rights", "doubt"), [("-----aaaaa", 0), ("aaaaaaaaaa", 1)])
 def test_a_team_that_still_improves_is_not_doubted(rights, doubt):
-    method = algorithm()
+    method = after_a_collapse()
     for right in rights:
         episodes = with_chance(0.9, answers("x", "aaaa", right), answers("y", "bbbb", right))
         metrics = method.assign_advantages(episodes, None)
@@ -198,7 +220,7 @@ def test_a_lost_choice_brings_doubt_only_to_a_team_that_wins_sometimes(right, do
 
 @pytest.mark.parametrize(("texts", "doubt"), [("aaaa", 1), ("bbbb", 0)])
 def test_free_text_is_doubted_only_if_it_is_nearly_all_one_reply(texts, doubt):
-    method = algorithm()
+    method = after_a_collapse()
     losses = with_chance(0.9, answers("x", "aaaa", "", None), answers("y", texts, "", None))
     for _ in range(10):
         metrics = method.assign_advantages(losses, None)
