@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +23,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+import yaml
 from machine import describe_machine, matrix_rate
 from rich.console import Console
 from rich.table import Table
@@ -91,7 +93,8 @@ class Bench:
 
     def team(self, *overrides: str, by_release: bool = False) -> Result:
         """The whole quickstart. Its steps get shorter as the team learns, and its replies become alike."""
-        return self._run({"base": "quickstart"}, overrides, by_release)
+        preset = files("marl_llm") / "presets/quickstart.yaml"  # so that a release does the same work
+        return self._run(yaml.safe_load(preset.read_text()), overrides, by_release)
 
     def delegation(self, *overrides: str, by_release: bool = False) -> Result:
         """A lead and two workers, with contexts that are new or rewritten at each decision."""
