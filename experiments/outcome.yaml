@@ -1,7 +1,7 @@
 # Seven small tasks that pay only an outcome, with default settings and equal budgets of sampled tokens.
 # `lock`, `pole` and these seeds are set aside: develop a method on the other tasks, with seeds from 100.
 # outcome_rules.py scores the best blind rules. Start it from the repository's root.
-#   marl-llm sweep experiments/outcome.yaml model.dtype=bfloat16 --out runs/outcome --jobs 2
+#   marl-llm sweep experiments/outcome.yaml --out runs/outcome --jobs 2
 base: {train: {steps: 1000}, eval: {every: 10, episodes: 100}}
 seeds: [0, 1, 2, 3, 4]
 test: {eval.episodes: 200}

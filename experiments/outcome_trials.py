@@ -1,4 +1,8 @@
-"""Parts that were tried for `graph_grpo`, and did not earn a place. `outcome_trials.yaml` runs them."""
+"""Two methods for an outcome alone that the default does not use. Add one to a task of outcome.yaml:
+
+algorithm.name=graph_grpo algorithm.rollout=experiments/outcome_trials.py:forks
+algorithm.name=grpo algorithm.advantage=experiments/outcome_trials.py:gigpo
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable

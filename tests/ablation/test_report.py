@@ -73,7 +73,7 @@ def test_the_command(folder, command):
 def test_seeds_that_play_alike_get_intervals_over_problems():
     def seeds(rewards):
         by_problem = {str(number): {"reward": reward} for number, reward in enumerate(rewards)}
-        return dict.fromkeys(range(3), {"reward": sum(rewards) / len(rewards), "by_problem": by_problem})
+        return {seed: {"reward": sum(rewards) / len(rewards), "by_problem": by_problem} for seed in range(3)}
 
     ours, theirs = [0.1, 0.5, 0.9, 0.3], [0.2, 0.4, 0.5, 0.3]
     value = reporting.estimate(list(seeds(ours).values()), "reward")
