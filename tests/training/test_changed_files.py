@@ -166,7 +166,7 @@ def test_a_sweep_mixes_no_results_from_different_files(settings, tmp_path):
     assert sweep(design, out=out).variants["one"]["problems_scored"] == 12
     assert preview(design, (), out) == "one, seed 0: finished"
     write_rows(benchmark, "new")
-    assert preview(design, (), out) == "one, seed 0: resume to step 1, test"
+    assert preview(design, (), out) == "one, seed 0: resume up to 1 step, test"
     write_rows(tmp_path / "rows.jsonl", "new")
     for changed in ({"seeds": [0, 1]}, {"variants": {"two": {}}}):
         with pytest.raises(InputError, match=r"one, seed 0 ran with other files.*rows\.jsonl has changed"):
