@@ -10,11 +10,10 @@ from collections.abc import Hashable
 from marl_llm.algorithms import Advantages, normalize
 from marl_llm.algorithms.groups import scored_trajectories
 from marl_llm.config.algorithm import AlgorithmSettings
+from marl_llm.methods.graph_grpo import DISCOUNT
 from marl_llm.methods.grpo import flow_grpo
 from marl_llm.rollout.tree import Node, Tree
 from marl_llm.types import Candidate, Episode
-
-DISCOUNT = 0.95  # for each reply
 
 
 async def forks(tree: Tree, settings: AlgorithmSettings) -> list[Node]:

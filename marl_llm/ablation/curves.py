@@ -11,7 +11,7 @@ from marl_llm.ablation.results import COSTS, Entries, Entry
 from marl_llm.ablation.tables import Report, seed_count
 from marl_llm.errors import InputError, suggest
 from marl_llm.runs import migrate
-from marl_llm.runs.best import mean_with_interval, measure_label
+from marl_llm.runs.best import bounded, mean_with_interval, measure_label
 from marl_llm.types import is_measure
 
 if TYPE_CHECKING:
@@ -41,7 +41,6 @@ def choose_tag(entries: Entries, measure: str, wanted: str | None) -> str:
 
 def mean_curves(entries: Entries, tag: str) -> pd.DataFrame:
     """Returns each variant's curve of `tag`, with the mean costs up to each of its points."""
-    least, most = (0.0, 1.0) if tag.endswith("success_rate") else (-math.inf, math.inf)
     rows = []
     for name, runs in entries.items():
         logs = [run.log for run in runs if run.result]
@@ -50,7 +49,7 @@ def mean_curves(entries: Entries, tag: str) -> pd.DataFrame:
             continue
         for point in _points(frames):
             mean, interval = mean_with_interval(list(point[tag]))
-            band = [max(least, interval[0]), min(most, interval[1])] if interval else [math.nan] * 2
+            band = bounded(interval, tag.endswith("success_rate")) or [math.nan] * 2
             rows.append([name, len(point), *_place(point.mean()), mean, *band])
     table = pd.DataFrame(rows, columns=["variant", "seeds", *_AXES, "mean", "ci95_low", "ci95_high"])
     return table.assign(step=pd.to_numeric(table["step"], downcast="integer"))

@@ -1,7 +1,6 @@
 """The report of a sweep or of some runs: means with intervals, and paired differences."""
 
 import logging
-import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from marl_llm.ablation.store import SweepFolder
 from marl_llm.ablation.tables import Report
 from marl_llm.config.loading import Overrides
 from marl_llm.errors import InputError, suggest
-from marl_llm.runs.best import interval_over_problems, mean_with_interval
+from marl_llm.runs.best import bounded, interval_over_problems, mean_with_interval
 from marl_llm.runs.folder import RunFolder
 from marl_llm.types import is_measure
 from marl_llm.utils.files import Harmless
@@ -157,7 +156,7 @@ def estimate(tests: Sequence[Result], measure: str) -> Estimate:
         interval = interval_over_problems(first, measure)
         return Estimate(len(tests), first[measure], interval, first.get("problems_scored"))
     mean, interval = mean_with_interval([test[measure] for test in tests])
-    return Estimate(len(tests), mean, _bounded(interval, measure, lowest=0.0))
+    return Estimate(len(tests), mean, bounded(interval, measure == "success_rate"))
 
 
 def difference(tests: BySeed, baseline: BySeed, measure: str) -> Estimate:
@@ -173,7 +172,8 @@ def difference(tests: BySeed, baseline: BySeed, measure: str) -> Estimate:
     seeds_vary = not all(map(_are_alike, zip(*pairs, strict=True)))
     by_problem = [] if seeds_vary else _gains_by_problem(*pairs[0], measure)
     mean, interval = mean_with_interval(by_problem or gains)
-    return Estimate(len(pairs), mean, _bounded(interval, measure, lowest=-1.0), len(by_problem) or None)
+    interval = bounded(interval, measure == "success_rate", lowest=-1.0)
+    return Estimate(len(pairs), mean, interval, len(by_problem) or None)
 
 
 def _are_alike(tests: Sequence[Result]) -> bool:
@@ -189,12 +189,6 @@ def _gains_by_problem(ours: Result, theirs: Result, measure: str) -> list[float]
         for problem, values in ours["by_problem"].items()
         if measure in values and measure in before.get(problem, {})
     ]
-
-
-def _bounded(interval: list[float] | None, measure: str, lowest: float) -> list[float] | None:
-    """Cuts off an `interval` where a rate ends."""
-    least, most = (lowest, 1.0) if measure == "success_rate" else (-math.inf, math.inf)
-    return interval and [max(least, interval[0]), min(most, interval[1])]
 
 
 def _by_seed(runs: Sequence[Entry]) -> dict[int, Result]:

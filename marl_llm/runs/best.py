@@ -47,6 +47,11 @@ def mean_with_interval(values: Sequence[float]) -> tuple[float, list[float] | No
     return mean, [mean - half_width, mean + half_width]
 
 
+def bounded(interval: list[float] | None, is_rate: bool, lowest: float = 0.0) -> list[float] | None:
+    """Cuts off the `interval` of a rate at 1 and at `lowest`, which is -1 for a difference of rates."""
+    return [max(lowest, interval[0]), min(1.0, interval[1])] if interval and is_rate else interval
+
+
 def interval_over_problems(result: Mapping[str, Any], measure: str) -> list[float] | None:
     """Returns the 95% interval of `measure` in one test's `result`; None if it has too few values."""
     if measure == "success_rate":
